@@ -1,6 +1,7 @@
 """What a release has stored opens in every later one. Never change a folder of fixtures: add one.
 
-Each holds a home whose applies are behind, their targets as SQL, and the dump of each trail.
+v1 holds a home whose applies are behind, their targets as SQL, and the dump of each trail. A later
+folder holds what has changed its format.
 """
 
 import json
@@ -11,14 +12,14 @@ import pytest
 from harness.system import ROOT
 
 
-@pytest.fixture(params=["v1"])
+@pytest.fixture
 def stored(request, home):
-    folder = ROOT / "tests/fixtures" / request.param
+    folder = ROOT / "tests/fixtures" / getattr(request, "param", "v1")
     shutil.copytree(folder / "home", home.path(""))
     return folder
 
 
-@pytest.mark.parametrize("id", [1, 2])
+@pytest.mark.parametrize(("stored", "id"), [("v1", 1), ("v1", 2), ("v2", 1)], indirect=["stored"])
 def test_a_trail_reads_as_it_did(stored, home, id):
     home.piste(f"trail verify id={id}")
     dumps = home.piste(f"trail dump id={id}"), (stored / f"trail-{id}.jsonl").read_text()

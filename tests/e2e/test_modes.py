@@ -1,6 +1,7 @@
 """Each tuning parameter has its effect, none changes the result, and awkward changes stay in bulk."""
 
 import random
+import re
 
 import pytest
 
@@ -43,6 +44,24 @@ def test_random_workloads_under_random_tuning(pipe, seed):
         pipe.sync()
     pipe.assert_equal(*TABLES)
     assert (pipe.target.value(TOTAL), pipe.exceptions()) == (0, [])
+
+
+@postgres
+@pytest.mark.parametrize("batchmode", [1, 2])
+def test_a_batch_of_many_read_cycles(pipe, batchmode):
+    """All but the first stay on disk, and are read latest first."""
+    changes = Changes(pipe, 5)
+    pipe.create("dbo.bulk", "id int PRIMARY KEY, v int")
+    pipe.prepare({"segmentbytes": 4096}, batchmode=batchmode, readbytes=20_000)
+    pipe.sync()
+    for step in range(8):
+        pipe.source.run(f"""INSERT INTO dbo.bulk SELECT n, {step} FROM generate_series({40 * step}, {40 * step + 299}) n
+            ON CONFLICT (id) DO UPDATE SET v = {step}; DELETE FROM dbo.bulk WHERE id % 9 = {step}""")
+        changes.run(3)
+        pipe.home.once("capture")
+    pipe.home.once("apply")
+    pipe.assert_equal("dbo.bulk", *TABLES)
+    assert pipe.exceptions() == []
 
 
 @postgres
@@ -104,6 +123,16 @@ def test_mergetables_turns_inserts_into_upserts(simple):
     simple.sync()
     simple.assert_equal()
     assert simple.exceptions() == []
+
+
+@postgres
+def test_mergetables_turns_load_rows_into_upserts(pipe):
+    for table in ("dbo.t", "dbo.plain"):
+        pipe.create(table, "id int PRIMARY KEY")
+        pipe.source.run(f"INSERT INTO {table} SELECT generate_series(1, 100)")
+    pipe.prepare(mergetables="dbo.t", debuglevel=15)
+    assert re.findall(r'COPY "dbo"."(\w+)"', pipe.sync()) == ["plain"]
+    pipe.assert_equal("dbo.t", "dbo.plain")
 
 
 @postgres

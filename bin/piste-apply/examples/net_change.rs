@@ -95,13 +95,14 @@ fn net(folder: &Path) -> Result<()> {
     };
     let mut planner = Planner::new(&trail, end, checkpoint, limits)?;
     while planner.cycle()? != Cycle::AtEnd {}
-    for (table, pieces) in planner.take_batch().changes.into_values() {
-        let mut batcher = Batcher::new(table.clone())?;
-        pieces.into_iter().try_for_each(|piece| batcher.push(&piece.changes, piece.trust))?;
-        let parcel = Parcel::changes(&table, &batcher.finish()?.chunks);
-        for (number, file) in piste_snowflake::encode(&parcel)?.iter().enumerate() {
-            fs::write(folder.join(format!("net-{number}.parquet")), file)?;
-        }
+    let table = Arc::new(orders());
+    let mut batcher = Batcher::new(table.clone())?;
+    for pieces in planner.take_batch().changes.latest_first() {
+        pieces?.into_iter().try_for_each(|piece| batcher.prepend(piece.changes, piece.trust))?;
+    }
+    let parcel = Parcel::changes(&table, &batcher.finish()?.chunks);
+    for (number, file) in piste_snowflake::encode(&parcel)?.iter().enumerate() {
+        fs::write(folder.join(format!("net-{number}.parquet")), file)?;
     }
     Ok(())
 }

@@ -2,9 +2,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use piste_model::{
-    Destination, LoadOption, Op, Rows, Seq, SourcePoint, TableChanges, TableDef, TableId,
+    Destination, LoadOption, Op, Result, Rows, Seq, SourcePoint, TableChanges, TableDef, TableId,
 };
 use piste_netchange::Trust;
+use piste_trail::StoredRows;
 
 #[derive(Debug)]
 pub(crate) enum LoadStep {
@@ -34,12 +35,40 @@ impl Piece {
     }
 }
 
+enum Held {
+    InMemory(Box<Piece>),
+    /// A frame, and how far each of its parts is trusted if it is wanted at all.
+    OnDisk(StoredRows, Vec<Option<Trust>>),
+}
+
+/// The changes of all tables, in order.
+#[derive(Default)]
+pub struct Gathered(Vec<Held>);
+
+impl Gathered {
+    /// Reads one frame at a time, so that what the netting drops is never in memory together.
+    pub fn latest_first(self) -> impl Iterator<Item = Result<Vec<Piece>>> {
+        self.0.into_iter().rev().map(|held| match held {
+            Held::InMemory(piece) => Ok(vec![*piece]),
+            Held::OnDisk(rows, trusts) => {
+                let parts = rows.read()?.into_iter().zip(trusts);
+                Ok(parts
+                    .rev()
+                    .filter_map(|(changes, trust)| Some(Piece { changes, trust: trust? }))
+                    .collect())
+            }
+        })
+    }
+}
+
 /// What has been read and not yet handed to the target, as the trail defines it.
 #[derive(Default)]
 pub struct Batch {
     /// A table takes changes only after its load has ended, so these come first.
     pub(crate) loads: Vec<(Arc<TableDef>, LoadStep)>,
-    pub changes: BTreeMap<TableId, (Arc<TableDef>, Vec<Piece>)>,
+    /// The tables that have changes, each with a sequence number near its first.
+    pub changed: BTreeMap<TableId, (Arc<TableDef>, Seq)>,
+    pub changes: Gathered,
     /// Each transaction by its first sequence number.
     pub(crate) commits: Vec<(Seq, SourcePoint)>,
     pub(crate) bytes: usize,
@@ -47,7 +76,7 @@ pub struct Batch {
 
 impl Batch {
     pub(crate) fn is_empty(&self) -> bool {
-        self.loads.is_empty() && self.changes.is_empty()
+        self.loads.is_empty() && self.changed.is_empty()
     }
 
     pub(crate) fn push_load(&mut self, table: Arc<TableDef>, step: LoadStep, bytes: usize) {
@@ -56,18 +85,37 @@ impl Batch {
     }
 
     pub(crate) fn push(&mut self, table: &Arc<TableDef>, changes: TableChanges, trust: Trust) {
-        self.bytes += changes.bytes();
-        self.changes
-            .entry(table.id)
-            .or_insert_with(|| (table.clone(), Vec::new()))
-            .1
-            .push(Piece { changes, trust });
+        self.note(
+            table,
+            changes.seqs.values().first().copied().unwrap_or_default(),
+            changes.bytes(),
+        );
+        self.changes.0.push(Held::InMemory(Box::new(Piece { changes, trust })));
+    }
+
+    pub(crate) fn push_stored(
+        &mut self,
+        first_seq: Seq,
+        rows: StoredRows,
+        trusts: Vec<Option<Trust>>,
+    ) {
+        for (part, _) in rows.parts().iter().zip(&trusts).filter(|(_, trust)| trust.is_some()) {
+            self.note(&part.table, first_seq, part.bytes);
+        }
+        if trusts.iter().any(Option::is_some) {
+            self.changes.0.push(Held::OnDisk(rows, trusts));
+        }
+    }
+
+    fn note(&mut self, table: &Arc<TableDef>, seq: Seq, bytes: usize) {
+        self.changed.entry(table.id).or_insert_with(|| (table.clone(), seq));
+        self.bytes += bytes;
     }
 
     pub(crate) fn tables(&self) -> impl Iterator<Item = &Arc<TableDef>> {
         self.loads
             .iter()
             .map(|(table, _)| table)
-            .chain(self.changes.values().map(|(table, _)| table))
+            .chain(self.changed.values().map(|(table, _)| table))
     }
 }

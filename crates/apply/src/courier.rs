@@ -19,6 +19,7 @@ use crate::journal::Journal;
 use crate::setback::Setback;
 use crate::shapes::Shapes;
 use crate::steps::{Kind, Step, net};
+use crate::unpack::{Unpacked, unpack};
 use crate::{Context, Route, formulas, sieve};
 
 const PARALLEL_UPLOADS: usize = 4;
@@ -205,11 +206,7 @@ impl<'a, T: Target> Courier<'a, T> {
                 .await
                 .map_err(|error| self.setback(route, error))?;
         }
-        if route.stored.len() < route.projection.table.columns.len() {
-            pieces
-                .iter_mut()
-                .for_each(|piece| piece.changes.rows = piece.changes.rows.select(&route.stored));
-        }
+        pieces.iter_mut().for_each(|piece| route.keep_stored(&mut piece.changes.rows));
         if !route.filters.is_empty() {
             let shape = self.shape(route)?;
             sieve::sift(target, route, &shape, &mut pieces, send)
@@ -256,17 +253,22 @@ impl<'a, T: Target> Courier<'a, T> {
                 }
             });
         }
-        for (table, pieces) in batch.changes.into_values() {
-            if let Some(route) =
-                self.route(&table, pieces.first().map_or(0, |piece| piece.changes.seqs.value(0)))?
-            {
-                pieces
-                    .iter()
-                    .for_each(|piece| self.receipt.activity.add_changes(&table, &piece.changes));
-                tables.push((route.clone(), self.refine(&route, pieces).await?));
-            }
+        let mut routes = Vec::new();
+        for (table, first_seq) in batch.changed.into_values() {
+            routes.extend(self.route(&table, first_seq)?.map(|route| (table, route)));
         }
-        steps.extend(self.change_steps(self.context.config.batch_mode, tables).await?);
+        let config = self.context.config;
+        let nets = config.batch_mode == BatchMode::Net && !config.staging;
+        let unpacking = tokio::task::spawn_blocking(move || unpack(batch.changes, routes, nets));
+        let Unpacked { netted, whole, activity } = unpacking.await.map_err(Error::data)??;
+        self.receipt.activity.add(activity);
+        steps.extend(netted);
+        for (route, pieces) in whole {
+            tables.push((route.clone(), self.refine(&route, pieces).await?));
+        }
+        if !tables.is_empty() {
+            steps.extend(self.change_steps(config.batch_mode, tables).await?);
+        }
         Ok(steps)
     }
 

@@ -1,5 +1,5 @@
-use piste_model::{Result, Seq};
-use piste_trail::{Entry, Kind, Reader, Record};
+use piste_model::{Changes, Result, Seq};
+use piste_trail::{Entry, Kind, Outline, Reader, Record};
 
 /// A reader that can stop between two transactions of one frame.
 pub(crate) struct Cursor {
@@ -19,6 +19,29 @@ impl Cursor {
 
     pub(crate) fn put_back(&mut self, entry: Entry) {
         self.unread = Some(entry);
+    }
+
+    /// The next frame without its rows, if it is within the limits and can be taken `whole`.
+    pub(crate) fn next_outline(
+        &mut self,
+        last: Seq,
+        bytes: usize,
+        whole: impl Fn(&Changes) -> bool,
+    ) -> Result<Option<Outline>> {
+        if self.unread.is_some() {
+            return Ok(None);
+        }
+        match self.reader.next_outline(last, bytes)? {
+            Some(Outline { changes, rows }) if !whole(&changes) => {
+                let seq = changes.first_seq;
+                self.put_back(Entry {
+                    seq,
+                    record: Record::Changes(Changes { tables: rows.read()?, ..changes }),
+                });
+                Ok(None)
+            }
+            outline => Ok(outline),
+        }
     }
 
     /// The next record through `last`. Changes end with the transaction that crosses `bytes`.

@@ -24,6 +24,7 @@ mod setback;
 mod shapes;
 mod sieve;
 mod steps;
+mod unpack;
 mod wake;
 
 use std::cell::{Cell, RefCell};

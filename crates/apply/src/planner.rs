@@ -12,7 +12,7 @@ use piste_model::{
 };
 use piste_netchange::Trust;
 use piste_rules::ApplyIds;
-use piste_trail::{End, Entry, Kind, Reader, Record, Tables, Trail};
+use piste_trail::{End, Entry, Kind, Outline, Reader, Record, Tables, Trail};
 
 use self::loads::HeldRows;
 use crate::batch::Batch;
@@ -35,6 +35,13 @@ pub struct Limits<'a> {
     pub skip_applies: &'a ApplyIds,
     /// The tables are staging tables, from which no row is ever taken.
     pub staging: bool,
+}
+
+impl Limits<'_> {
+    fn passes_over(&self, checkpoint: &Checkpoint, transaction: &Transaction) -> bool {
+        checkpoint.skip_before.as_ref().is_some_and(|first| transaction.commit.position < *first)
+            || self.skip_applies.made(transaction.origin.as_ref())
+    }
 }
 
 /// Why a read cycle ended. Only after `Part` is a transaction unfinished.
@@ -164,6 +171,11 @@ impl<'a> Planner<'a> {
             {
                 return Ok(Cycle::Part);
             }
+            if let Some(outline) = self.next_outline(budget)? {
+                budget = budget.saturating_sub(self.take_outline(outline));
+                self.checkpoint.seq = self.head.seq();
+                continue;
+            }
             let Some(Entry { seq, record }) = self.head.next(self.limits.last, budget, |_| true)?
             else {
                 return match self.unfinished.take() {
@@ -207,15 +219,23 @@ impl<'a> Planner<'a> {
 
     /// Without the transactions that this apply passes over.
     fn wanted(&self, changes: &Changes) -> Result<Vec<TableChanges>> {
-        let early = |transaction: &Transaction| {
-            self.checkpoint
-                .skip_before
-                .as_ref()
-                .is_some_and(|first| transaction.commit.position < *first)
+        changes.tables_without(|transaction| self.limits.passes_over(&self.checkpoint, transaction))
+    }
+
+    /// Past a batch's first read cycle, frames that need no cutting stay on disk until it is netted.
+    fn next_outline(&mut self, budget: usize) -> Result<Option<Outline>> {
+        let limits = &self.limits;
+        if limits.one_transaction || self.batch.bytes < limits.read_bytes {
+            return Ok(None);
+        }
+        // With its budget spent, a cycle reads on only to the end of its transaction.
+        let whole = |Changes { transactions, .. }: &Changes| {
+            (budget > 0 || transactions.len() == 1)
+                && !transactions
+                    .iter()
+                    .any(|transaction| limits.passes_over(&self.checkpoint, transaction))
         };
-        changes.tables_without(|transaction| {
-            early(transaction) || self.limits.skip_applies.made(transaction.origin.as_ref())
-        })
+        self.head.next_outline(limits.last, limits.read_bytes, whole)
     }
 
     /// Remembers where and when the transactions were committed, if the batch has grown.
@@ -228,25 +248,45 @@ impl<'a> Planner<'a> {
         self.batch.commits.extend(commits);
     }
 
+    /// How far a table's changes are trusted, if they go into the batch.
+    fn admit(&mut self, table: &TableDef, first_seq: Seq) -> Option<Trust> {
+        match *self.checkpoint.state(table.id) {
+            TableState::Live { exact } if self.takes(table) => return Some(trust(exact)),
+            TableState::Loading(_) => self.pass_change(table.id, first_seq),
+            _ => {}
+        }
+        None
+    }
+
     /// Returns the bytes read.
     fn take_changes(&mut self, changes: Changes, unfinished: usize) -> Result<usize> {
         let (before, bytes) = (self.batch.bytes, changes.bytes());
         for changed in self.wanted(&changes)? {
             let table = self.table(changed.table)?;
-            match *self.checkpoint.state(table.id) {
-                TableState::Live { exact } if self.takes(&table) => {
-                    self.batch.push(&table, changed, trust(exact))
-                }
-                TableState::Loading(_) => self.pass_change(table.id, changes.first_seq),
-                _ => {}
+            if let Some(trust) = self.admit(&table, changes.first_seq) {
+                self.batch.push(&table, changed, trust);
             }
         }
-        self.unfinished = changes.open.then_some(unfinished + self.batch.bytes - before);
+        self.note_taken(changes, unfinished, before);
+        Ok(bytes)
+    }
+
+    /// Returns the bytes that its rows have.
+    fn take_outline(&mut self, Outline { changes, rows }: Outline) -> usize {
+        let (before, bytes) = (self.batch.bytes, rows.parts().iter().map(|part| part.bytes).sum());
+        let trusts =
+            rows.parts().iter().map(|part| self.admit(&part.table, changes.first_seq)).collect();
+        self.batch.push_stored(changes.first_seq, rows, trusts);
+        self.note_taken(changes, self.unfinished.unwrap_or(0), before);
+        bytes
+    }
+
+    fn note_taken(&mut self, changes: Changes, unfinished: usize, bytes_before: usize) {
+        self.unfinished = changes.open.then_some(unfinished + self.batch.bytes - bytes_before);
         if let Some(commit) = changes.last_commit() {
             self.checkpoint.point = Some(commit.clone());
         }
-        self.note_commits(changes, before);
-        Ok(bytes)
+        self.note_commits(changes, bytes_before);
     }
 }
 

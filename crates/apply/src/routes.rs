@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use piste_home::{ApplyConfig, Naming, nearest};
-use piste_model::{Error, Result, Role, TableDef, TableId, TableName, staging};
+use piste_model::{Error, Result, Role, Rows, TableDef, TableId, TableName, staging};
 use piste_rules::{Filter, Mapping, Projection};
 
 #[derive(Debug)]
@@ -30,6 +30,13 @@ impl Route {
 
     pub(crate) fn has_formulas(&self) -> bool {
         self.table.columns.iter().any(|column| matches!(column.role, Role::Formula(_)))
+    }
+
+    /// Drops the columns that were only the inputs of formulas.
+    pub(crate) fn keep_stored(&self, rows: &mut Rows) {
+        if self.stored.len() < self.projection.table.columns.len() {
+            *rows = rows.select(&self.stored);
+        }
     }
 
     /// Its changes cannot be netted before the target has had its say.

@@ -18,7 +18,7 @@ struct Change {
     /// Its piece, and its row in that.
     at: (usize, usize),
     op: Op,
-    key: u32,
+    key: usize,
     /// It is the new row of an update whose old row comes just before it.
     follows_old_row: bool,
     /// A load may or may not have copied it.
@@ -140,7 +140,7 @@ impl<T: Target, F: Fn(Parcel) -> Parcel> Sieve<'_, T, F> {
         };
         // By key: a row that shows its key before the batch, and the row that has each needed cell.
         type Lineage = ((usize, usize), Vec<Option<(usize, usize)>>);
-        let (mut known, mut lineages) = (HashMap::<u32, Lineage>::new(), Vec::<Lineage>::new());
+        let (mut known, mut lineages) = (HashMap::<usize, Lineage>::new(), Vec::<Lineage>::new());
         for (index, change) in
             self.changes.iter().enumerate().filter(|(_, change)| change.op != Op::Before)
         {

@@ -88,9 +88,19 @@ pub(crate) fn net(
 
 fn net_table(route: &Arc<Route>, pieces: Vec<Piece>) -> Result<Vec<Step>> {
     let mut batcher = Batcher::new(route.table.clone())?;
-    for Piece { changes, trust } in pieces {
-        batcher.push(&changes, if route.upserts { trust.min(Trust::Inexact) } else { trust })?;
-    }
+    pieces.into_iter().rev().try_for_each(|piece| prepend(&mut batcher, route, piece))?;
+    finish(batcher, route)
+}
+
+pub(crate) fn prepend(
+    batcher: &mut Batcher,
+    route: &Route,
+    Piece { changes, trust }: Piece,
+) -> Result<()> {
+    batcher.prepend(changes, if route.upserts { trust.min(Trust::Inexact) } else { trust })
+}
+
+pub(crate) fn finish(batcher: Batcher, route: &Arc<Route>) -> Result<Vec<Step>> {
     let mut net = batcher.finish()?;
     let inserts = net
         .chunks

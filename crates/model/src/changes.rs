@@ -58,12 +58,17 @@ impl TableChanges {
         let index_of = |seq| self.seqs.values().partition_point(|&other| other < seq);
         let start = index_of(from);
         let len = index_of(to).checked_sub(start).filter(|&len| len > 0)?;
-        Some(Self {
-            seqs: self.seqs.slice(start, len),
-            ops: self.ops.slice(start, len),
-            rows: self.rows.slice(start, len),
+        Some(self.slice(start, len))
+    }
+
+    #[must_use]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        Self {
+            seqs: self.seqs.slice(offset, len),
+            ops: self.ops.slice(offset, len),
+            rows: self.rows.slice(offset, len),
             ..*self
-        })
+        }
     }
 
     pub fn filter(&self, keep: &[bool]) -> Result<Self> {

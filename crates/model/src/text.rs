@@ -136,24 +136,27 @@ fn decimal(unscaled: i128, scale: u8, out: &mut String) {
     }
 }
 
-/// The last `width` digits of `value`. Several times faster than `write!`, on the bulk path.
-fn padded(mut value: u32, width: usize, out: &mut String) {
-    let mut digits = [0; 9];
-    for digit in digits[..width].iter_mut().rev() {
+/// Fills `place` with the last digits of `value`. Several times faster than `write!`, on the bulk path.
+#[inline]
+fn fill(place: &mut [u8], mut value: u32) {
+    for digit in place.iter_mut().rev() {
         *digit = b'0' + (value % 10) as u8;
         value /= 10;
     }
-    out.extend(digits[..width].iter().map(|&digit| char::from(digit)));
+}
+
+fn push_ascii(text: &[u8], out: &mut String) {
+    out.push_str(str::from_utf8(text).unwrap_or_default());
 }
 
 fn date(days: i64, out: &mut String) {
     match i32::try_from(days).ok().and_then(NaiveDate::from_epoch_days) {
         Some(date) if (0..=9999).contains(&date.year()) => {
-            padded(date.year().unsigned_abs(), 4, out);
-            out.push('-');
-            padded(date.month(), 2, out);
-            out.push('-');
-            padded(date.day(), 2, out);
+            let mut text = *b"YYYY-MM-DD";
+            fill(&mut text[..4], date.year().unsigned_abs());
+            fill(&mut text[5..7], date.month());
+            fill(&mut text[8..], date.day());
+            push_ascii(&text, out);
         }
         Some(date) => number(date, out),
         None => out.push_str(&format!("day {days}")),
@@ -161,20 +164,15 @@ fn date(days: i64, out: &mut String) {
 }
 
 fn time(nanos: i64, digits: u8, out: &mut String) {
-    let seconds = (nanos / NANOS_PER_SECOND) as u32;
-    padded(seconds / 3600, 2, out);
-    out.push(':');
-    padded(seconds / 60 % 60, 2, out);
-    out.push(':');
-    padded(seconds % 60, 2, out);
-    let digits = digits.min(9);
-    if digits > 0 {
-        out.push('.');
-        let fraction = (nanos % NANOS_PER_SECOND) as u32 / 10_u32.pow(u32::from(9 - digits));
-        padded(fraction, digits.into(), out);
-    }
+    let (seconds, mut text) = ((nanos / NANOS_PER_SECOND) as u32, *b"hh:mm:ss.fffffffff");
+    fill(&mut text[..2], seconds / 3600);
+    fill(&mut text[3..5], seconds / 60 % 60);
+    fill(&mut text[6..8], seconds % 60);
+    fill(&mut text[9..], (nanos % NANOS_PER_SECOND) as u32);
+    push_ascii(&text[..if digits > 0 { 9 + usize::from(digits.min(9)) } else { 8 }], out);
 }
 
+#[inline]
 fn timestamp(units: i64, per_second: i64, digits: u8, out: &mut String) {
     let per_day = per_second * SECONDS_PER_DAY;
     date(units.div_euclid(per_day), out);
@@ -185,10 +183,10 @@ fn timestamp(units: i64, per_second: i64, digits: u8, out: &mut String) {
 fn with_offset(utc_ticks: i64, minutes: i16, digits: u8, out: &mut String) {
     let local = utc_ticks.saturating_add(i64::from(minutes) * 60 * TICKS_PER_SECOND);
     timestamp(local, TICKS_PER_SECOND, digits, out);
-    out.push(if minutes < 0 { '-' } else { '+' });
-    padded(u32::from(minutes.unsigned_abs() / 60), 2, out);
-    out.push(':');
-    padded(u32::from(minutes.unsigned_abs() % 60), 2, out);
+    let mut text = if minutes < 0 { *b"-hh:mm" } else { *b"+hh:mm" };
+    fill(&mut text[1..3], u32::from(minutes.unsigned_abs() / 60));
+    fill(&mut text[4..], u32::from(minutes.unsigned_abs() % 60));
+    push_ascii(&text, out);
 }
 
 #[cfg(test)]

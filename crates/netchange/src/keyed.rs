@@ -1,56 +1,27 @@
+//! Nets a table that has a key. A changed key is a delete of the old and an insert of the new.
+
 use std::sync::Arc;
 
-use arrow_array::{BinaryArray, UInt64Array};
 use hashbrown::HashMap;
-use piste_model::{Error, Mark, Op, Result, Rows, TableDef, encode_marks};
+use piste_model::{Error, Mark, Op, Result, Rows, TableChanges, TableDef};
 
-use crate::integers::AHEAD;
 use crate::keys::KeyNumbers;
-use crate::{NetOp, NetRows, RowRef, Trust, chunk_rows, op_of};
+use crate::sightings::Sightings;
+use crate::window::{Inherited, Survivor, Window};
+use crate::{NetOp, NetRows, RowRef, Trust, writes};
 
-/// What the batch has done to one key so far.
-#[derive(Clone, Copy)]
-struct Slot {
-    latest: RowRef,
-    existed_before: bool,
-    exists: bool,
-}
+/// Changes that may wait to be gathered: few enough to be in the processor's cache still.
+const WINDOW_BYTES: usize = if cfg!(test) { 200 } else { 1 << 20 };
 
-/// Where the unchanged cells of a key's latest row are to be found.
-#[derive(Clone)]
-struct Inherited {
-    /// Per column: the row of this batch that last set it, or `None` if only the target has it.
-    cells: Vec<(usize, Option<RowRef>)>,
-    /// A row that shows the key this one had before the batch.
-    donor: RowRef,
-}
-
-/// The row that an update starts from.
-struct Ancestor {
-    /// `None` if the batch has not written it.
-    row: Option<RowRef>,
-    inherited: Option<Inherited>,
-    shows_key: RowRef,
-}
-
-impl Ancestor {
-    fn bequeath(&self, unchanged: impl Iterator<Item = usize>) -> Inherited {
-        let earlier = self.inherited.iter().flat_map(|inherited| &inherited.cells);
-        let origin = |column| earlier.clone().find(|(other, _)| *other == column).map(|c| c.1);
-        Inherited {
-            cells: unchanged.map(|column| (column, origin(column).unwrap_or(self.row))).collect(),
-            donor: self.inherited.as_ref().map_or(self.shows_key, |inherited| inherited.donor),
-        }
-    }
-}
-
-/// Nets a table that has a key. A changed key is a delete of the old and an insert of the new.
 pub(crate) struct Keyed {
     table: Arc<TableDef>,
     numbers: KeyNumbers,
-    slots: Vec<Slot>,
-    /// By key number, and only for rows that have unchanged cells.
-    inherited: HashMap<u32, Inherited>,
+    sightings: Sightings,
+    window: Window,
+    /// By key number: the survivor that needs cells from the key's next earlier row.
+    heirs: HashMap<usize, usize>,
+    /// Latest first, each with its rows' key numbers. Their operations only say whether they remove.
+    chunks: Vec<(NetRows, Vec<usize>)>,
 }
 
 impl Keyed {
@@ -58,8 +29,10 @@ impl Keyed {
         Ok(Self {
             table: table.clone(),
             numbers: KeyNumbers::new(table)?,
-            slots: Vec::new(),
-            inherited: HashMap::new(),
+            sightings: Sightings::default(),
+            window: Window::default(),
+            heirs: HashMap::new(),
+            chunks: Vec::new(),
         })
     }
 
@@ -77,159 +50,114 @@ impl Keyed {
         }
     }
 
-    /// Brings slots into the cache together.
-    fn fetch<'n>(&self, numbers: impl Iterator<Item = &'n u32>) {
-        let slots = numbers.filter_map(|&number| self.slots.get(number as usize));
-        std::hint::black_box(slots.fold(0, |all, slot| all ^ slot.latest.row));
-    }
-
-    pub(crate) fn push(&mut self, source: u32, ops: &[u8], rows: &Rows) -> Result<()> {
-        let marked = rows.has_marks();
+    pub(crate) fn prepend(&mut self, changes: TableChanges) -> Result<()> {
+        let (marked, source) = (changes.rows.has_marks(), self.window.next_source());
         if marked {
-            self.refuse_absent_keys(rows)?;
+            self.refuse_absent_keys(&changes.rows)?;
         }
-        let numbers = self.numbers.number(rows)?;
-        let mut moved_from = None;
-        for (row, (&number, &op)) in numbers.iter().zip(ops).enumerate() {
-            if row % AHEAD == 0 {
-                self.fetch(numbers[row..].iter().take(AHEAD));
-            }
-            let op = op_of(op)?;
-            let here = RowRef { source, row: row as u32 };
-            let moved = moved_from.take();
-            let exists = matches!(op, Op::Insert | Op::Update);
-            let earlier = match self.slots.get_mut(number as usize) {
-                Some(slot) => Some(std::mem::replace(slot, Slot { latest: here, exists, ..*slot })),
-                None => {
-                    let existed_before = op != Op::Insert && moved.is_none();
-                    self.slots.push(Slot { latest: here, existed_before, exists });
-                    None
-                }
-            };
-            if !marked && op != Op::Before && self.inherited.is_empty() {
-                continue;
-            }
-            let own = Ancestor {
-                row: earlier.filter(|slot| slot.exists).map(|slot| slot.latest),
-                inherited: self.inherited.remove(&number),
-                shows_key: here,
-            };
-            let unchanged = rows.marks_of(row).filter(|(_, mark)| *mark == Mark::Unchanged);
-            if op == Op::Before {
-                moved_from = Some(own);
-            } else if exists && unchanged.clone().next().is_some() {
-                let inherited = moved.unwrap_or(own).bequeath(unchanged.map(|(column, _)| column));
-                self.inherited.insert(number, inherited);
-            }
+        let numbers = self.numbers.number(&changes.rows)?;
+        let latest = self.latest_rows(&numbers, changes.ops.values());
+        self.window.survivors.extend(latest.iter().map(|&row| Survivor {
+            row: RowRef { source, row: row as u32 },
+            number: numbers[row],
+            exists: writes(&changes, row),
+        }));
+        if marked || !self.heirs.is_empty() {
+            self.trace_unchanged_cells(&changes, &numbers, &latest);
+        }
+        self.window.add(changes);
+        if self.heirs.is_empty() && self.window.bytes >= WINDOW_BYTES {
+            self.gather()?;
         }
         Ok(())
     }
 
-    pub(crate) fn finish(
-        self,
-        sources: &[&Rows],
-        seqs: &[UInt64Array],
-        trust: Trust,
-    ) -> Result<Vec<NetRows>> {
-        // The gathered rows can use its memory.
-        drop(self.numbers);
-        let net_op = |slot: &Slot| match (slot.existed_before, slot.exists, trust) {
-            (false, false, Trust::Exact) => None,
-            // A load may have copied the row between its insert and its delete.
-            (false, false, _) | (_, false, Trust::Lenient) => Some(NetOp::Purge),
-            (_, true, Trust::Lenient) => Some(NetOp::Upsert),
-            (false, true, _) => Some(NetOp::Insert),
-            (true, true, _) => Some(NetOp::Update),
-            (true, false, _) => Some(NetOp::Delete),
-        };
-        let survivors = self.slots.iter().zip(0..).filter_map(|(slot, number)| {
-            Some(Survivor { op: net_op(slot)?, row: slot.latest, number })
-        });
-        let mut survivors: Vec<_> = survivors.collect();
-        // Reading the sources front to back is several times faster than jumping about in them.
-        survivors.sort_unstable_by_key(|s| u64::from(s.row.source) << 32 | u64::from(s.row.row));
-        let marked = sources.iter().any(|rows| rows.has_marks());
-        let gather =
-            Gather { table: &self.table, sources, seqs, inherited: &self.inherited, marked };
-        survivors.chunks(chunk_rows(sources)).map(|chunk| gather.chunk(chunk)).collect()
+    /// The rows that are the last of their keys, latest first.
+    fn latest_rows(&mut self, numbers: &[usize], ops: &[u8]) -> Vec<usize> {
+        self.sightings.make_room(self.numbers.limit());
+        self.sightings.fetch(numbers);
+        let (mut latest, mut count) = (vec![0; numbers.len()], 0);
+        // Nothing here branches on a row, since no processor could predict it.
+        for (row, (&number, &op)) in numbers.iter().zip(ops).enumerate().rev() {
+            let moves = row > 0 && ops[row - 1] == Op::Before as u8;
+            latest[count] = row;
+            count += usize::from(self.sightings.note(number, (op != Op::Insert as u8) & !moves));
+        }
+        latest.truncate(count);
+        latest
     }
-}
 
-struct Survivor {
-    op: NetOp,
-    row: RowRef,
-    number: u32,
-}
+    /// Follows each survivor that lacks cells back through the rows of its key, and its earlier keys.
+    fn trace_unchanged_cells(
+        &mut self,
+        changes: &TableChanges,
+        numbers: &[usize],
+        latest: &[usize],
+    ) {
+        let (source, mut latest) = (self.window.next_source(), latest.iter().peekable());
+        // The heir of the update after this row, which goes on under the key that this row shows.
+        let mut moved = None;
+        for (row, &number) in numbers.iter().enumerate().rev() {
+            let heir =
+                latest.next_if_eq(&&row).map(|_| number).or_else(|| self.heirs.remove(&number));
+            self.heirs.extend(moved.take().map(|heir| (number, heir)));
+            let moves = row > 0 && changes.is(row - 1, Op::Before);
+            let [here, shows_key] =
+                [row, row - usize::from(moves)].map(|row| RowRef { source, row: row as u32 });
+            match heir.filter(|&heir| {
+                writes(changes, row) && self.bequeath(heir, &changes.rows, here, shows_key)
+            }) {
+                Some(heir) if !moves => _ = self.heirs.insert(number, heir),
+                heir => moved = heir,
+            }
+        }
+    }
 
-struct Gather<'a> {
-    table: &'a TableDef,
-    sources: &'a [&'a Rows],
-    seqs: &'a [UInt64Array],
-    inherited: &'a HashMap<u32, Inherited>,
-    marked: bool,
-}
+    /// Gives a survivor those of its unchanged cells that a row has. True if it still lacks some.
+    fn bequeath(&mut self, heir: usize, rows: &Rows, here: RowRef, shows_key: RowRef) -> bool {
+        let marks = rows.marks_of(here.row as usize);
+        let unchanged =
+            marks.filter(|(_, mark)| *mark == Mark::Unchanged).map(|(column, _)| column);
+        let Some(inherited) = self.window.inherited.get_mut(&heir) else {
+            let cells: Vec<_> = unchanged.map(|column| (column, None)).collect();
+            let lacks = !cells.is_empty();
+            self.window
+                .inherited
+                .extend(lacks.then_some((heir, Inherited { cells, donor: shows_key })));
+            return lacks;
+        };
+        for (column, origin) in inherited.cells.iter_mut().filter(|(_, origin)| origin.is_none()) {
+            *origin = unchanged.clone().all(|other| other != *column).then_some(here);
+        }
+        inherited.donor = shows_key;
+        inherited.needs_donor()
+    }
 
-impl Gather<'_> {
-    fn chunk(&self, survivors: &[Survivor]) -> Result<NetRows> {
-        let keys: Vec<_> = survivors.iter().map(|survivor| survivor.row.pick()).collect();
-        let value_row = |s: &Survivor| if s.op.removes() { RowRef::NULLS } else { s.row };
-        let values: Vec<_> = survivors.iter().map(|s| value_row(s).pick()).collect();
-        let column = |index| {
-            if self.table.key.contains(&index) {
-                Rows::gather_column(self.sources, index, &keys)
-            } else if self.inherited.is_empty() {
-                Rows::gather_column(self.sources, index, &values)
-            } else {
-                let cell = |s| self.cell(s, index).unwrap_or_else(|| value_row(s)).pick();
-                let picks: Vec<_> = survivors.iter().map(cell).collect();
-                Rows::gather_column(self.sources, index, &picks)
+    fn gather(&mut self) -> Result<()> {
+        self.chunks.extend(std::mem::take(&mut self.window).gather(&self.table)?);
+        Ok(())
+    }
+
+    pub(crate) fn finish(mut self, trust: Trust) -> Result<Vec<NetRows>> {
+        self.gather()?;
+        let net_op = |(op, &number): (&NetOp, &usize)| {
+            match (self.sightings.existed(number), !op.removes(), trust) {
+                (false, false, Trust::Exact) => None,
+                // A load may have copied the row between its insert and its delete.
+                (false, false, _) | (_, false, Trust::Lenient) => Some(NetOp::Purge),
+                (_, true, Trust::Lenient) => Some(NetOp::Upsert),
+                (false, true, _) => Some(NetOp::Insert),
+                (true, true, _) => Some(NetOp::Update),
+                (true, false, _) => Some(NetOp::Delete),
             }
         };
-        let columns = (0..self.table.columns.len()).map(column).collect::<Result<_>>()?;
-        Ok(NetRows {
-            ops: survivors.iter().map(|survivor| survivor.op).collect(),
-            seqs: survivors.iter().map(|survivor| survivor.row.seq(self.seqs)).collect(),
-            rows: Rows { marks: self.marks(survivors), columns },
-            donors: self.donors(survivors)?,
-        })
-    }
-
-    /// The earlier row of the batch that holds this survivor's cell, if its own does not.
-    fn cell(&self, survivor: &Survivor, column: usize) -> Option<RowRef> {
-        self.inherited.get(&survivor.number)?.cells.iter().find(|cell| cell.0 == column)?.1
-    }
-
-    fn marks(&self, survivors: &[Survivor]) -> BinaryArray {
-        if !self.marked {
-            return BinaryArray::new_null(survivors.len());
+        let mut chunks = Vec::new();
+        for (chunk, numbers) in self.chunks.into_iter().rev() {
+            let ops: Vec<_> = chunk.ops.iter().zip(&numbers).map(net_op).collect();
+            let chunk = chunk.filter(&ops.iter().map(Option::is_some).collect::<Vec<_>>())?;
+            let ops: Vec<_> = ops.into_iter().flatten().collect();
+            chunks.extend((!ops.is_empty()).then_some(NetRows { ops, ..chunk }));
         }
-        let marks_of = |at: RowRef| self.sources[at.source as usize].marks_of(at.row as usize);
-        encode_marks(survivors.len(), |index, out| {
-            let survivor = &survivors[index];
-            let given = |(column, _): &(usize, _)| {
-                !survivor.op.removes() || self.table.key.contains(column)
-            };
-            for (column, mark) in marks_of(survivor.row).filter(given) {
-                let folded = match self.cell(survivor, column) {
-                    Some(origin) => marks_of(origin).find(|m| m.0 == column).map(|m| m.1),
-                    None => Some(mark),
-                };
-                folded.into_iter().for_each(|mark| mark.encode(column, out));
-            }
-        })
-    }
-
-    fn donors(&self, survivors: &[Survivor]) -> Result<Option<Rows>> {
-        let donor = |survivor: &Survivor| {
-            let inherited = self.inherited.get(&survivor.number)?;
-            inherited.cells.iter().any(|cell| cell.1.is_none()).then_some(inherited.donor)
-        };
-        if self.inherited.is_empty() || !survivors.iter().any(|s| donor(s).is_some()) {
-            return Ok(None);
-        }
-        let picks: Vec<_> =
-            survivors.iter().map(|s| donor(s).unwrap_or(RowRef::NULLS).pick()).collect();
-        let keys: Vec<_> = self.sources.iter().map(|rows| rows.select(&self.table.key)).collect();
-        Rows::gather(&keys.iter().collect::<Vec<_>>(), &picks).map(Some)
+        Ok(chunks)
     }
 }

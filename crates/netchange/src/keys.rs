@@ -7,13 +7,15 @@ use arrow_array::types::{Int32Type, Int64Type};
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::DataType;
 use hashbrown::hash_table::Entry;
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use piste_model::{Column, LogicalType, Result, Rows, TableDef};
 
-use crate::integers::IntegerNumbers;
+/// Integer keys are looked up in blocks of this many, since they tend to be neighbours. That keeps
+/// the map small enough for the processor's cache.
+const BLOCK: i64 = 128;
 
-/// Numbers a table's distinct keys 0, 1, 2… in order of first sight. NULL equals NULL.
-/// In a keyless table the key is the whole row.
+/// Gives each of a table's distinct keys a small number. NULL equals NULL. In a keyless table the
+/// key is the whole row, and the numbers are 0, 1, 2… in order of first sight.
 pub struct KeyNumbers {
     columns: Vec<usize>,
     keyless: bool,
@@ -22,14 +24,14 @@ pub struct KeyNumbers {
 
 enum Numbering {
     /// One integer column with no NULL, which is most tables, needs no encoding.
-    Integer(IntegerNumbers),
+    Integer(HashMap<i64, usize>),
     Encoded(Box<Encoded>),
 }
 
 struct Encoded {
     converter: RowConverter,
     keys: arrow_row::Rows,
-    numbers: HashTable<(u64, u32)>,
+    numbers: HashTable<(u64, usize)>,
     hasher: DefaultHashBuilder,
 }
 
@@ -42,11 +44,7 @@ impl KeyNumbers {
                 && !column.retyped
         };
         if !keyless && matches!(columns[..], [only] if plain_integer(&table.columns[only])) {
-            return Ok(Self {
-                columns,
-                keyless,
-                numbering: Numbering::Integer(IntegerNumbers::default()),
-            });
+            return Ok(Self { columns, keyless, numbering: Numbering::Integer(HashMap::new()) });
         }
         let types = columns.iter().map(|&index| match table.columns[index].logical {
             LogicalType::TimestampOffset { .. } if !keyless => DataType::Int64,
@@ -63,10 +61,18 @@ impl KeyNumbers {
         Ok(Self { columns, keyless, numbering: Numbering::Encoded(Box::new(encoded)) })
     }
 
+    /// All numbers so far are below this.
+    pub(crate) fn limit(&self) -> usize {
+        match &self.numbering {
+            Numbering::Integer(blocks) => blocks.len() * BLOCK as usize,
+            Numbering::Encoded(encoded) => encoded.keys.num_rows(),
+        }
+    }
+
     /// The number of each row's key.
-    pub fn number(&mut self, rows: &Rows) -> Result<Vec<u32>> {
-        let numbers = match &mut self.numbering {
-            Numbering::Integer(numbers) => numbers,
+    pub fn number(&mut self, rows: &Rows) -> Result<Vec<usize>> {
+        let blocks = match &mut self.numbering {
+            Numbering::Integer(blocks) => blocks,
             Numbering::Encoded(encoded) => {
                 let Rows { marks, columns } = rows.select(&self.columns);
                 // Databases compare instants, so the offset of a timestamp is no part of a key.
@@ -82,23 +88,40 @@ impl KeyNumbers {
         };
         let column = &rows.columns[self.columns[0]];
         Ok(match column.as_primitive_opt::<Int32Type>() {
-            Some(keys) => numbers.number(keys.values()),
-            None => numbers.number(column.as_primitive::<Int64Type>().values()),
+            Some(keys) => number_integers(blocks, keys.values()),
+            None => number_integers(blocks, column.as_primitive::<Int64Type>().values()),
         })
     }
 }
 
+fn number_integers<K: Copy + Into<i64>>(
+    blocks: &mut HashMap<i64, usize>,
+    keys: &[K],
+) -> Vec<usize> {
+    let number = |&key: &K| {
+        let (block, place) = (key.into().div_euclid(BLOCK), key.into().rem_euclid(BLOCK));
+        // Most blocks are known, and `get` is much cheaper than `entry`.
+        let first = blocks.get(&block).copied().unwrap_or_else(|| {
+            let first = blocks.len() * BLOCK as usize;
+            blocks.insert(block, first);
+            first
+        });
+        first + place as usize
+    };
+    keys.iter().map(number).collect()
+}
+
 impl Encoded {
-    fn number(&mut self, columns: &[ArrayRef]) -> Result<Vec<u32>> {
+    fn number(&mut self, columns: &[ArrayRef]) -> Result<Vec<usize>> {
         let Self { converter, keys, numbers, hasher } = self;
         let rows = converter.convert_columns(columns)?;
         let number = |key: arrow_row::Row<'_>| {
             let hash = hasher.hash_one(key.data());
-            let same = |&(_, number): &(u64, u32)| keys.row(number as usize) == key;
+            let same = |&(_, number): &(u64, usize)| keys.row(number) == key;
             match numbers.entry(hash, same, |&(hash, _)| hash) {
                 Entry::Occupied(known) => known.get().1,
                 Entry::Vacant(new) => {
-                    let number = keys.num_rows() as u32;
+                    let number = keys.num_rows();
                     keys.push(key);
                     new.insert((hash, number));
                     number

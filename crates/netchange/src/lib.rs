@@ -1,20 +1,19 @@
 //! Reduces the changes of one table to at most one change per row. No I/O.
 //!
-//! The batcher keeps the incoming arrays as they are, remembers for each key where its latest
-//! row is, and copies cells once, when the batch is finished.
+//! The batcher takes changes from the latest back, so the first that it sees of a key is the one
+//! that counts. It copies that row once and lets go of the others, and so holds only its result.
 
-mod integers;
 mod keyed;
 mod keyless;
 mod keys;
+mod sightings;
+mod window;
 
 use std::sync::Arc;
 
-use arrow_array::UInt64Array;
-use piste_model::{Error, Mark, Op, Result, Rows, Seq, TableChanges, TableDef};
+use piste_model::{Mark, Op, Result, Rows, Seq, TableChanges, TableDef};
 
 use crate::keyed::Keyed;
-use crate::keyless::Multiset;
 pub use crate::keys::KeyNumbers;
 
 /// What to do about one row of the target.
@@ -113,28 +112,24 @@ struct RowRef {
 }
 
 impl RowRef {
-    /// The batcher's first source is one row of nulls.
-    const NULLS: Self = Self { source: 0, row: 0 };
-
     fn pick(self) -> (usize, usize) {
         (self.source as usize, self.row as usize)
     }
 
-    fn seq(self, seqs: &[UInt64Array]) -> Seq {
-        seqs[self.source as usize].value(self.row as usize)
+    fn seq(self, sources: &[TableChanges]) -> Seq {
+        sources[self.source as usize].seqs.value(self.row as usize)
     }
 }
 
 enum Netting {
-    Keyed(Keyed),
-    Keyless(Multiset),
+    Keyed(Box<Keyed>),
+    /// Any row may cancel against a much earlier one, so all are kept, latest first.
+    Keyless(Vec<TableChanges>),
 }
 
 pub struct Batcher {
     table: Arc<TableDef>,
-    sources: Vec<Rows>,
     netting: Netting,
-    seqs: Vec<UInt64Array>,
     trust: Trust,
     truncated: bool,
 }
@@ -142,65 +137,56 @@ pub struct Batcher {
 impl Batcher {
     pub fn new(table: Arc<TableDef>) -> Result<Self> {
         let netting = if table.is_keyless() {
-            Netting::Keyless(Multiset::new(&table)?)
+            Netting::Keyless(Vec::new())
         } else {
-            Netting::Keyed(Keyed::new(&table)?)
+            Netting::Keyed(Box::new(Keyed::new(&table)?))
         };
-        let sources = vec![Rows::nulls(&table, 1)];
-        Ok(Self {
-            table,
-            sources,
-            netting,
-            seqs: vec![vec![0].into()],
-            trust: Trust::Exact,
-            truncated: false,
-        })
+        Ok(Self { table, netting, trust: Trust::Exact, truncated: false })
     }
 
-    pub fn push(&mut self, changes: &TableChanges, trust: Trust) -> Result<()> {
-        let mut ops: &[u8] = changes.ops.values();
-        let mut rows = changes.rows.clone();
-        if let Some(last) = ops.iter().rposition(|&op| op == Op::Truncate as u8) {
-            *self = Self { truncated: true, ..Self::new(self.table.clone())? };
-            ops = &ops[last + 1..];
-            rows = rows.slice(last + 1, ops.len());
+    /// Takes the changes that came before all those taken so far.
+    pub fn prepend(&mut self, mut changes: TableChanges, trust: Trust) -> Result<()> {
+        if self.truncated {
+            return Ok(());
         }
-        self.trust = self.trust.min(if self.truncated && trust == Trust::Inexact {
-            Trust::Exact
-        } else {
-            trust
-        });
-        self.seqs.push(changes.seqs.slice(changes.seqs.len() - ops.len(), ops.len()));
-        let source = self.sources.len() as u32;
+        self.trust = self.trust.min(trust);
+        if let Some(last) = changes.ops.values().iter().rposition(|&op| op == Op::Truncate as u8) {
+            self.truncated = true;
+            changes = changes.slice(last + 1, changes.rows.len() - last - 1);
+        }
         match &mut self.netting {
-            Netting::Keyed(keyed) => keyed.push(source, ops, &rows),
-            Netting::Keyless(multiset) => multiset.push(source, ops, &rows),
+            Netting::Keyed(keyed) => {
+                keyed.prepend(changes).map_err(|error| error.context(&self.table.name))?
+            }
+            Netting::Keyless(sources) => sources.push(changes),
         }
-        .map_err(|error| error.context(&self.table.name))?;
-        self.sources.push(rows);
         Ok(())
     }
 
     pub fn finish(self) -> Result<NetChanges> {
-        let sources: Vec<_> = self.sources.iter().collect();
-        let chunks = match self.netting {
-            Netting::Keyed(keyed) => keyed.finish(&sources, &self.seqs, self.trust),
-            Netting::Keyless(multiset) => multiset.finish(&sources, &self.seqs),
+        let Self { table, netting, trust, truncated } = self;
+        let trust = if truncated && trust == Trust::Inexact { Trust::Exact } else { trust };
+        let chunks = match netting {
+            Netting::Keyed(keyed) => keyed.finish(trust),
+            Netting::Keyless(mut sources) => {
+                sources.reverse();
+                keyless::net(&table, &sources)
+            }
         }?;
-        Ok(NetChanges { table: self.table, trust: self.trust, truncated: self.truncated, chunks })
+        Ok(NetChanges { table, trust, truncated, chunks })
     }
 }
 
 /// Rows per gathered chunk: few enough that a chunk's arrays stay far below Arrow's 2 GiB.
-fn chunk_rows(sources: &[&Rows]) -> usize {
+fn chunk_rows(sources: &[TableChanges]) -> usize {
     const CHUNK_BYTES: usize = 32 << 20;
-    let rows: usize = sources.iter().map(|rows| rows.len()).sum();
-    let bytes: usize = sources.iter().map(|rows| rows.bytes()).sum();
-    (CHUNK_BYTES / (bytes / rows).max(1)).max(1)
+    let rows: usize = sources.iter().map(|source| source.rows.len()).sum();
+    let bytes: usize = sources.iter().map(|source| source.rows.bytes()).sum();
+    (CHUNK_BYTES / (bytes / rows.max(1)).max(1)).max(1)
 }
 
-fn op_of(byte: u8) -> Result<Op> {
-    Op::from_byte(byte).ok_or_else(|| Error::data(format!("unknown operation {byte}")))
+fn writes(changes: &TableChanges, row: usize) -> bool {
+    changes.is(row, Op::Insert) | changes.is(row, Op::Update)
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Applying net changes equals applying every change in order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -11,7 +11,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::{Batcher, NetChanges, NetOp, Trust};
+use crate::{Batcher, KeyNumbers, NetChanges, NetOp, Trust};
 
 type Cell = Option<i32>;
 /// A key and two values.
@@ -96,9 +96,9 @@ fn columnar(changes: &[Change]) -> TableChanges {
 
 fn net(table: Arc<TableDef>, log: &[Vec<Change>], per_push: usize, exact: bool) -> NetChanges {
     let mut batcher = Batcher::new(table).unwrap();
-    for changes in log.chunks(per_push) {
+    for changes in log.chunks(per_push).rev() {
         batcher
-            .push(&columnar(&changes.concat()), if exact { Trust::Exact } else { Trust::Inexact })
+            .prepend(columnar(&changes.concat()), if exact { Trust::Exact } else { Trust::Inexact })
             .unwrap();
     }
     batcher.finish().unwrap()
@@ -220,4 +220,15 @@ fn an_insert_cancels_against_its_delete_only_in_an_exact_table() {
     let log = [change(Op::Insert), change(Op::Delete)];
     assert!(net(definition(vec![0], false), &log, 1, true).is_empty());
     assert_eq!(net(definition(vec![0], false), &log, 1, false).count(NetOp::Purge), 1);
+}
+
+#[test]
+fn distinct_integer_keys_have_distinct_numbers_and_keep_them() {
+    let keys = (-100..100).chain((7..50).map(|key| key << 20)).chain([i32::MIN, i32::MAX]);
+    let rows = Rows::plain(vec![Arc::new(Int32Array::from_iter_values(keys))]);
+    let mut numbers = KeyNumbers::new(&definition(vec![0], false)).unwrap();
+    let first = numbers.number(&rows).unwrap();
+    assert_eq!(first.iter().collect::<BTreeSet<_>>().len(), rows.len());
+    assert!(first.iter().all(|&number| number < numbers.limit()));
+    assert_eq!(numbers.number(&rows).unwrap(), first);
 }

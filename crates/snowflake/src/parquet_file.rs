@@ -5,13 +5,13 @@ use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::Compression;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use piste_connector::Parcel;
-use piste_model::{Error, Result};
+use piste_model::{Error, Result, Rows};
 
 use crate::wire;
 
 /// Snowflake loads files of 100 to 250 MB best.
 const FILE_BYTES: usize = 200 << 20;
-const ROW_GROUP_BYTES: usize = 32 << 20;
+const ROW_GROUP_BYTES: usize = 16 << 20;
 
 /// The Parquet files that carry a parcel to Snowflake, with columns `C0`, `C1`…
 pub fn encode(parcel: &Parcel) -> Result<Vec<Bytes>> {
@@ -19,6 +19,8 @@ pub fn encode(parcel: &Parcel) -> Result<Vec<Bytes>> {
 }
 
 fn write(parcel: &Parcel) -> parquet::errors::Result<Vec<Bytes>> {
+    // Growing a file would copy it, and room that stays unused costs nothing.
+    let room = parcel.pieces.iter().map(Rows::bytes).sum::<usize>().min(FILE_BYTES);
     let mut files = Vec::new();
     let mut open: Option<ArrowWriter<Vec<u8>>> = None;
     for piece in &parcel.pieces {
@@ -33,7 +35,11 @@ fn write(parcel: &Parcel) -> parquet::errors::Result<Vec<Bytes>> {
         )?;
         let mut writer = match open.take() {
             Some(writer) => writer,
-            None => ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options())?,
+            None => ArrowWriter::try_new_with_options(
+                Vec::with_capacity(room),
+                batch.schema(),
+                options(),
+            )?,
         };
         writer.write(&batch)?;
         if writer.in_progress_size() >= ROW_GROUP_BYTES {
@@ -50,11 +56,12 @@ fn write(parcel: &Parcel) -> parquet::errors::Result<Vec<Bytes>> {
 }
 
 /// A file is read once and whole, so statistics would only cost time. A column that outgrows a
-/// small dictionary has too many values to gain from one.
+/// small dictionary has too many values to gain from one. Pages fit the processor's cache.
 fn options() -> ArrowWriterOptions {
     let properties = WriterProperties::builder()
         .set_compression(Compression::SNAPPY)
         .set_statistics_enabled(EnabledStatistics::None)
+        .set_data_page_size_limit(128 << 10)
         .set_dictionary_page_size_limit(32 << 10);
     ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true)
 }

@@ -8,6 +8,7 @@ pub(crate) const HEADER_BYTES: usize = 32;
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
 
 const FLAG_OPEN: u8 = 1;
+const FLAG_PLANES: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -35,6 +36,8 @@ pub(crate) struct Header {
     pub(crate) kind: Kind,
     /// A transaction is unfinished at the end of this frame.
     pub(crate) open: bool,
+    /// It has planes and an outline, as no frame of format 1 has.
+    pub(crate) planes: bool,
     pub(crate) first_seq: Seq,
     pub(crate) count: u32,
     pub(crate) stored_bytes: u32,
@@ -48,7 +51,8 @@ impl Header {
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut bytes = vec![self.kind as u8, if self.open { FLAG_OPEN } else { 0 }, 0, 0];
+        let flags = (u8::from(self.open) * FLAG_OPEN) | (u8::from(self.planes) * FLAG_PLANES);
+        let mut bytes = vec![self.kind as u8, flags, 0, 0];
         bytes.extend(self.count.to_le_bytes());
         bytes.extend(self.first_seq.to_le_bytes());
         bytes.extend(self.stored_bytes.to_le_bytes());
@@ -63,6 +67,7 @@ impl Header {
         let header = Self {
             kind: Kind::from_byte(kind).ok_or("a frame is of an unknown kind")?,
             open: flags & FLAG_OPEN != 0,
+            planes: flags & FLAG_PLANES != 0,
             count: fields.u32(),
             first_seq: fields.u64(),
             stored_bytes: fields.u32(),

@@ -7,7 +7,9 @@
 mod end;
 mod error;
 mod frame;
+mod outline;
 mod payload;
+mod planes;
 mod reader;
 mod record;
 mod recovery;
@@ -19,6 +21,8 @@ mod writer;
 pub use end::End;
 pub use error::TrailError;
 pub use frame::{Kind, MAX_FRAME_BYTES};
+pub use outline::{Outline, StoredRows};
+pub use payload::Part;
 pub use reader::{Entry, Reader, Trail};
 pub use record::{
     Ddl, Definition, Deletion, LoadBegin, LoadEnd, LoadRows, Notes, Pause, Record, SourceStart,
@@ -29,6 +33,6 @@ pub use state::{CaptureState, CapturedTable, LoadPhase};
 pub use writer::Writer;
 
 /// The format that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 type Result<T, E = TrailError> = std::result::Result<T, E>;

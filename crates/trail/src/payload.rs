@@ -1,5 +1,6 @@
 //! A frame's decoded payload: a section of JSON, then one Arrow IPC stream per table.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -9,15 +10,16 @@ use arrow_buffer::Buffer;
 use arrow_ipc::MetadataVersion;
 use arrow_ipc::reader::StreamDecoder;
 use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
-use piste_model::{Changes, Op, Rows, TableChanges, TableId, Transaction};
+use piste_model::{Changes, Op, Rows, TableChanges, TableDef, TableId, Transaction};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::frame::{Header, Kind};
-use crate::{CaptureState, LoadRows, Record};
+use crate::{CaptureState, LoadRows, Record, planes};
 
 /// Sections start on multiples of this, so that arrays are used in place.
 const ALIGNMENT: usize = 16;
+const NO_BATCH: &str = "a section holds no rows";
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -25,6 +27,16 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 struct ChangesMeta {
     transactions: Vec<Transaction>,
     tables: Vec<(TableId, u32)>,
+    /// For each of `tables`. Format 1 has none.
+    #[serde(default)]
+    bytes: Vec<usize>,
+}
+
+/// One table's share of a frame of changes.
+pub struct Part {
+    pub table: Arc<TableDef>,
+    /// What [`TableChanges::bytes`] gives for it.
+    pub bytes: usize,
 }
 
 pub(crate) fn encode_state(state: &CaptureState, out: &mut Vec<u8>) -> Result<()> {
@@ -44,7 +56,11 @@ pub(crate) fn encode(record: &Record, out: &mut Vec<u8>) -> Result<Kind> {
         }
         Record::Changes(changes) => {
             let tables = changes.tables.iter().map(|table| (table.table, table.version)).collect();
-            write_json(out, &ChangesMeta { transactions: changes.transactions.clone(), tables })?;
+            let bytes = changes.tables.iter().map(TableChanges::bytes).collect();
+            write_json(
+                out,
+                &ChangesMeta { transactions: changes.transactions.clone(), tables, bytes },
+            )?;
             for table in &changes.tables {
                 let ordinals =
                     table.seqs.unary::<_, UInt32Type>(|seq| (seq - changes.first_seq) as u32);
@@ -77,39 +93,52 @@ fn write_rows(out: &mut Vec<u8>, mut leading: Vec<(&str, ArrayRef)>, rows: &Rows
     let values = rows.columns.iter().enumerate().map(|(i, c)| (format!("c{i}"), c.clone(), true));
     let batch = RecordBatch::try_from_iter_with_nullable(leading.chain(values))?;
     write_section(out, |out| {
-        let options = IpcWriteOptions::try_new(ALIGNMENT, false, MetadataVersion::V5)?;
-        let mut stream = StreamWriter::try_new_with_options(out, batch.schema_ref(), options)?;
+        let (start, options) =
+            (out.len(), IpcWriteOptions::try_new(ALIGNMENT, false, MetadataVersion::V5)?);
+        let mut stream =
+            StreamWriter::try_new_with_options(&mut *out, batch.schema_ref(), options)?;
         stream.write(&batch)?;
-        Ok(stream.finish()?)
+        stream.finish()?;
+        Ok(planes::split(&mut out[start..]).ok_or(NO_BATCH)?)
     })
 }
 
-pub(crate) fn decode_state(payload: Vec<u8>) -> Result<CaptureState> {
-    let state: CaptureState = Sections(Buffer::from_vec(payload)).json()?;
+/// The section of JSON, and all after it.
+pub(crate) fn halves(payload: &[u8]) -> (&[u8], &[u8]) {
+    payload.split_at(section(payload, 0).map_or(0, |json| json.end.next_multiple_of(ALIGNMENT)))
+}
+
+pub(crate) fn decode_state(payload: &[u8]) -> Result<CaptureState> {
+    let state: CaptureState = json(payload)?;
     state.tables.values().try_for_each(|table| check_definition(&table.definition))?;
     Ok(state)
 }
 
 /// Decodes a record and checks it against the tables in `state`, so that no later code has to.
 pub(crate) fn decode(header: &Header, payload: Vec<u8>, state: &CaptureState) -> Result<Record> {
-    let mut sections = Sections(Buffer::from_vec(payload));
     Ok(match header.kind {
         Kind::State => return Err("a state frame stands in the middle of a segment".into()),
-        Kind::Source => Record::Source(sections.json()?),
-        Kind::Progress => Record::Progress(sections.json()?),
-        Kind::LoadBegin => Record::LoadBegin(sections.json()?),
-        Kind::LoadEnd => Record::LoadEnd(sections.json()?),
+        Kind::Source => Record::Source(json(&payload)?),
+        Kind::Progress => Record::Progress(json(&payload)?),
+        Kind::LoadBegin => Record::LoadBegin(json(&payload)?),
+        Kind::LoadEnd => Record::LoadEnd(json(&payload)?),
         Kind::Tables => {
-            let tables: crate::Tables = sections.json()?;
+            let tables: crate::Tables = json(&payload)?;
             tables.defined.iter().try_for_each(check_definition)?;
             Record::Tables(tables)
         }
         Kind::LoadRows => {
-            let load: LoadRows = sections.json()?;
-            let rows = rows_of(sections.batch()?.columns(), state, load.table, load.version)?;
+            let load: LoadRows = json(&payload)?;
+            let rows = rows_of(
+                batches(header, payload, 1)?[0].columns(),
+                table_of(state, load.table, load.version)?,
+            )?;
             Record::LoadRows(load, rows)
         }
-        Kind::Changes => Record::Changes(decode_changes(header, &mut sections, state)?),
+        Kind::Changes => {
+            let (changes, parts) = decode_outline(header, &payload, state)?;
+            Record::Changes(Changes { tables: decode_parts(header, payload, &parts)?, ..changes })
+        }
     })
 }
 
@@ -120,18 +149,39 @@ fn check_definition(definition: &crate::Definition) -> Result<()> {
     if sound { Ok(()) } else { Err(format!("{} is defined wrongly", table.name).into()) }
 }
 
-fn decode_changes(
+/// Needs only the payload's section of JSON.
+pub(crate) fn decode_outline(
     header: &Header,
-    sections: &mut Sections,
+    payload: &[u8],
     state: &CaptureState,
-) -> Result<Changes> {
-    let ChangesMeta { transactions, tables } = sections.json()?;
+) -> Result<(Changes, Vec<Part>)> {
+    let ChangesMeta { transactions, tables, bytes } = json(payload)?;
     let count = transactions.iter().try_fold(0_u64, |sum, t| sum.checked_add(t.changes));
     if count != Some(header.count.into()) {
         return Err("the transactions do not add up to the frame's changes".into());
     }
-    let decode_table = |(table, version)| -> Result<TableChanges> {
-        let batch = sections.batch()?;
+    let part = |((id, version), bytes): (_, usize)| {
+        Ok(Part {
+            table: table_of(state, id, version)?.clone(),
+            bytes: bytes.min(u32::MAX as usize),
+        })
+    };
+    let parts = tables.into_iter().zip(bytes.into_iter().chain(std::iter::repeat(0))).map(part);
+    let changes = Changes {
+        first_seq: header.first_seq,
+        transactions,
+        open: header.open,
+        tables: Vec::new(),
+    };
+    Ok((changes, parts.collect::<Result<_>>()?))
+}
+
+pub(crate) fn decode_parts(
+    header: &Header,
+    payload: Vec<u8>,
+    parts: &[Part],
+) -> Result<Vec<TableChanges>> {
+    let decode_part = |(Part { table, .. }, batch): (&Part, RecordBatch)| -> Result<TableChanges> {
         let [ordinals, ops, rest @ ..] = batch.columns() else {
             return Err("a change batch lacks columns".into());
         };
@@ -144,17 +194,19 @@ fn decode_changes(
         let (ordinals, ops) =
             ordinals.zip(ops).ok_or("a change has a wrong number or operation")?;
         let seqs = ordinals.unary::<_, UInt64Type>(|n| header.first_seq.saturating_add(n.into()));
-        let rows = rows_of(rest, state, table, version)?;
-        Ok(TableChanges { table, version, seqs, ops: ops.clone(), rows })
+        let rows = rows_of(rest, table)?;
+        Ok(TableChanges { table: table.id, version: table.version, seqs, ops: ops.clone(), rows })
     };
-    let tables = tables.into_iter().map(decode_table).collect::<Result<_>>()?;
-    Ok(Changes { first_seq: header.first_seq, transactions, open: header.open, tables })
+    parts.iter().zip(batches(header, payload, parts.len())?).map(decode_part).collect()
 }
 
-fn rows_of(columns: &[ArrayRef], state: &CaptureState, id: TableId, version: u32) -> Result<Rows> {
+fn table_of(state: &CaptureState, id: TableId, version: u32) -> Result<&Arc<TableDef>> {
     let table = state.tables.get(&id).map(|table| &table.definition.table);
     let table = table.filter(|table| table.version == version);
-    let table = table.ok_or_else(|| format!("table {id}, version {version}, is not defined"))?;
+    Ok(table.ok_or_else(|| format!("table {id}, version {version}, is not defined"))?)
+}
+
+fn rows_of(columns: &[ArrayRef], table: &TableDef) -> Result<Rows> {
     let rows = columns.split_first().and_then(|(marks, columns)| {
         Some(Rows { marks: marks.as_binary_opt()?.clone(), columns: columns.to_vec() })
     });
@@ -162,28 +214,35 @@ fn rows_of(columns: &[ArrayRef], state: &CaptureState, id: TableId, version: u32
     Ok(rows.ok_or_else(|| format!("rows do not fit the definition of {}", table.name))?)
 }
 
-struct Sections(Buffer);
+/// Where the content is of the section that follows offset `after`.
+fn section(payload: &[u8], after: usize) -> Result<Range<usize>> {
+    let start = after.next_multiple_of(ALIGNMENT) + ALIGNMENT;
+    let length = payload.get(start - ALIGNMENT..).and_then(<[u8]>::first_chunk);
+    let end = length.and_then(|length| start.checked_add(u64::from_le_bytes(*length) as usize));
+    let padded = |end: &usize| end.div_ceil(ALIGNMENT) <= payload.len() / ALIGNMENT;
+    Ok(start..end.filter(padded).ok_or("a section is longer than its frame")?)
+}
 
-impl Sections {
-    fn next(&mut self) -> Result<Buffer> {
-        let length = self.0.first_chunk().map(|length| u64::from_le_bytes(*length) as usize);
-        let padded = length.and_then(|length| length.checked_next_multiple_of(ALIGNMENT));
-        let end = padded.and_then(|padded| padded.checked_add(ALIGNMENT));
-        let (length, end) = length
-            .zip(end.filter(|&end| end <= self.0.len()))
-            .ok_or("a section is longer than its frame")?;
-        let section = self.0.slice_with_length(ALIGNMENT, length);
-        self.0.advance(end);
-        Ok(section)
-    }
+fn json<T: DeserializeOwned>(payload: &[u8]) -> Result<T> {
+    Ok(serde_json::from_slice(&payload[section(payload, 0)?])?)
+}
 
-    fn json<T: DeserializeOwned>(&mut self) -> Result<T> {
-        Ok(serde_json::from_slice(&self.next()?)?)
+/// The sections after the JSON. Their arrays share the payload's memory.
+fn batches(header: &Header, mut payload: Vec<u8>, count: usize) -> Result<Vec<RecordBatch>> {
+    let (mut streams, mut last) = (Vec::new(), section(&payload, 0)?);
+    for _ in 0..count {
+        last = section(&payload, last.end)?;
+        if header.planes {
+            planes::join(&mut payload[last.clone()]).ok_or(NO_BATCH)?;
+        }
+        streams.push(last.clone());
     }
-
-    fn batch(&mut self) -> Result<RecordBatch> {
-        Ok(StreamDecoder::new().decode(&mut self.next()?)?.ok_or("a section holds no rows")?)
-    }
+    let payload = Buffer::from_vec(payload);
+    let decode = |stream: Range<usize>| {
+        let mut stream = payload.slice_with_length(stream.start, stream.len());
+        Ok(StreamDecoder::new().decode(&mut stream)?.ok_or(NO_BATCH)?)
+    };
+    streams.into_iter().map(decode).collect()
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use piste_model::{Seq, SourcePoint, TableDef, TableId};
 
 use crate::frame::Kind;
 use crate::segment::{self, SegmentReader};
-use crate::{CaptureState, End, Record, Result, SegmentInfo, TrailError};
+use crate::{CaptureState, End, Outline, Record, Result, SegmentInfo, StoredRows, TrailError};
 
 /// The folder of one capture's trail.
 #[derive(Clone, Debug)]
@@ -212,6 +212,33 @@ impl Reader {
             }
         }
         Ok(None)
+    }
+
+    /// The next frame without its rows, if it holds changes that are all unread, ends by `last`
+    /// and decodes to at most `bytes`. Otherwise nothing is read.
+    pub fn next_outline(&mut self, last: Seq, bytes: usize) -> Result<Option<Outline>> {
+        if self.segment.next_seq > last || !self.reach_next_frame()? {
+            return Ok(None);
+        }
+        let header = self.segment.header()?;
+        let whole = header.first_seq > self.after && header.end_seq() - 1 <= last;
+        if !(header.kind == Kind::Changes
+            && header.planes
+            && whole
+            && header.decoded_bytes as usize <= bytes)
+        {
+            return Ok(None);
+        }
+        let (changes, parts) = self.segment.outline(&header, &self.state)?;
+        let rows = StoredRows {
+            directory: self.trail.directory.clone(),
+            segment: self.segment.info.number,
+            offset: self.segment.offset,
+            header,
+            parts,
+        };
+        self.segment.skip(&header);
+        Ok(Some(Outline { changes, rows }))
     }
 
     /// Moves on to the next segment where this one ends. False at the durable end.

@@ -6,12 +6,12 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
-use piste_model::Seq;
+use piste_model::{Changes, Seq};
 use uuid::Uuid;
 
 use crate::error::during;
 use crate::frame::{self, Header, Kind, seal, unseal};
-use crate::{CaptureState, FORMAT_VERSION, Record, Result, TrailError, payload};
+use crate::{CaptureState, FORMAT_VERSION, Part, Record, Result, TrailError, payload};
 
 const MAGIC: [u8; 8] = *b"PISTETRL";
 const HEADER_BYTES: usize = 56;
@@ -177,7 +177,7 @@ impl SegmentReader {
         if header.kind != Kind::State {
             return Err(self.damaged("the segment does not open with the capture's state"));
         }
-        let state = payload::decode_state(self.payload(&header)?).map_err(|e| self.damaged(e))?;
+        let state = payload::decode_state(&self.payload(&header)?).map_err(|e| self.damaged(e))?;
         self.skip(&header);
         Ok(state)
     }
@@ -189,7 +189,28 @@ impl SegmentReader {
         Ok(record)
     }
 
-    fn payload(&mut self, header: &Header) -> Result<Vec<u8>> {
+    /// The frame's transactions, and what its rows would be. [`Self::skip`] comes next.
+    pub(crate) fn outline(
+        &mut self,
+        header: &Header,
+        state: &CaptureState,
+    ) -> Result<(Changes, Vec<Part>)> {
+        self.read_stored(header)?;
+        let json_bytes = zstd::zstd_safe::find_frame_compressed_size(&self.stored)
+            .map_err(|code| self.damaged(zstd::zstd_safe::get_error_name(code)))?;
+        let json =
+            self.decompressor.decompress(&self.stored[..json_bytes], header.decoded_bytes as usize);
+        let json = json.map_err(|problem| self.damaged(problem))?;
+        payload::decode_outline(header, &json, state).map_err(|problem| self.damaged(problem))
+    }
+
+    pub(crate) fn payload(&mut self, header: &Header) -> Result<Vec<u8>> {
+        self.read_stored(header)?;
+        let payload = self.decompressor.decompress(&self.stored, header.decoded_bytes as usize);
+        payload.map_err(|problem| self.damaged(problem))
+    }
+
+    fn read_stored(&mut self, header: &Header) -> Result<()> {
         let start = self.offset + frame::HEADER_BYTES as u64;
         if start + u64::from(header.stored_bytes) > self.file_len()? {
             return Err(self.damaged(CUT_SHORT));
@@ -199,8 +220,7 @@ impl SegmentReader {
         if crc32fast::hash(&self.stored) != header.payload_crc {
             return Err(self.damaged("a frame has the wrong checksum"));
         }
-        let payload = self.decompressor.decompress(&self.stored, header.decoded_bytes as usize);
-        payload.map_err(|problem| self.damaged(problem))
+        Ok(())
     }
 }
 

@@ -224,10 +224,16 @@ impl FrameEncoder {
         if self.payload.len() > MAX_FRAME_BYTES {
             return Err(unwritable(&"a row is larger than 1 GiB"));
         }
-        let stored = self.compressor.compress(&self.payload).map_err(|e| unwritable(&e))?;
+        // Compressed apart, so that the JSON can be read without the rows.
+        let (json, rows) = payload::halves(&self.payload);
+        let mut stored = Vec::new();
+        for half in [json, rows].into_iter().filter(|half| !half.is_empty()) {
+            stored.extend(self.compressor.compress(half).map_err(|e| unwritable(&e))?);
+        }
         let header = Header {
             kind,
             open,
+            planes: true,
             first_seq,
             count,
             stored_bytes: stored.len() as u32,

@@ -9,7 +9,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{StringArray, UInt8Array};
 use chrono::{TimeDelta, Utc};
 use piste_model::*;
-use piste_trail::{Definition, Record, Tables, Trail, TrailError, Writer};
+use piste_trail::{Definition, Outline, Record, Tables, Trail, TrailError, Writer};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -164,6 +164,23 @@ proptest! {
     }
 
     #[test]
+    fn outlines_read_as_records_do(plan in plans(), skip: prop::sample::Index, most in 0..2000_usize) {
+        let (_directory, trail) = write(&plan, plan.len());
+        let after = 1 + skip.index(expected(&plan).len() + 1) as u64;
+        let [mut reader, mut skimmer] = [(); 2].map(|()| trail.read_after(&trail.end().unwrap().unwrap(), after).unwrap());
+        while let Some(entry) = reader.next(|_| true).unwrap() {
+            let Some(Outline { changes, rows }) = skimmer.next_outline(Seq::MAX, most).unwrap() else {
+                prop_assert!(most < 1500 || entry.seq == after + 1);
+                prop_assert_eq!(skimmer.next(|_| true).unwrap(), Some(entry));
+                continue;
+            };
+            let tables = rows.read().unwrap();
+            prop_assert_eq!(rows.parts()[0].bytes, tables[0].bytes());
+            prop_assert_eq!(Record::Changes(Changes { tables, ..changes }), entry.record);
+        }
+    }
+
+    #[test]
     fn harm_is_fatal_before_the_durable_end_and_cut_off_beyond_it(
         plan in plans(), synced in 0..6_usize, place: prop::sample::Index,
         flip in proptest::option::of(0..8_u8),
@@ -220,4 +237,21 @@ fn a_lost_end_file_is_damage_and_not_a_new_trail() {
     let (directory, trail) = write(&vec![vec![1]], 1);
     fs::remove_file(directory.path().join("end")).unwrap();
     assert!(matches!(Writer::open(&trail, SEGMENT_BYTES), Err(TrailError::Damaged { .. })));
+}
+
+#[test]
+fn a_trail_of_the_first_format_goes_on_in_this_one() {
+    let stored =
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/v1/home/state/capture-1/trail");
+    let directory = TempDir::new().unwrap();
+    for name in ["end", "0000000001.trail"] {
+        fs::copy(Path::new(stored).join(name), directory.path().join(name)).unwrap();
+    }
+    let trail = Trail::at(directory.path());
+    let last = trail.end().unwrap().unwrap().seq;
+    let mut writer = Writer::open(&trail, u64::MAX).unwrap();
+    writer.append(definition()).unwrap();
+    append(&mut writer, 0, &[40]);
+    writer.sync().unwrap();
+    assert_eq!(read(&trail, last).0, expected(&[vec![40]]));
 }

@@ -10,6 +10,8 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::{Definition, Tables};
 
+/// Enough to be stored in planes.
+const ROWS: u64 = 33;
 const VALUES: [(LogicalType, &str); 5] = [
     (LogicalType::Int32, "7"),
     (LogicalType::TEXT, "naïve"),
@@ -27,19 +29,19 @@ fn records() -> [Record; 3] {
         vec![0],
     );
     let mut rows = RowsBuilder::new(&table.columns);
-    rows.push_texts(VALUES.map(|(_, text)| Some(text)));
+    (1..ROWS).for_each(|_| rows.push_texts(VALUES.map(|(_, text)| Some(text))));
     (0..VALUES.len()).for_each(|column| rows.push_mark(column, Mark::Unchanged));
     rows.end_row();
     let rows = rows.finish();
     let changes = TableChanges {
         table: 1,
         version: table.version,
-        seqs: vec![0, 1].into(),
-        ops: UInt8Array::from_value(Op::Update as u8, 2),
+        seqs: (0..ROWS).collect(),
+        ops: UInt8Array::from_value(Op::Update as u8, ROWS as usize),
         rows: rows.clone(),
     };
     let transactions =
-        vec![Transaction { changes: 2, commit: SourcePoint::default(), origin: None }];
+        vec![Transaction { changes: ROWS, commit: SourcePoint::default(), origin: None }];
     let load = LoadRows { table: 1, version: table.version, resume: None };
     let definition =
         Definition { table: table.into(), load: None, ddl: None, notes: Default::default() };
@@ -58,8 +60,9 @@ fn read_back(record: &Record, harm: impl FnOnce(&mut Vec<u8>)) -> Result<Record>
     let header = Header {
         kind,
         open: false,
+        planes: true,
         first_seq: 0,
-        count: 2,
+        count: ROWS as u32,
         stored_bytes: 0,
         decoded_bytes: 0,
         payload_crc: 0,
