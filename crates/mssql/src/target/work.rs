@@ -123,22 +123,14 @@ impl Work {
                 ..limits
             };
             for chunk in limits.chunks(&others, |row| row.iter().map(size).sum()) {
-                let tuple = |row: usize| {
-                    format!(
-                        "({})",
-                        list(
-                            (1..=names.len())
-                                .map(|column| format!("@P{}", row * names.len() + column))
-                        )
-                    )
-                };
+                let mut cells = Vec::new();
+                let tuples =
+                    list(chunk.iter().map(|row| tuple(row, &mut cells)).collect::<Vec<_>>());
                 let sql = format!(
-                    "{}INSERT INTO {table} ({}) VALUES {}",
+                    "{}INSERT INTO {table} ({}) VALUES {tuples}",
                     std::mem::take(&mut prelude),
-                    names.join(", "),
-                    list((0..chunk.len()).map(tuple))
+                    names.join(", ")
                 );
-                let cells: Vec<_> = chunk.iter().flatten().map(Parameter).collect();
                 connection
                     .rows(&sql, &cells.iter().map(|cell| cell as &dyn ToSql).collect::<Vec<_>>())
                     .await?;
@@ -154,6 +146,28 @@ impl ToSql for Parameter<'_> {
     fn to_sql(&self) -> ColumnData<'_> {
         self.0.clone()
     }
+}
+
+/// Adds the row's values to `parameters`. The driver would send a NULL with no type, which not
+/// every server takes.
+fn tuple<'a>(row: &'a [ColumnData<'a>], parameters: &mut Vec<Parameter<'a>>) -> String {
+    use ColumnData::{Binary, Bit, F32, F64, I16, I32, I64, U8};
+    let term = |cell: &'a ColumnData<'a>| match cell {
+        Bit(None)
+        | U8(None)
+        | I16(None)
+        | I32(None)
+        | I64(None)
+        | F32(None)
+        | F64(None)
+        | Binary(None)
+        | ColumnData::String(None) => "NULL".to_owned(),
+        value => {
+            parameters.push(Parameter(value));
+            format!("@P{}", parameters.len())
+        }
+    };
+    format!("({})", list(row.iter().map(term).collect::<Vec<_>>()))
 }
 
 /// At least its bytes on the wire.
