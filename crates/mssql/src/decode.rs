@@ -91,6 +91,10 @@ pub(crate) fn is_null(cell: &Cell) -> bool {
 fn decode_utf16(bytes: &[u8], text: &mut String) -> bool {
     text.clear();
     let units = bytes.as_chunks().0.iter().map(|&unit| u16::from_le_bytes(unit));
+    if units.clone().fold(0, |bits, unit| bits | unit) < 0x80 {
+        text.extend(units.map(|unit| char::from(unit as u8 & 0x7F)));
+        return true;
+    }
     let mut valid = true;
     for decoded in char::decode_utf16(units) {
         match decoded {
