@@ -1,9 +1,11 @@
 """Initial loads, and their hand-over to the change stream."""
 
+import re
 import threading
 
 import pytest
 
+from harness.matrix import every_target, on
 from harness.samples import numbers
 from harness.system import wait_for
 
@@ -37,6 +39,30 @@ def test_options_on_a_table_with_rows(pipe, option, kept, columns):
     assert pipe.target.run("SELECT id, v FROM dbo.t ORDER BY id") == [(1, 1), (2, 2)] + [(9, 9)] * kept
     assert len(pipe.target.columns("dbo.t")) == columns
     assert [row[1] for row in pipe.target.run("SHOW TABLES IN SCHEMA piste")] == ["APPLY_1_TEST", "EXCEPTIONS"]
+
+
+@every_target
+def test_rows_are_replaced_by_truncate_or_by_delete_as_asked(pipe):
+    for table in ("dbo.t", "dbo.d"):
+        pipe.create(table, "id int PRIMARY KEY")
+        pipe.source.run(f"INSERT INTO {table} VALUES (1)")
+        pipe.target.run(f"CREATE TABLE {table} (id int PRIMARY KEY)")
+        pipe.target.run(f"INSERT INTO {table} VALUES (9)")
+    pipe.prepare({"loadinclude": "dbo.t:T,dbo.d:D"}, debuglevel=15)
+    emptied = re.findall(r"(truncate|delete)(?: table| from)? \S*dbo\W+(\w)\b", pipe.sync().lower())
+    assert set(emptied) == {("truncate", "t"), ("delete", "d")}
+    pipe.assert_equal("dbo.t", "dbo.d")
+
+
+@on("postgres-mssql", "postgres-postgres")
+def test_a_table_that_another_refers_to_is_created_anew(pipe):
+    pipe.create("dbo.t", "id int PRIMARY KEY")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1)")
+    pipe.target.run("CREATE TABLE dbo.t (id int PRIMARY KEY, own int); INSERT INTO dbo.t VALUES (9, 9)")
+    pipe.target.run("CREATE TABLE dbo.child (id int REFERENCES dbo.t (id)); INSERT INTO dbo.child VALUES (9)")
+    pipe.prepare({"loadinclude": "dbo.t:R"})
+    pipe.sync()
+    assert (pipe.target.rows("dbo.t"), pipe.target.rows("dbo.child")) == ([(1,)], [(9,)])
 
 
 @pytest.mark.parametrize("option", ["", ":C", ":A", ":T"])

@@ -258,13 +258,13 @@ impl Target for SqlServerTarget {
     }
 
     async fn create(&self, table: &TableDef, replace: bool) -> Result<()> {
-        let drop_first =
-            replace.then(|| format!("DROP TABLE IF EXISTS {}", sql::table(&table.name)));
-        self.change(
-            &table.name,
-            &drop_first.into_iter().chain([create_sql(table)]).collect::<Vec<_>>(),
-        )
-        .await
+        let mut batches = Vec::new();
+        if replace {
+            let connection = &mut self.session.lock().await.connection;
+            batches = constraints::drop_table(connection, &table.name).await?;
+        }
+        batches.push(create_sql(table));
+        self.change(&table.name, &batches).await
     }
 
     async fn create_scratch(&self, shape: &Shape) -> Result<()> {

@@ -255,11 +255,8 @@ impl Target for PostgresTarget {
     }
 
     async fn create(&self, table: &TableDef, replace: bool) -> Result<()> {
-        let drop_first = if replace {
-            format!("DROP TABLE IF EXISTS {}; ", sql::table(&table.name))
-        } else {
-            String::new()
-        };
+        let drop_first =
+            if replace { format!("{}; ", ddl::drop_sql(&table.name)) } else { String::new() };
         self.run(&self.marked(&format!(
             "{drop_first}{}",
             create_sql(table, &self.missing_types(table).await?)

@@ -70,8 +70,8 @@ pub(super) async fn restore(
     Ok(done)
 }
 
-/// The statements that drop the foreign keys to a table. The source's were gone before its table was.
-pub(super) async fn drop_references(
+/// The statements that drop a table, if there is one, and the foreign keys to it.
+pub(super) async fn drop_table(
     connection: &mut Connection,
     table: &TableName,
 ) -> Result<Vec<String>> {
@@ -82,5 +82,6 @@ pub(super) async fn drop_references(
     let statement = |row: &Row| {
         Ok(format!("ALTER TABLE {} DROP CONSTRAINT {}", row.text(0)?, sql::name(row.get(1)?)))
     };
-    connection.rows(&sql, &[]).await?.iter().map(statement).collect()
+    let last = format!("DROP TABLE IF EXISTS {}", sql::table(table));
+    connection.rows(&sql, &[]).await?.iter().map(statement).chain([Ok(last)]).collect()
 }

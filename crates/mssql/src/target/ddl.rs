@@ -186,11 +186,7 @@ pub(super) async fn alter_sql(
         ))
     };
     let batches = match alteration {
-        Alteration::Drop => {
-            let mut batches = constraints::drop_references(connection, &table.name).await?;
-            batches.push(format!("DROP TABLE {target}"));
-            batches
-        }
+        Alteration::Drop => constraints::drop_table(connection, &table.name).await?,
         Alteration::Rename(new) => {
             // Passing through a third name, it cannot meet a namesake in either schema.
             let interim = format!("piste_moving_{}", table.id);

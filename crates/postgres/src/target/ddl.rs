@@ -139,6 +139,18 @@ pub(crate) fn create_sql(table: &TableDef, missing: &[String]) -> String {
     format!("CREATE TABLE IF NOT EXISTS {name} ({parts}){}", index.unwrap_or_default())
 }
 
+/// Drops a table, if there is one, and the foreign keys to it. CASCADE would also take the users' views.
+pub(super) fn drop_sql(table: &TableName) -> String {
+    let target = sql::table(table);
+    let references = format!(
+        "DECLARE k record; BEGIN FOR k IN SELECT conrelid::regclass AS child, conname FROM pg_constraint \
+         WHERE contype = 'f' AND conparentid = 0 AND confrelid = to_regclass({}) \
+         LOOP EXECUTE format('ALTER TABLE %s DROP CONSTRAINT %I', k.child, k.conname); END LOOP; END",
+        sql::literal(&target)
+    );
+    format!("DO {}; DROP TABLE IF EXISTS {target}", sql::literal(&references))
+}
+
 /// Statements that run as one transaction, and what to try if the table's values refuse them.
 pub(super) fn alter_sql(
     table: &TableDef,
@@ -150,16 +162,7 @@ pub(super) fn alter_sql(
         (sql::table(&table.name), |index: usize| sql::name(&table.columns[index].name));
     let alter = |action: String| format!("ALTER TABLE {target} {action}");
     let statement = match alteration {
-        Alteration::Drop => {
-            // The source's foreign keys to it are gone too. CASCADE would also take the users' views.
-            let references = format!(
-                "DECLARE k record; BEGIN FOR k IN SELECT conrelid::regclass AS child, conname FROM pg_constraint \
-                 WHERE contype = 'f' AND conparentid = 0 AND confrelid = {}::regclass \
-                 LOOP EXECUTE format('ALTER TABLE %s DROP CONSTRAINT %I', k.child, k.conname); END LOOP; END",
-                sql::literal(&target)
-            );
-            format!("DO {}; DROP TABLE {target}", sql::literal(&references))
-        }
+        Alteration::Drop => drop_sql(&table.name),
         Alteration::Rename(new) => {
             // Passing through a third name, it cannot meet a namesake in either schema.
             let interim = |schema: &str| {
