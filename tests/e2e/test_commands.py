@@ -1,12 +1,15 @@
 """Configuration, status and bad input."""
 
+import re
 import signal
 import socket
 import tomllib
+from datetime import UTC, datetime
 
 import pytest
 
 from harness import servers
+from harness.matrix import postgres
 from harness.system import wait_for
 
 CAPTURE = "prepare process=capture id=1 name=c dbtype=mssql server=localhost dbname=d user=u"
@@ -52,6 +55,42 @@ def test_prepare_alter_show_and_remove(home):
     assert home.status("capture")["state"] == "prepared"
     assert home.json("remove process=capture id=1")["result"] == "Completed"
     assert not file.exists()
+
+
+def test_a_process_needs_only_an_id_and_gets_its_name_once(home):
+    for process, name in (("capture", "name"), ("apply", "capturename")):
+        home.piste(f"prepare process={process} id=1")
+        home.piste(f"alter process={process} id=1 {name}=late")
+        assert "only once" in home.piste(f"alter process={process} id=1 {name}=other", code=2)
+        assert home.status(process)["name"] == "late"
+
+
+@postgres
+def test_a_change_to_a_running_process_takes_effect_at_its_next_start(simple):
+    _, apply = simple.start()
+    simple.alter("apply", 'filter=1,rule=(dbo.t;INSERT;"")')
+    simple.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
+    simple.wait_until_equal()
+    apply.stop()
+    simple.home.start("apply")
+    simple.source.run("INSERT INTO dbo.t VALUES (3, 'c'); DELETE FROM dbo.t WHERE id = 1")
+    wait_for(lambda: simple.target.rows("dbo.t") == [(2, "b")], "the delete alone")
+
+
+def test_status_says_where_each_process_began_and_stands(simple):
+    before, began = simple.home.json("status")["processes"], datetime.now(UTC)
+    simple.source.run("INSERT dbo.t VALUES (2, 'b')")
+    simple.home.once("apply")
+    simple.home.once("capture")
+    capture, apply = simple.home.json("status")["processes"]
+    for field in ("position", "position_time"):
+        assert [capture[f"start_{field}"], apply[f"start_{field}"]] == [process[field] for process in before]
+        assert apply[field] < apply[f"latest_{field}"] == capture[f"latest_{field}"] == capture[field]
+    assert began < datetime.fromisoformat(capture["started"]) < datetime.fromisoformat(capture["last_activity"])
+    assert [capture[name] for name in ("server", "port", "dbname")] == [
+        simple.source.parameters[name] for name in ("server", "port", "dbname")
+    ]
+    assert (apply["server"], apply["port"]) == (simple.target.parameters["account"], None)
 
 
 def test_an_edited_file_reads_like_a_written_one(home):
@@ -102,7 +141,9 @@ def test_a_server_that_does_not_answer_is_worth_retrying(home):
         home.piste(
             CAPTURE.replace("localhost", "127.0.0.1"), password="p", dmlinclude="%.%", port=closed.getsockname()[1]
         )
-        assert "cannot connect to SQL Server at 127.0.0.1" in home.once("capture", code=75)
+        assert "cannot connect to SQL Server at 127.0.0.1" in (log := home.once("capture", code=75))
+    first, _, third = map(float, re.findall(r"trying again in ([\d.]+) s", log))
+    assert third > 2 * first
 
 
 @pytest.mark.parametrize(

@@ -176,9 +176,10 @@ fn details(status: &ProcessStatus) -> Vec<String> {
             }),
         ];
         format!(
-            "the trail has {} in {} files{}",
+            "the trail has {} in {} file{}{}",
             HumanBytes(trail.bytes),
             trail.files,
+            if trail.files == 1 { "" } else { "s" },
             notes.into_iter().flatten().collect::<String>()
         )
     }));

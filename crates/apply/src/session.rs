@@ -43,6 +43,7 @@ pub(crate) async fn run<T: Target>(
     );
     let (mut courier, mut lanes_turn) = (Courier::new(context, target), true);
     tracing::info!("applying after sequence number {}", owner.checkpoint().seq);
+    context.worker.reporter.starts_at(owner.checkpoint().point.clone());
     loop {
         let end = context.trail.end()?.filter(|end| end.trail == first_end.trail);
         let end = end.ok_or_else(|| Error::data("the trail was removed or replaced"))?;

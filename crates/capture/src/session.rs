@@ -82,6 +82,7 @@ impl<'a, S: Source> Session<'a, S> {
             state.tables.len(),
             state.point.clone().unwrap_or_default().position
         );
+        worker.reporter.starts_at(state.point.clone());
         if worker.once {
             session.await_all(Purpose::Once).await?;
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use piste_home::{read_json, write_json};
-use piste_model::TableId;
+use piste_model::{SourcePoint, TableId};
 use serde::{Deserialize, Serialize};
 
 use crate::activity::{Activity, Trend};
@@ -55,6 +55,7 @@ pub(crate) struct Report {
     pub(crate) source_retention: Option<u64>,
     pub(crate) merges: Vec<MergeStatus>,
     pub(crate) started: Option<DateTime<Utc>>,
+    pub(crate) start_point: Option<SourcePoint>,
     /// When some work last succeeded.
     pub(crate) active_at: DateTime<Utc>,
     /// Since then.
@@ -175,6 +176,11 @@ impl Reporter {
             let shrinking = spare_bytes.slope(bytes, DISK_WINDOW).filter(|&slope| slope < 0.0);
             report.seconds_until_disk_full = shrinking.map(|slope| (bytes as f64 / -slope) as u64);
         });
+    }
+
+    /// Only the first counts: a retry is no new start.
+    pub fn starts_at(&self, point: Option<SourcePoint>) {
+        self.with(|Shared { report, .. }| report.start_point = report.start_point.take().or(point));
     }
 
     pub fn set_caught_up(&self, caught_up: bool) {

@@ -91,6 +91,12 @@ pub struct ProcessStatus {
     pub pid: Option<u32>,
     pub position: Option<Position>,
     pub position_time: Option<DateTime<Utc>>,
+    /// Where the last run began.
+    pub start_position: Option<Position>,
+    pub start_position_time: Option<DateTime<Utc>>,
+    /// The newest that the capture has read.
+    pub latest_position: Option<Position>,
+    pub latest_position_time: Option<DateTime<Utc>>,
     pub sequence: Option<Seq>,
     /// The age of the oldest source transaction that may not have arrived.
     pub lag_seconds: Option<f64>,
@@ -104,6 +110,7 @@ pub struct ProcessStatus {
     pub seconds_until_purge: Option<f64>,
     /// The server or account, and the database.
     pub server: Option<String>,
+    pub port: Option<u16>,
     pub dbname: Option<String>,
     pub started: Option<DateTime<Utc>>,
     pub last_activity: Option<DateTime<Utc>>,
@@ -168,6 +175,8 @@ impl ProcessStatus {
             setting(&["server", "account"]),
             setting(&["dbname"]),
         );
+        self.port = settings.get("port").and_then(|port| port.parse().ok());
+        (self.start_position, self.start_position_time) = split(report.start_point.clone());
         self.stopped_on_purpose = !running
             && (home.has_flag(self.process, Flag::Stopped) || report.signalled_in == Some(boot()));
         self.rows_per_second = (running && self.process.kind != ProcessKind::Merge)
@@ -216,7 +225,7 @@ impl ProcessStatus {
 
     fn set_position(&mut self, seq: Seq, point: Option<SourcePoint>) {
         self.sequence = Some(seq);
-        (self.position, self.position_time) = point.map(|p| (p.position, p.time)).unzip();
+        (self.position, self.position_time) = split(point);
     }
 
     fn read_capture(&mut self, home: &Home, report: &Report) -> Result<()> {
@@ -229,6 +238,7 @@ impl ProcessStatus {
             .source_retention
             .zip(self.lag_seconds)
             .map(|(kept, lag)| (kept as f64 - lag).max(0.0));
+        (self.latest_position, self.latest_position_time) = split(state.point.clone());
         self.set_position(end.seq, state.point);
         let segments = trail.segments(&end)?;
         self.trail = Some(TrailStatus {
@@ -264,6 +274,7 @@ impl ProcessStatus {
         }
         let checkpoint = checkpoint.unwrap_or_else(|| Checkpoint::start(end.trail));
         let state = trail.state(&end)?;
+        (self.latest_position, self.latest_position_time) = split(state.point.clone());
         for (&id, table) in &state.tables {
             let announced = table
                 .plans
@@ -297,6 +308,10 @@ impl ProcessStatus {
         self.backlog = Some(oldest.map_or(0, |_| end.seq.saturating_sub(checkpoint.seq)));
         Ok(())
     }
+}
+
+fn split(point: Option<SourcePoint>) -> (Option<Position>, Option<DateTime<Utc>>) {
+    point.map(|point| (point.position, point.time)).unzip()
 }
 
 fn state_of(home: &Home, process: Process) -> Result<(State, Report)> {
