@@ -88,6 +88,32 @@ def test_rules_match_by_key_and_by_reference_to_an_identity(pipe):
     assert (names(pipe.target, "dbo.t"), pipe.target.rows("dbo.t")) == (["key_id", "p_ref"], [(1, None)])
 
 
+@postgres
+def test_the_lowest_id_wins_and_a_key_or_identity_can_be_left_out(pipe):
+    pipe.target.create_schemas("hr")
+    for table in ("employee", "t"):
+        pipe.create(f"dbo.{table}", "ident serial PRIMARY KEY, a varchar(2), b varchar(3), c varchar(4)")
+        pipe.source.run(f"INSERT INTO dbo.{table} (a) VALUES ('a')")
+    pipe.prepare()
+    rules = numbered(
+        "map",
+        "dbo.emp%:hr.emp%,key=0,identity=0",
+        "dbo.%.ident:dbo.%.id",
+        "dbo.%.%,length=3:dbo.%.three",
+        "dbo.%.%,length=<3:dbo.%.short",
+    )
+    pipe.alter("apply", *(f'{rule},description="why, (and) how"' for rule in reversed(rules)))
+    assert "has not defined any table" in pipe.home.piste("alter process=apply id=1 preview=1", code=78)
+    pipe.sync()
+    pipe.source.run("UPDATE dbo.employee SET b = 'b'")
+    pipe.sync()
+    assert [
+        (names(pipe.target, table), key_of(pipe.target, table), pipe.target.run(IDENTITIES["postgres"].format(table)))
+        for table in ("hr.employee", "dbo.t")
+    ] == [(["ident", "a", "b", "c"], [], []), (["id", "short", "three", "c"], ["id"], [("id",)])]
+    assert pipe.target.rows("hr.employee") == pipe.source.rows("dbo.employee")
+
+
 @every_source
 def test_what_a_capture_excludes_or_hashes_never_reaches_the_trail(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, card varchar(20), mail varchar(20)")
@@ -115,7 +141,15 @@ def test_a_preview_saves_nothing_and_names_idle_rules(simple):
     assert "map=4 matches nothing" in warnings and "With ddlprocessing=dictionary" in warnings
 
 
-@pytest.mark.parametrize("word", ["map=1,rule=(dbo.t;dbo.u)", 'filter=1,rule=(dbo.t;UPSERT;"")', "mergetables=t"])
+@pytest.mark.parametrize(
+    "word",
+    [
+        "map=1,rule=(dbo.t;dbo.u)",
+        'filter=1,rule=(dbo.t;UPSERT;"")',
+        "mergetables=t",
+        "map=1,rule=(a.b:NULL),description=x,map=2,rule=(a.c:NULL)",
+    ],
+)
 def test_a_malformed_rule_is_refused_at_its_place(home, word):
     assert "(at character" in home.piste("prepare process=apply id=1", word, code=2)
     assert home.json("status")["processes"] == []

@@ -149,7 +149,9 @@ impl<'a> Parser<'a> {
         self.expect(')', form)?;
         let described =
             self.eat(',') && self.word().eq_ignore_ascii_case("description") && self.eat('=');
-        if described || self.rest().trim().is_empty() {
+        // A shell may have taken the description's quotes, so only a second rule shows its end.
+        let swallows = self.rest().to_lowercase().replace(' ', "").contains(",rule=(");
+        if (described && !swallows) || self.rest().trim().is_empty() {
             return Ok(());
         }
         Err(self.error_here("only ,description=\"text\" may follow the closing parenthesis"))
