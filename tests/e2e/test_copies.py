@@ -177,13 +177,16 @@ def test_two_databases_that_replicate_to_each_other_settle(source, target, home,
 
 
 @on("postgres-mssql", "postgres-postgres")
-@pytest.mark.parametrize(("skipapply", "passed"), [("all", 0), ("1", 0), ("7", 1), ("none", 1)])
-def test_a_chain_passes_changes_on_when_asked_to(source, target, new_database, home, skipapply, passed):
+@pytest.mark.parametrize(
+    ("skipapply", "skiploopback", "passed"),
+    [("all", "none", 0), ("1", "none", 0), ("7", "7", 1), ("none", "none", 1), ("none", "all", 0)],
+)
+def test_a_chain_passes_changes_on_when_asked_to(source, target, new_database, home, skipapply, skiploopback, passed):
     last = new_database("postgres")
     for database in (source, target):
         database.run("CREATE TABLE dbo.t (id int PRIMARY KEY)")
     link(home, 1, source, target)
-    link(home, 2, target, last, {"skipapply": skipapply})
+    link(home, 2, target, last, {"skipapply": skipapply}, skiploopback=skiploopback)
     run_all(home, 1, 2)
     source.run("INSERT INTO dbo.t VALUES (1)")
     run_all(home, 1, 2)

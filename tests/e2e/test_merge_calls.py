@@ -78,6 +78,30 @@ def test_the_controller_merges_by_delta_size_as_soon_as_that_is_set(m):
     assert m.home.status("merge")["healthy"]
 
 
+def test_the_controller_keeps_to_each_sources_period_and_to_the_switch(m):
+    m.create(controller_period_seconds=3600, delta_size_merge=True, delta_size=1)
+    m.home.merge(f"create_db {m.database}_2")
+    m.home.merge(f"register-source {m.database}_2 quick")
+    m.home.merge(
+        f"update_merge {m.database}_2.quick",
+        {"controller_period_seconds": 1, "delta_size": 1, "delta_size_merge": False},
+    )
+    m.home.merge(f"create-table {m.database}_2 quick t", DEFINITION)
+    m.home.start("merge")
+
+    def pending():
+        return [table["pending_rows"] for table in m.home.status("merge")["merges"]]
+
+    wait_for(lambda: pending() == [0, 0], "the first look")
+    m.stage((1, "a", 1, "I"))
+    for count in (1, 2):
+        m.snowflake.run(f"INSERT INTO {m.database}_2.quick.t SELECT * FROM {m.database}.dbo.t")
+        wait_for(lambda count=count: pending() == [0, count], "a look at the quick source")
+    assert m.rows("t_merge") == m.snowflake.run(f"SELECT * FROM {m.database}_2.quick.t_merge") == []
+    m.home.close()
+    m.home.merge(f"delete_db {m.database}_2 --yes")
+
+
 def test_the_controller_finds_and_follows_tables_and_refuses_keyless_ones(m):
     m.set(
         metadata_timestamp_field="seq",
@@ -152,6 +176,11 @@ def test_suspend_and_resume_a_source_or_some_tables(m, clock, edge):
     assert "did you mean" in m.call("resume-merge", "tt", code=78)
     m.snowflake.run("ALTER TASK dbo.u_task SUSPEND")
     assert "U_TASK is suspended" in m.look(code=65)["problems"][0]
+    m.call("resume-merge")
+    m.call("suspend_merge", "t")
+    assert [table["suspended"] for table in m.look()["merges"]] == [True, False, False, False]
+    m.call("suspend_merge", "u", "w")
+    assert [name for name, task in tasks(edge).items() if task.due] == ["V_TASK"]
 
 
 def test_schedules_change_only_when_asked(m, edge):
@@ -195,6 +224,38 @@ def test_deploy_moves_the_objects_and_loses_no_row(m, words):
     ).replace("\\", "")
 
 
+def test_deploy_keeps_to_the_table_source_or_database_that_it_is_given(m):
+    m.home.merge(f"create_db {m.database}_2")
+    m.create()
+    sources = [f"{m.database} dbo", f"{m.database} other", f"{m.database}_2 other"]
+    for source in sources[1:]:
+        m.home.merge(f"register-source {source}")
+    for source in sources:
+        m.home.merge(f"create-table {source} u", DEFINITION)
+        m.home.merge(f"drop-views {source}")
+    for scope, views in (
+        (f"{sources[0]} t", [1, 0, 0]),
+        (sources[0], [2, 0, 0]),
+        (m.database, [2, 1, 0]),
+        ("", [2, 1, 1]),
+    ):
+        m.home.merge(f"deploy_merge {scope}")
+        assert [len(m.names("VIEWS", source.replace(" ", "."))) for source in sources] == views
+    m.home.merge(f"delete_db {m.database}_2 --yes")
+
+
+def test_cluster_delete_waits_for_its_preview_switch(m):
+    m.set("APP", preview_cluster_delete=False)
+    m.create(
+        definition=[{"fieldname": "c", "type": "int", "key": True, "cluster": True}, *DEFINITION], cluster_delete=True
+    )
+    m.stage((1, 1, "old", 1, "I"), (1, 2, "new", 2, "I"))
+    assert m.rows("t_view") == [(1, "old"), (2, "new")]
+    m.set("APP", preview_cluster_delete=True)
+    m.call("deploy")
+    assert m.rows("t_view") == [(2, "new")] and json.loads(m.home.merge("get_settings APP"))["preview_cluster_delete"]
+
+
 def test_alter_table(m):
     m.create(definition=[*DEFINITION, {"fieldname": "old", "type": "int"}])
     m.stage((1, "10", 7, 1, "I"))
@@ -217,7 +278,7 @@ def test_drop_and_truncate_take_a_backup_with_the_unmerged_rows(m, verb, left):
     m.look()
     assert backup in said and m.rows(backup) == [(1, "a")]
     assert [(name, m.rows(name)) for name in m.names("TABLES") if name != backup] == [(name, []) for name in left]
-    assert len(m.names("TASKS")) == len(m.names("VIEWS")) == len(left) // 2
+    assert len(m.names("TASKS")) == len(m.names("VIEWS")) == len(m.names("STREAMS")) == len(left) // 2
 
 
 def test_nothing_unmanaged_is_dropped_or_replaced(m):
@@ -266,6 +327,7 @@ def test_databases_sources_and_external_tables(m):
     m.home.merge(f"merge {other} s")
     m.home.merge(f"remove_source {other} s")
     assert (m.names("TABLES", f"{other}.s"), m.names("TASKS", f"{other}.s")) == (["T", "T_MERGE"], [])
+    assert "Nothing was left to do" in m.home.merge(f"remove_source {other} s")
     assert "--yes" in m.home.merge(f"delete-db {other}", code=2) and other in str(m.snowflake.run("SHOW DATABASES"))
     m.home.merge(f"delete_db {other} --yes")
     assert other not in str(m.snowflake.run("SHOW DATABASES"))

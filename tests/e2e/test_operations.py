@@ -125,6 +125,17 @@ def test_the_supervisor_restarts_failures_and_leaves_what_was_stopped_on_purpose
 
 
 @postgres
+def test_with_no_restart_attempts_every_channel_hears_of_the_first_failure(simple, mailbox, hook):
+    simple.home.piste("prepare channel id=1", **mailbox.parameters)
+    simple.alter("apply", password="wrong", autostart=1, restartattempts=0, notification="1, 2")
+    for starts in (True, False):
+        simple.home.piste("supervise --once")
+        assert ("starting apply 1" in simple.home.last_stderr) == starts
+        wait_for(lambda: states(simple.home) == ["stopped", "failed"], "the failure")
+    assert mailbox.subjects() == hook.subjects() == ["apply 1 has failed"]
+
+
+@postgres
 def test_trouble_that_kills_no_process_is_told_once_and_again_when_it_is_over(simple, hook):
     home = simple.home
     simple.alter("apply", notification=2)

@@ -146,6 +146,21 @@ def test_a_large_table_waits_to_be_reloaded(followed):
 
 
 @every_source
+def test_a_table_in_the_ddl_mask_alone_arrives_without_rows(followed):
+    followed.alter("capture", dmlinclude="dbo.t,dbo.other", loadinclude="")
+    followed.sync()
+    followed.source.run("CREATE TABLE dbo.shape (id int PRIMARY KEY); INSERT INTO dbo.shape VALUES (1)")
+    followed.sync()
+    followed.source.run("ALTER TABLE dbo.shape ADD c int")
+    followed.source.run("INSERT INTO dbo.shape VALUES (2, 2)")
+    followed.sync()
+    assert (list(followed.target.columns("dbo.shape")), followed.target.rows("dbo.shape")) == (["id", "c"], [])
+    followed.source.run("DROP TABLE dbo.shape")
+    followed.sync()
+    assert_same_tables(followed)
+
+
+@every_source
 def test_ddl_outside_the_masks_is_reported_as_drift(followed):
     followed.alter("capture", ddlexclude="dbo.t")
     followed.source.run("ALTER TABLE dbo.t DROP COLUMN n")
@@ -157,14 +172,16 @@ def test_ddl_outside_the_masks_is_reported_as_drift(followed):
 
 
 @on("mssql-mssql", "postgres-postgres")
-@pytest.mark.parametrize("mode", ["native", "dictionary"])
+@pytest.mark.parametrize("mode", ["native", "dictionary", ""])
 def test_native_replays_the_users_statement(followed, mode):
     followed.alter("apply", ddlprocessing=mode)
     followed.source.run("ALTER TABLE dbo.t ADD c int NOT NULL DEFAULT 7")
     followed.sync()
     followed.assert_equal()
     defaults = "pg_attrdef" if followed.source.kind == "postgres" else "sys.default_constraints"
-    assert followed.target.value(f"SELECT COUNT(*) FROM {defaults}") == (mode == "native")
+    assert followed.target.value(f"SELECT COUNT(*) FROM {defaults}") == (
+        mode == "native" or (not mode and followed.target.kind == "mssql")
+    )
 
 
 @postgres
