@@ -185,6 +185,8 @@ class World:
                 self.migrations.write()
             if self.transactions % 60 == 0:
                 self.migrations.migrate()
+                # The SQL Server stand-in takes quadratic time to delete from a table without a key.
+                self.changes.source.run(f"DELETE FROM dbo.twins WHERE COALESCE(n, 0) = {self.transactions // 60 % 3}")
 
     def _checker(self, name: str) -> Callable[[], None]:
         connections: list[Database] = []
