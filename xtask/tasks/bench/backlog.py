@@ -114,9 +114,9 @@ class Backlog:
 
         def run() -> Cost:
             self.rewind()
-            return timed(
-                ["java", "-Xmx1g", "-XX:+UseParallelGC", "-cp", classes, "Drain", str(self.changes + 1), *settings]
-            )
+            java = ["java", "-Xmx1g", "-XX:+UseParallelGC", "-cp", classes]
+            # Debezium writes its log into the working folder.
+            return timed([*java, "Drain", str(self.changes + 1), *settings], folder=folder)
 
         return run
 

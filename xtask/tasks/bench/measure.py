@@ -20,11 +20,11 @@ class Cost:
     mib: float = 0
 
 
-def timed(command: list[Any], environment: dict[str, str] | None = None) -> Cost:
+def timed(command: list[Any], environment: dict[str, str] | None = None, folder: Path | None = None) -> Cost:
     """Its peak memory is sampled, since the kernel's own figure includes that of the parent before exec."""
     start, peak = time.monotonic(), [0]
     with subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command, env=environment, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
 
         def sample() -> None:
