@@ -129,11 +129,20 @@ def test_a_failing_existence_check_never_leads_to_ddl(pipe, edge):
     assert not any(sql.startswith("CREATE") and '"DBO"' in sql for sql, _ in edge.statements)
 
 
-def test_a_second_copy_from_another_home_displaces_the_first(pending, edge):
+@pytest.mark.parametrize("restored", [False, True], ids=["as it is", "restored to before the first's claim"])
+def test_a_second_copy_from_another_home_displaces_the_first(pending, edge, restored):
     other = Home(pending.home.folder / "other")
     shutil.copytree(pending.home.path(""), other.path(""))
+    pending.target.run("CREATE TABLE piste.saved CLONE piste.apply_1_test")
     taken_over = threading.Event()
-    at(edge, "after", "PUT", lambda: (other.once("apply"), taken_over.set()))
+
+    def take_over():
+        if restored:
+            pending.target.run("CREATE OR REPLACE TABLE piste.apply_1_test CLONE piste.saved")
+        other.once("apply")
+        taken_over.set()
+
+    at(edge, "after", "PUT", take_over)
     assert "another copy of apply 1 has taken over" in pending.home.start("apply").wait(65)
     assert taken_over.is_set()
     pending.assert_equal("dbo.t", "dbo.log")

@@ -91,7 +91,7 @@ impl<'a, T: Target> Owner<'a, T> {
             checkpoint = stored.checkpoint.unwrap_or_else(|| Checkpoint::start(checkpoint.trail));
         }
         self.target.abort_predecessor().await?;
-        let epoch = self.epoch.unwrap_or(stored.id.epoch.max(self.position.extends.epoch) + 1);
+        let epoch = self.epoch.unwrap_or(after(stored.id.epoch.max(self.position.extends.epoch)));
         let next = CommitId { epoch, ..successor(stored.id) };
         self.target.begin(stored.id, next, &[], &[]).await?;
         self.target.commit(next, &checkpoint).await?;
@@ -223,7 +223,11 @@ impl<'a, T: Target> Owner<'a, T> {
     }
 }
 
-/// Commit numbers follow the clock, so a restored target never repeats one with other content.
 fn successor(id: CommitId) -> CommitId {
-    CommitId { number: Utc::now().timestamp_micros().unsigned_abs().max(id.number + 1), ..id }
+    CommitId { number: after(id.number), ..id }
+}
+
+/// Epochs and commit numbers follow the clock, so a restored target never gives one out twice.
+fn after(last: u64) -> u64 {
+    Utc::now().timestamp_micros().unsigned_abs().max(last + 1)
 }
