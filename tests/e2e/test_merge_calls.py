@@ -78,6 +78,20 @@ def test_the_controller_merges_by_delta_size_as_soon_as_that_is_set(m):
     assert m.home.status("merge")["healthy"]
 
 
+@pytest.mark.parametrize("stream", ["sound", "lost"])
+def test_a_table_that_is_altered_under_a_merge_needs_no_operator(m, edge, stream):
+    m.create(delta_size_merge="on", delta_size=1)
+    m.stage((1, "a", 1, "I"))
+    if stream == "lost":
+        m.snowflake.run("DROP STREAM dbo.t_stream")
+    alterations = ["ALTER TABLE dbo.t DROP COLUMN v"]
+    edge.before = lambda sql: alterations and sql.startswith("EXECUTE IMMEDIATE") and m.snowflake.run(alterations.pop())
+    look = m.look()
+    assert "DBO.T was altered meanwhile" in str(look["notices"]) and not look["problems"]
+    assert not m.look()["notices"]
+    assert m.rows("t_merge", "id") == [(1,)]
+
+
 def test_the_controller_keeps_to_each_sources_period_and_to_the_switch(m):
     m.create(controller_period_seconds=3600, delta_size_merge=True, delta_size=1)
     m.home.merge(f"create_db {m.database}_2")

@@ -118,12 +118,17 @@ impl Controller<'_> {
         if !due.is_empty() {
             // Commands need not wait for a long merge.
             drop(manager);
+            let mut failed = Vec::new();
             for (label, deployed) in due {
                 tracing::info!("merging {}, which has reached delta_size", deployed.staging.table);
                 let outcome = self.link.merge(&deployed, &label, Trigger::DeltaSize).await;
-                problems.extend(outcome.err().map(|error| (deployed.staging.table.name, error)));
+                failed.extend(outcome.err().map(|error| (deployed.staging, error)));
             }
             manager = self.manage().await?;
+            for (staging, error) in failed {
+                let problem = manager.unless_overtaken(&staging, error).await?;
+                problems.insert(staging.table.name, problem);
+            }
         }
         for deployed in manager.store.registry.chosen(source, &[])? {
             let (status, problem) = manager.status(&deployed).await?;

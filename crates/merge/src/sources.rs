@@ -60,9 +60,26 @@ impl Manager<'_> {
         }
         let mut problems = BTreeMap::new();
         for (name, staging) in present {
-            problems.extend(self.keep_up(staging).await.err().map(|error| (name, error)));
+            if let Err(error) = self.keep_up(staging.clone()).await {
+                problems.insert(name, self.unless_overtaken(&staging, error).await?);
+            }
         }
         Ok(problems)
+    }
+
+    /// A statement fails if its staging table has just been altered. The next look mends that.
+    pub(crate) async fn unless_overtaken(&self, seen: &Staging, error: Error) -> Result<Error> {
+        let alike = |(now, then): (&Field, &Field)| now.name == then.name && now.kind == then.kind;
+        let unaltered = self.catalog.fields(&seen.table).await?.is_some_and(|fields| {
+            fields.len() == seen.fields.len() && fields.iter().zip(&seen.fields).all(alike)
+        });
+        Ok(match unaltered {
+            true => error,
+            false => Error::transient(format!(
+                "{} was altered meanwhile, and is deployed again at the next look",
+                seen.table
+            )),
+        })
     }
 
     async fn keep_up(&mut self, staging: Staging) -> Result<()> {
