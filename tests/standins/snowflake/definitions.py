@@ -169,6 +169,10 @@ def _alter_columns(session: Session, table: Table, action: exp.Expr) -> None:
         for altered in [table, *session.account.streams_on(table)]:
             session.duck.execute(f"ALTER TABLE {quoted(altered.stored_as)} {clause}")
 
+    def forbid_null(column: Column) -> None:
+        """Each write checks it from here on. DuckDB's SET NOT NULL fails while any older transaction is open."""
+        session.refuse_nulls(table, [column])
+
     if isinstance(action, (exp.ColumnDef, exp.Schema)):
         for column in _columns(list(action.find_all(exp.ColumnDef))):
             if action.args.get("exists") and any(other.name == column.name for other in table.columns):
@@ -176,7 +180,7 @@ def _alter_columns(session: Session, table: Table, action: exp.Expr) -> None:
             run(f"ADD COLUMN {_stored(session, replace(column, nullable=True))}")
             table.columns = [*table.columns, column]
             if not column.nullable:
-                run(f"ALTER {quoted((column.name,))} SET NOT NULL")
+                forbid_null(column)
         return
     named = action.find(exp.Identifier)
     old = next((column for column in table.columns if named and column.name == named.name), None)
@@ -207,7 +211,7 @@ def _alter_columns(session: Session, table: Table, action: exp.Expr) -> None:
         new = [replace(old, comment=comment.name)]
     elif (nullable := action.args.get("allow_null")) is not None:
         new = [replace(old, nullable=nullable)]
-        run(f"ALTER {quoted((old.name,))} {'DROP' if nullable else 'SET'} NOT NULL")
+        run(f"ALTER {quoted((old.name,))} DROP NOT NULL") if nullable else forbid_null(old)
     else:
         raise Refusal("000002", f"Unsupported feature 'ALTER TABLE {action.sql('snowflake')}'.", "0A000")
     table.columns = [column for other in table.columns for column in (new if other is old else [other])]

@@ -223,6 +223,7 @@ class Session:
             )
         if not isinstance(node, exp.Delete):
             self._refuse_long_values(table)
+            self.refuse_nulls(table, [column for column in table.columns if not column.nullable])
         if alone:
             self._end("COMMIT")
         return result
@@ -243,6 +244,11 @@ class Session:
         actions = [action for action in ("INSERT", "UPDATE", "DELETE") if action in used]
         names = ",".join(f"number of rows {action.lower().removesuffix('e')}ed" for action in actions)
         return Result.of(names, [[counts[action] for action in actions]], "merge")
+
+    def refuse_nulls(self, table: Table, columns: list[Column]) -> None:
+        tests = " OR ".join(f"{quoted((column.name,))} IS NULL" for column in columns)
+        if tests and self.duck.execute(f"SELECT 1 FROM {quoted(table.stored_as)} WHERE {tests} LIMIT 1").fetchall():
+            raise Refusal("100072", "NULL result in a non-nullable column", "22000")
 
     def _refuse_long_values(self, table: Table) -> None:
         measures = {"VARCHAR": "length", "BINARY": "octet_length"}
