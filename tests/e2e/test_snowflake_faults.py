@@ -148,6 +148,21 @@ def test_a_second_copy_from_another_home_displaces_the_first(pending, edge, rest
     pending.assert_equal("dbo.t", "dbo.log")
 
 
+@pytest.mark.parametrize("start", ["ADD COLUMN", "SET NOT NULL"])
+def test_ddl_that_keeps_timing_out_is_no_progress(pipe, edge, start):
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY); INSERT dbo.t VALUES (1)")
+    pipe.prepare({"ddlinclude": "dbo.%"})
+    pipe.sync()
+    pipe.source.run("ALTER TABLE dbo.t ADD v int NOT NULL DEFAULT 7")
+    pipe.home.once("capture")
+    locked = raising(Refusal("000625", "Statement was aborted while it waited for a lock.", "57014"))
+    edge.before = lambda sql: start in sql and locked()
+    assert "waited for a lock" in pipe.home.once("apply", code=75)
+    edge.before = lambda sql: None
+    pipe.sync()
+    pipe.assert_equal("dbo.t")
+
+
 def test_a_restored_target_gets_its_changes_again(pending):
     pending.home.piste("alter process=apply id=1 cleanuptrail=-1")
     tables = ["dbo.t", "dbo.log", "piste.apply_1_test"]

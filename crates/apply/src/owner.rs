@@ -188,6 +188,10 @@ impl<'a, T: Target> Owner<'a, T> {
             receipt.tables.len(),
             position.checkpoint.seq
         );
+        // Each try of some DDL commits the same intent first, which gets nowhere.
+        if rows > 0 || position.checkpoint != self.position.checkpoint {
+            reporter.progressed();
+        }
         self.save(position)?;
         self.context.verdicts.borrow_mut().committed(&receipt.tables, &receipt.conflicted);
         receipt
@@ -196,7 +200,6 @@ impl<'a, T: Target> Owner<'a, T> {
             .for_each(|(table, rows, fallback)| reporter.count(table, rows, fallback));
         receipt.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         reporter.record(|activity| activity.add(receipt.activity));
-        reporter.progressed();
         Ok(())
     }
 
