@@ -97,6 +97,29 @@ def test_a_torn_tail_is_cut_off(simple):
     simple.assert_equal()
 
 
+@pytest.mark.parametrize(
+    ("names", "code", "message"),
+    [
+        (["end"], 75, "has not recovered the end of its trail"),
+        (["end", "0000000001.trail"], 65, "restored from a copy"),
+    ],
+    ids=["a power loss", "an older copy"],
+)
+def test_a_trail_that_ends_before_the_checkpoint(simple, names, code, message):
+    earlier = {
+        path: path.read_bytes() for name in names for path in [simple.home.path(f"state/capture-1/trail/{name}")]
+    }
+    simple.source.run("INSERT dbo.t VALUES (2, 'b')")
+    simple.sync()
+    for path, content in earlier.items():
+        path.write_bytes(content)
+    assert message in simple.home.once("apply", code=code)
+    if code == 75:
+        simple.source.run("INSERT dbo.t VALUES (3, 'c')")
+        simple.sync()
+        simple.assert_equal("dbo.t")
+
+
 def test_an_apply_wakes_without_waiting_for_pollingdelay(simple):
     simple.home.piste("alter process=apply id=1 pollingdelay=86400")
     simple.start()

@@ -40,6 +40,13 @@ pub(crate) fn resume(
         {
             Ok(checkpoint)
         }
+        // An apply can read a slot of the end file before it is synced, and a power loss then undoes it.
+        Ok(_) if checkpoint.seq > end.seq && checkpoint.seq <= trail.recoverable_end(*end)?.seq => {
+            Err(Error::transient(format!(
+                "capture {} has not recovered the end of its trail since a crash. Start it",
+                context.capture
+            )))
+        }
         Ok(_) => Err(Error::data(format!(
             "the target's checkpoint (sequence number {}) does not match the trail, which must have been restored from a copy. \
              Delete the trail's folder and run piste recover id={}",

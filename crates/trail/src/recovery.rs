@@ -12,15 +12,21 @@ pub(crate) struct Recovered {
     pub(crate) state: CaptureState,
 }
 
+impl Trail {
+    /// The end that the capture's next start will publish.
+    pub fn recoverable_end(&self, mut published: End) -> Result<End> {
+        match extend(self, &mut published) {
+            Ok(()) | Err(TrailError::Damaged { .. }) => Ok(published),
+            Err(error) => Err(error),
+        }
+    }
+}
+
 /// Keeps everything before the published end, and the whole transactions that follow it.
 pub(crate) fn recover(trail: &Trail, published: End) -> Result<Recovered> {
     // Reading the state verifies the last segment up to the published end.
     trail.state(&published)?;
-    let mut end = published;
-    match extend(trail, &mut end) {
-        Ok(()) | Err(TrailError::Damaged { .. }) => {}
-        Err(error) => return Err(error),
-    }
+    let end = trail.recoverable_end(published)?;
     let directory = trail.directory();
     // Newest first, so that a crash in between leaves no hole.
     for number in segment::numbers(directory)?.into_iter().rev() {
