@@ -42,7 +42,9 @@ def create_stream(session: Session, replacing: str | None, name: str, on: str, c
     source, stored_as = session.table(session.qualified(parts(on))), (*account.storage, f"stream_{next(account.ids)}")
     with account.lock:
         # A transaction that is under way would not see the new table, and its rows would not reach it.
-        account.lock.wait_for(lambda: not any(open.writing for open in account.transactions.values()))
+        account.lock.wait_for(lambda: session.cancelled or not any(t.writing for t in account.transactions.values()))
+        if session.cancelled:
+            raise Refusal("000604", "SQL execution canceled", "57014")
         session.duck.execute(
             f"CREATE TABLE {quoted(stored_as)} AS SELECT * FROM {quoted(source.stored_as)} WHERE FALSE"
         )
