@@ -28,11 +28,11 @@ class Faults:
         self.world.kill(self._any())
 
     def kill_at_sync(self) -> None:
-        (
-            order := self.world.orders(self.rng.choice([CAPTURE, CAPTURE, *APPLIES.values()]))
-            / self.rng.choice(["before", "after"])
-        ).touch()
+        process = self.rng.choice([CAPTURE, CAPTURE, *APPLIES.values()])
+        (order := self.world.orders(process) / self.rng.choice(["before", "after"])).touch()
         self.world.wait(lambda: not order.exists(), "a sync")
+        # It takes the order before it dies, and the next fault must not find it dying.
+        self.world.kill(process)
 
     def _at(self, process: Process, word: str, action: Callable[[], object], moment: str = "") -> None:
         """Acts before or after the next statement that holds the word."""
