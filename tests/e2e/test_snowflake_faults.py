@@ -163,6 +163,16 @@ def test_ddl_that_keeps_timing_out_is_no_progress(pipe, edge, start):
     pipe.assert_equal("dbo.t")
 
 
+def test_a_drop_that_is_cut_off_is_not_taken_for_a_missing_table(pipe, edge):
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY); CREATE TABLE dbo.u (id int PRIMARY KEY)")
+    pipe.prepare({"ddlinclude": "dbo.%"})
+    pipe.sync()
+    pipe.source.run("DROP TABLE dbo.t")
+    unused = at(edge, "after", 'DROP TABLE IF EXISTS "DWH"."DBO"', edge.end_sessions)
+    assert "trying again" in pipe.sync()
+    assert (unused, pipe.exceptions(), pipe.target.tables()) == ([], [], ["dbo.u"])
+
+
 def test_a_restored_target_gets_its_changes_again(pending):
     pending.home.piste("alter process=apply id=1 cleanuptrail=-1")
     tables = ["dbo.t", "dbo.log", "piste.apply_1_test"]

@@ -280,11 +280,16 @@ impl<T: Target> Session<'_, '_, T> {
                 }
                 Some(existing) => {
                     tracing::info!("changing {name}: {}", step.describe(&table));
+                    // After a crash, this tells its own drop from a table that was missing.
+                    if *step == Alteration::Drop {
+                        self.advance(id, number).await?;
+                    }
                     target.alter(&table, &existing, step).await.map_err(failed)?;
                     self.advance(id, number + 1).await?;
                 }
                 None if early
                     && *step == Alteration::Drop
+                    && !self.planner.checkpoint.ddl.contains_key(&id)
                     && self.context.config.on_drop.option_for(route.name()).is_none() =>
                 {
                     self.note(Some(route), 0, "the table to drop is missing in the target".into());
