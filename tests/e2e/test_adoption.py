@@ -205,7 +205,8 @@ def test_a_newer_format_is_refused_and_left_untouched(simple, what):
     if what == "checkpoint":
         simple.target.run("UPDATE piste.checkpoints SET format_version = 2")
     elif what == "trail":
-        slot = path.read_bytes()[:8] + struct.pack("<I", 2) + path.read_bytes()[12:52]
+        magic, version, rest = struct.unpack_from("<8sI40s", path.read_bytes())
+        slot = struct.pack("<8sI40s", magic, version + 1, rest)
         path.write_bytes((slot + struct.pack("<I", zlib.crc32(slot))).ljust(512, b"\0") * 2)
     elif what == "config":
         path.write_text(path.read_text().replace("version = 1", "version = 2") + "novelty = 1\n")

@@ -171,7 +171,7 @@ def test_a_load_that_is_killed_ends_with_each_row_once(pipe, tds, key):
     )
     capture = pipe.home.start("capture")
     wait_for(lambda: any(load["rows"] for load in pipe.home.status("capture")["loads"]), "rows in the trail")
-    assert pipe.home.status("capture")["state"] == "loading"
+    wait_for(lambda: pipe.home.status("capture")["state"] == "loading", "the status to show the load")
     capture.kill()
     killed.set()
     pipe.home.once("apply")
