@@ -20,8 +20,6 @@ use crate::setback::Setback;
 use crate::wake::Wake;
 use crate::{Context, Cycle, Limits, Planner, requests};
 
-/// Load rows gather up to this, or to `flushbytes` if that is more.
-const LEAST_LOAD_BYTES: usize = 128 << 20;
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(1);
 /// While tables catch up, their lane and the main reading take turns of this length.
 const LANE_TURN: Duration = Duration::from_secs(2);
@@ -65,7 +63,7 @@ pub(crate) async fn run<T: Target>(
             read_bytes: config.read_bytes,
             one_transaction: config.batch_mode == BatchMode::Transactions,
             transaction_bytes: config.max_transaction_bytes,
-            load_bytes: config.flush_bytes.max(LEAST_LOAD_BYTES),
+            load_bytes: config.flush_bytes.max(T::LEAST_LOAD_BYTES),
             last: lane.as_ref().map_or(Seq::MAX, |lane| lane.last),
             takes: &takes,
             skip_applies: &config.skip_applies,

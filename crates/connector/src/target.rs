@@ -174,6 +174,8 @@ pub fn exceptions_table<T: Target>() -> TableDef {
 #[async_trait]
 pub trait Target: Send + Sync + 'static {
     const DIALECT: &'static str;
+    /// Load rows gather up to this, or to `flushbytes` if that is more.
+    const LEAST_LOAD_BYTES: usize = 16 << 20;
     /// A write whose rows are encoded and, if the target has a stage, uploaded.
     type Staged: Send + Sync + 'static;
 

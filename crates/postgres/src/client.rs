@@ -12,6 +12,8 @@ use postgres_protocol::message::backend::{ErrorResponseBody, Message};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
 
+use crate::copy;
+
 const READ_BYTES: usize = 256 << 10;
 /// `postgres-protocol` does not know the message that starts replication.
 const COPY_BOTH: u8 = b'W';
@@ -144,12 +146,20 @@ impl Client {
     }
 
     /// Runs statements in one round trip. A COPY FROM STDIN among them is given `input`.
-    pub(crate) async fn run_with(&mut self, sql: &str, input: &[u8]) -> Result<Vec<Outcome>> {
+    pub(crate) async fn run_with(
+        &mut self,
+        sql: &str,
+        input: Option<&copy::Input>,
+    ) -> Result<Vec<Outcome>> {
         self.send(sql).await?;
         self.outcomes(input, None).await
     }
 
-    async fn outcomes(&mut self, input: &[u8], mut error: Option<Error>) -> Result<Vec<Outcome>> {
+    async fn outcomes(
+        &mut self,
+        input: Option<&copy::Input>,
+        mut error: Option<Error>,
+    ) -> Result<Vec<Outcome>> {
         let (mut outcomes, mut rows) = (Vec::new(), Vec::new());
         loop {
             // A fatal error is followed by the end of the connection, and says more than that.
@@ -175,8 +185,12 @@ impl Client {
                     });
                 }
                 Message::CopyInResponse(_) => {
-                    for chunk in input.chunks(READ_BYTES) {
-                        self.outgoing.copy_data(chunk).await?;
+                    if let Some(input) = input {
+                        for piece in input.encoded() {
+                            for chunk in piece.chunks(READ_BYTES) {
+                                self.outgoing.copy_data(chunk).await?;
+                            }
+                        }
                     }
                     self.outgoing
                         .send(|out| {
@@ -193,12 +207,12 @@ impl Client {
     }
 
     pub(crate) async fn run(&mut self, sql: &str) -> Result<()> {
-        self.run_with(sql, &[]).await.map(drop)
+        self.run_with(sql, None).await.map(drop)
     }
 
     /// The rows of all the statements.
     pub(crate) async fn rows(&mut self, sql: &str) -> Result<Vec<Cells>> {
-        Ok(self.run_with(sql, &[]).await?.into_iter().flat_map(|outcome| outcome.rows).collect())
+        Ok(self.run_with(sql, None).await?.into_iter().flat_map(|outcome| outcome.rows).collect())
     }
 
     /// Rows of `N` columns, with NULL as empty text.
@@ -221,7 +235,7 @@ impl Client {
             match self.incoming.next().await? {
                 Message::CopyOutResponse(_) | Message::NoData => return Ok(()),
                 Message::ErrorResponse(body) => {
-                    return self.outcomes(&[], Some(refusal(&body))).await.map(drop);
+                    return self.outcomes(None, Some(refusal(&body))).await.map(drop);
                 }
                 _ => {}
             }
@@ -233,9 +247,9 @@ impl Client {
         loop {
             match self.incoming.next().await? {
                 Message::CopyData(body) => return Ok(Some(body.into_bytes())),
-                Message::CopyDone => return self.outcomes(&[], None).await.map(|_| None),
+                Message::CopyDone => return self.outcomes(None, None).await.map(|_| None),
                 Message::ErrorResponse(body) => {
-                    return self.outcomes(&[], Some(refusal(&body))).await.map(|_| None);
+                    return self.outcomes(None, Some(refusal(&body))).await.map(|_| None);
                 }
                 _ => {}
             }

@@ -2,54 +2,73 @@
 
 use arrow_array::Array;
 use piste_connector::Parcel;
-use piste_model::{Error, LogicalType, Mark, Result, RowsBuilder, text};
+use piste_model::{Error, LogicalType, Mark, Result, Rows, RowsBuilder, text};
 
-/// The parcel's rows, with only these of their columns.
-pub(crate) fn encode(parcel: &Parcel, columns: &[usize]) -> Vec<u8> {
+/// A parcel's rows, with only some of their columns.
+pub(crate) struct Input {
+    types: Vec<LogicalType>,
+    pieces: Vec<Rows>,
+    columns: Vec<usize>,
+}
+
+impl Input {
+    pub(crate) fn new(parcel: &Parcel, columns: &[usize]) -> Self {
+        Self {
+            types: parcel.types.clone(),
+            pieces: parcel.pieces.clone(),
+            columns: columns.to_vec(),
+        }
+    }
+
+    /// A piece at a time, so that a batch is never in memory as text too.
+    pub(crate) fn encoded(&self) -> impl Iterator<Item = Vec<u8>> + Send {
+        self.pieces.iter().map(|rows| encode(rows, &self.types, &self.columns))
+    }
+}
+
+fn encode(rows: &Rows, types: &[LogicalType], columns: &[usize]) -> Vec<u8> {
     let (mut out, mut cell) = (String::new(), String::new());
-    for rows in &parcel.pieces {
-        let writers: Vec<_> = columns
-            .iter()
-            .map(|&index| {
-                (
-                    index,
-                    parcel.types[index],
-                    rows.columns[index].nulls(),
-                    text::writer(parcel.types[index], &rows.columns[index]),
-                )
-            })
-            .collect();
-        for row in 0..rows.len() {
-            for (index, logical, nulls, write) in &writers {
-                match logical {
-                    _ if nulls.is_some_and(|nulls| nulls.is_null(row)) => {
-                        match rows.mark_at(row, *index) {
-                            Some(Mark::Raw(raw)) => escape(raw, &mut out),
-                            _ => out.push_str("\\N"),
-                        }
-                    }
-                    LogicalType::Text { .. }
-                    | LogicalType::Json
-                    | LogicalType::Variant
-                    | LogicalType::Array { .. } => {
-                        cell.clear();
-                        write(row, &mut cell);
-                        escape(&cell, &mut out);
-                    }
-                    _ => {
-                        out.push_str(if matches!(logical, LogicalType::Binary { .. }) {
-                            "\\\\x"
-                        } else {
-                            ""
-                        });
-                        write(row, &mut out);
+    let writers: Vec<_> = columns
+        .iter()
+        .map(|&index| {
+            (
+                index,
+                types[index],
+                rows.columns[index].nulls(),
+                text::writer(types[index], &rows.columns[index]),
+            )
+        })
+        .collect();
+    for row in 0..rows.len() {
+        for (index, logical, nulls, write) in &writers {
+            match logical {
+                _ if nulls.is_some_and(|nulls| nulls.is_null(row)) => {
+                    match rows.mark_at(row, *index) {
+                        Some(Mark::Raw(raw)) => escape(raw, &mut out),
+                        _ => out.push_str("\\N"),
                     }
                 }
-                out.push('\t');
+                LogicalType::Text { .. }
+                | LogicalType::Json
+                | LogicalType::Variant
+                | LogicalType::Array { .. } => {
+                    cell.clear();
+                    write(row, &mut cell);
+                    escape(&cell, &mut out);
+                }
+                _ => {
+                    out.push_str(if matches!(logical, LogicalType::Binary { .. }) {
+                        "\\\\x"
+                    } else {
+                        ""
+                    });
+                    write(row, &mut out);
+                }
             }
-            out.pop();
-            out.push('\n');
+            out.push('\t');
         }
+        out.pop();
+        out.push('\n');
     }
     out.into_bytes()
 }

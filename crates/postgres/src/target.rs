@@ -71,7 +71,7 @@ impl PostgresTarget {
     }
 
     async fn run(&self, sql: &str) -> Result<Vec<Outcome>> {
-        self.session.lock().await.client.run_with(sql, &[]).await
+        self.session.lock().await.client.run_with(sql, None).await
     }
 
     async fn texts<const N: usize>(&self, sql: &str) -> Result<Vec<[String; N]>> {
@@ -108,7 +108,7 @@ impl PostgresTarget {
                 .into_iter()
                 .chain(statements.iter().map(|(sql, _)| sql.as_str()))
                 .collect();
-            last = session.client.run_with(&sql.join("; "), input).await?;
+            last = session.client.run_with(&sql.join("; "), input.as_ref()).await?;
             for ((_, counted), outcome) in
                 statements.iter().zip(last.iter().skip(creating.iter().len()))
             {

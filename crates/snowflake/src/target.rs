@@ -77,6 +77,8 @@ impl SnowflakeTarget {
 #[async_trait]
 impl Target for SnowflakeTarget {
     const DIALECT: &'static str = SNOWFLAKE;
+    /// Each file has a fixed cost in warehouse time.
+    const LEAST_LOAD_BYTES: usize = 128 << 20;
     type Staged = Staged;
 
     fn own_name(name: &str) -> String {

@@ -105,7 +105,7 @@ impl Client {
                     self.outgoing.send(|out| frontend::password_message(password, out)).await?
                 }
                 (Message::AuthenticationOk, None) => {
-                    let ready = self.outcomes(&[], None).await.map(drop);
+                    let ready = self.outcomes(None, None).await.map(drop);
                     return ready.map_err(|error| {
                         error.config_advice(format!(
                             "Check dbname ({}), and the rights of {user}",

@@ -26,7 +26,7 @@ pub struct Staged {
     /// The work table that it uses, and the statement that creates that.
     pub(super) work: Option<(String, String)>,
     /// Each round trip's statements, and the input of a COPY among them.
-    pub(super) trips: Vec<(Statements, Vec<u8>)>,
+    pub(super) trips: Vec<(Statements, Option<copy::Input>)>,
 }
 
 impl Staged {
@@ -165,7 +165,7 @@ impl<'a> TableSql<'a> {
                 .trips
                 .last_mut()
                 .into_iter()
-                .for_each(|(_, input)| *input = copy::encode(parcel, columns));
+                .for_each(|(_, input)| *input = Some(copy::Input::new(parcel, columns)));
             return;
         };
         for (number, query) in queries.iter().enumerate() {
