@@ -222,6 +222,17 @@ def test_a_load_goes_in_one_file_and_never_scans_the_target(pipe, edge):
     pipe.assert_equal()
 
 
+@on("postgres-postgres")
+def test_a_load_larger_than_a_batch_goes_in_pieces(pipe):
+    pipe.create("dbo.t", "id int PRIMARY KEY, v text")
+    pipe.source.run("INSERT INTO dbo.t SELECT n, repeat('x', 1000) FROM generate_series(1, 40000) AS n")
+    pipe.prepare(flushbytes=0)
+    pipe.sync()
+    # 40 MB in pieces of 16 MiB. A row's xmin is the transaction that wrote it.
+    assert pipe.target.run("SELECT COUNT(DISTINCT xmin::text) FROM dbo.t") in ([(2,)], [(3,)])
+    pipe.assert_equal()
+
+
 def test_a_keyless_table_with_a_text_column_is_refused_by_name(pipe):
     pipe.source.run("CREATE TABLE dbo.t (v ntext)")
     pipe.prepare()
