@@ -273,3 +273,21 @@ def test_a_killed_load_of_changing_rows_ends_with_each_row_once(pipe, key):
     pipe.alter("capture", loadrate=0)
     pipe.sync()
     pipe.assert_equal()
+
+
+@postgres
+def test_describing_many_tables_does_not_read_the_catalogue_once_for_each(pipe):
+    source = pipe.source
+
+    def rows_read():
+        # A session reports its counts when it ends.
+        others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        wait_for(lambda: not source.run(others), "piste's sessions to end")
+        source.run("SELECT pg_stat_force_next_flush()")
+        return source.value("SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_sys_tables")
+
+    source.run("; ".join(f"CREATE TABLE dbo.t{n} (id int PRIMARY KEY, v text)" for n in range(1000)) + "; ANALYZE")
+    before = rows_read()
+    words = "prepare process=capture id=1 name=test dmlinclude=dbo.% preview=1"
+    assert "dbo.t999" in pipe.home.piste(words, **source.parameters)
+    assert 1000 < rows_read() - before < 300 * 1000

@@ -14,11 +14,28 @@ pub(crate) const BASE_TYPE: &str = "CROSS JOIN LATERAL (
         UNION ALL SELECT t.typbasetype, t.typtypmod, depth + 1 FROM chain JOIN pg_catalog.pg_type t ON t.oid = chain.id AND t.typtype = 'd')
       SELECT format_type(id, size) AS spelled FROM chain ORDER BY depth DESC LIMIT 1) b";
 
+/// The table `c` and its partitions. With a join in place of the array, the planner expects a
+/// thousand of them, and reads the whole catalogue once for each table.
+pub(crate) const TREE: &str =
+    "ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid) UNION SELECT c.oid)";
+
 /// The tables that hold the rows of the table `c`, as `l`.
-const LEAVES: &str = "pg_catalog.pg_class l WHERE l.relkind <> 'p' AND l.oid IN (SELECT relid FROM pg_partition_tree(c.oid) UNION SELECT c.oid)";
+fn leaves() -> String {
+    format!("pg_catalog.pg_class l WHERE l.relkind <> 'p' AND l.oid = ANY ({TREE})")
+}
+
+/// The sequence that a column owns, or NULL.
+fn sequence(table: &str, column: &str) -> String {
+    format!(
+        "(SELECT jsonb_build_object('seed', s.seqstart, 'increment', s.seqincrement) FROM pg_catalog.pg_depend p
+        JOIN pg_catalog.pg_sequence s ON s.seqrelid = p.objid AND p.classid = 'pg_catalog.pg_class'::regclass
+        WHERE p.refclassid = 'pg_catalog.pg_class'::regclass AND p.refobjid = {table} AND p.refobjsubid = {column} LIMIT 1)"
+    )
+}
 
 /// An expression for the definition of the table `c`. A change of it is a change of the table.
 pub(crate) fn definition() -> String {
+    let leaves = leaves();
     format!(
         "jsonb_build_object(
   'columns', (SELECT coalesce(jsonb_agg(jsonb_build_object(
@@ -31,26 +48,25 @@ pub(crate) fn definition() -> String {
     WHERE i.indrelid = c.oid AND i.indimmediate AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END),
   'leaves', (SELECT coalesce(jsonb_agg(jsonb_build_object('object', l.oid::int8, 'full', l.relreplident = 'f', 'logged', l.relpersistence = 'p' AND l.relkind = 'r',
       'keyed', EXISTS (SELECT FROM pg_catalog.pg_index i WHERE i.indrelid = l.oid AND i.indimmediate
-        AND CASE l.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END)) ORDER BY l.oid), '[]') FROM {LEAVES}))"
+        AND CASE l.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END)) ORDER BY l.oid), '[]') FROM {leaves}))"
     )
 }
 
 /// An expression for all that [`Described`] reads about the table `c`.
 pub(crate) fn description() -> String {
+    let (leaves, own) = (leaves(), sequence("c.oid", "a.attnum"));
+    let referenced = sequence("k.confrelid", "k.confkey[array_position(k.conkey, a.attnum)]");
     format!(
         "(SELECT d.body || jsonb_build_object('stamp', md5(d.body::text), 'object', c.oid::int8,
   'schema', (SELECT nspname FROM pg_catalog.pg_namespace WHERE oid = c.relnamespace), 'table', c.relname,
-  'leaf_names', (SELECT coalesce(jsonb_agg(l.oid::regclass::text ORDER BY l.oid), '[]') FROM {LEAVES}),
+  'leaf_names', (SELECT coalesce(jsonb_agg(l.oid::regclass::text ORDER BY l.oid), '[]') FROM {leaves}),
   'last_column', c.relnatts,
   'extras', (SELECT coalesce(jsonb_agg(jsonb_build_object('id', a.attnum,
       'missing', CASE WHEN a.atthasmissing THEN (a.attmissingval::text::text[])[1] END,
       'defaulted', a.atthasdef OR a.attidentity <> '' OR (SELECT typdefault IS NOT NULL FROM pg_catalog.pg_type WHERE oid = a.atttypid),
-      'sequence', (SELECT jsonb_build_object('seed', s.seqstart, 'increment', s.seqincrement) FROM pg_catalog.pg_depend p
-        JOIN pg_catalog.pg_sequence s ON s.seqrelid = p.objid AND p.classid = 'pg_catalog.pg_class'::regclass
-        WHERE p.refclassid = 'pg_catalog.pg_class'::regclass AND p.refobjid = c.oid AND p.refobjsubid = a.attnum LIMIT 1),
+      'sequence', {own},
       'refers_to_identity', EXISTS (SELECT FROM pg_catalog.pg_constraint k
-        JOIN pg_catalog.pg_depend p ON p.refobjid = k.confrelid AND p.refobjsubid = k.confkey[array_position(k.conkey, a.attnum)]
-        JOIN pg_catalog.pg_sequence s ON s.seqrelid = p.objid WHERE k.conrelid = c.oid AND k.contype = 'f')) ORDER BY a.attnum), '[]')
+        WHERE k.conrelid = c.oid AND k.contype = 'f' AND {referenced} IS NOT NULL)) ORDER BY a.attnum), '[]')
     FROM pg_catalog.pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped))
   FROM (SELECT {} AS body OFFSET 0) d)",
         definition()

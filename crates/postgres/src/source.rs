@@ -267,10 +267,11 @@ impl Source for PostgresSource {
         let sql = format!(
             "SELECT n.nspname, c.relname, c.oid::int8, size.rows, size.bytes, md5({}::text) FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
              CROSS JOIN LATERAL (SELECT sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid), 0))::int8 AS rows, sum(l.relpages::int8) * 8192 AS bytes
-               FROM pg_class l WHERE l.relkind = 'r' AND l.oid IN (SELECT relid FROM pg_partition_tree(c.oid) UNION SELECT c.oid)) size
+               FROM pg_class l WHERE l.relkind = 'r' AND l.oid = ANY ({})) size
              WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND c.relpersistence <> 't' AND n.nspname NOT IN ('pg_catalog', 'information_schema')
                AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e') ORDER BY 1, 2",
-            catalog::definition()
+            catalog::definition(),
+            catalog::TREE
         );
         let (rows, published) = (self.client.texts(&sql).await?, self.published().await?);
         let listed = |[schema, table, object, rows, bytes, stamp]: [String; 6]| {

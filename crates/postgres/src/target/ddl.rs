@@ -5,7 +5,7 @@ use piste_home::POSTGRES;
 use piste_model::{Error, Result, TableDef, TableName};
 use serde::Deserialize;
 
-use crate::catalog::BASE_TYPE;
+use crate::catalog::{BASE_TYPE, TREE};
 use crate::sql::{self, list};
 use crate::types;
 
@@ -22,8 +22,8 @@ pub(super) fn describe_sql(tables: &[&TableName]) -> String {
              FROM pg_attribute a {BASE_TYPE} WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
            'key', (SELECT (SELECT jsonb_agg(attname) FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (i.indkey)) FROM {KEY_INDEX}),
            'unique', (SELECT count(*) FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion)),
-           'referenced', EXISTS (SELECT FROM pg_constraint WHERE confrelid = c.oid),
-           'triggers', EXISTS (SELECT FROM pg_trigger WHERE tgenabled = 'O' AND tgrelid IN (SELECT relid FROM pg_partition_tree(c.oid) UNION SELECT c.oid)))
+           'referenced', c.oid IN (SELECT confrelid FROM pg_constraint),
+           'triggers', EXISTS (SELECT FROM pg_trigger WHERE tgenabled = 'O' AND tgrelid = ANY ({TREE})))
          FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = t.schema::name AND relname = t.name::name AND relkind IN ('r', 'p'))
          FROM (VALUES {}) t (number, schema, name) ORDER BY number",
         list(tables.iter().enumerate().map(|(number, table)| format!("({number}, {}, {})", sql::literal(&table.schema), sql::literal(&table.table))))
