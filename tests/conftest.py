@@ -90,6 +90,19 @@ def postgres_server(authority):
 
 
 @pytest.fixture
+def own_server(authority):
+    """Starts a PostgreSQL server for this test alone. It takes `version`, `environment` and settings."""
+    with contextlib.ExitStack() as ends:
+
+        def start(version=None, **settings):
+            server = PostgresServer(authority, version, **settings)
+            ends.callback(server.stop)
+            return server
+
+        yield start
+
+
+@pytest.fixture
 def target_tds(start_tds):
     return start_tds()
 

@@ -1,81 +1,79 @@
 """A real PostgreSQL server on a free loopback port, with TLS and SCRAM."""
 
-import fcntl
 import os
-import pwd
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from standins.certificates import Authority
 
 from .postgres import Postgres
+from .postgres_programs import programs
 from .servers import PASSWORD, USER
-from .system import unpack_debian_packages, wait_for
+from .system import free_port, server_user, wait_for
 
 SETTINGS = {"wal_level": "logical", "max_replication_slots": 40, "max_wal_senders": 40, "fsync": "off"}
 
 
-@cache
-def programs() -> Path:
-    """The folder with the system's own programs, or else with ones that are installed for the purpose."""
-    if own := sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")):
-        return own[-1].parent
-    return install()
-
-
-def install() -> Path:
-    # The server refuses to run as root, and another user may not enter the build folder.
-    folder = Path(tempfile.gettempdir()) / f"piste-postgresql-{os.getuid()}"
-    folder.mkdir(mode=0o755, exist_ok=True)
-    if not shutil.which("micromamba"):
-        root = unpack_debian_packages("postgresql", folder=folder, with_dependencies=True)
-        os.environ["LD_LIBRARY_PATH"] = ":".join(map(str, root.glob("usr/lib/*-linux-gnu")))
-        return next(root.glob("usr/lib/postgresql/*/bin"))
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "env/bin/initdb").exists():
-            places = ["--root-prefix", folder / "mamba", "--prefix", folder / "env"]
-            subprocess.run(
-                ["micromamba", "create", "-yq", *map(str, places), "-c", "conda-forge", "postgresql"],
-                check=True,
-                stdout=2,
-            )
-    return folder / "env/bin"
-
-
 class PostgresServer:
-    def __init__(self, authority: Authority, **settings: Any) -> None:
-        self.folder, self.authority = Path(tempfile.mkdtemp(prefix="piste-postgres-")), authority
-        self.owner = pwd.getpwnam("nobody").pw_uid if os.getuid() == 0 else None
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+    def __init__(
+        self,
+        authority: Authority,
+        version: int | None = None,
+        environment: dict[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        """`environment` adds variables to the server's process. `settings` go on its command line."""
+        self.programs, self.authority, self.owner = programs(version), authority, server_user()
+        self.environment = {name: str(value) for name, value in (environment or {}).items()}
+        self.folder, self.port = Path(tempfile.mkdtemp(prefix="piste-postgres-")), free_port()
+        self.data = self.folder / "data"
         (self.folder / "password").write_text(PASSWORD)
         shutil.copy(authority.server_file, self.folder / "server.pem")
         (self.folder / "server.pem").chmod(0o600)
         for path in [self.folder, *self.folder.iterdir()] if self.owner else []:
             os.chown(path, self.owner or 0, -1)
-        login = ["-U", USER, "--pwfile=password", "--auth=scram-sha-256"]
-        self._start("initdb", "-D", "data", "--no-sync", "--encoding=UTF8", "--locale=C", *login).wait()
         place = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": ""}
         tls = {"ssl": "on", "ssl_cert_file": "../server.pem", "ssl_key_file": "../server.pem"}
         self.settings = SETTINGS | place | tls | settings
-        self.start()
+        try:
+            self._create_data()
+            self.version = int((self.data / "PG_VERSION").read_text())
+            self.start()
+        except Exception:
+            shutil.rmtree(self.folder)
+            raise
 
-    def _start(self, program: str, *arguments: str) -> subprocess.Popen[bytes]:
+    def _create_data(self, *options: str) -> None:
+        login = ["-U", USER, "--pwfile=password", "--auth=scram-sha-256"]
+        self._run("initdb", "-D", "data", "--no-sync", "--encoding=UTF8", "--locale=C", *login, *options)
+
+    def _start(self, program: str, *arguments: str, **variables: str) -> subprocess.Popen[bytes]:
         with open(self.folder / "log", "a") as log:
             return subprocess.Popen(
-                [programs() / program, *arguments], cwd=self.folder, user=self.owner, stdout=log, stderr=log
+                [self.programs / program, *arguments],
+                cwd=self.folder,
+                env=os.environ | self.environment | variables,
+                user=self.owner,
+                stdout=log,
+                stderr=log,
             )
+
+    def _run(self, program: str, *arguments: str, **variables: str) -> None:
+        """Runs a program to its end, as the server's user and in its folder."""
+        if self._start(program, *arguments, **variables).wait():
+            raise OSError(f"{program} failed:\n{self.log}")
 
     @property
     def log(self) -> str:
         return (self.folder / "log").read_text(errors="replace")
+
+    @property
+    def address(self) -> str:
+        return f"127.0.0.1:{self.port}"
 
     def start(self) -> None:
         earlier = len(self.log)
@@ -88,13 +86,35 @@ class PostgresServer:
         if self.process.poll() is not None:
             raise OSError(f"PostgreSQL did not start:\n{self.log}")
 
+    def shut_down(self, seconds: float = 60) -> None:
+        """A fast, clean shutdown. `start` brings the server back, and open connections are lost."""
+        self.process.send_signal(signal.SIGINT)
+        wait_for(lambda: self.process.poll() is not None, "PostgreSQL to shut down", seconds)
+
     def crash(self) -> None:
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
 
     def stop(self) -> None:
+        """Ends the server for good, and removes its files and snapshots."""
         self.crash()
         shutil.rmtree(self.folder)
+
+    def snapshot(self) -> Path:
+        """A cold copy of the data folder, replication slots included. It restarts the server."""
+        snapshot = Path(tempfile.mkdtemp(prefix="snapshot-", dir=self.folder)) / "data"
+        self.shut_down()
+        subprocess.run(["cp", "-a", self.data, snapshot], check=True)
+        self.start()
+        return snapshot
+
+    def restore(self, snapshot: Path) -> None:
+        """Puts a snapshot back, on the same timeline. It restarts the server."""
+        # All that a clean shutdown would save is about to be removed.
+        self.crash()
+        shutil.rmtree(self.data)
+        subprocess.run(["cp", "-a", snapshot, self.data], check=True)
+        self.start()
 
     def connect(self, name: str = "postgres") -> Postgres:
         return Postgres(
@@ -105,8 +125,17 @@ class PostgresServer:
         """The environment for PostgreSQL's own clients."""
         return os.environ | {"PGHOST": "127.0.0.1", "PGPORT": str(self.port), "PGUSER": USER, "PGPASSWORD": PASSWORD}
 
-    def client(self, program: str, *arguments: str) -> None:
-        subprocess.run([programs() / program, *arguments], env=self.login(), check=True, capture_output=True)
+    def client(self, program: str, *arguments: str | Path, stdin: str = "") -> str:
+        """Runs a client of the server's own version, and returns what it printed."""
+        command = [self.programs / program, *arguments]
+        done = subprocess.run(command, env=self.login(), input=stdin.encode(), capture_output=True)
+        if done.returncode:
+            raise OSError(f"{program} exited with {done.returncode}:\n{done.stderr.decode(errors='replace')}")
+        return done.stdout.decode(errors="replace")
+
+    def psql(self, database_name: str, sql: str) -> str:
+        """Runs a script one statement at a time, up to its first error. Rows come unaligned, without headings."""
+        return self.client("psql", "-XqAt", "-v", "ON_ERROR_STOP=1", "-d", database_name, "-f", "-", stdin=sql)
 
     def create_database(self, name: str) -> Postgres:
         with self.connect().connection as admin:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from harness.postgres_server import programs
+from harness.postgres_programs import programs
 from harness.servers import PASSWORD, USER
 from harness.system import TARGET, wait_for
 

@@ -7,7 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from harness.postgres_server import programs
+from harness.postgres_programs import programs
 from harness.system import wait_for
 
 from .backlog import subscription

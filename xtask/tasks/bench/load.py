@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from harness.postgres_server import programs
+from harness.postgres_programs import programs
 
 from .measure import Cost, goal, interleaved, timed
 from .rig import ORDERS, Rig, rig

@@ -15,7 +15,7 @@ from standins.certificates import Authority
 from .measure import Cost, timed
 
 ORDERS = Path(__file__).with_name("orders.sql").read_text()
-SETTINGS = {
+SETTINGS: dict[str, Any] = {
     "fsync": "on",
     "ssl": "off",
     "shared_buffers": "256MB",

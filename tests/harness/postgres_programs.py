@@ -1,0 +1,53 @@
+"""Finds PostgreSQL's programs, and installs them if the machine lacks them."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from .system import CannotInstall, public_folder, unpack_debian_packages
+
+OLDEST, NEWEST = 14, 18
+VERSION_VARIABLE = "PISTE_TEST_POSTGRES_VERSION"
+
+
+def programs(version: int | None = None) -> Path:
+    """The folder with the programs of a major version: the given one, else the environment's, else any."""
+    if wanted := version or os.environ.get(VERSION_VARIABLE):
+        if str(wanted) not in map(str, range(OLDEST, NEWEST + 1)):
+            raise CannotInstall(f"PostgreSQL {wanted}", f"the version must be a number from {OLDEST} to {NEWEST}")
+        return _from_conda_forge(f"postgresql={wanted}", str(wanted))
+    return _any_version()
+
+
+@cache
+def _any_version() -> Path:
+    if own := sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")):
+        return own[-1].parent
+    if shutil.which("micromamba"):
+        return _from_conda_forge("postgresql", "env")
+    root = unpack_debian_packages("postgresql", folder=public_folder("postgresql"), with_dependencies=True)
+    os.environ["LD_LIBRARY_PATH"] = ":".join(map(str, root.glob("usr/lib/*-linux-gnu")))
+    return next(root.glob("usr/lib/postgresql/*/bin"))
+
+
+@cache
+def _from_conda_forge(package: str, name: str) -> Path:
+    folder = public_folder("postgresql")
+    prefix = folder / name
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # micromamba writes the history last, so an interrupted installation has none or an empty one.
+        history = prefix / "conda-meta/history"
+        if not ((prefix / "bin/initdb").exists() and history.exists() and history.stat().st_size):
+            if not shutil.which("micromamba"):
+                raise CannotInstall(package, "it comes from conda-forge, which needs micromamba on the PATH")
+            shutil.rmtree(prefix, ignore_errors=True)
+            places = [f"--root-prefix={folder / 'mamba'}", f"--prefix={prefix}"]
+            command = ["micromamba", "create", "-yq", *places, "--override-channels", "-c", "conda-forge", package]
+            done = subprocess.run(command, capture_output=True, text=True)
+            if done.returncode:
+                raise CannotInstall(package, f"`{' '.join(command)}` failed:\n{done.stdout}{done.stderr}")
+    return prefix / "bin"
