@@ -19,8 +19,19 @@ from harness.home import Home
 from harness.mssql import Mssql
 from harness.pipeline import Pipeline
 from harness.postgres_server import PostgresServer
+from harness.selection import uses_postgres
 from harness.snowflake import Snowflake
 from standins.certificates import Authority
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Adds the marks by which `cargo xtask conformance` selects tests, before `-m` looks at them."""
+    for item in items:
+        if item.path.parent.name == "conformance":
+            item.add_marker("conformance")
+        elif uses_postgres(item):
+            item.add_marker("uses_postgres")
 
 
 def real_server(request, variable, standin):
@@ -122,6 +133,9 @@ def new_database(request, authority):
         return master.another(dbname=name)
 
     def postgres(_):
+        assert any(map(request.node.get_closest_marker, ("uses_postgres", "conformance"))), (
+            "Mark this test with `pytest.mark.uses_postgres`, or it will run on one version of PostgreSQL only"
+        )
         server, name = request.getfixturevalue("postgres_server"), scratch_name()
         ends.callback(server.drop_database, name)
         return ends.enter_context(contextlib.closing(server.create_database(name)))

@@ -10,6 +10,7 @@ from pathlib import Path
 from .system import CannotInstall, public_folder, unpack_debian_packages
 
 OLDEST, NEWEST = 14, 18
+FIRST_WITH_FAILOVER_SLOTS = 17
 VERSION_VARIABLE = "PISTE_TEST_POSTGRES_VERSION"
 
 

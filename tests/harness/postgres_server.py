@@ -1,5 +1,6 @@
 """A real PostgreSQL server on a free loopback port, with TLS and SCRAM."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -29,7 +30,7 @@ class PostgresServer:
         """`environment` adds variables to the server's process. `settings` go on its command line."""
         self.programs, self.authority, self.owner = programs(version), authority, server_user()
         self.environment = {name: str(value) for name, value in (environment or {}).items()}
-        self.folder, self.port = Path(tempfile.mkdtemp(prefix="piste-postgres-")), free_port()
+        self.folder, self.port = Path(tempfile.mkdtemp(prefix="piste-postgres-")), settings.get("port") or free_port()
         self.data = self.folder / "data"
         (self.folder / "password").write_text(PASSWORD)
         shutil.copy(authority.server_file, self.folder / "server.pem")
@@ -38,7 +39,7 @@ class PostgresServer:
             os.chown(path, self.owner or 0, -1)
         place = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": ""}
         tls = {"ssl": "on", "ssl_cert_file": "../server.pem", "ssl_key_file": "../server.pem"}
-        self.settings = SETTINGS | place | tls | settings
+        self.settings: dict[str, Any] = SETTINGS | place | tls | settings
         try:
             self._create_data()
             self.version = int((self.data / "PG_VERSION").read_text())
@@ -136,6 +137,19 @@ class PostgresServer:
     def psql(self, database_name: str, sql: str) -> str:
         """Runs a script one statement at a time, up to its first error. Rows come unaligned, without headings."""
         return self.client("psql", "-XqAt", "-v", "ON_ERROR_STOP=1", "-d", database_name, "-f", "-", stdin=sql)
+
+    def value(self, sql: str) -> Any:
+        """One value, over a connection of its own, so that it works across restarts."""
+        with contextlib.closing(self.connect()) as admin:
+            return admin.value(sql)
+
+    def configure(self, **settings: str) -> None:
+        """Changes settings of the running server. Those on its command line cannot change."""
+        changes = "".join(f"ALTER SYSTEM SET {name} = '{value}';" for name, value in settings.items())
+        self.psql("postgres", f"{changes} SELECT pg_reload_conf()")
+        wait_for(
+            lambda: all(self.value(f"SHOW {name}") == value for name, value in settings.items()), f"{settings} to hold"
+        )
 
     def create_database(self, name: str) -> Postgres:
         with self.connect().connection as admin:

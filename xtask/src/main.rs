@@ -14,6 +14,8 @@ Usage: cargo xtask TASK [ARGUMENTS]
   demo postgres         Replicate a running pgbench
   sandbox               Start the stand-ins, print their addresses, and wait
   test [PYTEST ARGS]    Run every test; with arguments, only those end-to-end tests
+  conformance [--short] Test on the oldest and newest PostgreSQL, with failover, PgBouncer
+                        and pg_upgrade; other arguments go to pytest
   lint                  Check formatting, lints, types and licences
   chaos [--seed N]      Inject faults into running pipelines, and check every row
   bench [NAME...]       Measure the release build against its peers
@@ -31,7 +33,7 @@ fn main() -> Result<()> {
         "test" => return project.test(arguments),
         "lint" => return project.lint(),
         "sandbox" => {}
-        "demo" | "chaos" => run(&mut project.cargo("build --workspace"))?,
+        "demo" | "chaos" | "conformance" => run(&mut project.cargo("build --workspace"))?,
         "dist" => run(&mut project.cargo("build --release --locked --workspace"))?,
         "bench" => run(&mut project.cargo("build --release --workspace --bins --examples"))?,
         _ => bail!(USAGE),

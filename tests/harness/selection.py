@@ -1,0 +1,22 @@
+"""Tells, before a test runs, whether it uses a PostgreSQL server."""
+
+import inspect
+
+import pytest
+
+FIXTURES = {"postgres_server", "own_server"}
+
+
+def uses_postgres(test: pytest.Function) -> bool:
+    """It does if it takes a server's fixture, or has the kind "postgres" as a parameter or in its own code.
+
+    `new_database` fails a test that gets a PostgreSQL database in any other way and has no mark.
+    """
+    parameters = test.callspec.params.values() if hasattr(test, "callspec") else ()
+    # Decorators are left out, since they list the parameters of the test's other cases too.
+    body = inspect.getsource(test.function).partition(f"def {test.originalname}(")[2]
+    return (
+        not FIXTURES.isdisjoint(test.fixturenames)
+        or any(isinstance(value, str) and value == "postgres" for value in parameters)
+        or '"postgres"' in body
+    )
