@@ -11,9 +11,13 @@ permissions:
 jobs:
   stand-ins:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@v4
+      # It installs the versions of PostgreSQL that tests ask for.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: bash .ci/run
 
   sql-server:
@@ -33,6 +37,10 @@ jobs:
           --health-interval 5s --health-retries 30
     steps:
       - uses: actions/checkout@v4
+      # It installs the versions of PostgreSQL that tests ask for.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - name: Allow large writes to captured tables
         run: >-
           docker exec ${{ job.services.mssql.id }} /opt/mssql-tools18/bin/sqlcmd -b -C -U sa -P Throwaway-1-Pw
