@@ -2,12 +2,13 @@
 
 import json
 import struct
+import subprocess
 import zlib
 from datetime import UTC, datetime
 
 import pytest
 
-from harness.system import wait_for
+from harness.system import ROOT, wait_for
 
 
 def files(pipe):
@@ -144,3 +145,21 @@ def test_pollingdelay_finds_changes_that_no_notification_announces(simple):
     simple.source.run("INSERT dbo.t VALUES (2, 'b')")
     simple.home.once("capture")
     simple.wait_until_equal()
+
+
+def test_bytes_whose_sync_has_failed_are_written_again_before_they_count(simple, tmp_path):
+    library, order, lost = (tmp_path / name for name in ("failing_sync.so", "order", "lost"))
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/harness/failing_sync.c"], check=True)
+    variables = {"LD_PRELOAD": library, "FAILING_SYNC_ORDER": order, "FAILING_SYNC_LOST": lost}
+    simple.home.environment |= {name: str(path) for name, path in variables.items()}
+    simple.source.run("INSERT dbo.t VALUES (2, 'b')")
+    order.touch()
+    assert "cannot sync" in simple.home.once("capture")
+    if lost.exists():
+        # The cache lets go of what it never wrote.
+        start, end = map(int, lost.read_text().split())
+        with files(simple)[-1].open("r+b") as segment:
+            segment.seek(start)
+            segment.write(bytes(end - start))
+    simple.home.once("apply")
+    simple.assert_equal()

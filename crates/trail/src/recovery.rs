@@ -1,10 +1,14 @@
 //! Finds where a trail really ends after a crash, and cuts off the rest.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::FileExt;
 
 use crate::error::during;
 use crate::segment::{self, SegmentReader, sync_directory};
 use crate::{CaptureState, End, Result, SegmentInfo, Trail, TrailError};
+
+const REWRITE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Recovered {
     pub(crate) end: End,
@@ -33,16 +37,34 @@ pub(crate) fn recover(trail: &Trail, published: End) -> Result<Recovered> {
         let path = segment::path_of(directory, number);
         if number > end.segment {
             std::fs::remove_file(&path).map_err(during("remove", &path))?;
-        } else if number == end.segment {
-            let file = OpenOptions::new().write(true).open(&path).map_err(during("open", &path))?;
-            // What a killed process wrote may still be only in memory.
-            file.set_len(end.offset)
-                .and_then(|()| file.sync_all())
-                .map_err(during("cut", &path))?;
+        } else if number >= published.segment {
+            let file = OpenOptions::new().read(true).write(true).open(&path);
+            let file = file.map_err(during("open", &path))?;
+            if number == end.segment {
+                file.set_len(end.offset).map_err(during("cut", &path))?;
+            }
+            let unpublished = if number == published.segment { published.offset } else { 0 };
+            write_again(&file, unpublished).map_err(during("write", &path))?;
+            file.sync_all().map_err(during("sync", &path))?;
         }
     }
     sync_directory(directory)?;
     Ok(Recovered { end, segment: trail.open(&end, end.segment)?.info, state: trail.state(&end)? })
+}
+
+/// Writes the file's own bytes over themselves, from `offset` on.
+///
+/// After a failed sync, Linux keeps the pages in its cache and marks them clean. They then read
+/// back whole, and the next sync succeeds without writing them. This makes them dirty again.
+fn write_again(file: &File, mut offset: u64) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    while offset < length {
+        let mut bytes = vec![0; REWRITE_BYTES.min(length - offset) as usize];
+        file.read_exact_at(&mut bytes, offset)?;
+        file.write_all_at(&bytes, offset)?;
+        offset += bytes.len() as u64;
+    }
+    Ok(())
 }
 
 /// Moves `end` over each whole transaction that follows it. It stops at the first damage,
