@@ -105,8 +105,10 @@ pub(crate) fn supervise(home: &Home, options: &Supervision) -> Result<()> {
         }
     }
     children.retain(|_, child| matches!(child.try_wait(), Ok(None)));
-    let noted =
-        Watch::open(home, None).and_then(|mut watch| watch.note_shutdown(children.keys().copied()));
+    // A worker gives up its lock a moment before it exits.
+    let running =
+        children.keys().copied().filter(|&process| home.is_running(process).unwrap_or(true));
+    let noted = Watch::open(home, None).and_then(|mut watch| watch.note_shutdown(running));
     control::terminate(children.into_values().collect());
     noted
 }
