@@ -153,13 +153,15 @@ def test_schema_changes_reach_rows_that_staging_no_longer_has(fed, snowflake_sta
         snowflake_standin.scheduler.advance(days=11)
     m.home.merge("housekeeping")
     assert m.rows("t") == []
-    pipe.source.run("ALTER TABLE dbo.t ADD c int DEFAULT 7; UPDATE dbo.t SET c = NULL WHERE id = 2")
+    pipe.source.run(
+        "ALTER TABLE dbo.t ADD c int DEFAULT 7, ADD w numeric(9,2) DEFAULT 1.5; UPDATE dbo.t SET c = NULL WHERE id = 2"
+    )
     pipe.sync()
     # The old task must not merge the row without its new column.
     snowflake_standin.scheduler.advance(hours=1)
     assert_current(pipe, m)
     pipe.source.run("""UPDATE dbo.t SET n = 9 WHERE id = 2; ALTER TABLE dbo.t RENAME c TO x; ALTER TABLE dbo.t RENAME n TO c;
-        ALTER TABLE dbo.t RENAME x TO n; ALTER TABLE dbo.t RENAME id TO k; ALTER TABLE dbo.t ALTER c TYPE numeric(14,2)""")
+        ALTER TABLE dbo.t RENAME x TO n; ALTER TABLE dbo.t RENAME id TO k; ALTER TABLE dbo.t ALTER w TYPE numeric(14,2)""")
     assert_current(pipe, m)
     pipe.source.run(
         "ALTER TABLE dbo.t DROP v; ALTER TABLE dbo.t RENAME TO u; CREATE TABLE dbo.t (id int PRIMARY KEY); INSERT INTO dbo.t VALUES (5)"

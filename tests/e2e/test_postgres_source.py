@@ -1,5 +1,6 @@
 """What is particular to PostgreSQL as a source."""
 
+import contextlib
 import signal
 from decimal import Decimal
 
@@ -7,7 +8,6 @@ import pytest
 
 from harness.matrix import every_target, on, postgres
 from harness.pipeline import Pipeline
-from harness.postgres_server import PostgresServer
 from harness.system import wait_for
 
 # Too random to be compressed, so the server stores it out of line.
@@ -195,14 +195,6 @@ def test_a_slot_that_lost_changes_is_a_gap(simple, harm, cause):
     simple.assert_equal()
 
 
-@pytest.fixture
-def own_server(authority):
-    servers = []
-    yield lambda **settings: servers.append(PostgresServer(authority, **settings)) or servers[-1]
-    for server in servers:
-        server.stop()
-
-
 def test_an_invalidated_slot_is_a_gap(own_server, home, new_database):
     pipe = Pipeline(home, own_server(max_slot_wal_keep_size=0).create_database("app"), new_database("postgres"))
     pipe.source.run("CREATE SCHEMA dbo; CREATE TABLE dbo.t (id int PRIMARY KEY)")
@@ -283,11 +275,16 @@ def test_describing_many_tables_does_not_read_the_catalogue_once_for_each(pipe):
         # A session reports its counts when it ends.
         others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
         wait_for(lambda: not source.run(others), "piste's sessions to end")
-        source.run("SELECT pg_stat_force_next_flush()")
         return source.value("SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_sys_tables")
 
-    source.run("; ".join(f"CREATE TABLE dbo.t{n} (id int PRIMARY KEY, v text)" for n in range(1000)) + "; ANALYZE")
+    with contextlib.closing(source.another()) as creator:
+        creator.run("; ".join(f"CREATE TABLE dbo.t{n} (id int PRIMARY KEY, v text)" for n in range(1000)) + "; ANALYZE")
+    # Before 15, the counts arrive a moment after their session has ended.
+    wait_for(
+        lambda: source.value("SELECT n_tup_ins FROM pg_stat_sys_tables WHERE relname = 'pg_class'") >= 3000, "counts"
+    )
     before = rows_read()
     words = "prepare process=capture id=1 name=test dmlinclude=dbo.% preview=1"
     assert "dbo.t999" in pipe.home.piste(words, **source.parameters)
-    assert 1000 < rows_read() - before < 300 * 1000
+    wait_for(lambda: rows_read() - before > 20 * 1000, "the preview's counts")
+    assert rows_read() - before < 300 * 1000

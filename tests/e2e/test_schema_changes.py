@@ -48,7 +48,8 @@ def test_changes_that_need_no_reload(followed):
         step()
         followed.sync()
         assert_same_tables(followed)
-    assert (loads(followed), loads(followed, "dbo.u"), followed.exceptions()) == (1, 0, [])
+    # PostgreSQL rewrites the table for the decimal, and does not say whether that has changed its values.
+    assert (loads(followed), loads(followed, "dbo.u"), followed.exceptions()) == (1 if mssql else 2, 0, [])
 
 
 @every_database

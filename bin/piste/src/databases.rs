@@ -1,6 +1,6 @@
 //! `prepare database=` and `remove database=`.
 
-use piste_databases::Role;
+use piste_databases::{Removal, Role};
 use piste_home::{Settings, Subject};
 use piste_model::{Error, Result};
 use serde_json::json;
@@ -47,9 +47,21 @@ pub(crate) fn prepare(mut parameters: Parameters, output: &mut Output) -> Result
     )
 }
 
-pub(crate) fn remove(parameters: Parameters, output: &mut Output) -> Result<()> {
+pub(crate) fn remove(mut parameters: Parameters, output: &mut Output) -> Result<()> {
+    let removal = match (parameters.take_switch("script")?, parameters.take_switch("force")?) {
+        (true, true) => return Err(Error::usage("give script or force, not both")),
+        (true, false) => Removal::Script,
+        (false, true) => Removal::Forced,
+        (false, false) => Removal::Careful,
+    };
     let (role_name, role, settings) = database(parameters)?;
-    let actions = block_on(piste_databases::remove(&settings.connection()?, role))?;
+    if removal == Removal::Forced && role == Role::Target {
+        return Err(Error::usage("force has no effect with database=target"));
+    }
+    let actions = block_on(piste_databases::remove(&settings.connection()?, role, removal))?;
+    if removal == Removal::Script {
+        return print_script(&actions, output);
+    }
     let name = settings.get("dbname").unwrap_or_default();
     let text = [format!("{name} is no longer a {role_name}")]
         .iter()

@@ -20,7 +20,7 @@ const NEVER_COPIED: [&str; 4] = [
     "indexes other than each table's key",
     "defaults, check constraints and foreign keys, unless a replayed statement added them",
     "code: views, procedures, functions and triggers",
-    "computed columns, sequences that no column owns, users and grants",
+    "SQL Server's computed columns, sequences that no column owns, users and grants",
 ];
 
 fn is_settled(checkpoint: &Checkpoint) -> bool {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use piste_home::{Home, Process, ProcessKind, Settings, nearest};
+use piste_home::{Home, Process, ProcessKind, Settings, unknown_parameter};
 use piste_model::{Error, Result};
 use piste_rules::Masks;
 
@@ -128,10 +128,7 @@ impl Parameters {
     /// Refuses any name but these.
     pub(crate) fn allow(self, names: &[&str]) -> Result<Self> {
         match self.0.iter().find(|(name, _)| !names.contains(&name.as_str())) {
-            Some((name, _)) => {
-                let near = nearest(name, names.iter().copied()).unwrap_or_default();
-                Err(Error::usage(format!("unknown parameter '{name}': did you mean {near}?")))
-            }
+            Some((name, _)) => Err(unknown_parameter(name, names.iter().copied())),
             None => Ok(self),
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use piste_apply_loop::{Route, Routes};
 use piste_capture_loop::first_adoptions;
-use piste_connector::{Inspection, Listed, Source, Target};
+use piste_connector::{Catalog, Inspection, Listed, Source, Target};
 use piste_databases::{Role, with_source, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Connection, Home, Process, ProcessKind, Settings};
 use piste_model::{Error, Result, TableDef, TableName};
@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) async fn inspect(config: &CaptureConfig) -> Result<Vec<(Listed, Inspection)>> {
     with_source!(config, connect => {
         let mut source = connect(Uuid::nil()).await?;
-        let mut listing = source.tables().await?;
+        let mut listing = source.catalog().tables(&[]).await?;
         let adoptions = first_adoptions(config, &listing)?;
         listing.retain(|listed| adoptions.iter().any(|adoption| adoption.object == listed.object));
         listing.into_iter().zip(source.inspect(&adoptions).await?).map(|(listed, found)| Ok((listed, found?))).collect()
@@ -110,7 +110,7 @@ pub(crate) fn script(home: &Home, process: Process, settings: &Settings) -> Resu
     block_on(async {
         let tables: Result<_> = with_source!(config, connect => {
             let mut source = connect(id).await?;
-            let mut adoptions = first_adoptions(config, &source.tables().await?)?;
+            let mut adoptions = first_adoptions(config, &source.catalog().tables(&[]).await?)?;
             adoptions.retain(|adoption| config.dml.has(&adoption.name));
             source.script(&adoptions).await
         });

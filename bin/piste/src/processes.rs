@@ -6,10 +6,12 @@ use piste_home::{Home, Process, ProcessKind, SNOWFLAKE, Settings, Subject};
 use piste_model::{Error, Result};
 use piste_trail::Trail;
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use crate::databases::print_script;
 use crate::parameters::Parameters;
 use crate::preview;
+use crate::requests::capture_state;
 use piste_ops::output::Output;
 use piste_ops::output::block_on;
 
@@ -78,6 +80,7 @@ fn change(
     preview::check(home, process, &settings)?;
     save(home, process, before.as_ref(), &settings)?;
     if scripted {
+        tracing::info!("{process} is stored, and can run once a DBA has run this SQL");
         return print_script(&preview::script(home, process, &settings)?, output);
     }
     let file = home.config_file(process);
@@ -147,6 +150,33 @@ async fn remove_traces(home: &Home, process: Process) -> Result<()> {
     }
 }
 
+/// The replication slot that a capture has made in its source, if it has.
+fn slot_of(home: &Home, process: Process) -> Option<String> {
+    if process.kind != ProcessKind::Capture {
+        return None;
+    }
+    let end = Trail::at(home.trail_directory(process.id)).end().ok()??;
+    piste_databases::slot_name(&home.capture_config(process.id).ok()?.connection, end.trail)
+}
+
+/// A slot that is left behind makes the source keep its WAL until its disk is full, and once the
+/// capture is removed, nothing knows the slot's name.
+fn require_source(home: &Home, process: Process, slot: &str) -> Result<()> {
+    let has_started = capture_state(home, process.id).is_ok_and(|state| state.source.is_some());
+    if !has_started {
+        return Ok(());
+    }
+    let config = &home.capture_config(process.id)?;
+    let connected =
+        block_on(async { with_source!(config, connect => connect(Uuid::nil()).await.map(drop)) });
+    connected.map_err(|error| {
+        error.advice(format!(
+            "{process} was not removed, since its replication slot {slot} would go on holding WAL. \
+             Try again when the source can be reached. If it is gone for good, add force=1"
+        ))
+    })
+}
+
 pub(crate) fn show(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
     let process = parameters.allow(&["process", "id"])?.take_process()?;
     let shown = home.settings(process)?.shown();
@@ -155,16 +185,33 @@ pub(crate) fn show(home: &Home, parameters: Parameters, output: &mut Output) -> 
 }
 
 pub(crate) fn remove(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
-    let process = parameters.allow(&["process", "id"])?.take_process()?;
+    let mut parameters = parameters.allow(&["process", "id", "force"])?;
+    let (forced, process) = (parameters.take_switch("force")?, parameters.take_process()?);
+    if forced && process.kind != ProcessKind::Capture {
+        return Err(Error::usage("force is for process=capture only"));
+    }
     home.require_prepared(process)?;
     let _running = home.lock_process(process).map_err(|error| error.advice("Stop it first"))?;
+    let slot = slot_of(home, process);
+    if let Some(slot) = slot.as_ref().filter(|_| !forced) {
+        require_source(home, process, slot)?;
+    }
     let mut warnings = Vec::new();
     if let Err(error) = block_on(remove_traces(home, process)) {
-        warnings.push(match process.kind {
-            ProcessKind::Capture => format!("its capture instances or replication slot (piste_...) may be left in the source: {error}"),
-            ProcessKind::Merge => format!("its tasks may be left running in Snowflake: {error}"),
- ProcessKind::Apply => format!("its checkpoint may be left in the target's schema piste: {error}"),
-        });
+        let left = match (process.kind, slot) {
+            (ProcessKind::Capture, Some(slot)) => format!(
+                "its replication slot and publication may be left in the source (to drop them: \
+                 SELECT pg_drop_replication_slot('{slot}'); DROP PUBLICATION {slot};)"
+            ),
+            (ProcessKind::Capture, None) => {
+                "its capture instances may be left in the source".into()
+            }
+            (ProcessKind::Merge, _) => "its tasks may be left running in Snowflake".into(),
+            (ProcessKind::Apply, _) => {
+                "its checkpoint may be left in the target's schema piste".into()
+            }
+        };
+        warnings.push(format!("{left}: {error}"));
     }
     let settings = home.settings(process).ok();
     let setting = |name| settings.as_ref().and_then(|settings| settings.get(name));

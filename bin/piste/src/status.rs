@@ -164,6 +164,23 @@ fn details(status: &ProcessStatus) -> Vec<String> {
         shown.extend((more > 0).then(|| format!("{more} more")));
         lines.push(format!("loading {}", shown.join(", ")));
     }
+    for TableLoad { table, waits_for, .. } in &status.loads {
+        lines.extend(
+            waits_for.iter().map(|reason| format!("the load of {table} waits for {reason}")),
+        );
+    }
+    lines.extend(status.slot.iter().map(|slot| {
+        let limit = slot.safe_bytes.map(|safe| format!(", and may keep {} more", HumanBytes(safe)));
+        format!(
+            "the {}slot {} is {}; the source keeps {} of WAL for it{}{}",
+            if slot.failover { "failover " } else { "" },
+            slot.name,
+            slot.state,
+            HumanBytes(slot.retained_bytes),
+            limit.unwrap_or_default(),
+            if status.pid.is_some() { "" } else { " (when the capture last ran)" }
+        )
+    }));
     lines.extend(status.trail.iter().map(|trail| {
         let notes = [
             trail.held_by.as_ref().map(|holders| format!(", held by {holders}")),

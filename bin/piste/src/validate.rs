@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use piste_apply_loop::{Routes, shape_of};
+use piste_capture_loop::{is_reload_requested, read_position, stored_gap};
 use piste_connector::Target;
 use piste_databases::{Role, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
 use piste_model::{Class, Error, Result, TableDef};
 use piste_ops::ProcessStatus;
 use piste_ops::output::{Output, block_on};
+use piste_trail::Trail;
 use serde_json::json;
+use uuid::Uuid;
 
 use crate::databases::database;
 use crate::parameters::Parameters;
@@ -46,8 +49,44 @@ async fn of_capture(home: &Home, config: &CaptureConfig) -> Result<Vec<Error>> {
         selected = tables.iter().map(|(listed, _)| listed.name.clone()).collect();
         problems.extend(tables.into_iter().filter_map(|(_, found)| found.refusal.or(found.harm)));
     }
-    Ok([piste_databases::check(&config.connection, Role::Source, &selected).await?, problems]
-        .concat())
+    let mut found = piste_databases::check(&config.connection, Role::Source, &selected).await?;
+    // A reload that has been asked for is the way past a gap, and the capture must start for it.
+    if !first && found.is_empty() && !is_reload_requested(home, config.id)? {
+        found.extend(gap(home, config).await?);
+    }
+    Ok([found, problems].concat())
+}
+
+async fn gap(home: &Home, config: &CaptureConfig) -> Result<Option<Error>> {
+    let state = capture_state(home, config.id)?;
+    let (None, Some(trail)) = (&state.gap, started_trail(home, config.id)?) else {
+        return Ok(stored_gap(&state));
+    };
+    let position = read_position(&state);
+    let gap =
+        piste_databases::check_history(&config.connection, config.id, trail, &position).await?;
+    // A running capture may have confirmed more meanwhile, and it finds a gap by itself.
+    let has_moved = capture_state(home, config.id)?.point != state.point;
+    Ok(gap.filter(|_| !has_moved))
+}
+
+/// The identity of the capture's trail, once that has a place in the source.
+fn started_trail(home: &Home, capture: u32) -> Result<Option<Uuid>> {
+    let has_started = capture_state(home, capture)?.source.is_some();
+    let end = Trail::at(home.trail_directory(capture)).end()?;
+    Ok(end.map(|end| end.trail).filter(|_| has_started))
+}
+
+/// What does not keep a process from running, and is worth knowing.
+fn warnings(home: &Home, process: Process) -> Vec<String> {
+    if process.kind != ProcessKind::Capture {
+        return Vec::new();
+    }
+    let found = block_on(async {
+        let connection = home.capture_config(process.id)?.connection;
+        piste_databases::source_warnings(&connection, started_trail(home, process.id)?).await
+    });
+    found.unwrap_or_else(|error| vec![format!("not everything could be checked: {error}")])
 }
 
 async fn of_apply(home: &Home, config: &ApplyConfig) -> Result<Vec<Error>> {
@@ -119,36 +158,47 @@ pub(crate) fn conclude<'a>(findings: impl Iterator<Item = (String, &'a [Error])>
     }
 }
 
-fn verdict(subject: &str, problems: &[Error]) -> (serde_json::Value, String) {
-    let (result, reasons) = (
-        if problems.is_empty() { "Valid" } else { "Invalid" },
-        problems.iter().map(Error::to_string).collect::<Vec<_>>(),
-    );
-    (json!({ "result": result, "problems": reasons }), format!("{subject}: {result}"))
+/// `subject` starts the line, and `place` ends it.
+fn verdict(
+    subject: &str,
+    place: &str,
+    problems: &[Error],
+    warnings: &[String],
+) -> (serde_json::Value, String) {
+    let result = if problems.is_empty() { "Valid" } else { "Invalid" };
+    let reasons: Vec<_> = problems.iter().map(Error::to_string).collect();
+    let mut text = format!("{subject}: {result}{place}");
+    for warning in warnings {
+        text += &format!("\n  Warning: {warning}");
+    }
+    (json!({ "result": result, "problems": reasons, "warnings": warnings }), text)
 }
 
 pub(crate) fn print(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
     let mut findings = Vec::new();
     if parameters.has("database") {
         let (name, role, settings) = database(parameters)?;
-        findings.push((
-            name.clone(),
-            block_on(piste_databases::check(&settings.connection()?, role, &[]))?,
-        ));
-        let (json, text) = verdict(&name, &findings[0].1);
+        let connection = settings.connection()?;
+        let found = block_on(piste_databases::check(&connection, role, &[]))?;
+        let warnings = match role {
+            Role::Source if found.is_empty() => {
+                block_on(piste_databases::source_warnings(&connection, None))?
+            }
+            _ => Vec::new(),
+        };
+        let (json, text) = verdict(&name, "", &found, &warnings);
         output.result(&json, text)?;
+        findings.push((name, found));
     } else {
         let (mut results, mut lines) = (Vec::new(), Vec::new());
         for process in parameters.into_processes(home)? {
-            let (found, position) =
-                (problems(home, process), ProcessStatus::of(home, process).position);
-            let (mut json, text) = verdict(&process.to_string(), &found);
-            lines.push(
-                text + &position
-                    .as_ref()
-                    .map(|position| format!(", at {position}"))
-                    .unwrap_or_default(),
-            );
+            let found = problems(home, process);
+            let warnings = if found.is_empty() { warnings(home, process) } else { Vec::new() };
+            let position = ProcessStatus::of(home, process).position;
+            let place = position.as_ref().map(|position| format!(", at {position}"));
+            let (mut json, text) =
+                verdict(&process.to_string(), &place.unwrap_or_default(), &found, &warnings);
+            lines.push(text);
             json["position"] = json!(position);
             results.push(result_for(process, json));
             findings.push((process.to_string(), found));

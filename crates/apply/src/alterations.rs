@@ -1,7 +1,7 @@
 //! The DDL that takes a table from one definition to the next. No I/O.
 
 use piste_connector::{Alteration, Existing, Target};
-use piste_model::{Column, TableDef};
+use piste_model::{Column, Generated, TableDef};
 
 use crate::shapes::column_of;
 
@@ -19,12 +19,20 @@ pub(crate) fn between(
                 != (column.logical, &column.native, &column.collation)
         })
     };
+    let stale: Vec<_> = old.generated.iter().filter(|was| !is_kept(was, old, new)).collect();
+    let is_stale = |column: &Column| stale.iter().any(|was| was.column.id == column.id);
     let old_key = old.declared_key().iter().map(|&index| new.counterpart(old, &old.columns[index]));
     let rekeyed = !old_key.eq(new.declared_key().iter().copied().map(Some))
+        || old.declared_key().iter().any(|&index| is_stale(&old.columns[index]))
         || new.declared_key().iter().map(|&index| &new.columns[index]).any(|column| {
             retyped(column) || earlier(column).is_some_and(|was| was.nullable != column.nullable)
         });
     let mut steps = Vec::from_iter(rekeyed.then_some(Alteration::DropKey));
+    // A generated column stands in the way of any change to its inputs, so it goes first.
+    steps.extend(stale.iter().map(|was| Alteration::DropGenerated {
+        name: was.column.name.clone(),
+        keeping: new.counterpart(old, &was.column).is_some_and(|index| !new.is_generated(index)),
+    }));
     let dropped = old.columns.iter().filter(|column| new.counterpart(old, column).is_none());
     let renamed: Vec<_> = new
         .columns
@@ -44,7 +52,8 @@ pub(crate) fn between(
     steps.extend(
         renamed.iter().map(|(was, now)| Alteration::RenameColumn(interim(was), now.name.clone())),
     );
-    for (index, column) in new.columns.iter().enumerate() {
+    let column_steps = |index: usize| {
+        let (column, mut steps) = (&new.columns[index], Vec::new());
         let was = earlier(column);
         if let Some(was) = was.filter(|_| retyped(column)) {
             steps.push(Alteration::Retype { column: index, keeping: column.widens(was) });
@@ -55,12 +64,34 @@ pub(crate) fn between(
             was.filter(|was| column.nullable && !was.nullable)
                 .map(|_| Alteration::Nullable(index, true)),
         );
-    }
+        steps
+    };
+    let (generated, ordinary): (Vec<_>, Vec<_>) =
+        (0..new.columns.len()).partition(|&index| new.is_generated(index));
+    steps.extend(ordinary.into_iter().flat_map(column_steps));
+    // A target that cannot compute a column gets its values, if the source logs them.
+    steps.extend((0..new.generated.len()).map(Alteration::AddGenerated));
+    steps.extend(generated.into_iter().flat_map(column_steps));
     steps.extend(dropped.map(|was| Alteration::DropColumn(interim(was))));
     let tightened = new.columns.iter().any(|column| {
         !column.nullable && (retyped(column) || earlier(column).is_none_or(|was| was.nullable))
     });
     (steps, rekeyed || tightened)
+}
+
+/// Whether the new definition has the generated column as it was, from the same inputs.
+fn is_kept(was: &Generated, old: &TableDef, new: &TableDef) -> bool {
+    let input_stays = |column: &Column| {
+        let now = new.counterpart(old, column).map(|index| &new.columns[index]);
+        now.is_some_and(|now| (&now.native, &now.collation) == (&column.native, &column.collation))
+    };
+    let is_same = |now: &Generated| {
+        let same_fingerprint = old.object == new.object && now.fingerprint == was.fingerprint;
+        (&now.column.name, &now.column.native) == (&was.column.name, &was.column.native)
+            && (same_fingerprint || now.expression == was.expression)
+    };
+    let mut inputs = old.columns.iter().filter(|column| was.inputs.contains(&column.id));
+    new.generated.iter().any(is_same) && inputs.all(input_stays)
 }
 
 pub(crate) fn constraints(table: &TableDef) -> Vec<Alteration> {
@@ -90,6 +121,13 @@ pub(crate) fn is_done<T: Target>(
         Alteration::Nullable(index, nullable) => {
             own(*index).is_none_or(|own| own.nullable == *nullable || own.generated)
         }
+        Alteration::AddGenerated(_) | Alteration::DropGenerated { .. }
+            if !T::COMPUTES_COLUMNS || table.dialect != T::DIALECT =>
+        {
+            true
+        }
+        Alteration::AddGenerated(index) => find(&table.generated[*index].column.name).is_some(),
+        Alteration::DropGenerated { name, .. } => find(name).is_none_or(|own| !own.generated),
         Alteration::DropKey => existing.key.is_empty(),
         Alteration::AddKey => !existing.key.is_empty() || table.declared_key().is_empty(),
     }

@@ -196,7 +196,7 @@ impl<'a> Planner<'a> {
                 Record::Tables(tables) => return Ok(Cycle::Tables(seq, tables)),
                 Record::Changes(changes) => self.take_changes(changes, unfinished.unwrap_or(0))?,
                 Record::Source(start) => self.move_to(start.point),
-                Record::Progress(point) => self.move_to(point),
+                Record::Progress(progress) => self.move_to(progress.point),
                 Record::LoadBegin(begin) => self.begin_load(&begin).map(|()| 0)?,
                 Record::LoadRows(load, rows) => self.take_load_rows(seq, load.table, rows)?,
                 Record::LoadEnd(end) => self.end_load(seq, end).map(|()| 0)?,

@@ -21,6 +21,8 @@ use crate::wake::Wake;
 use crate::{Context, Cycle, Limits, Planner, requests};
 
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(1);
+/// How often an idle apply looks whether its target was put back to an earlier state.
+const TARGET_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// While tables catch up, their lane and the main reading take turns of this length.
 const LANE_TURN: Duration = Duration::from_secs(2);
 const MAIN_TURN: Duration = Duration::from_secs(1);
@@ -78,6 +80,7 @@ pub(crate) async fn run<T: Target>(
             turn_ends: turn.map(|turn| Instant::now() + turn),
             gathering_since: None,
             cleanup_due: Instant::now(),
+            target_check_due: Instant::now() + TARGET_CHECK_INTERVAL,
         };
         match session.run(&wake).await {
             Ok(Ending::Done) => break,
@@ -133,6 +136,7 @@ pub(crate) struct Session<'s, 'a, T: Target> {
     turn_ends: Option<Instant>,
     gathering_since: Option<Instant>,
     cleanup_due: Instant,
+    target_check_due: Instant,
 }
 
 impl<T: Target> Session<'_, '_, T> {
@@ -276,6 +280,9 @@ impl<T: Target> Session<'_, '_, T> {
             self.flush().await?;
         }
         let committing = self.owner.is_committing();
+        if !committing && !T::IS_METERED && Instant::now() >= self.target_check_due {
+            self.check_target().await?;
+        }
         let look_again = Instant::now() + config.poll_delay;
         let waiting = !committing && self.gathering_since.is_some();
         tokio::select! {
@@ -284,6 +291,15 @@ impl<T: Target> Session<'_, '_, T> {
             () = sleep_until(if waiting { look_again.min(due) } else { look_again }) => {}
         }
         Ok(self.planner.refresh()?)
+    }
+
+    /// Each commit makes this check too. Without it, a restore would show only at the next change.
+    async fn check_target(&mut self) -> Result<()> {
+        self.target_check_due = Instant::now() + TARGET_CHECK_INTERVAL;
+        if self.courier.target.is_at(self.owner.fence()).await? {
+            return Ok(());
+        }
+        Err(Error::transient("the target's checkpoint is no longer the one that this apply wrote"))
     }
 
     async fn settle(&mut self) -> Result<(), Setback> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use piste_connector::{Fate, SchemaChange, Tracked};
 use piste_home::CaptureConfig;
-use piste_model::{Column, Error, LoadOption, LoadPlan, Result, TableDef, TableName};
+use piste_model::{Column, Error, Generated, LoadOption, LoadPlan, Result, TableDef, TableName};
 use piste_rules::{Mapping, Place, Projection};
 use piste_trail::{
     CaptureState, CapturedTable, Ddl, Definition, Deletion, LoadPhase, Notes, Pause, Tables,
@@ -65,8 +65,8 @@ pub(crate) fn define(
         .as_ref()
         .is_some_and(|plan| plan.option == LoadOption::Recreate && plan.applies.is_none());
     let frozen_from = before.filter(|before| !recreated && !config.ddl.has(&before.shape().name));
-    let shape = frozen_from
-        .map_or_else(|| source.clone(), |before| Arc::new(freeze(before.shape(), &source)));
+    let shape =
+        frozen_from.map_or_else(|| source.clone(), |before| Arc::new(freeze(before, &source)));
     let mut drift = frozen_from.map(|before| before.notes.drift.clone()).unwrap_or_default();
     drift.extend(frozen_from.into_iter().flat_map(|before| differences(before.source(), &source)));
 
@@ -131,12 +131,14 @@ fn merge_plans(unfinished: Option<LoadPlan>, new: Option<LoadPlan>) -> Option<Lo
     }
 }
 
-/// The columns of `known` that are still there, by their old names, and any that the key needs.
-fn freeze(known: &TableDef, source: &TableDef) -> TableDef {
-    let still = known
-        .columns
-        .iter()
-        .filter_map(|column| Some((source.counterpart(known, column)?, &column.name)));
+/// The columns that targets know and that are still there, by their old names, and any that the key needs.
+fn freeze(before: &Definition, source: &TableDef) -> TableDef {
+    let (known, earlier) = (before.shape(), before.source());
+    // In a rebuilt table a column is found by the name that it last had in the source.
+    let still = known.columns.iter().filter_map(|column| {
+        let was = &earlier.columns[earlier.counterpart(known, column)?];
+        Some((source.counterpart(earlier, was)?, &column.name))
+    });
     let mut kept: Vec<_> = still.collect();
     let new_keys = source.key.iter().filter(|&&key| kept.iter().all(|&(index, _)| index != key));
     kept.extend(new_keys.map(|&key| (key, &source.columns[key].name)).collect::<Vec<_>>());
@@ -151,6 +153,12 @@ fn freeze(known: &TableDef, source: &TableDef) -> TableDef {
             .iter()
             .filter_map(|&key| kept.iter().position(|&(index, _)| index == key))
             .collect(),
+        // An expression names columns as the source does, so it holds only while nothing drifts.
+        generated: if known == earlier && differences(earlier, source).is_empty() {
+            source.generated.clone()
+        } else {
+            Vec::new()
+        },
         ..source.clone()
     }
 }
@@ -176,6 +184,15 @@ fn differences(old: &TableDef, new: &TableDef) -> Vec<String> {
     }
     let added = new.columns.iter().filter(|column| old.counterpart(new, column).is_none());
     found.extend(added.map(|column| format!("column {} was added", column.name)));
+    for was in &old.generated {
+        let now = new.generated.iter().find(|now| now.column.name == was.column.name);
+        let is_same = |now: &Generated| {
+            now.fingerprint == was.fingerprint || now.expression == was.expression
+        };
+        if !now.is_some_and(is_same) {
+            found.push(format!("column {} is no longer computed as it was", was.column.name));
+        }
+    }
     let key = new.key.iter().map(|&index| old.counterpart(new, &new.columns[index]));
     found.extend(
         (!key.eq(old.key.iter().copied().map(Some))).then(|| "its key was changed".to_owned()),

@@ -4,21 +4,26 @@
 
 mod define;
 mod findings;
+mod gap;
 mod loads;
 mod plan;
 mod session;
+mod start;
 mod survey;
+mod tables;
 
 pub use define::{projections, tracked};
+pub use gap::{is_reload_requested, read_position, stored_gap};
 use piste_connector::Source;
 use piste_home::CaptureConfig;
-use piste_model::Result;
+use piste_model::{Error, Result, Scope};
 use piste_ops::Worker;
 use piste_trail::{Trail, Writer};
 pub use plan::first_adoptions;
 use uuid::Uuid;
 
 use crate::session::Session;
+use crate::start::LastAttempt;
 
 /// `connect` is given the trail's identity.
 pub async fn run<S: Source>(
@@ -26,11 +31,37 @@ pub async fn run<S: Source>(
     config: &CaptureConfig,
     connect: impl AsyncFn(Uuid) -> Result<S>,
 ) -> Result<()> {
-    let session = async || {
-        let writer =
-            Writer::open(&Trail::at(worker.home.trail_directory(config.id)), config.segment_bytes)?;
+    let trail = Trail::at(worker.home.trail_directory(config.id));
+    let session = async |last_attempt| {
+        let writer = Writer::open(&trail, config.segment_bytes)?;
         let source = connect(writer.trail_id()).await?;
-        Session::start(worker, config, source, writer).await?.run().await
+        Session::start(worker, config, source, writer, last_attempt).await?.run().await
     };
-    worker.retry(async || worker.unless_stopped(session()).await.map(drop)).await
+    let mut last_attempt = LastAttempt::Other;
+    let mut problems = Vec::new();
+    let attempt = async || loop {
+        let error = match worker.unless_stopped(session(last_attempt)).await {
+            Ok(left) => {
+                problems = left.unwrap_or_default();
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        last_attempt =
+            if error.scope == Scope::Log { LastAttempt::StuckInLog } else { LastAttempt::Other };
+        if error.scope != Scope::Gap {
+            return Err(error);
+        }
+        // Opening the trail again cuts off a transaction that the failure has left unfinished.
+        let mut writer = Writer::open(&trail, config.segment_bytes)?;
+        let is_new = writer.state().gap.is_none();
+        if is_new {
+            gap::store(&mut writer, &error)?;
+        }
+        if !is_new || !is_reload_requested(&worker.home, config.id)? {
+            return Err(error);
+        }
+    };
+    worker.retry(attempt).await?;
+    Error::all(problems)
 }

@@ -2,20 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, Pace};
+use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, Pace, reload_command};
 use piste_home::CaptureConfig;
 use piste_model::{Error, Position, Result, TableDef, TableId};
-use piste_ops::{LoadBar, LoadStatus, Reporter};
+use piste_ops::{LoadBar, Reporter};
 use piste_rules::{Mapping, Projection};
 use piste_trail::{CaptureState, LoadBegin, LoadEnd, LoadPhase, LoadRows, Record, Writer};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use crate::define::{projections, tracked};
 
+/// A load that has failed is tried again after this long, and then after twice as long each time.
+const FIRST_RETRY: Duration = Duration::from_secs(30);
+const MAX_RETRY: Duration = Duration::from_secs(3600);
+
 pub(crate) struct Loads<L> {
+    /// The id of the capture process, for the way out in messages.
+    capture: u32,
     /// Dropped with its connections once every table has been read.
     loader: Option<Arc<L>>,
     mapping: Mapping,
@@ -23,6 +31,7 @@ pub(crate) struct Loads<L> {
     pace: Option<Arc<Pace>>,
     waiting: bool,
     begun: BTreeMap<TableId, Load>,
+    failed: BTreeMap<TableId, Failure>,
     tasks: JoinSet<()>,
     sender: mpsc::Sender<(Uuid, LoadEvent)>,
     events: mpsc::Receiver<(Uuid, LoadEvent)>,
@@ -41,16 +50,26 @@ struct Load {
     bar: Option<LoadBar>,
 }
 
+/// A load that failed for a reason of its table's own. The other tables go on.
+struct Failure {
+    version: u32,
+    error: Error,
+    pause: Duration,
+    retry_at: Instant,
+}
+
 impl<L: Loader> Loads<L> {
     pub(crate) fn new(config: &CaptureConfig, reporter: Reporter) -> Self {
         let (sender, events) = mpsc::channel(config.load_parallel);
         Self {
+            capture: config.id,
             loader: None,
             mapping: config.mapping.clone(),
             parallel: config.load_parallel,
             pace: config.load_rate.map(|rate| Arc::new(Pace::new(rate))),
             waiting: true,
             begun: BTreeMap::new(),
+            failed: BTreeMap::new(),
             tasks: JoinSet::new(),
             sender,
             events,
@@ -71,10 +90,61 @@ impl<L: Loader> Loads<L> {
                 .is_some_and(|table| matches!(table.load, LoadPhase::Reading { .. }));
             if !current {
                 load.task.abort();
-                self.reporter.set_load(*id, None);
+                self.reporter.forget_load(*id);
             }
             current
         });
+        self.failed.retain(|id, failure| {
+            state.tables.get(id).is_some_and(|table| {
+                table.definition.table.version == failure.version && table.load != LoadPhase::Idle
+            })
+        });
+    }
+
+    /// Sets a load aside until its retry, unless its table has been defined anew meanwhile.
+    pub(crate) fn fail(&mut self, id: TableId, version: u32, error: Error, state: &CaptureState) {
+        let Some(table) = state.tables.get(&id) else { return };
+        if table.definition.table.version != version {
+            return;
+        }
+        self.begun.remove(&id);
+        self.reporter.forget_load(id);
+        let reload = reload_command(self.capture, Some(&table.definition.shape().name));
+        let error = error.advice(format!(
+            "The other tables go on. Once that is corrected, restart the capture or run {reload}"
+        ));
+        let pause = self.failed.get(&id).map_or(FIRST_RETRY, |last| MAX_RETRY.min(2 * last.pause));
+        self.failed.insert(id, Failure { version, error, pause, retry_at: Instant::now() + pause });
+    }
+
+    pub(crate) fn failures(&self) -> impl Iterator<Item = Error> {
+        self.failed.values().map(|failure| failure.error.clone())
+    }
+
+    /// Voids the rows of all unfinished loads, which then begin again.
+    pub(crate) fn start_again(&mut self, writer: &mut Writer) -> Result<()> {
+        for (id, load) in std::mem::take(&mut self.begun) {
+            load.task.abort();
+            self.reporter.forget_load(id);
+        }
+        let state = writer.state();
+        let position = state.point.clone().unwrap_or_default().position;
+        let mut records = Vec::new();
+        for (&id, table) in &state.tables {
+            if let LoadPhase::Reading { snapshot, resume: Some(_), .. } = table.load {
+                tracing::info!(
+                    "the load of {} starts again, as the source has restarted or failed over",
+                    table.definition.table.name
+                );
+                let generation = table.generation + 1;
+                let position = position.clone();
+                records.push(LoadBegin { table: id, generation, position, snapshot });
+            }
+        }
+        for begin in records {
+            writer.append(Record::LoadBegin(begin))?;
+        }
+        Ok(())
     }
 
     /// Begins loads until `parallel` tables are being read.
@@ -84,10 +154,11 @@ impl<L: Loader> Loads<L> {
         loader: impl FnOnce() -> L,
     ) -> Result<()> {
         self.drop_outdated(writer.state());
-        let due =
-            writer.state().tables.iter().filter(|(id, table)| {
-                table.load != LoadPhase::Idle && !self.begun.contains_key(id)
-            });
+        let is_set_aside =
+            |id| self.failed.get(id).is_some_and(|failure| Instant::now() < failure.retry_at);
+        let due = writer.state().tables.iter().filter(|(id, table)| {
+            table.load != LoadPhase::Idle && !self.begun.contains_key(id) && !is_set_aside(*id)
+        });
         // Interrupted loads go first: applies hold the trail for them.
         let mut due: Vec<_> =
             due.map(|(&id, table)| (table.load == LoadPhase::Planned, id)).collect();
@@ -140,7 +211,6 @@ impl<L: Loader> Loads<L> {
             table: source,
             resume,
             snapshot,
-            subset: None,
             mark,
             pace: self.pace.clone(),
             events: self.sender.clone(),
@@ -184,7 +254,13 @@ impl<L: Loader> Loads<L> {
         match event {
             LoadEvent::Estimate(estimated_rows) => {
                 load.bar.iter().for_each(|bar| bar.expect_rows(estimated_rows));
-                self.reporter.set_load(id, Some(LoadStatus { estimated_rows }));
+                self.reporter.set_load_estimate(id, estimated_rows);
+            }
+            LoadEvent::Waiting(reason) => {
+                if let Some(reason) = &reason {
+                    tracing::info!("the load of {} waits for {reason}", load.table.name);
+                }
+                self.reporter.set_load_wait(id, reason);
             }
             LoadEvent::Rows { rows, resume } => {
                 let count = rows.len() as u64;
@@ -234,7 +310,7 @@ impl<L: Loader> Loads<L> {
                 _ => None,
             };
             writer.append(Record::LoadEnd(LoadEnd { table: id, snapshot }))?;
-            self.reporter.set_load(id, None);
+            self.reporter.forget_load(id);
             tracing::info!("loaded {}: {} rows", load.table.name, load.rows);
         }
         Ok(())

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use piste_connector::{Adoption, Fate, Listed, SchemaChange, Tracked};
+use piste_connector::{Adoption, Audit, Fate, Listed, SchemaChange, Tracked};
 use piste_home::{CaptureConfig, Request, Selection, Wish};
-use piste_model::{Error, LoadOption, LoadPlan, Result, TableId};
+use piste_model::{Error, LoadOption, LoadPlan, Result, TableId, TableName};
 use piste_rules::Masks;
 use piste_trail::{CaptureState, CapturedTable, Pause};
 use uuid::Uuid;
@@ -19,6 +19,10 @@ pub(crate) struct Intake {
     pub(crate) stamp: String,
     pub(crate) load: Option<LoadPlan>,
     pub(crate) created: bool,
+    /// An operator has asked for its load.
+    pub(crate) requested: bool,
+    /// Why it reloads by itself.
+    pub(crate) reason: Option<String>,
 }
 
 #[derive(Default)]
@@ -27,6 +31,7 @@ pub(crate) struct Plan {
     pub(crate) intakes: Vec<Intake>,
     /// Loads for some applies. The others go on, so the source must leave no gap.
     pub(crate) loads: Vec<(TableId, LoadPlan)>,
+    pub(crate) bindings: BTreeMap<TableId, serde_json::Value>,
     pub(crate) requests: Vec<Uuid>,
     /// The masks, if the trail knows others.
     pub(crate) parameters: BTreeMap<String, Vec<String>>,
@@ -39,10 +44,60 @@ pub fn first_adoptions(config: &CaptureConfig, listing: &[Listed]) -> Result<Vec
     Ok(plan.intakes.into_iter().map(|intake| intake.adoption).collect())
 }
 
+/// The tables that are followed, that the source still has by their names, and whose rows the
+/// requests do not replace for every apply.
+pub(crate) fn not_reloaded(
+    state: &CaptureState,
+    listing: &[Listed],
+    requests: &[Request],
+) -> Result<Vec<TableName>> {
+    let reloads = Reloads::new(state, requests)?;
+    let present: HashSet<_> = listing.iter().map(|listed| &listed.name).collect();
+    let mut left_out = Vec::new();
+    for definition in state.tables.values().map(|table| &table.definition) {
+        let names = [&definition.shape().name, &definition.source().name];
+        let replaced = reloads
+            .plan_for(&names)
+            .is_some_and(|plan| plan.applies.is_none() && plan.option.replaces_rows());
+        if definition.has_changes() && !replaced && names.iter().any(|name| present.contains(name))
+        {
+            left_out.push(definition.shape().name.clone());
+        }
+    }
+    Ok(left_out)
+}
+
+/// The reloads that operators have asked for and the trail has not carried out, oldest first.
+struct Reloads(Vec<(Uuid, Masks, LoadPlan)>);
+
+impl Reloads {
+    fn new(state: &CaptureState, requests: &[Request]) -> Result<Self> {
+        let mut reloads = Vec::new();
+        for request in requests.iter().filter(|request| !state.requests.contains(&request.id)) {
+            if let Wish::Reload { tables, option, apply } = &request.action {
+                let load = LoadPlan { option: *option, applies: apply.map(|apply| vec![apply]) };
+                reloads.push((request.id, tables.parse().map_err(Error::config)?, load));
+            }
+        }
+        Ok(Self(reloads))
+    }
+
+    /// The last request's option, for all the applies that any request names.
+    fn plan_for(&self, names: &[&TableName]) -> Option<LoadPlan> {
+        let matching =
+            self.0.iter().filter(|(_, masks, _)| names.iter().any(|name| masks.matches(name)));
+        matching.map(|(.., plan)| plan.clone()).reduce(|old, new| LoadPlan {
+            applies: old.applies.zip(new.applies).map(|(a, b)| [a, b].concat()),
+            ..new
+        })
+    }
+}
+
 impl Plan {
     pub(crate) fn is_empty(&self) -> bool {
         self.changes.is_empty()
             && self.intakes.is_empty()
+            && self.bindings.is_empty()
             && self.requests.is_empty()
             && self.parameters.is_empty()
     }
@@ -72,14 +127,10 @@ impl Plan {
         listing: &[Listed],
         requests: &[Request],
     ) -> Result<Self> {
-        let mut planner = Planner { config, state, reloads: Vec::new(), plan: Self::default() };
-        for request in requests.iter().filter(|request| !state.requests.contains(&request.id)) {
-            if let Wish::Reload { tables, option, apply } = &request.action {
-                let load = LoadPlan { option: *option, applies: apply.map(|apply| vec![apply]) };
-                planner.reloads.push((tables.parse().map_err(Error::config)?, load));
-                planner.plan.requests.push(request.id);
-            }
-        }
+        let reloads = Reloads::new(state, requests)?;
+        let requests = reloads.0.iter().map(|(id, ..)| *id).collect();
+        let mut planner =
+            Planner { config, state, reloads, plan: Self { requests, ..Self::default() } };
         let by_object: HashMap<_, _> =
             listing.iter().map(|listed| (listed.object, listed)).collect();
         let mut claimed: HashSet<_> =
@@ -88,7 +139,8 @@ impl Plan {
         let by_name: HashMap<_, _> = unclaimed.map(|listed| (&listed.name, listed)).collect();
         for table in state.tables.values() {
             let same = by_object.get(&table.definition.source().object).copied();
-            let namesake = by_name.get(&table.definition.shape().name).copied();
+            let names = [&table.definition.shape().name, &table.definition.source().name];
+            let namesake = names.iter().find_map(|name| by_name.get(name)).copied();
             claimed.extend(planner.known(table, same, namesake));
         }
         let earlier = planner.earlier_masks()?;
@@ -114,7 +166,7 @@ impl Plan {
 struct Planner<'a> {
     config: &'a CaptureConfig,
     state: &'a CaptureState,
-    reloads: Vec<(Masks, LoadPlan)>,
+    reloads: Reloads,
     plan: Plan,
 }
 
@@ -135,16 +187,6 @@ impl Planner<'_> {
         Ok([selection(MASKS[0], MASKS[1])?, selection(MASKS[2], MASKS[3])?])
     }
 
-    /// The last request's option, for all the applies that any request names.
-    fn requested(&self, names: &[&piste_model::TableName]) -> Option<LoadPlan> {
-        let plans =
-            self.reloads.iter().filter(|(masks, _)| names.iter().any(|name| masks.matches(name)));
-        plans.map(|(_, plan)| plan.clone()).reduce(|old, new| LoadPlan {
-            applies: old.applies.zip(new.applies).map(|(a, b)| [a, b].concat()),
-            ..new
-        })
-    }
-
     fn take_in(&mut self, id: TableId, listed: &Listed, option: Option<LoadOption>, created: bool) {
         let load = option.filter(|_| {
             self.config.dml.has(&listed.name)
@@ -162,7 +204,16 @@ impl Planner<'_> {
             stamp: listed.stamp.clone(),
             load: load.map(|option| LoadPlan { option, applies: None }),
             created,
+            requested: false,
+            reason: None,
         });
+    }
+
+    fn take_in_on_request(&mut self, id: TableId, listed: &Listed, option: Option<LoadOption>) {
+        self.take_in(id, listed, option, false);
+        if let Some(intake) = self.plan.intakes.last_mut() {
+            intake.requested = true;
+        }
     }
 
     fn change(&mut self, table: TableId, fate: Fate) {
@@ -179,7 +230,7 @@ impl Planner<'_> {
     ) -> Option<i64> {
         let (definition, config) = (&table.definition, self.config);
         let (id, notes, name) = (definition.table.id, &definition.notes, &definition.shape().name);
-        let requested = self.requested(&[name, &definition.source().name]);
+        let requested = self.reloads.plan_for(&[name, &definition.source().name]);
         let for_all =
             requested.as_ref().is_some_and(|plan| plan.applies.is_none() || notes.pause.is_some());
         let Some(listed) =
@@ -192,30 +243,29 @@ impl Planner<'_> {
         };
         let rebuilt = listed.object != definition.source().object;
         let restamped = notes.stamp.as_ref().is_some_and(|stamp| *stamp != listed.stamp);
-        let stale = rebuilt || restamped || notes.needs_reload.is_some();
+        let lost = match &listed.audit {
+            _ if rebuilt => Some("it was rebuilt"),
+            Audit::Lost(reason) => Some(reason.as_str()),
+            _ if restamped => Some("its definition changed at an unknown place"),
+            _ => None,
+        };
+        let stale = lost.is_some() || notes.needs_reload.is_some();
         let first_load = config.load_option(name).filter(|_| !notes.loaded);
         if notes.schema_only {
             if stale || listed.name != definition.source().name || config.dml.has(name) {
                 self.take_in(id, listed, first_load, false);
             }
         } else if for_all {
-            self.take_in(id, listed, requested.map(|plan| plan.option), false);
+            self.take_in_on_request(id, listed, requested.map(|plan| plan.option));
         } else if notes.pause == Some(Pause::Released) {
             // The user's migration is under way.
         } else if stale && listed.rows <= config.auto_reload_rows && config.auto_reload_rows > 0 {
             self.take_in(id, listed, Some(LoadOption::Truncate), false);
-        } else if (rebuilt || restamped) && notes.pause != Some(Pause::UntilReloaded) {
-            self.change(
-                id,
-                Fate::Lost(
-                    if rebuilt {
-                        "it was rebuilt"
-                    } else {
-                        "its definition changed at an unknown place"
-                    }
-                    .into(),
-                ),
-            );
+            if let Some(intake) = self.plan.intakes.last_mut() {
+                intake.reason = notes.needs_reload.clone().or(lost.map(str::to_owned));
+            }
+        } else if let Some(reason) = lost.filter(|_| notes.pause != Some(Pause::UntilReloaded)) {
+            self.change(id, Fate::Lost(reason.to_owned()));
         } else if listed.name != definition.source().name && !rebuilt {
             let now = Tracked {
                 table: renamed(definition.source(), &listed.name),
@@ -230,6 +280,9 @@ impl Planner<'_> {
             self.take_in(id, listed, first_load, false);
         } else {
             self.plan.loads.extend(requested.map(|plan| (id, plan)));
+            if let (Audit::Rebound(binding), None) = (&listed.audit, notes.pause) {
+                self.plan.bindings.insert(id, binding.clone());
+            }
         }
         Some(listed.object)
     }
@@ -240,8 +293,8 @@ impl Planner<'_> {
             .iter()
             .zip(earlier)
             .any(|(now, earlier)| now.has(name) && !earlier.has(name));
-        match self.requested(&[name]) {
-            Some(plan) => self.take_in(id, listed, Some(plan.option), false),
+        match self.reloads.plan_for(&[name]) {
+            Some(plan) => self.take_in_on_request(id, listed, Some(plan.option)),
             // The masks would have selected it before, so it was created since.
             None if earlier[0].has(name) || !widened => match config.ddl.has(name) {
                 true => self.take_in(id, listed, Some(LoadOption::Unstated), true),

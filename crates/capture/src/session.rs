@@ -1,25 +1,28 @@
 //! One connection's worth of capturing.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use piste_connector::{Event, Source};
+use piste_connector::{Confirmed, Event, Source};
 use piste_home::{CaptureConfig, Process, Wish};
 use piste_model::{Changes, Error, Position, Result, SourcePoint, TableId};
 use piste_ops::{Phase, Worker, describe_holders, free_bytes};
 use piste_rules::Projection;
-use piste_trail::{Record, Writer};
+use piste_trail::{Progress, Record, Writer};
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
 use crate::define::projections;
 use crate::loads::Loads;
-use crate::survey::Survey;
+use crate::start::LastAttempt;
+use crate::survey::{Survey, SurveyStep};
 
 /// While there is a backlog of changes, loads get the trail for this long between two reads.
 const LOAD_TURN: Duration = Duration::from_millis(50);
 /// While a mark is awaited, polls are at most this far apart.
 const EAGER_POLL: Duration = Duration::from_millis(200);
+/// An idle source is polled no more often than this, whatever `poolingdelay` says.
+const MIN_POLL: Duration = Duration::from_millis(1);
 /// How often the position is recorded and confirmed, and requests are looked for.
 const CHORE_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -34,9 +37,19 @@ pub(crate) struct Barrier {
 
 enum Purpose {
     Once,
+    /// The last step of `--once`: what the source has written of its own is to be confirmed too.
+    Note,
     Request(Uuid, Wish),
     /// A load has failed. That stands unless its table's definition turns out to have changed.
     Failure(TableId, u32, Error),
+}
+
+/// What the source has said, and the trail does not say yet.
+#[derive(Default)]
+pub(crate) struct Unrecorded {
+    /// How far it has been read, and the last transaction up to there.
+    point: Option<(SourcePoint, Option<SourcePoint>)>,
+    pub(crate) bindings: BTreeMap<TableId, serde_json::Value>,
 }
 
 pub(crate) struct Session<'a, S: Source> {
@@ -44,15 +57,15 @@ pub(crate) struct Session<'a, S: Source> {
     pub(crate) config: &'a CaptureConfig,
     pub(crate) source: S,
     pub(crate) writer: Writer,
-    pub(crate) survey: Survey,
+    pub(crate) survey: Survey<S::Catalog>,
     pub(crate) barriers: Vec<Barrier>,
-    loads: Loads<S::Loader>,
+    pub(crate) loads: Loads<S::Loader>,
+    pub(crate) unrecorded: Unrecorded,
     /// By table: the version that they are for, and what turns the source's rows into the trail's.
     projections: HashMap<TableId, (u32, Vec<Projection>)>,
-    /// How far the source has been read, if the trail does not say so yet.
-    unrecorded: Option<SourcePoint>,
     seen_requests: Vec<Uuid>,
     chores_due: Instant,
+    has_unconfirmed_note: bool,
 }
 
 impl<'a, S: Source> Session<'a, S> {
@@ -61,21 +74,28 @@ impl<'a, S: Source> Session<'a, S> {
         config: &'a CaptureConfig,
         source: S,
         writer: Writer,
+        last_attempt: LastAttempt,
     ) -> Result<Self> {
         let mut session = Self {
             worker,
             config,
+            survey: Survey::new(source.catalog()),
             source,
             writer,
-            survey: Survey::new(),
             barriers: Vec::new(),
             loads: Loads::new(config, worker.reporter.clone()),
+            unrecorded: Unrecorded::default(),
             projections: HashMap::new(),
-            unrecorded: None,
             seen_requests: Vec::new(),
             chores_due: Instant::now(),
+            has_unconfirmed_note: false,
         };
-        session.begin().await?;
+        let begun = session.begin(last_attempt).await;
+        // The state of the slot matters most when the capture cannot start.
+        if let Some(slot) = session.source.health().slot {
+            worker.reporter.set_source_log(None, Some(slot));
+        }
+        begun?;
         let state = session.writer.state();
         tracing::info!(
             "capturing {} tables after {}",
@@ -89,29 +109,35 @@ impl<'a, S: Source> Session<'a, S> {
         Ok(session)
     }
 
-    pub(crate) async fn run(mut self) -> Result<()> {
+    /// Returns only with `--once`, and then with the problems that are left.
+    pub(crate) async fn run(mut self) -> Result<Vec<Error>> {
         self.chores().await?;
+        let mut is_last_round = false;
         loop {
             let caught_up = self.read_source().await?;
-            if self.survey().await? {
+            if self.survey().await? == SurveyStep::Ended {
                 self.lift_barriers().await?;
             }
             self.loads.begin_due(&mut self.writer, || self.source.loader())?;
-            let awaiting = !self.barriers.is_empty()
-                || !self.loads.are_done()
-                || self.survey.pending.is_some();
-            if self.worker.once && !awaiting && self.survey.due > Instant::now() {
+            let awaiting =
+                !self.barriers.is_empty() || !self.loads.are_done() || self.survey.is_under_way();
+            if self.worker.once && !awaiting && !self.survey.is_due() {
                 self.chores().await?;
+                if self.has_unconfirmed_note && !is_last_round {
+                    is_last_round = true;
+                    self.await_all(Purpose::Note).await?;
+                    continue;
+                }
                 self.worker.reporter.set_caught_up(true);
-                return Error::all(self.problems());
+                return Ok(self.problems());
             }
             let pause = match (caught_up, awaiting || self.worker.once) {
                 (false, _) if self.loads.are_done() => Duration::ZERO,
                 (false, _) => LOAD_TURN,
-                (true, true) => self.config.poll_delay.min(EAGER_POLL),
-                (true, false) => self.config.poll_delay,
+                (true, true) => self.config.poll_delay.clamp(MIN_POLL, EAGER_POLL),
+                (true, false) => self.config.poll_delay.max(MIN_POLL),
             };
-            self.pause_until(Instant::now() + pause, caught_up).await?;
+            self.pause_for(pause, caught_up).await?;
         }
     }
 
@@ -130,37 +156,30 @@ impl<'a, S: Source> Session<'a, S> {
         for barrier in self.barriers.extract_if(.., |barrier| barrier.surveyed).collect::<Vec<_>>()
         {
             match barrier.purpose {
-                Purpose::Once => {}
+                Purpose::Once | Purpose::Note => {}
                 Purpose::Request(id, Wish::Release { tables }) => self.release(id, &tables).await?,
                 Purpose::Request(id, _) => {
                     self.worker.home.discard_request(Process::capture(self.config.id), id)?
                 }
                 Purpose::Failure(table, version, error) => {
-                    if self
-                        .writer
-                        .state()
-                        .tables
-                        .get(&table)
-                        .is_some_and(|now| now.definition.table.version == version)
-                    {
-                        return Err(error);
-                    }
+                    self.loads.fail(table, version, error, self.writer.state());
                 }
             }
         }
         if self.barriers.iter().any(|barrier| barrier.mark.is_none()) {
-            self.survey.due = Instant::now();
+            self.survey.schedule(Duration::ZERO);
         }
         Ok(())
     }
 
     /// Reads up to the next end of a transaction that the source reports. True if caught up.
     async fn read_source(&mut self) -> Result<bool> {
-        let (reporter, tables_at) = (&self.worker.reporter, self.writer.state().tables_at);
+        let reporter = &self.worker.reporter;
+        let mut has_schema_changes = false;
         loop {
             match self.source.next().await? {
                 Event::Changes(changes) => {
-                    self.unrecorded = None;
+                    self.unrecorded.point = None;
                     let changes = self.project(changes)?;
                     tracing::debug!(
                         "read {} changes in {} transactions",
@@ -169,27 +188,42 @@ impl<'a, S: Source> Session<'a, S> {
                     );
                     self.writer.append(Record::Changes(changes))?;
                     self.writer.sync()?;
+                    // A transaction that fails halfway is read again, and so is no progress.
+                    if !self.writer.is_open() {
+                        reporter.progressed();
+                    }
                     reporter.set_caught_up(false);
                 }
-                Event::Schema(changes) => self.schema_changed(changes).await?,
+                Event::Schema(changes) => {
+                    has_schema_changes = true;
+                    self.schema_changed(changes).await?;
+                }
+                Event::Rebound { table, binding } => {
+                    self.unrecorded.bindings.insert(table, binding);
+                }
                 Event::Noticed { object, stamp, created_by } => {
                     self.survey
                         .creations
                         .extend(created_by.map(|statement| (object, (stamp, statement))));
-                    self.survey.due = Instant::now();
+                    self.survey.schedule(Duration::ZERO);
                 }
-                Event::Reached { point, marks, caught_up } => {
-                    self.reached(point, &marks)?;
-                    if self.writer.state().tables_at != tables_at {
+                Event::Reached { point, last_commit, marks, caught_up } => {
+                    let known = self.writer.state().point.as_ref().map(|known| &known.position);
+                    let advanced = known < Some(&point.position);
+                    if advanced || self.writer.is_open() {
+                        self.unrecorded.point = Some((point, last_commit));
+                    }
+                    self.reached(&marks)?;
+                    if has_schema_changes {
                         self.settle_schema().await?;
                     }
-                    reporter.progressed();
-                    reporter.set_caught_up(caught_up);
+                    if advanced || caught_up {
+                        self.report_reading(caught_up);
+                    }
                     return Ok(caught_up);
                 }
                 Event::Idle { trouble: None } => {
-                    reporter.progressed();
-                    reporter.set_caught_up(true);
+                    self.report_reading(true);
                     return Ok(true);
                 }
                 Event::Idle { trouble: Some(trouble) } => {
@@ -197,6 +231,17 @@ impl<'a, S: Source> Session<'a, S> {
                 }
             }
         }
+    }
+
+    /// Earlier failures are forgotten only once all of a connection's work has succeeded.
+    /// Otherwise one that comes a moment after each start would never count as repeated.
+    fn report_reading(&self, caught_up: bool) {
+        let reporter = &self.worker.reporter;
+        if caught_up && self.survey.has_ended_once {
+            reporter.progressed();
+        }
+        reporter.set_phase(Phase::Running, None);
+        reporter.set_caught_up(caught_up);
     }
 
     fn project(&mut self, mut changes: Changes) -> Result<Changes> {
@@ -224,18 +269,19 @@ impl<'a, S: Source> Session<'a, S> {
         Ok(changes)
     }
 
-    fn reached(&mut self, point: SourcePoint, marks: &[(Uuid, Position)]) -> Result<()> {
-        let recorded = self.writer.state().point.as_ref().map(|point| &point.position);
-        self.unrecorded =
-            (recorded < Some(&point.position) || self.writer.is_open()).then_some(point);
-        if self.writer.is_open() {
+    fn reached(&mut self, marks: &[(Uuid, Position)]) -> Result<()> {
+        // The end of a load must not be in the trail before the mark that vouches for its rows.
+        if self.writer.is_open() || !marks.is_empty() || !self.unrecorded.bindings.is_empty() {
             self.record_progress()?;
         }
-        let came = |awaited: &mut Uuid| marks.iter().any(|(mark, _)| mark == awaited);
-        self.survey.pending.iter_mut().for_each(|pending| _ = pending.mark.take_if(came));
+        let has_come = |awaited: &mut Uuid| marks.iter().any(|(mark, _)| mark == awaited);
+        self.survey.note_marks(has_come);
+        self.barriers.retain_mut(|barrier| {
+            !matches!(barrier.purpose, Purpose::Note) || barrier.mark.take_if(has_come).is_none()
+        });
         for barrier in &mut self.barriers {
-            if barrier.mark.take_if(came).is_some() {
-                self.survey.due = Instant::now();
+            if barrier.mark.take_if(has_come).is_some() {
+                self.survey.schedule(Duration::ZERO);
             }
         }
         self.loads.passed(marks, &mut self.writer)?;
@@ -255,8 +301,15 @@ impl<'a, S: Source> Session<'a, S> {
 
     /// An idle position moves on too, or the source's cleanup would overtake it.
     pub(crate) fn record_progress(&mut self) -> Result<()> {
-        if let Some(point) = self.unrecorded.take() {
-            self.writer.append(Record::Progress(point))?;
+        let state = self.writer.state();
+        let Unrecorded { point, bindings } = std::mem::take(&mut self.unrecorded);
+        let notes = self.source.notes();
+        let source_notes = (!notes.is_null() && notes != state.source_notes).then_some(notes);
+        if point.is_some() || !bindings.is_empty() || source_notes.is_some() {
+            let recorded = || (state.point.clone().unwrap_or_default(), state.last_commit.clone());
+            let (point, last_commit) = point.unwrap_or_else(recorded);
+            let progress = Progress { point, last_commit, source_notes, bindings, gap: None };
+            self.writer.append(Record::Progress(progress))?;
         }
         Ok(self.writer.sync().map(drop)?)
     }
@@ -264,26 +317,36 @@ impl<'a, S: Source> Session<'a, S> {
     async fn chores(&mut self) -> Result<()> {
         self.record_progress()?;
         let state = self.writer.state();
-        self.source
-            .confirm(&state.point.clone().unwrap_or_default().position, state.last_change.as_ref())
-            .await?;
-        let requests = self.worker.home.requests(Process::capture(self.config.id))?;
+        let position = state.point.clone().unwrap_or_default().position;
+        let confirmed = self.source.confirm(&position, state.last_change.as_ref()).await?;
+        self.has_unconfirmed_note |= confirmed == Confirmed::AllButOwnNote;
+        let requests = self.requests()?;
         let seen = std::mem::replace(
             &mut self.seen_requests,
             requests.iter().map(|request| request.id).collect(),
         );
         for request in requests.into_iter().filter(|request| !seen.contains(&request.id)) {
             match request.action {
-                Wish::Reload { .. } => self.survey.due = Instant::now(),
+                Wish::Reload { .. } => self.survey.schedule(Duration::ZERO),
                 wish => self.await_all(Purpose::Request(request.id, wish)).await?,
             }
         }
-        while let Some(shortage) = self.shortage()? {
-            self.stall(shortage)?;
-            sleep(CHORE_INTERVAL).await;
-        }
+        self.report();
+        self.wait_for_disk().await?;
         self.chores_due = Instant::now() + CHORE_INTERVAL;
         Ok(())
+    }
+
+    async fn wait_for_disk(&mut self) -> Result<()> {
+        let mut paused = false;
+        while let Some(shortage) = self.shortage()? {
+            self.source.pause();
+            paused = true;
+            self.stall(shortage)?;
+            self.report();
+            sleep(CHORE_INTERVAL).await;
+        }
+        if paused { self.follow().await } else { Ok(()) }
     }
 
     fn shortage(&mut self) -> Result<Option<Error>> {
@@ -298,7 +361,7 @@ impl<'a, S: Source> Session<'a, S> {
             format!("The trail is held by {holders}")
         });
         let since = self.writer.state().point.clone().unwrap_or_default().time;
-        let purge = match self.source.retention() {
+        let purge = match self.source.health().retention {
             Some(retention) => format!(
                 "may purge the changes that are still needed from {} UTC on",
                 (since + retention).format("%F %T")
@@ -312,19 +375,15 @@ impl<'a, S: Source> Session<'a, S> {
         ))))
     }
 
-    /// Writes load rows until the deadline, or until an idle source has more.
-    async fn pause_until(&mut self, deadline: Instant, idle: bool) -> Result<()> {
-        loop {
-            if Instant::now() >= self.chores_due {
-                self.chores().await?;
-            }
-            if Instant::now() >= deadline
-                || (self.survey.pending.is_none()
-                    && Instant::now() >= self.survey.due
-                    && self.loads.are_done())
-            {
-                break;
-            }
+    /// Writes load rows for this long, or until an idle source or the survey has something new.
+    async fn pause_for(&mut self, pause: Duration, idle: bool) -> Result<()> {
+        if Instant::now() >= self.chores_due {
+            self.chores().await?;
+        }
+        let deadline = Instant::now() + pause;
+        // However short the pause, loads get a turn in it.
+        let mut waits = !pause.is_zero();
+        while waits && !(self.survey.is_due() && self.loads.are_done()) {
             tokio::select! {
                 event = self.loads.next_event() => {
                     let (mark, event) = event?;
@@ -334,8 +393,13 @@ impl<'a, S: Source> Session<'a, S> {
                     self.loads.begin_due(&mut self.writer, || self.source.loader())?;
                 }
                 () = self.source.wait(), if idle => break,
+                () = self.survey.listed() => break,
                 () = sleep_until(deadline.min(self.chores_due)) => {}
             }
+            if Instant::now() >= self.chores_due {
+                self.chores().await?;
+            }
+            waits = Instant::now() < deadline;
         }
         Ok(self.writer.sync().map(drop)?)
     }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use piste_connector::{LoadEvent, LoadJob, Pace, Target};
+use piste_connector::{LoadEvent, LoadJob, Pace, Scan, Target};
 use piste_home::{Repair, Wish};
 use piste_model::{Error, Op, Result, Rows, Seq};
 use piste_ops::LoadBar;
@@ -154,7 +154,6 @@ impl<T: Target> Pass<'_, T> {
             table: piste_capture_loop::tracked(&subject.definition),
             resume: None,
             snapshot: false,
-            subset: in_source,
             mark: Uuid::new_v4(),
             pace: capture.load_rate.map(|rate| Arc::new(Pace::new(rate))),
             events,
@@ -174,7 +173,10 @@ impl<T: Target> Pass<'_, T> {
                         )?;
                         bar.add_rows(rows.len() as u64);
                     }
-                    LoadEvent::Done(_) => {}
+                    LoadEvent::Waiting(Some(reason)) => {
+                        tracing::info!("reading {} waits for {reason}", subject.route.name());
+                    }
+                    LoadEvent::Waiting(None) | LoadEvent::Done(_) => {}
                 }
             }
             Ok(())
@@ -185,9 +187,9 @@ impl<T: Target> Pass<'_, T> {
             }
             Ok(())
         };
-        let load = async move { loader.load(&job).await };
+        let scan = async move { loader.scan(&Scan { job, subset: in_source }).await };
         let read = tokio::try_join!(
-            load,
+            scan,
             from_source,
             target.scan(&subject.shape, in_target.as_ref(), pieces),
             from_target

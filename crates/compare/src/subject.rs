@@ -48,7 +48,9 @@ impl Subject {
                 report.structure.push(format!("the target lacks column {} {own}", column.name));
                 continue;
             };
-            if found.generated || column.role != Role::Copied {
+            if (found.generated && !route.current.is_generated(index))
+                || column.role != Role::Copied
+            {
                 report.columns_not_judged.push(column.name.clone());
                 continue;
             } else if found.spelled != own

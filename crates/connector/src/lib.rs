@@ -10,11 +10,14 @@ mod source;
 mod statement;
 mod target;
 
-pub use load::{LoadEvent, LoadJob, Loaded, Loader, Pace, Subset};
+pub use load::{LoadEvent, LoadJob, Loaded, Loader, Pace, Scan, Subset};
 pub use parcel::{INSERTS, Inline, Layout, Parcel, REMOVALS, Tally, UPDATES};
-use piste_model::TableName;
+use piste_model::{Error, Scope, TableName};
 pub use shape::{Check, Existing, Shape, TargetColumn};
-pub use source::{Adoption, Event, Fate, Inspection, Listed, SchemaChange, Source, Tracked};
+pub use source::{
+    Adoption, Audit, Catalog, Confirmed, Continuity, Event, Fate, Health, Inspection, Listed,
+    ReadPosition, SchemaChange, Source, Tracked,
+};
 pub use statement::retarget;
 pub use target::{
     Action, Alteration, CHECKPOINT_VERSION, Counts, Question, Reply, Stored, Target, Write,
@@ -25,6 +28,11 @@ pub use target::{
 pub fn reload_command(capture: u32, table: Option<&TableName>) -> String {
     let mask = table.map_or_else(|| "%.%".to_owned(), TableName::shell_mask);
     format!("piste reload process=capture id={capture} table={mask}")
+}
+
+/// The error for a source that does not continue the capture's trail.
+pub fn gap(capture: u32, cause: impl std::fmt::Display) -> Error {
+    Error::data(cause).advice(format!("Run {}", reload_command(capture, None))).within(Scope::Gap)
 }
 
 /// Logs a statement that may hold row values, which only the highest debug levels show.

@@ -57,11 +57,17 @@ pub struct LoadJob {
     pub resume: Option<Vec<String>>,
     /// Key ranges will not do.
     pub snapshot: bool,
-    pub subset: Option<Subset>,
     /// The mark to commit; [`Loaded`] says when. It also tells this job's events from others'.
     pub mark: Uuid,
     pub pace: Option<Arc<Pace>>,
     pub events: mpsc::Sender<(Uuid, LoadEvent)>,
+}
+
+/// One plain query over a table, for a comparison.
+pub struct Scan {
+    /// Says which table, at what pace, and where its rows go. Its mark is not committed.
+    pub job: LoadJob,
+    pub subset: Option<Subset>,
 }
 
 impl LoadJob {
@@ -90,6 +96,8 @@ impl LoadJob {
 pub enum LoadEvent {
     /// Roughly how many rows the table has.
     Estimate(u64),
+    /// What the load waits for in the source, or `None` once it goes on.
+    Waiting(Option<String>),
     Rows {
         rows: Rows,
         resume: Option<Vec<String>>,
@@ -111,4 +119,8 @@ pub enum Loaded {
 #[async_trait]
 pub trait Loader: Send + Sync + 'static {
     async fn load(&self, job: &LoadJob) -> Result<Loaded>;
+
+    /// Sends the rows of one query with no order, range or mark. It shares only the conversions
+    /// with `load`, so a row that a load misses shows as a difference.
+    async fn scan(&self, scan: &Scan) -> Result<()>;
 }

@@ -3,7 +3,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use piste_model::{Changes, Error, Position, Result, SourcePoint, TableDef, TableId, TableName};
+use piste_model::{
+    Changes, Error, Position, Result, SlotStatus, SourcePoint, TableDef, TableId, TableName,
+};
 use uuid::Uuid;
 
 use crate::Loader;
@@ -18,6 +20,18 @@ pub struct Listed {
     pub bytes: u64,
     /// Changes whenever the table's definition does.
     pub stamp: String,
+    pub audit: Audit,
+}
+
+/// What the catalogue shows of a followed table, beyond its definition.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Audit {
+    #[default]
+    Unchanged,
+    /// Nothing was missed, and this is its binding from now on.
+    Rebound(serde_json::Value),
+    /// Why its rows may have changed in ways that the log does not show.
+    Lost(String),
 }
 
 /// A table to start following.
@@ -83,11 +97,15 @@ pub enum Event {
     Changes(Changes),
     /// May come within a transaction.
     Schema(Vec<SchemaChange>),
+    /// A table has a new binding, and the same definition. May come within a transaction.
+    Rebound { table: TableId, binding: serde_json::Value },
     /// A table that is not followed was created or changed, and then had this stamp.
     Noticed { object: i64, stamp: String, created_by: Option<String> },
     /// Every transaction through `point` has been given, and none is unfinished.
     Reached {
         point: SourcePoint,
+        /// As in [`ReadPosition`].
+        last_commit: Option<SourcePoint>,
         /// The marks that came by, each with the position of its commit.
         marks: Vec<(Uuid, Position)>,
         /// There is nothing more to read for now.
@@ -98,21 +116,75 @@ pub enum Event {
     Idle { trouble: Option<Error> },
 }
 
+/// Where a trail ends, with what it knows of the source's history up to there.
+#[derive(Clone, Debug, Default)]
+pub struct ReadPosition {
+    /// As [`Source::start`] gave it.
+    pub identity: String,
+    pub point: SourcePoint,
+    /// The last transaction that the source has sent, with changes to replicate or without.
+    pub last_commit: Option<SourcePoint>,
+    /// The last one that had changes to replicate.
+    pub last_change: Option<Position>,
+    /// As [`Source::notes`] last gave them.
+    pub notes: serde_json::Value,
+}
+
+/// The source's history contains the trail's. This says what may be lost beyond the trail's end.
+#[derive(Debug, Default)]
+pub struct Continuity {
+    /// The server has restarted or failed over, so unfinished loads may hold rows that it has lost.
+    pub restarted: bool,
+    /// Tables whose definition was read in that part of its history.
+    pub unproved: Vec<TableId>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Confirmed {
+    All,
+    /// Confirming has written to the source's log. Until that is read and confirmed too, the
+    /// database sees unread changes, and PostgreSQL refuses an upgrade.
+    AllButOwnNote,
+}
+
+/// What a source finds out about itself while it is followed.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    /// What an operator has to do while replication goes on.
+    pub problems: Vec<Error>,
+    /// What is only worth knowing.
+    pub notices: Vec<String>,
+    /// For how long the database keeps changes that nobody has read.
+    pub retention: Option<Duration>,
+    pub slot: Option<SlotStatus>,
+}
+
+/// Lists a source's tables over a connection of its own, so that the change stream need not wait.
+#[async_trait]
+pub trait Catalog: Send + Sync + 'static {
+    /// All tables by name. Those that the masks select, and the `known` ones, also have their
+    /// sizes, stamps and audits. It may find a gap, as [`Source::follow`] does.
+    async fn tables(&self, known: &[Tracked]) -> Result<Vec<Listed>>;
+}
+
 /// A connection on behalf of one trail.
 #[async_trait]
 pub trait Source: Send {
+    type Catalog: Catalog;
     type Loader: Loader;
 
     /// Has the database keep its changes from now on, or checks that it has those after `at`.
     /// Returns a name that changes when the database is restored or replaced, and that place.
     async fn start(&mut self, at: Option<&Position>) -> Result<(String, SourcePoint)>;
 
-    async fn tables(&mut self) -> Result<Vec<Listed>>;
+    /// The object that has this name now, if it is a table.
+    async fn object_named(&mut self, name: &TableName) -> Result<Option<i64>>;
 
     /// Changes nothing. A table that is gone or renamed by now has a transient error.
     async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>>;
 
     /// Has the database log these tables' changes. Safe to repeat.
+    /// A table that is locked has a transient error.
     async fn adopt(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Tracked>>>;
 
     /// The SQL with which a DBA does what `start` and `adopt` need rights for.
@@ -124,14 +196,16 @@ pub trait Source: Send {
     /// Undoes `start` and `adopt`.
     async fn remove(&mut self) -> Result<()>;
 
-    /// Starts to read after `from`. If changes since then are lost, this or `next` fails.
+    /// Starts to read after `from`. If changes since then are lost, this or `next` fails, within
+    /// [`piste_model::Scope::Gap`] if that concerns every table.
     /// Called again after [`Event::Reached`] or [`Event::Idle`], it only changes the tables.
-    async fn follow(
-        &mut self,
-        identity: &str,
-        from: &SourcePoint,
-        tables: &[Tracked],
-    ) -> Result<()>;
+    async fn follow(&mut self, from: &ReadPosition, tables: &[Tracked]) -> Result<Continuity>;
+
+    /// Stops reading until the next `follow`, so that the server need not wait for this capture.
+    fn pause(&mut self);
+
+    /// What the trail is to keep about the server, for the next `follow`. Null for nothing new.
+    fn notes(&self) -> serde_json::Value;
 
     /// Waits only for the rest of a transaction.
     async fn next(&mut self) -> Result<Event>;
@@ -140,16 +214,18 @@ pub trait Source: Send {
     async fn wait(&mut self);
 
     /// The trail holds everything through `point` durably, and its last change is at `last_change`.
-    async fn confirm(&mut self, point: &Position, last_change: Option<&Position>) -> Result<()>;
+    async fn confirm(
+        &mut self,
+        point: &Position,
+        last_change: Option<&Position>,
+    ) -> Result<Confirmed>;
 
     /// Commits a mark, which `next` reports after all that was committed before this call.
     async fn mark(&mut self, mark: Uuid) -> Result<()>;
 
-    /// What an operator has to do while replication goes on.
-    fn problems(&self) -> Vec<Error>;
+    fn health(&self) -> Health;
 
-    /// For how long the database keeps changes that nobody has read.
-    fn retention(&self) -> Option<Duration>;
+    fn catalog(&self) -> Self::Catalog;
 
     fn loader(&self) -> Self::Loader;
 }

@@ -87,6 +87,13 @@ pub enum Alteration {
     Nullable(usize, bool),
     DropKey,
     AddKey,
+    /// Adds one of the definition's generated columns, if the target can compute it.
+    AddGenerated(usize),
+    /// The column is no longer computed. It stays with its values if `keeping`, and else goes.
+    DropGenerated {
+        name: String,
+        keeping: bool,
+    },
 }
 
 impl Alteration {
@@ -107,6 +114,10 @@ impl Alteration {
             ),
             Self::DropKey => "dropping its key".into(),
             Self::AddKey => "adding its key".into(),
+            Self::AddGenerated(index) => {
+                format!("adding generated column {}", table.generated[*index].column.name)
+            }
+            Self::DropGenerated { name, .. } => format!("no longer generating column {name}"),
         }
     }
 }
@@ -176,6 +187,10 @@ pub trait Target: Send + Sync + 'static {
     const DIALECT: &'static str;
     /// Load rows gather up to this, or to `flushbytes` if that is more.
     const LEAST_LOAD_BYTES: usize = 16 << 20;
+    /// Whether it computes the generated columns of a source of its own kind.
+    const COMPUTES_COLUMNS: bool = false;
+    /// Whether a request costs money even when there is nothing to write.
+    const IS_METERED: bool = false;
     /// A write whose rows are encoded and, if the target has a stage, uploaded.
     type Staged: Send + Sync + 'static;
 

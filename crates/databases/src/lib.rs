@@ -1,12 +1,14 @@
 //! The one place that knows every type of database.
 
+use piste_connector::ReadPosition;
 pub use piste_home::Connection;
 use piste_home::MSSQL;
 pub use piste_model::Origin;
 use piste_model::{Error, Result, TableName};
 pub use piste_mssql::{CdcSource, Server, SqlServerTarget};
-pub use piste_postgres::{PostgresSource, PostgresTarget};
+pub use piste_postgres::{PostgresServer, PostgresSource, PostgresTarget, Removal};
 pub use piste_snowflake::{SnowflakeTarget, hours_awake_per_day};
+use uuid::Uuid;
 
 /// Evaluates `$body` with `$connect`, which takes a trail's identity and gives the capture's source.
 #[macro_export]
@@ -20,8 +22,9 @@ macro_rules! with_source {
                 $body
             }
             $crate::Connection::Postgres(host) => {
+                let server = $crate::PostgresServer::new(host);
                 let $connect =
-                    async |trail| $crate::PostgresSource::connect(host, $config.id, trail).await;
+                    async |trail| $crate::PostgresSource::connect(&server, $config, trail).await;
                 $body
             }
             $crate::Connection::Snowflake(_) => Err($crate::no_source()),
@@ -115,17 +118,52 @@ pub async fn check(
     }
 }
 
+/// The gap that the trail's capture would stop at, where a source can tell without reading on.
+pub async fn check_history(
+    connection: &Connection,
+    capture: u32,
+    trail: Uuid,
+    position: &ReadPosition,
+) -> Result<Option<Error>> {
+    match connection {
+        Connection::Postgres(host) => {
+            piste_postgres::check_history(host, capture, trail, position).await
+        }
+        Connection::SqlServer(_) | Connection::Snowflake(_) => Ok(None),
+    }
+}
+
+/// What does not keep a capture from running, and may cost a reload or harm the application.
+pub async fn source_warnings(connection: &Connection, trail: Option<Uuid>) -> Result<Vec<String>> {
+    match connection {
+        Connection::Postgres(host) => piste_postgres::source_warnings(host, trail).await,
+        Connection::SqlServer(_) | Connection::Snowflake(_) => Ok(Vec::new()),
+    }
+}
+
+/// The replication slot for which the source keeps its log until the trail's capture is removed.
+pub fn slot_name(connection: &Connection, trail: Uuid) -> Option<String> {
+    matches!(connection, Connection::Postgres(_)).then(|| piste_postgres::slot_name(trail))
+}
+
 /// Takes piste's objects out, and returns the statements that did it.
-pub async fn remove(connection: &Connection, role: Role) -> Result<Vec<String>> {
+pub async fn remove(connection: &Connection, role: Role, removal: Removal) -> Result<Vec<String>> {
     match (connection, role) {
+        (Connection::SqlServer(_) | Connection::Snowflake(_), _) if removal != Removal::Careful => {
+            Err(Error::usage("remove takes script and force only with dbtype=postgres"))
+        }
         (Connection::SqlServer(host), Role::Source) => {
             piste_mssql::remove_source(&Server::new(host)).await
         }
         (Connection::SqlServer(host), Role::Target) => {
             piste_mssql::remove_target(&Server::new(host)).await
         }
-        (Connection::Postgres(host), Role::Source) => piste_postgres::remove_source(host).await,
-        (Connection::Postgres(host), Role::Target) => piste_postgres::remove_target(host).await,
+        (Connection::Postgres(host), Role::Source) => {
+            piste_postgres::remove_source(host, removal).await
+        }
+        (Connection::Postgres(host), Role::Target) => {
+            piste_postgres::remove_target(host, removal).await
+        }
         (Connection::Snowflake(_), Role::Source) => Err(no_source()),
         (Connection::Snowflake(settings), Role::Target) => {
             piste_snowflake::remove_target(settings).await
@@ -145,7 +183,10 @@ pub fn effects_of_capturing(dbtype: &str) -> &'static [&'static str] {
     } else {
         &[
             "The server keeps its log for the replication slot until the capture has read it.",
-            "An event trigger records each DDL statement on a table.",
+            "An event trigger records each DDL statement on a published table. It gives a new partition of a table without a key REPLICA IDENTITY FULL.",
+            "Without that trigger, a table that loses its key refuses UPDATE and DELETE until a running capture takes it out of the publication.",
+            "SET UNLOGGED is refused on a published table, and from PostgreSQL 18 on so is SET EXPRESSION of a virtual column; piste release lifts that for a migration.",
+            "A dump holds the trigger and the publication, so restoring it without a superuser gives errors for those. The application's objects are restored all the same.",
         ]
     }
 }

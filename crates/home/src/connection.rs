@@ -19,6 +19,7 @@ pub enum Tls {
 /// A database on a server that is reached by host and port.
 #[derive(Clone, Debug)]
 pub struct Host {
+    /// For PostgreSQL it may list several hosts, which [`Self::each`] gives one by one.
     pub server: String,
     pub port: u16,
     pub database: String,
@@ -27,6 +28,37 @@ pub struct Host {
     pub tls: Tls,
     /// The longest silence in an answer.
     pub timeout: Duration,
+}
+
+impl Host {
+    pub fn each(&self) -> Vec<Self> {
+        let Some(list) = host_list(&self.server) else { return vec![self.clone()] };
+        let one = |(server, port): (&str, Option<u16>)| Self {
+            server: server.to_owned(),
+            port: port.unwrap_or(self.port),
+            ..self.clone()
+        };
+        list.into_iter().map(one).collect()
+    }
+}
+
+/// Reads `one:5433, other, [::1]:5434`. `None` for anything but such a list of two or more.
+pub(crate) fn host_list(text: &str) -> Option<Vec<(&str, Option<u16>)>> {
+    fn entry(text: &str) -> Option<(&str, Option<u16>)> {
+        let (name, port) = match text.rsplit_once(':') {
+            Some((name, port)) if !name.contains(':') || name.ends_with(']') => {
+                (name, Some(port.parse().ok().filter(|&port| port > 0)?))
+            }
+            _ => (text, None),
+        };
+        let name = name.trim_start_matches('[').trim_end_matches(']');
+        // Digits alone are a port after a comma, as SQL Server's tools write it.
+        let is_name =
+            !name.contains(['\\', '/', ' ']) && !name.bytes().all(|byte| byte.is_ascii_digit());
+        is_name.then_some((name, port))
+    }
+    let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+    entries.map(entry).collect::<Option<Vec<_>>>().filter(|list| list.len() > 1)
 }
 
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use piste_model::{Error, Result};
@@ -12,8 +12,25 @@ pub(crate) const FILE_VERSION: u32 = 1;
 
 /// Creates folders that only their owner may enter, since trails hold the source's rows.
 pub(crate) fn create_directory(path: &Path) -> Result<()> {
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
-    created.map_err(|cause| Error::file("create", path, &cause))
+    let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+    let create = || -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        for folder in missing.iter().rev() {
+            give_to_folder_owner(&File::open(folder)?, folder)?;
+        }
+        Ok(())
+    };
+    create().map_err(|cause| Error::file("create", path, &cause))
+}
+
+/// What root makes in another user's home must stay that user's, whose workers read it.
+pub(crate) fn give_to_folder_owner(file: &File, path: &Path) -> io::Result<()> {
+    let Some(folder) = path.parent() else { return Ok(()) };
+    let folder = folder.metadata()?;
+    if file.metadata()?.uid() == 0 && folder.uid() != 0 && rustix::process::geteuid().is_root() {
+        fchown(file, Some(folder.uid()), Some(folder.gid()))?;
+    }
+    Ok(())
 }
 
 /// Replaces a file whole, with mode 0600.
@@ -22,6 +39,7 @@ pub(crate) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     create_directory(directory)?;
     let write = || -> io::Result<()> {
         let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+        give_to_folder_owner(draft.as_file(), path)?;
         draft.write_all(bytes)?;
         draft.as_file().sync_all()?;
         draft.persist(path)?;

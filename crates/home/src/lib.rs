@@ -25,7 +25,7 @@ pub use files::{read_json, write_json};
 pub use flags::Flag;
 pub use layout::{Home, Process, ProcessKind};
 pub use lock::Lock;
-pub use parameters::{MSSQL, POSTGRES, SNOWFLAKE, Subject, nearest};
+pub use parameters::{MSSQL, POSTGRES, SNOWFLAKE, Subject, nearest, unknown_parameter};
 pub use position::LocalPosition;
 pub use requests::{Repair, Request, Wish};
 pub use secret::Secret;

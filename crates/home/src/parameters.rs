@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use piste_model::Position;
+use piste_model::{Error, Position};
 use piste_rules::{ApplyIds, Filter, LoadMasks, Masks, OptionMasks, Rule, table_names};
 
+use crate::connection::host_list;
 use crate::{ProcessKind, Secret};
 
 /// What a set of parameters describes.
@@ -185,6 +186,18 @@ pub(crate) const OWN_DEFAULTS: &[(&str, &str, &str)] =
 /// Parameters of the products that piste replaces. The nearest name would be a wrong hint.
 pub(crate) const UNSUPPORTED: &[&str] = &["housekeeping", "ldtxsize", "repuser", "transformload"];
 
+/// The refusal of a name that is no parameter. A name with other characters than a parameter's
+/// may be a URL with a password in it, and is not shown.
+pub fn unknown_parameter<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    if typed.contains([':', '/', '@']) {
+        return Error::usage(
+            "a word looks like a URL: give server, port, dbname, user and password as name=value",
+        );
+    }
+    let near = nearest(typed, known).unwrap_or_default();
+    Error::usage(format!("unknown parameter '{typed}': did you mean {near}?"))
+}
+
 /// The candidate that is spelled most like `typed`.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed: String = typed.to_lowercase().chars().take(100).collect();
@@ -248,7 +261,10 @@ impl Parameter {
             Kind::Host => {
                 let with_port =
                     value.contains([',', '\\', '/', ' ']) || value.matches(':').count() == 1;
-                checked(!with_port, "a host name or address alone, with the port in port=")
+                checked(
+                    !with_port || host_list(value).is_some(),
+                    "a host name or address alone, with the port in port=",
+                )
             }
             Kind::Secret => Ok(Secret::parse(self.name, typed).stored(base)),
             Kind::Path => Ok(base.join(value).display().to_string()),

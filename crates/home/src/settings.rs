@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 use piste_model::{Error, Result};
 
+use crate::connection::host_list;
 use crate::parameters::{Kind, OWN_DEFAULTS, PARAMETERS, Parameter, UNSUPPORTED};
-use crate::{Secret, Subject, nearest};
+use crate::{POSTGRES, Secret, Subject, unknown_parameter};
 
 const NOT_IN_STAGING: &[&str] =
     &["filter", "mergetables", "oninsertconflict", "onupdatemissing", "ondeletemissing"];
@@ -98,8 +99,10 @@ impl Settings {
                 format!("{name} is not supported by this release")
             }
             _ => {
-                let near = nearest(&name, self.parameters().map(|parameter| parameter.name));
-                format!("unknown parameter '{typed}': did you mean {}?", near.unwrap_or_default())
+                return Err(unknown_parameter(
+                    typed,
+                    self.parameters().map(|parameter| parameter.name),
+                ));
             }
         }))
     }
@@ -130,6 +133,10 @@ impl Settings {
         }
         let problem = if given("startlsn") && given("loadinclude") {
             "startlsn starts over the target's rows with no load, so leave out loadinclude"
+        } else if self.get("server").and_then(host_list).is_some()
+            && self.get("dbtype") != Some(POSTGRES)
+        {
+            "server takes several hosts only with dbtype=postgres"
         } else if given("tlsca") && self.get("tls") != Some("verify") {
             "tlsca has an effect only with tls=verify"
         } else if given("privatekey") && given("privatekeyfile") {

@@ -137,7 +137,7 @@ fn as_text(name: &str, value: Value) -> Result<String> {
         Value::Boolean(on) => Ok(u8::from(on).to_string()),
         Value::Integer(_) | Value::Float(_) => Ok(value.to_string()),
         Value::Array(items)
-            if ["clude", "tables", "apply", "loopback", "notification", "to"]
+            if ["clude", "server", "tables", "apply", "loopback", "notification", "to"]
                 .iter()
                 .any(|end| name.to_lowercase().ends_with(end)) =>
         {

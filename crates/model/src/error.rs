@@ -27,10 +27,15 @@ impl Class {
     }
 }
 
-/// How much of a target's work a failure stands in the way of.
+/// How much of the work a failure stands in the way of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Process,
+    /// The source's history does not continue the trail. Only a reload of every table helps.
+    Gap,
+    /// The source cannot read on from this place in its log. A retry may help, and so does a
+    /// reload of every table, which starts at another place.
+    Log,
     /// Bulk loading. Inline values may still work.
     Bulk,
     Table,
@@ -46,6 +51,8 @@ pub enum Scope {
 pub struct Error {
     pub class: Class,
     pub scope: Scope,
+    /// The database's own code for it, such as a SQLSTATE.
+    code: Option<Box<str>>,
     message: String,
 }
 
@@ -53,7 +60,7 @@ impl Error {
     pub fn new(class: Class, message: impl Display) -> Self {
         // Servers answer in several lines; logs and cron mail want one.
         let message = message.to_string().lines().map(str::trim).collect::<Vec<_>>().join(" ");
-        Self { class, scope: Scope::Process, message }
+        Self { class, scope: Scope::Process, code: None, message }
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -85,13 +92,15 @@ impl Error {
 
     #[must_use]
     pub fn context(self, what: impl Display) -> Self {
-        Self::new(self.class, format!("{what}: {}", self.message)).within(self.scope)
+        let message = Self::new(self.class, format!("{what}: {}", self.message)).message;
+        Self { message, ..self }
     }
 
     #[must_use]
     pub fn advice(self, way_out: impl Display) -> Self {
-        Self::new(self.class, format!("{}. {way_out}", self.message.trim_end_matches('.')))
-            .within(self.scope)
+        let cause = self.message.trim_end_matches('.');
+        let message = Self::new(self.class, format!("{cause}. {way_out}")).message;
+        Self { message, ..self }
     }
 
     /// The way out, for a failure that only a setting or a privilege can mend.
@@ -103,6 +112,21 @@ impl Error {
     #[must_use]
     pub fn within(self, scope: Scope) -> Self {
         Self { scope, ..self }
+    }
+
+    #[must_use]
+    pub fn with_class(self, class: Class) -> Self {
+        Self { class, ..self }
+    }
+
+    #[must_use]
+    pub fn with_code(self, code: &str) -> Self {
+        Self { code: Some(code.into()), ..self }
+    }
+
+    /// Whether the database's code is this one, or of this class of codes.
+    pub fn has_code(&self, prefix: &str) -> bool {
+        self.code.as_ref().is_some_and(|code| code.starts_with(prefix))
     }
 
     /// One error that names them all, of the first one's class.

@@ -60,3 +60,17 @@ pub struct SourcePoint {
     pub position: Position,
     pub time: DateTime<Utc>,
 }
+
+/// The replication slot for which a source keeps its log.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlotStatus {
+    pub name: String,
+    /// As PostgreSQL's `wal_status`: `reserved`, `extended`, `unreserved` or `lost`.
+    pub state: String,
+    /// The log that the server keeps for it.
+    pub retained_bytes: u64,
+    /// How much more it may keep before the server gives the slot up, if there is a limit.
+    pub safe_bytes: Option<u64>,
+    /// Standbys may keep a copy of it.
+    pub failover: bool,
+}

@@ -98,6 +98,23 @@ pub struct Column {
     pub retyped: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub role: Role,
+    /// For PostgreSQL's `money` in another currency than dollars: its digits after the point.
+    /// The cells show the stored number as dollars and cents, whatever it stands for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub money_digits: Option<u8>,
+}
+
+/// A column that the source computes from others, and that a target of its kind computes too.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Generated {
+    /// It is among the table's columns as well if the source logs its values.
+    pub column: Column,
+    /// In the source's SQL.
+    pub expression: String,
+    /// Changes with the expression's meaning, and not with the names in it.
+    pub fingerprint: String,
+    /// The ids of the columns that it reads.
+    pub inputs: Vec<u32>,
 }
 
 impl Column {
@@ -114,6 +131,7 @@ impl Column {
             elidable: false,
             retyped: false,
             role: Role::Copied,
+            money_digits: None,
         }
     }
 
@@ -163,6 +181,8 @@ pub struct TableDef {
     /// The key of a created table, if a rule makes it differ from the one that finds rows.
     #[serde(default, skip_serializing_if = "is_default")]
     pub declared_key: Option<Vec<usize>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub generated: Vec<Generated>,
 }
 
 impl TableDef {
@@ -177,11 +197,17 @@ impl TableDef {
             columns,
             key,
             declared_key: None,
+            generated: Vec::new(),
         }
     }
 
     pub fn is_keyless(&self) -> bool {
         self.key.is_empty()
+    }
+
+    /// Whether the column at this index is one that the source computes, and logs too.
+    pub fn is_generated(&self, column: usize) -> bool {
+        self.generated.iter().any(|generated| generated.column.id == self.columns[column].id)
     }
 
     pub fn declared_key(&self) -> &[usize] {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use piste_connector::Listed;
+use piste_connector::{Audit, Listed};
 use piste_model::{Column, Identity, Result, TableName};
 
 use crate::connection::{Connection, Row};
@@ -38,6 +38,7 @@ pub(crate) async fn tables(connection: &mut Connection) -> Result<Vec<Listed>> {
             rows,
             bytes,
             stamp: row.text(3)?,
+            audit: Audit::Unchanged,
         })
     };
     tables.iter().map(listed).collect()

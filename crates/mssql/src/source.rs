@@ -10,12 +10,14 @@ mod schema;
 mod stream;
 mod window;
 
-use std::time::Duration;
-
 use async_trait::async_trait;
-use piste_connector::{Adoption, Event, Inspection, Listed, Source, Tracked};
+use piste_connector::{
+    Adoption, Catalog, Confirmed, Continuity, Event, Health, Inspection, Listed, ReadPosition,
+    Source, Tracked,
+};
 use piste_home::CaptureConfig;
-use piste_model::{Error, Position, Result, SourcePoint};
+use piste_model::{Error, Position, Result, SourcePoint, TableName};
+use tokio::sync::Mutex;
 use uuid::Uuid;
 
 pub(crate) use self::instances::OWN_PREFIX;
@@ -78,8 +80,28 @@ impl CdcSource {
     }
 }
 
+pub struct CdcCatalog {
+    server: Server,
+    connection: Mutex<Option<Connection>>,
+}
+
+#[async_trait]
+impl Catalog for CdcCatalog {
+    async fn tables(&self, _: &[Tracked]) -> Result<Vec<Listed>> {
+        let mut idle = self.connection.lock().await;
+        let mut connection = match idle.take() {
+            Some(connection) => connection,
+            None => self.server.connect().await?,
+        };
+        let tables = catalog::tables(&mut connection).await?;
+        *idle = Some(connection);
+        Ok(tables)
+    }
+}
+
 #[async_trait]
 impl Source for CdcSource {
+    type Catalog = CdcCatalog;
     type Loader = TableLoader;
 
     async fn start(&mut self, at: Option<&Position>) -> Result<(String, SourcePoint)> {
@@ -90,8 +112,9 @@ impl Source for CdcSource {
         Ok((identity, window::point_at(&mut self.connection, at).await?))
     }
 
-    async fn tables(&mut self) -> Result<Vec<Listed>> {
-        catalog::tables(&mut self.connection).await
+    async fn object_named(&mut self, name: &TableName) -> Result<Option<i64>> {
+        let tables = catalog::tables(&mut self.connection).await?;
+        Ok(tables.iter().find(|table| table.name == *name).map(|table| table.object))
     }
 
     async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>> {
@@ -158,28 +181,23 @@ impl Source for CdcSource {
         self.instances().keep_only(&[]).await
     }
 
-    async fn follow(
-        &mut self,
-        identity: &str,
-        from: &SourcePoint,
-        tables: &[Tracked],
-    ) -> Result<()> {
-        match &mut self.stream {
-            Some(stream) => stream.follow(tables),
-            None => {
-                self.stream = Some(
-                    Stream::start(
-                        &mut self.connection,
-                        (self.capture, self.trail),
-                        identity,
-                        from,
-                        tables,
-                    )
-                    .await?,
-                );
-                Ok(())
-            }
+    async fn follow(&mut self, from: &ReadPosition, tables: &[Tracked]) -> Result<Continuity> {
+        if let Some(stream) = &mut self.stream {
+            stream.follow(tables)?;
+        } else {
+            let owner = (self.capture, self.trail);
+            let stream =
+                Stream::start(&mut self.connection, owner, &from.identity, &from.point, tables);
+            self.stream = Some(stream.await?);
         }
+        Ok(Continuity::default())
+    }
+
+    /// The server does not wait for one who polls.
+    fn pause(&mut self) {}
+
+    fn notes(&self) -> serde_json::Value {
+        serde_json::Value::Null
     }
 
     async fn next(&mut self) -> Result<Event> {
@@ -196,20 +214,24 @@ impl Source for CdcSource {
     }
 
     /// CDC's cleanup goes by time alone.
-    async fn confirm(&mut self, _: &Position, _: Option<&Position>) -> Result<()> {
-        Ok(())
+    async fn confirm(&mut self, _: &Position, _: Option<&Position>) -> Result<Confirmed> {
+        Ok(Confirmed::All)
     }
 
     async fn mark(&mut self, mark: Uuid) -> Result<()> {
         marks::commit(&mut self.connection, mark).await
     }
 
-    fn problems(&self) -> Vec<Error> {
-        self.stream.iter().flat_map(Stream::problems).collect()
+    fn health(&self) -> Health {
+        Health {
+            problems: self.stream.iter().flat_map(Stream::problems).collect(),
+            retention: self.stream.as_ref().and_then(Stream::retention),
+            ..Health::default()
+        }
     }
 
-    fn retention(&self) -> Option<Duration> {
-        self.stream.as_ref()?.retention()
+    fn catalog(&self) -> CdcCatalog {
+        CdcCatalog { server: self.server.clone(), connection: Mutex::default() }
     }
 
     fn loader(&self) -> TableLoader {

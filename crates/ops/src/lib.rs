@@ -17,7 +17,7 @@ pub use activity::Activity;
 pub use console::{LoadBar, start_command, start_service};
 pub use holders::{clean_trail, describe_holders, free_bytes};
 pub use manual::parse_arguments;
-pub use report::{LoadStatus, MergeStatus, Phase, Reporter, TableCounts};
+pub use report::{MergeStatus, Phase, Reporter, TableCounts};
 pub use status::{ProcessStatus, State, Status, TableLoad};
 pub use watch::Watch;
 pub use worker::{Signals, Worker, WorkerArgs};

@@ -10,7 +10,7 @@ use crate::{ProcessStatus, Status};
 
 type Reading = fn(&ProcessStatus) -> Option<f64>;
 
-const GAUGES: [(&str, &str, Reading); 13] = [
+const GAUGES: [(&str, &str, Reading); 16] = [
     ("up", "1 if the process is running", |status| Some(status.pid.is_some().into())),
     ("healthy", "1 if it needs no operator", |status| Some(status.healthy.into())),
     ("lag_seconds", "Age of the oldest source transaction that may not have arrived", |status| {
@@ -43,6 +43,15 @@ const GAUGES: [(&str, &str, Reading); 13] = [
     }),
     ("purge_seconds", "Time until the source may purge unread changes", |status| {
         status.seconds_until_purge
+    }),
+    ("slot_retained_bytes", "WAL that the source keeps for the replication slot", |status| {
+        status.slot.as_ref().map(|slot| slot.retained_bytes as f64)
+    }),
+    ("slot_safe_bytes", "WAL that may still be written before the slot is lost", |status| {
+        Some(status.slot.as_ref()?.safe_bytes? as f64)
+    }),
+    ("slot_lost", "1 if the source has given up the replication slot", |status| {
+        status.slot.as_ref().map(|slot| (slot.state == "lost").into())
     }),
 ];
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use piste_home::{read_json, write_json};
-use piste_model::{SourcePoint, TableId};
+use piste_model::{SlotStatus, SourcePoint, TableId};
 use serde::{Deserialize, Serialize};
 
 use crate::activity::{Activity, Trend};
@@ -30,9 +30,12 @@ pub enum Phase {
     Failed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LoadStatus {
-    pub estimated_rows: u64,
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct LoadStatus {
+    pub(crate) estimated_rows: u64,
+    /// What it waits for in the source, and since when.
+    pub(crate) waiting: Option<(String, DateTime<Utc>)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +56,8 @@ pub(crate) struct Report {
     pub(crate) tables: BTreeMap<String, TableCounts>,
     /// For how many seconds the source keeps unread changes.
     pub(crate) source_retention: Option<u64>,
+    /// As the capture last saw it.
+    pub(crate) slot: Option<SlotStatus>,
     pub(crate) merges: Vec<MergeStatus>,
     pub(crate) started: Option<DateTime<Utc>>,
     pub(crate) start_point: Option<SourcePoint>,
@@ -115,7 +120,7 @@ pub struct Reporter {
 
 impl Reporter {
     pub(crate) fn new(path: PathBuf) -> Self {
-        let Report { caught_up_at, last_error, source_retention, .. } =
+        let Report { caught_up_at, last_error, source_retention, slot, .. } =
             read_json(&path).ok().flatten().unwrap_or_default();
         let (pid, now) = (std::process::id(), Utc::now());
         let report = Report {
@@ -123,6 +128,7 @@ impl Reporter {
             caught_up_at,
             last_error,
             source_retention,
+            slot,
             started: Some(now),
             active_at: now,
             ..Report::default()
@@ -209,8 +215,13 @@ impl Reporter {
         self.with(|shared| shared.report.merges = merges);
     }
 
-    pub fn set_source_retention(&self, retention: Option<Duration>) {
-        self.with(|shared| shared.report.source_retention = retention.map(|time| time.as_secs()));
+    /// How the source keeps unread changes: for a time, or for a slot. `None` changes nothing.
+    pub fn set_source_log(&self, retention: Option<Duration>, slot: Option<SlotStatus>) {
+        self.with(|Shared { report, .. }| {
+            report.source_retention =
+                retention.map(|time| time.as_secs()).or(report.source_retention);
+            report.slot = slot.or(report.slot.take());
+        });
     }
 
     /// Counts committed rows, which went in bulk unless there is a `fallback` reason.
@@ -224,11 +235,21 @@ impl Reporter {
         });
     }
 
-    pub fn set_load(&self, table: TableId, load: Option<LoadStatus>) {
-        self.with(|Shared { report, .. }| match load {
-            Some(load) => report.loads.insert(table, load),
-            None => report.loads.remove(&table),
+    pub fn set_load_estimate(&self, table: TableId, rows: u64) {
+        self.with(|shared| shared.report.loads.entry(table).or_default().estimated_rows = rows);
+    }
+
+    /// One wait that follows another counts from the start of the first.
+    pub fn set_load_wait(&self, table: TableId, reason: Option<String>) {
+        self.with(|shared| {
+            let load = shared.report.loads.entry(table).or_default();
+            let since = load.waiting.as_ref().map_or_else(Utc::now, |(_, since)| *since);
+            load.waiting = reason.map(|reason| (reason, since));
         });
+    }
+
+    pub fn forget_load(&self, table: TableId) {
+        self.with(|shared| shared.report.loads.remove(&table));
     }
 
     pub(crate) async fn keep_writing(self) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use piste_home::{Flag, Home, Process, ProcessKind, read_json};
-use piste_model::{Checkpoint, Position, Result, Seq, SourcePoint, TableState};
+use piste_model::{Checkpoint, Position, Result, Seq, SlotStatus, SourcePoint, TableState};
 use piste_trail::{End, Kind, LoadPhase, Record, Trail};
 use serde::Serialize;
 
@@ -41,6 +41,8 @@ pub struct TableLoad {
     pub table: String,
     pub rows: Option<u64>,
     pub estimated_rows: Option<u64>,
+    /// What it waits for in the source.
+    pub waits_for: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -129,6 +131,8 @@ pub struct ProcessStatus {
     pub suspended: Vec<SuspendedTable>,
     pub tables: BTreeMap<String, TableCounts>,
     pub trail: Option<TrailStatus>,
+    /// A PostgreSQL source's, as the capture last saw it.
+    pub slot: Option<SlotStatus>,
     pub merges: Vec<MergeStatus>,
 }
 
@@ -232,6 +236,8 @@ impl ProcessStatus {
         let trail = Trail::at(home.trail_directory(self.process.id));
         let Some(end) = trail.end()? else { return Ok(()) };
         let state = trail.state(&end)?;
+        self.slot = report.slot.clone();
+        self.problems.extend(state.gap.clone());
         self.lag_seconds = capture_lag(home, self.process.id, state.point.as_ref())?;
         self.source_lag_seconds = self.lag_seconds;
         self.seconds_until_purge = report
@@ -257,9 +263,14 @@ impl ProcessStatus {
                 LoadPhase::Planned | LoadPhase::Spoiled => 0,
                 LoadPhase::Reading { rows, .. } => rows,
             };
-            let estimated_rows = report.loads.get(id).map(|load| load.estimated_rows);
-            let table = table.definition.table.name.to_string();
-            self.loads.push(TableLoad { table, rows: Some(rows), estimated_rows });
+            let load = report.loads.get(id);
+            let waiting = load.and_then(|load| load.waiting.clone()).filter(|_| self.pid.is_some());
+            self.loads.push(TableLoad {
+                table: table.definition.table.name.to_string(),
+                rows: Some(rows),
+                estimated_rows: load.map(|load| load.estimated_rows),
+                waits_for: waiting.map(|(reason, _)| reason),
+            });
         }
         Ok(())
     }
@@ -287,7 +298,12 @@ impl ProcessStatus {
                 )
             {
                 let table = table.definition.table.name.to_string();
-                self.loads.push(TableLoad { table, rows: None, estimated_rows: None });
+                self.loads.push(TableLoad {
+                    table,
+                    rows: None,
+                    estimated_rows: None,
+                    waits_for: None,
+                });
             }
         }
         let suspended = checkpoint.suspended().map(|(_, s)| SuspendedTable {
@@ -300,7 +316,7 @@ impl ProcessStatus {
             capture_lag(home, capture, state.point.as_ref())?,
             oldest_unapplied(&trail, &end, checkpoint.seq)?,
         );
-        self.lag_seconds = oldest.map(seconds_since).or(source);
+        self.lag_seconds = oldest.map(seconds_since).into_iter().chain(source).reduce(f64::max);
         self.source_lag_seconds =
             source.zip(self.lag_seconds).map(|(source, total)| source.min(total));
         self.handling_lag_seconds =
@@ -342,13 +358,14 @@ fn capture_lag(home: &Home, capture: u32, point: Option<&SourcePoint>) -> Result
         home.settings(Process::capture(capture))?.seconds("poolingdelay")?,
     );
     let lag = report.caught_up_at.max(point.map(|point| point.time)).map(seconds_since);
-    Ok(lag.map(|lag| {
-        if report.caught_up && state == State::Running && lag < (delay + FRESH).as_secs_f64() {
-            0.0
-        } else {
-            lag
-        }
-    }))
+    let is_current = |lag: f64| {
+        report.caught_up && state == State::Running && lag < (delay + FRESH).as_secs_f64()
+    };
+    let stream_lag = lag.map(|lag| if is_current(lag) { 0.0 } else { lag });
+    // A table whose load waits is as far behind as the wait is long.
+    let waits = report.loads.values().filter(|_| state == State::Running);
+    let load_lags = waits.filter_map(|load| Some(seconds_since(load.waiting.as_ref()?.1)));
+    Ok(stream_lag.into_iter().chain(load_lags).reduce(f64::max))
 }
 
 fn oldest_unapplied(trail: &Trail, end: &End, after: Seq) -> Result<Option<DateTime<Utc>>> {

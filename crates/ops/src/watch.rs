@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::process::Child;
 use std::time::Duration;
 
+use indicatif::HumanBytes;
 use piste_home::{Flag, Home, Lock, Process, Settings, read_json, write_json};
 use piste_model::{Error, Result, Seq};
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,8 @@ const USUAL_MOST_LAG: f64 = 900.0;
 const ENDLESS_RETRIES: u32 = 5;
 const DISK_WARNING_SECONDS: f64 = 3600.0;
 const PURGE_WARNING_SECONDS: f64 = 6.0 * 3600.0;
+/// WAL that the source keeps for a slot is worth an alert from this size on.
+const SLOT_WARNING_BYTES: u64 = 10 << 30;
 const DOWN: &str = "down";
 
 #[derive(Default, Serialize, Deserialize)]
@@ -146,7 +149,10 @@ impl<'a> Watch<'a> {
                 table.reason.clone(),
             );
         }
-        for problem in &status.problems {
+        // The problem that a process has failed of has been told as that failure.
+        for problem in
+            status.problems.iter().filter(|&problem| Some(problem) != status.message.as_ref())
+        {
             // A count that grows is no new trouble.
             add(
                 &problem.replace(|c: char| c.is_ascii_digit(), ""),
@@ -183,6 +189,21 @@ impl<'a> Watch<'a> {
                 "may lose changes",
                 format!("The source may purge unread changes in {:.0} minutes.", left / 60.0),
             );
+        }
+        if let Some(slot) = status.slot.as_ref().filter(|slot| slot.state != "lost") {
+            let near_limit = slot.safe_bytes.is_some_and(|safe| safe < slot.retained_bytes);
+            if near_limit || slot.retained_bytes > SLOT_WARNING_BYTES {
+                let limit = slot.safe_bytes.map_or_else(
+                    || "That grows until the capture has read it, or the source's disk is full.".to_owned(),
+                    |safe| format!("After {} more, the source gives the slot up, and every table needs a reload.", HumanBytes(safe)),
+                );
+                let retained = HumanBytes(slot.retained_bytes);
+                add(
+                    "slot",
+                    "holds back the source's WAL",
+                    format!("The source keeps {retained} for the slot {}. {limit}", slot.name),
+                );
+            }
         }
         found
     }

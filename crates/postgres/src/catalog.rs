@@ -1,77 +1,19 @@
 //! What the catalogue says about a source's table. The event trigger reports it in the same form.
 
+pub(crate) mod evidence;
+pub(crate) mod queries;
+
 use piste_connector::{Adoption, Inspection};
 use piste_home::POSTGRES;
-use piste_model::{Column, Error, Identity, Result, TableDef, TableId, TableName};
-use serde::Deserialize;
+use piste_model::{Column, Error, Generated, Identity, Result, TableDef, TableId, TableName};
+use serde::{Deserialize, Serialize};
 
-use crate::{sql, types};
+use self::evidence::Evidence;
+use crate::types;
 
-/// Joins `b.spelled`, the type under any domains of the attribute `a`.
-pub(crate) const BASE_TYPE: &str = "CROSS JOIN LATERAL (
-      WITH RECURSIVE chain AS (
-        SELECT a.atttypid AS id, a.atttypmod AS size, 0 AS depth
-        UNION ALL SELECT t.typbasetype, t.typtypmod, depth + 1 FROM chain JOIN pg_catalog.pg_type t ON t.oid = chain.id AND t.typtype = 'd')
-      SELECT format_type(id, size) AS spelled FROM chain ORDER BY depth DESC LIMIT 1) b";
-
-/// The table `c` and its partitions. With a join in place of the array, the planner expects a
-/// thousand of them, and reads the whole catalogue once for each table.
-pub(crate) const TREE: &str =
-    "ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid) UNION SELECT c.oid)";
-
-/// The tables that hold the rows of the table `c`, as `l`.
-fn leaves() -> String {
-    format!("pg_catalog.pg_class l WHERE l.relkind <> 'p' AND l.oid = ANY ({TREE})")
-}
-
-/// The sequence that a column owns, or NULL.
-fn sequence(table: &str, column: &str) -> String {
-    format!(
-        "(SELECT jsonb_build_object('seed', s.seqstart, 'increment', s.seqincrement) FROM pg_catalog.pg_depend p
-        JOIN pg_catalog.pg_sequence s ON s.seqrelid = p.objid AND p.classid = 'pg_catalog.pg_class'::regclass
-        WHERE p.refclassid = 'pg_catalog.pg_class'::regclass AND p.refobjid = {table} AND p.refobjsubid = {column} LIMIT 1)"
-    )
-}
-
-/// An expression for the definition of the table `c`. A change of it is a change of the table.
-pub(crate) fn definition() -> String {
-    let leaves = leaves();
-    format!(
-        "jsonb_build_object(
-  'columns', (SELECT coalesce(jsonb_agg(jsonb_build_object(
-      'id', a.attnum, 'name', a.attname, 'native', format_type(a.atttypid, a.atttypmod), 'base', b.spelled,
-      'type', jsonb_build_array(a.atttypid::int8, a.atttypmod), 'nullable', NOT a.attnotnull, 'generated', a.attgenerated <> '',
-      'elidable', a.attlen = -1, 'collation', (SELECT collname FROM pg_catalog.pg_collation WHERE oid = a.attcollation AND collname <> 'default' AND a.attcollation <> (SELECT typcollation FROM pg_catalog.pg_type WHERE oid = a.atttypid))) ORDER BY a.attnum), '[]')
-    FROM pg_catalog.pg_attribute a {BASE_TYPE}
-    WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
-  'key', (SELECT to_jsonb((i.indkey::int2[])[0:i.indnkeyatts - 1]) FROM pg_catalog.pg_index i
-    WHERE i.indrelid = c.oid AND i.indimmediate AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END),
-  'leaves', (SELECT coalesce(jsonb_agg(jsonb_build_object('object', l.oid::int8, 'full', l.relreplident = 'f', 'logged', l.relpersistence = 'p' AND l.relkind = 'r',
-      'keyed', EXISTS (SELECT FROM pg_catalog.pg_index i WHERE i.indrelid = l.oid AND i.indimmediate
-        AND CASE l.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END)) ORDER BY l.oid), '[]') FROM {leaves}))"
-    )
-}
-
-/// An expression for all that [`Described`] reads about the table `c`.
-pub(crate) fn description() -> String {
-    let (leaves, own) = (leaves(), sequence("c.oid", "a.attnum"));
-    let referenced = sequence("k.confrelid", "k.confkey[array_position(k.conkey, a.attnum)]");
-    format!(
-        "(SELECT d.body || jsonb_build_object('stamp', md5(d.body::text), 'object', c.oid::int8,
-  'schema', (SELECT nspname FROM pg_catalog.pg_namespace WHERE oid = c.relnamespace), 'table', c.relname,
-  'leaf_names', (SELECT coalesce(jsonb_agg(l.oid::regclass::text ORDER BY l.oid), '[]') FROM {leaves}),
-  'last_column', c.relnatts,
-  'extras', (SELECT coalesce(jsonb_agg(jsonb_build_object('id', a.attnum,
-      'missing', CASE WHEN a.atthasmissing THEN (a.attmissingval::text::text[])[1] END,
-      'defaulted', a.atthasdef OR a.attidentity <> '' OR (SELECT typdefault IS NOT NULL FROM pg_catalog.pg_type WHERE oid = a.atttypid),
-      'sequence', {own},
-      'refers_to_identity', EXISTS (SELECT FROM pg_catalog.pg_constraint k
-        WHERE k.conrelid = c.oid AND k.contype = 'f' AND {referenced} IS NOT NULL)) ORDER BY a.attnum), '[]')
-    FROM pg_catalog.pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped))
-  FROM (SELECT {} AS body OFFSET 0) d)",
-        definition()
-    )
-}
+/// From this version on, the log can carry stored generated columns. It also refuses UPDATE and
+/// DELETE on a published table whose replica identity has a generated column that it does not carry.
+pub(crate) const LOGS_GENERATED_COLUMNS: u32 = 18;
 
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct Described {
@@ -85,6 +27,11 @@ pub(crate) struct Described {
     pub(crate) leaves: Vec<Leaf>,
     leaf_names: Vec<String>,
     pub(crate) last_column: u32,
+    /// The leaves whose replica identity lacks a column of the table's key.
+    #[serde(default)]
+    miskeyed_leaves: Vec<u32>,
+    /// The first version of the event trigger gives none.
+    pub(crate) evidence: Option<Evidence>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -110,6 +57,20 @@ pub(crate) struct Extra {
     pub(crate) defaulted: bool,
     sequence: Option<Identity>,
     refers_to_identity: bool,
+    /// Its NOT NULL is NOT VALID, so older rows may hold NULL.
+    #[serde(default)]
+    unvalidated: bool,
+    generation: Option<Generation>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Generation {
+    stored: bool,
+    /// Reading it locks the table, so it is given only where the table is locked already.
+    expression: Option<String>,
+    fingerprint: String,
+    /// A system column has a negative number.
+    inputs: Vec<i32>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -120,107 +81,175 @@ pub(crate) struct Leaf {
     logged: bool,
 }
 
-impl Described {
-    pub(crate) fn parse(json: &str) -> Result<Self> {
-        serde_json::from_str(json)
-            .map_err(|cause| Error::data(format!("cannot read a table's description: {cause}")))
-    }
+/// What a table's definition has of its generated columns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum GeneratedColumns {
+    /// Nothing, as for a table that an earlier release has loaded.
+    #[default]
+    LeftOut,
+    Expressions,
+    /// Also the values of those that are stored.
+    Values,
+}
 
+/// How a description becomes a definition. It is fixed when a table is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    /// Define it without a key, so that each change brings its whole old row.
+    pub(crate) keyless: bool,
+    #[serde(default)]
+    pub(crate) generated: GeneratedColumns,
+    /// As in [`Column::money_digits`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) money_digits: Option<u8>,
+}
+
+impl Described {
     pub(crate) fn name(&self) -> TableName {
         TableName::new(&self.schema, &self.table)
     }
 
-    fn logged(&self) -> impl Iterator<Item = (&Attribute, &Extra)> {
-        self.columns.iter().zip(&self.extras).filter(|(attribute, _)| !attribute.generated)
+    fn attributes(&self) -> impl Iterator<Item = (&Attribute, &Extra)> {
+        self.columns.iter().zip(&self.extras)
+    }
+
+    fn logged(&self, layout: Layout) -> impl Iterator<Item = (&Attribute, &Extra)> {
+        self.attributes().filter(move |(attribute, extra)| {
+            let is_stored = extra.generation.as_ref().is_some_and(|generation| generation.stored);
+            !attribute.generated || (is_stored && layout.generated == GeneratedColumns::Values)
+        })
     }
 
     /// Each logged column's type and modifier, as pgoutput gives them.
-    pub(crate) fn types(&self) -> Vec<(u32, i32)> {
-        self.logged().map(|(attribute, _)| attribute.kind).collect()
+    pub(crate) fn types(&self, layout: Layout) -> Vec<(u32, i32)> {
+        self.logged(layout).map(|(attribute, _)| attribute.kind).collect()
     }
 
-    pub(crate) fn table(&self, id: TableId, keyless: bool) -> TableDef {
+    /// Takes the expressions that it lacks from the table's earlier definition. False if one is
+    /// not there either.
+    pub(crate) fn recall_expressions(&mut self, earlier: &TableDef) -> bool {
+        let generated = self.columns.iter().zip(&mut self.extras).filter(|(own, _)| own.generated);
+        for (attribute, extra) in generated {
+            if extra.generation.as_ref().is_some_and(|now| now.expression.is_some()) {
+                continue;
+            }
+            let was = earlier.generated.iter().find(|was| {
+                let same_meaning = |now: &Generation| now.fingerprint == was.fingerprint;
+                was.column.id == attribute.id && extra.generation.as_ref().is_none_or(same_meaning)
+            });
+            let Some(was) = was else { return false };
+            extra.generation = Some(Generation {
+                stored: earlier.columns.iter().any(|column| column.id == attribute.id),
+                expression: Some(was.expression.clone()),
+                fingerprint: was.fingerprint.clone(),
+                inputs: was.inputs.iter().map(|&input| input as i32).collect(),
+            });
+        }
+        true
+    }
+
+    pub(crate) fn table(&self, id: TableId, layout: Layout) -> TableDef {
         let column = |(attribute, extra): (&Attribute, &Extra)| Column {
             identity: extra.sequence,
             refers_to_identity: extra.refers_to_identity,
             collation: attribute.collation.clone(),
             elidable: attribute.elidable,
+            money_digits: layout.money_digits.filter(|_| attribute.is_money()),
             ..Column::new(
                 attribute.id,
                 &attribute.name,
                 types::logical(&attribute.base),
                 &attribute.native,
-                attribute.nullable,
+                attribute.nullable || extra.unvalidated,
             )
         };
-        let columns: Vec<_> = self.logged().map(column).collect();
+        let generated = |(attribute, extra): (&Attribute, &Extra)| {
+            let generation = extra.generation.clone()?;
+            let inputs = generation.inputs.iter().map(|&input| input.try_into().ok());
+            Some(Generated {
+                column: column((attribute, extra)),
+                inputs: inputs.collect::<Option<_>>()?,
+                expression: generation.expression?,
+                fingerprint: generation.fingerprint,
+            })
+        };
+        let columns: Vec<_> = self.logged(layout).map(column).collect();
         let key = self
             .key
             .iter()
             .flatten()
-            .filter(|_| !keyless)
+            .filter(|_| !layout.keyless)
             .map(|&id| columns.iter().position(|column| column.id == id));
         let key = key.collect::<Option<_>>().unwrap_or_default();
+        let described = self.attributes().filter(|_| layout.generated != GeneratedColumns::LeftOut);
         TableDef {
             dialect: POSTGRES.into(),
             object: self.object,
+            generated: described.filter_map(generated).collect(),
             ..TableDef::new(id, self.name(), columns, key)
         }
     }
 
-    /// Why the table cannot be published, with the statements that mend it.
+    /// A virtual column, on a server where that forbids REPLICA IDENTITY FULL in a publication.
+    fn virtual_column(&self) -> Option<&str> {
+        self.evidence.as_ref().filter(|evidence| evidence.version >= LOGS_GENERATED_COLUMNS)?;
+        let is_virtual = |extra: &Extra| extra.generation.as_ref().is_some_and(|own| !own.stored);
+        let found = self.attributes().find(|(_, extra)| is_virtual(extra));
+        found.map(|(attribute, _)| attribute.name.as_str())
+    }
+
+    /// Why the table cannot be published, with the statements that correct it.
     pub(crate) fn refusal(&self, table: &TableDef) -> Option<Error> {
         let name = self.name();
         let statements = |lacks: &dyn Fn(&Leaf) -> bool, action: &str| {
             let leaves = self.leaves.iter().zip(&self.leaf_names).filter(|(leaf, _)| lacks(leaf));
-            Some(
-                leaves
-                    .map(|(_, name)| format!("ALTER TABLE {name} {action};"))
-                    .collect::<Vec<_>>()
-                    .join(" "),
-            )
-            .filter(|sql| !sql.is_empty())
+            let sql: Vec<_> =
+                leaves.map(|(_, name)| format!("ALTER TABLE {name} {action};")).collect();
+            (!sql.is_empty()).then(|| sql.join(" "))
         };
+        let lacks_identity = |leaf: &Leaf| !leaf.full && (!leaf.keyed || table.is_keyless());
+        let is_miskeyed = |leaf: &Leaf| self.miskeyed_leaves.contains(&leaf.object);
+        let needs_full = self.leaves.iter().any(|leaf| leaf.full || lacks_identity(leaf));
         let problem = if table.columns.is_empty() {
             format!("{name} has no column to replicate. List it in dmlexclude")
         } else if let Some(sql) = statements(&|leaf| !leaf.logged, "SET LOGGED") {
             format!("{name} is not in the log. List it in dmlexclude, or run: {sql}")
-        } else {
-            let sql = statements(
-                &|leaf| !leaf.full && (!leaf.keyed || table.is_keyless()),
-                "REPLICA IDENTITY FULL",
-            )?;
+        } else if let Some(column) = self.virtual_column().filter(|_| needs_full) {
+            format!(
+                "{name} has the virtual generated column {column}, which REPLICA IDENTITY FULL would include, so publishing it would make the application's UPDATEs and DELETEs fail. Give it a primary key and REPLICA IDENTITY DEFAULT, or list it in dmlexclude"
+            )
+        } else if let Some(sql) = statements(&lacks_identity, "REPLICA IDENTITY FULL") {
             format!(
                 "{name} has no usable replica identity, so publishing it would make the application's UPDATEs and DELETEs fail. Give it a primary key, list it in dmlexclude, or run: {sql}"
+            )
+        } else {
+            let sql = statements(&is_miskeyed, "REPLICA IDENTITY FULL")?;
+            format!(
+                "{name} has a partition whose replica identity is not the table's key, so the log would not show which row has changed. List it in dmlexclude, or run: {sql}"
             )
         };
         Some(Error::config(problem))
     }
 
-    pub(crate) fn inspection(&self, adoption: &Adoption) -> Result<Inspection> {
+    pub(crate) fn inspection(&self, adoption: &Adoption, layout: Layout) -> Result<Inspection> {
         if self.name() != adoption.name {
             return Err(changed_meanwhile(adoption));
         }
-        let table = self.table(adoption.id, adoption.keyless);
-        let left_out = self
-            .columns
-            .iter()
-            .filter(|attribute| attribute.generated)
-            .map(|attribute| attribute.name.clone())
-            .collect();
+        let table = self.table(adoption.id, layout);
+        let is_left_out = |own: &&Attribute| table.columns.iter().all(|column| column.id != own.id);
+        let left_out =
+            self.columns.iter().filter(is_left_out).map(|own| own.name.clone()).collect();
         Ok(Inspection { refusal: self.refusal(&table), harm: None, table: table.into(), left_out })
+    }
+}
+
+impl Attribute {
+    fn is_money(&self) -> bool {
+        self.base.trim_end_matches("[]") == "money"
     }
 }
 
 pub(crate) fn changed_meanwhile(adoption: &Adoption) -> Error {
     Error::transient(format!("{} was dropped or renamed meanwhile", adoption.name))
-}
-
-/// A query for the descriptions of these tables.
-pub(crate) fn describe_sql(objects: impl Iterator<Item = i64>) -> String {
-    format!(
-        "SELECT {} FROM pg_catalog.pg_class c WHERE c.oid = ANY ('{{{}}}'::oid[])",
-        description(),
-        sql::list(objects.map(|object| object.to_string()))
-    )
 }

@@ -2,16 +2,20 @@
 //! and piste needs only simple queries and COPY besides.
 
 mod login;
+mod primary;
+mod session;
 
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use fallible_iterator::FallibleIterator;
+use piste_home::Host;
 use piste_model::{Class, Error, Result, Scope};
 use postgres_protocol::message::backend::{ErrorResponseBody, Message};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
 
+pub(crate) use self::session::Purpose;
 use crate::copy;
 
 const READ_BYTES: usize = 256 << 10;
@@ -44,6 +48,16 @@ pub(crate) struct Outgoing {
 pub(crate) struct Client {
     pub(crate) incoming: Incoming,
     pub(crate) outgoing: Outgoing,
+    /// The one server that it is connected to.
+    pub(crate) host: Host,
+    /// The server's major version.
+    pub(crate) version: u32,
+    pub(crate) is_standby: bool,
+    /// The id that the login gave. A pooler makes one up.
+    process: i32,
+    /// Behind a pooler: the statements that start each transaction, in place of session settings.
+    local_settings: Option<Vec<String>>,
+    in_transaction: bool,
 }
 
 pub(crate) fn lost(cause: impl std::fmt::Display) -> Error {
@@ -77,10 +91,20 @@ pub(crate) fn refusal(body: &ErrorResponseBody) -> Error {
         ("22" | "23" | "P0" | "54", _) => (Class::Data, Scope::Row),
         _ => (Class::Data, Scope::Table),
     };
-    Error::new(class, format!("{message} (PostgreSQL error {code})")).within(scope)
+    Error::new(class, format!("{message} (PostgreSQL error {code})")).within(scope).with_code(&code)
+}
+
+/// Whether a statement gave up on a lock, or was ended to resolve a deadlock.
+pub(crate) fn is_lock_failure(error: &Error) -> bool {
+    error.has_code("55P03") || error.has_code("40P01")
 }
 
 impl Incoming {
+    /// For a statement that may rightly wait for long, while something else watches the server.
+    pub(crate) fn wait_without_limit(&mut self) {
+        self.timeout = Duration::MAX;
+    }
+
     /// The next message, if all of it has been read.
     pub(crate) fn buffered(&mut self) -> Result<Option<Message>> {
         if let [COPY_BOTH, a, b, c, d, ..] = self.buffer[..] {
@@ -132,17 +156,41 @@ impl Outgoing {
 }
 
 impl Client {
-    fn new(socket: Box<dyn Socket>, timeout: Duration) -> Self {
+    fn new(socket: Box<dyn Socket>, host: &Host) -> Self {
+        let timeout = host.timeout;
         let (read, write) = tokio::io::split(socket);
         Self {
             incoming: Incoming { socket: read, buffer: BytesMut::new(), timeout },
             outgoing: Outgoing { socket: write, timeout },
+            host: host.clone(),
+            version: 0,
+            is_standby: false,
+            process: 0,
+            local_settings: None,
+            in_transaction: false,
         }
     }
 
-    async fn send(&mut self, sql: &str) -> Result<()> {
+    /// Whether the next transaction may run in another session of the server.
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.local_settings.is_some()
+    }
+
+    pub(crate) fn is_in_transaction(&self) -> bool {
+        self.in_transaction
+    }
+
+    /// Returns how many statements it has put before those in `sql`.
+    async fn send(&mut self, sql: &str) -> Result<usize> {
         piste_connector::trace_statement(sql);
-        self.outgoing.send(|out| frontend::query(sql, out)).await
+        match self.local_settings.as_ref().filter(|_| !self.in_transaction) {
+            Some(settings) => {
+                let sql = format!("{}; {sql}", settings.join("; "));
+                self.outgoing.send(|out| frontend::query(&sql, out)).await?;
+                Ok(settings.len())
+            }
+            None => self.outgoing.send(|out| frontend::query(sql, out)).await.map(|()| 0),
+        }
     }
 
     /// Runs statements in one round trip. A COPY FROM STDIN among them is given `input`.
@@ -151,8 +199,8 @@ impl Client {
         sql: &str,
         input: Option<&copy::Input>,
     ) -> Result<Vec<Outcome>> {
-        self.send(sql).await?;
-        self.outcomes(input, None).await
+        let added = self.send(sql).await?;
+        Ok(self.outcomes(input, None).await?.into_iter().skip(added).collect())
     }
 
     async fn outcomes(
@@ -165,7 +213,11 @@ impl Client {
             // A fatal error is followed by the end of the connection, and says more than that.
             match self.incoming.next().await.map_err(|lost| {
                 error.clone().map_or(lost, |error| {
-                    if error.class == Class::Config { error } else { Error::transient(error) }
+                    if error.class == Class::Config {
+                        error
+                    } else {
+                        error.with_class(Class::Transient).within(Scope::Process)
+                    }
                 })
             })? {
                 Message::DataRow(row) => {
@@ -200,7 +252,18 @@ impl Client {
                         .await?;
                 }
                 Message::ErrorResponse(body) => error = error.or(Some(refusal(&body))),
-                Message::ReadyForQuery(_) => return error.map_or(Ok(outcomes), Err),
+                Message::BackendKeyData(body) => self.process = body.process_id(),
+                Message::ParameterStatus(body)
+                    if body.name().is_ok_and(|name| name == "server_version") =>
+                {
+                    let major =
+                        body.value().map_err(lost)?.split(|c: char| !c.is_ascii_digit()).next();
+                    self.version = major.and_then(|major| major.parse().ok()).unwrap_or(0);
+                }
+                Message::ReadyForQuery(body) => {
+                    self.in_transaction = body.status() != b'I';
+                    return error.map_or(Ok(outcomes), Err);
+                }
                 _ => {}
             }
         }
@@ -226,6 +289,24 @@ impl Client {
 
     pub(crate) async fn row<const N: usize>(&mut self, sql: &str) -> Result<[String; N]> {
         self.texts(sql).await?.pop().ok_or_else(|| Error::data("PostgreSQL returned no row"))
+    }
+
+    /// The value of a query that gives one boolean.
+    pub(crate) async fn is_true(&mut self, sql: &str) -> Result<bool> {
+        Ok(self.row::<1>(sql).await? == ["t"])
+    }
+
+    /// The rows of a query that gives one column of JSON.
+    pub(crate) async fn json<T: serde::de::DeserializeOwned>(
+        &mut self,
+        sql: &str,
+    ) -> Result<Vec<T>> {
+        let parse = |[json]: [String; 1]| {
+            serde_json::from_str(&json).map_err(|cause| {
+                Error::data(format!("cannot read PostgreSQL's catalogue: {cause}"))
+            })
+        };
+        self.texts(sql).await?.into_iter().map(parse).collect()
     }
 
     /// Runs COPY TO STDOUT or START_REPLICATION, up to where its data begins.

@@ -2,7 +2,13 @@
 
 use arrow_array::Array;
 use piste_connector::Parcel;
-use piste_model::{Error, LogicalType, Mark, Result, Rows, RowsBuilder, text};
+use piste_model::{Column, Error, LogicalType, Mark, Result, Rows, RowsBuilder, TableDef, text};
+
+use crate::sql;
+
+const MAX_VALUE_BYTES: usize = 512 << 20;
+pub(crate) const TOO_LARGE: &str = "is larger than 512 MiB, which is the most piste reads";
+pub(crate) const NOT_UTF8: &str = "is not valid UTF-8";
 
 /// A parcel's rows, with only some of their columns.
 pub(crate) struct Input {
@@ -88,19 +94,50 @@ fn escape(mut text: &str, out: &mut String) {
     out.push_str(text);
 }
 
-/// Appends one line's row.
-pub(crate) fn decode(line: &[u8], rows: &mut RowsBuilder) -> Result<()> {
-    let line =
-        str::from_utf8(line).map_err(|_| Error::data("PostgreSQL sent text that is not UTF-8"))?;
-    let mut cells = line.strip_suffix('\n').unwrap_or(line).split('\t');
-    for column in 0..rows.columns.len() {
-        match cells.next().filter(|&cell| cell != "\\N") {
-            Some(cell) if cell.contains('\\') => rows.push_text(column, Some(&unescape(cell))),
-            cell => rows.push_text(column, cell),
+pub(crate) fn is_too_large(column: &Column, text: &str) -> bool {
+    if text.len() <= MAX_VALUE_BYTES {
+        return false;
+    }
+    // Bytes come as `\x` and two digits each.
+    !matches!(column.logical, LogicalType::Binary { .. }) || text.len() / 2 - 1 > MAX_VALUE_BYTES
+}
+
+/// Appends one line's row. After an error the builder is of no further use.
+pub(crate) fn decode(line: &[u8], table: &TableDef, rows: &mut RowsBuilder) -> Result<()> {
+    let line = line.strip_suffix(b"\n").unwrap_or(line);
+    let text = str::from_utf8(line).map_err(|cause| {
+        let column = line[..cause.valid_up_to()].iter().filter(|&&byte| byte == b'\t').count();
+        unreadable(line, table, column, NOT_UTF8)
+    })?;
+    let mut cells = text.split('\t');
+    for (index, column) in table.columns.iter().enumerate() {
+        let cell = cells.next().filter(|&cell| cell != "\\N");
+        let unescaped = cell.filter(|cell| cell.contains('\\')).map(unescape);
+        let cell = unescaped.as_deref().or(cell);
+        if cell.is_some_and(|cell| is_too_large(column, cell)) {
+            return Err(unreadable(line, table, index, TOO_LARGE));
         }
+        rows.push_text(index, cell);
     }
     rows.end_row();
     Ok(())
+}
+
+/// Names the value by its row's key and its column.
+fn unreadable(line: &[u8], table: &TableDef, column: usize, problem: &str) -> Error {
+    const MAX_SHOWN_BYTES: usize = 60;
+    let cells: Vec<_> = line.split(|&byte| byte == b'\t').collect();
+    let shown = |&index: &usize| {
+        let cell = cells.get(index).copied().unwrap_or_default();
+        let start = String::from_utf8_lossy(&cell[..cell.len().min(MAX_SHOWN_BYTES)]);
+        format!("{}={start}", table.columns[index].name)
+    };
+    let row = match table.is_keyless() {
+        true => "a row".to_owned(),
+        false => format!("row {}", sql::list(table.key.iter().map(shown))),
+    };
+    let name = table.columns.get(column).map_or("?", |column| &column.name);
+    Error::data(format!("{row} has a value in column {name} that {problem}"))
 }
 
 fn unescape(cell: &str) -> String {

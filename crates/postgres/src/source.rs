@@ -1,28 +1,44 @@
 //! The source: a publication and a slot, both named after the trail.
 
+mod adoption;
+mod binding;
+mod currency;
 mod decoder;
 mod fields;
+mod following;
+mod history;
+mod key_order;
+mod listing;
 mod load;
+mod monitor;
+mod overlap;
+pub(crate) mod publication;
 mod schema;
+mod shared;
+pub(crate) mod slot;
 mod stream;
 
-use std::collections::{HashMap, HashSet};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
 use chrono::Utc;
-pub use decoder::Decoder;
-use piste_connector::{Adoption, Event, Inspection, Listed, Source, Tracked, reload_command};
-use piste_home::Host;
-use piste_model::{Class, Error, Position, Result, SourcePoint, TableName};
+use piste_connector::{
+    Adoption, Confirmed, Continuity, Event, Health, Inspection, ReadPosition, Source, Tracked,
+};
+use piste_home::{CaptureConfig, Host};
+use piste_model::{Error, Position, Result, Scope, SourcePoint, TableName};
+use tokio::task::JoinSet;
 use uuid::Uuid;
 
+use self::listing::PostgresCatalog;
 use self::load::TableLoader;
-use self::schema::Binding;
+use self::publication::Publication;
+use self::shared::Shared;
+use self::slot::Slot;
 use self::stream::Stream;
-use crate::catalog::{self, Described, changed_meanwhile};
-use crate::client::Client;
-use crate::prepare::{all_at_once, server_problems};
+use crate::check::{all_at_once, server_problems, version_problem};
+use crate::client::{Client, Purpose};
+use crate::install::Trigger;
 use crate::sql;
 
 /// The prefix of the logical messages that carry marks and origins.
@@ -48,14 +64,9 @@ fn parse_lsn(text: &str) -> Result<Position> {
     text.parse().map_err(Error::data)
 }
 
-/// Names come qualified, and a mark is in the log as soon as it is committed.
-async fn connect(host: &Host, extra: &[(&str, &str)]) -> Result<Client> {
-    Client::connect(
-        host,
-        "piste",
-        &[&[("search_path", ""), ("synchronous_commit", "local"), ("jit", "off")], extra].concat(),
-    )
-    .await
+/// The name of a trail's slot and publication.
+pub fn slot_name(trail: Uuid) -> String {
+    format!("piste_{}", trail.simple())
 }
 
 async fn commit_mark(client: &mut Client, mark: Uuid) -> Result<()> {
@@ -66,343 +77,205 @@ async fn commit_mark(client: &mut Client, mark: Uuid) -> Result<()> {
         .await
 }
 
-pub struct PostgresSource {
-    host: Host,
-    /// The id of the capture process, for the way out in messages.
-    capture: u32,
+/// Why the server can no longer continue the trail, as far as that shows without reading its log.
+pub(crate) async fn visible_gap(
+    client: &mut Client,
     trail: Uuid,
-    name: String,
+    position: &ReadPosition,
+) -> Result<Option<String>> {
+    let publication = Publication { name: slot_name(trail) };
+    Ok(history::check(client, &publication, position).await?.err())
+}
+
+/// A source's hosts, and what one connection to them has to tell the next.
+#[derive(Clone)]
+pub struct PostgresServer {
+    host: Host,
+    /// The commit of a transaction that the server has failed to send as text.
+    unreadable: Arc<Mutex<Option<Position>>>,
+}
+
+impl PostgresServer {
+    pub fn new(host: &Host) -> Self {
+        Self { host: host.clone(), unreadable: Arc::default() }
+    }
+
+    fn unreadable(&self) -> Option<Position> {
+        self.unreadable.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn set_unreadable(&self, commit: Option<Position>) {
+        *self.unreadable.lock().unwrap_or_else(PoisonError::into_inner) = commit;
+    }
+}
+
+pub struct PostgresSource {
+    server: PostgresServer,
+    shared: Arc<Shared>,
+    trail: Uuid,
     client: Client,
     stream: Option<Stream>,
+    monitor: JoinSet<()>,
     /// What `piste.trails` says.
     noted_change: Option<Position>,
 }
 
 impl PostgresSource {
-    pub async fn connect(host: &Host, capture: u32, trail: Uuid) -> Result<Self> {
-        let client = connect(host, &[]).await?;
+    pub async fn connect(
+        server: &PostgresServer,
+        config: &CaptureConfig,
+        trail: Uuid,
+    ) -> Result<Self> {
+        let client = Client::connect(&server.host, "piste", Purpose::Query).await?;
+        version_problem(&client).map_or(Ok(()), Err)?;
+        if client.is_standby {
+            // It may be about to be promoted.
+            return Err(Error::transient(format!(
+                "{}:{} is a standby, and a capture reads the primary. List every host in server, and piste finds it",
+                client.host.server, client.host.port
+            )));
+        }
+        let publication = Publication { name: slot_name(trail) };
         Ok(Self {
-            host: host.clone(),
-            capture,
+            server: server.clone(),
+            shared: Arc::new(Shared::new(config, client.host.clone(), publication)),
             trail,
-            name: format!("piste_{}", trail.simple()),
             client,
             stream: None,
+            monitor: JoinSet::new(),
             noted_change: None,
         })
     }
 
-    fn gap(&self, cause: impl std::fmt::Display) -> Error {
-        Error::data(format!(
-            "changes were missed: {cause}. Run {}",
-            reload_command(self.capture, None)
-        ))
-    }
-
-    async fn identity(&mut self) -> Result<String> {
-        let sql = "SELECT system_identifier || '/' || (SELECT oid FROM pg_database WHERE datname = current_database()) FROM pg_control_system()";
-        self.client.row(sql).await.map(|[identity]| identity)
-    }
-
-    /// Where the slot has been confirmed to, or why it is of no use.
-    async fn slot(&mut self) -> Result<Result<Position, String>> {
-        let sql = format!(
-            "SELECT confirmed_flush_lsn, wal_status FROM pg_replication_slots WHERE slot_name = '{}'",
-            self.name
-        );
-        Ok(match self.client.texts(&sql).await?.pop() {
-            None => Err(format!(
-                "the replication slot {} is gone, as after a failover or a restore",
-                self.name
-            )),
-            Some([confirmed, status]) if confirmed.is_empty() || status == "lost" => Err(format!(
-                "the server has invalidated the replication slot {} (see max_slot_wal_keep_size)",
-                self.name
-            )),
-            Some([confirmed, _]) => Ok(parse_lsn(&confirmed)?),
-        })
-    }
-
-    async fn published(&mut self) -> Result<HashMap<i64, String>> {
-        let sql = format!(
-            "SELECT prrelid::int8, prrelid::regclass FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid WHERE pubname = '{}'",
-            self.name
-        );
-        Ok(self
-            .client
-            .texts(&sql)
-            .await?
-            .into_iter()
-            .filter_map(|[object, name]| Some((object.parse().ok()?, name)))
-            .collect())
-    }
-
-    async fn describe(&mut self, tables: &[Adoption]) -> Result<HashMap<i64, Described>> {
-        let rows = self
-            .client
-            .texts(&catalog::describe_sql(tables.iter().map(|table| table.object)))
-            .await?;
-        rows.iter()
-            .map(|[json]| Described::parse(json).map(|described| (described.object, described)))
-            .collect()
-    }
-
-    fn create_publication(&self) -> String {
-        format!("CREATE PUBLICATION {} FOR TABLE piste.events;", self.name)
-    }
-
-    fn publish(&self, table: &TableName) -> String {
-        format!("ALTER PUBLICATION {} ADD TABLE ONLY {};", self.name, sql::table(table))
-    }
-
-    fn grant(&self, table: &TableName) -> String {
-        let user = sql::name(&self.host.user);
-        format!(
-            "GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {} TO {user};",
-            sql::name(&table.schema),
-            sql::table(table)
-        )
-    }
-
-    async fn drop_slot(&mut self) -> Result<()> {
-        self.stream = None;
-        // The sender of a capture that has just ended holds the slot for a moment.
-        let slot = format!("FROM pg_replication_slots WHERE slot_name = '{}'", self.name);
-        self.client.run(&format!("SELECT pg_terminate_backend(active_pid, 5000) {slot} AND active; SELECT pg_drop_replication_slot(slot_name) {slot}")).await
-    }
-
-    /// Publishes the table, and reads its definition and the log's position under a lock that keeps DDL out.
-    async fn adopt_one(&mut self, adoption: &Adoption, published: bool) -> Result<Tracked> {
-        let (name, table) = (&adoption.name, sql::table(&adoption.name));
-        if adoption.since.is_some() && !published {
+    /// Checks that the slot has all changes after `at`, and returns where to go on.
+    async fn start_at(&mut self, at: &Position) -> Result<Position> {
+        let publication = &self.shared.publication;
+        let slot = Slot::named(&mut self.client, &publication.name).await?;
+        let confirmed = slot.map(|slot| slot.position()).transpose()?.and_then(Result::ok);
+        let confirmed = confirmed.ok_or_else(|| {
+            Error::config("PostgreSQL keeps no changes from before a capture's own slot, so it cannot start at a position. Use startlsn=now")
+        })?;
+        // The slot is confirmed past the trail's last change only once that is noted.
+        if history::had_change_after(&mut self.client, publication, at).await? {
             return Err(Error::data(format!(
-                "{name} was not published, so its earlier changes are not to be had. Leave out startlsn, and load it"
+                "the source no longer has all changes after {at}: the lost trail held some that no target got"
             )));
         }
-        let publish = if published { String::new() } else { self.publish(name) };
-        let describe = catalog::describe_sql(std::iter::once(adoption.object));
-        let sql = format!(
-            "BEGIN; SET LOCAL lock_timeout = '2s'; LOCK TABLE ONLY {table} IN ACCESS SHARE MODE; {publish} SELECT d.*, pg_current_wal_insert_lsn() FROM ({describe}) d"
-        );
-        let found = self.client.texts(&sql).await.map_err(|error| match error.scope {
-            piste_model::Scope::Table => changed_meanwhile(adoption),
-            _ => error
-                .context(format!("cannot publish {name}"))
-                .config_advice(format!("Have a DBA run: {publish} {}", self.grant(name))),
-        });
-        let tracked = found.and_then(|mut rows| {
-            let [json, now] = rows.pop().ok_or_else(|| changed_meanwhile(adoption))?;
-            let described = Described::parse(&json)?;
-            described.inspection(adoption)?.refusal.map_or(Ok(()), Err)?;
-            // A table that goes on as it is loses none of the changes that are still to be read.
-            let unchanged = self
-                .stream
-                .as_ref()
-                .and_then(|stream| stream.decoder.since(&described))
-                .filter(|_| published);
-            let from = adoption.since.clone().or(unchanged).unwrap_or(parse_lsn(&now)?);
-            Binding::track(&described, adoption.id, adoption.keyless, from)
-        });
-        self.client.run(if tracked.is_ok() { "COMMIT" } else { "ROLLBACK" }).await.and(tracked)
+        Ok(confirmed.max(at.clone()))
+    }
+
+    /// Makes a new slot, and returns its position.
+    async fn start_now(&mut self) -> Result<Position> {
+        let (shared, client) = (&self.shared, &mut self.client);
+        let name = &shared.publication.name;
+        self.stream = None;
+        self.server.set_unreadable(None);
+        shared.with(|state| state.notes = None);
+        slot::drop(client, name).await?;
+        let mut problems = server_problems(client, 1).await?;
+        if !client.is_true("SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'piste' AND tablename = 'trails')").await? {
+            problems.push(Error::config("the database lacks piste's tables. Run piste prepare database=source"));
+        }
+        all_at_once(problems)?;
+        // Nothing is left behind for a server that cannot be streamed from.
+        Client::connect(&shared.host, "piste", Purpose::Replication).await?;
+        // Decoding looks the publication up as of each change, so it must be older than the slot.
+        shared.publication.ensure(client).await?;
+        monitor::look(shared, client).await?;
+        client.run(&format!("DELETE FROM piste.trails WHERE trail = '{}'", self.trail)).await?;
+        let tell = async |reason| {
+            tracing::warn!("the new replication slot waits for {reason}");
+            Ok(())
+        };
+        let words = format!("{name} LOGICAL pgoutput NOEXPORT_SNAPSHOT");
+        Ok(slot::create(&shared.host, &words, client, tell).await?.position)
     }
 }
 
 #[async_trait]
 impl Source for PostgresSource {
+    type Catalog = PostgresCatalog;
     type Loader = TableLoader;
 
     async fn start(&mut self, at: Option<&Position>) -> Result<(String, SourcePoint)> {
-        let (identity, slot) = (self.identity().await?, self.slot().await?);
-        if let Some(at) = at {
-            let sql =
-                format!("SELECT last_change FROM piste.trails WHERE trail = '{}'", self.trail);
-            let confirmed = slot.map_err(|_| Error::config("PostgreSQL keeps no changes from before a capture's own slot, so it cannot start at a position. Use startlsn=now"))?;
-            // The slot is confirmed past the trail's last change only once that is noted.
-            if self
-                .client
-                .texts(&sql)
-                .await?
-                .iter()
-                .any(|[last]| parse_lsn(last).is_ok_and(|last| last > *at))
-            {
-                return Err(Error::data(format!(
-                    "the source no longer has all changes after {at}: the lost trail held some that no target got"
-                )));
-            }
-            return Ok((
-                identity,
-                SourcePoint { position: confirmed.max(at.clone()), time: Utc::now() },
-            ));
-        }
-        self.drop_slot().await?;
-        let mut problems = server_problems(&mut self.client, &self.host, 1).await?;
-        let sql = format!(
-            "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = '{}'), EXISTS (SELECT FROM pg_tables WHERE schemaname = 'piste' AND tablename = 'trails')",
-            self.name
-        );
-        let [has_publication, prepared] = self.client.row(&sql).await?;
-        problems.extend((prepared != "t").then(|| {
-            Error::config("the database lacks piste's tables. Run piste prepare database=source")
-        }));
-        all_at_once(problems)?;
-        // Decoding looks the publication up as of each change, so it must be older than the slot.
-        if has_publication != "t" {
-            let create = self.create_publication();
-            self.client
-                .run(&create)
-                .await
-                .map_err(|error| error.config_advice(format!("Have a DBA run: {create}")))?;
-        }
-        let [start] = self
-            .client
-            .row(&format!(
-                "SELECT lsn FROM pg_create_logical_replication_slot('{}', 'pgoutput')",
-                self.name
-            ))
-            .await?;
-        Ok((identity, SourcePoint { position: parse_lsn(&start)?, time: Utc::now() }))
+        let position = match at {
+            Some(at) => self.start_at(at).await?,
+            None => self.start_now().await?,
+        };
+        let identity = history::identity(&mut self.client).await?;
+        Ok((identity, SourcePoint { position, time: Utc::now() }))
     }
 
-    async fn tables(&mut self) -> Result<Vec<Listed>> {
+    async fn object_named(&mut self, name: &TableName) -> Result<Option<i64>> {
         let sql = format!(
-            "SELECT n.nspname, c.relname, c.oid::int8, size.rows, size.bytes, md5({}::text) FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-             CROSS JOIN LATERAL (SELECT sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid), 0))::int8 AS rows, sum(l.relpages::int8) * 8192 AS bytes
-               FROM pg_class l WHERE l.relkind = 'r' AND l.oid = ANY ({})) size
-             WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND c.relpersistence <> 't' AND n.nspname NOT IN ('pg_catalog', 'information_schema')
-               AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e') ORDER BY 1, 2",
-            catalog::definition(),
-            catalog::TREE
+            "SELECT c.oid::int8 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+             WHERE nspname = {} AND relname = {} AND relkind IN ('r', 'p') AND NOT relispartition",
+            sql::literal(&name.schema),
+            sql::literal(&name.table)
         );
-        let (rows, published) = (self.client.texts(&sql).await?, self.published().await?);
-        let listed = |[schema, table, object, rows, bytes, stamp]: [String; 6]| {
-            let object = object.parse().unwrap_or(0);
-            // Taking a table out of the publication silences it as surely as any DDL.
-            let stamp = if published.contains_key(&object) {
-                stamp
-            } else {
-                format!("{stamp}, unpublished")
-            };
-            Listed {
-                name: TableName::new(schema, table),
-                object,
-                rows: rows.parse().unwrap_or(0),
-                bytes: bytes.parse().unwrap_or(0),
-                stamp,
-            }
-        };
-        Ok(rows.into_iter().map(listed).collect())
+        Ok(self.client.json(&sql).await?.pop())
     }
 
     async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>> {
-        let described = self.describe(tables).await?;
-        Ok(tables
-            .iter()
-            .map(|table| {
-                described
-                    .get(&table.object)
-                    .ok_or_else(|| changed_meanwhile(table))?
-                    .inspection(table)
-            })
-            .collect())
+        self.inspect_tables(tables).await
     }
 
     async fn adopt(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Tracked>>> {
-        let (published, mut adopted) = (self.published().await?, Vec::new());
-        for adoption in tables {
-            adopted.push(self.adopt_one(adoption, published.contains_key(&adoption.object)).await);
-        }
-        Ok(adopted)
+        self.adopt_tables(tables).await
     }
 
     async fn script(&mut self, tables: &[Adoption]) -> Result<Vec<String>> {
-        let published = self.published().await?;
-        let mut script = Vec::from_iter(published.is_empty().then(|| self.create_publication()));
-        for table in tables {
-            script.extend(
-                (!published.contains_key(&table.object)).then(|| self.publish(&table.name)),
-            );
-            script.push(self.grant(&table.name));
-        }
-        Ok(script)
+        self.script_for(tables).await
     }
 
     async fn keep_only(&mut self, tables: &[Tracked]) -> Result<()> {
-        let kept: HashSet<_> = tables.iter().map(|tracked| tracked.table.object).collect();
-        for (_, name) in self
-            .published()
-            .await?
-            .into_iter()
-            .filter(|(object, name)| !kept.contains(object) && name != "piste.events")
-        {
-            let unpublish = format!("ALTER PUBLICATION {} DROP TABLE ONLY {name};", self.name);
-            let outcome =
-                self.client.run(&format!("SET LOCAL lock_timeout = '2s'; {unpublish}")).await;
-            outcome.map_err(|error| {
-                Error::new(Class::Config, error)
-                    .context(format!("{name} is still published"))
-                    .advice(format!("Have a DBA run: {unpublish}"))
-            })?;
-        }
-        Ok(())
+        self.unpublish_others(tables).await
     }
 
     async fn remove(&mut self) -> Result<()> {
-        self.drop_slot().await?;
-        let drop = format!("DROP PUBLICATION IF EXISTS {};", self.name);
-        self.client
-            .run(&drop)
-            .await
-            .map_err(|error| error.config_advice(format!("Have a DBA run: {drop}")))?;
-        match self
-            .client
-            .run(&format!("DELETE FROM piste.trails WHERE trail = '{}'", self.trail))
-            .await
+        let (client, name) = (&mut self.client, &self.shared.publication.name);
+        self.stream = None;
+        slot::drop(client, name).await?;
+        let drop = format!("DROP PUBLICATION IF EXISTS {name};");
+        let dropped = client.run(&drop).await;
+        dropped.map_err(|error| error.config_advice(format!("Have a DBA run: {drop}")))?;
+        if Trigger::of(client).await?.takes_registrations() {
+            client
+                .run(&format!(
+                    "SELECT piste.register('{name}'::name, '{{}}'::text[], '{{}}'::text[])"
+                ))
+                .await?;
+        }
+        match client.run(&format!("DELETE FROM piste.trails WHERE trail = '{}'", self.trail)).await
         {
-            Err(error) if error.scope == piste_model::Scope::Table => Ok(()),
+            Err(error) if error.scope == Scope::Table => Ok(()),
             outcome => outcome,
         }
     }
 
-    async fn follow(
-        &mut self,
-        identity: &str,
-        from: &SourcePoint,
-        tables: &[Tracked],
-    ) -> Result<()> {
-        if let Some(stream) = &mut self.stream {
-            return stream.decoder.follow(tables);
+    async fn follow(&mut self, from: &ReadPosition, tables: &[Tracked]) -> Result<Continuity> {
+        match &mut self.stream {
+            Some(stream) => stream.decoder.follow(tables).map(|()| Continuity::default()),
+            None => self.start_stream(from, tables).await,
         }
-        let [now] = self.client.row("SELECT pg_current_wal_insert_lsn()").await?;
-        let cause = match self.slot().await? {
-            _ if self.identity().await? != identity || parse_lsn(&now)? < from.position => {
-                Some("the source database was restored or replaced".to_owned())
-            }
-            Err(cause) => Some(cause),
-            Ok(confirmed) if confirmed > from.position => Some(format!(
-                "the slot has been confirmed through {confirmed}, and the trail ends at {}",
-                from.position
-            )),
-            Ok(_) if self.published().await?.is_empty() => {
-                Some(format!("the publication {} was dropped", self.name))
-            }
-            Ok(_) => None,
-        };
-        cause.map_or(Ok(()), |cause| Err(self.gap(cause)))?;
-        let mut decoder = Decoder::new(from.clone());
-        decoder.follow(tables)?;
-        self.stream = Some(
-            Stream::start(
-                connect(&self.host, &[("replication", "database")]).await?,
-                &self.name,
-                decoder,
-            )
-            .await?,
-        );
-        Ok(())
+    }
+
+    /// A server that shuts down waits until each sender's client has confirmed all that was sent.
+    fn pause(&mut self) {
+        self.stream = None;
+    }
+
+    fn notes(&self) -> serde_json::Value {
+        self.shared.with(|state| serde_json::json!(state.notes))
     }
 
     async fn next(&mut self) -> Result<Event> {
-        self.stream.as_mut().ok_or_else(|| Error::data("no table is being followed"))?.next().await
+        let stream =
+            self.stream.as_mut().ok_or_else(|| Error::data("no table is being followed"))?;
+        let held_back = self.shared.with(|state| state.held_back.clone());
+        let event = stream.next(held_back).await;
+        let commit = stream.decoder.open_commit().filter(|_| event.is_err()).cloned();
+        event.map_err(|error| self.explain(error, commit.as_ref()))
     }
 
     async fn wait(&mut self) {
@@ -412,31 +285,38 @@ impl Source for PostgresSource {
         }
     }
 
-    async fn confirm(&mut self, point: &Position, last_change: Option<&Position>) -> Result<()> {
+    async fn confirm(
+        &mut self,
+        point: &Position,
+        last_change: Option<&Position>,
+    ) -> Result<Confirmed> {
+        let mut confirmed = Confirmed::All;
         if let Some(last) = last_change.filter(|&last| self.noted_change.as_ref() != Some(last)) {
             let (trail, last_text) = (self.trail, lsn_text(last)?);
             self.client.run(&format!("INSERT INTO piste.trails VALUES ('{trail}', '{last_text}') ON CONFLICT (trail) DO UPDATE SET last_change = excluded.last_change WHERE trails.last_change < excluded.last_change")).await?;
             self.noted_change = Some(last.clone());
+            confirmed = Confirmed::AllButOwnNote;
         }
-        match &self.stream {
-            Some(stream) => stream.confirm(lsn(point)?).await,
-            None => Ok(()),
+        self.leave_unreadable(point).await?;
+        if let Some(stream) = &self.stream {
+            stream.confirm(lsn(point)?).await?;
         }
+        Ok(confirmed)
     }
 
     async fn mark(&mut self, mark: Uuid) -> Result<()> {
         commit_mark(&mut self.client, mark).await
     }
 
-    fn problems(&self) -> Vec<Error> {
-        Vec::new()
+    fn health(&self) -> Health {
+        self.shared.with(|state| state.health.clone())
     }
 
-    fn retention(&self) -> Option<Duration> {
-        None
+    fn catalog(&self) -> PostgresCatalog {
+        PostgresCatalog(self.shared.clone())
     }
 
     fn loader(&self) -> TableLoader {
-        TableLoader::new(self.host.clone())
+        TableLoader::new(self.shared.host.clone())
     }
 }

@@ -16,13 +16,13 @@ use piste_connector::{
 };
 use piste_home::{ApplyConfig, Host, POSTGRES};
 use piste_model::{
-    Checkpoint, Class, Column, CommitId, Error, LogicalType, Origin, Result, Rows, RowsBuilder,
-    TableDef, TableId, TableName,
+    Checkpoint, Class, Column, CommitId, Error, Generated, LogicalType, Origin, Result, Rows,
+    RowsBuilder, TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, mpsc};
 
 use self::statements::{Counted, Staged, TableSql};
-use crate::client::{Client, Outcome};
+use crate::client::{Client, Outcome, Purpose};
 use crate::source::MESSAGES;
 use crate::{copy, sql, types};
 
@@ -52,16 +52,18 @@ impl PostgresTarget {
     pub async fn connect(host: &Host, config: &ApplyConfig, origin: &Origin) -> Result<Self> {
         let name = format!("apply_{}_{}", config.id, config.capture_name.to_lowercase());
         let short = format!("{}_{:08x}", config.id, crc32fast::hash(name.as_bytes()));
-        let mut client =
-            Client::connect(host, &format!("piste_{short}"), &[("jit", "off")]).await?;
+        let mut client = Client::connect(host, &format!("piste_{short}"), Purpose::Target).await?;
         // Trail files are deleted on the strength of a commit.
-        client.run("SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'").await?;
-        let is_replica = match client.run("SET session_replication_role = replica").await {
-            Err(error) if error.class == Class::Config => false,
-            outcome => outcome.map(|()| true)?,
-        };
+        if client.is_true("SELECT current_setting('synchronous_commit') = 'off'").await? {
+            client.set(&[("synchronous_commit", "local")]).await?;
+        }
+        // A role that has set it may not be allowed to set it again.
+        let is_replica = client
+            .is_true("SELECT current_setting('session_replication_role') = 'replica'")
+            .await?
+            || client.try_set("session_replication_role", "replica").await?;
         Ok(Self {
-            host: host.clone(),
+            host: client.host.clone(),
             name,
             scratch_prefix: format!("load_{short}_"),
             origin: sql::literal(&serde_json::json!({ "origin": origin }).to_string()),
@@ -101,7 +103,10 @@ impl PostgresTarget {
             (self.session.lock().await, Counts::default(), Vec::new());
         let fresh =
             staged.work.as_ref().filter(|(name, _)| session.work_tables.insert(name.clone()));
-        let mut create = fresh.map(|(_, create)| create.as_str());
+        // Behind a pooler, a temporary table would be left to another client.
+        let ending = if session.client.is_pooled() { " ON COMMIT DROP" } else { "" };
+        let create = fresh.map(|(_, create)| format!("{create}{ending}"));
+        let mut create = create.as_deref();
         for (statements, input) in &staged.trips {
             let creating = create.take();
             let sql: Vec<_> = creating
@@ -125,26 +130,64 @@ impl PostgresTarget {
 
     /// The source's own types and collations serve where the target has them too.
     async fn missing_types(&self, table: &TableDef) -> Result<Vec<String>> {
-        let columns = table.columns.iter().filter(|_| table.dialect == POSTGRES);
-        let types = sql::list(
-            columns
-                .clone()
-                .filter(|column| !column.retyped)
-                .map(|column| sql::literal(&column.native)),
-        );
+        let generated = table.generated.iter().map(|generated| &generated.column);
+        let columns = table.columns.iter().chain(generated).filter(|_| table.dialect == POSTGRES);
+        let version = self.session.lock().await.client.version;
+        let own_types =
+            columns.clone().filter(|column| !column.retyped).map(|column| &column.native);
+        // The server would raise an error for these, where it returns NULL for an unknown name.
+        let (too_new, others): (Vec<_>, Vec<_>) =
+            own_types.cloned().partition(|native| types::first_version(native) > version);
+        let types = sql::list(others.iter().map(|native| sql::literal(native)));
         let collations =
             sql::list(columns.filter_map(|column| column.collation.as_deref()).map(sql::literal));
         let sql = format!(
             "SELECT t FROM unnest(ARRAY[{types}]::text[]) t WHERE to_regtype(t) IS NULL
              UNION ALL SELECT c FROM unnest(ARRAY[{collations}]::text[]) c WHERE to_regcollation(quote_ident(c)) IS NULL"
         );
-        Ok(self.texts::<1>(&sql).await?.concat())
+        Ok([too_new, self.texts::<1>(&sql).await?.concat()].concat())
+    }
+
+    /// Tries the expression in a table of its own: it may name a function or type that is missing here.
+    async fn can_compute(
+        &self,
+        table: &TableDef,
+        generated: &Generated,
+        missing: &[String],
+    ) -> Result<bool> {
+        let tried =
+            self.run(&format!("BEGIN; {}", ddl::trial_sql(table, generated, missing))).await;
+        self.run("ROLLBACK").await?;
+        match tried {
+            Err(error) if !error.is_transient() => {
+                let column = &generated.column;
+                let is_copied = table.columns.iter().any(|own| own.id == column.id);
+                let outcome = if is_copied { "is copied" } else { "is left out" };
+                tracing::warn!(
+                    "{}: column {} cannot be computed here, and {outcome}: {error}",
+                    table.name,
+                    column.name
+                );
+                Ok(false)
+            }
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    /// Ends the transaction with these statements.
+    async fn end_transaction(&self, sql: &str) -> Result<()> {
+        let mut session = self.session.lock().await;
+        if session.client.is_pooled() {
+            session.work_tables.clear();
+        }
+        session.client.run(sql).await
     }
 }
 
 #[async_trait]
 impl Target for PostgresTarget {
     const DIALECT: &'static str = POSTGRES;
+    const COMPUTES_COLUMNS: bool = true;
     type Staged = Staged;
 
     fn fold(&self, name: &str) -> String {
@@ -153,13 +196,13 @@ impl Target for PostgresTarget {
 
     fn column_type(table: &TableDef, column: usize) -> (String, LogicalType) {
         (
-            types::created(table, column),
+            types::created(table, &table.columns[column]),
             types::logical(&types::plain(table.columns[column].logical)),
         )
     }
 
     fn objection(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
-        (target.generated && table.key.contains(&column))
+        (target.generated && table.key.contains(&column) && !table.is_generated(column))
             .then(|| "is generated, so it cannot take the source's keys".to_owned())
     }
 
@@ -238,8 +281,9 @@ impl Target for PostgresTarget {
         }
         let described = self.texts(&ddl::describe_sql(tables)).await?.into_iter().zip(tables);
         let existing = |([json], table): ([String; 1], &&TableName)| match ddl::existing(&json)? {
-            Some((_, true)) if !self.is_replica => Err(Error::config(format!(
-                "{table} has triggers or foreign keys, which would act a second time. As a superuser, run: GRANT SET ON PARAMETER session_replication_role TO {};",
+            Some((_, Some(disabling))) if !self.is_replica => Err(Error::config(format!(
+                "{table} has triggers or foreign keys, which would act a second time. As a superuser, run: GRANT SET ON PARAMETER session_replication_role TO {}; \
+                 Or, as the tables' owner, run this, and undo it when the copy is promoted: {disabling}",
                 sql::name(&self.host.user)
             ))),
             found => Ok(found.map(|(existing, _)| existing)),
@@ -257,12 +301,15 @@ impl Target for PostgresTarget {
     async fn create(&self, table: &TableDef, replace: bool) -> Result<()> {
         let drop_first =
             if replace { format!("{}; ", ddl::drop_sql(&table.name)) } else { String::new() };
-        self.run(&self.marked(&format!(
-            "{drop_first}{}",
-            create_sql(table, &self.missing_types(table).await?)
-        )))
-        .await
-        .map(drop)
+        let missing = self.missing_types(table).await?;
+        let mut computed = Vec::new();
+        for generated in table.generated.iter().filter(|_| table.dialect == POSTGRES) {
+            if self.can_compute(table, generated, &missing).await? {
+                computed.push(generated);
+            }
+        }
+        let create = create_sql(table, &missing, &computed);
+        self.run(&self.marked(&format!("{drop_first}{create}"))).await.map(drop)
     }
 
     async fn create_scratch(&self, shape: &Shape) -> Result<()> {
@@ -281,8 +328,13 @@ impl Target for PostgresTarget {
         existing: &Existing,
         alteration: &Alteration,
     ) -> Result<()> {
-        let (statement, otherwise) =
-            ddl::alter_sql(table, existing, alteration, &self.missing_types(table).await?);
+        let missing = self.missing_types(table).await?;
+        if let &Alteration::AddGenerated(index) = alteration
+            && !self.can_compute(table, &table.generated[index], &missing).await?
+        {
+            return Ok(());
+        }
+        let (statement, otherwise) = ddl::alter_sql(table, existing, alteration, &missing);
         match (self.run(&self.marked(&statement)).await, otherwise) {
             (Err(error), Some(otherwise)) if error.class == Class::Data => {
                 self.run(&self.marked(&otherwise)).await.map(drop)
@@ -331,18 +383,27 @@ impl Target for PostgresTarget {
     }
 
     async fn ask(&self, question: Question<'_>, rows: Parcel) -> Result<Reply> {
-        let (_, outcomes) = self.carry_out(&statements::question(&question, &rows)).await?;
+        let needs_transaction = {
+            let client = &self.session.lock().await.client;
+            client.is_pooled() && !client.is_in_transaction()
+        };
+        // Behind a pooler, only a transaction keeps its round trips in one session.
+        if needs_transaction {
+            self.run("BEGIN").await?;
+        }
+        let answered = self.carry_out(&statements::question(&question, &rows)).await;
+        if needs_transaction {
+            self.end_transaction("ROLLBACK").await?;
+        }
+        let (_, outcomes) = answered?;
         reply(outcomes.into_iter().flat_map(|outcome| outcome.rows))
     }
 
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
         let state = sql::literal(&Stored::state(checkpoint)?);
-        self.run(&format!(
-            "UPDATE {CHECKPOINTS} SET state = {state} {}; COMMIT",
-            self.own_row(Some(id))
-        ))
-        .await
-        .map(drop)
+        let own_row = self.own_row(Some(id));
+        self.end_transaction(&format!("UPDATE {CHECKPOINTS} SET state = {state} {own_row}; COMMIT"))
+            .await
     }
 
     async fn rollback(&self) -> Result<()> {
@@ -358,7 +419,7 @@ impl Target for PostgresTarget {
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {
-        let mut client = Client::connect(&self.host, "piste", &[]).await?;
+        let mut client = Client::connect(&self.host, "piste", Purpose::Target).await?;
         let columns = sql::list(shape.columns.iter().map(|column| sql::name(&column.name)));
         client
             .begin_copy(&format!(
@@ -373,7 +434,7 @@ impl Target for PostgresTarget {
             .await?;
         let mut rows = RowsBuilder::new(&shape.table.columns);
         while let Some(line) = client.copied().await? {
-            copy::decode(&line, &mut rows)?;
+            copy::decode(&line, &shape.table, &mut rows)?;
             if rows.bytes >= SCAN_BYTES {
                 pieces.send(rows.finish()).await.map_err(Error::transient)?;
             }

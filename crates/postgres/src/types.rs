@@ -1,7 +1,7 @@
 //! PostgreSQL's types: what each becomes, and the one that each logical type gets.
 
 use piste_home::POSTGRES;
-use piste_model::{Element, LogicalType, TableDef};
+use piste_model::{Column, Element, LogicalType, TableDef};
 
 const MOST_VARCHAR: u32 = 10_485_760;
 
@@ -49,6 +49,16 @@ pub(crate) fn logical(spelled: &str) -> LogicalType {
     }
 }
 
+/// The first major version that has the type, for one that not every version has.
+pub(crate) fn first_version(spelled: &str) -> u32 {
+    let sizes = spelled.strip_prefix("numeric(").and_then(|rest| rest.split(')').next());
+    let sizes = sizes.and_then(|sizes| sizes.split_once(','));
+    match sizes.map(|(precision, scale)| (precision.parse::<i32>(), scale.parse::<i32>())) {
+        Some((Ok(precision), Ok(scale))) if !(0..=precision).contains(&scale) => 15,
+        _ => 0,
+    }
+}
+
 /// The type for values that come from anywhere.
 pub(crate) fn plain(logical: LogicalType) -> String {
     use LogicalType::*;
@@ -78,8 +88,7 @@ pub(crate) fn plain(logical: LogicalType) -> String {
 }
 
 /// The type of a created column.
-pub(crate) fn created(table: &TableDef, column: usize) -> String {
-    let column = &table.columns[column];
+pub(crate) fn created(table: &TableDef, column: &Column) -> String {
     if table.dialect == POSTGRES && !column.retyped {
         column.native.clone()
     } else {

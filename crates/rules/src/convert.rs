@@ -28,6 +28,28 @@ pub(crate) fn retype(text: &str, from: LogicalType, to: LogicalType) -> Option<S
     fits.then_some(text)
 }
 
+/// Replaces each `money` value in the text, such as `-$1,234.56`, with the amount that the stored
+/// number stands for in a currency with this many digits after the point.
+pub(crate) fn money_amounts(text: &str, digits: u8) -> String {
+    let mut pieces = text.split('$');
+    let mut converted = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let end = piece.find('.').map_or(0, |point| point + ".00".len());
+        let (shown, rest) = piece.split_at_checked(end).unwrap_or(("", piece));
+        let stored: String = shown.chars().filter(char::is_ascii_digit).collect();
+        let width = usize::from(digits) + 1;
+        let padded = format!("{:0>width$}", stored.trim_start_matches('0'));
+        let (whole, fraction) = padded.split_at(padded.len() - usize::from(digits));
+        converted += whole;
+        if !fraction.is_empty() {
+            converted += ".";
+            converted += fraction;
+        }
+        converted += rest;
+    }
+    converted
+}
+
 /// Drops the characters, bytes or digits after the point that `to` has no room for.
 pub(crate) fn cut(text: &str, to: LogicalType) -> String {
     use LogicalType::*;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use piste_model::{
-    Column, ColumnBuilder, Dialect, Error, Identity, LogicalType, Result, Role, TableDef,
-    TableName, Term,
+    Column, ColumnBuilder, Dialect, Error, Generated, Identity, LogicalType, Result, Role,
+    TableDef, TableName, Term,
 };
 
 use crate::projection::Cell;
@@ -332,13 +332,47 @@ impl<'a> Draft<'a> {
     fn adapt(&self, new: &mut Drafted<'_>) {
         let foreign =
             matches!(&self.mapping.place, Place::Apply(dialect) if *dialect != self.source.dialect);
-        let logical = match new.column.logical {
-            LogicalType::Array { .. } if foreign => LogicalType::Json,
-            LogicalType::Variant if foreign => LogicalType::Text { max_chars: Some(16_384) },
-            _ => return,
+        let logical = match (new.column.logical, new.column.money_digits) {
+            _ if !foreign => None,
+            (LogicalType::Array { .. }, _) => Some(LogicalType::Json),
+            (LogicalType::Variant, _) => Some(LogicalType::Text { max_chars: Some(16_384) }),
+            (_, Some(scale)) if matches!(new.cell, Cell::Copy(_)) => {
+                Some(LogicalType::Decimal { precision: 19, scale })
+            }
+            _ => None,
         };
-        new.column.logical = logical;
-        new.cell = new.cell.source().map_or(new.cell.clone(), Cell::Retype);
+        if let Some(logical) = logical {
+            new.column.logical = logical;
+            new.cell = new.cell.source().map_or(new.cell.clone(), Cell::Retype);
+        }
+        // Any cell but a copy holds the amount.
+        new.column.money_digits.take_if(|_| !matches!(new.cell, Cell::Copy(_)));
+    }
+
+    /// The generated columns that a target can still compute: rules have left them and their
+    /// inputs alone.
+    fn generated(&self) -> Vec<Generated> {
+        let untouched = |id: u32| {
+            let index = self.source.columns.iter().position(|column| column.id == id);
+            index.is_some_and(|index| {
+                let is_copy = |new: &Drafted<'_>| {
+                    new.cell == Cell::Copy(index) && new.column == self.source.columns[index]
+                };
+                self.drafted.iter().any(is_copy)
+            })
+        };
+        let rules = self.mapping.rules_for(&self.source.name);
+        let computable = |generated: &&Generated| {
+            let Column { id, name, .. } = &generated.column;
+            let is_logged = self.source.columns.iter().any(|column| column.id == *id);
+            let has_rule = rules.iter().any(
+                |rule| matches!(&rule.subject, Subject::Columns(pattern, _) if pattern.matches(name)),
+            );
+            let name_is_taken = self.drafted.iter().any(|new| new.column.name == *name);
+            let stays = if is_logged { untouched(*id) } else { !has_rule && !name_is_taken };
+            stays && generated.inputs.iter().all(|&input| untouched(input))
+        };
+        self.source.generated.iter().filter(computable).cloned().collect()
     }
 
     fn finish(mut self, table_rule: Option<&Rule>) -> Result<Projection> {
@@ -419,6 +453,7 @@ impl<'a> Draft<'a> {
             columns: self.drafted.iter().map(|new| new.column.clone()).collect(),
             key,
             declared_key: (!same_key).then_some(declared),
+            generated: self.generated(),
             ..TableDef::clone(source)
         };
         Ok(Projection {

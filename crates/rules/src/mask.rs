@@ -37,6 +37,12 @@ impl Pattern {
         rest.is_empty().then_some(captures)
     }
 
+    fn like(&self) -> String {
+        let escaped =
+            |piece: &String| piece.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
+        self.0.iter().map(escaped).collect::<Vec<_>>().join("%")
+    }
+
     pub(crate) fn wildcards(&self) -> usize {
         self.0.len() - 1
     }
@@ -65,6 +71,11 @@ pub struct Mask {
 impl Mask {
     pub fn matches(&self, name: &TableName) -> bool {
         self.schema.matches(&name.schema) && self.table.matches(&name.table)
+    }
+
+    /// Its schema and its table as patterns for SQL's LIKE, with a backslash as the escape.
+    pub fn like_patterns(&self) -> [String; 2] {
+        [self.schema.like(), self.table.like()]
     }
 }
 

@@ -120,6 +120,10 @@ impl Projection {
         for row in 0..rows.len() {
             match (rows.mark_at(row, index), rows.text(from, row, index)) {
                 (_, Some(text)) => {
+                    let text = match self.source.columns[index].money_digits {
+                        Some(digits) => convert::money_amounts(&text, digits),
+                        None => text,
+                    };
                     let (text, from) = match cell {
                         Cell::Hash(_) => (convert::hash(&text), LogicalType::TEXT),
                         Cell::Cut(_) => (convert::cut(&text, to), from),

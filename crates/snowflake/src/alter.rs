@@ -87,6 +87,7 @@ pub(crate) async fn alter(
         Alteration::AddKey => {
             alter(format!("ADD {}", sql.key_constraint().unwrap_or_default())).await
         }
+        Alteration::AddGenerated(_) | Alteration::DropGenerated { .. } => Ok(()),
     }
 }
 

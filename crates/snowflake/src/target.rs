@@ -79,6 +79,7 @@ impl Target for SnowflakeTarget {
     const DIALECT: &'static str = SNOWFLAKE;
     /// Each file has a fixed cost in warehouse time.
     const LEAST_LOAD_BYTES: usize = 128 << 20;
+    const IS_METERED: bool = true;
     type Staged = Staged;
 
     fn own_name(name: &str) -> String {

@@ -25,8 +25,8 @@ pub use outline::{Outline, StoredRows};
 pub use payload::Part;
 pub use reader::{Entry, Reader, Trail};
 pub use record::{
-    Ddl, Definition, Deletion, LoadBegin, LoadEnd, LoadRows, Notes, Pause, Record, SourceStart,
-    Tables,
+    Ddl, Definition, Deletion, LoadBegin, LoadEnd, LoadRows, Notes, Pause, Progress, Record,
+    SourceStart, Tables,
 };
 pub use segment::SegmentInfo;
 pub use state::{CaptureState, CapturedTable, LoadPhase};

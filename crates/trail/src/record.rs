@@ -11,8 +11,7 @@ pub enum Record {
     Source(SourceStart),
     Tables(Tables),
     Changes(Changes),
-    /// The source has come this far with nothing to replicate.
-    Progress(SourcePoint),
+    Progress(Progress),
     LoadBegin(LoadBegin),
     LoadRows(LoadRows, Rows),
     LoadEnd(LoadEnd),
@@ -27,6 +26,25 @@ pub struct SourceStart {
     /// The trail was lost, and this one goes on from the targets' checkpoints.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rebuilt: bool,
+}
+
+/// The source has come this far with nothing to replicate. Applies read only the point.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    #[serde(flatten)]
+    pub point: SourcePoint,
+    /// The last transaction that the source has sent, if it says so.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last_commit: Option<SourcePoint>,
+    /// Replaces what the source has noted about its server.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source_notes: Option<serde_json::Value>,
+    /// Replaces [`Notes::binding`] of tables whose definition stays as it is.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bindings: BTreeMap<TableId, serde_json::Value>,
+    /// Why the source does not continue the trail after this point.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gap: Option<String>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

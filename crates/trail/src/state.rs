@@ -4,7 +4,7 @@ use piste_model::{LoadPlan, Position, Seq, SourcePoint, TableId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Definition, Record, Tables};
+use crate::{Definition, Progress, Record, Tables};
 
 /// All that a capture needs to go on. It is the sum of the trail's records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,8 +22,17 @@ pub struct CaptureState {
     pub last_change: Option<Position>,
     /// The record from which on this trail replaces a lost one.
     pub rebuilt_at: Option<Seq>,
-    /// The last record that defined or dropped tables.
+    /// The last record that defined, rebound or dropped tables.
     pub tables_at: Seq,
+    /// The last transaction that the source has sent, by which it recognises its own history.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_commit: Option<SourcePoint>,
+    /// What the source has noted about its server. Only it reads this.
+    #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
+    pub source_notes: serde_json::Value,
+    /// Why the source does not continue the trail. Only a new start of the source clears it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gap: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,10 +76,15 @@ impl CaptureState {
                 self.source = Some(start.identity.clone());
                 self.point = Some(start.point.clone());
                 self.rebuilt_at = start.rebuilt.then_some(seq).or(self.rebuilt_at);
+                self.last_change = None;
+                self.last_commit = None;
+                self.source_notes = serde_json::Value::Null;
+                self.gap = None;
             }
             Record::Tables(tables) => self.redefine(seq, tables),
             Record::Changes(changes) => {
                 self.point = changes.last_commit().cloned().or(self.point.take());
+                self.last_commit = changes.last_commit().cloned().or(self.last_commit.take());
                 self.last_change = changes.transactions.last().map(|t| t.commit.position.clone());
                 for changed in &changes.tables {
                     if let Some(table) = self.tables.get_mut(&changed.table)
@@ -81,7 +95,7 @@ impl CaptureState {
                     }
                 }
             }
-            Record::Progress(point) => self.point = Some(point.clone()),
+            Record::Progress(progress) => self.progress(seq, progress),
             Record::LoadBegin(begin) => {
                 if let Some(table) = self.tables.get_mut(&begin.table) {
                     table.generation = begin.generation;
@@ -101,6 +115,23 @@ impl CaptureState {
                     table.load = LoadPhase::Idle;
                 }
             }
+        }
+    }
+
+    fn progress(&mut self, seq: Seq, progress: &Progress) {
+        self.point = Some(progress.point.clone());
+        self.last_commit.clone_from(&progress.last_commit);
+        if let Some(notes) = &progress.source_notes {
+            self.source_notes = notes.clone();
+        }
+        for (id, binding) in &progress.bindings {
+            if let Some(table) = self.tables.get_mut(id) {
+                table.definition.notes.binding = binding.clone();
+                self.tables_at = seq;
+            }
+        }
+        if progress.gap.is_some() {
+            self.gap.clone_from(&progress.gap);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use piste_connector::reload_command;
+use piste_connector::{gap, reload_command};
 use piste_model::{Error, Result, TableName};
 
 use super::schema::{self, Statement};
@@ -64,10 +64,10 @@ impl Guard {
         position: Lsn,
     ) -> Result<Vec<Option<Sighting>>> {
         let restored = |evidence: String| {
-            Error::data(format!(
-                "the source database was restored or replaced ({evidence}), so the trail no longer continues it. Run {}",
-                reload_command(self.capture, None)
-            ))
+            let cause = format!(
+                "the source database was restored or replaced ({evidence}), so the trail no longer continues it"
+            );
+            gap(self.capture, cause)
         };
         if identify(connection, self.capture).await? != self.identity {
             return Err(restored("its recovery fork has changed".into()));

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, Subset};
+use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, Scan, Subset};
 use piste_model::{Error, Result, Rows, TableDef, text};
 use tiberius::{ColumnData, ToSql};
 use tokio::sync::Mutex;
@@ -82,7 +82,7 @@ impl TableLoader {
                 (outcome, _) => break outcome?,
             }
         };
-        let sql = format!("SELECT {}", selection(job));
+        let sql = format!("SELECT {}", selection(job, None));
         send_rows(&mut connection, job, (&sql, &[]), |_, _| None).await?;
         connection.batch("COMMIT").await.map(|()| connection)
     }
@@ -112,13 +112,11 @@ impl TableLoader {
 impl Loader for TableLoader {
     async fn load(&self, job: &LoadJob) -> Result<Loaded> {
         let mut connection = self.connection().await?;
-        let sql = "SELECT COALESCE(SUM(p.rows), 0), (SELECT COUNT(*) FROM sys.indexes WHERE object_id = @P1 AND is_unique = 1) \
-                   FROM sys.partitions AS p WHERE p.object_id = @P1 AND p.index_id IN (0, 1)";
-        let row = connection.row(sql, &[&job.table.table.object]).await?;
+        let statistics = statistics(&mut connection, job).await?;
         self.idle.lock().await.push(connection);
-        job.send(LoadEvent::Estimate(row.get::<i64>(0)?.unsigned_abs())).await?;
+        job.send(LoadEvent::Estimate(statistics.rows)).await?;
         // Rows from different moments could break a second unique index of the target.
-        let snapshot = job.snapshot || (row.get::<i32>(1)? > 1 && job.resume.is_none());
+        let snapshot = job.snapshot || (statistics.unique_indexes > 1 && job.resume.is_none());
         let (connection, loaded) = match Ranges::of(job).filter(|_| !snapshot) {
             Some(ranges) => (self.read_ranges(job, &ranges).await?, Loaded::InRanges),
             None => (self.read_snapshot(job).await?, Loaded::AtMark),
@@ -126,16 +124,37 @@ impl Loader for TableLoader {
         self.idle.lock().await.push(connection);
         Ok(loaded)
     }
+
+    async fn scan(&self, Scan { job, subset }: &Scan) -> Result<()> {
+        let mut connection = self.connection().await?;
+        job.send(LoadEvent::Estimate(statistics(&mut connection, job).await?.rows)).await?;
+        let sql = format!("SELECT {}", selection(job, subset.as_ref()));
+        send_rows(&mut connection, job, (&sql, &[]), |_, _| None).await?;
+        self.idle.lock().await.push(connection);
+        Ok(())
+    }
 }
 
-fn selection(job: &LoadJob) -> String {
+struct Statistics {
+    rows: u64,
+    unique_indexes: i32,
+}
+
+async fn statistics(connection: &mut Connection, job: &LoadJob) -> Result<Statistics> {
+    let sql = "SELECT COALESCE(SUM(p.rows), 0), (SELECT COUNT(*) FROM sys.indexes WHERE object_id = @P1 AND is_unique = 1) \
+               FROM sys.partitions AS p WHERE p.object_id = @P1 AND p.index_id IN (0, 1)";
+    let row = connection.row(sql, &[&job.table.table.object]).await?;
+    Ok(Statistics { rows: row.get::<i64>(0)?.unsigned_abs(), unique_indexes: row.get(1)? })
+}
+
+fn selection(job: &LoadJob, subset: Option<&Subset>) -> String {
     let (table, name) = (sql::table(&job.table.table.name), |index: usize| {
         sql::name(&job.table.table.columns[index].name)
     });
     format!(
         "{} FROM {}",
         select_list(&job.table.table.columns),
-        Subset::of(job.subset.as_ref(), &table, name, sql::literal)
+        Subset::of(subset, &table, name, sql::literal)
     )
 }
 
@@ -159,7 +178,7 @@ impl Ranges {
                 (0..decisive).map(|i| format!("{} = {} AND ", names[i], bounds[i])).collect();
             format!("({equal}{} > {})", names[decisive], bounds[decisive])
         });
-        let select = format!("SELECT TOP (@P1) {}", selection(job));
+        let select = format!("SELECT TOP (@P1) {}", selection(job, None));
         let order = format!("ORDER BY {}", sql::list(&names));
         let beyond = beyond.collect::<Vec<_>>().join(" OR ");
         Some(Self {

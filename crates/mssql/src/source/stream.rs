@@ -270,7 +270,7 @@ impl Stream {
     fn reach(&mut self, point: SourcePoint, caught_up: bool) {
         let settled = self.tables.iter().all(|table| table.outlook.steps.is_empty());
         let marks = if settled { std::mem::take(&mut self.marks) } else { Vec::new() };
-        self.checked.push_back(Event::Reached { point, marks, caught_up });
+        self.checked.push_back(Event::Reached { point, last_commit: None, marks, caught_up });
     }
 
     /// False if there is nothing to read.

@@ -270,6 +270,7 @@ pub(super) async fn alter_sql(
         Alteration::AddKey => {
             vec![alter(format!("ADD {}", key_constraint(table).unwrap_or_default()))]
         }
+        Alteration::AddGenerated(_) | Alteration::DropGenerated { .. } => Vec::new(),
     };
     Ok((batches, None))
 }

@@ -17,51 +17,42 @@ use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::{Client, Socket, lost, refusal};
+use super::{Client, Purpose, Socket, lost, refusal};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Every value's text depends on these, and a role's or database's own settings must not stop piste.
-const SESSION: [(&str, &str); 11] = [
-    ("client_encoding", "UTF8"),
-    ("DateStyle", "ISO"),
-    ("IntervalStyle", "postgres"),
-    ("TimeZone", "UTC"),
-    ("extra_float_digits", "3"),
-    ("bytea_output", "hex"),
-    ("lc_monetary", "C"),
-    ("standard_conforming_strings", "on"),
-    ("row_security", "off"),
-    ("statement_timeout", "0"),
-    ("idle_in_transaction_session_timeout", "0"),
-];
-
 impl Client {
-    /// `extra` are further start-up parameters.
-    pub(crate) async fn connect(
+    /// Logs in at one server, and sets its session up.
+    pub(super) async fn connect_to(
         host: &Host,
         application: &str,
-        extra: &[(&str, &str)],
+        purpose: Purpose,
     ) -> Result<Self> {
         let connect = async {
-            let mut client = Self::new(open(host).await?, host.timeout);
-            let own = [
+            let mut client = Self::new(open(host).await?, host);
+            // A pooler refuses most other start-up parameters, or drops them without a word.
+            let mut parameters = vec![
                 ("user", host.user.as_str()),
                 ("database", &host.database),
                 ("application_name", application),
+                ("client_encoding", "UTF8"),
+                ("standard_conforming_strings", "on"),
             ];
-            client
-                .outgoing
-                .send(|out| {
-                    frontend::startup_message(own.iter().chain(&SESSION).chain(extra).copied(), out)
-                })
-                .await?;
-            client.log_in(host).await.map(|()| client)
+            if purpose == Purpose::Replication {
+                parameters.push(("replication", "database"));
+            }
+            client.outgoing.send(|out| frontend::startup_message(parameters, out)).await?;
+            client.log_in(host).await.map_err(|error| purpose.explain_refusal(error))?;
+            Ok::<_, Error>(client)
         };
-        let client = tokio::time::timeout(CONNECT_TIMEOUT.min(host.timeout), connect)
-            .await
-            .unwrap_or_else(|_| Err(lost("no answer in time")));
-        client.map_err(|error| {
+        let client = async {
+            let timeout = CONNECT_TIMEOUT.min(host.timeout);
+            let connected = tokio::time::timeout(timeout, connect).await;
+            let mut client = connected.map_err(|_| lost("no answer in time"))??;
+            client.set_up_session(purpose).await?;
+            Ok(client)
+        };
+        client.await.map_err(|error: Error| {
             error.context(format!("cannot connect to PostgreSQL at {}:{}", host.server, host.port))
         })
     }

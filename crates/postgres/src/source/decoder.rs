@@ -1,40 +1,24 @@
 //! From pgoutput's messages to events. No I/O.
 
+mod rows;
+
 use std::collections::{HashMap, VecDeque};
 
 use chrono::TimeDelta;
 use piste_connector::{Event, Fate, SchemaChange, Tracked};
-use piste_model::{
-    Changes, Error, Mark, Op, Origin, Position, Result, RowsBuilder, SourcePoint, TableChanges,
-    Transaction,
-};
+use piste_model::{Changes, Origin, Position, Result, SourcePoint, Transaction};
 use serde::Deserialize;
 use uuid::Uuid;
 
+use self::rows::{Change, Followed, Relation};
+use super::binding::Binding;
 use super::fields::{Cell, Fields, malformed};
-use super::schema::{Binding, Ddl};
+use super::overlap::Overlap;
+use super::schema::{Ddl, Effect};
 use super::{MESSAGES, position};
-use crate::catalog::Described;
 
 /// A commit that is sent later than this is part of a backlog.
 const BACKLOG: TimeDelta = TimeDelta::seconds(1);
-const MOST_VALUE_BYTES: usize = 512 << 20;
-
-struct Relation {
-    is_events: bool,
-    /// Name, whether it is part of the replica identity, and type.
-    columns: Vec<(String, bool, (u32, i32))>,
-    /// For each of the followed table's columns, its index here. Worked out on first use.
-    order: Option<Vec<usize>>,
-}
-
-struct Followed {
-    tracked: Tracked,
-    binding: Binding,
-    rows: RowsBuilder,
-    seqs: Vec<u64>,
-    ops: Vec<u8>,
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -43,16 +27,30 @@ enum Note {
     Origin(Origin),
 }
 
-pub struct Decoder {
+/// Whether the server's log is known to contain what the trail holds.
+pub(super) enum Proof {
+    Pending(Overlap),
+    Done,
+    /// How the two differ.
+    Failed(String),
+}
+
+pub(super) struct Decoder {
     tables: Vec<Followed>,
     /// By the table that holds rows: the index in `tables`.
     leaves: HashMap<u32, usize>,
     relations: HashMap<u32, Relation>,
+    pub(super) proof: Proof,
+    /// The transactions through here come in a form that is not read. Their tables are reloaded.
+    unreadable_through: Option<Position>,
     /// Its `changes` count those that are not yet in an event.
     open: Option<Transaction>,
+    /// The open transaction has a change or a message. Only some versions send empty ones.
+    has_content: bool,
     committed: Vec<Transaction>,
     marks: Vec<(Uuid, Position)>,
     reached: SourcePoint,
+    last_commit: Option<SourcePoint>,
     /// `reached` has moved since the last event that said so.
     moved: bool,
     behind: bool,
@@ -62,15 +60,25 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(reached: SourcePoint) -> Self {
+    /// It passes over the transactions through `reached`, which only serve the proof.
+    pub(super) fn new(
+        reached: SourcePoint,
+        last_commit: Option<SourcePoint>,
+        proof: Proof,
+        unreadable_through: Option<Position>,
+    ) -> Self {
         Self {
             tables: Vec::new(),
             leaves: HashMap::new(),
             relations: HashMap::new(),
+            proof,
+            unreadable_through,
             open: None,
+            has_content: false,
             committed: Vec::new(),
             marks: Vec::new(),
             reached,
+            last_commit,
             moved: false,
             behind: false,
             seq: 0,
@@ -80,34 +88,52 @@ impl Decoder {
     }
 
     /// No change may be waiting for [`Self::flush`].
-    pub fn follow(&mut self, tables: &[Tracked]) -> Result<()> {
-        let follow = |tracked: &Tracked| {
-            let rows = RowsBuilder::new(&tracked.table.columns);
-            Ok(Followed {
-                binding: Binding::of(tracked)?,
-                tracked: tracked.clone(),
-                rows,
-                seqs: Vec::new(),
-                ops: Vec::new(),
-            })
-        };
-        self.tables = tables.iter().map(follow).collect::<Result<_>>()?;
-        let leaves =
-            self.tables.iter().enumerate().flat_map(|(index, table)| {
-                table.binding.leaves.iter().map(move |&leaf| (leaf, index))
-            });
-        self.leaves = leaves.collect();
-        self.relations.values_mut().for_each(|relation| relation.order = None);
+    pub(super) fn follow(&mut self, tables: &[Tracked]) -> Result<()> {
+        self.tables = tables.iter().map(Followed::new).collect::<Result<_>>()?;
+        self.index_leaves();
         Ok(())
     }
 
-    /// Since when the table has been followed in just this shape.
-    pub(super) fn since(&self, described: &Described) -> Option<Position> {
+    fn index_leaves(&mut self) {
+        self.leaves.clear();
+        for (index, table) in self.tables.iter().enumerate() {
+            for &leaf in &table.binding.leaves {
+                // The rows of a table that has become a partition belong to its new parent.
+                if i64::from(leaf) == table.tracked.table.object {
+                    self.leaves.entry(leaf).or_insert(index);
+                } else {
+                    self.leaves.insert(leaf, index);
+                }
+            }
+        }
+        self.relations.values_mut().for_each(Relation::forget_table);
+    }
+
+    /// The binding of the table, if it is followed with this stamp.
+    pub(super) fn binding(&self, object: i64, stamp: &str) -> Option<&Binding> {
         let same = |table: &&Followed| {
-            table.tracked.table.object == described.object
-                && table.tracked.stamp.as_ref() == Some(&described.stamp)
+            table.tracked.table.object == object && table.tracked.stamp.as_deref() == Some(stamp)
         };
-        self.tables.iter().find(same).map(|table| table.binding.from.clone())
+        self.tables.iter().find(same).map(|table| &table.binding)
+    }
+
+    pub(super) fn open_commit(&self) -> Option<&Position> {
+        self.open.as_ref().map(|open| &open.commit.position)
+    }
+
+    /// All that it was to pass over unread is behind it, and it must be given no more.
+    pub(super) fn is_past_unreadable(&self) -> bool {
+        let is_past = |last: &Position| self.reached.position >= *last && self.open.is_none();
+        self.unreadable_through.as_ref().is_some_and(is_past)
+    }
+
+    pub(super) fn reached_event(&mut self, caught_up: bool) -> Event {
+        Event::Reached {
+            point: self.reached.clone(),
+            last_commit: self.last_commit.clone(),
+            marks: std::mem::take(&mut self.marks),
+            caught_up,
+        }
     }
 
     pub(super) fn reached(&self) -> &SourcePoint {
@@ -130,12 +156,12 @@ impl Decoder {
         self.behind
     }
 
-    pub fn take_event(&mut self) -> Option<Event> {
+    pub(super) fn take_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
 
     /// Turns what has been decoded into events.
-    pub fn flush(&mut self, caught_up: bool) {
+    pub(super) fn flush(&mut self, caught_up: bool) {
         let unfinished = self
             .open
             .as_mut()
@@ -143,49 +169,25 @@ impl Decoder {
             .map(|open| Transaction { changes: std::mem::take(&mut open.changes), ..open.clone() });
         let open = unfinished.is_some();
         let transactions: Vec<_> = self.committed.drain(..).chain(unfinished).collect();
-        let changed = self.tables.iter_mut().filter(|table| !table.ops.is_empty()).map(|table| {
-            TableChanges {
-                table: table.tracked.table.id,
-                version: table.tracked.table.version,
-                seqs: std::mem::take(&mut table.seqs).into(),
-                ops: std::mem::take(&mut table.ops).into(),
-                rows: table.rows.finish(),
-            }
-        });
         if !transactions.is_empty() {
-            self.events.push_back(Event::Changes(Changes {
-                first_seq: 0,
-                transactions,
-                open,
-                tables: changed.collect(),
-            }));
+            let tables = self.tables.iter_mut().filter_map(Followed::take_changes).collect();
+            let changes = Changes { first_seq: 0, transactions, open, tables };
+            self.events.push_back(Event::Changes(changes));
         }
-        (self.seq, self.bytes) = (0, 0);
+        self.seq = 0;
+        self.bytes = 0;
         self.behind &= !caught_up;
         if self.open.is_none() && std::mem::take(&mut self.moved) {
-            self.events.push_back(Event::Reached {
-                point: self.reached.clone(),
-                marks: std::mem::take(&mut self.marks),
-                caught_up,
-            });
+            let reached = self.reached_event(caught_up);
+            self.events.push_back(reached);
         }
     }
 
     /// Takes the content of one CopyData message.
-    pub fn decode(&mut self, message: &[u8]) -> Result<()> {
+    pub(super) fn decode(&mut self, message: &[u8]) -> Result<()> {
         let fields = &mut Fields(message);
         if fields.byte()? == b'k' {
-            let (end, now) = (position(fields.number::<8>()?), fields.time()?);
-            if self.open.is_none() && end > self.reached.position {
-                (self.reached, self.moved) = (
-                    SourcePoint {
-                        position: end,
-                        time: if self.behind { self.reached.time } else { now },
-                    },
-                    true,
-                );
-            }
-            return Ok(());
+            return self.keepalive(fields);
         }
         let sent = fields.take(16).and(fields.time())?;
         match fields.byte()? {
@@ -194,147 +196,126 @@ impl Decoder {
                     position: position(fields.number::<8>()?.saturating_add(1)),
                     time: fields.time()?,
                 };
+                if commit.position > self.reached.position {
+                    self.end_overlap();
+                }
                 self.behind = sent - commit.time > BACKLOG;
                 self.open = Some(Transaction { changes: 0, commit, origin: None });
+                self.has_content = false;
             }
-            b'C' => {
-                let transaction = self.open.take().ok_or_else(malformed)?;
-                (self.reached, self.moved) = (transaction.commit.clone(), true);
-                self.committed
-                    .extend(Some(transaction).filter(|transaction| transaction.changes > 0));
-            }
-            b'R' => self.relation(fields)?,
-            kind @ (b'I' | b'U' | b'D') => self.change(kind, fields)?,
-            b'T' => self.truncate(fields)?,
-            b'M' => {
-                let (prefix, content) = (fields.take(9).and(fields.name())?, fields.sized()?);
-                match (
-                    serde_json::from_slice(content).ok().filter(|_| prefix == MESSAGES),
-                    &mut self.open,
-                ) {
-                    (Some(Note::Mark(mark)), Some(open)) => {
-                        self.marks.push((mark, open.commit.position.clone()))
-                    }
-                    (Some(Note::Origin(origin)), Some(open)) => open.origin = Some(origin),
-                    _ => {}
-                }
+            b'C' => self.commit()?,
+            b'R' => {
+                let (object, relation) = Relation::read(fields)?;
+                self.relations.insert(object, relation);
             }
             b'O' | b'Y' => {}
+            kind @ (b'I' | b'U' | b'D' | b'T' | b'M') => {
+                self.has_content = true;
+                match kind {
+                    _ if !matches!(self.proof, Proof::Done) => {}
+                    b'T' => self.truncate(fields)?,
+                    b'M' => self.message(fields)?,
+                    _ => self.change(kind, fields)?,
+                }
+            }
             _ => return Err(malformed()),
         }
         Ok(())
     }
 
-    fn relation(&mut self, fields: &mut Fields<'_>) -> Result<()> {
-        let (object, name, _identity) =
-            (fields.oid()?, (fields.name()?, fields.name()?), fields.byte()?);
-        let count = fields.number::<2>()?;
-        let column = |_| {
-            let (is_key, name) = (fields.byte()? & 1 == 1, fields.name()?.to_owned());
-            Ok((name, is_key, (fields.oid()?, fields.oid()? as i32)))
-        };
-        let columns = (0..count).map(column).collect::<Result<_>>()?;
-        self.relations.insert(
-            object,
-            Relation { is_events: name == ("piste", "events"), columns, order: None },
-        );
+    /// It says how far the server has read, also where nothing was published.
+    fn keepalive(&mut self, fields: &mut Fields<'_>) -> Result<()> {
+        let end = position(fields.number::<8>()?);
+        let now = fields.time()?;
+        if self.open.is_some() || end < self.reached.position {
+            return Ok(());
+        }
+        self.end_overlap();
+        if end > self.reached.position {
+            let time = if self.behind { self.reached.time } else { now };
+            self.reached = SourcePoint { position: end, time };
+            self.moved = true;
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        let transaction = self.open.take().ok_or_else(malformed)?;
+        if self.has_content {
+            self.last_commit = Some(transaction.commit.clone());
+        }
+        if let Proof::Pending(overlap) = &mut self.proof {
+            if self.has_content {
+                overlap.saw(transaction.commit.clone());
+            }
+            if transaction.commit.position == self.reached.position {
+                self.end_overlap();
+            }
+            return Ok(());
+        }
+        self.reached = transaction.commit.clone();
+        self.moved = true;
+        if transaction.changes > 0 {
+            self.committed.push(transaction);
+        }
+        Ok(())
+    }
+
+    fn end_overlap(&mut self) {
+        if let Proof::Pending(overlap) = &self.proof {
+            self.proof = overlap.difference().map_or(Proof::Done, Proof::Failed);
+        }
+    }
+
+    fn message(&mut self, fields: &mut Fields<'_>) -> Result<()> {
+        let prefix = fields.take(9).and(fields.name())?;
+        let content = fields.sized()?;
+        let note = serde_json::from_slice(content).ok().filter(|_| prefix == MESSAGES);
+        match (note, &mut self.open) {
+            (Some(Note::Mark(mark)), Some(open)) => {
+                self.marks.push((mark, open.commit.position.clone()));
+            }
+            (Some(Note::Origin(origin)), Some(open)) => open.origin = Some(origin),
+            _ => {}
+        }
         Ok(())
     }
 
     /// The followed table that has its rows in this one, if the open transaction counts for it.
     fn followed(&self, leaf: u32) -> Option<usize> {
         let index = *self.leaves.get(&leaf)?;
-        (self.open.as_ref()?.commit.position > self.tables[index].binding.from).then_some(index)
+        (*self.open_commit()? > self.tables[index].binding.from).then_some(index)
     }
 
     fn change(&mut self, kind: u8, fields: &mut Fields<'_>) -> Result<()> {
-        let (leaf, mut tag) = (fields.oid()?, fields.byte()?);
-        let (old_tag, mut old) = (tag, Vec::new());
-        if tag != b'N' {
-            old = fields.tuple()?;
-            tag = if kind == b'U' { fields.byte()? } else { tag };
-        }
-        let mut new = if tag == b'N' { fields.tuple()? } else { Vec::new() };
-        let (index, relation) =
-            (self.followed(leaf), self.relations.get_mut(&leaf).ok_or_else(malformed)?);
-        if let (true, b'I', [_, Cell::Text(body)]) = (relation.is_events, kind, &new[..]) {
-            return self.ddl(&serde_json::from_str(body).map_err(|cause| {
-                Error::data(format!("piste.events holds what cannot be read: {cause}"))
-            })?);
+        let (leaf, change) = Change::read(kind, fields)?;
+        let index = self.followed(leaf);
+        let relation = self.relations.get_mut(&leaf).ok_or_else(malformed)?;
+        if relation.is_events {
+            return self.event(change.inserted());
         }
         let Some(index) = index else { return Ok(()) };
-        let table = &mut self.tables[index];
-        let definition = &table.tracked.table;
-        if relation.order.is_none() && relation.columns.len() == definition.columns.len() {
-            let find = |(column, kind): (&piste_model::Column, &(u32, i32))| {
-                relation.columns.iter().position(|own| own.0 == column.name && own.2 == *kind)
-            };
-            relation.order =
-                definition.columns.iter().zip(&table.binding.types).map(find).collect();
+        if self.unreadable_through.is_some() {
+            return self.lose(
+                index,
+                "the server could not send a transaction that changed it: some value there has no form in UTF-8, or is too large",
+            );
         }
-        let Some(order) = &relation.order else {
-            return self.lose(index, "its columns changed without a word from the event trigger");
-        };
-        let (has_old, width) = (old_tag != b'N', order.len());
-        if old.len() != if has_old { width } else { 0 }
-            || new.len() != if kind == b'D' { 0 } else { width }
-            || (kind == b'I' && has_old)
-        {
-            return Err(malformed());
-        }
-        old.iter_mut()
-            .zip(&relation.columns)
-            .filter(|(_, column)| old_tag == b'K' && !column.1)
-            .for_each(|(cell, _)| *cell = Cell::Unknown);
-        // A large value that the update left alone is repeated in the old row, if that has it.
-        new.iter_mut()
-            .zip(&old)
-            .filter(|(new, old)| **new == Cell::Unchanged && matches!(old, Cell::Text(_)))
-            .for_each(|(new, old)| *new = *old);
-        if definition.is_keyless() && kind != b'I' && old_tag != b'O' {
-            return self.lose(index, "it has lost its replica identity");
-        }
-        let moved = kind == b'U'
-            && has_old
-            && (definition.is_keyless()
-                || definition.key.iter().any(|&key| old[order[key]] != new[order[key]]));
-        let op = match kind {
-            b'I' => Op::Insert,
-            b'U' => Op::Update,
-            _ => Op::Delete,
-        };
-        let bytes_before = table.rows.bytes;
-        for (op, cells) in moved
-            .then_some((Op::Before, &old))
-            .into_iter()
-            .chain([(op, if op == Op::Delete { &old } else { &new })])
-        {
-            for (column, &from) in order.iter().enumerate() {
-                match cells[from] {
-                    Cell::Null => table.rows.push_text(column, None),
-                    Cell::Text(text) if text.len() > MOST_VALUE_BYTES => {
-                        return Err(Error::data(format!(
-                            "{}, column {}: a value is larger than 512 MiB, which is the most piste reads",
-                            definition.name, definition.columns[column].name
-                        )));
-                    }
-                    Cell::Text(text) => table.rows.push_text(column, Some(text)),
-                    Cell::Unchanged => table.rows.push_mark(column, Mark::Unchanged),
-                    Cell::Unknown => table.rows.push_mark(column, Mark::Unknown),
-                }
+        match self.tables[index].push(relation, change, self.seq)? {
+            Ok(bytes) => {
+                self.bytes += bytes;
+                self.count_change();
+                Ok(())
             }
-            table.rows.end_row();
-            table.seqs.push(self.seq);
-            table.ops.push(op as u8);
+            Err(reason) => self.lose(index, &reason),
         }
-        self.bytes += table.rows.bytes - bytes_before;
-        self.count_change();
-        Ok(())
     }
 
     fn count_change(&mut self) {
         self.seq += 1;
-        self.open.iter_mut().for_each(|open| open.changes += 1);
+        if let Some(open) = &mut self.open {
+            open.changes += 1;
+        }
     }
 
     fn truncate(&mut self, fields: &mut Fields<'_>) -> Result<()> {
@@ -352,9 +333,7 @@ impl Decoder {
                 self.lose(index, "some of its partitions were truncated")?;
                 continue;
             }
-            table.rows.push_texts([]);
-            table.seqs.push(self.seq);
-            table.ops.push(Op::Truncate as u8);
+            table.push_truncate(self.seq);
             self.count_change();
         }
         Ok(())
@@ -364,52 +343,75 @@ impl Decoder {
         self.schema_changed(vec![(index, Fate::Lost(reason.to_owned()))], None)
     }
 
+    /// An event that cannot be read counts as none, and the next survey finds what it changed.
+    fn event(&mut self, row: Option<&[Cell<'_>]>) -> Result<()> {
+        let ddl = match row {
+            Some([_, Cell::Text(body)]) => serde_json::from_str(body).ok(),
+            Some(_) => None,
+            None => return Ok(()),
+        };
+        let Some(ddl) = ddl else {
+            tracing::warn!("an event in piste.events cannot be read; what it changed is reloaded");
+            return Ok(());
+        };
+        self.ddl(&ddl)
+    }
+
     fn ddl(&mut self, ddl: &Ddl) -> Result<()> {
-        let now = self.open.as_ref().ok_or_else(malformed)?.commit.position.clone();
+        let now = self.open_commit().ok_or_else(malformed)?.clone();
         let mut fates = Vec::new();
-        for (index, table) in
-            self.tables.iter().enumerate().filter(|(_, table)| now > table.binding.from)
-        {
-            fates.extend(ddl.fate(&table.tracked, &table.binding)?.map(|fate| (index, fate)));
+        for (index, table) in self.tables.iter_mut().enumerate() {
+            if now <= table.binding.from {
+                continue;
+            }
+            match ddl.effect(&table.tracked, &table.binding)? {
+                Effect::None => {}
+                Effect::Changed(fate) => fates.push((index, fate)),
+                Effect::Rebound(rebound) => {
+                    let binding = rebound.to_json()?;
+                    table.tracked.binding = binding.clone();
+                    table.binding = rebound;
+                    self.events
+                        .push_back(Event::Rebound { table: table.tracked.table.id, binding });
+                }
+            }
         }
         let unknown = ddl.tables.iter().filter(|described| {
             !self.tables.iter().any(|table| table.tracked.table.object == described.object)
         });
-        let created_by = ddl.statement.as_ref().filter(|_| ddl.tag == "CREATE TABLE");
+        let created_by = ddl.statement().filter(|_| ddl.tag == "CREATE TABLE");
         let noticed: Vec<_> = unknown
             .map(|described| Event::Noticed {
                 object: described.object,
                 stamp: described.stamp.clone(),
-                created_by: created_by.cloned(),
+                created_by: created_by.map(str::to_owned),
             })
             .collect();
-        if !fates.is_empty() || !noticed.is_empty() {
-            self.schema_changed(fates, ddl.statement.as_ref())?;
+        if !fates.is_empty() {
+            self.schema_changed(fates, ddl.statement())?;
         }
         self.events.extend(noticed);
         Ok(())
     }
 
-    fn schema_changed(
-        &mut self,
-        fates: Vec<(usize, Fate)>,
-        statement: Option<&String>,
-    ) -> Result<()> {
+    fn schema_changed(&mut self, fates: Vec<(usize, Fate)>, statement: Option<&str>) -> Result<()> {
         self.flush(false);
-        let mut tables: Vec<_> =
-            self.tables.iter().map(|table| Some(table.tracked.clone())).collect();
+        let mut tables: Vec<_> = self.tables.drain(..).map(Some).collect();
         let mut changes = Vec::new();
         for (index, fate) in fates {
-            let now = if let Fate::Altered { now, .. } = &fate { Some(now.clone()) } else { None };
-            let earlier = std::mem::replace(&mut tables[index], now);
-            changes.extend(earlier.map(|earlier| SchemaChange {
-                table: earlier.table.id,
-                statements: Vec::from_iter(statement.cloned()),
-                fate,
-            }));
+            let now = match &fate {
+                Fate::Altered { now, .. } => Some(Followed::new(now)?),
+                Fate::Lost(_) | Fate::Dropped => None,
+            };
+            if let Some(earlier) = std::mem::replace(&mut tables[index], now) {
+                let statements = Vec::from_iter(statement.map(str::to_owned));
+                changes.push(SchemaChange { table: earlier.tracked.table.id, statements, fate });
+            }
         }
-        self.events.extend((!changes.is_empty()).then_some(Event::Schema(changes)));
-        self.follow(&tables.into_iter().flatten().collect::<Vec<_>>())
+        self.events.push_back(Event::Schema(changes));
+        self.tables = tables.into_iter().flatten().collect();
+        self.index_leaves();
+        Ok(())
     }
 }
 

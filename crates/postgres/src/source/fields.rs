@@ -1,5 +1,7 @@
 //! The fields that pgoutput's messages are made of.
 
+use std::borrow::Cow;
+
 use chrono::{DateTime, Utc};
 use piste_model::{Error, Result};
 
@@ -36,9 +38,11 @@ impl<'a> Fields<'a> {
         .ok_or_else(malformed)
     }
 
-    pub(super) fn name(&mut self) -> Result<&'a str> {
+    /// A name that is not UTF-8 then matches none that piste knows.
+    pub(super) fn name(&mut self) -> Result<Cow<'a, str>> {
         let name = self.take(self.0.iter().position(|&byte| byte == 0).ok_or_else(malformed)?)?;
-        self.byte().and(str::from_utf8(name).map_err(|_| malformed()))
+        self.byte()?;
+        Ok(String::from_utf8_lossy(name))
     }
 
     pub(super) fn sized(&mut self) -> Result<&'a [u8]> {
@@ -52,10 +56,8 @@ impl<'a> Fields<'a> {
             cells.push(match self.byte()? {
                 b'n' => Cell::Null,
                 b'u' => Cell::Unchanged,
-                b't' => Cell::Text(
-                    str::from_utf8(self.sized()?)
-                        .map_err(|_| Error::data("PostgreSQL sent text that is not UTF-8"))?,
-                ),
+                b't' => str::from_utf8(self.sized()?).map_or(Cell::Unreadable, Cell::Text),
+                b'b' => self.sized().map(|_| Cell::Unreadable)?,
                 _ => return Err(malformed()),
             });
         }
@@ -69,4 +71,6 @@ pub(super) enum Cell<'a> {
     Unchanged,
     Unknown,
     Text(&'a str),
+    /// It is not text in UTF-8.
+    Unreadable,
 }

@@ -1,136 +1,180 @@
 //! What a DDL statement, as the event trigger has recorded it, means for a followed table.
+//!
+//! It is read from the catalogue and from the rewrite events. The statement's text is only passed on.
 
 use std::collections::BTreeMap;
 
 use piste_connector::{Fate, Tracked};
-use piste_model::{Column, Error, Position, Result, TableId};
-use serde::{Deserialize, Serialize};
+use piste_model::{Column, Result, TableDef};
+use serde::Deserialize;
 
-use crate::catalog::Described;
+use super::binding::Binding;
+use crate::catalog::evidence::Reader;
+use crate::catalog::{Described, GeneratedColumns};
 
-/// What the trail remembers of a published table.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Binding {
-    /// Its definition holds for the transactions after this. Earlier ones are passed over.
-    pub(super) from: Position,
-    /// The tables that hold its rows: itself, or its partitions.
-    pub(super) leaves: Vec<u32>,
-    pub(super) types: Vec<(u32, i32)>,
-    last_column: u32,
-    keyless: bool,
-}
-
-impl Binding {
-    pub(super) fn of(tracked: &Tracked) -> Result<Self> {
-        Self::deserialize(&tracked.binding).map_err(|_| {
-            Error::config(format!(
-                "the trail's {} was not captured from PostgreSQL",
-                tracked.table.name
-            ))
-        })
-    }
-
-    pub(super) fn track(
-        described: &Described,
-        id: TableId,
-        keyless: bool,
-        from: Position,
-    ) -> Result<Tracked> {
-        let leaves = described.leaves.iter().map(|leaf| leaf.object).collect();
-        let binding = Self {
-            from,
-            leaves,
-            types: described.types(),
-            last_column: described.last_column,
-            keyless,
-        };
-        Ok(Tracked {
-            table: described.table(id, keyless).into(),
-            binding: serde_json::to_value(binding).map_err(Error::data)?,
-            stamp: Some(described.stamp.clone()),
-        })
-    }
-}
+/// The bit of a rewrite's reason that says that a column's values were converted. The catalogue
+/// does not show whether a USING clause changed them on the way.
+const COLUMN_REWRITE: u32 = 4;
 
 /// A row of `piste.events`.
 #[derive(Deserialize)]
 pub(super) struct Ddl {
     pub(super) tag: String,
-    pub(super) statement: Option<String>,
+    statement: Option<String>,
     pub(super) tables: Vec<Described>,
-    pub(super) dropped: Vec<i64>,
-    /// Rows were written anew, which the log does not show.
+    dropped: Vec<i64>,
+    /// Some table's rows were written anew, which the log does not show.
     rewritten: bool,
+    /// By leaf: why its rows were written anew. The first version of the trigger does not say.
+    rewrites: Option<BTreeMap<u32, u32>>,
+    /// The tables that it has created. The first version of the trigger does not say.
+    created: Option<Vec<u32>>,
+}
+
+pub(super) enum Effect {
+    None,
+    /// Only what the trail remembers of the table has changed.
+    Rebound(Binding),
+    Changed(Fate),
 }
 
 impl Ddl {
-    fn says(&self, words: &str) -> bool {
-        let statement = self.statement.as_deref().unwrap_or_default().to_uppercase();
-        statement.split_whitespace().collect::<Vec<_>>().join(" ").contains(words)
+    /// The user's statement, if the text is that alone. The first version of the trigger records
+    /// the whole query, which may hold other statements and their secrets.
+    pub(super) fn statement(&self) -> Option<&str> {
+        let text = self.statement.as_deref()?;
+        let body = text.trim_end_matches(|c: char| c == ';' || c.is_whitespace());
+        let mut words = body.split_whitespace();
+        let starts_with_tag = (self.tag.split(' '))
+            .all(|tag| words.next().is_some_and(|word| word.eq_ignore_ascii_case(tag)));
+        let may_hide_more = [";", "--", "/*"].iter().any(|mark| body.contains(mark));
+        (starts_with_tag && !may_hide_more).then_some(text)
     }
 
-    /// `None` if it leaves the table as it was.
-    pub(super) fn fate(&self, known: &Tracked, binding: &Binding) -> Result<Option<Fate>> {
+    pub(super) fn effect(&self, known: &Tracked, binding: &Binding) -> Result<Effect> {
+        let lost = |reason: &str| Ok(Effect::Changed(Fate::Lost(reason.to_owned())));
         let old = &known.table;
-        let Some(described) = self.tables.iter().find(|described| described.object == old.object)
-        else {
-            let lost_partition =
-                binding.leaves.iter().any(|&leaf| self.dropped.contains(&leaf.into()));
-            return Ok(if self.dropped.contains(&old.object) {
-                Some(Fate::Dropped)
-            } else {
-                lost_partition.then(|| Fate::Lost("a partition was dropped".into()))
-            });
+        if self.dropped.contains(&old.object) {
+            return Ok(Effect::Changed(Fate::Dropped));
+        }
+        if binding.leaves.iter().any(|&leaf| self.dropped.contains(&leaf.into())) {
+            return lost("a partition was dropped");
+        }
+        let found = self.tables.iter().find(|described| described.object == old.object);
+        let Some(mut described) = found.cloned() else { return Ok(Effect::None) };
+        let has_expressions = binding.layout.generated != GeneratedColumns::LeftOut;
+        if has_expressions && !described.recall_expressions(old) {
+            return lost("a generated column was added or changed");
+        }
+        let rebound =
+            Binding::new(&described, binding.layout, binding.from.clone(), binding.membership);
+        let rebound = Binding { membership: self.membership(binding, &rebound), ..rebound };
+        let now = rebound.track(&described, old.id)?;
+        let new = &now.table;
+        let (fills, unlogged) = self.added_values(old, new, &described, binding);
+        let unlogged_in_old_rows = unlogged.clone().filter(|_| new.is_keyless());
+        if let Some(reason) =
+            self.loss(old, new, &described, binding, &rebound).or(unlogged_in_old_rows)
+        {
+            return lost(&reason);
+        }
+        let nullable = |table: &TableDef| -> Vec<bool> {
+            table.columns.iter().map(|column| column.nullable).collect()
         };
-        let now = Binding::track(described, old.id, binding.keyless, binding.from.clone())?;
-        let new = now.table.clone();
-        let earlier =
-            |column: &Column| old.counterpart(&new, column).map(|index| &old.columns[index]);
-        let key_of = |table: &piste_model::TableDef| {
-            table.key.iter().map(|&index| table.columns[index].id).collect::<Vec<_>>()
+        if now.stamp != known.stamp || new.name != old.name || nullable(new) != nullable(old) {
+            let complete = self.tag == "ALTER TABLE";
+            return Ok(Effect::Changed(Fate::Altered { now, complete, fills, unlogged }));
+        }
+        let has_news = match (&rebound.evidence, &binding.evidence) {
+            (Some(now), Some(earlier)) => now.supersedes(earlier),
+            (now, earlier) => now.is_some() != earlier.is_some(),
         };
-        let leaves: Vec<_> = described.leaves.iter().map(|leaf| leaf.object).collect();
-        let (mut fills, mut unlogged) = (BTreeMap::new(), None);
-        for column in new.columns.iter().filter(|column| earlier(column).is_none()) {
+        Ok(if has_news { Effect::Rebound(rebound) } else { Effect::None })
+    }
+
+    /// An event does not say whether the table stayed published, so the next survey compares the
+    /// same entry as before. Only pg_upgrade gives it a new id.
+    fn membership(&self, binding: &Binding, rebound: &Binding) -> Option<u32> {
+        let versions = binding.evidence.as_ref().zip(rebound.evidence.as_ref());
+        binding.membership.filter(|_| versions.is_none_or(|(was, now)| was.version == now.version))
+    }
+
+    fn rewrite_reasons(&self, described: &Described) -> u32 {
+        match &self.rewrites {
+            Some(rewrites) => (described.leaves.iter())
+                .filter_map(|leaf| rewrites.get(&leaf.object))
+                .fold(0, |all, reasons| all | reasons),
+            None if self.rewritten => u32::MAX,
+            None => 0,
+        }
+    }
+
+    /// What the existing rows hold in added columns, by column id; and why that is not all.
+    fn added_values(
+        &self,
+        old: &TableDef,
+        new: &TableDef,
+        described: &Described,
+        binding: &Binding,
+    ) -> (BTreeMap<u32, String>, Option<String>) {
+        let mut fills = BTreeMap::new();
+        let mut unlogged = None;
+        for column in new.columns.iter().filter(|column| old.counterpart(new, column).is_none()) {
             let extra = described.extras.iter().find(|extra| extra.id == column.id);
-            match extra.and_then(|extra| extra.missing.clone()) {
-                Some(fill) => _ = fills.insert(column.id, fill),
-                // It may also be a generated column that has become an ordinary one.
-                None if self.rewritten
-                    || extra.is_some_and(|extra| extra.defaulted)
-                    || column.id <= binding.last_column =>
-                {
-                    unlogged = Some(format!(
-                        "the log does not show the values that column {} was given",
-                        column.name
-                    ));
-                }
-                None => {}
+            // A column with an old id is a generated one that has become an ordinary one.
+            let has_values = self.rewrite_reasons(described) != 0
+                || extra.is_some_and(|extra| extra.defaulted)
+                || column.id <= binding.last_column;
+            if let Some(fill) = extra.and_then(|extra| extra.missing.clone()) {
+                fills.insert(column.id, fill);
+            } else if has_values {
+                let name = &column.name;
+                unlogged =
+                    Some(format!("the log does not show the values that column {name} was given"));
             }
         }
-        let lost = if described.refusal(&new).is_some() {
-            Some("it has lost its replica identity".to_owned())
-        } else if key_of(old) != key_of(&new) {
-            Some("its key was changed".to_owned())
-        } else if leaves != binding.leaves && self.tag != "CREATE TABLE" {
-            Some("a partition was attached or detached".to_owned())
-        } else if let Some(column) =
-            new.columns.iter().find(|column| earlier(column).is_some_and(|was| !column.widens(was)))
-        {
-            Some(format!("column {} was converted to {}", column.name, column.native))
-        } else if (self.rewritten && self.says("USING"))
-            || (self.tag == "ALTER TYPE" && self.says("RENAME VALUE"))
-        {
-            Some("its values were rewritten".to_owned())
-        } else {
-            unlogged.clone().filter(|_| new.is_keyless())
+        (fills, unlogged)
+    }
+
+    /// Why the table's rows have changed in ways that the log does not show, or will not show.
+    fn loss(
+        &self,
+        old: &TableDef,
+        new: &TableDef,
+        described: &Described,
+        binding: &Binding,
+        rebound: &Binding,
+    ) -> Option<String> {
+        let key_of = |table: &TableDef| -> Vec<u32> {
+            table.key.iter().map(|&index| table.columns[index].id).collect()
         };
-        Ok(match lost {
-            Some(reason) => Some(Fate::Lost(reason)),
-            None if now.stamp == known.stamp && new.name == old.name => None,
-            None => {
-                Some(Fate::Altered { now, complete: self.tag == "ALTER TABLE", fills, unlogged })
-            }
-        })
+        let is_converted = |column: &&Column| {
+            old.counterpart(new, column).is_some_and(|index| !column.widens(&old.columns[index]))
+        };
+        let is_new = |leaf: &u32| match &self.created {
+            Some(created) => created.contains(leaf),
+            None => self.tag == "CREATE TABLE",
+        };
+        // Both lists are sorted.
+        let was_detached = |leaf| rebound.leaves.binary_search(leaf).is_err();
+        let was_attached = |leaf| binding.leaves.binary_search(leaf).is_err() && !is_new(leaf);
+        let reason = if described.refusal(new).is_some() {
+            "it has lost its replica identity"
+        } else if key_of(old) != key_of(new) {
+            "its key was changed"
+        } else if binding.leaves.iter().any(was_detached) || rebound.leaves.iter().any(was_attached)
+        {
+            "a partition was attached or detached"
+        } else if let Some(column) = new.columns.iter().find(is_converted) {
+            return Some(format!("column {} was converted to {}", column.name, column.native));
+        } else if self.rewrite_reasons(described) & COLUMN_REWRITE != 0 {
+            "its values were rewritten"
+        } else if described.evidence.is_none() && self.tag == "ALTER TYPE" {
+            "a type that it uses was altered"
+        } else {
+            let reader = Reader::Trigger { has_new_leaves: rebound.leaves != binding.leaves };
+            described.evidence.as_ref()?.doubt_since(binding.evidence.as_ref()?, reader)?
+        };
+        Some(reason.to_owned())
     }
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use piste_connector::Event;
-use piste_model::{Error, Result};
+use piste_model::{Error, Position, Result};
 use postgres_protocol::message::backend::Message;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Decoder, lsn_text};
+use super::decoder::{Decoder, Proof};
 use crate::client::{Client, Incoming, Outgoing, lost, refusal};
 
 const STATUS_INTERVAL: Duration = Duration::from_millis(400);
@@ -44,6 +44,8 @@ impl Feedback {
 
 pub(super) struct Stream {
     pub(super) decoder: Decoder,
+    /// The end of the log when it began. Before it is there, silence does not mean an idle server.
+    first_end: Position,
     reads: mpsc::Receiver<Result<Vec<Bytes>>>,
     unread: std::vec::IntoIter<Bytes>,
     failure: Option<Error>,
@@ -52,9 +54,8 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub(super) async fn start(mut client: Client, name: &str, decoder: Decoder) -> Result<Self> {
-        let from = lsn_text(&decoder.reached().position)?;
-        client.begin_copy(&format!("START_REPLICATION SLOT {name} LOGICAL {from} (proto_version '1', publication_names '{name}', messages 'true')")).await?;
+    /// Takes over a connection on which replication has started.
+    pub(super) fn new(client: Client, decoder: Decoder, first_end: Position) -> Self {
         let feedback = Arc::new(Feedback {
             outgoing: Mutex::new(client.outgoing),
             confirmed: AtomicU64::new(0),
@@ -64,8 +65,13 @@ impl Stream {
         tasks.spawn(async move {
             let (mut incoming, mut pause) = (client.incoming, GATHER);
             loop {
-                let read = read(&mut incoming, &mut pause).await;
-                if (read.is_err(), sender.send(read).await.is_err()) != (false, false) {
+                let (messages, failure) = read(&mut incoming, &mut pause).await;
+                if sender.send(Ok(messages)).await.is_err() {
+                    return;
+                }
+                if let Some(failure) = failure {
+                    // It fails only when nobody is left to tell.
+                    let _ = sender.send(Err(failure)).await;
                     return;
                 }
             }
@@ -75,14 +81,37 @@ impl Stream {
                 sleep(STATUS_INTERVAL).await;
             }
         });
-        Ok(Self {
+        Self {
             decoder,
+            first_end,
             reads,
             unread: Vec::new().into_iter(),
             failure: None,
             feedback,
             _tasks: tasks,
-        })
+        }
+    }
+
+    /// Reads on until the proof has ended, or until the deadline.
+    pub(super) async fn prove(&mut self, deadline: Instant) -> Result<()> {
+        while matches!(self.decoder.proof, Proof::Pending(_)) {
+            if let Some(message) = self.unread.next() {
+                self.decoder.decode(&message)?;
+            } else if let Some(failure) = self.failure.clone() {
+                return Err(failure);
+            } else if timeout_at(deadline, self.wait()).await.is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn has_reached_first_end(&self) -> bool {
+        self.decoder.reached().position >= self.first_end
+    }
+
+    fn is_behind(&self) -> bool {
+        self.decoder.is_behind() || !self.has_reached_first_end()
     }
 
     pub(super) async fn confirm(&self, lsn: u64) -> Result<()> {
@@ -103,7 +132,8 @@ impl Stream {
         }
     }
 
-    pub(super) async fn next(&mut self) -> Result<Event> {
+    /// `held_back` is why the server sends nothing, if that is known.
+    pub(super) async fn next(&mut self, held_back: Option<Error>) -> Result<Event> {
         let lingers_until = Instant::now() + LINGER;
         loop {
             if let Some(event) = self.decoder.take_event() {
@@ -113,6 +143,13 @@ impl Stream {
                 >= EVENT_BYTES * if self.decoder.is_within_transaction() { 2 } else { 1 }
             {
                 self.decoder.flush(false);
+            } else if self.decoder.is_past_unreadable() {
+                self.decoder.flush(false);
+                if let Some(event) = self.decoder.take_event() {
+                    return Ok(event);
+                }
+                sleep(LINGER).await;
+                return Ok(self.decoder.reached_event(false));
             } else if let Some(message) = self.unread.next() {
                 self.decoder.decode(&message)?;
                 // A steady stream that publishes little must not keep marks and chores waiting.
@@ -120,31 +157,45 @@ impl Stream {
                     && self.unread.len() < 2
                     && Instant::now() > lingers_until
                 {
-                    self.decoder.flush(!self.decoder.is_behind());
+                    self.decoder.flush(!self.is_behind());
                 }
             } else if let Some(failure) = self.failure.clone() {
-                return Err(failure);
+                // The transactions before the one that failed are whole, and need not be read again.
+                self.decoder.flush(false);
+                return self.decoder.take_event().ok_or(failure);
             } else if self.decoder.is_within_transaction() || !self.reads.is_empty() {
                 self.wait().await;
-            } else if !self.decoder.is_behind()
-                || timeout_at(lingers_until, self.wait()).await.is_err()
-            {
-                self.decoder.flush(!self.decoder.is_behind() || self.decoder.bytes() == 0);
-                return Ok(self.decoder.take_event().unwrap_or(Event::Idle { trouble: None }));
+            } else if !self.is_behind() || timeout_at(lingers_until, self.wait()).await.is_err() {
+                let is_quiet = !self.decoder.is_behind() || self.decoder.bytes() == 0;
+                let caught_up = is_quiet && self.has_reached_first_end();
+                self.decoder.flush(caught_up);
+                return Ok(match self.decoder.take_event() {
+                    Some(event) => event,
+                    None if caught_up || held_back.is_some() => Event::Idle { trouble: held_back },
+                    None => self.decoder.reached_event(false),
+                });
             }
         }
     }
 }
 
-/// The whole messages of one read.
-async fn read(incoming: &mut Incoming, pause: &mut Duration) -> Result<Vec<Bytes>> {
+/// The whole messages of one read, and the failure that follows them, if any does.
+async fn read(incoming: &mut Incoming, pause: &mut Duration) -> (Vec<Bytes>, Option<Error>) {
     let mut messages = Vec::new();
+    let failure = read_into(&mut messages, incoming, pause).await.err();
+    (messages, failure)
+}
+
+async fn read_into(
+    messages: &mut Vec<Bytes>,
+    incoming: &mut Incoming,
+    pause: &mut Duration,
+) -> Result<()> {
     loop {
         while let Some(message) = incoming.buffered()? {
             match message {
                 Message::CopyData(body) => messages.push(body.into_bytes()),
-                // On the next connection, the slot shows whether it is lost.
-                Message::ErrorResponse(body) => return Err(Error::transient(refusal(&body))),
+                Message::ErrorResponse(body) => return Err(refusal(&body)),
                 Message::CopyDone | Message::CommandComplete(_) => {
                     return Err(lost("the server is shutting down"));
                 }
@@ -152,7 +203,7 @@ async fn read(incoming: &mut Incoming, pause: &mut Duration) -> Result<Vec<Bytes
             }
         }
         if !messages.is_empty() {
-            return Ok(messages);
+            return Ok(());
         }
         if incoming.fill().await? < SMALL_READ {
             sleep(*pause).await;

@@ -2,10 +2,10 @@
 
 use piste_connector::{Alteration, Existing, TargetColumn};
 use piste_home::POSTGRES;
-use piste_model::{Error, Result, TableDef, TableName};
+use piste_model::{Column, Error, Generated, Result, TableDef, TableName};
 use serde::Deserialize;
 
-use crate::catalog::{BASE_TYPE, TREE};
+use crate::catalog::queries::{BASE_TYPE, TREE};
 use crate::sql::{self, list};
 use crate::types;
 
@@ -23,22 +23,25 @@ pub(super) fn describe_sql(tables: &[&TableName]) -> String {
            'key', (SELECT (SELECT jsonb_agg(attname) FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (i.indkey)) FROM {KEY_INDEX}),
            'unique', (SELECT count(*) FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion)),
            'referenced', c.oid IN (SELECT confrelid FROM pg_constraint),
-           'triggers', EXISTS (SELECT FROM pg_trigger WHERE tgenabled = 'O' AND tgrelid = ANY ({TREE})))
+           'disabling', (SELECT coalesce(string_agg(DISTINCT CASE
+               WHEN k.oid IS NULL OR k.contype = 't' THEN format('ALTER TABLE %s DISABLE TRIGGER %I;', g.tgrelid::regclass, g.tgname)
+               WHEN k.conparentid = 0 THEN format('ALTER TABLE %s DROP CONSTRAINT %I;', k.conrelid::regclass, k.conname) END, ' '), '')
+             FROM pg_trigger g LEFT JOIN pg_constraint k ON k.oid = g.tgconstraint WHERE g.tgenabled = 'O' AND g.tgrelid = ANY ({TREE}) HAVING count(*) > 0))
          FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = t.schema::name AND relname = t.name::name AND relkind IN ('r', 'p'))
          FROM (VALUES {}) t (number, schema, name) ORDER BY number",
         list(tables.iter().enumerate().map(|(number, table)| format!("({number}, {}, {})", sql::literal(&table.schema), sql::literal(&table.table))))
     )
 }
 
-/// Also says whether it has triggers, or foreign keys, which are triggers too.
-pub(super) fn existing(json: &str) -> Result<Option<(Existing, bool)>> {
+/// If it has triggers, or foreign keys, which are triggers too, also gives the SQL that ends them.
+pub(super) fn existing(json: &str) -> Result<Option<(Existing, Option<String>)>> {
     #[derive(Deserialize)]
     struct Table {
         columns: Option<Vec<Column>>,
         key: Option<Vec<String>>,
         unique: usize,
         referenced: bool,
-        triggers: bool,
+        disabling: Option<String>,
     }
     #[derive(Deserialize)]
     struct Column {
@@ -52,7 +55,7 @@ pub(super) fn existing(json: &str) -> Result<Option<(Existing, bool)>> {
     if json.is_empty() {
         return Ok(None);
     }
-    let Table { columns, key, unique, referenced, triggers } =
+    let Table { columns, key, unique, referenced, disabling } =
         serde_json::from_str(json).map_err(Error::data)?;
     let column =
         |Column { name, spelled, nullable, generated, identity, collation }| TargetColumn {
@@ -72,22 +75,42 @@ pub(super) fn existing(json: &str) -> Result<Option<(Existing, bool)>> {
             other_unique,
             referenced,
         },
-        triggers,
+        disabling,
     )))
 }
 
 /// `missing` are the source's types and collations that the target lacks.
-fn column_type(table: &TableDef, index: usize, missing: &[String]) -> String {
-    let (column, own) = (&table.columns[index], types::created(table, index));
+fn column_type(table: &TableDef, column: &Column, missing: &[String]) -> String {
+    let own = types::created(table, column);
     if missing.contains(&own) { types::plain(column.logical) } else { own }
 }
 
-fn collate(table: &TableDef, index: usize, missing: &[String]) -> String {
-    let collation = table.columns[index]
+fn collate(table: &TableDef, column: &Column, missing: &[String]) -> String {
+    let collation = column
         .collation
         .as_ref()
         .filter(|name| table.dialect == POSTGRES && !missing.contains(name));
     collation.map(|name| format!(" COLLATE {}", sql::name(name))).unwrap_or_default()
+}
+
+/// The column's name, type and collation.
+fn declaration(table: &TableDef, column: &Column, missing: &[String]) -> String {
+    let (kind, collate) = (column_type(table, column, missing), collate(table, column, missing));
+    format!("{} {kind}{collate}", sql::name(&column.name))
+}
+
+/// A virtual column is stored too, which every version can do.
+fn generated_declaration(table: &TableDef, generated: &Generated, missing: &[String]) -> String {
+    let declaration = declaration(table, &generated.column, missing);
+    format!("{declaration} GENERATED ALWAYS AS ({}) STORED", generated.expression)
+}
+
+/// Creates a temporary table with the generated column and its inputs.
+pub(super) fn trial_sql(table: &TableDef, generated: &Generated, missing: &[String]) -> String {
+    let inputs = table.columns.iter().filter(|column| generated.inputs.contains(&column.id));
+    let mut columns: Vec<_> = inputs.map(|column| declaration(table, column, missing)).collect();
+    columns.push(generated_declaration(table, generated, missing));
+    format!("CREATE TEMPORARY TABLE piste_trial ({})", list(columns))
 }
 
 fn names(table: &TableDef, columns: &[usize]) -> String {
@@ -107,9 +130,11 @@ fn key_constraint(table: &TableDef) -> Option<String> {
     ))
 }
 
-pub(crate) fn create_sql(table: &TableDef, missing: &[String]) -> String {
-    let define = |(index, column): (usize, &piste_model::Column)| {
-        let kind = column_type(table, index, missing);
+/// `computed` are those of the table's generated columns that the target can compute.
+pub(crate) fn create_sql(table: &TableDef, missing: &[String], computed: &[&Generated]) -> String {
+    let not_null = |column: &Column| if column.nullable { "" } else { " NOT NULL" };
+    let stored = |column: &Column| {
+        let kind = column_type(table, column, missing);
         let identity = column
             .identity
             .filter(|_| {
@@ -122,18 +147,20 @@ pub(crate) fn create_sql(table: &TableDef, missing: &[String]) -> String {
                     identity.seed, identity.increment
                 )
             });
-        format!(
-            "{} {kind}{}{}{}",
-            sql::name(&column.name),
-            collate(table, index, missing),
-            if column.nullable { "" } else { " NOT NULL" },
-            identity.unwrap_or_default()
-        )
+        let declaration = declaration(table, column, missing);
+        format!("{declaration}{}{}", not_null(column), identity.unwrap_or_default())
     };
-    let (name, parts) = (
-        sql::table(&table.name),
-        list(table.columns.iter().enumerate().map(define).chain(key_constraint(table))),
-    );
+    let is_stored = |column: &&Column| computed.iter().all(|own| own.column.id != column.id);
+    let mut columns: Vec<_> =
+        table.columns.iter().filter(is_stored).map(|column| (column.id, stored(column))).collect();
+    for generated in computed {
+        let column = &generated.column;
+        let place = columns.iter().take_while(|(id, _)| *id < column.id).count();
+        let declaration = generated_declaration(table, generated, missing);
+        columns.insert(place, (column.id, format!("{declaration}{}", not_null(column))));
+    }
+    let name = sql::table(&table.name);
+    let parts = list(columns.into_iter().map(|(_, column)| column).chain(key_constraint(table)));
     let index = (table.declared_key.is_some() && !table.is_keyless())
         .then(|| format!("; CREATE INDEX ON {name} ({})", names(table, &table.key)));
     format!("CREATE TABLE IF NOT EXISTS {name} ({parts}){}", index.unwrap_or_default())
@@ -181,12 +208,8 @@ pub(super) fn alter_sql(
             )
         }
         &Alteration::AddColumn(index, ref fill) => {
-            let add = alter(format!(
-                "ADD COLUMN IF NOT EXISTS {} {}{}",
-                name(index),
-                column_type(table, index, missing),
-                collate(table, index, missing)
-            ));
+            let declaration = declaration(table, &table.columns[index], missing);
+            let add = alter(format!("ADD COLUMN IF NOT EXISTS {declaration}"));
             match fill.as_ref().filter(|_| {
                 !existing.columns.iter().any(|column| column.name == table.columns[index].name)
             }) {
@@ -204,7 +227,8 @@ pub(super) fn alter_sql(
             alter(format!("RENAME COLUMN {} TO {}", sql::name(from), sql::name(to)))
         }
         &Alteration::Retype { column, keeping } => {
-            let (name, kind) = (name(column), column_type(table, column, missing));
+            let (name, column) = (name(column), &table.columns[column]);
+            let kind = column_type(table, column, missing);
             let retype = |value: &str| {
                 format!(
                     "ALTER COLUMN {name} TYPE {kind}{} USING {value}::{kind}",
@@ -236,6 +260,16 @@ pub(super) fn alter_sql(
             format!("DO {}", sql::literal(&block))
         }
         Alteration::AddKey => alter(format!("ADD {}", key_constraint(table).unwrap_or_default())),
+        &Alteration::AddGenerated(index) => {
+            let declaration = generated_declaration(table, &table.generated[index], missing);
+            alter(format!("ADD COLUMN IF NOT EXISTS {declaration}"))
+        }
+        Alteration::DropGenerated { name, keeping: true } => {
+            alter(format!("ALTER COLUMN {} DROP EXPRESSION", sql::name(name)))
+        }
+        Alteration::DropGenerated { name, keeping: false } => {
+            alter(format!("DROP COLUMN {}", sql::name(name)))
+        }
     };
     (statement, None)
 }

@@ -99,7 +99,7 @@ impl<'a> TableSql<'a> {
             // A cast to a length would cut the text without a word.
             (None, LogicalType::Text { .. }) => "text".to_owned(),
             (None, LogicalType::Array { .. }) => {
-                own.map_or("text".to_owned(), |index| types::created(table, index))
+                own.map_or("text".to_owned(), |index| types::created(table, &table.columns[index]))
             }
             (None, _) => types::plain(logical),
         };
@@ -263,7 +263,8 @@ impl<'a> TableSql<'a> {
             true => {
                 format!("ARRAY[T.{}::{}] = ARRAY[S.C{theirs}]", self.name(index), self.types[index])
             }
-            false => format!("T.{} = S.C{theirs}", self.name(index)),
+            // A domain over an enum has no operator of its own. Any other cast here changes nothing.
+            false => format!("T.{}::{} = S.C{theirs}", self.name(index), self.types[index]),
         };
         self.table.key.iter().zip(theirs).map(pair).collect::<Vec<_>>().join(" AND ")
     }

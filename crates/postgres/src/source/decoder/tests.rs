@@ -1,6 +1,6 @@
 //! Streams as the server sends them, and the same with bytes changed, cut or out of order.
 
-use piste_model::{Column, TableDef, TableName};
+use piste_model::{Column, Op, TableDef, TableName};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -84,7 +84,7 @@ fn decode(messages: &[Vec<u8>]) -> Result<Vec<Changes>> {
         "last_column": COLUMNS.len(),
         "keyless": false,
     });
-    let mut decoder = Decoder::new(SourcePoint::default());
+    let mut decoder = Decoder::new(SourcePoint::default(), None, Proof::Done, None);
     decoder.follow(&[Tracked { table: table().into(), binding, stamp: None }])?;
     messages.iter().try_for_each(|message| decoder.decode(message))?;
     decoder.flush(true);

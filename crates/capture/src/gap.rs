@@ -1,0 +1,65 @@
+//! A gap: the source's history does not continue the trail, as after a restore.
+//!
+//! The evidence may fade, for example once a restored server has written past the trail's
+//! position. So a gap is stored in the trail, and stays until every table is reloaded.
+
+use std::sync::Arc;
+
+use piste_connector::ReadPosition;
+use piste_home::{Home, Process, Wish};
+use piste_model::{Error, Result, Scope, TableDef};
+use piste_trail::{CaptureState, Definition, Pause, Progress, Record, Tables, Writer};
+
+/// What the source needs to prove that it continues this trail.
+pub fn read_position(state: &CaptureState) -> ReadPosition {
+    ReadPosition {
+        identity: state.source.clone().unwrap_or_default(),
+        point: state.point.clone().unwrap_or_default(),
+        last_commit: state.last_commit.clone(),
+        last_change: state.last_change.clone(),
+        notes: state.source_notes.clone(),
+    }
+}
+
+pub fn stored_gap(state: &CaptureState) -> Option<Error> {
+    state.gap.as_ref().map(|message| Error::data(message).within(Scope::Gap))
+}
+
+pub fn is_reload_requested(home: &Home, capture: u32) -> Result<bool> {
+    let requests = home.requests(Process::capture(capture))?;
+    Ok(requests.iter().any(|request| matches!(request.action, Wish::Reload { .. })))
+}
+
+pub(crate) fn store(writer: &mut Writer, gap: &Error) -> Result<()> {
+    let progress = Progress {
+        point: writer.state().point.clone().unwrap_or_default(),
+        gap: Some(gap.to_string()),
+        ..Progress::default()
+    };
+    writer.append(Record::Progress(progress))?;
+    writer.sync()?;
+    Ok(())
+}
+
+/// The record that stops every table until its reload, and forgets its object id. After a restore
+/// that id may belong to another table, so from here on tables and columns go by their names.
+pub(crate) fn detach_tables(state: &CaptureState) -> Tables {
+    let defined = state.tables.values().map(|table| detached(&table.definition)).collect();
+    Tables { defined, ..Tables::default() }
+}
+
+fn detached(definition: &Definition) -> Definition {
+    let without_object = |table: &Arc<TableDef>| {
+        // No source has negative ids.
+        let object = -i64::from(table.id);
+        Arc::new(TableDef { object, version: table.version + 1, ..TableDef::clone(table) })
+    };
+    let mut notes = definition.notes.clone();
+    notes.source = notes.source.as_ref().map(without_object);
+    notes.frozen = notes.frozen.as_ref().map(without_object);
+    if definition.has_changes() {
+        notes.pause = Some(Pause::UntilReloaded);
+        notes.needs_reload = Some("changes were missed".to_owned());
+    }
+    Definition { table: without_object(&definition.table), load: None, ddl: None, notes }
+}

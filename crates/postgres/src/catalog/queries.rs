@@ -1,0 +1,150 @@
+//! SQL expressions about the table `c` of `pg_class`. None locks a table that is not locked already.
+
+use crate::{install, sql};
+
+/// Joins `b.spelled`, the type under any domains of the attribute `a`.
+pub(crate) const BASE_TYPE: &str = "CROSS JOIN LATERAL (
+      WITH RECURSIVE chain AS (
+        SELECT a.atttypid AS id, a.atttypmod AS size, 0 AS depth
+        UNION ALL SELECT t.typbasetype, t.typtypmod, depth + 1 FROM chain JOIN pg_catalog.pg_type t ON t.oid = chain.id AND t.typtype = 'd')
+      SELECT format_type(id, size) AS spelled FROM chain ORDER BY depth DESC LIMIT 1) b";
+
+/// An array of the table and its partitions. `pg_partition_tree` would lock them all.
+pub(crate) const TREE: &str = "CASE WHEN c.relkind = 'p' THEN ARRAY(
+      WITH RECURSIVE members AS (SELECT c.oid AS id UNION ALL SELECT i.inhrelid FROM members JOIN pg_catalog.pg_inherits i ON i.inhparent = members.id)
+      SELECT id FROM members) ELSE ARRAY[c.oid] END";
+
+/// The tables that hold the rows, as `l`. With a join in place of the array `tree.ids`, the planner
+/// expects a thousand of them, and reads the whole catalogue once for each table.
+pub(crate) const LEAVES: &str =
+    "pg_catalog.pg_class l WHERE l.relkind <> 'p' AND l.oid = ANY (tree.ids)";
+
+/// The first object id that is not built in.
+const FIRST_OWN_OID: u32 = 16_384;
+
+/// An expression that may use [`LEAVES`], as one that stands alone.
+pub(crate) fn with_tree(expression: &str) -> String {
+    format!("(SELECT {expression} FROM (SELECT {TREE} AS ids OFFSET 0) tree)")
+}
+
+/// The sequence that a column owns, or NULL.
+fn sequence(table: &str, column: &str) -> String {
+    format!(
+        "(SELECT jsonb_build_object('seed', s.seqstart, 'increment', s.seqincrement) FROM pg_catalog.pg_depend p
+        JOIN pg_catalog.pg_sequence s ON s.seqrelid = p.objid AND p.classid = 'pg_catalog.pg_class'::regclass
+        WHERE p.refclassid = 'pg_catalog.pg_class'::regclass AND p.refobjid = {table} AND p.refobjsubid = {column} LIMIT 1)"
+    )
+}
+
+/// The index `i` that is the key of the table.
+pub(crate) const KEY_INDEX: &str = "i.indrelid = c.oid AND i.indimmediate AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END";
+
+/// The index `r` that is the replica identity of the leaf `l`.
+const IDENTITY_INDEX: &str = "r.indrelid = l.oid AND r.indimmediate AND CASE l.relreplident WHEN 'd' THEN r.indisprimary WHEN 'i' THEN r.indisreplident END";
+
+/// The table's definition. A change of it is a change of the table.
+///
+/// Its MD5 is the stamp that trails store, so every release must give the same JSON.
+pub(crate) fn definition() -> String {
+    format!(
+        "jsonb_build_object(
+  'columns', (SELECT coalesce(jsonb_agg(jsonb_build_object(
+      'id', a.attnum, 'name', a.attname, 'native', format_type(a.atttypid, a.atttypmod), 'base', b.spelled,
+      'type', jsonb_build_array(a.atttypid::int8, a.atttypmod), 'nullable', NOT a.attnotnull, 'generated', a.attgenerated <> '',
+      'elidable', a.attlen = -1, 'collation', (SELECT collname FROM pg_catalog.pg_collation WHERE oid = a.attcollation AND collname <> 'default' AND a.attcollation <> (SELECT typcollation FROM pg_catalog.pg_type WHERE oid = a.atttypid))) ORDER BY a.attnum), '[]')
+    FROM pg_catalog.pg_attribute a {BASE_TYPE}
+    WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
+  'key', (SELECT to_jsonb((i.indkey::int2[])[0:i.indnkeyatts - 1]) FROM pg_catalog.pg_index i WHERE {KEY_INDEX}),
+  'leaves', (SELECT coalesce(jsonb_agg(jsonb_build_object('object', l.oid::int8, 'full', l.relreplident = 'f', 'logged', l.relpersistence = 'p' AND l.relkind = 'r',
+      'keyed', EXISTS (SELECT FROM pg_catalog.pg_index r WHERE {IDENTITY_INDEX} OFFSET 0)) ORDER BY l.oid), '[]') FROM {LEAVES}))"
+    )
+}
+
+/// All that [`super::evidence::Evidence`] reads.
+pub(crate) fn evidence() -> String {
+    let trigger = install::trigger_state_sql();
+    format!(
+        "jsonb_build_object(
+  'version', current_setting('server_version_num')::int / 10000,
+  'trigger', {trigger},
+  'files', (SELECT md5(coalesce(string_agg(l.relfilenode::text, ',' ORDER BY l.oid), '')) FROM {LEAVES}),
+  'links', (SELECT md5(coalesce(string_agg(h.xmin::text, ',' ORDER BY h.inhrelid), '')) FROM pg_catalog.pg_inherits h
+    WHERE c.relkind = 'p' AND h.inhrelid = ANY (tree.ids) AND h.inhrelid <> c.oid),
+  'columns', (SELECT coalesce(jsonb_object_agg(a.attnum, jsonb_build_object('xmin', a.xmin::text::int8, 'fresh', age(a.xmin) <= 0,
+      'flags', left(md5(concat(a.atthasmissing, a.atthasdef, a.attacl::text)), 8))), '{{}}')
+    FROM pg_catalog.pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
+  'meanings', (
+    WITH RECURSIVE used AS (
+      SELECT atttypid AS id FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND atttypid >= {FIRST_OWN_OID}
+      UNION
+      SELECT part.id FROM used, LATERAL (
+        SELECT unnest(ARRAY[typbasetype, typelem]) FROM pg_catalog.pg_type WHERE oid = used.id
+        UNION ALL SELECT rngsubtype FROM pg_catalog.pg_range WHERE used.id IN (rngtypid, rngmultitypid)
+        UNION ALL SELECT atttypid FROM pg_catalog.pg_attribute
+        WHERE attrelid = (SELECT typrelid FROM pg_catalog.pg_type WHERE oid = used.id) AND attnum > 0) part (id)
+      WHERE part.id >= {FIRST_OWN_OID})
+    SELECT coalesce(jsonb_object_agg(subject, left(md5(meaning), 8)), '{{}}') FROM (
+      SELECT fact.* FROM used, LATERAL (
+        SELECT 'label ' || e.oid, e.xmin || ' ' || e.enumlabel FROM pg_catalog.pg_enum e WHERE e.enumtypid = used.id
+        UNION ALL SELECT 'fields ' || used.id, string_agg(attnum || ' ' || atttypid, ',' ORDER BY attnum) FROM pg_catalog.pg_attribute
+        WHERE attrelid = (SELECT typrelid FROM pg_catalog.pg_type WHERE oid = used.id) AND attnum > 0 HAVING count(*) > 0) fact
+      UNION ALL
+      SELECT 'expression ' || d.adnum, d.oid::text FROM pg_catalog.pg_attrdef d JOIN pg_catalog.pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum
+      WHERE d.adrelid = c.oid AND a.attgenerated <> '') facts (subject, meaning)))"
+    )
+}
+
+/// All that [`super::Described`] reads. `is_locked` is SQL that says whether the session has
+/// locked the table.
+pub(crate) fn description(is_locked: &str) -> String {
+    let (definition, evidence) = (definition(), evidence());
+    let own = sequence("c.oid", "a.attnum");
+    let referenced = sequence("k.confrelid", "k.confkey[array_position(k.conkey, a.attnum)]");
+    // A partitioned table has no rows, so only its leaves know what a new column holds.
+    with_tree(&format!(
+        "(SELECT d.body || jsonb_build_object('stamp', md5(d.body::text), 'object', c.oid::int8,
+  'schema', (SELECT nspname FROM pg_catalog.pg_namespace WHERE oid = c.relnamespace), 'table', c.relname,
+  'leaf_names', (SELECT coalesce(jsonb_agg(l.oid::regclass::text ORDER BY l.oid), '[]') FROM {LEAVES}),
+  'last_column', c.relnatts,
+  'evidence', {evidence},
+  'miskeyed_leaves', (SELECT coalesce(jsonb_agg(l.oid::int8), '[]') FROM {LEAVES} AND l.oid <> c.oid AND (l.relreplident = 'i' OR c.relreplident = 'i')
+    AND EXISTS (SELECT FROM pg_catalog.pg_index i, pg_catalog.pg_index r, pg_catalog.pg_attribute a, pg_catalog.pg_attribute own
+      WHERE {KEY_INDEX} AND {IDENTITY_INDEX} AND a.attrelid = c.oid AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])
+        AND own.attrelid = l.oid AND own.attname = a.attname AND own.attnum <> ALL ((r.indkey::int2[])[0:r.indnkeyatts - 1]) OFFSET 0)),
+  'extras', (SELECT coalesce(jsonb_agg(jsonb_build_object('id', a.attnum,
+      'missing', (SELECT array_to_string(m.attmissingval, '') FROM pg_catalog.pg_attribute m
+        WHERE m.attrelid = (d.body #>> '{{leaves,0,object}}')::oid AND m.attname = a.attname AND m.atthasmissing),
+      'defaulted', a.atthasdef OR a.attidentity <> '' OR (SELECT typdefault IS NOT NULL FROM pg_catalog.pg_type WHERE oid = a.atttypid),
+      'sequence', {own},
+      'refers_to_identity', EXISTS (SELECT FROM pg_catalog.pg_constraint k
+        WHERE k.conrelid = c.oid AND k.contype = 'f' AND {referenced} IS NOT NULL),
+      'unvalidated', EXISTS (SELECT FROM pg_catalog.pg_constraint k
+        WHERE k.conrelid = c.oid AND k.contype = 'n' AND NOT k.convalidated AND k.conkey[1] = a.attnum OFFSET 0),
+      'generation', (SELECT jsonb_build_object('stored', a.attgenerated = 's', 'fingerprint', md5(g.adbin::text),
+          'expression', CASE WHEN {is_locked} THEN pg_get_expr(g.adbin, g.adrelid) END,
+          'inputs', ARRAY(SELECT DISTINCT input[1]::int FROM regexp_matches(g.adbin::text, ':varattno (-?[0-9]+)', 'g') input ORDER BY 1))
+        FROM pg_catalog.pg_attrdef g WHERE a.attgenerated <> '' AND g.adrelid = c.oid AND g.adnum = a.attnum)) ORDER BY a.attnum), '[]')
+    FROM pg_catalog.pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped))
+  FROM (SELECT {definition} AS body OFFSET 0) d)"
+    ))
+}
+
+/// Whether the server refuses UPDATE and DELETE on the table while it is in the publication `p`.
+pub(crate) fn blocks_writes() -> String {
+    with_tree(&format!(
+        "EXISTS (SELECT FROM {LEAVES} AND l.relkind = 'r' AND (
+      l.relreplident <> 'f' AND NOT EXISTS (SELECT FROM pg_catalog.pg_index r WHERE {IDENTITY_INDEX} AND r.indisvalid OFFSET 0)
+      OR current_setting('server_version_num')::int >= {version}0000 AND EXISTS (SELECT FROM pg_catalog.pg_attribute a
+        WHERE a.attrelid = l.oid AND NOT a.attisdropped AND (a.attgenerated = 'v' OR a.attgenerated = 's' AND to_jsonb(p) ->> 'pubgencols' <> 's')
+          AND (l.relreplident = 'f' OR EXISTS (SELECT FROM pg_catalog.pg_index r
+            WHERE {IDENTITY_INDEX} AND a.attnum = ANY ((r.indkey::int2[])[0:r.indnkeyatts - 1]))) OFFSET 0)))",
+        version = super::LOGS_GENERATED_COLUMNS
+    ))
+}
+
+/// An array of object ids.
+pub(crate) fn oids(objects: impl IntoIterator<Item = i64>) -> String {
+    // An id that a gap has made void is negative.
+    let real = objects.into_iter().filter(|&object| object > 0);
+    format!("'{{{}}}'::oid[]", sql::list(real.map(|object| object.to_string())))
+}

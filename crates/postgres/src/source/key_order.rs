@@ -1,0 +1,84 @@
+//! The order of a table's key, in which a load reads it range by range.
+//!
+//! A range must end and the next begin by the same rule. So both name the operators of the key's
+//! own index, which for an extension's type are not the built-in ones.
+
+use piste_model::{Result, TableDef};
+use serde::Deserialize;
+
+use crate::catalog::queries::{BASE_TYPE, KEY_INDEX};
+use crate::client::Client;
+use crate::sql;
+
+pub(super) struct KeyOrder(Vec<KeyColumn>);
+
+#[derive(Deserialize)]
+struct KeyColumn {
+    name: String,
+    /// Its type under any domains, whose checks a bound need not pass.
+    base: String,
+    /// The type that the operators take.
+    compared_as: String,
+    /// Less, equal and greater.
+    operators: [String; 3],
+}
+
+impl KeyColumn {
+    fn value(&self) -> String {
+        format!("t.{}::{}", sql::name(&self.name), self.compared_as)
+    }
+
+    fn bound(&self, literal: &str) -> String {
+        format!("{literal}::{}::{}", self.base, self.compared_as)
+    }
+}
+
+impl KeyOrder {
+    /// `None` unless the key has a B-tree in the collations of its columns.
+    pub(super) async fn of(client: &mut Client, table: &TableDef) -> Result<Option<Self>> {
+        let sql = format!(
+            "SELECT jsonb_build_object('name', a.attname, 'base', b.spelled,
+               'compared_as', CASE WHEN t.typtype = 'p' THEN b.spelled ELSE format_type(t.oid, -1) END,
+               'operators', (SELECT jsonb_agg(format('OPERATOR(%s.%s)', p.oprnamespace::regnamespace, p.oprname) ORDER BY m.amopstrategy)
+                 FROM pg_amop m JOIN pg_operator p ON p.oid = m.amopopr
+                 WHERE m.amopfamily = o.opcfamily AND m.amoplefttype = t.oid AND m.amoprighttype = t.oid AND m.amopstrategy IN (1, 3, 5)))
+             FROM pg_class c JOIN pg_index i ON {KEY_INDEX} CROSS JOIN LATERAL generate_series(0, i.indnkeyatts - 1) AS place
+             JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = i.indkey[place] AND a.attcollation = i.indcollation[place]
+             JOIN pg_opclass o ON o.oid = i.indclass[place] AND o.opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree')
+             JOIN pg_type t ON t.oid = o.opcintype {BASE_TYPE}
+             WHERE c.oid = '{}' ORDER BY place",
+            table.object
+        );
+        let columns: Vec<KeyColumn> = client.json(&sql).await?;
+        let key = table.key.iter().map(|&index| &table.columns[index].name);
+        let is_key = !columns.is_empty() && key.eq(columns.iter().map(|column| &column.name));
+        Ok(is_key.then_some(Self(columns)))
+    }
+
+    /// The first `limit` rows of `select` whose key follows the literals `after`.
+    pub(super) fn range(&self, select: &str, after: Option<&[String]>, limit: usize) -> String {
+        let ascending =
+            |column: &KeyColumn| format!("{} USING {}", column.value(), column.operators[0]);
+        let order = format!("ORDER BY {} LIMIT {limit}", sql::list(self.0.iter().map(ascending)));
+        let Some(after) = after else { return format!("{select} {order}") };
+        let bounds: Vec<_> =
+            self.0.iter().zip(after).map(|(column, literal)| column.bound(literal)).collect();
+        let greater = &self.0[0].operators[2];
+        if self.0.iter().all(|column| column.operators[2] == *greater) {
+            let values = sql::list(self.0.iter().map(KeyColumn::value));
+            return format!("{select} WHERE ({values}) {greater} ({}) {order}", sql::list(bounds));
+        }
+        // A comparison of rows takes one operator. So each column gets a query in which it decides.
+        let decided_by = |decisive: usize| {
+            let test = |(index, (column, bound)): (usize, (&KeyColumn, &String))| {
+                let operator = &column.operators[if index == decisive { 2 } else { 1 }];
+                format!("{} {operator} {bound}", column.value())
+            };
+            let tests: Vec<_> =
+                self.0.iter().zip(&bounds).enumerate().take(decisive + 1).map(test).collect();
+            format!("({select} WHERE {} {order})", tests.join(" AND "))
+        };
+        let parts: Vec<_> = (0..self.0.len()).map(decided_by).collect();
+        format!("SELECT * FROM ({}) AS t {order}", parts.join(" UNION ALL "))
+    }
+}

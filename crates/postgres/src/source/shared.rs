@@ -1,0 +1,68 @@
+//! What a source shares with the work that runs beside its stream: the listing and the monitor.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use piste_connector::Health;
+use piste_home::{CaptureConfig, Host};
+use piste_model::{Error, Result, TableName};
+
+use super::history::ServerNotes;
+use super::publication::Publication;
+use crate::client::{Client, Purpose};
+
+pub(super) struct Shared {
+    pub(super) config: CaptureConfig,
+    /// The one server that the source is connected to.
+    pub(super) host: Host,
+    pub(super) publication: Publication,
+    /// The connection for that work, while it is idle.
+    idle: Mutex<Option<Client>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Present once the server is known to continue the trail.
+    pub(super) notes: Option<ServerNotes>,
+    pub(super) health: Health,
+    /// Why the server sends nothing, if it waits for a standby.
+    pub(super) held_back: Option<Error>,
+    /// Tables that a lock has kept out of the publication, by object id.
+    pub(super) to_publish: BTreeMap<i64, TableName>,
+    /// Tables that a lock has kept in it: their quoted names, by object id.
+    pub(super) to_unpublish: BTreeMap<i64, String>,
+}
+
+impl Shared {
+    pub(super) fn new(config: &CaptureConfig, host: Host, publication: Publication) -> Self {
+        Self {
+            config: config.clone(),
+            host,
+            publication,
+            idle: Mutex::default(),
+            state: Mutex::default(),
+        }
+    }
+
+    pub(super) fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        change(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Give it back only if its work has succeeded.
+    pub(super) async fn take_connection(&self) -> Result<Client> {
+        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).take();
+        match idle {
+            Some(client) => Ok(client),
+            None => Client::connect(&self.host, "piste", Purpose::Query).await,
+        }
+    }
+
+    pub(super) fn give_back(&self, client: Client) {
+        *self.idle.lock().unwrap_or_else(PoisonError::into_inner) = Some(client);
+    }
+
+    pub(super) fn gap(&self, cause: impl std::fmt::Display) -> Error {
+        piste_connector::gap(self.config.id, format!("changes were missed: {cause}"))
+    }
+}
