@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.system import TARGET
 
 from . import __doc__ as description
-from . import backlog, growth, latency, load, net_change, standins
+from . import backlog, ddl, growth, latency, load, net_change, standins
 
 BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "net-change": net_change.run,
@@ -15,6 +15,7 @@ BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "replicate": backlog.replicate,
     "load": load.run,
     "latency": latency.run,
+    "ddl": ddl.run,
     "mssql": standins.mssql,
     "snowflake": standins.snowflake,
     "growth": growth.run,
