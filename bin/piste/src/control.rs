@@ -5,15 +5,19 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Child;
 use std::time::Duration;
 
-use piste_home::{Flag, Home, Process};
+use piste_home::{Flag, Home, Process, ProcessKind};
 use piste_model::{Error, Result};
-use piste_ops::output::Output;
-use piste_ops::{ProcessStatus, Signals, Watch, control, metrics};
+use piste_ops::output::{Output, block_on};
+use piste_ops::{ProcessStatus, Signals, State, Watch, control, metrics};
+use piste_trail::Trail;
 use serde_json::json;
 
 use crate::parameters::{Parameters, duration};
 use crate::processes::result_for;
 use crate::validate;
+
+/// A source that does not answer must not hold up the restarts.
+const SLOT_PATIENCE: Duration = Duration::from_secs(5);
 
 fn print(outcomes: &[(Process, &str, Vec<Error>)], output: &mut Output) -> Result<()> {
     let json = |(process, result, problems): &(Process, &str, Vec<Error>)| {
@@ -124,10 +128,31 @@ fn check(
             Error::config(format!("no process is prepared in {}", home.root().display()))
         }));
     for process in processes {
+        if let Err(error) = look_at_slot(home, process) {
+            tracing::warn!("{process}: cannot look at its replication slot: {error}");
+        }
         match watch.supervise(&ProcessStatus::of(home, process)) {
             Ok(child) => children.extend(child.map(|child| (process, child))),
             Err(error) => errors.push(error.context(process)),
         }
     }
     Error::all(errors)
+}
+
+/// A running capture reports its slot itself. One that has failed may have had its login rejected.
+fn look_at_slot(home: &Home, process: Process) -> Result<()> {
+    if process.kind != ProcessKind::Capture || home.is_running(process)? {
+        return Ok(());
+    }
+    let status = ProcessStatus::of(home, process);
+    if status.slot.is_none() || !matches!(status.state, State::Stopped | State::Dead) {
+        return Ok(());
+    }
+    let Some(end) = Trail::at(home.trail_directory(process.id)).end()? else { return Ok(()) };
+    let connection = home.capture_config(process.id)?.connection;
+    let slot = block_on(async {
+        let look = piste_databases::slot_status(&connection, end.trail);
+        tokio::time::timeout(SLOT_PATIENCE, look).await.map_err(Error::transient)?
+    })?;
+    piste_ops::note_slot(home, process, slot)
 }

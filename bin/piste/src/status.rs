@@ -178,7 +178,7 @@ fn details(status: &ProcessStatus) -> Vec<String> {
             slot.state,
             HumanBytes(slot.retained_bytes),
             limit.unwrap_or_default(),
-            if status.pid.is_some() { "" } else { " (when the capture last ran)" }
+            if status.pid.is_some() { "" } else { " (when it was last looked at)" }
         )
     }));
     lines.extend(status.trail.iter().map(|trail| {

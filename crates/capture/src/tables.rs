@@ -1,5 +1,6 @@
 //! Changes the trail's tables: as a survey has planned, as the source reports, or on request.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use piste_connector::{Adoption, Fate, SchemaChange, Source, Tracked};
@@ -193,16 +194,23 @@ impl<S: Source> Session<'_, S> {
     }
 
     pub(crate) async fn schema_changed(&mut self, changes: Vec<SchemaChange>) -> Result<()> {
+        let state = self.writer.state();
+        let name_of = |change: &SchemaChange| {
+            state.tables.get(&change.table).map(|table| table.definition.source().name.clone())
+        };
+        let drops = changes.iter().filter(|change| matches!(change.fate, Fate::Dropped));
+        let dropped: Vec<_> = drops.filter_map(name_of).collect();
+        let namesakes = match dropped.is_empty() {
+            true => BTreeMap::new(),
+            false => self.source.objects_named(&dropped).await?,
+        };
+        let is_unknown = |object: &i64| {
+            state.tables.values().all(|table| table.definition.source().object != *object)
+        };
         let mut record = Tables::default();
         for change in changes {
-            let state = self.writer.state();
-            let mut name_is_taken = false;
-            if let (Fate::Dropped, Some(table)) = (&change.fate, state.tables.get(&change.table)) {
-                let namesake = self.source.object_named(&table.definition.source().name).await?;
-                name_is_taken = namesake.is_some_and(|object| {
-                    state.tables.values().all(|table| table.definition.source().object != object)
-                });
-            }
+            let namesake = name_of(&change).and_then(|name| namesakes.get(&name));
+            let name_is_taken = namesake.is_some_and(is_unknown);
             self.unrecorded.bindings.remove(&change.table);
             record_change(self.config, state, change, name_is_taken, &mut record)?;
         }

@@ -177,8 +177,8 @@ pub trait Source: Send {
     /// Returns a name that changes when the database is restored or replaced, and that place.
     async fn start(&mut self, at: Option<&Position>) -> Result<(String, SourcePoint)>;
 
-    /// The object that has this name now, if it is a table.
-    async fn object_named(&mut self, name: &TableName) -> Result<Option<i64>>;
+    /// The tables that have these names now, as objects.
+    async fn objects_named(&mut self, names: &[TableName]) -> Result<BTreeMap<TableName, i64>>;
 
     /// Changes nothing. A table that is gone or renamed by now has a transient error.
     async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>>;

@@ -4,7 +4,7 @@ use piste_connector::ReadPosition;
 pub use piste_home::Connection;
 use piste_home::MSSQL;
 pub use piste_model::Origin;
-use piste_model::{Error, Result, TableName};
+use piste_model::{Error, Result, SlotStatus, TableName};
 pub use piste_mssql::{CdcSource, Server, SqlServerTarget};
 pub use piste_postgres::{PostgresServer, PostgresSource, PostgresTarget, Removal};
 pub use piste_snowflake::{SnowflakeTarget, hours_awake_per_day};
@@ -144,6 +144,13 @@ pub async fn source_warnings(connection: &Connection, trail: Option<Uuid>) -> Re
 /// The replication slot for which the source keeps its log until the trail's capture is removed.
 pub fn slot_name(connection: &Connection, trail: Uuid) -> Option<String> {
     matches!(connection, Connection::Postgres(_)).then(|| piste_postgres::slot_name(trail))
+}
+
+pub async fn slot_status(connection: &Connection, trail: Uuid) -> Result<Option<SlotStatus>> {
+    match connection {
+        Connection::Postgres(host) => piste_postgres::slot_status(host, trail).await,
+        Connection::SqlServer(_) | Connection::Snowflake(_) => Ok(None),
+    }
 }
 
 /// Takes piste's objects out, and returns the statements that did it.

@@ -10,6 +10,8 @@ mod schema;
 mod stream;
 mod window;
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use piste_connector::{
     Adoption, Catalog, Confirmed, Continuity, Event, Health, Inspection, Listed, ReadPosition,
@@ -112,9 +114,10 @@ impl Source for CdcSource {
         Ok((identity, window::point_at(&mut self.connection, at).await?))
     }
 
-    async fn object_named(&mut self, name: &TableName) -> Result<Option<i64>> {
-        let tables = catalog::tables(&mut self.connection).await?;
-        Ok(tables.iter().find(|table| table.name == *name).map(|table| table.object))
+    async fn objects_named(&mut self, names: &[TableName]) -> Result<BTreeMap<TableName, i64>> {
+        let tables = catalog::tables(&mut self.connection).await?.into_iter();
+        let named = tables.filter(|table| names.contains(&table.name));
+        Ok(named.map(|table| (table.name, table.object)).collect())
     }
 
     async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>> {

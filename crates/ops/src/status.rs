@@ -131,7 +131,7 @@ pub struct ProcessStatus {
     pub suspended: Vec<SuspendedTable>,
     pub tables: BTreeMap<String, TableCounts>,
     pub trail: Option<TrailStatus>,
-    /// A PostgreSQL source's, as the capture last saw it.
+    /// A PostgreSQL source's, as the capture or the supervisor last saw it.
     pub slot: Option<SlotStatus>,
     pub merges: Vec<MergeStatus>,
 }
@@ -236,7 +236,7 @@ impl ProcessStatus {
         let trail = Trail::at(home.trail_directory(self.process.id));
         let Some(end) = trail.end()? else { return Ok(()) };
         let state = trail.state(&end)?;
-        self.slot = report.slot.clone();
+        self.slot = crate::slot::latest(home, self.process, report)?;
         self.problems.extend(state.gap.clone());
         self.lag_seconds = capture_lag(home, self.process.id, state.point.as_ref())?;
         self.source_lag_seconds = self.lag_seconds;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 use piste_home::{Flag, Home, Lock, Process, Settings, read_json, write_json};
-use piste_model::{Error, Result, Seq};
+use piste_model::{Error, Result, Seq, SlotStatus};
 use serde::{Deserialize, Serialize};
 
 use crate::channels::{self, Event, Notification};
@@ -118,6 +118,10 @@ impl<'a> Watch<'a> {
         let mut add = |kind: &str, headline: &str, details: String| {
             _ = found.insert(kind.to_owned(), (format!("{} {headline}", status.process), details))
         };
+        // It harms the source whether or not the capture was stopped on purpose.
+        if let Some(details) = status.slot.as_ref().and_then(slot_trouble) {
+            add("slot", "has trouble with its replication slot", details);
+        }
         match status.state {
             _ if status.stopped_on_purpose => return found,
             State::Failed => add(
@@ -190,21 +194,6 @@ impl<'a> Watch<'a> {
                 format!("The source may purge unread changes in {:.0} minutes.", left / 60.0),
             );
         }
-        if let Some(slot) = status.slot.as_ref().filter(|slot| slot.state != "lost") {
-            let near_limit = slot.safe_bytes.is_some_and(|safe| safe < slot.retained_bytes);
-            if near_limit || slot.retained_bytes > SLOT_WARNING_BYTES {
-                let limit = slot.safe_bytes.map_or_else(
-                    || "That grows until the capture has read it, or the source's disk is full.".to_owned(),
-                    |safe| format!("After {} more, the source gives the slot up, and every table needs a reload.", HumanBytes(safe)),
-                );
-                let retained = HumanBytes(slot.retained_bytes);
-                add(
-                    "slot",
-                    "holds back the source's WAL",
-                    format!("The source keeps {retained} for the slot {}. {limit}", slot.name),
-                );
-            }
-        }
         found
     }
 
@@ -249,4 +238,26 @@ impl<'a> Watch<'a> {
         told.retain(|_, (_, heard)| !heard.is_empty());
         self.save().and(Error::all(errors))
     }
+}
+
+fn slot_trouble(slot: &SlotStatus) -> Option<String> {
+    let is_near_limit = slot.safe_bytes.is_some_and(|safe| safe < slot.retained_bytes);
+    let outlook = match slot.safe_bytes {
+        _ if slot.state == "lost" => {
+            return Some(format!(
+                "The source has given up the slot {}, so every table needs a reload.",
+                slot.name
+            ));
+        }
+        _ if !is_near_limit && slot.retained_bytes <= SLOT_WARNING_BYTES => return None,
+        Some(safe) => format!(
+            "After {} more, the source gives the slot up, and every table needs a reload.",
+            HumanBytes(safe)
+        ),
+        None => {
+            "That grows until the capture has read it, or the source's disk is full.".to_owned()
+        }
+    };
+    let retained = HumanBytes(slot.retained_bytes);
+    Some(format!("The source keeps {retained} for the slot {}. {outlook}", slot.name))
 }

@@ -2,7 +2,7 @@
 
 use piste_connector::{ReadPosition, gap};
 use piste_home::Host;
-use piste_model::{Error, Result, TableName};
+use piste_model::{Error, Result, SlotStatus, TableName};
 use uuid::Uuid;
 
 use crate::catalog::LOGS_GENERATED_COLUMNS;
@@ -11,6 +11,7 @@ use crate::client::{Client, Purpose};
 use crate::install::Trigger;
 use crate::prepare::{Step, is_done, source_steps, target_steps};
 use crate::source::publication::Publication;
+use crate::source::slot::Slot;
 use crate::source::{slot_name, visible_gap};
 use crate::{sql, standbys};
 
@@ -149,6 +150,12 @@ pub async fn check_history(
     }
     let cause = visible_gap(client, trail, position).await?;
     Ok(cause.map(|cause| gap(capture, format!("changes were missed: {cause}"))))
+}
+
+/// The state of the trail's slot, if it has one.
+pub async fn slot_status(host: &Host, trail: Uuid) -> Result<Option<SlotStatus>> {
+    let client = &mut Client::connect(host, "piste", Purpose::Query).await?;
+    Ok(Slot::named(client, &slot_name(trail)).await?.as_ref().map(Slot::status))
 }
 
 /// What does not keep a capture from running, and may cost a reload or harm the application.

@@ -13,7 +13,7 @@ mod standbys;
 mod target;
 mod types;
 
-pub use check::{check_history, check_source, check_target, source_warnings};
+pub use check::{check_history, check_source, check_target, slot_status, source_warnings};
 pub use prepare::{prepare_source, prepare_target};
 pub use remove::{Removal, remove_source, remove_target};
 pub use source::{PostgresServer, PostgresSource, slot_name};

@@ -18,6 +18,7 @@ mod shared;
 pub(crate) mod slot;
 mod stream;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
@@ -206,14 +207,17 @@ impl Source for PostgresSource {
         Ok((identity, SourcePoint { position, time: Utc::now() }))
     }
 
-    async fn object_named(&mut self, name: &TableName) -> Result<Option<i64>> {
+    async fn objects_named(&mut self, names: &[TableName]) -> Result<BTreeMap<TableName, i64>> {
+        let pair = |name: &TableName| {
+            format!("({}::name, {}::name)", sql::literal(&name.schema), sql::literal(&name.table))
+        };
         let sql = format!(
-            "SELECT c.oid::int8 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-             WHERE nspname = {} AND relname = {} AND relkind IN ('r', 'p') AND NOT relispartition",
-            sql::literal(&name.schema),
-            sql::literal(&name.table)
+            "SELECT jsonb_build_array(jsonb_build_object('schema', nspname, 'table', relname), c.oid::int8)
+             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+             WHERE (nspname, relname) IN (VALUES {}) AND relkind IN ('r', 'p') AND NOT relispartition",
+            sql::list(names.iter().map(pair))
         );
-        Ok(self.client.json(&sql).await?.pop())
+        Ok(self.client.json(&sql).await?.into_iter().collect())
     }
 
     async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>> {

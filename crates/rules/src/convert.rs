@@ -105,3 +105,14 @@ fn array_as_json(text: &str, element: Element) -> Option<String> {
     }
     Some(json)
 }
+
+#[cfg(test)]
+#[test]
+fn money_is_the_stored_number_with_the_currencys_digits() {
+    assert_eq!(money_amounts("$15.00", 0), "1500");
+    assert_eq!(money_amounts("-$92,233,720,368,547,758.08", 3), "-9223372036854775.808");
+    assert_eq!(
+        money_amounts(r#"{$0.05,NULL,"$1,000.00",$0.00}"#, 2),
+        r#"{0.05,NULL,"1000.00",0.00}"#
+    );
+}

@@ -14,6 +14,17 @@ use crate::catalog::{
 use crate::client::is_lock_failure;
 use crate::sql;
 
+/// Planning the query for the definitions takes far longer than running it, so tables share it.
+const GROUP_SIZE: usize = 50;
+const NO_WAIT: &str = "1ms";
+
+/// What holds for all the tables that are adopted at one time.
+struct Context {
+    members: HashMap<i64, Member>,
+    generated: GeneratedColumns,
+    money_digits: Option<u8>,
+}
+
 impl PostgresSource {
     pub(super) async fn inspect_tables(
         &mut self,
@@ -56,50 +67,116 @@ impl PostgresSource {
             true => GeneratedColumns::Values,
             false => GeneratedColumns::Expressions,
         };
+        // Any table may get a column of money later.
+        let money_digits = currency::money_digits(&mut self.client).await?;
+        let context = Context { members, generated, money_digits };
+        // While changes stream, the monitor does the waiting.
+        let patience = if self.stream.is_some() { NO_WAIT } else { "2s" };
         let mut adopted = Vec::new();
         let mut locked = BTreeMap::new();
-        for adoption in tables {
-            self.shared.with(|state| state.to_unpublish.remove(&adoption.object));
-            let member = members.get(&adoption.object);
-            let outcome = self.adopt_one(adoption, member, generated).await;
-            self.client.run(if outcome.is_ok() { "COMMIT" } else { "ROLLBACK" }).await?;
-            if outcome.as_ref().is_err_and(is_lock_failure) {
-                locked.insert(adoption.object, adoption.name.clone());
+        for group in tables.chunks(GROUP_SIZE) {
+            self.shared.with(|state| {
+                state
+                    .to_unpublish
+                    .retain(|object, _| group.iter().all(|new| new.object != *object));
+            });
+            if let Ok(all) = self.adopt_together(group, &context, NO_WAIT).await? {
+                adopted.extend(all.into_iter().map(Ok));
+                continue;
             }
-            adopted.push(outcome);
+            for adoption in group {
+                let alone = std::slice::from_ref(adoption);
+                match self.adopt_together(alone, &context, patience).await? {
+                    Ok(tracked) => adopted.extend(tracked.into_iter().map(Ok)),
+                    Err(error) => {
+                        if is_lock_failure(&error) {
+                            locked.insert(adoption.object, adoption.name.clone());
+                        }
+                        adopted.push(Err(error));
+                    }
+                }
+            }
         }
         self.shared.with(|state| state.to_publish = locked);
         Ok(adopted)
     }
 
-    /// Publishes the table, and reads its definition and the log's position under a lock that keeps
-    /// DDL out. It leaves its transaction open.
-    async fn adopt_one(
+    /// Adopts all of the tables or none. The inner error is fit to show only for a single table.
+    async fn adopt_together(
         &mut self,
-        adoption: &Adoption,
-        member: Option<&Member>,
-        generated: GeneratedColumns,
-    ) -> Result<Tracked> {
-        let (name, publication) = (&adoption.name, &self.shared.publication);
-        let publish = publication.add_sql(name, member);
+        group: &[Adoption],
+        context: &Context,
+        patience: &str,
+    ) -> Result<Result<Vec<Tracked>>> {
+        self.client.run(&format!("BEGIN; SET LOCAL lock_timeout = '{patience}'")).await?;
+        let outcome = self.publish_and_describe(group, context).await;
+        self.client.run(if outcome.is_ok() { "COMMIT" } else { "ROLLBACK" }).await?;
+        Ok(outcome)
+    }
+
+    /// Reads the definitions and the log's position under locks that keep DDL out.
+    async fn publish_and_describe(
+        &mut self,
+        group: &[Adoption],
+        context: &Context,
+    ) -> Result<Vec<Tracked>> {
+        let shared = self.shared.clone();
+        let publication = &shared.publication;
+        let publish =
+            |new: &Adoption| publication.add_sql(&new.name, context.members.get(&new.object));
+        for adoption in group {
+            self.lock_and_publish(adoption, &publish(adoption)).await?;
+        }
+        let objects = || group.iter().map(|adoption| adoption.object);
+        let sql = format!(
+            "SELECT jsonb_build_array({}, {}, pg_current_wal_insert_lsn()) FROM pg_class c WHERE c.oid = ANY ({})",
+            queries::description("true"),
+            publication.entry_sql(),
+            queries::oids(objects())
+        );
+        let found: Vec<(Described, Option<u32>, String)> = self.client.json(&sql).await?;
+        let mut adopted = Vec::new();
+        for adoption in group {
+            let own = found.iter().find(|(described, ..)| described.object == adoption.object);
+            let (described, entry, now) = own.ok_or_else(|| changed_meanwhile(adoption))?;
+            let Context { generated, money_digits, .. } = *context;
+            let layout = Layout { keyless: adoption.keyless, generated, money_digits };
+            described.inspection(adoption, layout)?.refusal.map_or(Ok(()), Err)?;
+            let mut binding = Binding::new(described, layout, parse_lsn(now)?, *entry);
+            // A table that goes on as it is loses none of the changes that are still to be read.
+            let decoder = self.stream.as_ref().map(|stream| &stream.decoder);
+            let unchanged = decoder
+                .and_then(|decoder| decoder.binding(described.object, &described.stamp))
+                .filter(|followed| publish(adoption).is_empty() && followed.types == binding.types);
+            if let Some(from) = adoption.since.as_ref().or(unchanged.map(|followed| &followed.from))
+            {
+                binding.from = from.clone();
+            }
+            adopted.push(binding.track(described, adoption.id)?);
+        }
+        let only = queries::oids(objects());
+        if let Some((_, name)) =
+            publication.blocked_tables(&mut self.client, Some(&only)).await?.pop()
+        {
+            return Err(Error::config(format!(
+                "{name} has a generated column in its replica identity, so publishing it would make the application's UPDATEs and DELETEs fail. Have a DBA run: {}",
+                publication.publish_generated_sql()
+            )));
+        }
+        Ok(adopted)
+    }
+
+    /// `publish` is the SQL that puts the table into the publication, if it is not there.
+    async fn lock_and_publish(&mut self, adoption: &Adoption, publish: &str) -> Result<()> {
+        let name = &adoption.name;
         if adoption.since.is_some() && !publish.is_empty() {
             return Err(Error::data(format!(
                 "{name} was not published, so its earlier changes are not to be had. Leave out startlsn, and load it"
             )));
         }
-        // While changes stream, the monitor does the waiting.
-        let patience = if self.stream.is_some() { "1ms" } else { "2s" };
-        let sql = format!(
-            "BEGIN; SET LOCAL lock_timeout = '{patience}'; LOCK TABLE ONLY {table} IN {mode} MODE; {publish}
-             SELECT jsonb_build_array({description}, {entry}, pg_current_wal_insert_lsn()) FROM pg_class c WHERE c.oid = '{object}'",
-            table = sql::table(name),
-            mode = if publish.is_empty() { "ACCESS SHARE" } else { "SHARE UPDATE EXCLUSIVE" },
-            description = queries::description("true"),
-            entry = publication.entry_sql(),
-            object = adoption.object,
-        );
-        let grant = self.grant(name);
-        let found = self.client.json(&sql).await.map_err(|error| match error.scope {
+        let mode = if publish.is_empty() { "ACCESS SHARE" } else { "SHARE UPDATE EXCLUSIVE" };
+        let sql = format!("LOCK TABLE ONLY {} IN {mode} MODE; {publish}", sql::table(name));
+        self.client.run(&sql).await.map_err(|error| match error.scope {
             _ if is_lock_failure(&error) => Error::transient(format!(
                 "{name} is not captured yet, as another session has a lock on it"
             ))
@@ -107,35 +184,8 @@ impl PostgresSource {
             Scope::Table => changed_meanwhile(adoption),
             _ => error
                 .context(format!("cannot publish {name}"))
-                .config_advice(format!("Have a DBA run: {publish} {grant}")),
-        });
-        let (described, entry, now): (Described, Option<u32>, String) =
-            found?.pop().ok_or_else(|| changed_meanwhile(adoption))?;
-        let mut layout = Layout { keyless: adoption.keyless, generated, money_digits: None };
-        described.inspection(adoption, layout)?.refusal.map_or(Ok(()), Err)?;
-        if self.client.version >= LOGS_GENERATED_COLUMNS
-            && !publication
-                .blocked_tables(&mut self.client, Some(adoption.object))
-                .await?
-                .is_empty()
-        {
-            return Err(Error::config(format!(
-                "{name} has a generated column in its replica identity, so publishing it would make the application's UPDATEs and DELETEs fail. Have a DBA run: {}",
-                publication.publish_generated_sql()
-            )));
-        }
-        // Any table may get a column of money later.
-        layout.money_digits = currency::money_digits(&mut self.client).await?;
-        let mut binding = Binding::new(&described, layout, parse_lsn(&now)?, entry);
-        // A table that goes on as it is loses none of the changes that are still to be read.
-        let decoder = self.stream.as_ref().map(|stream| &stream.decoder);
-        let unchanged = decoder
-            .and_then(|decoder| decoder.binding(described.object, &described.stamp))
-            .filter(|followed| publish.is_empty() && followed.types == binding.types);
-        if let Some(from) = adoption.since.as_ref().or(unchanged.map(|followed| &followed.from)) {
-            binding.from = from.clone();
-        }
-        binding.track(&described, adoption.id)
+                .config_advice(format!("Have a DBA run: {publish} {}", self.grant(name))),
+        })
     }
 
     fn grant(&self, table: &TableName) -> String {

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::shared::Shared;
 use super::slot::Slot;
-use crate::catalog::LOGS_GENERATED_COLUMNS;
+use crate::catalog::{LOGS_GENERATED_COLUMNS, queries};
 use crate::client::{Client, is_lock_failure};
 use crate::install::Trigger;
 use crate::{sql, standbys};
@@ -125,7 +125,7 @@ async fn change_locked_tables(shared: &Shared, client: &mut Client) -> Result<()
         let add = format!("{}; {}", lock(&sql::table(&table)), publication.add_sql(&table, None));
         // Whatever else is wrong, the next adoption says.
         let is_harmless = client.run(&add).await.is_ok()
-            && publication.blocked_tables(client, Some(object)).await?.is_empty();
+            && publication.blocked_tables(client, Some(&queries::oids([object]))).await?.is_empty();
         client.run(if is_harmless { "COMMIT" } else { "ROLLBACK" }).await?;
     }
     Ok(())

@@ -163,12 +163,13 @@ impl Publication {
     }
 
     /// Its tables whose UPDATEs and DELETEs the server refuses because of it: ids and quoted names.
+    /// `only` is an SQL array of the tables to look at.
     pub(super) async fn blocked_tables(
         &self,
         client: &mut Client,
-        only: Option<i64>,
+        only: Option<&str>,
     ) -> Result<Vec<(i64, String)>> {
-        let only = only.map(|object| format!(" AND c.oid = '{object}'")).unwrap_or_default();
+        let only = only.map(|objects| format!(" AND c.oid = ANY ({objects})")).unwrap_or_default();
         let (members, blocks_writes) = (self.members_sql(), queries::blocks_writes());
         let sql = format!(
             "SELECT jsonb_build_array(c.oid::int8, c.oid::regclass::text) FROM {members}{only} AND {blocks_writes}"

@@ -65,7 +65,7 @@ impl Slot {
         )))
     }
 
-    pub(super) fn status(&self) -> SlotStatus {
+    pub(crate) fn status(&self) -> SlotStatus {
         let bytes = |size: i64| size.max(0).unsigned_abs();
         let state = if self.is_lost() { None } else { self.wal_status.as_deref() };
         SlotStatus {
