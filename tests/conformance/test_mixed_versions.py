@@ -54,3 +54,9 @@ def test_a_stored_generated_column_is_generated_in_the_target(between, versions)
         pipe.sync()
         assert pipe.target.run(rows) == pipe.source.run(rows)
     assert pipe.home.json("compare id=1")["equal"]
+
+
+def test_a_source_before_14_is_refused_by_name(own_server, home):
+    source = own_server(version=13).create_database("app")
+    home.piste("prepare process=capture id=1 name=test dmlinclude=public.%", **source.parameters)
+    assert "older than PostgreSQL 14" in home.once("capture", code=78)

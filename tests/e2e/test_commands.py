@@ -1,5 +1,7 @@
 """Configuration, status and bad input."""
 
+import os
+import pwd
 import re
 import signal
 import socket
@@ -212,3 +214,35 @@ def test_status_follows_the_life_of_the_workers(simple):
         ("dead", False),
         ("stopped", False),
     ]
+
+
+@pytest.mark.parametrize("command", ["prepare database=source", "status"])
+def test_a_url_is_refused_without_showing_its_password(home, command):
+    refusal = home.piste(command, "postgres://u:hush@localhost/d?sslmode=require", code=2)
+    assert "looks like a URL" in refusal and "hush" not in refusal
+
+
+@pytest.mark.parametrize(
+    ("dbtype", "server", "refusal"),
+    [
+        ("postgres", " one:5433 , [::1]:5434,other, ", None),
+        ("postgres", "one,5433", "with the port in port="),
+        ("postgres", "one:x,other", "with the port in port="),
+        ("mssql", "one,other", "only with dbtype=postgres"),
+    ],
+)
+def test_only_postgresql_takes_several_hosts(home, dbtype, server, refusal):
+    said = home.piste("prepare process=apply id=1", dbtype=dbtype, server=server, code=2 if refusal else 0)
+    assert (refusal or "Prepared") in said
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can write in another user's home")
+def test_what_root_writes_in_another_users_home_stays_that_users(home):
+    owner = pwd.getpwnam("nobody").pw_uid
+    home.path("").mkdir()
+    os.chown(home.path(""), owner, -1)
+    home.piste("prepare process=apply id=1 capturename=test")
+    home.piste("alter process=apply id=1 flushinterval=5")
+    home.piste("stop")
+    made = list(home.path("").rglob("*"))
+    assert len(made) > 4 and {path.stat().st_uid for path in made} == {owner}

@@ -8,11 +8,11 @@ import pytest
 
 from harness.matrix import every_target, on, postgres
 from harness.pipeline import Pipeline
+from harness.postgres_cases import SLOT, version
 from harness.system import wait_for
 
 # Too random to be compressed, so the server stores it out of line.
 LARGE = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 3200) n)"
-SLOT = "FROM pg_replication_slots WHERE database = current_database()"
 TYPES = {
     "smallint": "-32768",
     "bigint": "9223372036854775807",
@@ -135,9 +135,10 @@ def test_replica_identities_partitions_generated_columns_and_truncate(pipe):
         for table in tables:
             pipe.source.run(change.format(table))
         logs += pipe.sync()
-        pipe.assert_equal(*tables)
+        pipe.assert_equal(*(table for table in tables if table != "dbo.derived"))
+        assert pipe.target.rows("dbo.derived", "id", "v") == pipe.source.rows("dbo.derived")
     assert pipe.target.tables() == tables
-    assert "twice" in logs and len(pipe.home.dump("load_begin")) == len(tables)
+    assert ("twice" in logs) == (version(pipe) < 18) and len(pipe.home.dump("load_begin")) == len(tables)
 
 
 @postgres

@@ -17,8 +17,9 @@ VERSION_VARIABLE = "PISTE_TEST_POSTGRES_VERSION"
 def programs(version: int | None = None) -> Path:
     """The folder with the programs of a major version: the given one, else the environment's, else any."""
     if wanted := version or os.environ.get(VERSION_VARIABLE):
-        if str(wanted) not in map(str, range(OLDEST, NEWEST + 1)):
-            raise CannotInstall(f"PostgreSQL {wanted}", f"the version must be a number from {OLDEST} to {NEWEST}")
+        # The one before the oldest is for the test that it is refused.
+        if str(wanted) not in map(str, range(OLDEST - 1, NEWEST + 1)):
+            raise CannotInstall(f"PostgreSQL {wanted}", f"the version must be a number from {OLDEST - 1} to {NEWEST}")
         return _from_conda_forge(f"postgresql={wanted}", str(wanted))
     return _any_version()
 
