@@ -65,7 +65,7 @@ def test_a_change_of_values_inside_a_procedure_reloads_its_table(pipe, case, tri
         pipe = Pipeline(pipe.home, pipe.source.another(**login), pipe.target)
     loaded(pipe, f"{table}; CREATE PROCEDURE dbo.migrate() LANGUAGE plpgsql AS $$BEGIN {change}; END$$")
     pipe.source.run("CALL dbo.migrate()")
-    pipe.sync()
+    assert "ERROR" not in pipe.sync()
     assert_same_text(pipe)
     assert loads(pipe) == 1
     if trigger == "on":

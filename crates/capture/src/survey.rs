@@ -39,6 +39,8 @@ pub(crate) struct Survey<C> {
     /// Why tables could not be taken on just now, and in how many surveys in a row.
     pub(crate) delays: Vec<Error>,
     tries: u32,
+    /// As of the last survey's end. In between, a table may be just about to reload by itself.
+    awaited_reloads: Vec<Error>,
     notices: Vec<String>,
     pub(crate) has_ended_once: bool,
 }
@@ -81,6 +83,7 @@ impl<C: Catalog> Survey<C> {
             refusals: Vec::new(),
             delays: Vec::new(),
             tries: 0,
+            awaited_reloads: Vec::new(),
             notices: Vec::new(),
             has_ended_once: false,
         }
@@ -223,6 +226,7 @@ impl<S: Source> Session<'_, S> {
     pub(crate) fn note_listing(&mut self, listing: &[Listed], mut notices: Vec<String>) {
         notices.extend(findings::notices(self.config, self.writer.state(), listing));
         self.survey.notices = notices;
+        self.survey.awaited_reloads = findings::problems(self.config, self.writer.state());
         self.report();
     }
 
@@ -230,7 +234,7 @@ impl<S: Source> Session<'_, S> {
     pub(crate) fn problems(&self) -> Vec<Error> {
         let mut problems = self.survey.refusals.clone();
         problems.extend(self.source.health().problems);
-        problems.extend(findings::problems(self.config, self.writer.state()));
+        problems.extend(self.survey.awaited_reloads.iter().cloned());
         problems.extend(self.loads.failures());
         // A lock that is gone by the second try is no news.
         if self.survey.tries > 1 {
