@@ -9,7 +9,6 @@ use piste_home::{Flag, Home, Process, ProcessKind};
 use piste_model::{Error, Result};
 use piste_ops::output::{Output, block_on};
 use piste_ops::{ProcessStatus, Signals, State, Watch, control, metrics};
-use piste_trail::Trail;
 use serde_json::json;
 
 use crate::parameters::{Parameters, duration};
@@ -148,7 +147,7 @@ fn look_at_slot(home: &Home, process: Process) -> Result<()> {
     if status.slot.is_none() || !matches!(status.state, State::Stopped | State::Dead) {
         return Ok(());
     }
-    let Some(end) = Trail::at(home.trail_directory(process.id)).end()? else { return Ok(()) };
+    let Some(end) = home.trail(process.id).end()? else { return Ok(()) };
     let connection = home.capture_config(process.id)?.connection;
     let slot = block_on(async {
         let look = piste_databases::slot_status(&connection, end.trail);

@@ -6,7 +6,7 @@ use piste_databases::{with_source, with_target};
 use piste_home::{Connection, Flag, Home, Process, ProcessKind};
 use piste_model::{Checkpoint, Error, Result, TableState};
 use piste_ops::control;
-use piste_trail::{Record, SourceStart, Trail, Writer};
+use piste_trail::{Record, SourceStart, Writer};
 use serde_json::json;
 
 use crate::parameters::Parameters;
@@ -82,8 +82,7 @@ pub(crate) fn promote(home: &Home, parameters: Parameters, output: &mut Output) 
 pub(crate) fn recover(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
     let process =
         parameters.allow(&["process", "id"])?.take_prepared(home, ProcessKind::Capture)?;
-    let (config, trail) =
-        (&home.capture_config(process.id)?, Trail::at(home.trail_directory(process.id)));
+    let (config, trail) = (&home.capture_config(process.id)?, home.trail(process.id));
     let mut locks =
         vec![home.lock_process(process).map_err(|error| error.advice("Stop it first"))?];
     if capture_state(home, process.id)?.source.is_some() {

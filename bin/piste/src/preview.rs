@@ -10,7 +10,7 @@ use piste_connector::{Catalog, Inspection, Listed, Source, Target};
 use piste_databases::{Role, with_source, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Connection, Home, Process, ProcessKind, Settings};
 use piste_model::{Error, Result, TableDef, TableName};
-use piste_trail::{Trail, Writer};
+use piste_trail::Writer;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -98,8 +98,7 @@ pub(crate) fn script(home: &Home, process: Process, settings: &Settings) -> Resu
         );
         return Ok(script);
     }
-    let (config, trail) =
-        (&settings.capture(process.id)?, Trail::at(home.trail_directory(process.id)));
+    let (config, trail) = (&settings.capture(process.id)?, home.trail(process.id));
     // Some of the source's objects are named after the trail.
     let id = match trail.end()? {
         Some(end) => end.trail,

@@ -4,7 +4,6 @@ use piste_connector::{Source, Target};
 use piste_databases::{with_source, with_target};
 use piste_home::{Home, Process, ProcessKind, SNOWFLAKE, Settings, Subject};
 use piste_model::{Error, Result};
-use piste_trail::Trail;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -132,7 +131,7 @@ fn save(
 async fn remove_traces(home: &Home, process: Process) -> Result<()> {
     match process.kind {
         ProcessKind::Capture => {
-            let Some(end) = Trail::at(home.trail_directory(process.id)).end()? else {
+            let Some(end) = home.trail(process.id).end()? else {
                 return Ok(());
             };
             let config = &home.capture_config(process.id)?;
@@ -155,7 +154,7 @@ fn slot_of(home: &Home, process: Process) -> Option<String> {
     if process.kind != ProcessKind::Capture {
         return None;
     }
-    let end = Trail::at(home.trail_directory(process.id)).end().ok()??;
+    let end = home.trail(process.id).end().ok()??;
     piste_databases::slot_name(&home.capture_config(process.id).ok()?.connection, end.trail)
 }
 
@@ -227,7 +226,7 @@ pub(crate) fn remove(home: &Home, parameters: Parameters, output: &mut Output) -
     if let Some(name) = setting("capturename")
         && let Ok(Some(capture)) = home.find_capture(name)
     {
-        let cleaned = piste_ops::clean_trail(home, name, &Trail::at(home.trail_directory(capture)));
+        let cleaned = piste_ops::clean_trail(home, name, &home.trail(capture));
         warnings.extend(cleaned.err().map(|error| format!("no trail file was deleted: {error}")));
     }
     let result = if warnings.is_empty() { "Completed" } else { "Warning" };

@@ -5,7 +5,7 @@ use piste_home::{Home, Process, ProcessKind};
 use piste_model::{Error, Position, Result, Seq, SourcePoint};
 use piste_ops::output::{Output, table};
 use piste_ops::{Activity, ProcessStatus};
-use piste_trail::{Record, Trail};
+use piste_trail::Record;
 use serde_json::json;
 
 use crate::parameters::Parameters;
@@ -58,9 +58,7 @@ impl Range {
     }
 
     fn read(&self, home: &Home, status: &ProcessStatus) -> Result<Activity> {
-        let trail = Trail::at(
-            home.trail_directory(home.capture_named(status.name.as_deref().unwrap_or_default())?),
-        );
+        let trail = home.trail(home.capture_named(status.name.as_deref().unwrap_or_default())?);
         let (Some(end), mut activity) = (trail.end()?, Activity::default()) else {
             return Ok(Activity::default());
         };

@@ -4,7 +4,7 @@ use piste_home::{Flag, Home, Process, ProcessKind, Wish};
 use piste_model::{Checkpoint, Error, LoadOption, Position, Result, TableName};
 use piste_ops::control;
 use piste_rules::Masks;
-use piste_trail::{CaptureState, Definition, Pause, Trail};
+use piste_trail::{CaptureState, Definition, Pause};
 use serde_json::json;
 
 use crate::parameters::Parameters;
@@ -13,7 +13,7 @@ use crate::processes::result_for;
 use piste_ops::output::Output;
 
 pub(crate) fn capture_state(home: &Home, capture: u32) -> Result<CaptureState> {
-    let trail = Trail::at(home.trail_directory(capture));
+    let trail = home.trail(capture);
     Ok(trail.end()?.map(|end| trail.state(&end)).transpose()?.unwrap_or_default())
 }
 
@@ -157,9 +157,7 @@ pub(crate) fn reset(home: &Home, parameters: Parameters, output: &mut Output) ->
     let lsn: Position = lsn.parse().map_err(|cause| Error::usage(format!("lsn: {cause}")))?;
     let (skip, process) =
         (parameters.take_switch("skip")?, parameters.take_prepared(home, ProcessKind::Apply)?);
-    let trail = Trail::at(
-        home.trail_directory(home.capture_named(&home.apply_config(process.id)?.capture_name)?),
-    );
+    let trail = home.trail(home.capture_named(&home.apply_config(process.id)?.capture_name)?);
     let end =
         trail.end()?.ok_or_else(|| Error::config("its capture has not written a trail yet"))?;
     let newest = trail.state(&end)?.point.unwrap_or_default().position;

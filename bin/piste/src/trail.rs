@@ -35,7 +35,7 @@ fn open(home: &Home, parameters: &mut Parameters) -> Result<(Trail, End)> {
         }
     };
     home.require_prepared(Process::capture(id))?;
-    let trail = Trail::at(home.trail_directory(id));
+    let trail = home.trail(id);
     let end = trail
         .end()?
         .ok_or_else(|| Error::config(format!("capture {id} has not written a trail yet")))?;

@@ -10,7 +10,6 @@ use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
 use piste_model::{Class, Error, Result, TableDef};
 use piste_ops::ProcessStatus;
 use piste_ops::output::{Output, block_on};
-use piste_trail::Trail;
 use serde_json::json;
 use uuid::Uuid;
 
@@ -73,7 +72,7 @@ async fn gap(home: &Home, config: &CaptureConfig) -> Result<Option<Error>> {
 /// The identity of the capture's trail, once that has a place in the source.
 fn started_trail(home: &Home, capture: u32) -> Result<Option<Uuid>> {
     let has_started = capture_state(home, capture)?.source.is_some();
-    let end = Trail::at(home.trail_directory(capture)).end()?;
+    let end = home.trail(capture).end()?;
     Ok(end.map(|end| end.trail).filter(|_| has_started))
 }
 

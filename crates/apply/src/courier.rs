@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use chrono::Utc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use piste_connector::{Action, Counts, Inline, Parcel, Shape, Target, Write, exceptions_table};
 use piste_home::{BatchMode, Policy};
+use piste_machine::run_blocking;
 use piste_model::{
     Destination, Error, Op, Result, Rows, RowsBuilder, Scope, Seq, SourcePoint, TableId,
 };
@@ -102,7 +102,7 @@ pub(crate) struct Courier<'a, T: Target> {
     pub(crate) shapes: Shapes,
     pub(crate) receipt: Receipt,
     pub(crate) exceptions: Vec<Exception>,
-    pub(crate) journal: Journal,
+    pub(crate) journal: Journal<'a>,
     /// The target is known to be wrong, so its row counts cannot be predicted.
     pub(crate) repairing: bool,
     commits: Vec<(Seq, SourcePoint)>,
@@ -116,7 +116,7 @@ impl<'a, T: Target> Courier<'a, T> {
             shapes: Shapes::default(),
             receipt: Receipt::default(),
             exceptions: Vec::new(),
-            journal: Journal::default(),
+            journal: Journal::new(context.machine()),
             repairing: false,
             commits: Vec::new(),
         }
@@ -259,8 +259,9 @@ impl<'a, T: Target> Courier<'a, T> {
         }
         let config = self.context.config;
         let nets = config.batch_mode == BatchMode::Net && !config.staging;
-        let unpacking = tokio::task::spawn_blocking(move || unpack(batch.changes, routes, nets));
-        let Unpacked { netted, whole, activity } = unpacking.await.map_err(Error::data)??;
+        let unpacking =
+            run_blocking(self.context.machine(), move || unpack(batch.changes, routes, nets));
+        let Unpacked { netted, whole, activity } = unpacking.await??;
         self.receipt.activity.add(activity);
         steps.extend(netted);
         for (route, pieces) in whole {
@@ -278,9 +279,7 @@ impl<'a, T: Target> Courier<'a, T> {
         tables: Vec<(Arc<Route>, Vec<Piece>)>,
     ) -> Result<Vec<Step>, Setback> {
         if !self.context.config.staging {
-            return tokio::task::spawn_blocking(move || net(mode, tables))
-                .await
-                .map_err(Error::data)?;
+            return run_blocking(self.context.machine(), move || net(mode, tables)).await?;
         }
         let step = |(route, pieces): (Arc<Route>, Vec<Piece>)| {
             let changes = pieces.into_iter().map(|piece| piece.changes);
@@ -415,8 +414,10 @@ impl<'a, T: Target> Courier<'a, T> {
             .shapes
             .get(&table)
             .map_err(|error| error.advice("Run piste prepare database=target"))?;
-        let (apply, now) =
-            (self.context.config.id.to_string(), Utc::now().format("%F %T%.6f").to_string());
+        let (apply, now) = (
+            self.context.config.id.to_string(),
+            self.context.machine().now().format("%F %T%.6f").to_string(),
+        );
         let mut rows = RowsBuilder::new(&table.columns);
         for Exception { table, key, operation, seq, error } in std::mem::take(&mut self.exceptions)
         {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BooleanArray, Int64Array, StringArray, TimestampMicrosecondArray};
-use chrono::Utc;
+use piste_machine::Machine;
 use piste_model::{
     Destination, Mark, Op, Result, Rows, Seq, SourcePoint, TableChanges, encode_marks, staging,
 };
@@ -12,13 +12,17 @@ use piste_netchange::{NetOp, NetRows};
 use crate::Route;
 use crate::steps::{Kind, Step};
 
-#[derive(Default)]
-pub(crate) struct Journal {
+pub(crate) struct Journal<'a> {
+    machine: &'a dyn Machine,
     /// The last order number given.
     pub(crate) order: i64,
 }
 
-impl Journal {
+impl<'a> Journal<'a> {
+    pub(crate) fn new(machine: &'a dyn Machine) -> Self {
+        Self { machine, order: 0 }
+    }
+
     /// `commits` are the batch's transactions, each by its first sequence number.
     pub(crate) fn step(
         &mut self,
@@ -61,7 +65,7 @@ impl Journal {
         let keys = [changes.rows.select(&table.key), Rows::nulls(table, 1).select(&table.key)];
         let old = Rows::gather(&keys.each_ref(), &picks.iter().map(old_row).collect::<Vec<_>>())?;
 
-        let first = Utc::now().timestamp_nanos_opt().unwrap_or(0).max(self.order + 1);
+        let first = self.machine.now().timestamp_nanos_opt().unwrap_or(0).max(self.order + 1);
         self.order = first + picks.len() as i64;
         let committed = |&seq: &Seq| {
             let commit = commits.partition_point(|&(first, _)| first <= seq).checked_sub(1)?;

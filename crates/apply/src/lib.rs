@@ -34,6 +34,7 @@ use std::time::Duration;
 pub use courier::SHORT_RUN;
 use piste_connector::Target;
 use piste_home::ApplyConfig;
+use piste_machine::Machine;
 use piste_model::Result;
 use piste_ops::Worker;
 use piste_trail::Trail;
@@ -60,6 +61,10 @@ struct Context<'a> {
 }
 
 impl Context<'_> {
+    fn machine(&self) -> &dyn Machine {
+        self.worker.home.machine()
+    }
+
     fn reload_command(&self, table: &piste_model::TableName) -> String {
         format!(
             "{} apply={}",
@@ -75,7 +80,7 @@ pub async fn run<T: Target>(
     capture: u32,
     connect: impl AsyncFn() -> Result<T>,
 ) -> Result<()> {
-    let trail = Trail::at(worker.home.trail_directory(capture));
+    let trail = worker.home.trail(capture);
     let context = Context {
         worker,
         config,

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use chrono::Utc;
 use piste_connector::{Stored, Target};
 use piste_home::LocalPosition;
 use piste_model::{Checkpoint, CommitId, Error, Result, TableDef, TableId, TableState};
@@ -91,8 +90,10 @@ impl<'a, T: Target> Owner<'a, T> {
             checkpoint = stored.checkpoint.unwrap_or_else(|| Checkpoint::start(checkpoint.trail));
         }
         self.target.abort_predecessor().await?;
-        let epoch = self.epoch.unwrap_or(after(stored.id.epoch.max(self.position.extends.epoch)));
-        let next = CommitId { epoch, ..successor(stored.id) };
+        let epoch = self
+            .epoch
+            .unwrap_or(self.number_after(stored.id.epoch.max(self.position.extends.epoch)));
+        let next = CommitId { epoch, ..self.successor(stored.id) };
         self.target.begin(stored.id, next, &[], &[]).await?;
         self.target.commit(next, &checkpoint).await?;
         (*self.epoch, self.claimed) = (Some(epoch), true);
@@ -141,7 +142,8 @@ impl<'a, T: Target> Owner<'a, T> {
     /// Opens the transaction now, for writes that cannot wait for the commit. None may be running.
     pub(crate) async fn open(&mut self, tables: &[Arc<TableDef>]) -> Result<()> {
         if self.open.is_none() {
-            let next = *self.open.insert(successor(self.fence()));
+            let next = self.successor(self.fence());
+            self.open = Some(next);
             self.target.begin(self.fence(), next, &[], tables).await?;
         }
         Ok(())
@@ -155,8 +157,8 @@ impl<'a, T: Target> Owner<'a, T> {
         receipt: Receipt,
     ) {
         let (target, fence, open) = (self.target.clone(), self.fence(), self.open.take());
+        let extends = open.unwrap_or_else(|| self.successor(fence));
         self.committing.spawn(async move {
-            let extends = open.unwrap_or_else(|| successor(fence));
             if open.is_none() {
                 target
                     .begin(
@@ -224,13 +226,13 @@ impl<'a, T: Target> Owner<'a, T> {
         self.position = position;
         Ok(())
     }
-}
 
-fn successor(id: CommitId) -> CommitId {
-    CommitId { number: after(id.number), ..id }
-}
+    fn successor(&self, id: CommitId) -> CommitId {
+        CommitId { number: self.number_after(id.number), ..id }
+    }
 
-/// Epochs and commit numbers follow the clock, so a restored target never gives one out twice.
-fn after(last: u64) -> u64 {
-    Utc::now().timestamp_micros().unsigned_abs().max(last + 1)
+    /// Epochs and commit numbers follow the clock, so a restored target never gives one out twice.
+    fn number_after(&self, last: u64) -> u64 {
+        self.context.machine().now().timestamp_micros().unsigned_abs().max(last + 1)
+    }
 }

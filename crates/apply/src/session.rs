@@ -36,10 +36,13 @@ pub(crate) async fn run<T: Target>(
     let mut owner = Owner::new(context, target, epoch, first_end.trail).await?;
     let (config, wake) = (
         context.config,
-        Wake::watch(&[
-            context.trail.directory(),
-            &context.worker.home.open_requests(context.worker.process)?,
-        ]),
+        Wake::watch(
+            context.machine(),
+            &[
+                context.trail.directory(),
+                &context.worker.home.open_requests(context.worker.process)?,
+            ],
+        ),
     );
     let (mut courier, mut lanes_turn) = (Courier::new(context, target), true);
     tracing::info!("applying after sequence number {}", owner.checkpoint().seq);
@@ -286,6 +289,7 @@ impl<T: Target> Session<'_, '_, T> {
         let look_again = Instant::now() + config.poll_delay;
         let waiting = !committing && self.gathering_since.is_some();
         tokio::select! {
+            biased;
             outcome = self.settle(), if committing => outcome?,
             () = wake.changed() => {}
             () = sleep_until(if waiting { look_again.min(due) } else { look_again }) => {}

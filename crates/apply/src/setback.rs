@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use piste_home::Policy;
 use piste_model::{Class, Error, Rows, Scope, TableDef, TableId};
+use tokio::time::Instant;
 
 use crate::Route;
 use crate::steps::Step;

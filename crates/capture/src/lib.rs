@@ -18,7 +18,7 @@ use piste_connector::Source;
 use piste_home::CaptureConfig;
 use piste_model::{Error, Result, Scope};
 use piste_ops::Worker;
-use piste_trail::{Trail, Writer};
+use piste_trail::Writer;
 pub use plan::first_adoptions;
 use uuid::Uuid;
 
@@ -31,7 +31,7 @@ pub async fn run<S: Source>(
     config: &CaptureConfig,
     connect: impl AsyncFn(Uuid) -> Result<S>,
 ) -> Result<()> {
-    let trail = Trail::at(worker.home.trail_directory(config.id));
+    let trail = worker.home.trail(config.id);
     let session = async |last_attempt| {
         let writer = Writer::open(&trail, config.segment_bytes)?;
         let source = connect(writer.trail_id()).await?;

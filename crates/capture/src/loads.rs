@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, Pace, reload_command};
-use piste_home::CaptureConfig;
+use piste_home::{CaptureConfig, Home};
 use piste_model::{Error, Position, Result, TableDef, TableId};
-use piste_ops::{LoadBar, Reporter};
+use piste_ops::{LoadBar, Reporter, Worker};
 use piste_rules::{Mapping, Projection};
 use piste_trail::{CaptureState, LoadBegin, LoadEnd, LoadPhase, LoadRows, Record, Writer};
 use tokio::sync::mpsc;
@@ -35,6 +35,7 @@ pub(crate) struct Loads<L> {
     tasks: JoinSet<()>,
     sender: mpsc::Sender<(Uuid, LoadEvent)>,
     events: mpsc::Receiver<(Uuid, LoadEvent)>,
+    home: Home,
     reporter: Reporter,
 }
 
@@ -59,7 +60,7 @@ struct Failure {
 }
 
 impl<L: Loader> Loads<L> {
-    pub(crate) fn new(config: &CaptureConfig, reporter: Reporter) -> Self {
+    pub(crate) fn new(config: &CaptureConfig, worker: &Worker) -> Self {
         let (sender, events) = mpsc::channel(config.load_parallel);
         Self {
             capture: config.id,
@@ -73,7 +74,8 @@ impl<L: Loader> Loads<L> {
             tasks: JoinSet::new(),
             sender,
             events,
-            reporter,
+            home: worker.home.clone(),
+            reporter: worker.reporter.clone(),
         }
     }
 
@@ -204,7 +206,8 @@ impl<L: Loader> Loads<L> {
                 (0, None)
             }
         };
-        let (mark, bar) = (Uuid::new_v4(), Some(LoadBar::new("loading", name.clone(), rows)));
+        let (mark, bar) =
+            (self.home.machine().new_id(), Some(LoadBar::new("loading", name.clone(), rows)));
         // Replaying changes as upserts needs a key in the trail too.
         let snapshot = snapshot || table.is_keyless();
         let job = LoadJob {

@@ -83,7 +83,7 @@ impl<'a, S: Source> Session<'a, S> {
             source,
             writer,
             barriers: Vec::new(),
-            loads: Loads::new(config, worker.reporter.clone()),
+            loads: Loads::new(config, worker),
             unrecorded: Unrecorded::default(),
             projections: HashMap::new(),
             seen_requests: Vec::new(),
@@ -142,7 +142,7 @@ impl<'a, S: Source> Session<'a, S> {
     }
 
     pub(crate) async fn mark(&mut self) -> Result<Uuid> {
-        let mark = Uuid::new_v4();
+        let mark = self.worker.home.machine().new_id();
         self.source.mark(mark).await.map(|()| mark)
     }
 
@@ -385,6 +385,7 @@ impl<'a, S: Source> Session<'a, S> {
         let mut waits = !pause.is_zero();
         while waits && !(self.survey.is_due() && self.loads.are_done()) {
             tokio::select! {
+                biased;
                 event = self.loads.next_event() => {
                     let (mark, event) = event?;
                     if let Some((table, version, error)) = self.loads.record(mark, event, &mut self.writer)? {

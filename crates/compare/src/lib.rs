@@ -66,7 +66,7 @@ impl<T: Target> Comparison<'_, T> {
     }
 
     fn trail(&self) -> Result<(Trail, End)> {
-        let trail = Trail::at(self.home.trail_directory(self.capture.id));
+        let trail = self.home.trail(self.capture.id);
         let end = trail
             .end()?
             .ok_or_else(|| Error::config(format!("capture {} has not run yet", self.capture.id)))?;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use piste_machine::RealMachine;
 use piste_model::Result;
 
 use crate::files::{if_present, replace};
@@ -30,7 +31,7 @@ impl Home {
     pub fn set_flag(&self, process: Process, flag: Flag, raised: bool) -> Result<()> {
         let path = self.flag_file(process, flag);
         if raised {
-            replace(&path, b"")
+            replace(&RealMachine, &path, b"")
         } else {
             if_present("remove", &path, std::fs::remove_file(&path)).map(drop)
         }

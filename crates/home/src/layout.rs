@@ -1,8 +1,11 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
+use piste_machine::{Disk, Machine, RealMachine};
 use piste_model::{Error, Result};
+use piste_trail::Trail;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -84,6 +87,7 @@ impl fmt::Display for Process {
 #[derive(Clone, Debug)]
 pub struct Home {
     root: PathBuf,
+    machine: Arc<dyn Machine>,
 }
 
 impl Home {
@@ -91,7 +95,23 @@ impl Home {
     pub fn locate(given: Option<PathBuf>) -> Result<Self> {
         let root = given.or_else(|| Some(dirs::data_dir()?.join("piste")));
         let root = root.ok_or_else(|| Error::config("no home folder: set PISTE_HOME or --home"))?;
-        Ok(Self { root: std::path::absolute(&root).map_err(|e| Error::file("use", &root, &e))? })
+        let root = std::path::absolute(&root).map_err(|cause| Error::file("use", &root, &cause))?;
+        Ok(Self { root, machine: Arc::new(RealMachine) })
+    }
+
+    /// The same home with its trails, positions and requests on another machine's disk.
+    /// Configuration and locks stay real files.
+    #[must_use]
+    pub fn on(&self, machine: Arc<dyn Machine>) -> Self {
+        Self { root: self.root.clone(), machine }
+    }
+
+    pub fn machine(&self) -> &dyn Machine {
+        self.machine.as_ref()
+    }
+
+    pub(crate) fn disk(&self) -> &dyn Disk {
+        self.machine.disk()
     }
 
     pub fn root(&self) -> &Path {
@@ -128,7 +148,8 @@ impl Home {
         self.state_root().join("watch.json")
     }
 
-    pub fn trail_directory(&self, capture: u32) -> PathBuf {
-        self.state_directory(Process::capture(capture)).join("trail")
+    pub fn trail(&self, capture: u32) -> Trail {
+        let directory = self.state_directory(Process::capture(capture)).join("trail");
+        Trail::on(self.machine.clone(), directory)
     }
 }

@@ -2,9 +2,10 @@ use std::fs::{File, OpenOptions, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use piste_machine::{RealMachine, give_to_folder_owner};
 use piste_model::{Error, Result, Seq};
 
-use crate::files::{create_directory, give_to_folder_owner, if_present};
+use crate::files::{create_directory, if_present};
 use crate::{Home, Process};
 
 /// Held until it is dropped or the process dies.
@@ -86,7 +87,7 @@ impl Lock {
 }
 
 fn open(path: &Path) -> Result<File> {
-    create_directory(path.parent().unwrap_or(path))?;
+    create_directory(&RealMachine, path.parent().unwrap_or(path))?;
     let file = OpenOptions::new().create(true).append(true).open(path);
     let file = file.and_then(|file| give_to_folder_owner(&file, path).map(|()| file));
     file.map_err(|cause| Error::file("open", path, &cause))

@@ -4,6 +4,7 @@ use piste_model::{Checkpoint, CommitId, Result};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::files::{if_present, read_json_on, write_json_on};
 use crate::{Home, Process, read_json, write_json};
 
 /// An apply's position as cleanup and status see it. The target's checkpoint is the authority.
@@ -36,15 +37,15 @@ impl Home {
     }
 
     pub fn position(&self, apply: u32) -> Result<Option<LocalPosition>> {
-        read_json(&self.position_file(apply))
+        read_json_on(self.disk(), &self.position_file(apply))
     }
 
     pub fn forget_position(&self, apply: u32) -> Result<()> {
         let path = self.position_file(apply);
-        crate::files::if_present("remove", &path, std::fs::remove_file(&path)).map(drop)
+        if_present("remove", &path, self.disk().remove(&path)).map(drop)
     }
 
     pub fn save_position(&self, apply: u32, position: &LocalPosition) -> Result<()> {
-        write_json(&self.position_file(apply), position)
+        write_json_on(self.disk(), &self.position_file(apply), position)
     }
 }

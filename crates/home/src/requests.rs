@@ -5,8 +5,8 @@ use piste_model::{LoadOption, Position, Result, Seq, TableId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::files::{create_directory, if_present, list};
-use crate::{Home, Process, read_json, write_json};
+use crate::files::{create_directory, if_present, list, read_json_on, write_json_on};
+use crate::{Home, Process};
 
 /// What an operator has asked of a worker. The file goes once the worker has carried it out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ impl Home {
     /// Creates the folder that requests will come in, so that it can be watched.
     pub fn open_requests(&self, process: Process) -> Result<PathBuf> {
         let directory = self.requests_directory(process);
-        create_directory(&directory).map(|()| directory)
+        create_directory(self.disk(), &directory).map(|()| directory)
     }
 
     fn request_file(&self, process: Process, id: Uuid) -> PathBuf {
@@ -69,8 +69,10 @@ impl Home {
     }
 
     pub fn request(&self, process: Process, action: Wish) -> Result<Uuid> {
-        let request = Request { id: Uuid::new_v4(), made: SystemTime::now(), action };
-        write_json(&self.request_file(process, request.id), &request).map(|()| request.id)
+        let machine = self.machine();
+        let request = Request { id: machine.new_id(), made: machine.now().into(), action };
+        write_json_on(self.disk(), &self.request_file(process, request.id), &request)
+            .map(|()| request.id)
     }
 
     pub fn is_waiting(&self, process: Process, id: Uuid) -> bool {
@@ -80,8 +82,8 @@ impl Home {
     /// The requests that wait, oldest first.
     pub fn requests(&self, process: Process) -> Result<Vec<Request>> {
         let mut requests: Vec<Request> = Vec::new();
-        for path in list(&self.requests_directory(process), "json")? {
-            requests.extend(read_json(&path)?);
+        for path in list(self.disk(), &self.requests_directory(process), "json")? {
+            requests.extend(read_json_on(self.disk(), &path)?);
         }
         requests.sort_by_key(|request| request.made);
         Ok(requests)
@@ -89,6 +91,6 @@ impl Home {
 
     pub fn discard_request(&self, process: Process, id: Uuid) -> Result<()> {
         let path = self.request_file(process, id);
-        if_present("remove", &path, std::fs::remove_file(&path)).map(drop)
+        if_present("remove", &path, self.disk().remove(&path)).map(drop)
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use piste_machine::RealMachine;
 use piste_model::{Error, Result};
 use toml::Value;
 
@@ -14,7 +15,7 @@ const MOST_BYTES: u64 = 4 << 20;
 
 impl Home {
     pub fn processes(&self) -> Result<Vec<Process>> {
-        let paths = list(&self.config_directory(), "toml")?;
+        let paths = list(&RealMachine, &self.config_directory(), "toml")?;
         let process =
             |path: &std::path::PathBuf| Process::from_file_stem(path.file_stem()?.to_str()?);
         let mut processes: Vec<_> = paths.iter().filter_map(process).collect();
@@ -120,7 +121,11 @@ pub(crate) fn read_settings(path: &Path, subject: Subject) -> Result<Settings> {
 }
 
 pub(crate) fn write_settings(path: &Path, settings: &Settings) -> Result<()> {
-    replace(path, format!("version = {FILE_VERSION}\n{}", settings.stored()).as_bytes())
+    replace(
+        &RealMachine,
+        path,
+        format!("version = {FILE_VERSION}\n{}", settings.stored()).as_bytes(),
+    )
 }
 
 fn parse_toml(text: &str) -> Result<toml::Table> {

@@ -1,8 +1,8 @@
 //! Who needs a trail's files, and the deletion of those that nobody needs.
 
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use piste_home::{Home, Process, Retention};
-use piste_model::{Result, Seq};
+use piste_model::{Error, Result, Seq};
 use piste_trail::{End, Trail};
 
 struct Holder {
@@ -32,7 +32,7 @@ fn holders(home: &Home, capture_name: &str, end: &End) -> Result<Vec<Holder>> {
 
 /// Says who keeps the oldest files from being deleted; `None` if only the newest is left.
 pub fn describe_holders(home: &Home, capture: u32, end: &End) -> Result<Option<String>> {
-    let segments = Trail::at(home.trail_directory(capture)).segments(end)?;
+    let segments = home.trail(capture).segments(end)?;
     let Some(second) = segments.get(1) else { return Ok(None) };
     let settings = home.settings(Process::capture(capture))?;
     let holders = holders(home, settings.get("name").unwrap_or_default(), end)?;
@@ -61,15 +61,14 @@ pub fn clean_trail(home: &Home, capture_name: &str, trail: &Trail) -> Result<()>
         .iter()
         .try_fold(0, |most, holder| (holder.keep_days >= 0).then(|| holder.keep_days.max(most)));
     if let Some((through, days)) = holders.iter().map(|holder| holder.after).min().zip(days) {
-        trail.delete_through(through, Utc::now() - TimeDelta::days(days.into()))?;
+        trail.delete_through(through, home.machine().now() - TimeDelta::days(days.into()))?;
     }
     Ok(())
 }
 
 /// The bytes that this user may still write to the home's disk.
 pub fn free_bytes(home: &Home, capture: u32) -> Result<u64> {
-    let directory = home.trail_directory(capture);
-    let disk = rustix::fs::statvfs(&directory)
-        .map_err(|cause| piste_model::Error::file("measure", &directory, &cause.into()))?;
-    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+    let trail = home.trail(capture);
+    let free = home.machine().disk().free_bytes(trail.directory());
+    free.map_err(|cause| Error::file("measure", trail.directory(), &cause))
 }

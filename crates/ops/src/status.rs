@@ -233,7 +233,7 @@ impl ProcessStatus {
     }
 
     fn read_capture(&mut self, home: &Home, report: &Report) -> Result<()> {
-        let trail = Trail::at(home.trail_directory(self.process.id));
+        let trail = home.trail(self.process.id);
         let Some(end) = trail.end()? else { return Ok(()) };
         let state = trail.state(&end)?;
         self.slot = crate::slot::latest(home, self.process, report)?;
@@ -276,7 +276,7 @@ impl ProcessStatus {
     }
 
     fn read_apply(&mut self, home: &Home, capture: u32) -> Result<()> {
-        let trail = Trail::at(home.trail_directory(capture));
+        let trail = home.trail(capture);
         let Some(end) = trail.end()? else { return Ok(()) };
         let position = home.position(self.process.id)?.map(|position| position.checkpoint);
         let checkpoint = position.filter(|checkpoint| checkpoint.trail == end.trail);

@@ -81,11 +81,10 @@ impl WorkerArgs {
         let _lock = home.lock_process(process)?;
         home.set_flag(process, Flag::Stopped, false)?;
         runtime.spawn(stop_on_flag(home.clone(), process, stop.clone()));
-        let reporter = Reporter::new(home.status_file(process));
-        reporter.write();
-        runtime.spawn(reporter.clone().keep_writing());
+        let worker = Worker { once: self.once, stop, ..Worker::new(home, process) };
+        worker.reporter.write();
+        runtime.spawn(worker.reporter.clone().keep_writing());
 
-        let worker = Worker { home, process, once: self.once, reporter, stop };
         let mut outcome = runtime.block_on(work(&worker));
         runtime.shutdown_timeout(Duration::from_secs(1));
         match &outcome {
@@ -155,6 +154,12 @@ async fn stop_on_flag(home: Home, process: Process, stop: CancellationToken) {
 }
 
 impl Worker {
+    /// A worker that runs until it is dropped. It holds no lock, and writes no status file.
+    pub fn new(home: Home, process: Process) -> Self {
+        let reporter = Reporter::new(home.status_file(process));
+        Self { home, process, once: false, reporter, stop: CancellationToken::new() }
+    }
+
     /// Runs `work` until it ends or a signal comes. All work is safe to cut short.
     pub async fn unless_stopped<T>(
         &self,

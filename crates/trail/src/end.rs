@@ -1,16 +1,15 @@
 //! The durable end: how far readers may read.
 
-use std::fs::{File, OpenOptions};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use piste_machine::{DiskFile, OpenMode};
 use piste_model::Seq;
 use uuid::Uuid;
 
 use crate::error::during;
 use crate::frame::{seal, unseal};
 use crate::segment::{check_version, create_atomically};
-use crate::{FORMAT_VERSION, Result, TrailError};
+use crate::{FORMAT_VERSION, Result, Trail, TrailError};
 
 const MAGIC: [u8; 8] = *b"PISTEEND";
 const SLOT_BYTES: usize = 56;
@@ -32,9 +31,9 @@ fn path_in(directory: &Path) -> PathBuf {
 
 impl End {
     /// `None` if no capture has written here yet.
-    pub(crate) fn read(directory: &Path) -> Result<Option<Self>> {
-        let path = path_in(directory);
-        let bytes = match std::fs::read(&path).map_err(during("read", &path)) {
+    pub(crate) fn read(trail: &Trail) -> Result<Option<Self>> {
+        let path = path_in(trail.directory());
+        let bytes = match trail.disk().read(&path).map_err(during("read", &path)) {
             Err(error) if error.is_not_found() => return Ok(None),
             other => other?,
         };
@@ -64,29 +63,29 @@ impl End {
 }
 
 pub(crate) struct EndWriter {
-    file: File,
+    file: Box<dyn DiskFile>,
     path: PathBuf,
     next_slot: usize,
 }
 
 impl EndWriter {
     /// Replaces the file with one that holds `end` in both slots.
-    pub(crate) fn create(directory: &Path, end: &End) -> Result<Self> {
+    pub(crate) fn create(trail: &Trail, end: &End) -> Result<Self> {
         let mut bytes = Vec::new();
         for offset in SLOT_OFFSETS {
             bytes.resize(offset, 0);
             bytes.extend(end.encode());
         }
-        let path = path_in(directory);
-        create_atomically(&path, &bytes)?;
-        let file = OpenOptions::new().write(true).open(&path).map_err(during("open", &path))?;
+        let path = path_in(trail.directory());
+        create_atomically(trail.disk(), &path, &bytes)?;
+        let file = trail.disk().open(&path, OpenMode::Write).map_err(during("open", &path))?;
         Ok(Self { file, path, next_slot: 0 })
     }
 
     pub(crate) fn publish(&mut self, end: &End) -> Result<()> {
         let offset = SLOT_OFFSETS[self.next_slot] as u64;
         self.next_slot ^= 1;
-        self.file.write_all_at(&end.encode(), offset).map_err(during("write", &self.path))?;
-        self.file.sync_data().map_err(during("sync", &self.path))
+        self.file.write_at(&end.encode(), offset).map_err(during("write", &self.path))?;
+        self.file.sync().map_err(during("sync", &self.path))
     }
 }

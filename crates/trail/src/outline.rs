@@ -1,13 +1,11 @@
 //! A frame of changes whose rows stay on disk until they are needed.
 
-use std::path::PathBuf;
-
 use piste_model::{Changes, TableChanges};
 
-use crate::Result;
 use crate::frame::Header;
 use crate::payload::{self, Part};
 use crate::segment::SegmentReader;
+use crate::{Result, Trail};
 
 pub struct Outline {
     /// With its transactions, and with no table.
@@ -16,7 +14,7 @@ pub struct Outline {
 }
 
 pub struct StoredRows {
-    pub(crate) directory: PathBuf,
+    pub(crate) trail: Trail,
     pub(crate) segment: u64,
     pub(crate) offset: u64,
     pub(crate) header: Header,
@@ -30,7 +28,7 @@ impl StoredRows {
 
     /// The changes of each part. The caller keeps cleanup from the segment until then.
     pub fn read(&self) -> Result<Vec<TableChanges>> {
-        let mut segment = SegmentReader::open(&self.directory, self.segment)?;
+        let mut segment = SegmentReader::open(&self.trail, self.segment)?;
         segment.offset = self.offset;
         let payload = segment.payload(&self.header)?;
         payload::decode_parts(&self.header, payload, &self.parts)

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use piste_machine::{Disk, Machine, RealMachine};
 use piste_model::{Seq, SourcePoint, TableDef, TableId};
 
 use crate::frame::Kind;
@@ -12,11 +13,20 @@ use crate::{CaptureState, End, Outline, Record, Result, SegmentInfo, StoredRows,
 #[derive(Clone, Debug)]
 pub struct Trail {
     pub(crate) directory: PathBuf,
+    pub(crate) machine: Arc<dyn Machine>,
 }
 
 impl Trail {
     pub fn at(directory: impl Into<PathBuf>) -> Self {
-        Self { directory: directory.into() }
+        Self::on(Arc::new(RealMachine), directory)
+    }
+
+    pub fn on(machine: Arc<dyn Machine>, directory: impl Into<PathBuf>) -> Self {
+        Self { directory: directory.into(), machine }
+    }
+
+    pub(crate) fn disk(&self) -> &dyn Disk {
+        self.machine.disk()
     }
 
     pub fn directory(&self) -> &Path {
@@ -25,14 +35,14 @@ impl Trail {
 
     /// `None` until the capture has run.
     pub fn end(&self) -> Result<Option<End>> {
-        End::read(&self.directory)
+        End::read(self)
     }
 
     /// The segments through the durable end, oldest first.
     pub fn segments(&self, end: &End) -> Result<Vec<SegmentInfo>> {
         let mut segments = Vec::new();
-        for number in segment::numbers(&self.directory)? {
-            match (number <= end.segment).then(|| SegmentReader::open(&self.directory, number)) {
+        for number in segment::numbers(self)? {
+            match (number <= end.segment).then(|| SegmentReader::open(self, number)) {
                 // Cleanup may have taken it since the listing.
                 Some(Err(error)) if error.is_not_found() => {}
                 opened => segments.extend(opened.transpose()?.map(|reader| reader.info)),
@@ -66,13 +76,13 @@ impl Trail {
 
     /// A reader of all that is left of the trail.
     pub fn read_all(&self, end: &End) -> Result<Reader> {
-        let oldest = segment::numbers(&self.directory)?.first().copied().unwrap_or(end.segment);
+        let oldest = segment::numbers(self)?.first().copied().unwrap_or(end.segment);
         Reader::new(self, end, self.open(end, oldest.min(end.segment))?, 0)
     }
 
     /// A reader of all that follows sequence number `after`.
     pub fn read_after(&self, end: &End, after: Seq) -> Result<Reader> {
-        let mut numbers = segment::numbers(&self.directory)?;
+        let mut numbers = segment::numbers(self)?;
         numbers.retain(|&number| number < end.segment);
         numbers.push(end.segment);
         // Bisects for the last segment that starts in time. One that cleanup took is too old.
@@ -80,7 +90,7 @@ impl Trail {
         let (mut found, mut oldest) = (None, end.seq + 1);
         while low < high {
             let middle = low.midpoint(high);
-            match SegmentReader::open(&self.directory, numbers[middle]) {
+            match SegmentReader::open(self, numbers[middle]) {
                 Ok(segment) if segment.next_seq > after + 1 => {
                     (high, oldest) = (middle, segment.next_seq);
                 }
@@ -98,7 +108,7 @@ impl Trail {
     }
 
     pub(crate) fn open(&self, end: &End, number: u64) -> Result<SegmentReader> {
-        let segment = match SegmentReader::open(&self.directory, number) {
+        let segment = match SegmentReader::open(self, number) {
             Err(error) if error.is_not_found() => {
                 let path = segment::path_of(&self.directory, number);
                 return Err(TrailError::damaged(&path, 0, "the file is missing"));
@@ -231,7 +241,7 @@ impl Reader {
         }
         let (changes, parts) = self.segment.outline(&header, &self.state)?;
         let rows = StoredRows {
-            directory: self.trail.directory.clone(),
+            trail: self.trail.clone(),
             segment: self.segment.info.number,
             offset: self.segment.offset,
             header,
@@ -247,7 +257,7 @@ impl Reader {
             if self.segment.offset < self.segment.file_len()? {
                 return Ok(true);
             }
-            let mut next = self.segment.successor(&self.trail.directory)?;
+            let mut next = self.segment.successor(&self.trail)?;
             self.state = next.state()?;
             self.segment = next;
         }

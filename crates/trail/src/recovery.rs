@@ -1,8 +1,8 @@
 //! Finds where a trail really ends after a crash, and cuts off the rest.
 
-use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::unix::fs::FileExt;
+
+use piste_machine::{DiskFile, OpenMode};
 
 use crate::error::during;
 use crate::segment::{self, SegmentReader, sync_directory};
@@ -33,22 +33,21 @@ pub(crate) fn recover(trail: &Trail, published: End) -> Result<Recovered> {
     let end = trail.recoverable_end(published)?;
     let directory = trail.directory();
     // Newest first, so that a crash in between leaves no hole.
-    for number in segment::numbers(directory)?.into_iter().rev() {
+    for number in segment::numbers(trail)?.into_iter().rev() {
         let path = segment::path_of(directory, number);
         if number > end.segment {
-            std::fs::remove_file(&path).map_err(during("remove", &path))?;
+            trail.disk().remove(&path).map_err(during("remove", &path))?;
         } else if number >= published.segment {
-            let file = OpenOptions::new().read(true).write(true).open(&path);
-            let file = file.map_err(during("open", &path))?;
+            let file = trail.disk().open(&path, OpenMode::Write).map_err(during("open", &path))?;
             if number == end.segment {
-                file.set_len(end.offset).map_err(during("cut", &path))?;
+                file.truncate(end.offset).map_err(during("cut", &path))?;
             }
             let unpublished = if number == published.segment { published.offset } else { 0 };
-            write_again(&file, unpublished).map_err(during("write", &path))?;
-            file.sync_all().map_err(during("sync", &path))?;
+            write_again(file.as_ref(), unpublished).map_err(during("write", &path))?;
+            file.sync().map_err(during("sync", &path))?;
         }
     }
-    sync_directory(directory)?;
+    sync_directory(trail.disk(), directory)?;
     Ok(Recovered { end, segment: trail.open(&end, end.segment)?.info, state: trail.state(&end)? })
 }
 
@@ -56,12 +55,12 @@ pub(crate) fn recover(trail: &Trail, published: End) -> Result<Recovered> {
 ///
 /// After a failed sync, Linux keeps the pages in its cache and marks them clean. They then read
 /// back whole, and the next sync succeeds without writing them. This makes them dirty again.
-fn write_again(file: &File, mut offset: u64) -> io::Result<()> {
-    let length = file.metadata()?.len();
+fn write_again(file: &dyn DiskFile, mut offset: u64) -> io::Result<()> {
+    let length = file.size()?;
     while offset < length {
         let mut bytes = vec![0; REWRITE_BYTES.min(length - offset) as usize];
-        file.read_exact_at(&mut bytes, offset)?;
-        file.write_all_at(&bytes, offset)?;
+        file.read_at(&mut bytes, offset)?;
+        file.write_at(&bytes, offset)?;
         offset += bytes.len() as u64;
     }
     Ok(())
@@ -82,6 +81,6 @@ fn extend(trail: &Trail, end: &mut End) -> Result<()> {
                 *end = End { segment: number, offset, seq: header.end_seq() - 1, ..*end };
             }
         }
-        segment = segment.successor(trail.directory())?;
+        segment = segment.successor(trail)?;
     }
 }

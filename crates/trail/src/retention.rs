@@ -11,17 +11,17 @@ impl Trail {
     pub fn delete_through(&self, through: Seq, closed_before: DateTime<Utc>) -> Result<usize> {
         let Some(end) = self.end()? else { return Ok(0) };
         let mut deleted = 0;
-        for pair in segment::numbers(&self.directory)?.windows(2) {
+        for pair in segment::numbers(self)?.windows(2) {
             if pair[1] > end.segment {
                 break;
             }
             // A segment is closed when the next is created.
-            let next = SegmentReader::open(&self.directory, pair[1])?.info;
+            let next = SegmentReader::open(self, pair[1])?.info;
             if next.first_seq > through + 1 || next.created > closed_before {
                 break;
             }
             let path = segment::path_of(&self.directory, pair[0]);
-            std::fs::remove_file(&path).map_err(during("remove", &path))?;
+            self.disk().remove(&path).map_err(during("remove", &path))?;
             deleted += 1;
         }
         Ok(deleted)

@@ -1,17 +1,16 @@
 //! One segment file: its name, its header, and reading its frames in order.
 
-use std::fs::File;
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::FileExt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
+use piste_machine::{Disk, DiskFile, OpenMode};
 use piste_model::{Changes, Seq};
 use uuid::Uuid;
 
 use crate::error::during;
 use crate::frame::{self, Header, Kind, seal, unseal};
-use crate::{CaptureState, FORMAT_VERSION, Part, Record, Result, TrailError, payload};
+use crate::{CaptureState, FORMAT_VERSION, Part, Record, Result, Trail, TrailError, payload};
 
 const MAGIC: [u8; 8] = *b"PISTETRL";
 const HEADER_BYTES: usize = 56;
@@ -41,12 +40,12 @@ pub(crate) fn path_of(directory: &Path, number: u64) -> PathBuf {
     directory.join(format!("{number:010}.trail"))
 }
 
-/// The numbers of the segment files in `directory`, rising.
-pub(crate) fn numbers(directory: &Path) -> Result<Vec<u64>> {
+/// The numbers of the trail's segment files, rising.
+pub(crate) fn numbers(trail: &Trail) -> Result<Vec<u64>> {
+    let directory = trail.directory();
     let mut numbers = Vec::new();
-    for entry in std::fs::read_dir(directory).map_err(during("list", directory))? {
-        let name = entry.map_err(during("list", directory))?.file_name();
-        let stem = name.to_str().and_then(|name| name.strip_suffix(".trail"));
+    for path in trail.disk().list(directory).map_err(during("list", directory))? {
+        let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".trail"));
         numbers.extend(stem.and_then(|stem| stem.parse::<u64>().ok()));
     }
     numbers.sort_unstable();
@@ -61,21 +60,21 @@ pub(crate) fn check_version(path: &Path, version: u32) -> Result<()> {
 }
 
 /// After a crash, the file is either as it was or whole.
-pub(crate) fn create_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+pub(crate) fn create_atomically(disk: &dyn Disk, path: &Path, bytes: &[u8]) -> Result<()> {
     let draft = path.with_file_name("draft");
-    let mut file = File::create(&draft).map_err(during("create", &draft))?;
-    file.write_all(bytes).and_then(|()| file.sync_all()).map_err(during("write", &draft))?;
-    std::fs::rename(&draft, path).map_err(during("create", path))?;
-    sync_directory(path.parent().unwrap_or(path))
+    let file = disk.open(&draft, OpenMode::Create).map_err(during("create", &draft))?;
+    file.write_at(bytes, 0).and_then(|()| file.sync()).map_err(during("write", &draft))?;
+    disk.rename(&draft, path).map_err(during("create", path))?;
+    sync_directory(disk, path.parent().unwrap_or(path))
 }
 
-pub(crate) fn sync_directory(directory: &Path) -> Result<()> {
-    File::open(directory).and_then(|open| open.sync_all()).map_err(during("sync", directory))
+pub(crate) fn sync_directory(disk: &dyn Disk, directory: &Path) -> Result<()> {
+    disk.sync_directory(directory).map_err(during("sync", directory))
 }
 
 pub(crate) struct SegmentReader {
     pub(crate) info: SegmentInfo,
-    file: File,
+    file: Box<dyn DiskFile>,
     /// Where the next frame starts.
     pub(crate) offset: u64,
     pub(crate) next_seq: Seq,
@@ -87,11 +86,11 @@ pub(crate) struct SegmentReader {
 
 impl SegmentReader {
     /// Reads the file's header. [`Self::state`] comes next.
-    pub(crate) fn open(directory: &Path, number: u64) -> Result<Self> {
-        let path = path_of(directory, number);
-        let file = File::open(&path).map_err(during("open", &path))?;
+    pub(crate) fn open(trail: &Trail, number: u64) -> Result<Self> {
+        let path = path_of(trail.directory(), number);
+        let file = trail.disk().open(&path, OpenMode::Read).map_err(during("open", &path))?;
         let mut bytes = [0; HEADER_BYTES];
-        read_at(&file, &path, 0, &mut bytes)?;
+        read_at(file.as_ref(), &path, 0, &mut bytes)?;
         let damaged = |problem| TrailError::damaged(&path, 0, problem);
         let mut fields =
             unseal(&bytes).ok_or_else(|| damaged("the header has the wrong checksum"))?;
@@ -123,10 +122,10 @@ impl SegmentReader {
     }
 
     /// Opens the segment after this one, which must go on where this one ends.
-    pub(crate) fn successor(&self, directory: &Path) -> Result<Self> {
-        let next = match Self::open(directory, self.info.number + 1) {
+    pub(crate) fn successor(&self, trail: &Trail) -> Result<Self> {
+        let next = match Self::open(trail, self.info.number + 1) {
             Err(error) if error.is_not_found() => {
-                let path = path_of(directory, self.info.number + 1);
+                let path = path_of(trail.directory(), self.info.number + 1);
                 return Err(TrailError::damaged(&path, 0, "the file is missing"));
             }
             other => other?,
@@ -151,13 +150,13 @@ impl SegmentReader {
     }
 
     pub(crate) fn file_len(&self) -> Result<u64> {
-        Ok(self.file.metadata().map_err(during("read", &self.info.path))?.len())
+        self.file.size().map_err(during("read", &self.info.path))
     }
 
     /// The header of the frame at `offset`. Follow it with [`Self::skip`] or [`Self::record`].
     pub(crate) fn header(&self) -> Result<Header> {
         let mut bytes = [0; frame::HEADER_BYTES];
-        read_at(&self.file, &self.info.path, self.offset, &mut bytes)?;
+        read_at(self.file.as_ref(), &self.info.path, self.offset, &mut bytes)?;
         let header = Header::decode(&bytes).map_err(|problem| self.damaged(problem))?;
         if header.first_seq != self.next_seq {
             let (found, due) = (header.first_seq, self.next_seq);
@@ -216,7 +215,7 @@ impl SegmentReader {
             return Err(self.damaged(CUT_SHORT));
         }
         self.stored.resize(header.stored_bytes as usize, 0);
-        read_at(&self.file, &self.info.path, start, &mut self.stored)?;
+        read_at(self.file.as_ref(), &self.info.path, start, &mut self.stored)?;
         if crc32fast::hash(&self.stored) != header.payload_crc {
             return Err(self.damaged("a frame has the wrong checksum"));
         }
@@ -226,8 +225,8 @@ impl SegmentReader {
 
 const CUT_SHORT: &str = "the file is cut short";
 
-fn read_at(file: &File, path: &Path, offset: u64, bytes: &mut [u8]) -> Result<()> {
-    file.read_exact_at(bytes, offset).map_err(|cause| match cause.kind() {
+fn read_at(file: &dyn DiskFile, path: &Path, offset: u64, bytes: &mut [u8]) -> Result<()> {
+    file.read_at(bytes, offset).map_err(|cause| match cause.kind() {
         ErrorKind::UnexpectedEof => TrailError::damaged(path, offset, CUT_SHORT),
         _ => during("read", path)(cause),
     })

@@ -1,7 +1,5 @@
-use std::fs::{File, OpenOptions};
-use std::io::Write;
-
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
+use piste_machine::{DiskFile, OpenMode};
 use piste_model::{Changes, Seq};
 use uuid::Uuid;
 
@@ -22,7 +20,7 @@ const ZSTD_LEVEL: i32 = 1;
 pub struct Writer {
     trail: Trail,
     segment: SegmentInfo,
-    file: File,
+    file: Box<dyn DiskFile>,
     segment_bytes: u64,
     encoder: FrameEncoder,
     state: CaptureState,
@@ -40,15 +38,15 @@ impl Writer {
     /// Opens the trail after recovering it, or starts a new one. The caller holds the lock.
     pub fn open(trail: &Trail, segment_bytes: u64) -> Result<Self> {
         let directory = trail.directory();
-        std::fs::create_dir_all(directory).map_err(during("create", directory))?;
+        trail.disk().create_directory(directory).map_err(during("create", directory))?;
         let mut encoder = FrameEncoder::new().map_err(during("write", directory))?;
         let Recovered { end, segment, state } = match trail.end()? {
             Some(published) => recover(trail, published)?,
-            None => start(trail, Uuid::new_v4(), 0, &mut encoder)?,
+            None => start(trail, trail.machine.new_id(), 0, &mut encoder)?,
         };
         Ok(Self {
             trail: trail.clone(),
-            file: open_to_append(&segment)?,
+            file: open_to_write(trail, &segment)?,
             segment,
             segment_bytes,
             encoder,
@@ -57,16 +55,16 @@ impl Writer {
             open: false,
             boundary: end,
             published: end,
-            end_file: EndWriter::create(directory, &end)?,
+            end_file: EndWriter::create(trail, &end)?,
         })
     }
 
     /// Starts a trail in place of a lost one, with its identity and numbers after `last`.
     pub fn replace(trail: &Trail, id: Uuid, last: Seq) -> Result<()> {
         let directory = trail.directory();
-        std::fs::create_dir_all(directory).map_err(during("create", directory))?;
+        trail.disk().create_directory(directory).map_err(during("create", directory))?;
         let mut encoder = FrameEncoder::new().map_err(during("write", directory))?;
-        EndWriter::create(directory, &start(trail, id, last, &mut encoder)?.end).map(drop)
+        EndWriter::create(trail, &start(trail, id, last, &mut encoder)?.end).map(drop)
     }
 
     /// A transaction is unfinished.
@@ -120,13 +118,13 @@ impl Writer {
     fn write_frame(&mut self, record: &Record, count: u32, open: bool) -> Result<()> {
         let first_seq = self.tip.seq + 1;
         let due = self.tip.offset >= self.segment_bytes
-            || Utc::now() - self.segment.created >= SEGMENT_AGE;
+            || self.trail.machine.now() - self.segment.created >= SEGMENT_AGE;
         if due && first_seq > self.segment.first_seq {
             self.roll()?;
         }
         let frame =
             self.encoder.frame(first_seq, count, open, |out| payload::encode(record, out))?;
-        self.file.write_all(&frame).map_err(during("write", &self.segment.path))?;
+        self.file.write_at(&frame, self.tip.offset).map_err(during("write", &self.segment.path))?;
         self.state.advance(first_seq, record);
         self.tip.offset += frame.len() as u64;
         self.tip.seq += u64::from(count);
@@ -138,18 +136,18 @@ impl Writer {
     }
 
     fn roll(&mut self) -> Result<()> {
-        self.file.sync_data().map_err(during("sync", &self.segment.path))?;
+        self.file.sync().map_err(during("sync", &self.segment.path))?;
         let next = End { segment: self.tip.segment + 1, ..self.tip };
         (self.segment, self.tip) =
             create_segment(&self.trail, next, &self.state, self.open, &mut self.encoder)?;
-        self.file = open_to_append(&self.segment)?;
+        self.file = open_to_write(&self.trail, &self.segment)?;
         Ok(())
     }
 
     /// Makes every whole transaction durable, then visible to readers.
     pub fn sync(&mut self) -> Result<End> {
         if self.boundary != self.published {
-            self.file.sync_data().map_err(during("sync", &self.segment.path))?;
+            self.file.sync().map_err(during("sync", &self.segment.path))?;
             self.end_file.publish(&self.boundary)?;
             self.published = self.boundary;
         }
@@ -160,15 +158,17 @@ impl Writer {
 fn start(trail: &Trail, id: Uuid, last: Seq, encoder: &mut FrameEncoder) -> Result<Recovered> {
     let directory = trail.directory();
     // A first start that died before it wrote the end file leaves one segment with no record.
-    if let Some(&newest) = segment::numbers(directory)?.last() {
-        let mut segment = segment::SegmentReader::open(directory, newest)?;
+    if let Some(&newest) = segment::numbers(trail)?.last() {
+        let mut segment = segment::SegmentReader::open(trail, newest)?;
         segment.state()?;
         if newest > 1 || segment.offset < segment.file_len()? {
             return Err(TrailError::damaged(&directory.join("end"), 0, "the file is missing"));
         }
     }
-    for ancestor in directory.ancestors().skip(1).take(3).filter(|path| path.is_dir()) {
-        sync_directory(ancestor)?;
+    for ancestor in
+        directory.ancestors().skip(1).take(3).filter(|path| !path.as_os_str().is_empty())
+    {
+        sync_directory(trail.disk(), ancestor)?;
     }
     let state = CaptureState::default();
     let empty = End { trail: id, segment: 1, offset: 0, seq: last };
@@ -188,17 +188,17 @@ fn create_segment(
         trail: at.trail,
         number: at.segment,
         first_seq: at.seq + 1,
-        created: Utc::now(),
+        created: trail.machine.now(),
     };
     let mut bytes = info.encode();
     let encode_state = |out: &mut _| payload::encode_state(state, out).map(|()| Kind::State);
     bytes.extend(encoder.frame(info.first_seq, 0, open, encode_state)?);
-    create_atomically(&info.path, &bytes)?;
+    create_atomically(trail.disk(), &info.path, &bytes)?;
     Ok((info, End { offset: bytes.len() as u64, ..at }))
 }
 
-fn open_to_append(segment: &SegmentInfo) -> Result<File> {
-    OpenOptions::new().append(true).open(&segment.path).map_err(during("open", &segment.path))
+fn open_to_write(trail: &Trail, segment: &SegmentInfo) -> Result<Box<dyn DiskFile>> {
+    trail.disk().open(&segment.path, OpenMode::Write).map_err(during("open", &segment.path))
 }
 
 struct FrameEncoder {

@@ -57,6 +57,14 @@ int fsync(int file) {
 
 int fdatasync(int file) { return fsync(file); }
 
+ssize_t pwrite64(int file, const void *bytes, size_t count, off64_t offset) {
+    char link[64];
+    if (!ordered("full", 0) || !path_has(file, ".trail", link)) return syscall(SYS_pwrite64, file, bytes, count, offset);
+    syscall(SYS_pwrite64, file, bytes, count / 2, offset);
+    errno = ENOSPC;
+    return -1;
+}
+
 ssize_t write(int file, const void *bytes, size_t count) {
     char link[64];
     if (!ordered("full", 0) || !path_has(file, "/state/", link)) return syscall(SYS_write, file, bytes, count);
