@@ -1,0 +1,137 @@
+//! Judges a target against the source's history. It compares rows, and knows nothing of netting.
+
+use piste_model::{Checkpoint, TableState};
+
+use crate::source::{Row, SourceDatabase, SourceTable, lsn_of};
+use crate::target::{INJECTED, TargetDatabase, TargetTable};
+
+/// An error says what is wrong.
+type Verdict = Result<(), String>;
+
+/// The cell of an exception that names its kind, and the kind of a table's skipped batch.
+const OPERATION_COLUMN: usize = 3;
+const SKIPPED_BATCH: &str = "TABLE";
+
+/// Compares the columns that both tables have, since DDL may be half done.
+fn compare_rows(source: &SourceTable, target: &TargetTable) -> Verdict {
+    let mut source_indices = Vec::new();
+    let mut target_indices = Vec::new();
+    for (index, column) in source.columns.iter().enumerate() {
+        if let Some(found) = target.columns.iter().position(|other| other.id == column.id) {
+            source_indices.push(index);
+            target_indices.push(found);
+        }
+    }
+    let sorted = |rows: &[Row], indices: &[usize]| {
+        let project = |row: &Row| indices.iter().map(|&index| row[index].clone()).collect();
+        let mut rows: Vec<Row> = rows.iter().map(project).collect();
+        rows.sort();
+        rows
+    };
+    let expected = sorted(&source.rows, &source_indices);
+    let found = sorted(&target.rows, &target_indices);
+    let rows = expected.len().max(found.len());
+    match (0..rows).find(|&row| expected.get(row) != found.get(row)) {
+        None => Ok(()),
+        Some(row) => Err(format!(
+            "rows differ in {}: the source has {:?} where the target has {:?}",
+            source.name,
+            expected.get(row),
+            found.get(row)
+        )),
+    }
+}
+
+/// Whether the run itself has caused this failure of a table.
+pub(crate) fn is_caused_by_run(message: &str) -> bool {
+    // Two tables can want one name only beside a table that is not piste's, or is suspended.
+    [INJECTED, "already exists", "still has this name", "cannot take the source's rows"]
+        .iter()
+        .any(|cause| message.contains(cause))
+}
+
+/// After a commit, every live table equals the source as it was at the checkpoint.
+pub(crate) fn check_commit(
+    source: &SourceDatabase,
+    target: &mut TargetDatabase,
+    checkpoint: &Checkpoint,
+) -> Verdict {
+    for (_, suspension) in checkpoint.suspended() {
+        if !is_caused_by_run(&suspension.reason) {
+            return Err(format!("a table is suspended without cause: {}", suspension.reason));
+        }
+    }
+    let is_skip = |row: &&Row| row[OPERATION_COLUMN].as_deref() == Some(SKIPPED_BATCH);
+    let skips = target.committed.exceptions.iter().filter(is_skip);
+    let skips = skips.filter(|row| format!("{row:?}").contains("the write is refused")).count();
+    if skips > target.refused_writes {
+        return Err(format!(
+            "batches are skipped untried: {skips} for {} refused writes",
+            target.refused_writes
+        ));
+    }
+    let lsn = checkpoint.point.as_ref().map_or(0, |point| lsn_of(&point.position));
+    for table in target.committed.tables.values_mut() {
+        let Some(id) = table.owner else { continue };
+        let state = checkpoint.state(id);
+        table.is_announced |= matches!(state, TableState::Loading(_));
+        let may_lack_rows = target.may_skip && target.refused_tables.contains(&id);
+        if table.is_announced && matches!(state, TableState::Live { .. }) && !may_lack_rows {
+            check_live_table(source, table, lsn)
+                .map_err(|problem| format!("{problem}, at commit {lsn}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn check_live_table(source: &SourceDatabase, table: &TargetTable, lsn: usize) -> Verdict {
+    let Some(expected) = source.table_at(table.object, lsn) else {
+        // It was dropped, and that DDL comes next.
+        return Ok(());
+    };
+    // A table whose rows were rewritten stands still until its reload begins.
+    let stands_still = source.rewrites(table.object, lsn).into_iter().any(|rewrite| {
+        let before = source.table_at(table.object, rewrite - 1);
+        before.is_some_and(|before| compare_rows(before, table).is_ok())
+    });
+    if stands_still { Ok(()) } else { compare_rows(expected, table) }
+}
+
+/// The target has the source's tables as they are now, and no others of piste's.
+pub(crate) fn check_converged(source: &SourceDatabase, target: &TargetDatabase) -> Verdict {
+    let contents = &target.committed;
+    if let Some(checkpoint) = &contents.checkpoint.checkpoint {
+        for (id, state) in &checkpoint.tables {
+            if !matches!(state, TableState::Live { .. }) {
+                return Err(format!("table {id} is not live: {state:?}"));
+            }
+        }
+    }
+    for expected in source.tables() {
+        let name = &expected.name;
+        let found = contents.tables.get(name).ok_or_else(|| format!("{name} is missing"))?;
+        let columns = |columns: &[piste_model::Column]| {
+            let mut names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
+            names.sort();
+            names
+        };
+        if columns(&expected.columns) != columns(&found.columns) {
+            return Err(format!("{name} has the columns {:?}", columns(&found.columns)));
+        }
+        // By name this time, as a reader of the target would compare.
+        let mut by_name = found.clone();
+        for column in &mut by_name.columns {
+            let namesake = expected.columns.iter().find(|other| other.name == column.name);
+            column.id = namesake.map_or(column.id, |namesake| namesake.id);
+        }
+        compare_rows(expected, &by_name)?;
+    }
+    for (name, table) in &contents.tables {
+        let Some(id) = table.owner else { continue };
+        let may_be_left = target.may_skip && target.refused_tables.contains(&id);
+        if !may_be_left && source.tables().all(|expected| expected.name != *name) {
+            return Err(format!("{name} is left over"));
+        }
+    }
+    Ok(())
+}

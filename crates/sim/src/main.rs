@@ -1,0 +1,115 @@
+//! A deterministic simulator for the capture loop, the trail and the apply loop.
+//!
+//! They run in one thread, on paused time, against a source, a disk and targets in memory.
+//! A seed decides everything, so a failure can be repeated.
+
+mod checker;
+mod disk;
+mod machine;
+mod pipeline;
+mod plan;
+mod run;
+mod shrink;
+mod source;
+mod target;
+mod world;
+
+use std::num::NonZero;
+use std::ops::Range;
+use std::process::ExitCode;
+
+use clap::Parser;
+use piste_model::{Error, Result};
+
+use crate::plan::Plan;
+use crate::run::{Outcome, run};
+use crate::shrink::shrink;
+
+/// Runs the capture and its applies through random work and faults, and checks every commit.
+#[derive(Parser)]
+#[command(name = "cargo xtask sim")]
+struct Arguments {
+    /// The first seed
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// How many seeds to run
+    #[arg(long, default_value_t = 1)]
+    seeds: u64,
+    /// Show all that happens in the first failing run, once it is shrunk
+    #[arg(long)]
+    log: bool,
+}
+
+/// The outcomes in the order of their seeds.
+fn run_seeds(seeds: Range<u64>) -> Result<Vec<(u64, Outcome)>> {
+    let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
+    let run_share = |thread: usize| {
+        let share = seeds.clone().skip(thread).step_by(threads);
+        share.map(|seed| Ok((seed, run(&Plan::draw(seed))?))).collect::<Result<Vec<_>>>()
+    };
+    let mut outcomes = Vec::new();
+    std::thread::scope(|scope| {
+        let shares: Vec<_> =
+            (0..threads).map(|thread| scope.spawn(move || run_share(thread))).collect();
+        for share in shares {
+            outcomes.extend(share.join().map_err(|_| Error::data("the simulator has panicked"))??);
+        }
+        Ok::<_, Error>(())
+    })?;
+    outcomes.sort_by_key(|(seed, _)| *seed);
+    Ok(outcomes)
+}
+
+fn explain(seed: u64, violation: String, arguments: &Arguments) -> Result<()> {
+    let (plan, violation) = shrink(Plan::draw(seed), violation)?;
+    if arguments.log {
+        let log = tracing_subscriber::fmt().without_time().finish();
+        tracing::subscriber::with_default(log, || run(&plan))?;
+    }
+    println!("\nseed {seed}, shrunk: {violation}");
+    println!("  capture: {:?}", plan.capture);
+    for parameters in &plan.applies {
+        println!("  apply: {parameters:?}");
+    }
+    for (step, millis) in &plan.steps {
+        println!("  {step:?}, then {millis} ms");
+    }
+    Ok(())
+}
+
+fn simulate(arguments: &Arguments) -> Result<ExitCode> {
+    let outcomes = run_seeds(arguments.seed..arguments.seed.saturating_add(arguments.seeds))?;
+    let mut failures = Vec::new();
+    let mut faults = 0;
+    let mut digest = 0;
+    for (seed, outcome) in outcomes {
+        faults += outcome.faults;
+        digest ^= outcome.digest;
+        if let Some(violation) = outcome.violation {
+            println!("seed {seed}: {violation}");
+            failures.push((seed, violation));
+        }
+    }
+    let failed = failures.len();
+    println!("{} seeds, {faults} faults, {failed} failed; digest {digest:016x}", arguments.seeds);
+    let Some((seed, violation)) = failures.into_iter().next() else { return Ok(ExitCode::SUCCESS) };
+    explain(seed, violation, arguments)?;
+    Ok(ExitCode::FAILURE)
+}
+
+fn main() -> ExitCode {
+    simulate(&Arguments::parse()).unwrap_or_else(|error| {
+        eprintln!("{error}");
+        error.class.exit_code().into()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_gives_the_same_run_each_time() {
+        assert_eq!(run_seeds(0..20).unwrap(), run_seeds(0..20).unwrap());
+    }
+}

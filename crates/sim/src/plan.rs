@@ -1,0 +1,217 @@
+//! What a seed draws: the settings of a run, and its steps.
+
+use fastrand::Rng;
+use piste_model::LoadOption;
+
+use crate::disk::DiskFault;
+use crate::source::Ddl;
+use crate::target::TargetFault;
+
+/// Few names, so that renames, drops and creations meet.
+const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
+/// The name of a table in the targets that is not piste's.
+pub(crate) const FOREIGN_NAME: &str = "foreign";
+
+/// Parameters as an operator gives them.
+pub(crate) type Parameters = Vec<(&'static str, &'static str)>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    pub(crate) seed: u64,
+    pub(crate) capture: Parameters,
+    pub(crate) applies: Vec<Parameters>,
+    /// Each with the milliseconds that pass after it.
+    pub(crate) steps: Vec<(Step, u64)>,
+}
+
+/// A step means the same whatever steps come before it, so that any of them can be left out.
+/// Numbers of applies count from zero.
+#[derive(Clone, Debug)]
+pub(crate) enum Step {
+    Transaction {
+        seed: u64,
+        changes: usize,
+    },
+    Ddl(Ddl),
+    Reload {
+        table: &'static str,
+        option: LoadOption,
+        apply: Option<usize>,
+    },
+    Resume(usize),
+    KillCapture {
+        down_millis: u64,
+    },
+    KillApply {
+        apply: usize,
+        down_millis: u64,
+    },
+    /// It lasts until the next step. A power loss then kills every process.
+    Disk(DiskFault),
+    BreakSourceConnections,
+    BreakTargetConnections(usize),
+    Target(usize, TargetFault),
+    /// Adds or drops a constraint that refuses some rows.
+    ToggleConstraint(usize),
+    BackUpTarget(usize),
+    RestoreTarget(usize),
+    StartSecondOwner(usize),
+    JumpClock {
+        seconds: i64,
+    },
+}
+
+fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
+
+fn draw_parameters(random: &mut Rng, choices: &[(&'static str, &[&'static str])]) -> Parameters {
+    choices.iter().map(|&(name, values)| (name, pick(random, values))).collect()
+}
+
+/// The kinds of steps that a run has. Runs that each lack some kinds find more than runs with all.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Transaction,
+    ColumnDdl,
+    TableDdl,
+    RenameOntoForeign,
+    Request,
+    Kill,
+    Disk,
+    Connection,
+    Refusal,
+    /// It needs old trail files, so no apply deletes any.
+    Restore,
+    Clock,
+}
+
+impl Plan {
+    pub(crate) fn draw(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let mut kinds = vec![
+            Kind::ColumnDdl,
+            Kind::TableDdl,
+            Kind::RenameOntoForeign,
+            Kind::Request,
+            Kind::Kill,
+            Kind::Disk,
+            Kind::Connection,
+            Kind::Refusal,
+            Kind::Restore,
+            Kind::Clock,
+        ];
+        kinds.retain(|_| random.bool());
+        kinds.extend(vec![Kind::Transaction; kinds.len() + 1]);
+        let capture = draw_parameters(
+            &mut random,
+            &[("segmentbytes", &["1024", "8192", "16777216"]), ("loadparallel", &["1", "4"])],
+        );
+        let keeps_trail = kinds.contains(&Kind::Restore);
+        let applies: Vec<_> =
+            (0..random.usize(1..=2)).map(|_| draw_apply(&mut random, keeps_trail)).collect();
+
+        let mut steps = Vec::new();
+        for name in &NAMES[..3] {
+            let is_keyed = random.u32(..4) > 0;
+            steps.push((Step::Ddl(Ddl::Create { name, is_keyed }), 0));
+            steps.push((Step::Transaction { seed: random.u64(..), changes: 20 }, 0));
+        }
+        for _ in 0..random.usize(10..60) {
+            let kind = pick(&mut random, &kinds);
+            let step = draw_step(&mut random, kind, applies.len());
+            let most_millis = pick(&mut random, &[0, 10, 10, 50, 50, 300, 1500]);
+            steps.push((step, random.u64(..=most_millis)));
+        }
+        Self { seed, capture, applies, steps }
+    }
+
+    /// Whether the targets have a table that is not piste's, which the source's names may meet.
+    pub(crate) fn has_foreign_table(&self) -> bool {
+        let is_rename = |step: &Step| matches!(step, Step::Ddl(Ddl::Rename(_, FOREIGN_NAME)));
+        self.steps.iter().any(|(step, _)| is_rename(step))
+    }
+}
+
+fn draw_apply(random: &mut Rng, keeps_trail: bool) -> Parameters {
+    let mut parameters = draw_parameters(
+        random,
+        &[
+            ("batchmode", &["0", "1", "2", "2"]),
+            ("readbytes", &["1", "300", "5242880"]),
+            ("maxtxbytes", &["1", "300", "125829120"]),
+            ("flushbytes", &["0", "1000", "67108864"]),
+            ("flushinterval", &["0", "0", "0.5"]),
+            ("bulkthreshold", &["0", "10"]),
+        ],
+    );
+    let policy = pick(random, &["suspend", "suspend", "log"]);
+    parameters.push(("ontableerror", policy));
+    parameters.push(("onbadvalue", policy));
+    parameters.push(("cleanuptrail", if keeps_trail { "-1" } else { "0" }));
+    parameters
+}
+
+fn draw_step(random: &mut Rng, kind: Kind, applies: usize) -> Step {
+    let apply = random.usize(..applies);
+    let table = pick(random, &NAMES);
+    let other = pick(random, &NAMES);
+    let down_millis = pick(random, &[0, 100, 2000]);
+    let choices = match kind {
+        Kind::Transaction => {
+            vec![Step::Transaction { seed: random.u64(..), changes: pick(random, &[1, 3, 8, 50]) }]
+        }
+        Kind::ColumnDdl => vec![
+            Step::Ddl(Ddl::AddColumn { table, has_default: random.bool() }),
+            Step::Ddl(Ddl::DropColumn(table)),
+            Step::Ddl(Ddl::SwapColumnNames(table)),
+            Step::Ddl(Ddl::Rewrite(table)),
+        ],
+        Kind::TableDdl => vec![
+            Step::Ddl(Ddl::Create { name: table, is_keyed: random.bool() }),
+            Step::Ddl(Ddl::Drop(table)),
+            Step::Ddl(Ddl::Recreate(table)),
+            Step::Ddl(Ddl::Rename(table, other)),
+            Step::Ddl(Ddl::SwapNames(table, other)),
+        ],
+        Kind::RenameOntoForeign => vec![
+            Step::Ddl(Ddl::Rename(table, FOREIGN_NAME)),
+            Step::Ddl(Ddl::Rename(FOREIGN_NAME, table)),
+            Step::Ddl(Ddl::Drop(FOREIGN_NAME)),
+        ],
+        Kind::Request => vec![
+            Step::Reload { table, option: LoadOption::Truncate, apply: None },
+            Step::Reload { table, option: LoadOption::Recreate, apply: None },
+            Step::Reload { table, option: LoadOption::Delete, apply: Some(apply) },
+            Step::Resume(apply),
+        ],
+        Kind::Kill => {
+            vec![Step::KillCapture { down_millis }, Step::KillApply { apply, down_millis }]
+        }
+        Kind::Disk => vec![
+            Step::Disk(DiskFault::FailedSync),
+            Step::Disk(DiskFault::Full),
+            Step::Disk(DiskFault::PowerEndsAfter(random.u32(..12))),
+        ],
+        Kind::Connection => vec![
+            Step::BreakSourceConnections,
+            Step::BreakTargetConnections(apply),
+            Step::Target(apply, TargetFault::Hang),
+            Step::Target(apply, TargetFault::LostCommitAnswer),
+            Step::Target(apply, TargetFault::LostDdlAnswer),
+        ],
+        Kind::Refusal => vec![
+            Step::Target(apply, TargetFault::RefusedWrite),
+            Step::Target(apply, TargetFault::RefusedDdl),
+            Step::ToggleConstraint(apply),
+            Step::Resume(apply),
+        ],
+        Kind::Restore => vec![
+            Step::BackUpTarget(apply),
+            Step::RestoreTarget(apply),
+            Step::StartSecondOwner(apply),
+        ],
+        Kind::Clock => vec![Step::JumpClock { seconds: random.i64(-7200..7200) }],
+    };
+    choices[random.usize(..choices.len())].clone()
+}

@@ -1,0 +1,206 @@
+//! A capture's connection to the simulated source.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::MutexGuard;
+
+use async_trait::async_trait;
+use piste_connector::{
+    Adoption, Audit, Catalog, Confirmed, Continuity, Event, Health, Inspection, Listed,
+    ReadPosition, Source, Tracked,
+};
+use piste_model::{Error, Position, Result, SourcePoint, TableName};
+use uuid::Uuid;
+
+use super::database::{Content, SourceDatabase, SourceTable, lsn_of};
+use super::stream::Stream;
+use crate::world::{Shared, World};
+
+/// A session in the database. The catalogue and the loads use such sessions too.
+#[derive(Clone)]
+pub(crate) struct SourceSession {
+    pub(super) world: World,
+    database: Shared<SourceDatabase>,
+    generation: u32,
+}
+
+impl SourceSession {
+    fn database(&self) -> Result<MutexGuard<'_, SourceDatabase>> {
+        let database = self.database.lock();
+        if database.generation != self.generation {
+            return Err(Error::transient("the connection to the source is lost"));
+        }
+        Ok(database)
+    }
+
+    /// One round trip.
+    pub(super) async fn call<T>(&self, work: impl FnOnce(&mut SourceDatabase) -> T) -> Result<T> {
+        self.world.delay().await;
+        let answer = work(&mut *self.database()?);
+        self.world.delay().await;
+        Ok(answer)
+    }
+}
+
+#[async_trait]
+impl Catalog for SourceSession {
+    async fn tables(&self, _known: &[Tracked]) -> Result<Vec<Listed>> {
+        let listed = |table: &SourceTable| Listed {
+            name: table.name.clone(),
+            object: table.object,
+            rows: table.rows.len() as u64,
+            bytes: 0,
+            stamp: table.stamp(),
+            audit: Audit::Unchanged,
+        };
+        self.call(|database| database.tables().map(listed).collect()).await
+    }
+}
+
+pub(crate) struct SourceConnection {
+    session: SourceSession,
+    /// `None` before `follow`, and after `pause`.
+    stream: Option<Stream>,
+}
+
+impl SourceConnection {
+    pub(crate) fn open(database: &Shared<SourceDatabase>) -> Self {
+        let state = database.lock();
+        let session = SourceSession {
+            world: state.world.clone(),
+            database: database.clone(),
+            generation: state.generation,
+        };
+        Self { session, stream: None }
+    }
+}
+
+fn track(database: &SourceDatabase, adoption: &Adoption) -> Result<Tracked> {
+    let table = database.tables.get(&adoption.object).filter(|table| table.name == adoption.name);
+    let table = table.ok_or_else(|| Error::transient(format!("{} is gone", adoption.name)))?;
+    Ok(Tracked {
+        table: table.definition(adoption.id),
+        binding: database.last_lsn().into(),
+        stamp: None,
+    })
+}
+
+fn not_simulated<T>(what: &str) -> Result<T> {
+    Err(Error::config(format!("the capture loop has no use for {what}")))
+}
+
+#[async_trait]
+impl Source for SourceConnection {
+    type Catalog = SourceSession;
+    type Loader = SourceSession;
+
+    async fn start(&mut self, _at: Option<&Position>) -> Result<(String, SourcePoint)> {
+        let now = self.session.call(|database| database.log[database.last_lsn()].point.clone());
+        Ok(("simulated".into(), now.await?))
+    }
+
+    async fn objects_named(&mut self, names: &[TableName]) -> Result<BTreeMap<TableName, i64>> {
+        let find = |database: &mut SourceDatabase| {
+            let named = database.tables().filter(|table| names.contains(&table.name));
+            named.map(|table| (table.name.clone(), table.object)).collect()
+        };
+        self.session.call(find).await
+    }
+
+    async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>> {
+        let inspection = |Tracked { table, .. }| Inspection {
+            table,
+            left_out: Vec::new(),
+            refusal: None,
+            harm: None,
+        };
+        let tracked = self.adopt(tables).await?;
+        Ok(tracked.into_iter().map(|table| table.map(inspection)).collect())
+    }
+
+    /// The log has every table's changes, so this only reads the definitions.
+    async fn adopt(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Tracked>>> {
+        self.session.call(|database| tables.iter().map(|new| track(database, new)).collect()).await
+    }
+
+    async fn script(&mut self, _tables: &[Adoption]) -> Result<Vec<String>> {
+        not_simulated("a script")
+    }
+
+    async fn keep_only(&mut self, _tables: &[Tracked]) -> Result<()> {
+        self.session.call(|_| ()).await
+    }
+
+    async fn remove(&mut self) -> Result<()> {
+        not_simulated("a removal")
+    }
+
+    async fn follow(&mut self, from: &ReadPosition, tables: &[Tracked]) -> Result<Continuity> {
+        let confirmed = self.session.call(|database| database.confirmed).await?;
+        let followed = tables.iter().map(|table| (table.table.object, table.clone())).collect();
+        if let Some(stream) = &mut self.stream {
+            stream.followed = followed;
+            return Ok(Continuity::default());
+        }
+        let lsn = lsn_of(&from.point.position);
+        if lsn < confirmed {
+            self.session.world.violate(format!(
+                "the capture has confirmed commit {confirmed}, and its trail ends at {lsn}"
+            ));
+        }
+        self.stream = Some(Stream { lsn, followed, events: VecDeque::new() });
+        Ok(Continuity::default())
+    }
+
+    fn pause(&mut self) {
+        self.stream = None;
+    }
+
+    fn notes(&self) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+
+    async fn next(&mut self) -> Result<Event> {
+        let Some(stream) = &mut self.stream else {
+            return not_simulated("a stream that it does not follow");
+        };
+        self.session.world.delay().await;
+        let database = self.session.database()?;
+        if stream.events.is_empty() && stream.lsn < database.last_lsn() {
+            stream.read(&database);
+        }
+        Ok(stream.events.pop_front().unwrap_or(Event::Idle { trouble: None }))
+    }
+
+    async fn wait(&mut self) {
+        let read = self.stream.as_ref().map(|stream| stream.lsn);
+        let has_committed = match self.session.database() {
+            Ok(database) if read == Some(database.last_lsn()) => database.has_committed.clone(),
+            _ => return,
+        };
+        has_committed.notified().await;
+    }
+
+    async fn confirm(&mut self, point: &Position, _last: Option<&Position>) -> Result<Confirmed> {
+        let confirm = |database: &mut SourceDatabase| {
+            database.confirmed = database.confirmed.max(lsn_of(point));
+            Confirmed::All
+        };
+        self.session.call(confirm).await
+    }
+
+    async fn mark(&mut self, mark: Uuid) -> Result<()> {
+        self.session.call(|database| database.commit(Content::Mark(mark))).await
+    }
+
+    fn health(&self) -> Health {
+        Health::default()
+    }
+
+    fn catalog(&self) -> SourceSession {
+        self.session.clone()
+    }
+
+    fn loader(&self) -> SourceSession {
+        self.session.clone()
+    }
+}

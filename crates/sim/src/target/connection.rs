@@ -1,0 +1,355 @@
+//! An apply's connection to the simulated target.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow_array::ArrayRef;
+use async_trait::async_trait;
+use piste_connector::{
+    Action, Alteration, Check, Counts, Existing, Parcel, Question, Reply, Shape, Stored, Subset,
+    Target, TargetColumn, Write, exceptions_table,
+};
+use piste_model::{
+    Checkpoint, Column, CommitId, Error, LogicalType, Result, Rows, TableDef, TableId, TableName,
+};
+use tokio::sync::{Mutex, mpsc};
+
+use super::database::{OpenTransaction, TargetDatabase, TargetFault};
+use super::table::TargetTable;
+use crate::checker::check_commit;
+use crate::source::SourceDatabase;
+use crate::world::{Shared, World};
+
+const HANG: Duration = Duration::from_secs(20);
+
+pub(crate) struct TargetConnection {
+    world: World,
+    database: Shared<TargetDatabase>,
+    /// Only for the checker.
+    source: Shared<SourceDatabase>,
+    id: u32,
+    /// Held for the length of a call.
+    in_use: Mutex<()>,
+}
+
+fn lost_connection() -> Error {
+    Error::transient("the connection to the target is lost")
+}
+
+impl TargetConnection {
+    pub(crate) fn open(database: &Shared<TargetDatabase>, source: &Shared<SourceDatabase>) -> Self {
+        let mut state = database.lock();
+        state.last_connection += 1;
+        let id = state.last_connection;
+        state.connections.insert(id);
+        Self {
+            world: state.world.clone(),
+            database: database.clone(),
+            source: source.clone(),
+            id,
+            in_use: Mutex::new(()),
+        }
+    }
+
+    fn breach(&self, what: &str) -> Error {
+        self.world.violate(format!("the apply breaks the target's contract: {what}"));
+        Error::config(what)
+    }
+
+    /// One round trip.
+    async fn call<T>(&self, work: impl FnOnce(&mut TargetDatabase) -> Result<T>) -> Result<T> {
+        let _in_use = self.in_use.try_lock().map_err(|_| self.breach("two calls overlap"))?;
+        self.world.delay().await;
+        if self.world.one_in(4) && self.database.lock().take_fault(TargetFault::Hang) {
+            tokio::time::sleep(HANG).await;
+            self.database.lock().connections.remove(&self.id);
+        }
+        let answer = {
+            let mut database = self.database.lock();
+            if !database.connections.contains(&self.id) {
+                return Err(lost_connection());
+            }
+            work(&mut database)
+        };
+        self.world.delay().await;
+        answer
+    }
+
+    fn is_in_transaction(&self, database: &TargetDatabase) -> bool {
+        database.open.as_ref().is_some_and(|open| open.connection == self.id)
+    }
+
+    fn transaction<'a>(&self, database: &'a mut TargetDatabase) -> Result<&'a mut OpenTransaction> {
+        match &mut database.open {
+            Some(open) if open.connection == self.id && !open.has_failed => Ok(open),
+            _ => Err(self.breach("a statement needs a sound, open transaction")),
+        }
+    }
+
+    fn declared<'a>(
+        &self,
+        database: &'a mut TargetDatabase,
+        table: &TableDef,
+    ) -> Result<&'a mut OpenTransaction> {
+        let open = self.transaction(database)?;
+        if !open.declared.contains(&table.id) {
+            return Err(self.breach(&format!("{} was not declared at begin", table.name)));
+        }
+        Ok(open)
+    }
+
+    /// Each statement of DDL commits by itself.
+    async fn run_ddl(
+        &self,
+        what: String,
+        work: impl FnOnce(&mut TargetDatabase) -> Result<()>,
+    ) -> Result<()> {
+        self.call(|database| {
+            if self.is_in_transaction(database) {
+                return Err(self.breach("DDL runs in a transaction"));
+            }
+            if database.open.is_some() {
+                return Err(Error::transient("another transaction holds a lock"));
+            }
+            self.world.record(&what);
+            work(database)?;
+            self.answer(database, TargetFault::LostDdlAnswer)
+        })
+        .await
+    }
+
+    /// The answer to a statement that has succeeded, unless this fault loses it.
+    fn answer(&self, database: &mut TargetDatabase, fault: TargetFault) -> Result<()> {
+        if !database.take_fault(fault) {
+            return Ok(());
+        }
+        database.connections.remove(&self.id);
+        Err(lost_connection())
+    }
+}
+
+#[async_trait]
+impl Target for TargetConnection {
+    const DIALECT: &'static str = "simulated";
+    const LEAST_LOAD_BYTES: usize = 1;
+    type Staged = Write;
+
+    fn fold(&self, name: &str) -> String {
+        name.to_owned()
+    }
+
+    fn column_type(table: &TableDef, column: usize) -> (String, LogicalType) {
+        (table.columns[column].native.clone(), table.columns[column].logical)
+    }
+
+    fn objection(_table: &TableDef, _column: usize, _target: &TargetColumn) -> Option<String> {
+        None
+    }
+
+    fn check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<Check<'a>> {
+        None
+    }
+
+    async fn is_at(&self, id: CommitId) -> Result<bool> {
+        self.call(|database| Ok(database.committed.checkpoint.id == id)).await
+    }
+
+    async fn checkpoint(&self) -> Result<Stored> {
+        self.call(|database| Ok(database.committed.checkpoint.clone())).await
+    }
+
+    async fn abort_predecessor(&self) -> Result<()> {
+        self.call(|database| {
+            database.break_connections();
+            database.connections.insert(self.id);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn sweep(&self, loading: &[TableId]) -> Result<()> {
+        self.run_ddl(format!("sweep all but {loading:?}"), |database| {
+            database.committed.scratch.retain(|table, _| loading.contains(table));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn remove(&self) -> Result<()> {
+        Err(self.breach("the apply loop removes its objects"))
+    }
+
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<Existing>>> {
+        let exceptions = exceptions_table::<Self>();
+        self.call(|database| {
+            let describe = |&name: &&TableName| {
+                if *name == exceptions.name {
+                    return Some(TargetTable::new(&exceptions, None).describe());
+                }
+                database.committed.tables.get(name).map(TargetTable::describe)
+            };
+            Ok(tables.iter().map(describe).collect())
+        })
+        .await
+    }
+
+    async fn has_rows(&self, table: &TableName) -> Result<bool> {
+        self.call(|database| {
+            Ok(database.committed.tables.get(table).is_some_and(|table| !table.rows.is_empty()))
+        })
+        .await
+    }
+
+    async fn create(&self, table: &TableDef, replace: bool) -> Result<()> {
+        self.run_ddl(format!("create {} for table {}", table.name, table.id), |database| {
+            let contents = &mut database.committed;
+            if contents.tables.contains_key(&table.name) {
+                if !replace {
+                    return Ok(());
+                }
+                contents.own_table(&self.world, table)?;
+            }
+            contents.tables.insert(table.name.clone(), TargetTable::new(table, Some(table.id)));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn create_scratch(&self, shape: &Shape) -> Result<()> {
+        let table = &shape.table;
+        self.run_ddl(format!("create the scratch table of {}", table.name), |database| {
+            let scratch =
+                TargetTable { key: Vec::new(), ..TargetTable::new(table, Some(table.id)) };
+            database.committed.scratch.insert(table.id, scratch);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn alter(&self, table: &TableDef, _: &Existing, alteration: &Alteration) -> Result<()> {
+        self.run_ddl(format!("alter {}: {}", table.name, alteration.describe(table)), |database| {
+            database.check_ddl(table)?;
+            database.committed.alter(&self.world, table, alteration)
+        })
+        .await
+    }
+
+    async fn replay(&self, _table: &TableName, _statement: &str) -> Result<bool> {
+        Err(self.breach("a statement of another dialect is replayed"))
+    }
+
+    async fn stage(&self, write: Write) -> Result<Write> {
+        self.world.delay().await;
+        Ok(write)
+    }
+
+    async fn begin(
+        &self,
+        fence: CommitId,
+        next: CommitId,
+        staged: &[&Write],
+        later: &[Arc<TableDef>],
+    ) -> Result<()> {
+        let tables = staged.iter().map(|write| &write.shape.table).chain(later);
+        let declared = tables.map(|table| table.id).collect();
+        self.call(|database| {
+            if self.is_in_transaction(database) {
+                return Err(self.breach("a transaction begins within another"));
+            }
+            if database.open.is_some() {
+                return Err(Error::transient("another transaction holds the checkpoint"));
+            }
+            if database.committed.checkpoint.id != fence {
+                return Err(Error::transient("the checkpoint has moved"));
+            }
+            database.open = Some(OpenTransaction {
+                connection: self.id,
+                id: next,
+                declared,
+                contents: database.committed.clone(),
+                has_failed: false,
+            });
+            Ok(())
+        })
+        .await
+    }
+
+    async fn write(&self, write: &Write) -> Result<Counts> {
+        let table = &write.shape.table;
+        self.call(|database| {
+            // The exceptions table needs no work table, and so no declaration.
+            if let Action::Append(_, rows) = &write.action
+                && table.name == exceptions_table::<Self>().name
+            {
+                self.transaction(database)?.contents.exceptions.extend(rows.texts());
+                return Ok(Counts::default());
+            }
+            let allowed = database.check_write(write);
+            let open = self.declared(database, table)?;
+            let outcome = allowed.and_then(|()| open.contents.write(&self.world, write));
+            open.has_failed = outcome.is_err();
+            outcome
+        })
+        .await
+    }
+
+    async fn ask(&self, question: Question<'_>, rows: Parcel) -> Result<Reply> {
+        let Question::Matches(Shape { table, .. }) = question else {
+            return Err(self.breach("SQL is evaluated, though no rule has any"));
+        };
+        self.call(|database| {
+            let found = self.declared(database, table)?.contents.own_table(&self.world, table)?;
+            let mut reply = Vec::new();
+            for (ordinal, cells) in rows.texts().enumerate() {
+                let count = found.matches(table, &cells)?.len();
+                if count > 0 {
+                    reply.push((ordinal, vec![Some(count.to_string())]));
+                }
+            }
+            Ok(reply)
+        })
+        .await
+    }
+
+    async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
+        self.call(|database| {
+            let open = self.transaction(database)?;
+            if open.id != id {
+                return Err(self.breach("a commit has another id than its begin"));
+            }
+            database.committed = open.contents.clone();
+            database.committed.checkpoint = Stored { id, checkpoint: Some(checkpoint.clone()) };
+            database.open = None;
+            self.world
+                .record(&format!("commit through {}: {:?}", checkpoint.seq, checkpoint.tables));
+            if let Err(violation) = check_commit(&self.source.lock(), database, checkpoint) {
+                self.world.violate(violation);
+            }
+            self.answer(database, TargetFault::LostCommitAnswer)
+        })
+        .await
+    }
+
+    async fn rollback(&self) -> Result<()> {
+        self.call(|database| {
+            database.open.take_if(|open| open.connection == self.id);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn scan(&self, _: &Shape, _: Option<&Subset>, _: mpsc::Sender<Rows>) -> Result<()> {
+        Err(self.breach("the apply loop scans a table"))
+    }
+
+    async fn promote(&self, _tables: &[Arc<TableDef>]) -> Result<Vec<String>> {
+        Err(self.breach("the apply loop promotes the target"))
+    }
+
+    /// Without this, as after a kill, a transaction stays open until the next owner ends it.
+    async fn close(&self) {
+        let mut database = self.database.lock();
+        database.connections.remove(&self.id);
+        database.open.take_if(|open| open.connection == self.id);
+    }
+}

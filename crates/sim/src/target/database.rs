@@ -1,0 +1,227 @@
+//! The simulated target's tables and checkpoint, and the faults that wait for an apply.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use piste_connector::{Action, Alteration, Counts, Parcel, Stored, Write};
+use piste_model::{
+    Column, CommitId, Destination, Error, LogicalType, Result, Scope, TableDef, TableId, TableName,
+};
+
+use super::table::TargetTable;
+use crate::source::{REFUSED_VALUE, Row, SCHEMA};
+use crate::world::World;
+
+/// In the message of every error that the run causes on purpose.
+pub(crate) const INJECTED: &str = "injected";
+
+/// Each happens once, at the first call that it suits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TargetFault {
+    /// A call gets no answer until the connection times out.
+    Hang,
+    /// A commit succeeds, and the connection breaks before the answer.
+    LostCommitAnswer,
+    /// A statement of DDL succeeds, and the connection breaks before the answer.
+    LostDdlAnswer,
+    RefusedWrite,
+    RefusedDdl,
+}
+
+/// All that a transaction changes, and that a backup holds.
+#[derive(Clone)]
+pub(crate) struct Contents {
+    pub(crate) tables: BTreeMap<TableName, TargetTable>,
+    pub(crate) scratch: BTreeMap<TableId, TargetTable>,
+    pub(crate) checkpoint: Stored,
+    pub(crate) exceptions: Vec<Row>,
+}
+
+pub(super) struct OpenTransaction {
+    pub(super) connection: u32,
+    pub(super) id: CommitId,
+    pub(super) declared: BTreeSet<TableId>,
+    pub(super) contents: Contents,
+    /// A statement has failed, so only a rollback may follow.
+    pub(super) has_failed: bool,
+}
+
+pub(crate) struct TargetDatabase {
+    pub(crate) world: World,
+    pub(crate) committed: Contents,
+    pub(super) open: Option<OpenTransaction>,
+    pub(super) connections: BTreeSet<u32>,
+    pub(super) last_connection: u32,
+    pub(crate) faults: Vec<TargetFault>,
+    /// Whether rows with [`REFUSED_VALUE`] are refused.
+    pub(crate) has_constraint: bool,
+    /// Tables of which it has refused something, so that a policy may have left that out.
+    pub(crate) refused_tables: BTreeSet<TableId>,
+    pub(crate) refused_writes: usize,
+    /// Whether the apply is set to go on without what is refused.
+    pub(crate) may_skip: bool,
+}
+
+impl TargetDatabase {
+    pub(crate) fn new(world: World, may_skip: bool) -> Self {
+        let committed = Contents {
+            tables: BTreeMap::new(),
+            scratch: BTreeMap::new(),
+            checkpoint: Stored { id: CommitId::default(), checkpoint: None },
+            exceptions: Vec::new(),
+        };
+        Self {
+            world,
+            committed,
+            open: None,
+            connections: BTreeSet::new(),
+            last_connection: 0,
+            faults: Vec::new(),
+            has_constraint: false,
+            refused_tables: BTreeSet::new(),
+            refused_writes: 0,
+            may_skip,
+        }
+    }
+
+    /// Creates a table that is not piste's.
+    pub(crate) fn create_foreign(&mut self, name: &str) {
+        let name = TableName::new(SCHEMA, name);
+        let columns = vec![Column::new(0, "note", LogicalType::TEXT, "text", true)];
+        let table = TableDef::new(0, name.clone(), columns, Vec::new());
+        self.committed.tables.insert(name, TargetTable::new(&table, None));
+    }
+
+    pub(crate) fn break_connections(&mut self) {
+        self.connections.clear();
+        self.open = None;
+    }
+
+    /// True if the fault was waiting, and so happens now.
+    pub(super) fn take_fault(&mut self, fault: TargetFault) -> bool {
+        let Some(index) = self.faults.iter().position(|&waiting| waiting == fault) else {
+            return false;
+        };
+        self.faults.remove(index);
+        self.world.record_fault(&format!("{fault:?}"));
+        true
+    }
+
+    pub(super) fn check_ddl(&mut self, table: &TableDef) -> Result<()> {
+        if !self.take_fault(TargetFault::RefusedDdl) {
+            return Ok(());
+        }
+        self.refused_tables.insert(table.id);
+        Err(Error::data(format!("{INJECTED}: the DDL is refused")).within(Scope::Table))
+    }
+
+    pub(super) fn check_write(&mut self, write: &Write) -> Result<()> {
+        let table = write.shape.table.id;
+        if self.take_fault(TargetFault::RefusedWrite) {
+            self.refused_tables.insert(table);
+            self.refused_writes += 1;
+            return Err(
+                Error::data(format!("{INJECTED}: the write is refused")).within(Scope::Table)
+            );
+        }
+        let (Action::Append(_, rows) | Action::Change(rows)) = &write.action else { return Ok(()) };
+        let is_refused = |cell: &Option<String>| cell.as_deref() == Some(REFUSED_VALUE);
+        if self.has_constraint && rows.texts().any(|row| row.iter().any(is_refused)) {
+            self.refused_tables.insert(table);
+            self.world.record_fault("a row is refused");
+            return Err(Error::data(format!("{INJECTED}: the row is refused")).within(Scope::Row));
+        }
+        Ok(())
+    }
+}
+
+impl Contents {
+    /// The table of the definition's name. It fails the run if that table is another's.
+    pub(super) fn own_table(
+        &mut self,
+        world: &World,
+        table: &TableDef,
+    ) -> Result<&mut TargetTable> {
+        let name = &table.name;
+        let found = self.tables.get_mut(name);
+        let found = found
+            .ok_or_else(|| Error::data(format!("{name} does not exist")).within(Scope::Table))?;
+        if found.owner != Some(table.id) {
+            let owner =
+                found.owner.map_or("not piste's".into(), |id| format!("that of table {id}"));
+            world.violate(format!("{name} is changed for table {}, and is {owner}", table.id));
+        }
+        Ok(found)
+    }
+
+    pub(super) fn alter(
+        &mut self,
+        world: &World,
+        table: &TableDef,
+        alteration: &Alteration,
+    ) -> Result<()> {
+        let found = self.own_table(world, table)?;
+        match alteration {
+            Alteration::Drop => _ = self.tables.remove(&table.name),
+            Alteration::Rename(name) => {
+                let moved = found.clone();
+                if self.tables.contains_key(name) {
+                    return Err(Error::data(format!("{name} already exists")).within(Scope::Table));
+                }
+                self.tables.remove(&table.name);
+                self.tables.insert(name.clone(), moved);
+            }
+            other => found.alter(table, other)?,
+        }
+        Ok(())
+    }
+
+    fn destination(
+        &mut self,
+        world: &World,
+        table: &TableDef,
+        destination: Destination,
+    ) -> Result<&mut TargetTable> {
+        let found = match destination {
+            Destination::Table => self.own_table(world, table)?,
+            Destination::Scratch => self.scratch.get_mut(&table.id).ok_or_else(|| {
+                Error::data("the scratch table does not exist").within(Scope::Table)
+            })?,
+        };
+        found.bind(table)?;
+        Ok(found)
+    }
+
+    pub(super) fn write(&mut self, world: &World, write: &Write) -> Result<Counts> {
+        let table = write.shape.table.as_ref();
+        let texts = |rows: &Parcel| rows.texts().collect::<Vec<_>>();
+        let mut counts = Counts::default();
+        match &write.action {
+            Action::Empty(destination) => {
+                self.destination(world, table, *destination)?.rows.clear()
+            }
+            Action::Append(destination, rows) => {
+                let found = self.destination(world, table, *destination)?;
+                for row in texts(rows) {
+                    found.insert(table, &row)?;
+                    counts.written += 1;
+                }
+            }
+            Action::Publish(option) => {
+                let scratch = self.destination(world, table, Destination::Scratch)?;
+                let rows = std::mem::take(&mut scratch.rows);
+                let found = self.destination(world, table, Destination::Table)?;
+                if option.replaces_rows() {
+                    found.rows.clear();
+                }
+                for row in rows {
+                    found.upsert(table, &row)?;
+                }
+            }
+            Action::Change(rows) => {
+                let found = self.destination(world, table, Destination::Table)?;
+                counts = found.change(table, &texts(rows))?;
+            }
+        }
+        Ok(counts)
+    }
+}
