@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use arrow_array::cast::AsArray;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use piste_apply_loop::{Cycle, Limits, Planner};
-use piste_connector::Parcel;
+use piste_connector::WriteBatch;
 use piste_model::*;
 use piste_netchange::Batcher;
 use piste_rules::ApplyIds;
@@ -47,7 +47,7 @@ fn write_trail(folder: &Path) -> Result<()> {
         table: Arc::new(orders()),
         load: None,
         ddl: None,
-        notes: Default::default(),
+        metadata: Default::default(),
     }];
     writer.append(Record::Tables(Tables { defined, ..Tables::default() }))?;
     let file = File::open(folder.join("changes.parquet"))?;
@@ -100,7 +100,7 @@ fn net(folder: &Path) -> Result<()> {
     for pieces in planner.take_batch().changes.latest_first() {
         pieces?.into_iter().try_for_each(|piece| batcher.prepend(piece.changes, piece.trust))?;
     }
-    let parcel = Parcel::changes(&table, &batcher.finish()?.chunks);
+    let parcel = WriteBatch::changes(&table, &batcher.finish()?.chunks);
     for (number, file) in piste_snowflake::encode(&parcel)?.iter().enumerate() {
         fs::write(folder.join(format!("net-{number}.parquet")), file)?;
     }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::arguments::{Call, Change, Command, Defined, Table, Tables};
 
-const MOST_JSON_BYTES: u64 = 4 << 20;
+const MAX_JSON_BYTES: u64 = 4 << 20;
 
 /// Inline, from stdin, or from a file.
 fn read_json(argument: &str) -> Result<Value> {
@@ -21,8 +21,8 @@ fn read_json(argument: &str) -> Result<Value> {
                 std::fs::File::open(path.strip_prefix('@').unwrap_or(path)).map_err(unreadable)?,
             ),
         };
-    let text = std::io::read_to_string(reader.take(MOST_JSON_BYTES + 1)).map_err(unreadable)?;
-    if text.len() as u64 > MOST_JSON_BYTES {
+    let text = std::io::read_to_string(reader.take(MAX_JSON_BYTES + 1)).map_err(unreadable)?;
+    if text.len() as u64 > MAX_JSON_BYTES {
         return Err(Error::usage("the JSON is larger than 4 MiB"));
     }
     serde_json::from_str(text.trim_start_matches('\u{feff}'))

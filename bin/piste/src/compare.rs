@@ -112,11 +112,11 @@ fn text(reports: &[TableReport]) -> String {
         let columns = (!report.columns_not_judged.is_empty()).then(|| {
             format!("the computed columns {} are not judged", report.columns_not_judged.join(", "))
         });
-        let notes = unjudged
+        let metadata = unjudged
             .chain(columns)
             .chain(report.structure.iter().cloned())
             .chain(report.differences.iter().map(ToString::to_string));
-        lines.extend(notes.map(|note| format!("{}: {note}", report.table)));
+        lines.extend(metadata.map(|note| format!("{}: {note}", report.table)));
     }
     lines.join("\n")
 }

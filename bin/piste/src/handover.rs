@@ -48,7 +48,7 @@ pub(crate) fn promote(home: &Home, parameters: Parameters, output: &mut Output) 
         .iter()
         .filter(|(id, table)| {
             !matches!(checkpoint.state(**id), TableState::Live { .. })
-                || table.definition.notes.needs_reload.is_some()
+                || table.definition.metadata.needs_reload.is_some()
         })
         .map(|(_, table)| table.definition.table.name.to_string())
         .collect();

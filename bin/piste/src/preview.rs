@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 use piste_apply_loop::{Route, Routes};
-use piste_capture_loop::first_adoptions;
-use piste_connector::{Catalog, Inspection, Listed, Source, Target};
+use piste_capture_loop::first_tables_to_capture;
+use piste_connector::{Catalog, Inspection, ListedTable, Source, Target};
 use piste_databases::{Role, with_source, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Connection, Home, Process, ProcessKind, Settings};
 use piste_model::{Error, Result, TableDef, TableName};
@@ -23,11 +23,11 @@ use piste_ops::output::{Output, table};
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The tables that the masks select, as the source has them now.
-pub(crate) async fn inspect(config: &CaptureConfig) -> Result<Vec<(Listed, Inspection)>> {
+pub(crate) async fn inspect(config: &CaptureConfig) -> Result<Vec<(ListedTable, Inspection)>> {
     with_source!(config, connect => {
         let mut source = connect(Uuid::nil()).await?;
         let mut listing = source.catalog().tables(&[]).await?;
-        let adoptions = first_adoptions(config, &listing)?;
+        let adoptions = first_tables_to_capture(config, &listing)?;
         listing.retain(|listed| adoptions.iter().any(|adoption| adoption.object == listed.object));
         listing.into_iter().zip(source.inspect(&adoptions).await?).map(|(listed, found)| Ok((listed, found?))).collect()
     })
@@ -71,7 +71,7 @@ fn check_capture(config: &CaptureConfig) -> Result<()> {
     });
     let mut with_rows =
         inspected.into_iter().flatten().filter(|(listed, _)| config.dml.has(&listed.name));
-    with_rows.find_map(|(_, found)| found.harm).map_or(Ok(()), Err)
+    with_rows.find_map(|(_, found)| found.side_effect).map_or(Ok(()), Err)
 }
 
 fn check_apply(home: &Home, config: &ApplyConfig, settings: &Settings) -> Result<()> {
@@ -109,7 +109,7 @@ pub(crate) fn script(home: &Home, process: Process, settings: &Settings) -> Resu
     block_on(async {
         let tables: Result<_> = with_source!(config, connect => {
             let mut source = connect(id).await?;
-            let mut adoptions = first_adoptions(config, &source.catalog().tables(&[]).await?)?;
+            let mut adoptions = first_tables_to_capture(config, &source.catalog().tables(&[]).await?)?;
             adoptions.retain(|adoption| config.dml.has(&adoption.name));
             source.script(&adoptions).await
         });
@@ -135,15 +135,16 @@ pub(crate) fn print(
 }
 
 fn of_capture(config: &CaptureConfig) -> Result<(Value, String)> {
-    let (mut tables, mut rows, mut notes, mut load_bytes) = (Vec::new(), Vec::new(), Vec::new(), 0);
-    for (Listed { name, rows: count, bytes, .. }, found) in block_on(inspect(config))? {
+    let (mut tables, mut rows, mut metadata, mut load_bytes) =
+        (Vec::new(), Vec::new(), Vec::new(), 0);
+    for (ListedTable { name, rows: count, bytes, .. }, found) in block_on(inspect(config))? {
         let key: Vec<_> =
             found.table.key.iter().map(|&index| found.table.columns[index].name.as_str()).collect();
         let (loaded, refusal) = (
             config.load_option(&name).is_some(),
             found
                 .refusal
-                .or(found.harm)
+                .or(found.side_effect)
                 .filter(|_| config.dml.has(&name))
                 .map(|refusal| refusal.to_string()),
         );
@@ -169,19 +170,19 @@ fn of_capture(config: &CaptureConfig) -> Result<(Value, String)> {
             if refusal.is_some() { "refused".into() } else { taken.join(", ") },
             left_out.join(", "),
         ]);
-        notes.extend(refusal.map(|refusal| format!("Cannot be captured: {refusal}")));
+        metadata.extend(refusal.map(|refusal| format!("Cannot be captured: {refusal}")));
     }
     let effects =
         piste_databases::effects_of_capturing(config.settings.get("dbtype").unwrap_or_default());
-    notes.push(format!(
+    metadata.push(format!(
         "The load needs up to {} of trail disk, until every apply has taken it.",
         HumanBytes(load_bytes)
     ));
-    notes.push(format!("What the application will notice:\n  {}", effects.join("\n  ")));
+    metadata.push(format!("What the application will notice:\n  {}", effects.join("\n  ")));
     let text = format!(
         "{}\n{}",
         table(["TABLE", "ROWS", "BYTES", "KEY", "CAPTURED", "LEFT OUT"], rows),
-        notes.join("\n")
+        metadata.join("\n")
     );
     Ok((json!({ "tables": tables, "trail_bytes": load_bytes, "effects": effects }), text))
 }

@@ -1,6 +1,6 @@
 //! The commands that ask a worker for something: `reload`, `release`, `resume` and `reset`.
 
-use piste_home::{Flag, Home, Process, ProcessKind, Wish};
+use piste_home::{Flag, Home, Process, ProcessKind, RequestKind};
 use piste_model::{Checkpoint, Error, LoadOption, Position, Result, TableName};
 use piste_ops::control;
 use piste_rules::Masks;
@@ -46,7 +46,7 @@ fn names(tables: &[TableName]) -> Vec<String> {
 fn ask(
     home: &Home,
     process: Process,
-    wish: Wish,
+    wish: RequestKind,
     (verb, tables): (&str, &[TableName]),
     output: &mut Output,
 ) -> Result<()> {
@@ -85,7 +85,7 @@ pub(crate) fn reload(home: &Home, parameters: Parameters, output: &mut Output) -
             "table: {tables} matches no table that {process} has captured or selects"
         )));
     }
-    ask(home, process, Wish::Reload { tables, option, apply }, ("reload", &names), output)
+    ask(home, process, RequestKind::Reload { tables, option, apply }, ("reload", &names), output)
 }
 
 pub(crate) fn release(
@@ -98,7 +98,7 @@ pub(crate) fn release(
     let ((masks, tables), process) =
         (tables(&mut parameters)?, parameters.take_prepared(home, ProcessKind::Capture)?);
     let found = captured(&capture_state(home, process.id)?, &masks, |table| {
-        begin || table.notes.pause == Some(Pause::Released)
+        begin || table.metadata.pause == Some(Pause::Released)
     });
     if found.is_empty() {
         return Err(Error::config(format!(
@@ -111,12 +111,12 @@ pub(crate) fn release(
         return ask(
             home,
             process,
-            Wish::Reload { tables, option: LoadOption::Truncate, apply: None },
+            RequestKind::Reload { tables, option: LoadOption::Truncate, apply: None },
             ("restore and reload", &found),
             output,
         );
     }
-    control::carry_out(home, process, Wish::Release { tables: tables.clone() })?;
+    control::carry_out(home, process, RequestKind::Release { tables: tables.clone() })?;
     let text = format!(
         "Released {}. After the migration, run piste release end id={} 'table={tables}'",
         names(&found).join(", "),
@@ -148,7 +148,7 @@ pub(crate) fn resume(home: &Home, parameters: Parameters, output: &mut Output) -
             "table: {tables} matches no table that {process} has suspended"
         )));
     }
-    ask(home, process, Wish::Resume { tables }, ("resume", &found), output)
+    ask(home, process, RequestKind::Resume { tables }, ("resume", &found), output)
 }
 
 pub(crate) fn reset(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
@@ -172,7 +172,7 @@ pub(crate) fn reset(home: &Home, parameters: Parameters, output: &mut Output) ->
         .position(process.id)?
         .map_or_else(|| Checkpoint::start(end.trail), |position| position.checkpoint);
     piste_apply_loop::reset(&trail, &end, &mut checkpoint, &from)?;
-    home.request(process, Wish::Reset { from })?;
+    home.request(process, RequestKind::Reset { from })?;
     let text = format!("Asked {process} to go on {} {lsn}", if skip { "after" } else { "at" });
     output.result(&result_for(process, json!({ "lsn": lsn, "skip": skip })), text)
 }

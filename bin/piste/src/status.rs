@@ -11,8 +11,8 @@ use piste_ops::{ProcessStatus, Status, TableLoad, Watch, metrics};
 use crate::parameters::Parameters;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
-const MOST_LOADS_SHOWN: usize = 8;
-const MOST_ERROR_CHARS: usize = 40;
+const MAX_LOADS_SHOWN: usize = 8;
+const MAX_ERROR_CHARS: usize = 40;
 const SECONDS_CHARTED: usize = 40;
 
 #[derive(clap::Args)]
@@ -106,7 +106,7 @@ fn text(home: &Home, all: &[ProcessStatus]) -> String {
             format!(
                 "{} {}",
                 error.time.format("%F %T"),
-                error.message.chars().take(MOST_ERROR_CHARS).collect::<String>()
+                error.message.chars().take(MAX_ERROR_CHARS).collect::<String>()
             )
         });
         let cells = [
@@ -159,7 +159,7 @@ fn details(status: &ProcessStatus) -> Vec<String> {
     if !status.loads.is_empty() {
         let mut loads: Vec<_> = status.loads.iter().collect();
         loads.sort_by_key(|load| load.estimated_rows.is_none());
-        let mut shown: Vec<_> = loads.into_iter().take(MOST_LOADS_SHOWN).map(load).collect();
+        let mut shown: Vec<_> = loads.into_iter().take(MAX_LOADS_SHOWN).map(load).collect();
         let more = status.loads.len() - shown.len();
         shown.extend((more > 0).then(|| format!("{more} more")));
         lines.push(format!("loading {}", shown.join(", ")));
@@ -182,7 +182,7 @@ fn details(status: &ProcessStatus) -> Vec<String> {
         )
     }));
     lines.extend(status.trail.iter().map(|trail| {
-        let notes = [
+        let metadata = [
             trail.held_by.as_ref().map(|holders| format!(", held by {holders}")),
             Some(format!("; {} of disk are free", HumanBytes(trail.free_bytes))),
             status
@@ -197,7 +197,7 @@ fn details(status: &ProcessStatus) -> Vec<String> {
             HumanBytes(trail.bytes),
             trail.files,
             if trail.files == 1 { "" } else { "s" },
-            notes.into_iter().flatten().collect::<String>()
+            metadata.into_iter().flatten().collect::<String>()
         )
     }));
     for (table, counts) in &status.tables {

@@ -2,7 +2,7 @@
 
 use piste_home::{Home, Process, ProcessKind};
 use piste_model::{
-    Changes, Error, LogicalType, Mark, Op, Result, Rows, Seq, TableDef, TableId, text,
+    CellState, Changes, Error, LogicalType, Op, Result, Rows, Seq, TableDef, TableId, text,
 };
 use piste_trail::{End, Entry, Reader, Record, Trail};
 use serde::Serialize;
@@ -178,12 +178,12 @@ fn row_json(table: &TableDef, rows: &Rows, row: usize) -> Value {
     let cell = |index: usize| {
         let logical = table.columns[index].logical;
         match (
-            rows.marks_of(row).find(|(marked, _)| *marked == index),
+            rows.cell_states_of(row).find(|(marked, _)| *marked == index),
             text::cell(logical, &rows.columns[index], row),
         ) {
-            (Some((_, Mark::Unchanged)), _) => json!({ "unchanged": true }),
-            (Some((_, Mark::Unknown)), _) => json!({ "unknown": true }),
-            (Some((_, Mark::Raw(raw))), _) => json!({ "raw": raw }),
+            (Some((_, CellState::Unchanged)), _) => json!({ "unchanged": true }),
+            (Some((_, CellState::Unknown)), _) => json!({ "unknown": true }),
+            (Some((_, CellState::Raw(raw))), _) => json!({ "raw": raw }),
             (None, Some(text))
                 if matches!(
                     logical,

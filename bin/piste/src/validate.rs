@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use piste_apply_loop::{Routes, shape_of};
+use piste_apply_loop::{Routes, bind_table};
 use piste_capture_loop::{is_reload_requested, read_position, stored_gap};
 use piste_connector::Target;
 use piste_databases::{Role, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
-use piste_model::{Class, Error, Result, TableDef};
+use piste_model::{Error, ErrorClass, Result, TableDef};
 use piste_ops::ProcessStatus;
 use piste_ops::output::{Output, block_on};
 use serde_json::json;
@@ -46,7 +46,9 @@ async fn of_capture(home: &Home, config: &CaptureConfig) -> Result<Vec<Error>> {
         }
         tables.retain(|(listed, _)| config.dml.has(&listed.name));
         selected = tables.iter().map(|(listed, _)| listed.name.clone()).collect();
-        problems.extend(tables.into_iter().filter_map(|(_, found)| found.refusal.or(found.harm)));
+        problems.extend(
+            tables.into_iter().filter_map(|(_, found)| found.refusal.or(found.side_effect)),
+        );
     }
     let mut found = piste_databases::check(&config.connection, Role::Source, &selected).await?;
     // A reload that has been asked for is the way past a gap, and the capture must start for it.
@@ -129,7 +131,7 @@ async fn survey(
     let (mut missing, mut unfit) = (Vec::new(), Vec::new());
     for (table, existing) in tables.iter().zip(described?) {
         match existing {
-            Some(existing) => unfit.extend(shape_of(&target, table, existing).err()),
+            Some(existing) => unfit.extend(bind_table(&target, table, existing).err()),
             None => missing.push(table.clone()),
         }
     }
@@ -146,8 +148,8 @@ pub(crate) fn conclude<'a>(findings: impl Iterator<Item = (String, &'a [Error])>
     let class = all
         .iter()
         .map(|problem| problem.class)
-        .find(|&class| class != Class::Transient)
-        .unwrap_or(Class::Transient);
+        .find(|&class| class != ErrorClass::Transient)
+        .unwrap_or(ErrorClass::Transient);
     match &all[..] {
         [] | [_] => Error::all(all),
         _ => {

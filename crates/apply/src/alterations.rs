@@ -1,6 +1,6 @@
 //! The DDL that takes a table from one definition to the next. No I/O.
 
-use piste_connector::{Alteration, Existing, Target};
+use piste_connector::{Alteration, Target, TargetSchema};
 use piste_model::{Column, Generated, TableDef};
 
 use crate::shapes::column_of;
@@ -103,7 +103,7 @@ pub(crate) fn constraints(table: &TableDef) -> Vec<Alteration> {
 pub(crate) fn is_done<T: Target>(
     target: &T,
     table: &TableDef,
-    existing: &Existing,
+    existing: &TargetSchema,
     step: &Alteration,
 ) -> bool {
     let find = |name: &str| column_of(target, existing, name);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use piste_connector::{Parcel, Question, Shape, Target};
+use piste_connector::{Lookup, TableBinding, Target, WriteBatch};
 use piste_home::Policy;
 use piste_model::{Destination, Error, Result, Rows, Seq};
 use piste_netchange::{KeyNumbers, NetOp, NetRows, Trust};
@@ -24,11 +24,11 @@ pub(crate) struct Exception {
 /// How many rows of the table match each of the parcel's.
 pub(crate) async fn matches(
     target: &impl Target,
-    shape: &Shape,
-    parcel: Parcel,
+    shape: &TableBinding,
+    parcel: WriteBatch,
 ) -> Result<Vec<usize>> {
     let mut counts = vec![0; parcel.rows()];
-    for (ordinal, cells) in target.ask(Question::Matches(shape), parcel).await? {
+    for (ordinal, cells) in target.ask(Lookup::Matches(shape), parcel).await? {
         let count = cells.first().and_then(|count| count.as_ref()?.parse().ok());
         counts.get_mut(ordinal).into_iter().for_each(|slot| *slot = count.unwrap_or(1));
     }
@@ -37,7 +37,7 @@ pub(crate) async fn matches(
 
 pub(crate) struct Judge<'a> {
     pub(crate) context: &'a Context<'a>,
-    pub(crate) shape: &'a Shape,
+    pub(crate) shape: &'a TableBinding,
     pub(crate) exceptions: &'a mut Vec<Exception>,
     /// Some row did not simply go in.
     pub(crate) ruled: bool,
@@ -90,9 +90,11 @@ impl Judge<'_> {
         let (table, verdicts) = (step.route.table.clone(), self.context.verdicts.borrow());
         for index in 0..step.chunks.len() {
             let chunk = &step.chunks[index];
-            let misfits =
-                self.shape.misfits::<T>(&chunk.rows, |row| chunk.ops[row].removes()).into_iter();
-            let mut bad: Vec<_> = misfits
+            let invalid_values = self
+                .shape
+                .invalid_values::<T>(&chunk.rows, |row| chunk.ops[row].removes())
+                .into_iter();
+            let mut bad: Vec<_> = invalid_values
                 .map(|(row, column, problem)| {
                     (row, format!("column {}: {problem}", table.columns[column].name))
                 })
@@ -128,13 +130,13 @@ impl Judge<'_> {
         &mut self,
         target: &impl Target,
         step: &mut Step,
-        send: impl Fn(Parcel) -> Parcel,
+        send: impl Fn(WriteBatch) -> WriteBatch,
     ) -> Result<Step, Setback> {
         const ADVICE: &str = "Mend the target's row, or run";
         let (route, policies) = (step.route.clone(), self.context.config.policies);
         let (table, matched) = (&route.table, self.shape.matched());
         let find = async |chunks: Vec<NetRows>| {
-            matches(target, self.shape, send(Parcel::question(table, &chunks)))
+            matches(target, self.shape, send(WriteBatch::question(table, &chunks)))
                 .await
                 .map_err(|error| Setback::in_table(&route, error))
         };
@@ -146,35 +148,37 @@ impl Judge<'_> {
         )
         .await?;
         let as_donor = |chunk: &NetRows| {
-            let donors = chunk.donors.clone().unwrap_or_else(|| chunk.rows.select(&table.key));
-            let mut rows = Rows::nulls(table, donors.len());
+            let pre_image_keys =
+                chunk.pre_image_keys.clone().unwrap_or_else(|| chunk.rows.select(&table.key));
+            let mut rows = Rows::nulls(table, pre_image_keys.len());
             table
                 .key
                 .iter()
-                .zip(&donors.columns)
+                .zip(&pre_image_keys.columns)
                 .for_each(|(&index, column)| rows.columns[index] = column.clone());
-            rows.marks = donors.marks_for(
+            rows.cell_states = pre_image_keys.cell_states_for(
                 &(0..rows.columns.len())
                     .map(|index| table.key.iter().position(|&key| key == index))
                     .collect::<Vec<_>>(),
             );
             asked(&rows, |_| true)
         };
-        let inheriting = step.chunks.iter().any(|chunk| chunk.donors.is_some());
-        let donors = if inheriting {
+        let rows_with_unchanged_cells =
+            step.chunks.iter().any(|chunk| chunk.pre_image_keys.is_some());
+        let pre_image_keys = if rows_with_unchanged_cells {
             find(step.chunks.iter().map(as_donor).collect()).await?
         } else {
             own.clone()
         };
 
-        let lenient = step.kind == Kind::Change(Trust::Lenient);
+        let lenient = step.kind == Kind::Change(Trust::Replay);
         let (mut found, mut numbers, mut taken) =
-            (own.into_iter().zip(donors), KeyNumbers::new(table)?, HashMap::new());
+            (own.into_iter().zip(pre_image_keys), KeyNumbers::new(table)?, HashMap::new());
         let mut duplicates = Step::bare(&route, Kind::Load(Destination::Table));
         for index in 0..step.chunks.len() {
             let mut chunk = step.chunks[index].clone();
             let (mut keep, mut duplicate) = (Vec::new(), Vec::new());
-            for ((row, key), (matches, donors)) in
+            for ((row, key), (matches, pre_image_keys)) in
                 numbers.number(&chunk.rows)?.into_iter().enumerate().zip(found.by_ref())
             {
                 let op = chunk.ops[row];
@@ -182,7 +186,7 @@ impl Judge<'_> {
                 let used: &mut usize = taken.entry(key).or_default();
                 let present = matches > (*used, *used += usize::from(op.removes())).0;
                 let (policy, problem) = match op {
-                    _ if chunk.inherits(row) && donors == 0 => (
+                    _ if chunk.has_unchanged_cells(row) && pre_image_keys == 0 => (
                         policies.update_missing,
                         "the row to update is missing, and the source did not repeat its large values",
                     ),
@@ -204,7 +208,8 @@ impl Judge<'_> {
                 let policy = match policy {
                     _ if lenient || op == NetOp::Purge => Policy::Ignore,
                     Policy::Upsert | Policy::Duplicate
-                        if chunk.inherits(row) && (donors == 0 || policy == Policy::Duplicate) =>
+                        if chunk.has_unchanged_cells(row)
+                            && (pre_image_keys == 0 || policy == Policy::Duplicate) =>
                     {
                         policies.table_error
                     }

@@ -4,11 +4,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use piste_connector::{Action, Counts, Inline, Parcel, Shape, Target, Write, exceptions_table};
+use piste_connector::{
+    Action, InlineLimits, RowCounts, TableBinding, Target, Write, WriteBatch, exceptions_table,
+};
 use piste_home::{BatchMode, Policy};
 use piste_machine::run_blocking;
 use piste_model::{
-    Destination, Error, Op, Result, Rows, RowsBuilder, Scope, Seq, SourcePoint, TableId,
+    Destination, Error, ErrorScope, Op, Result, Rows, RowsBuilder, Seq, SourcePoint, TableId,
 };
 use piste_netchange::{NetOp, Trust};
 use piste_ops::Activity;
@@ -43,17 +45,19 @@ impl<T: Target> Job<T> {
                 .map(drop)
                 .map_err(|error| error.context("writing the exceptions table"))?);
         };
-        let Counts { written, deleted, donors } =
+        let RowCounts { written, deleted, pre_image_keys } =
             outcome.map_err(|error| Setback::in_step(step, error))?;
         let (writes, deletes, purges) = (
             step.count(|op| !op.removes()),
             step.count(|op| op == NetOp::Delete),
             step.count(|op| op == NetOp::Purge),
         );
-        let inheriting = || {
+        let rows_with_unchanged_cells = || {
             step.chunks
                 .iter()
-                .map(|chunk| (0..chunk.ops.len()).filter(|&row| chunk.inherits(row)).count())
+                .map(|chunk| {
+                    (0..chunk.ops.len()).filter(|&row| chunk.has_unchanged_cells(row)).count()
+                })
                 .sum::<usize>()
         };
         tracing::trace!(
@@ -72,7 +76,8 @@ impl<T: Target> Job<T> {
         };
         if step.rows() == 0
             || !self.checked
-            || (as_planned && donors.is_none_or(|found| found == inheriting()))
+            || (as_planned
+                && pre_image_keys.is_none_or(|found| found == rows_with_unchanged_cells()))
         {
             return Ok(());
         }
@@ -129,7 +134,7 @@ impl<'a, T: Target> Courier<'a, T> {
     }
 
     /// Why so many rows do not go in bulk, if they do not.
-    fn fallback(&self, parcel: &Parcel) -> Option<String> {
+    fn fallback(&self, parcel: &WriteBatch) -> Option<String> {
         let config = self.context.config;
         let large = || {
             parcel
@@ -146,23 +151,26 @@ impl<'a, T: Target> Courier<'a, T> {
         }
     }
 
-    fn addressed(&self, parcel: Parcel) -> Parcel {
-        let limits =
-            Inline { rows: self.context.config.chunk_rows, bytes: self.context.config.chunk_bytes };
-        Parcel { inline: self.fallback(&parcel).map(|_| limits), ..parcel }
+    fn addressed(&self, parcel: WriteBatch) -> WriteBatch {
+        let limits = InlineLimits {
+            rows: self.context.config.chunk_rows,
+            bytes: self.context.config.chunk_bytes,
+        };
+        WriteBatch { inline: self.fallback(&parcel).map(|_| limits), ..parcel }
     }
 
     /// A stage that cannot be used is a reason to start over without it.
     fn setback(&self, route: &Arc<Route>, error: Error) -> Setback {
-        match error.scope == Scope::Bulk && self.context.verdicts.borrow_mut().upload_failed(&error)
+        match error.scope == ErrorScope::Bulk
+            && self.context.verdicts.borrow_mut().upload_failed(&error)
         {
             true => Setback::Void,
-            false if error.scope == Scope::Bulk => Setback::Fatal(error),
+            false if error.scope == ErrorScope::Bulk => Setback::Fatal(error),
             false => Setback::in_table(route, error),
         }
     }
 
-    fn shape(&self, route: &Arc<Route>) -> Result<Arc<Shape>, Setback> {
+    fn shape(&self, route: &Arc<Route>) -> Result<Arc<TableBinding>, Setback> {
         self.shapes.get(&route.table).map_err(|error| Setback::in_table(route, error))
     }
 
@@ -347,14 +355,14 @@ impl<'a, T: Target> Courier<'a, T> {
         let chunks: Vec<_> =
             step.chunks.iter().filter(|chunk| !chunk.ops.is_empty()).cloned().collect();
         let plain = || {
-            self.addressed(Parcel::plain(
+            self.addressed(WriteBatch::plain(
                 table,
                 chunks.iter().map(|chunk| chunk.rows.clone()).collect(),
             ))
         };
         let only_inserts = || {
             step.count(|op| op != NetOp::Insert) == 0
-                && chunks.iter().all(|chunk| chunk.donors.is_none())
+                && chunks.iter().all(|chunk| chunk.pre_image_keys.is_none())
         };
         match step.kind {
             Kind::Empty(into) => Action::Empty(into),
@@ -367,7 +375,7 @@ impl<'a, T: Target> Courier<'a, T> {
             {
                 Action::Append(Destination::Table, plain())
             }
-            Kind::Change(_) => Action::Change(self.addressed(Parcel::changes(table, &chunks))),
+            Kind::Change(_) => Action::Change(self.addressed(WriteBatch::changes(table, &chunks))),
         }
     }
 
@@ -436,7 +444,7 @@ impl<'a, T: Target> Courier<'a, T> {
         }
         let action = Action::Append(
             Destination::Table,
-            self.addressed(Parcel::plain(&table, vec![rows.finish()])),
+            self.addressed(WriteBatch::plain(&table, vec![rows.finish()])),
         );
         Ok(Some(Job {
             staged: self.target.stage(Write { shape, action }).await?,

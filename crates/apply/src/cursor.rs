@@ -1,5 +1,5 @@
 use piste_model::{Changes, Result, Seq};
-use piste_trail::{Entry, Kind, Outline, Reader, Record};
+use piste_trail::{Entry, FrameMetadata, Reader, Record, RecordKind};
 
 /// A reader that can stop between two transactions of one frame.
 pub(crate) struct Cursor {
@@ -22,17 +22,17 @@ impl Cursor {
     }
 
     /// The next frame without its rows, if it is within the limits and can be taken `whole`.
-    pub(crate) fn next_outline(
+    pub(crate) fn next_metadata(
         &mut self,
         last: Seq,
         bytes: usize,
         whole: impl Fn(&Changes) -> bool,
-    ) -> Result<Option<Outline>> {
+    ) -> Result<Option<FrameMetadata>> {
         if self.unread.is_some() {
             return Ok(None);
         }
-        match self.reader.next_outline(last, bytes)? {
-            Some(Outline { changes, rows }) if !whole(&changes) => {
+        match self.reader.next_metadata(last, bytes)? {
+            Some(FrameMetadata { changes, rows }) if !whole(&changes) => {
                 let seq = changes.first_seq;
                 self.put_back(Entry {
                     seq,
@@ -49,7 +49,7 @@ impl Cursor {
         &mut self,
         last: Seq,
         bytes: usize,
-        wanted: impl Fn(Kind) -> bool,
+        wanted: impl Fn(RecordKind) -> bool,
     ) -> Result<Option<Entry>> {
         if self.unread.is_none() {
             self.unread = self.reader.next_through(last, wanted)?;

@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use piste_connector::{Alteration, Existing, Target};
+use piste_connector::{Alteration, Target, TargetSchema};
 use piste_home::Policy;
 use piste_model::{
-    Destination, Error, LoadOption, Loading, Result, Scope, Seq, TableDef, TableId, TableName,
+    Destination, Error, ErrorScope, LoadOption, Loading, Result, Seq, TableDef, TableId, TableName,
     TableState,
 };
 use piste_trail::{CaptureState, Definition, Tables};
@@ -18,7 +18,7 @@ use crate::alterations;
 use crate::conflicts::Exception;
 use crate::session::Session;
 use crate::setback::Setback;
-use crate::shapes::{fold_table, name_collision, shape_of};
+use crate::shapes::{bind_table, fold_table, name_collision};
 
 /// One table's part of a record.
 struct Part<'r> {
@@ -74,7 +74,11 @@ impl<T: Target> Session<'_, '_, T> {
             }
         }
         let checkpoint = &mut self.planner.checkpoint;
-        for id in record.dropped.iter().chain(record.deleted.iter().map(|deleted| &deleted.table)) {
+        for id in record
+            .kept_in_targets
+            .iter()
+            .chain(record.dropped_in_targets.iter().map(|deleted| &deleted.table))
+        {
             if !matches!(checkpoint.state(*id), TableState::Suspended(_)) {
                 checkpoint.tables.remove(id);
                 checkpoint.unconstrained.remove(id);
@@ -115,7 +119,7 @@ impl<T: Target> Session<'_, '_, T> {
                 .is_none_or(|now| now.replaced_at(self.context.config.id) > Some(seq))
         {
             tracing::warn!("skipping {} until it is defined again: {error}", route.name());
-            self.planner.checkpoint.set_state(id, TableState::Superseded);
+            self.planner.checkpoint.set_state(id, TableState::AwaitingReload);
         } else if is_first {
             // Someone is setting this up, and is better served by an exit code.
             return Err(error.into());
@@ -159,7 +163,7 @@ impl<T: Target> Session<'_, '_, T> {
                 .map(Option::flatten)
         };
         let mut parts = Vec::new();
-        for deleted in &record.deleted {
+        for deleted in &record.dropped_in_targets {
             let kept = |old: &Arc<Route>| {
                 self.context.config.on_drop.option_for(old.name()) == Some("keep")
             };
@@ -216,7 +220,7 @@ impl<T: Target> Session<'_, '_, T> {
         Ok(parts)
     }
 
-    async fn describe(&self, name: &TableName) -> Result<Option<Existing>> {
+    async fn describe(&self, name: &TableName) -> Result<Option<TargetSchema>> {
         Ok(self.courier.target.describe(&[name]).await?.pop().flatten())
     }
 
@@ -302,7 +306,7 @@ impl<T: Target> Session<'_, '_, T> {
                 target.altered(&route.table).await.map_err(failed)?;
             }
             let state = if outdated {
-                Ok(TableState::Superseded)
+                Ok(TableState::AwaitingReload)
             } else {
                 self.ready(route, definition, part.old.is_some()).await
             };
@@ -315,13 +319,13 @@ impl<T: Target> Session<'_, '_, T> {
 
     /// With `ddlprocessing=native`, runs the user's statements. False if the definition must serve.
     async fn replay(&self, part: &Part<'_>) -> Result<bool> {
-        let Some((new, Definition { ddl: Some(ddl), notes, .. })) = &part.new else {
+        let Some((new, Definition { ddl: Some(ddl), metadata, .. })) = &part.new else {
             return Ok(false);
         };
         if !self.context.config.native_ddl
             || new.table.dialect != T::DIALECT
             || ddl.statements.is_empty()
-            || notes.pause.is_some()
+            || metadata.pause.is_some()
         {
             return Ok(false);
         }
@@ -366,7 +370,7 @@ impl<T: Target> Session<'_, '_, T> {
             definition.load.as_ref().filter(|plan| plan.is_for(config.id)).map(|plan| plan.option),
             earlier,
         ) {
-            (None, TableState::Loading(_)) => return Ok(TableState::Superseded),
+            (None, TableState::Loading(_)) => return Ok(TableState::AwaitingReload),
             (None, _) if known => return Ok(earlier.clone()),
             (Some(_), _) if on_create.is_some() => Some(if on_create == Some("recreate") {
                 LoadOption::Recreate
@@ -399,7 +403,7 @@ impl<T: Target> Session<'_, '_, T> {
                 table.name
             ))
         };
-        let shape = shape_of(target, table, existing.ok_or_else(unseen)?)?;
+        let shape = bind_table(target, table, existing.ok_or_else(unseen)?)?;
         let Some(option) = option else { return Ok(TableState::Live { exact: false }) };
         if has_rows
             && !option.replaces_rows()
@@ -414,7 +418,7 @@ impl<T: Target> Session<'_, '_, T> {
                     route.name()
                 ),
             })
-            .within(Scope::Table));
+            .within(ErrorScope::Table));
         }
         let into = if in_use || route.upserts { Destination::Scratch } else { Destination::Table };
         if into == Destination::Scratch {

@@ -1,8 +1,10 @@
 //! Has the target work out the values that rules give as its functions, for a whole batch at once.
 
 use arrow_array::new_null_array;
-use piste_connector::{Parcel, Question, Target};
-use piste_model::{Error, Mark, Result, Role, Rows, RowsBuilder, TableDef, Term, encode_marks};
+use piste_connector::{Lookup, Target, WriteBatch};
+use piste_model::{
+    CellState, Error, Result, Role, Rows, RowsBuilder, TableDef, Term, encode_cell_states,
+};
 use piste_netchange::{NetOp, NetRows};
 
 use crate::Route;
@@ -16,10 +18,15 @@ pub(crate) fn asked(rows: &Rows, needed: impl Fn(usize) -> bool) -> NetRows {
         source.map_or_else(|| new_null_array(column.data_type(), rows.len()), |_| column.clone())
     };
     let rows = Rows {
-        marks: rows.marks_for(&sources),
+        cell_states: rows.cell_states_for(&sources),
         columns: rows.columns.iter().zip(&sources).map(column).collect(),
     };
-    NetRows { ops: vec![NetOp::Update; rows.len()], seqs: vec![0; rows.len()], rows, donors: None }
+    NetRows {
+        ops: vec![NetOp::Update; rows.len()],
+        seqs: vec![0; rows.len()],
+        rows,
+        pre_image_keys: None,
+    }
 }
 
 /// Fills in the formulas of the projection's rows.
@@ -27,17 +34,17 @@ pub(crate) async fn compute(
     target: &impl Target,
     route: &Route,
     pieces: &mut [Piece],
-    send: impl Fn(Parcel) -> Parcel,
+    send: impl Fn(WriteBatch) -> WriteBatch,
 ) -> Result<()> {
     let table = &route.projection.table;
     let chunks: Vec<_> = pieces
         .iter()
         .map(|piece| asked(&piece.changes.rows, |index| table.columns[index].role == Role::Input))
         .collect();
-    let parcel = send(Parcel::question(table, &chunks));
+    let parcel = send(WriteBatch::question(table, &chunks));
     let count = parcel.rows();
     let mut reply = target
-        .ask(Question::Formulas(table), parcel)
+        .ask(Lookup::Formulas(table), parcel)
         .await
         .map_err(|error| error.context(format!("working out the values of {}", table.name)))?;
     if reply.len() != count {
@@ -64,13 +71,14 @@ fn filled(table: &TableDef, rows: &Rows, answers: &[(usize, Vec<Option<String>>)
             .collect();
         let mut built = RowsBuilder::new(std::slice::from_ref(column));
         for (row, (_, texts)) in answers.iter().enumerate() {
-            let marks: Vec<_> = inputs.iter().map(|&input| rows.mark_at(row, input)).collect();
-            match marks.iter().flatten().next() {
+            let cell_states: Vec<_> =
+                inputs.iter().map(|&input| rows.cell_state(row, input)).collect();
+            match cell_states.iter().flatten().next() {
                 None => built.push_text(0, texts.get(parts.len()).and_then(Option::as_deref)),
-                Some(_) if marks.iter().all(|mark| *mark == Some(Mark::Unchanged)) => {
-                    built.push_mark(0, Mark::Unchanged)
+                Some(_) if cell_states.iter().all(|state| *state == Some(CellState::Unchanged)) => {
+                    built.push_cell_state(0, CellState::Unchanged)
                 }
-                Some(_) => built.push_mark(0, Mark::Unknown),
+                Some(_) => built.push_cell_state(0, CellState::Unknown),
             }
             built.end_row();
         }
@@ -78,10 +86,10 @@ fn filled(table: &TableDef, rows: &Rows, answers: &[(usize, Vec<Option<String>>)
         result.columns[index] = built.columns[0].clone();
         parts.push((index, built));
     }
-    result.marks = encode_marks(rows.len(), |row, out| {
-        rows.marks_of(row).for_each(|(column, mark)| mark.encode(column, out));
+    result.cell_states = encode_cell_states(rows.len(), |row, out| {
+        rows.cell_states_of(row).for_each(|(column, state)| state.encode(column, out));
         parts.iter().for_each(|(column, part)| {
-            part.marks_of(row).for_each(|(_, mark)| mark.encode(*column, out))
+            part.cell_states_of(row).for_each(|(_, state)| state.encode(*column, out))
         });
     });
     result

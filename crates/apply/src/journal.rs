@@ -5,7 +5,8 @@ use std::sync::Arc;
 use arrow_array::{ArrayRef, BooleanArray, Int64Array, StringArray, TimestampMicrosecondArray};
 use piste_machine::Machine;
 use piste_model::{
-    Destination, Mark, Op, Result, Rows, Seq, SourcePoint, TableChanges, encode_marks, staging,
+    CellState, Destination, Op, Result, Rows, Seq, SourcePoint, TableChanges, encode_cell_states,
+    staging,
 };
 use piste_netchange::{NetOp, NetRows};
 
@@ -80,25 +81,29 @@ impl<'a> Journal<'a> {
         let elidable: Vec<_> = staging::elidable(table).collect();
         columns.extend(elidable.iter().map(|&column| {
             let unchanged = |row| {
-                Some(ops[row] == NetOp::Update && own.mark_at(row, column) == Some(Mark::Unchanged))
+                Some(
+                    ops[row] == NetOp::Update
+                        && own.cell_state(row, column) == Some(CellState::Unchanged),
+                )
             };
             Arc::new((0..own.len()).map(unchanged).collect::<BooleanArray>()) as ArrayRef
         }));
 
         // What is left marked is a bad value, and so is an unchanged cell that no flag can show.
-        let marks = encode_marks(own.len(), |row, out| {
-            for (column, mark) in own
-                .marks_of(row)
+        let cell_states = encode_cell_states(own.len(), |row, out| {
+            for (column, state) in own
+                .cell_states_of(row)
                 .filter(|(column, _)| !ops[row].removes() || table.key.contains(column))
             {
-                match mark {
-                    Mark::Unchanged if elidable.contains(&column) => {}
-                    Mark::Unchanged => Mark::Unknown.encode(column, out),
+                match state {
+                    CellState::Unchanged if elidable.contains(&column) => {}
+                    CellState::Unchanged => CellState::Unknown.encode(column, out),
                     other => other.encode(column, out),
                 }
             }
-            old.marks_of(row).for_each(|(column, mark)| mark.encode(first_old + column, out));
+            old.cell_states_of(row)
+                .for_each(|(column, state)| state.encode(first_old + column, out));
         });
-        Ok(NetRows { ops, seqs, rows: Rows { marks, columns }, donors: None })
+        Ok(NetRows { ops, seqs, rows: Rows { cell_states, columns }, pre_image_keys: None })
     }
 }

@@ -41,7 +41,7 @@ use piste_trail::Trail;
 pub use planner::{Cycle, Limits, Planner};
 pub use requests::reset;
 pub use routes::{Route, Routes};
-pub use shapes::{column_of, shape_of};
+pub use shapes::{bind_table, column_of};
 
 use crate::setback::Verdicts;
 

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use piste_connector::Target;
-use piste_model::{CommitId, Error, Scope};
+use piste_model::{CommitId, Error, ErrorScope};
 
 use crate::courier::Courier;
 use crate::setback::{Setback, fingerprint};
 use crate::steps::Step;
 
 /// With more refused rows than this in one batch, the trouble is the table's.
-const MOST_REFUSED: usize = 1000;
+const MAX_REFUSED: usize = 1000;
 
 struct Prober<'a, T: Target> {
     courier: &'a Courier<'a, T>,
@@ -37,7 +37,7 @@ impl<T: Target> Prober<'_, T> {
                 self.open = false;
                 target.rollback().await?;
                 // Without the steps before it, a part may fail for reasons of its own.
-                Ok(Some(error).filter(|error| error.scope == Scope::Row))
+                Ok(Some(error).filter(|error| error.scope == ErrorScope::Row))
             }
         }
     }
@@ -80,7 +80,7 @@ pub(crate) async fn narrow<T: Target>(
                 .map(|chunk| (fingerprint(&step.route.table, &chunk.rows, 0), reason.to_string())),
         );
         rest.start = row + 1;
-        if refused.len() > MOST_REFUSED {
+        if refused.len() > MAX_REFUSED {
             refused.clear();
         } else if all && !rest.is_empty() {
             error = prober.refusal(rest.clone()).await?;

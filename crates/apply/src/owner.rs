@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use piste_connector::{Stored, Target};
+use piste_connector::{StoredCheckpoint, Target};
 use piste_home::LocalPosition;
 use piste_model::{Checkpoint, CommitId, Error, Result, TableDef, TableId, TableState};
 use tokio::task::JoinSet;
@@ -101,7 +101,7 @@ impl<'a, T: Target> Owner<'a, T> {
         self.sweep().await.map(|()| expected)
     }
 
-    fn check_right_to(&self, stored: &Stored) -> Result<()> {
+    fn check_right_to(&self, stored: &StoredCheckpoint) -> Result<()> {
         let process = self.context.worker.process;
         if stored.checkpoint.as_ref().is_some_and(|c| c.trail != self.position.checkpoint.trail) {
             return Err(Error::config(format!(

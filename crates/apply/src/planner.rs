@@ -12,7 +12,7 @@ use piste_model::{
 };
 use piste_netchange::Trust;
 use piste_rules::ApplyIds;
-use piste_trail::{End, Entry, Kind, Outline, Reader, Record, Tables, Trail};
+use piste_trail::{End, Entry, FrameMetadata, Reader, Record, RecordKind, Tables, Trail};
 
 use self::loads::HeldRows;
 use crate::batch::Batch;
@@ -133,7 +133,7 @@ impl<'a> Planner<'a> {
         let (mut reader, mut tables) =
             (self.trail.read_after(&self.end, self.head.seq())?, BTreeMap::new());
         while let Some(Entry { record: Record::Changes(changes), .. }) =
-            reader.next(|kind| kind != Kind::LoadRows)?
+            reader.next(|kind| kind != RecordKind::LoadRows)?
         {
             tables.extend(
                 changes
@@ -171,7 +171,7 @@ impl<'a> Planner<'a> {
             {
                 return Ok(Cycle::Part);
             }
-            if let Some(outline) = self.next_outline(budget)? {
+            if let Some(outline) = self.next_metadata(budget)? {
                 budget = budget.saturating_sub(self.take_outline(outline));
                 self.checkpoint.seq = self.head.seq();
                 continue;
@@ -223,7 +223,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Past a batch's first read cycle, frames that need no cutting stay on disk until it is netted.
-    fn next_outline(&mut self, budget: usize) -> Result<Option<Outline>> {
+    fn next_metadata(&mut self, budget: usize) -> Result<Option<FrameMetadata>> {
         let limits = &self.limits;
         if limits.one_transaction || self.batch.bytes < limits.read_bytes {
             return Ok(None);
@@ -235,7 +235,7 @@ impl<'a> Planner<'a> {
                     .iter()
                     .any(|transaction| limits.passes_over(&self.checkpoint, transaction))
         };
-        self.head.next_outline(limits.last, limits.read_bytes, whole)
+        self.head.next_metadata(limits.last, limits.read_bytes, whole)
     }
 
     /// Remembers where and when the transactions were committed, if the batch has grown.
@@ -272,7 +272,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns the bytes that its rows have.
-    fn take_outline(&mut self, Outline { changes, rows }: Outline) -> usize {
+    fn take_outline(&mut self, FrameMetadata { changes, rows }: FrameMetadata) -> usize {
         let (before, bytes) = (self.batch.bytes, rows.parts().iter().map(|part| part.bytes).sum());
         let trusts =
             rows.parts().iter().map(|part| self.admit(&part.table, changes.first_seq)).collect();

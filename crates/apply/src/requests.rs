@@ -7,7 +7,7 @@ use piste_home::Repair;
 use piste_model::{Checkpoint, Error, Op, Position, Result, RowsBuilder, TableDef, TableState};
 use piste_netchange::{KeyNumbers, Trust};
 use piste_rules::Masks;
-use piste_trail::{End, Kind, Record};
+use piste_trail::{End, Record, RecordKind};
 
 use crate::batch::Piece;
 use crate::{Context, Route};
@@ -41,9 +41,9 @@ pub fn reset(
         )));
     }
     let mut back_to = None;
-    while let Some(entry) =
-        reader.next_through(checkpoint.seq, |kind| matches!(kind, Kind::Changes | Kind::Tables))?
-    {
+    while let Some(entry) = reader.next_through(checkpoint.seq, |kind| {
+        matches!(kind, RecordKind::Changes | RecordKind::Tables)
+    })? {
         match entry.record {
             Record::Changes(changes) if back_to.is_none() => {
                 back_to = changes
@@ -84,7 +84,7 @@ pub(crate) fn repair_rows(
     let piece = |table: &Arc<TableDef>, texts: &[Vec<Option<String>>], op: Op| {
         let mut rows = RowsBuilder::new(&table.columns);
         texts.iter().for_each(|cells| rows.push_texts(cells.iter().map(Option::as_deref)));
-        Piece::uniform(table, rows.finish(), op, Trust::Lenient)
+        Piece::uniform(table, rows.finish(), op, Trust::Replay)
     };
     let (mut write, mut delete) = (
         piece(&route.projection.source, &repair.write, Op::Insert),
@@ -96,7 +96,9 @@ pub(crate) fn repair_rows(
     let (mut numbers, mut touched) = (KeyNumbers::new(&route.current)?, HashSet::new());
     let stored = |rows: &piste_model::Rows| route.projection.rows(rows).select(&route.stored);
     let (mut reader, mut truncated) = (context.trail.read_after(end, repair.as_of)?, false);
-    while let Some(entry) = reader.next_through(checkpoint.seq, |kind| kind == Kind::Changes)? {
+    while let Some(entry) =
+        reader.next_through(checkpoint.seq, |kind| kind == RecordKind::Changes)?
+    {
         let Record::Changes(changes) = entry.record else { continue };
         for changes in changes
             .between(0, checkpoint.seq + 1)

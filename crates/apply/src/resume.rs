@@ -22,7 +22,7 @@ pub(crate) fn resume(
             && replaced_at > Some(suspension.since)
         {
             (suspension.resuming, suspension.then, suspension.since) =
-                (true, TableState::Superseded, replaced_at.unwrap_or(0));
+                (true, TableState::AwaitingReload, replaced_at.unwrap_or(0));
         }
     }
     let is_taken = |table: &TableDef| context.config.mapping.excluded_by(&table.name).is_none();
@@ -30,7 +30,7 @@ pub(crate) fn resume(
         if table.replaced_at(apply) > Some(checkpoint.seq)
             && !matches!(checkpoint.state(id), TableState::Suspended(_))
         {
-            checkpoint.set_state(id, TableState::Superseded);
+            checkpoint.set_state(id, TableState::AwaitingReload);
         }
     }
     match trail.read_after(end, checkpoint.lowest_cursor()) {
@@ -79,7 +79,7 @@ pub(crate) fn resume(
             checkpoint.tables = reader
                 .tables()
                 .filter(|table| is_taken(table))
-                .map(|t| (t.id, TableState::Superseded))
+                .map(|t| (t.id, TableState::AwaitingReload))
                 .collect();
             checkpoint.seq = oldest - 1;
             checkpoint.point = trail.point_at(end, checkpoint.seq)?;

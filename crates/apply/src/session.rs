@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use piste_connector::Target;
-use piste_home::{BatchMode, Request, Wish};
+use piste_home::{BatchMode, Request, RequestKind};
 use piste_model::{Checkpoint, Error, Result, Seq, TableDef, TableState};
 use piste_ops::{Phase, clean_trail};
 use piste_trail::{CaptureState, End};
@@ -68,7 +68,7 @@ pub(crate) async fn run<T: Target>(
             read_bytes: config.read_bytes,
             one_transaction: config.batch_mode == BatchMode::Transactions,
             transaction_bytes: config.max_transaction_bytes,
-            load_bytes: config.flush_bytes.max(T::LEAST_LOAD_BYTES),
+            load_bytes: config.flush_bytes.max(T::MIN_LOAD_BYTES),
             last: lane.as_ref().map_or(Seq::MAX, |lane| lane.last),
             takes: &takes,
             skip_applies: &config.skip_applies,
@@ -197,7 +197,7 @@ impl<T: Target> Session<'_, '_, T> {
                 tracing::warn!("no trail file was deleted: {error}");
             }
         }
-        let is_due = |request: &Request| !matches!(&request.action, Wish::Repair(repair) if repair.as_of > self.planner.checkpoint.seq);
+        let is_due = |request: &Request| !matches!(&request.action, RequestKind::Repair(repair) if repair.as_of > self.planner.checkpoint.seq);
         let request = worker
             .home
             .requests(worker.process)?
@@ -213,20 +213,20 @@ impl<T: Target> Session<'_, '_, T> {
         Ok(worker.home.discard_request(worker.process, request.id).map(|()| true)?)
     }
 
-    async fn carry_out_request(&mut self, wish: &Wish) -> Result<(), Setback> {
+    async fn carry_out_request(&mut self, wish: &RequestKind) -> Result<(), Setback> {
         let (context, end) = (self.context, self.planner.end());
         match wish {
-            Wish::Resume { tables } => {
+            RequestKind::Resume { tables } => {
                 requests::resume_tables(&mut self.planner.checkpoint, tables)?
             }
-            Wish::Reset { from } => {
+            RequestKind::Reset { from } => {
                 if let Err(refusal) =
                     requests::reset(&context.trail, &end, &mut self.planner.checkpoint, from)
                 {
                     tracing::error!("the reset was not carried out: {refusal}");
                 }
             }
-            Wish::Repair(repair) => {
+            RequestKind::Repair(repair) => {
                 let live =
                     matches!(self.planner.checkpoint.state(repair.table), TableState::Live { .. });
                 let source = self
@@ -256,7 +256,7 @@ impl<T: Target> Session<'_, '_, T> {
                     written?;
                 }
             }
-            Wish::Reload { .. } | Wish::Release { .. } | Wish::CatchUp => {}
+            RequestKind::Reload { .. } | RequestKind::Release { .. } | RequestKind::CatchUp => {}
         }
         self.store().await
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use piste_home::Policy;
-use piste_model::{Class, Error, Rows, Scope, TableDef, TableId};
+use piste_model::{Error, ErrorClass, ErrorScope, Rows, TableDef, TableId};
 use tokio::time::Instant;
 
 use crate::Route;
@@ -39,9 +39,8 @@ impl From<Error> for Setback {
 impl Setback {
     pub(crate) fn in_table(route: &Arc<Route>, error: Error) -> Self {
         match (error.class, error.scope) {
-            (Class::Transient, _) | (Class::Config, Scope::Process | Scope::Bulk) => {
-                Self::Fatal(error)
-            }
+            (ErrorClass::Transient, _)
+            | (ErrorClass::Config, ErrorScope::Process | ErrorScope::Bulk) => Self::Fatal(error),
             _ => Self::Table(route.clone(), error, None),
         }
     }
@@ -49,8 +48,8 @@ impl Setback {
     pub(crate) fn in_step(step: &Step, error: Error) -> Self {
         let error = error.context(format!("writing {}", step.route.table.name));
         match error.scope {
-            Scope::Key => Self::Conflict(step.route.clone(), error),
-            Scope::Row if step.rows() > 0 => Self::Refused(step.clone(), error),
+            ErrorScope::Key => Self::Conflict(step.route.clone(), error),
+            ErrorScope::Row if step.rows() > 0 => Self::Refused(step.clone(), error),
             _ => Self::in_table(&step.route, error),
         }
     }

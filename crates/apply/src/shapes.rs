@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use piste_connector::{Existing, Shape, Target};
-use piste_model::{Column, Error, Result, Scope, TableDef, TableId, TableName};
+use piste_connector::{TableBinding, Target, TargetSchema};
+use piste_model::{Column, Error, ErrorScope, Result, TableDef, TableId, TableName};
 
 use crate::{Context, Route};
 
@@ -15,14 +15,18 @@ pub(crate) fn fold_table(target: &impl Target, name: &TableName) -> TableName {
 /// The column of that name, if the table has it.
 pub fn column_of<'a>(
     target: &impl Target,
-    existing: &'a Existing,
+    existing: &'a TargetSchema,
     name: &str,
 ) -> Option<&'a piste_connector::TargetColumn> {
     let name = target.fold(name);
     existing.columns.iter().find(|column| target.fold_existing(&column.name) == name)
 }
 
-pub fn shape_of<T: Target>(target: &T, table: &Arc<TableDef>, existing: Existing) -> Result<Shape> {
+pub fn bind_table<T: Target>(
+    target: &T,
+    table: &Arc<TableDef>,
+    existing: TargetSchema,
+) -> Result<TableBinding> {
     let by_name: HashMap<_, _> = existing
         .columns
         .iter()
@@ -39,16 +43,16 @@ pub fn shape_of<T: Target>(target: &T, table: &Arc<TableDef>, existing: Existing
                 found.name, found.spelled
             ));
         }
-        T::objection(table, index, found)
+        T::incompatibility(table, index, found)
             .map_or(Ok(found.clone()), |why| Err(format!("column {} {why}", found.name)))
     };
     match table.columns.iter().enumerate().map(pair).collect::<Result<_, String>>() {
-        Ok(columns) => Ok(Shape { table: table.clone(), existing, columns }),
+        Ok(columns) => Ok(TableBinding { table: table.clone(), existing, columns }),
         Err(problem) => Err(Error::config(format!(
             "the target's {} cannot take the source's rows: {problem}. Alter the table, or reload it with option=R",
             table.name
         ))
-        .within(Scope::Table)),
+        .within(ErrorScope::Table)),
     }
 }
 
@@ -78,7 +82,7 @@ pub(crate) fn name_collision(fold: impl Fn(&str) -> String, routes: &[Arc<Route>
 
 /// Each table is described once, until DDL or a setback.
 #[derive(Default)]
-pub(crate) struct Shapes(HashMap<(TableId, u32), Result<Arc<Shape>>>);
+pub(crate) struct Shapes(HashMap<(TableId, u32), Result<Arc<TableBinding>>>);
 
 impl Shapes {
     pub(crate) fn lacks(&self, table: &TableDef) -> bool {
@@ -103,16 +107,17 @@ impl Shapes {
                     "the target's {} does not exist, or this login may not use it",
                     table.name
                 ))
-                .within(Scope::Table)
+                .within(ErrorScope::Table)
             };
-            let shape =
-                existing.ok_or_else(missing).and_then(|existing| shape_of(target, table, existing));
+            let shape = existing
+                .ok_or_else(missing)
+                .and_then(|existing| bind_table(target, table, existing));
             self.0.insert((table.id, table.version), shape.map(Arc::new));
         }
         Ok(())
     }
 
-    pub(crate) fn get(&self, table: &TableDef) -> Result<Arc<Shape>> {
+    pub(crate) fn get(&self, table: &TableDef) -> Result<Arc<TableBinding>> {
         let shape = self.0.get(&(table.id, table.version)).cloned();
         shape.unwrap_or_else(|| {
             Err(Error::transient(format!("{} has not been described", table.name)))

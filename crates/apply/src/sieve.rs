@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 
-use piste_connector::{Parcel, Question, Shape, Target};
-use piste_model::{Mark, Op, Result, Rows, encode_marks};
+use piste_connector::{Lookup, TableBinding, Target, WriteBatch};
+use piste_model::{CellState, Op, Result, Rows, encode_cell_states};
 use piste_netchange::{KeyNumbers, NetRows, Trust};
 
 use crate::Route;
@@ -29,7 +29,7 @@ struct Change {
 struct Sieve<'a, T, F> {
     target: &'a T,
     route: &'a Route,
-    shape: &'a Shape,
+    shape: &'a TableBinding,
     send: F,
     pieces: &'a [Piece],
     changes: Vec<Change>,
@@ -38,9 +38,9 @@ struct Sieve<'a, T, F> {
 pub(crate) async fn sift(
     target: &impl Target,
     route: &Route,
-    shape: &Shape,
+    shape: &TableBinding,
     pieces: &mut Vec<Piece>,
-    send: impl Fn(Parcel) -> Parcel,
+    send: impl Fn(WriteBatch) -> WriteBatch,
 ) -> Result<()> {
     let (mut numbers, mut changes) = (KeyNumbers::new(&route.table)?, Vec::new());
     for (index, Piece { changes: piece, trust }) in pieces.iter().enumerate() {
@@ -50,7 +50,7 @@ pub(crate) async fn sift(
                 op: Op::from_byte(piece.ops.value(row)).unwrap_or(Op::Update),
                 key,
                 follows_old_row: row > 0 && piece.is(row - 1, Op::Before),
-                overlaps: *trust == Trust::Lenient,
+                overlaps: *trust == Trust::Replay,
                 skipped: false,
             }
         }));
@@ -60,13 +60,13 @@ pub(crate) async fn sift(
     let mut verdicts = sieve.changes.into_iter().map(|change| !change.skipped);
     for piece in pieces.iter_mut() {
         let keep: Vec<_> = verdicts.by_ref().take(piece.changes.rows.len()).collect();
-        *piece = Piece { changes: piece.changes.filter(&keep)?, trust: Trust::Lenient };
+        *piece = Piece { changes: piece.changes.filter(&keep)?, trust: Trust::Replay };
     }
     pieces.retain(|piece| !piece.changes.rows.is_empty());
     Ok(())
 }
 
-impl<T: Target, F: Fn(Parcel) -> Parcel> Sieve<'_, T, F> {
+impl<T: Target, F: Fn(WriteBatch) -> WriteBatch> Sieve<'_, T, F> {
     async fn judge(&mut self) -> Result<()> {
         let arrives = |change: &Change| change.follows_old_row && change.overlaps;
         let unwanted =
@@ -123,8 +123,9 @@ impl<T: Target, F: Fn(Parcel) -> Parcel> Sieve<'_, T, F> {
             |name: &str| name.to_lowercase().split(['"', ']']).all(|part| lower.contains(part));
         let needed: Vec<_> =
             (0..table.columns.len()).filter(|&index| named(&table.columns[index].name)).collect();
-        let parcel = (self.send)(Parcel::question(table, &[self.completed(&indices, &needed)?]));
-        let reply = self.target.ask(Question::Holds(self.shape, &condition), parcel).await?;
+        let parcel =
+            (self.send)(WriteBatch::question(table, &[self.completed(&indices, &needed)?]));
+        let reply = self.target.ask(Lookup::Predicate(self.shape, &condition), parcel).await?;
         let mut holding: Vec<_> =
             reply.into_iter().filter_map(|(ordinal, _)| indices.get(ordinal).copied()).collect();
         holding.sort_unstable();
@@ -136,7 +137,7 @@ impl<T: Target, F: Fn(Parcel) -> Parcel> Sieve<'_, T, F> {
     fn completed(&self, indices: &[usize], needed: &[usize]) -> Result<NetRows> {
         let (table, sources) = (&self.route.table, self.sources());
         let given = |at: (usize, usize), column| {
-            matches!(sources[at.0].mark_at(at.1, column), None | Some(Mark::Raw(_)))
+            matches!(sources[at.0].cell_state(at.1, column), None | Some(CellState::Raw(_)))
         };
         // By key: a row that shows its key before the batch, and the row that has each needed cell.
         type Lineage = ((usize, usize), Vec<Option<(usize, usize)>>);
@@ -169,17 +170,19 @@ impl<T: Target, F: Fn(Parcel) -> Parcel> Sieve<'_, T, F> {
                 .collect();
             rows.rows.columns[column] = Rows::gather_column(&sources, column, &picks)?;
         }
-        rows.rows.marks = encode_marks(own.len(), |row, out| {
+        rows.rows.cell_states = encode_cell_states(own.len(), |row, out| {
             for (cell, &column) in lineages[row].1.iter().zip(needed) {
-                let mark =
-                    cell.map_or(Some(Mark::Unchanged), |at| sources[at.0].mark_at(at.1, column));
-                mark.filter(|mark| *mark != Mark::Unchanged || !table.is_keyless())
+                let state = cell.map_or(Some(CellState::Unchanged), |at| {
+                    sources[at.0].cell_state(at.1, column)
+                });
+                state
+                    .filter(|state| *state != CellState::Unchanged || !table.is_keyless())
                     .into_iter()
-                    .for_each(|mark| mark.encode(column, out));
+                    .for_each(|state| state.encode(column, out));
             }
         });
         let keys: Vec<_> = sources.iter().map(|rows| rows.select(&table.key)).collect();
-        rows.donors = Some(Rows::gather(
+        rows.pre_image_keys = Some(Rows::gather(
             &keys.iter().collect::<Vec<_>>(),
             &lineages.iter().map(|lineage| lineage.0).collect::<Vec<_>>(),
         )?);
@@ -209,7 +212,7 @@ impl<T: Target, F: Fn(Parcel) -> Parcel> Sieve<'_, T, F> {
             let counts = crate::conflicts::matches(
                 self.target,
                 self.shape,
-                (self.send)(Parcel::question(&self.route.table, &[rows])),
+                (self.send)(WriteBatch::question(&self.route.table, &[rows])),
             )
             .await?;
             present.extend(keys.into_iter().zip(counts));

@@ -39,7 +39,7 @@ impl Step {
             ops: vec![NetOp::Insert; rows.len()],
             seqs: vec![0; rows.len()],
             rows,
-            donors: None,
+            pre_image_keys: None,
         };
         Self {
             route: route.clone(),

@@ -5,16 +5,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_connector::{Fate, SchemaChange, Tracked};
+use piste_connector::{FollowedTable, SchemaChange, SchemaChangeKind};
 use piste_home::CaptureConfig;
 use piste_model::{Column, Error, Generated, LoadOption, LoadPlan, Result, TableDef, TableName};
 use piste_rules::{Mapping, Place, Projection};
 use piste_trail::{
-    CaptureState, CapturedTable, Ddl, Definition, Deletion, LoadPhase, Notes, Pause, Tables,
+    CaptureMetadata, CaptureState, CapturedTable, Ddl, Definition, Deletion, LoadPhase, Pause,
+    Tables,
 };
 
 /// The tables whose changes the source is to give.
-pub(crate) fn followed(state: &CaptureState) -> Vec<Tracked> {
+pub(crate) fn followed(state: &CaptureState) -> Vec<FollowedTable> {
     state
         .tables
         .values()
@@ -24,9 +25,9 @@ pub(crate) fn followed(state: &CaptureState) -> Vec<Tracked> {
         .collect()
 }
 
-pub fn tracked(definition: &Definition) -> Tracked {
-    let Notes { binding, stamp, .. } = definition.notes.clone();
-    Tracked { table: definition.source().clone(), binding, stamp }
+pub fn tracked(definition: &Definition) -> FollowedTable {
+    let CaptureMetadata { source_state, schema_fingerprint, .. } = definition.metadata.clone();
+    FollowedTable { table: definition.source().clone(), source_state, schema_fingerprint }
 }
 
 /// What turns the source's rows into the trail's, step by step.
@@ -54,7 +55,7 @@ pub(crate) struct Cause {
 pub(crate) fn define(
     config: &CaptureConfig,
     earlier: Option<&CapturedTable>,
-    now: Tracked,
+    now: FollowedTable,
     cause: Cause,
 ) -> Result<Definition> {
     let before = earlier.map(|earlier| &earlier.definition);
@@ -67,7 +68,7 @@ pub(crate) fn define(
     let frozen_from = before.filter(|before| !recreated && !config.ddl.has(&before.shape().name));
     let shape =
         frozen_from.map_or_else(|| source.clone(), |before| Arc::new(freeze(before, &source)));
-    let mut drift = frozen_from.map(|before| before.notes.drift.clone()).unwrap_or_default();
+    let mut drift = frozen_from.map(|before| before.metadata.drift.clone()).unwrap_or_default();
     drift.extend(frozen_from.into_iter().flat_map(|before| differences(before.source(), &source)));
 
     // A table that is renamed out of the rules' reach leaves the trail with the next record.
@@ -89,10 +90,10 @@ pub(crate) fn define(
             ..Ddl::default()
         };
     }
-    ddl.complete &= before.is_none_or(|before| before.notes.frozen.is_none());
+    ddl.complete &= before.is_none_or(|before| before.metadata.frozen.is_none());
 
     let pause =
-        cause.pause.or(before.and_then(|before| before.notes.pause).filter(|_| !cause.adopted));
+        cause.pause.or(before.and_then(|before| before.metadata.pause).filter(|_| !cause.adopted));
     let unfinished = earlier
         .filter(|earlier| earlier.load != LoadPhase::Idle)
         .and_then(|earlier| earlier.definition.load.clone());
@@ -100,24 +101,26 @@ pub(crate) fn define(
     let mended = load.as_ref().is_some_and(|plan| {
         plan.applies.is_none() && (cause.adopted || plan.option.replaces_rows())
     });
-    let notes = Notes {
-        binding: now.binding,
-        stamp: now.stamp,
+    let metadata = CaptureMetadata {
+        source_state: now.source_state,
+        schema_fingerprint: now.schema_fingerprint,
         source: (source != table).then(|| source.clone()),
         frozen: (shape != source).then_some(shape),
         schema_only: before
             .filter(|_| !cause.adopted)
-            .map_or(!config.dml.has(&source.name), |before| before.notes.schema_only),
-        loaded: cause.loaded || load.is_some() || before.is_some_and(|before| before.notes.loaded),
+            .map_or(!config.dml.has(&source.name), |before| before.metadata.schema_only),
+        loaded: cause.loaded
+            || load.is_some()
+            || before.is_some_and(|before| before.metadata.loaded),
         needs_reload: cause
             .needs_reload
-            .or(before.and_then(|before| before.notes.needs_reload.clone()))
+            .or(before.and_then(|before| before.metadata.needs_reload.clone()))
             .filter(|_| !mended),
         pause,
         drift,
     };
-    let ddl = (notes.drift.is_empty() && (before.is_some() || ddl.created)).then_some(ddl);
-    Ok(Definition { table, load, ddl, notes })
+    let ddl = (metadata.drift.is_empty() && (before.is_some() || ddl.created)).then_some(ddl);
+    Ok(Definition { table, load, ddl, metadata })
 }
 
 /// A load that has not ended starts again under the new definition, for those that waited for it.
@@ -218,8 +221,8 @@ pub(crate) fn record_change(
         ddl: Ddl { statements, ..Ddl::default() },
         ..Cause::default()
     };
-    let (now, cause) = match change.fate {
-        Fate::Altered { now, complete, fills, unlogged } => {
+    let (now, cause) = match change.change_kind {
+        SchemaChangeKind::Altered { now, complete, fills, unlogged } => {
             let needs_reload = unlogged.filter(|_| config.ddl.has(name));
             (
                 now,
@@ -230,26 +233,30 @@ pub(crate) fn record_change(
                 },
             )
         }
-        Fate::Lost(reason) => (known, paused(Pause::UntilReloaded, Some(reason), statements)),
-        Fate::Dropped if name_is_taken => {
+        SchemaChangeKind::Lost(reason) => {
+            (known, paused(Pause::UntilReloaded, Some(reason), statements))
+        }
+        SchemaChangeKind::Dropped if name_is_taken => {
             (known, paused(Pause::UntilReloaded, Some("it was rebuilt".into()), statements))
         }
-        Fate::Dropped if config.ddl.has(name) => {
+        SchemaChangeKind::Dropped if config.ddl.has(name) => {
             tracing::info!("{name} was dropped");
-            record.deleted.push(Deletion { table: change.table, statements });
+            record.dropped_in_targets.push(Deletion { table: change.table, statements });
             return Ok(());
         }
-        Fate::Dropped => (known, paused(Pause::Gone, None, statements)),
+        SchemaChangeKind::Dropped => (known, paused(Pause::Gone, None, statements)),
     };
     let definition = define(config, Some(earlier), now, cause)?;
     tracing::info!("the schema of {name} has changed");
     // A table that waits for a reload has lost its name to this one, so nothing of it is left.
     let displaced = state.tables.iter().filter(|(id, other)| {
         **id != change.table
-            && other.definition.notes.pause.is_some()
+            && other.definition.metadata.pause.is_some()
             && other.definition.table.name == definition.table.name
     });
-    record.deleted.extend(displaced.map(|(&table, _)| Deletion { table, statements: Vec::new() }));
+    record
+        .dropped_in_targets
+        .extend(displaced.map(|(&table, _)| Deletion { table, statements: Vec::new() }));
     record.defined.push(definition);
     Ok(())
 }
@@ -268,10 +275,10 @@ pub(crate) fn remap(config: &CaptureConfig, state: &CaptureState) -> Result<Tabl
     for (&id, table) in &state.tables {
         let shape = table.definition.shape();
         if !config.selects(&shape.name)
-            || (!config.dml.has(&shape.name) && !table.definition.notes.schema_only)
+            || (!config.dml.has(&shape.name) && !table.definition.metadata.schema_only)
         {
             tracing::info!("{} is no longer selected", shape.name);
-            record.dropped.push(id);
+            record.kept_in_targets.push(id);
         } else if rules != recorded
             && let Some(now) = config.mapping.project(shape)?
             && earlier_mapping
@@ -280,8 +287,8 @@ pub(crate) fn remap(config: &CaptureConfig, state: &CaptureState) -> Result<Tabl
                 .flatten()
                 .is_none_or(|earlier| !earlier.gives_same_rows(&now))
         {
-            let needs_reload =
-                (!table.definition.notes.schema_only).then(|| "its rules have changed".to_owned());
+            let needs_reload = (!table.definition.metadata.schema_only)
+                .then(|| "its rules have changed".to_owned());
             let cause = Cause {
                 needs_reload,
                 pause: now.needs_old_rows.then_some(Pause::UntilReloaded),

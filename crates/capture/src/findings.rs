@@ -1,6 +1,6 @@
 //! What the capture tells its operator about tables, while it goes on with the rest.
 
-use piste_connector::{Listed, reload_command};
+use piste_connector::{ListedTable, reload_command};
 use piste_home::CaptureConfig;
 use piste_model::Error;
 use piste_trail::{CaptureState, Pause};
@@ -8,11 +8,12 @@ use piste_trail::{CaptureState, Pause};
 /// Tables that wait for a reload that is too large to start by itself.
 pub(crate) fn problems(config: &CaptureConfig, state: &CaptureState) -> Vec<Error> {
     let definitions = state.tables.values().map(|table| &table.definition);
-    let waiting = definitions
-        .filter(|definition| matches!(definition.notes.pause, None | Some(Pause::UntilReloaded)));
+    let waiting = definitions.filter(|definition| {
+        matches!(definition.metadata.pause, None | Some(Pause::UntilReloaded))
+    });
     let problem = |definition: &piste_trail::Definition| {
-        let (name, reason) = (&definition.shape().name, definition.notes.needs_reload.as_ref()?);
-        let meanwhile = if definition.notes.pause.is_some() {
+        let (name, reason) = (&definition.shape().name, definition.metadata.needs_reload.as_ref()?);
+        let meanwhile = if definition.metadata.pause.is_some() {
             "it is not replicated"
         } else {
             "some of its values are missing"
@@ -29,18 +30,18 @@ pub(crate) fn problems(config: &CaptureConfig, state: &CaptureState) -> Vec<Erro
 pub(crate) fn notices(
     config: &CaptureConfig,
     state: &CaptureState,
-    listing: &[Listed],
+    listing: &[ListedTable],
 ) -> Vec<String> {
     let mut notices = Vec::new();
     for definition in state.tables.values().map(|table| &table.definition) {
-        let (name, notes) = (&definition.shape().name, &definition.notes);
-        notices.extend(match notes.pause {
+        let (name, metadata) = (&definition.shape().name, &definition.metadata);
+        notices.extend(match metadata.pause {
             Some(Pause::Gone) => Some(format!("{name} has drifted: it was dropped at the source, and is outside the DDL masks, so targets keep it")),
             Some(Pause::Released) => Some(format!("{name} is released, and not replicated until piste release end id={} table={}", config.id, name.shell_mask())),
-            _ => (!notes.drift.is_empty()).then(|| {
+            _ => (!metadata.drift.is_empty()).then(|| {
                 format!(
                     "{name} has drifted: {}. It is outside the DDL masks, so targets keep its shape. To follow, run {} option=R",
-                    notes.drift.join(", "),
+                    metadata.drift.join(", "),
                     reload_command(config.id, Some(name))
                 )
             }),

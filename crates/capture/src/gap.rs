@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use piste_connector::ReadPosition;
-use piste_home::{Home, Process, Wish};
-use piste_model::{Error, Result, Scope, TableDef};
+use piste_home::{Home, Process, RequestKind};
+use piste_model::{Error, ErrorScope, Result, TableDef};
 use piste_trail::{CaptureState, Definition, Pause, Progress, Record, Tables, Writer};
 
 /// What the source needs to prove that it continues this trail.
@@ -22,12 +22,12 @@ pub fn read_position(state: &CaptureState) -> ReadPosition {
 }
 
 pub fn stored_gap(state: &CaptureState) -> Option<Error> {
-    state.gap.as_ref().map(|message| Error::data(message).within(Scope::Gap))
+    state.gap.as_ref().map(|message| Error::data(message).within(ErrorScope::Gap))
 }
 
 pub fn is_reload_requested(home: &Home, capture: u32) -> Result<bool> {
     let requests = home.requests(Process::capture(capture))?;
-    Ok(requests.iter().any(|request| matches!(request.action, Wish::Reload { .. })))
+    Ok(requests.iter().any(|request| matches!(request.action, RequestKind::Reload { .. })))
 }
 
 pub(crate) fn store(writer: &mut Writer, gap: &Error) -> Result<()> {
@@ -54,12 +54,12 @@ fn detached(definition: &Definition) -> Definition {
         let object = -i64::from(table.id);
         Arc::new(TableDef { object, version: table.version + 1, ..TableDef::clone(table) })
     };
-    let mut notes = definition.notes.clone();
-    notes.source = notes.source.as_ref().map(without_object);
-    notes.frozen = notes.frozen.as_ref().map(without_object);
+    let mut metadata = definition.metadata.clone();
+    metadata.source = metadata.source.as_ref().map(without_object);
+    metadata.frozen = metadata.frozen.as_ref().map(without_object);
     if definition.has_changes() {
-        notes.pause = Some(Pause::UntilReloaded);
-        notes.needs_reload = Some("changes were missed".to_owned());
+        metadata.pause = Some(Pause::UntilReloaded);
+        metadata.needs_reload = Some("changes were missed".to_owned());
     }
-    Definition { table: without_object(&definition.table), load: None, ddl: None, notes }
+    Definition { table: without_object(&definition.table), load: None, ddl: None, metadata }
 }

@@ -16,10 +16,10 @@ pub use define::{projections, tracked};
 pub use gap::{is_reload_requested, read_position, stored_gap};
 use piste_connector::Source;
 use piste_home::CaptureConfig;
-use piste_model::{Error, Result, Scope};
+use piste_model::{Error, ErrorScope, Result};
 use piste_ops::Worker;
 use piste_trail::Writer;
-pub use plan::first_adoptions;
+pub use plan::first_tables_to_capture;
 use uuid::Uuid;
 
 use crate::session::Session;
@@ -47,9 +47,12 @@ pub async fn run<S: Source>(
             }
             Err(error) => error,
         };
-        last_attempt =
-            if error.scope == Scope::Log { LastAttempt::StuckInLog } else { LastAttempt::Other };
-        if error.scope != Scope::Gap {
+        last_attempt = if error.scope == ErrorScope::Log {
+            LastAttempt::StuckInLog
+        } else {
+            LastAttempt::Other
+        };
+        if error.scope != ErrorScope::Gap {
             return Err(error);
         }
         // Opening the trail again cuts off a transaction that the failure has left unfinished.

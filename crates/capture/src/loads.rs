@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, Pace, reload_command};
+use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, reload_command};
 use piste_home::{CaptureConfig, Home};
 use piste_model::{Error, Position, Result, TableDef, TableId};
 use piste_ops::{LoadBar, Reporter, Worker};
@@ -28,7 +28,7 @@ pub(crate) struct Loads<L> {
     loader: Option<Arc<L>>,
     mapping: Mapping,
     parallel: usize,
-    pace: Option<Arc<Pace>>,
+    rate_limiter: Option<Arc<RateLimiter>>,
     waiting: bool,
     begun: BTreeMap<TableId, Load>,
     failed: BTreeMap<TableId, Failure>,
@@ -44,7 +44,7 @@ struct Load {
     table: Arc<TableDef>,
     projections: Vec<Projection>,
     task: AbortHandle,
-    mark: Uuid,
+    watermark: Uuid,
     marked_at: Option<Position>,
     read: Option<Loaded>,
     rows: u64,
@@ -67,7 +67,7 @@ impl<L: Loader> Loads<L> {
             loader: None,
             mapping: config.mapping.clone(),
             parallel: config.load_parallel,
-            pace: config.load_rate.map(|rate| Arc::new(Pace::new(rate))),
+            rate_limiter: config.load_rate.map(|rate| Arc::new(RateLimiter::new(rate))),
             waiting: true,
             begun: BTreeMap::new(),
             failed: BTreeMap::new(),
@@ -133,7 +133,7 @@ impl<L: Loader> Loads<L> {
         let position = state.point.clone().unwrap_or_default().position;
         let mut records = Vec::new();
         for (&id, table) in &state.tables {
-            if let LoadPhase::Reading { snapshot, resume: Some(_), .. } = table.load {
+            if let LoadPhase::Reading { snapshot, last_key: Some(_), .. } = table.load {
                 tracing::info!(
                     "the load of {} starts again, as the source has restarted or failed over",
                     table.definition.table.name
@@ -183,12 +183,14 @@ impl<L: Loader> Loads<L> {
         let (source, table) = (tracked(&captured.definition), captured.definition.table.clone());
         let projections = projections(&self.mapping, &captured.definition)?;
         let name = source.table.name.to_string();
-        let snapshot =
-            matches!(captured.load, LoadPhase::Spoiled | LoadPhase::Reading { snapshot: true, .. });
-        let (rows, resume) = match captured.load.clone() {
-            LoadPhase::Reading { rows, resume: resume @ Some(_), .. } => {
+        let snapshot = matches!(
+            captured.load,
+            LoadPhase::NeedsSnapshot | LoadPhase::Reading { snapshot: true, .. }
+        );
+        let (rows, last_key) = match captured.load.clone() {
+            LoadPhase::Reading { rows, last_key: last_key @ Some(_), .. } => {
                 tracing::info!("resuming the load of {name} after {rows} rows");
-                (rows, resume)
+                (rows, last_key)
             }
             _ => {
                 tracing::info!(
@@ -206,16 +208,16 @@ impl<L: Loader> Loads<L> {
                 (0, None)
             }
         };
-        let (mark, bar) =
+        let (watermark, bar) =
             (self.home.machine().new_id(), Some(LoadBar::new("loading", name.clone(), rows)));
         // Replaying changes as upserts needs a key in the trail too.
         let snapshot = snapshot || table.is_keyless();
         let job = LoadJob {
             table: source,
-            resume,
+            last_key,
             snapshot,
-            mark,
-            pace: self.pace.clone(),
+            watermark,
+            rate_limiter: self.rate_limiter.clone(),
             events: self.sender.clone(),
         };
         let task = self.tasks.spawn(async move {
@@ -225,7 +227,7 @@ impl<L: Loader> Loads<L> {
         });
         self.begun.insert(
             id,
-            Load { table, projections, task, mark, marked_at: None, read: None, rows, bar },
+            Load { table, projections, task, watermark, marked_at: None, read: None, rows, bar },
         );
         Ok(())
     }
@@ -246,12 +248,13 @@ impl<L: Loader> Loads<L> {
     /// Returns a failure that a schema change might explain, with its table and version.
     pub(crate) fn record(
         &mut self,
-        mark: Uuid,
+        watermark: Uuid,
         event: LoadEvent,
         writer: &mut Writer,
     ) -> Result<Option<(TableId, u32, Error)>> {
         self.drop_outdated(writer.state());
-        let Some((&id, load)) = self.begun.iter_mut().find(|(_, load)| load.mark == mark) else {
+        let Some((&id, load)) = self.begun.iter_mut().find(|(_, load)| load.watermark == watermark)
+        else {
             return Ok(None);
         };
         match event {
@@ -265,17 +268,17 @@ impl<L: Loader> Loads<L> {
                 }
                 self.reporter.set_load_wait(id, reason);
             }
-            LoadEvent::Rows { rows, resume } => {
+            LoadEvent::Rows { rows, last_key } => {
                 let count = rows.len() as u64;
                 // The last key must not reach the trail if the rules hide it.
-                let resume = resume.filter(|_| {
+                let last_key = last_key.filter(|_| {
                     load.projections
                         .iter()
                         .all(|step| step.source.key.iter().all(|&key| step.reveals(key)))
                 });
                 let rows = load.projections.iter().fold(rows, |rows, step| step.rows(&rows));
                 writer.append(Record::LoadRows(
-                    LoadRows { table: id, version: load.table.version, resume },
+                    LoadRows { table: id, version: load.table.version, last_key },
                     rows,
                 ))?;
                 load.rows += count;
@@ -294,10 +297,14 @@ impl<L: Loader> Loads<L> {
     }
 
     /// Notes marks that the trail has passed.
-    pub(crate) fn passed(&mut self, marks: &[(Uuid, Position)], writer: &mut Writer) -> Result<()> {
+    pub(crate) fn passed(
+        &mut self,
+        watermarks: &[(Uuid, Position)],
+        writer: &mut Writer,
+    ) -> Result<()> {
         self.drop_outdated(writer.state());
-        for (mark, position) in marks {
-            if let Some(load) = self.begun.values_mut().find(|load| load.mark == *mark) {
+        for (watermark, position) in watermarks {
+            if let Some(load) = self.begun.values_mut().find(|load| load.watermark == *watermark) {
                 load.marked_at = Some(position.clone());
             }
         }
@@ -309,7 +316,7 @@ impl<L: Loader> Loads<L> {
         for (id, load) in self.begun.extract_if(.., ended) {
             let snapshot = match load.read {
                 Some(Loaded::At(position)) => Some(position),
-                Some(Loaded::AtMark) => load.marked_at,
+                Some(Loaded::AtWatermark) => load.marked_at,
                 _ => None,
             };
             writer.append(Record::LoadEnd(LoadEnd { table: id, snapshot }))?;

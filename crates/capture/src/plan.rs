@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use piste_connector::{Adoption, Audit, Fate, Listed, SchemaChange, Tracked};
-use piste_home::{CaptureConfig, Request, Selection, Wish};
+use piste_connector::{
+    Audit, FollowedTable, ListedTable, SchemaChange, SchemaChangeKind, TableToCapture,
+};
+use piste_home::{CaptureConfig, Request, RequestKind, Selection};
 use piste_model::{Error, LoadOption, LoadPlan, Result, TableId, TableName};
 use piste_rules::Masks;
 use piste_trail::{CaptureState, CapturedTable, Pause};
@@ -15,8 +17,8 @@ const MASKS: [&str; 4] = ["dmlinclude", "dmlexclude", "ddlinclude", "ddlexclude"
 
 /// A table that the source starts, or starts over, to follow.
 pub(crate) struct Intake {
-    pub(crate) adoption: Adoption,
-    pub(crate) stamp: String,
+    pub(crate) adoption: TableToCapture,
+    pub(crate) schema_fingerprint: String,
     pub(crate) load: Option<LoadPlan>,
     pub(crate) created: bool,
     /// An operator has asked for its load.
@@ -31,7 +33,7 @@ pub(crate) struct Plan {
     pub(crate) intakes: Vec<Intake>,
     /// Loads for some applies. The others go on, so the source must leave no gap.
     pub(crate) loads: Vec<(TableId, LoadPlan)>,
-    pub(crate) bindings: BTreeMap<TableId, serde_json::Value>,
+    pub(crate) source_states: BTreeMap<TableId, serde_json::Value>,
     pub(crate) requests: Vec<Uuid>,
     /// The masks, if the trail knows others.
     pub(crate) parameters: BTreeMap<String, Vec<String>>,
@@ -39,7 +41,10 @@ pub(crate) struct Plan {
 }
 
 /// What a capture with an empty trail would follow.
-pub fn first_adoptions(config: &CaptureConfig, listing: &[Listed]) -> Result<Vec<Adoption>> {
+pub fn first_tables_to_capture(
+    config: &CaptureConfig,
+    listing: &[ListedTable],
+) -> Result<Vec<TableToCapture>> {
     let plan = Plan::new(config, &CaptureState::default(), listing, &[])?;
     Ok(plan.intakes.into_iter().map(|intake| intake.adoption).collect())
 }
@@ -48,7 +53,7 @@ pub fn first_adoptions(config: &CaptureConfig, listing: &[Listed]) -> Result<Vec
 /// requests do not replace for every apply.
 pub(crate) fn not_reloaded(
     state: &CaptureState,
-    listing: &[Listed],
+    listing: &[ListedTable],
     requests: &[Request],
 ) -> Result<Vec<TableName>> {
     let reloads = Reloads::new(state, requests)?;
@@ -74,7 +79,7 @@ impl Reloads {
     fn new(state: &CaptureState, requests: &[Request]) -> Result<Self> {
         let mut reloads = Vec::new();
         for request in requests.iter().filter(|request| !state.requests.contains(&request.id)) {
-            if let Wish::Reload { tables, option, apply } = &request.action {
+            if let RequestKind::Reload { tables, option, apply } = &request.action {
                 let load = LoadPlan { option: *option, applies: apply.map(|apply| vec![apply]) };
                 reloads.push((request.id, tables.parse().map_err(Error::config)?, load));
             }
@@ -97,7 +102,7 @@ impl Plan {
     pub(crate) fn is_empty(&self) -> bool {
         self.changes.is_empty()
             && self.intakes.is_empty()
-            && self.bindings.is_empty()
+            && self.source_states.is_empty()
             && self.requests.is_empty()
             && self.parameters.is_empty()
     }
@@ -111,9 +116,9 @@ impl Plan {
             })
         };
         let dropped = |id| {
-            self.changes
-                .iter()
-                .any(|change| change.table == id && matches!(change.fate, Fate::Dropped))
+            self.changes.iter().any(|change| {
+                change.table == id && matches!(change.change_kind, SchemaChangeKind::Dropped)
+            })
         };
         state
             .tables
@@ -124,7 +129,7 @@ impl Plan {
     pub(crate) fn new(
         config: &CaptureConfig,
         state: &CaptureState,
-        listing: &[Listed],
+        listing: &[ListedTable],
         requests: &[Request],
     ) -> Result<Self> {
         let reloads = Reloads::new(state, requests)?;
@@ -187,12 +192,18 @@ impl Planner<'_> {
         Ok([selection(MASKS[0], MASKS[1])?, selection(MASKS[2], MASKS[3])?])
     }
 
-    fn take_in(&mut self, id: TableId, listed: &Listed, option: Option<LoadOption>, created: bool) {
+    fn take_in(
+        &mut self,
+        id: TableId,
+        listed: &ListedTable,
+        option: Option<LoadOption>,
+        created: bool,
+    ) {
         let load = option.filter(|_| {
             self.config.dml.has(&listed.name)
-                || self.state.tables.get(&id).is_some_and(|t| !t.definition.notes.schema_only)
+                || self.state.tables.get(&id).is_some_and(|t| !t.definition.metadata.schema_only)
         });
-        let adoption = Adoption {
+        let adoption = TableToCapture {
             id,
             name: listed.name.clone(),
             object: listed.object,
@@ -201,7 +212,7 @@ impl Planner<'_> {
         };
         self.plan.intakes.push(Intake {
             adoption,
-            stamp: listed.stamp.clone(),
+            schema_fingerprint: listed.schema_fingerprint.clone(),
             load: load.map(|option| LoadPlan { option, applies: None }),
             created,
             requested: false,
@@ -209,15 +220,20 @@ impl Planner<'_> {
         });
     }
 
-    fn take_in_on_request(&mut self, id: TableId, listed: &Listed, option: Option<LoadOption>) {
+    fn take_in_on_request(
+        &mut self,
+        id: TableId,
+        listed: &ListedTable,
+        option: Option<LoadOption>,
+    ) {
         self.take_in(id, listed, option, false);
         if let Some(intake) = self.plan.intakes.last_mut() {
             intake.requested = true;
         }
     }
 
-    fn change(&mut self, table: TableId, fate: Fate) {
-        self.plan.changes.push(SchemaChange { table, statements: Vec::new(), fate });
+    fn change(&mut self, table: TableId, change_kind: SchemaChangeKind) {
+        self.plan.changes.push(SchemaChange { table, statements: Vec::new(), change_kind });
     }
 
     /// `same` is the table's own object, and `namesake` an unknown one that has its name.
@@ -225,69 +241,80 @@ impl Planner<'_> {
     fn known(
         &mut self,
         table: &CapturedTable,
-        same: Option<&Listed>,
-        namesake: Option<&Listed>,
+        same: Option<&ListedTable>,
+        namesake: Option<&ListedTable>,
     ) -> Option<i64> {
         let (definition, config) = (&table.definition, self.config);
-        let (id, notes, name) = (definition.table.id, &definition.notes, &definition.shape().name);
+        let (id, metadata, name) =
+            (definition.table.id, &definition.metadata, &definition.shape().name);
         let requested = self.reloads.plan_for(&[name, &definition.source().name]);
-        let for_all =
-            requested.as_ref().is_some_and(|plan| plan.applies.is_none() || notes.pause.is_some());
+        let for_all = requested
+            .as_ref()
+            .is_some_and(|plan| plan.applies.is_none() || metadata.pause.is_some());
         let Some(listed) =
-            namesake.filter(|_| for_all || notes.pause.is_some()).or(same).or(namesake)
+            namesake.filter(|_| for_all || metadata.pause.is_some()).or(same).or(namesake)
         else {
-            if notes.pause != Some(Pause::Gone) {
-                self.change(id, Fate::Dropped);
+            if metadata.pause != Some(Pause::Gone) {
+                self.change(id, SchemaChangeKind::Dropped);
             }
             return None;
         };
         let rebuilt = listed.object != definition.source().object;
-        let restamped = notes.stamp.as_ref().is_some_and(|stamp| *stamp != listed.stamp);
+        let restamped = metadata
+            .schema_fingerprint
+            .as_ref()
+            .is_some_and(|schema_fingerprint| *schema_fingerprint != listed.schema_fingerprint);
         let lost = match &listed.audit {
             _ if rebuilt => Some("it was rebuilt"),
             Audit::Lost(reason) => Some(reason.as_str()),
             _ if restamped => Some("its definition changed at an unknown place"),
             _ => None,
         };
-        let stale = lost.is_some() || notes.needs_reload.is_some();
-        let first_load = config.load_option(name).filter(|_| !notes.loaded);
-        if notes.schema_only {
+        let stale = lost.is_some() || metadata.needs_reload.is_some();
+        let first_load = config.load_option(name).filter(|_| !metadata.loaded);
+        if metadata.schema_only {
             if stale || listed.name != definition.source().name || config.dml.has(name) {
                 self.take_in(id, listed, first_load, false);
             }
         } else if for_all {
             self.take_in_on_request(id, listed, requested.map(|plan| plan.option));
-        } else if notes.pause == Some(Pause::Released) {
+        } else if metadata.pause == Some(Pause::Released) {
             // The user's migration is under way.
         } else if stale && listed.rows <= config.auto_reload_rows && config.auto_reload_rows > 0 {
             self.take_in(id, listed, Some(LoadOption::Truncate), false);
             if let Some(intake) = self.plan.intakes.last_mut() {
-                intake.reason = notes.needs_reload.clone().or(lost.map(str::to_owned));
+                intake.reason = metadata.needs_reload.clone().or(lost.map(str::to_owned));
             }
-        } else if let Some(reason) = lost.filter(|_| notes.pause != Some(Pause::UntilReloaded)) {
-            self.change(id, Fate::Lost(reason.to_owned()));
+        } else if let Some(reason) = lost.filter(|_| metadata.pause != Some(Pause::UntilReloaded)) {
+            self.change(id, SchemaChangeKind::Lost(reason.to_owned()));
         } else if listed.name != definition.source().name && !rebuilt {
-            let now = Tracked {
+            let now = FollowedTable {
                 table: renamed(definition.source(), &listed.name),
                 ..tracked(definition)
             };
             self.change(
                 id,
-                Fate::Altered { now, complete: false, fills: BTreeMap::new(), unlogged: None },
+                SchemaChangeKind::Altered {
+                    now,
+                    complete: false,
+                    fills: BTreeMap::new(),
+                    unlogged: None,
+                },
             );
             self.plan.loads.extend(requested.map(|plan| (id, plan)));
-        } else if first_load.is_some() && notes.pause.is_none() {
+        } else if first_load.is_some() && metadata.pause.is_none() {
             self.take_in(id, listed, first_load, false);
         } else {
             self.plan.loads.extend(requested.map(|plan| (id, plan)));
-            if let (Audit::Rebound(binding), None) = (&listed.audit, notes.pause) {
-                self.plan.bindings.insert(id, binding.clone());
+            if let (Audit::SourceStateChanged(source_state), None) = (&listed.audit, metadata.pause)
+            {
+                self.plan.source_states.insert(id, source_state.clone());
             }
         }
         Some(listed.object)
     }
 
-    fn unknown(&mut self, id: TableId, listed: &Listed, earlier: &[Selection; 2]) {
+    fn unknown(&mut self, id: TableId, listed: &ListedTable, earlier: &[Selection; 2]) {
         let (config, name) = (self.config, &listed.name);
         let widened = [&config.dml, &config.ddl]
             .iter()

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use piste_connector::{Confirmed, Event, Source};
-use piste_home::{CaptureConfig, Process, Wish};
+use piste_home::{CaptureConfig, Process, RequestKind};
 use piste_model::{Changes, Error, Position, Result, SourcePoint, TableId};
-use piste_ops::{Phase, Worker, describe_holders, free_bytes};
+use piste_ops::{Phase, Worker, describe_retention_holds, free_bytes};
 use piste_rules::Projection;
 use piste_trail::{Progress, Record, Writer};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -29,7 +29,7 @@ const CHORE_INTERVAL: Duration = Duration::from_millis(500);
 /// Work that waits until all that was committed at some moment is in the trail, new tables too.
 pub(crate) struct Barrier {
     /// `None` once it has come through.
-    pub(crate) mark: Option<Uuid>,
+    pub(crate) watermark: Option<Uuid>,
     /// A survey has begun since.
     pub(crate) surveyed: bool,
     purpose: Purpose,
@@ -39,7 +39,7 @@ enum Purpose {
     Once,
     /// The last step of `--once`: what the source has written of its own is to be confirmed too.
     Note,
-    Request(Uuid, Wish),
+    Request(Uuid, RequestKind),
     /// A load has failed. That stands unless its table's definition turns out to have changed.
     Failure(TableId, u32, Error),
 }
@@ -49,7 +49,7 @@ enum Purpose {
 pub(crate) struct Unrecorded {
     /// How far it has been read, and the last transaction up to there.
     point: Option<(SourcePoint, Option<SourcePoint>)>,
-    pub(crate) bindings: BTreeMap<TableId, serde_json::Value>,
+    pub(crate) source_states: BTreeMap<TableId, serde_json::Value>,
 }
 
 pub(crate) struct Session<'a, S: Source> {
@@ -141,14 +141,14 @@ impl<'a, S: Source> Session<'a, S> {
         }
     }
 
-    pub(crate) async fn mark(&mut self) -> Result<Uuid> {
-        let mark = self.worker.home.machine().new_id();
-        self.source.mark(mark).await.map(|()| mark)
+    pub(crate) async fn watermark(&mut self) -> Result<Uuid> {
+        let watermark = self.worker.home.machine().new_id();
+        self.source.watermark(watermark).await.map(|()| watermark)
     }
 
     async fn await_all(&mut self, purpose: Purpose) -> Result<()> {
-        let mark = Some(self.mark().await?);
-        self.barriers.push(Barrier { mark, surveyed: false, purpose });
+        let watermark = Some(self.watermark().await?);
+        self.barriers.push(Barrier { watermark, surveyed: false, purpose });
         Ok(())
     }
 
@@ -157,7 +157,9 @@ impl<'a, S: Source> Session<'a, S> {
         {
             match barrier.purpose {
                 Purpose::Once | Purpose::Note => {}
-                Purpose::Request(id, Wish::Release { tables }) => self.release(id, &tables).await?,
+                Purpose::Request(id, RequestKind::Release { tables }) => {
+                    self.release(id, &tables).await?
+                }
                 Purpose::Request(id, _) => {
                     self.worker.home.discard_request(Process::capture(self.config.id), id)?
                 }
@@ -166,7 +168,7 @@ impl<'a, S: Source> Session<'a, S> {
                 }
             }
         }
-        if self.barriers.iter().any(|barrier| barrier.mark.is_none()) {
+        if self.barriers.iter().any(|barrier| barrier.watermark.is_none()) {
             self.survey.schedule(Duration::ZERO);
         }
         Ok(())
@@ -198,22 +200,22 @@ impl<'a, S: Source> Session<'a, S> {
                     has_schema_changes = true;
                     self.schema_changed(changes).await?;
                 }
-                Event::Rebound { table, binding } => {
-                    self.unrecorded.bindings.insert(table, binding);
+                Event::SourceStateChanged { table, source_state } => {
+                    self.unrecorded.source_states.insert(table, source_state);
                 }
-                Event::Noticed { object, stamp, created_by } => {
-                    self.survey
-                        .creations
-                        .extend(created_by.map(|statement| (object, (stamp, statement))));
+                Event::Noticed { object, schema_fingerprint, created_by } => {
+                    self.survey.creations.extend(
+                        created_by.map(|statement| (object, (schema_fingerprint, statement))),
+                    );
                     self.survey.schedule(Duration::ZERO);
                 }
-                Event::Reached { point, last_commit, marks, caught_up } => {
+                Event::Reached { point, last_commit, watermarks, caught_up } => {
                     let known = self.writer.state().point.as_ref().map(|known| &known.position);
                     let advanced = known < Some(&point.position);
                     if advanced || self.writer.is_open() {
                         self.unrecorded.point = Some((point, last_commit));
                     }
-                    self.reached(&marks)?;
+                    self.reached(&watermarks)?;
                     if has_schema_changes {
                         self.settle_schema().await?;
                     }
@@ -269,22 +271,27 @@ impl<'a, S: Source> Session<'a, S> {
         Ok(changes)
     }
 
-    fn reached(&mut self, marks: &[(Uuid, Position)]) -> Result<()> {
+    fn reached(&mut self, watermarks: &[(Uuid, Position)]) -> Result<()> {
         // The end of a load must not be in the trail before the mark that vouches for its rows.
-        if self.writer.is_open() || !marks.is_empty() || !self.unrecorded.bindings.is_empty() {
+        if self.writer.is_open()
+            || !watermarks.is_empty()
+            || !self.unrecorded.source_states.is_empty()
+        {
             self.record_progress()?;
         }
-        let has_come = |awaited: &mut Uuid| marks.iter().any(|(mark, _)| mark == awaited);
+        let has_come =
+            |awaited: &mut Uuid| watermarks.iter().any(|(watermark, _)| watermark == awaited);
         self.survey.note_marks(has_come);
         self.barriers.retain_mut(|barrier| {
-            !matches!(barrier.purpose, Purpose::Note) || barrier.mark.take_if(has_come).is_none()
+            !matches!(barrier.purpose, Purpose::Note)
+                || barrier.watermark.take_if(has_come).is_none()
         });
         for barrier in &mut self.barriers {
-            if barrier.mark.take_if(has_come).is_some() {
+            if barrier.watermark.take_if(has_come).is_some() {
                 self.survey.schedule(Duration::ZERO);
             }
         }
-        self.loads.passed(marks, &mut self.writer)?;
+        self.loads.passed(watermarks, &mut self.writer)?;
         Ok(self.writer.sync().map(drop)?)
     }
 
@@ -302,13 +309,13 @@ impl<'a, S: Source> Session<'a, S> {
     /// An idle position moves on too, or the source's cleanup would overtake it.
     pub(crate) fn record_progress(&mut self) -> Result<()> {
         let state = self.writer.state();
-        let Unrecorded { point, bindings } = std::mem::take(&mut self.unrecorded);
+        let Unrecorded { point, source_states } = std::mem::take(&mut self.unrecorded);
         let notes = self.source.notes();
         let source_notes = (!notes.is_null() && notes != state.source_notes).then_some(notes);
-        if point.is_some() || !bindings.is_empty() || source_notes.is_some() {
+        if point.is_some() || !source_states.is_empty() || source_notes.is_some() {
             let recorded = || (state.point.clone().unwrap_or_default(), state.last_commit.clone());
             let (point, last_commit) = point.unwrap_or_else(recorded);
-            let progress = Progress { point, last_commit, source_notes, bindings, gap: None };
+            let progress = Progress { point, last_commit, source_notes, source_states, gap: None };
             self.writer.append(Record::Progress(progress))?;
         }
         Ok(self.writer.sync().map(drop)?)
@@ -327,7 +334,7 @@ impl<'a, S: Source> Session<'a, S> {
         );
         for request in requests.into_iter().filter(|request| !seen.contains(&request.id)) {
             match request.action {
-                Wish::Reload { .. } => self.survey.schedule(Duration::ZERO),
+                RequestKind::Reload { .. } => self.survey.schedule(Duration::ZERO),
                 wish => self.await_all(Purpose::Request(request.id, wish)).await?,
             }
         }
@@ -356,7 +363,7 @@ impl<'a, S: Source> Session<'a, S> {
         if free >= config.least_free_bytes {
             return Ok(None);
         }
-        let holders = describe_holders(home, config.id, &self.writer.sync()?)?;
+        let holders = describe_retention_holds(home, config.id, &self.writer.sync()?)?;
         let holders = holders.map_or("No apply holds old trail files".into(), |holders| {
             format!("The trail is held by {holders}")
         });
@@ -387,8 +394,8 @@ impl<'a, S: Source> Session<'a, S> {
             tokio::select! {
                 biased;
                 event = self.loads.next_event() => {
-                    let (mark, event) = event?;
-                    if let Some((table, version, error)) = self.loads.record(mark, event, &mut self.writer)? {
+                    let (watermark, event) = event?;
+                    if let Some((table, version, error)) = self.loads.record(watermark, event, &mut self.writer)? {
                         self.await_all(Purpose::Failure(table, version, error)).await?;
                     }
                     self.loads.begin_due(&mut self.writer, || self.source.loader())?;

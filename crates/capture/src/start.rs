@@ -1,6 +1,6 @@
 //! Where a connection starts to read: for the first time, at the trail's end, or anew after a gap.
 
-use piste_connector::{Fate, SchemaChange, Source};
+use piste_connector::{SchemaChange, SchemaChangeKind, Source};
 use piste_model::{Error, Position, Result};
 use piste_trail::{Record, SourceStart, Tables};
 
@@ -47,7 +47,7 @@ impl<S: Source> Session<'_, S> {
             Err(error)
                 if reload_requested
                     && !error.is_transient()
-                    && error.scope != piste_model::Scope::Gap =>
+                    && error.scope != piste_model::ErrorScope::Gap =>
             {
                 self.reload_before_following().await
             }
@@ -90,11 +90,9 @@ impl<S: Source> Session<'_, S> {
         let with_rows: Vec<_> =
             adoptions.filter(|adoption| self.config.dml.has(&adoption.name)).collect();
         let inspected = self.source.inspect(&with_rows).await?;
-        Error::all(
-            inspected
-                .into_iter()
-                .filter_map(|found| found.map_or_else(Some, |found| found.refusal.or(found.harm))),
-        )
+        Error::all(inspected.into_iter().filter_map(|found| {
+            found.map_or_else(Some, |found| found.refusal.or(found.side_effect))
+        }))
     }
 
     async fn start_source(&mut self, at: Option<&Position>) -> Result<()> {
@@ -145,8 +143,10 @@ impl<S: Source> Session<'_, S> {
         if !continuity.unproved.is_empty() {
             let mut record = Tables::default();
             for table in continuity.unproved {
-                let fate = Fate::Lost("the server restarted just as its capture began".to_owned());
-                let change = SchemaChange { table, statements: Vec::new(), fate };
+                let change_kind = SchemaChangeKind::Lost(
+                    "the server restarted just as its capture began".to_owned(),
+                );
+                let change = SchemaChange { table, statements: Vec::new(), change_kind };
                 record_change(self.config, self.writer.state(), change, false, &mut record)?;
             }
             self.write_tables(record)?;

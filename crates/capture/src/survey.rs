@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use piste_connector::{Catalog, Listed, Source, Tracked};
+use piste_connector::{Catalog, FollowedTable, ListedTable, Source};
 use piste_home::{Process, Request};
 use piste_model::{Error, Result, Seq};
 use tokio::task::JoinSet;
@@ -31,7 +31,7 @@ pub(crate) struct Survey<C> {
     /// `None` while a survey is under way and nothing has asked for another.
     due: Option<Instant>,
     stage: Stage,
-    task: JoinSet<Result<Vec<Listed>>>,
+    task: JoinSet<Result<Vec<ListedTable>>>,
     /// By object: the stamp of a table just after its creation, and the statement.
     pub(crate) creations: HashMap<i64, (String, String)>,
     /// Why tables cannot be captured as they are.
@@ -48,13 +48,13 @@ pub(crate) struct Survey<C> {
 enum Stage {
     Idle,
     Listing(Begun),
-    Listed(Begun, Result<Vec<Listed>>),
+    Listed(Begun, Result<Vec<ListedTable>>),
     /// The plan waits for its mark, which is `None` once it has come through.
     Planned {
         plan: Plan,
-        listing: Vec<Listed>,
+        listing: Vec<ListedTable>,
         tables_at: Seq,
-        mark: Option<Uuid>,
+        watermark: Option<Uuid>,
     },
 }
 
@@ -104,8 +104,8 @@ impl<C: Catalog> Survey<C> {
     }
 
     pub(crate) fn note_marks(&mut self, has_come: impl Fn(&mut Uuid) -> bool) {
-        if let Stage::Planned { mark, .. } = &mut self.stage {
-            mark.take_if(has_come);
+        if let Stage::Planned { watermark, .. } = &mut self.stage {
+            watermark.take_if(has_come);
         }
     }
 
@@ -117,7 +117,7 @@ impl<C: Catalog> Survey<C> {
         }
     }
 
-    fn keep_listing(&mut self, outcome: Result<Result<Vec<Listed>>, tokio::task::JoinError>) {
+    fn keep_listing(&mut self, outcome: Result<Result<Vec<ListedTable>>, tokio::task::JoinError>) {
         if let Stage::Listing(begun) = std::mem::replace(&mut self.stage, Stage::Idle) {
             self.stage = Stage::Listed(begun, outcome.map_err(Error::data).flatten());
         }
@@ -129,16 +129,16 @@ impl<S: Source> Session<'_, S> {
         self.worker.home.requests(Process::capture(self.config.id))
     }
 
-    fn known_tables(&self) -> Vec<Tracked> {
+    fn known_tables(&self) -> Vec<FollowedTable> {
         self.writer.state().tables.values().map(|table| tracked(&table.definition)).collect()
     }
 
     /// For a start, when there is no stream yet that would have to wait.
-    pub(crate) async fn list_now(&mut self) -> Result<Vec<Listed>> {
+    pub(crate) async fn list_now(&mut self) -> Result<Vec<ListedTable>> {
         self.survey.catalog.tables(&self.known_tables()).await
     }
 
-    pub(crate) async fn plan_now(&mut self) -> Result<(Plan, Vec<Listed>)> {
+    pub(crate) async fn plan_now(&mut self) -> Result<(Plan, Vec<ListedTable>)> {
         let requests = self.requests()?;
         let listing = self.list_now().await?;
         Ok((Plan::new(self.config, self.writer.state(), &listing, &requests)?, listing))
@@ -155,7 +155,7 @@ impl<S: Source> Session<'_, S> {
                 self.survey.schedule(INTERVAL.max(begun.at.elapsed() * DUTY_CYCLE));
                 return self.plan(&begun, listing?).await;
             }
-            Stage::Planned { plan, listing, tables_at: planned_at, mark: None }
+            Stage::Planned { plan, listing, tables_at: planned_at, watermark: None }
                 if planned_at == tables_at =>
             {
                 return self.finish_survey(plan, &listing).await;
@@ -165,7 +165,7 @@ impl<S: Source> Session<'_, S> {
                 listing?;
                 self.survey.schedule(Duration::ZERO);
             }
-            Stage::Planned { mark: None, .. } => self.survey.schedule(Duration::ZERO),
+            Stage::Planned { watermark: None, .. } => self.survey.schedule(Duration::ZERO),
             unchanged => self.survey.stage = unchanged,
         }
         if self.survey.is_due() {
@@ -176,7 +176,7 @@ impl<S: Source> Session<'_, S> {
 
     fn begin_listing(&mut self) -> Result<()> {
         for barrier in &mut self.barriers {
-            barrier.surveyed |= barrier.mark.is_none();
+            barrier.surveyed |= barrier.watermark.is_none();
         }
         let tables_at = self.writer.state().tables_at;
         let begun = Begun { at: Instant::now(), tables_at, requests: self.requests()? };
@@ -188,7 +188,7 @@ impl<S: Source> Session<'_, S> {
         Ok(())
     }
 
-    async fn plan(&mut self, begun: &Begun, listing: Vec<Listed>) -> Result<SurveyStep> {
+    async fn plan(&mut self, begun: &Begun, listing: Vec<ListedTable>) -> Result<SurveyStep> {
         let plan = Plan::new(self.config, self.writer.state(), &listing, &begun.requests)?;
         if plan.is_empty() {
             self.survey.refusals.clear();
@@ -198,12 +198,12 @@ impl<S: Source> Session<'_, S> {
             self.note_listing(&listing, plan.notices);
             return Ok(SurveyStep::Ended);
         }
-        let mark = Some(self.mark().await?);
-        self.survey.stage = Stage::Planned { plan, listing, tables_at: begun.tables_at, mark };
+        let watermark = Some(self.watermark().await?);
+        self.survey.stage = Stage::Planned { plan, listing, tables_at: begun.tables_at, watermark };
         Ok(SurveyStep::NotEnded)
     }
 
-    async fn finish_survey(&mut self, plan: Plan, listing: &[Listed]) -> Result<SurveyStep> {
+    async fn finish_survey(&mut self, plan: Plan, listing: &[ListedTable]) -> Result<SurveyStep> {
         let notices = plan.notices.clone();
         self.record_progress()?;
         let tables_at = self.writer.state().tables_at;
@@ -223,7 +223,7 @@ impl<S: Source> Session<'_, S> {
         Ok(SurveyStep::Ended)
     }
 
-    pub(crate) fn note_listing(&mut self, listing: &[Listed], mut notices: Vec<String>) {
+    pub(crate) fn note_listing(&mut self, listing: &[ListedTable], mut notices: Vec<String>) {
         notices.extend(findings::notices(self.config, self.writer.state(), listing));
         self.survey.notices = notices;
         self.survey.awaited_reloads = findings::problems(self.config, self.writer.state());

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use piste_connector::{Adoption, Fate, SchemaChange, Source, Tracked};
-use piste_home::{Process, Wish};
+use piste_connector::{FollowedTable, SchemaChange, SchemaChangeKind, Source, TableToCapture};
+use piste_home::{Process, RequestKind};
 use piste_model::{Error, Result};
 use piste_trail::{Ddl, Definition, Pause, Record, Tables};
 use uuid::Uuid;
@@ -73,10 +73,10 @@ impl<S: Source> Session<'_, S> {
             record.defined.push(define(self.config, Some(earlier), now, cause)?);
         }
         record.defined.retain(|definition| {
-            record.deleted.iter().all(|deleted| deleted.table != definition.table.id)
+            record.dropped_in_targets.iter().all(|deleted| deleted.table != definition.table.id)
         });
         self.write_tables(record)?;
-        self.unrecorded.bindings.extend(plan.bindings);
+        self.unrecorded.source_states.extend(plan.source_states);
         self.record_progress()?;
         self.write_tables(remap(self.config, self.writer.state())?)?;
         self.tidy_source().await
@@ -95,7 +95,8 @@ impl<S: Source> Session<'_, S> {
             let Some(load) = load else { continue };
             let known = self.writer.state().tables.get(&adoption.id);
             let name = known.map_or(&adoption.name, |table| &table.definition.shape().name);
-            let reload = Wish::Reload { tables: name.mask(), option: load.option, apply: None };
+            let reload =
+                RequestKind::Reload { tables: name.mask(), option: load.option, apply: None };
             self.worker.home.request(Process::capture(self.config.id), reload)?;
         }
         Ok(true)
@@ -103,19 +104,20 @@ impl<S: Source> Session<'_, S> {
 
     async fn define_intakes(&mut self, intakes: &[Intake]) -> Result<Vec<Result<Definition>>> {
         let mut definitions = Vec::new();
-        for (intake, adopted) in intakes.iter().zip(self.adopt(intakes).await?) {
+        for (intake, adopted) in intakes.iter().zip(self.enable_capture(intakes).await?) {
             definitions.push(adopted.and_then(|now| self.define_intake(intake, now)));
         }
         Ok(definitions)
     }
 
-    fn define_intake(&mut self, intake: &Intake, now: Tracked) -> Result<Definition> {
+    fn define_intake(&mut self, intake: &Intake, now: FollowedTable) -> Result<Definition> {
         if let Some(reason) = &intake.reason {
             tracing::info!("reloading {}, because {reason}", intake.adoption.name);
         }
         let creation = self.survey.creations.remove(&intake.adoption.object);
-        let complete =
-            creation.as_ref().is_some_and(|(stamp, _)| Some(stamp) == now.stamp.as_ref());
+        let complete = creation.as_ref().is_some_and(|(schema_fingerprint, _)| {
+            Some(schema_fingerprint) == now.schema_fingerprint.as_ref()
+        });
         let ddl = Ddl {
             created: intake.created,
             statements: Vec::from_iter(creation.map(|(_, sql)| sql)),
@@ -133,29 +135,29 @@ impl<S: Source> Session<'_, S> {
     }
 
     /// Tables whose DDL alone is captured are only looked at.
-    async fn adopt(&mut self, intakes: &[Intake]) -> Result<Vec<Result<Tracked>>> {
+    async fn enable_capture(&mut self, intakes: &[Intake]) -> Result<Vec<Result<FollowedTable>>> {
         let adoptions: Vec<_> = intakes.iter().map(|intake| intake.adoption.clone()).collect();
-        let (mut outcomes, mut wanted) = (Vec::new(), Vec::<(usize, Adoption)>::new());
+        let (mut outcomes, mut wanted) = (Vec::new(), Vec::<(usize, TableToCapture)>::new());
         for (intake, found) in intakes.iter().zip(self.source.inspect(&adoptions).await?) {
             let (name, index) = (&intake.adoption.name, outcomes.len());
             let has_rows = self.config.dml.has(name) || intake.load.is_some();
             outcomes.push(found.and_then(|found| {
                 if has_rows {
-                    found.refusal.or(found.harm).map_or(Ok(()), Err)?;
+                    found.refusal.or(found.side_effect).map_or(Ok(()), Err)?;
                     let keyless = self.config.mapping.project(&found.table)?.is_some_and(|mapped| mapped.needs_old_rows);
-                    wanted.push((index, Adoption { keyless, ..intake.adoption.clone() }));
+                    wanted.push((index, TableToCapture { keyless, ..intake.adoption.clone() }));
                 }
                 if !found.left_out.is_empty() {
                     tracing::warn!("{name}: the log has no values for computed columns, so these are left out: {}", found.left_out.join(", "));
                 }
-                Ok(Tracked { table: found.table, binding: serde_json::Value::Null, stamp: Some(intake.stamp.clone()) })
+                Ok(FollowedTable { table: found.table, source_state: serde_json::Value::Null, schema_fingerprint: Some(intake.schema_fingerprint.clone()) })
             }));
         }
         let (indices, wanted): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
         if !wanted.is_empty() {
             indices
                 .into_iter()
-                .zip(self.source.adopt(&wanted).await?)
+                .zip(self.source.enable_capture(&wanted).await?)
                 .for_each(|(index, adopted)| outcomes[index] = adopted);
         }
         Ok(outcomes)
@@ -198,7 +200,8 @@ impl<S: Source> Session<'_, S> {
         let name_of = |change: &SchemaChange| {
             state.tables.get(&change.table).map(|table| table.definition.source().name.clone())
         };
-        let drops = changes.iter().filter(|change| matches!(change.fate, Fate::Dropped));
+        let drops =
+            changes.iter().filter(|change| matches!(change.change_kind, SchemaChangeKind::Dropped));
         let dropped: Vec<_> = drops.filter_map(name_of).collect();
         let namesakes = match dropped.is_empty() {
             true => BTreeMap::new(),
@@ -211,7 +214,7 @@ impl<S: Source> Session<'_, S> {
         for change in changes {
             let namesake = name_of(&change).and_then(|name| namesakes.get(&name));
             let name_is_taken = namesake.is_some_and(is_unknown);
-            self.unrecorded.bindings.remove(&change.table);
+            self.unrecorded.source_states.remove(&change.table);
             record_change(self.config, state, change, name_is_taken, &mut record)?;
         }
         self.count_ddl(&record);

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use piste_apply_loop::Routes;
 use piste_connector::{Loader, Target};
-use piste_home::{ApplyConfig, CaptureConfig, Home, Process, Wish, read_json, write_json};
+use piste_home::{ApplyConfig, CaptureConfig, Home, Process, RequestKind, read_json, write_json};
 use piste_model::{Checkpoint, Error, Result, Seq, TableId, TableName, TableState};
 use piste_ops::control;
 use piste_rules::Masks;
@@ -83,7 +83,7 @@ impl<T: Target> Comparison<'_, T> {
             .unwrap_or_default())
     }
 
-    async fn ask(&self, process: Process, wish: Wish) -> Result<()> {
+    async fn ask(&self, process: Process, wish: RequestKind) -> Result<()> {
         let home = self.home.clone();
         tokio::task::spawn_blocking(move || control::carry_out(&home, process, wish))
             .await
@@ -92,7 +92,7 @@ impl<T: Target> Comparison<'_, T> {
 
     /// Has all that the source has committed by now in the trail, and returns where that ends.
     async fn capture_all(&self) -> Result<Seq> {
-        self.ask(Process::capture(self.capture.id), Wish::CatchUp).await?;
+        self.ask(Process::capture(self.capture.id), RequestKind::CatchUp).await?;
         Ok(self.trail()?.1.seq)
     }
 
@@ -106,7 +106,7 @@ impl<T: Target> Comparison<'_, T> {
                 || !self.home.is_running(self.process())?
             {
                 // It may be gathering changes for its flushinterval.
-                self.ask(self.process(), Wish::CatchUp).await?;
+                self.ask(self.process(), RequestKind::CatchUp).await?;
             }
             tokio::time::sleep(POLL).await;
             waited += 1;
@@ -142,9 +142,9 @@ impl<T: Target> Comparison<'_, T> {
                 .home
                 .requests(self.process())?
                 .iter()
-                .any(|request| matches!(request.action, Wish::Repair(_)))
+                .any(|request| matches!(request.action, RequestKind::Repair(_)))
         {
-            self.ask(self.process(), Wish::CatchUp).await?;
+            self.ask(self.process(), RequestKind::CatchUp).await?;
         }
         self.apply_through(self.capture_all().await?).await?;
         let (masks, routes): (Masks, _) =

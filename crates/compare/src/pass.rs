@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use piste_connector::{LoadEvent, LoadJob, Pace, Scan, Target};
-use piste_home::{Repair, Wish};
+use piste_connector::{LoadEvent, LoadJob, RateLimiter, Scan, Target};
+use piste_home::{Repair, RequestKind};
 use piste_model::{Error, Op, Result, Rows, Seq};
 use piste_ops::LoadBar;
 use piste_trail::Record;
@@ -19,7 +19,7 @@ use crate::verdict::{Cells, Entry, Side, Verdict, judge};
 use crate::{Comparison, TableReport};
 
 /// Up to this many keys are looked up. For more, the whole table is read.
-const MOST_LOOKED_UP: usize = 5000;
+const MAX_LOOKED_UP: usize = 5000;
 const REPAIR_BYTES: usize = 4 << 20;
 
 pub(crate) enum Outcome {
@@ -36,7 +36,7 @@ struct Wanted(Option<BTreeSet<String>>);
 impl Wanted {
     fn add(&mut self, key: &Cells) {
         self.0 = self.0.take().zip(key[0].clone()).and_then(|(mut values, value)| {
-            (values.insert(value), (values.len() <= MOST_LOOKED_UP).then_some(values)).1
+            (values.insert(value), (values.len() <= MAX_LOOKED_UP).then_some(values)).1
         });
     }
 
@@ -152,10 +152,10 @@ impl<T: Target> Pass<'_, T> {
             (mpsc::channel(1), mpsc::channel(1));
         let job = LoadJob {
             table: piste_capture_loop::tracked(&subject.definition),
-            resume: None,
+            last_key: None,
             snapshot: false,
-            mark: Uuid::new_v4(),
-            pace: capture.load_rate.map(|rate| Arc::new(Pace::new(rate))),
+            watermark: Uuid::new_v4(),
+            rate_limiter: capture.load_rate.map(|rate| Arc::new(RateLimiter::new(rate))),
             events,
         };
         let from_source = async {
@@ -208,7 +208,7 @@ impl<T: Target> Pass<'_, T> {
         let ((trail, end), id) = (self.comparison.trail()?, self.subject.definition.table.id);
         let mut reader = trail.read_after(&end, after)?;
         while let Some(entry) = reader.next_through(through, |kind| {
-            matches!(kind, piste_trail::Kind::Changes | piste_trail::Kind::Tables)
+            matches!(kind, piste_trail::RecordKind::Changes | piste_trail::RecordKind::Tables)
         })? {
             if reader.table(id) != Some(&self.subject.definition.table)
                 || reader.state().tables.get(&id).is_some_and(|table| table.defined_at > after)
@@ -347,12 +347,16 @@ impl<T: Target> Pass<'_, T> {
                 if bytes >= REPAIR_BYTES {
                     let full;
                     (full, (repair, bytes)) = (repair.clone(), empty());
-                    piste_ops::control::carry_out(home, process, Wish::Repair(full))?;
+                    piste_ops::control::carry_out(home, process, RequestKind::Repair(full))?;
                 }
             }
             Ok(())
         })?;
-        if bytes > 0 { self.comparison.ask(process, Wish::Repair(repair)).await } else { Ok(()) }
+        if bytes > 0 {
+            self.comparison.ask(process, RequestKind::Repair(repair)).await
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -46,16 +46,11 @@ pub struct Difference {
 
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const MOST_CHARS: usize = 60;
+        const MAX_CHARS: usize = 60;
         let cell = |(name, value): (&String, &serde_json::Value)| {
             format!(
                 "{name}={}",
-                value
-                    .as_str()
-                    .unwrap_or("NULL")
-                    .escape_debug()
-                    .take(MOST_CHARS)
-                    .collect::<String>()
+                value.as_str().unwrap_or("NULL").escape_debug().take(MAX_CHARS).collect::<String>()
             )
         };
         let key = self.key.iter().map(cell).collect::<Vec<_>>().join(", ");

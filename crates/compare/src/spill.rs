@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 const FILES: usize = 64;
 /// A larger file is split again before it is read into memory.
-const MOST_BYTES: u64 = 8 << 20;
+const MAX_BYTES: u64 = 8 << 20;
 /// One key's entries cannot be split, however many they are.
-const MOST_DEPTH: usize = 4;
+const MAX_DEPTH: usize = 4;
 
 pub(crate) struct Spill {
     folder: PathBuf,
@@ -39,7 +39,7 @@ impl Spill {
             folder: folder.to_owned(),
             files,
             hasher: RandomState::new(),
-            most_bytes: MOST_BYTES,
+            most_bytes: MAX_BYTES,
             depth: 0,
         })
     }
@@ -58,7 +58,7 @@ impl Spill {
             writer.flush()?;
             let (size, mut groups) =
                 (writer.get_mut().stream_position()?, HashMap::<_, Vec<_>>::new());
-            let splits = size > self.most_bytes && self.depth < MOST_DEPTH;
+            let splits = size > self.most_bytes && self.depth < MAX_DEPTH;
             let mut finer = splits
                 .then(|| Self::new(&self.folder))
                 .transpose()?

@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use piste_apply_loop::{Route, column_of};
-use piste_connector::{Shape, Subset, Target};
-use piste_model::{LogicalType, Mark, Result, Role, Rows, TableDef, staging, text};
+use piste_connector::{Subset, TableBinding, Target};
+use piste_model::{CellState, LogicalType, Result, Role, Rows, TableDef, staging, text};
 use piste_rules::Projection;
 use piste_trail::Definition;
 
@@ -19,7 +19,7 @@ pub(crate) struct Subject {
     steps: Vec<Projection>,
     pub(crate) route: Arc<Route>,
     /// The columns that are judged. After them, for a merge view, comes the operation.
-    pub(crate) shape: Shape,
+    pub(crate) shape: TableBinding,
     /// The same columns, as indices of the route's.
     pub(crate) judged: Vec<usize>,
     /// Those among them that tell rows apart.
@@ -33,10 +33,12 @@ impl Subject {
         definition: Definition,
         route: Arc<Route>,
     ) -> Result<(TableReport, Option<Self>)> {
-        let (target, table, notes) = (comparison.target, &route.table, &definition.notes);
+        let (target, table, metadata) = (comparison.target, &route.table, &definition.metadata);
         let spelled = piste_apply_loop::Routes::new(comparison.apply).spelled(&table.name);
         let mut report = TableReport { target: spelled.to_string(), ..TableReport::default() };
-        report.structure.extend(notes.drift.iter().map(|drift| format!("at the source, {drift}")));
+        report
+            .structure
+            .extend(metadata.drift.iter().map(|drift| format!("at the source, {drift}")));
         let Some(existing) = target.describe(&[&table.name]).await?.pop().flatten() else {
             report.structure.push("the target lacks the table".into());
             return Ok((report, None));
@@ -108,7 +110,7 @@ impl Subject {
                     columns.push(operation.clone());
                     report.target = name.to_string();
                 }
-                let shape = Shape {
+                let shape = TableBinding {
                     table: Arc::new(TableDef { name, key: key.clone(), ..scanned }),
                     existing,
                     columns,
@@ -197,8 +199,8 @@ impl Subject {
             .collect();
         let mut digests = Vec::new();
         for row in 0..rows.len() {
-            let cell = |index: usize| match rows.mark_at(row, index) {
-                Some(Mark::Raw(raw)) => Some(Cow::Borrowed(raw)),
+            let cell = |index: usize| match rows.cell_state(row, index) {
+                Some(CellState::Raw(raw)) => Some(Cow::Borrowed(raw)),
                 _ => arrow_array::Array::is_valid(&texts[index], row)
                     .then(|| self.canonical(index, texts[index].value(row))),
             };
@@ -206,7 +208,10 @@ impl Subject {
             digests.extend((0..columns.len()).map(|index| {
                 let mut hasher = DefaultHasher::new();
                 cell(index).hash(&mut hasher);
-                if matches!(rows.mark_at(row, index), Some(Mark::Unchanged | Mark::Unknown)) {
+                if matches!(
+                    rows.cell_state(row, index),
+                    Some(CellState::Unchanged | CellState::Unknown)
+                ) {
                     NOT_GIVEN
                 } else {
                     hasher.finish()

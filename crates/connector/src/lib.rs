@@ -3,25 +3,27 @@
 //! After a transient error the loops drop the connection and go on from their checkpoint, so no
 //! method has to leave it usable then. Any call may also be cut short, as if by a kill.
 
+mod binding;
 mod load;
-mod parcel;
-mod shape;
 mod source;
 mod statement;
 mod target;
+mod write_batch;
 
-pub use load::{LoadEvent, LoadJob, Loaded, Loader, Pace, Scan, Subset};
-pub use parcel::{INSERTS, Inline, Layout, Parcel, REMOVALS, Tally, UPDATES};
-use piste_model::{Error, Scope, TableName};
-pub use shape::{Check, Existing, Shape, TargetColumn};
+pub use binding::{TableBinding, TargetColumn, TargetSchema, ValueCheck};
+pub use load::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, Scan, Subset};
+use piste_model::{Error, ErrorScope, TableName};
 pub use source::{
-    Adoption, Audit, Catalog, Confirmed, Continuity, Event, Fate, Health, Inspection, Listed,
-    ReadPosition, SchemaChange, Source, Tracked,
+    Audit, Catalog, Confirmed, Continuity, Event, FollowedTable, Health, Inspection, ListedTable,
+    ReadPosition, SchemaChange, SchemaChangeKind, Source, TableToCapture,
 };
 pub use statement::retarget;
 pub use target::{
-    Action, Alteration, CHECKPOINT_VERSION, Counts, Question, Reply, Stored, Target, Write,
-    exceptions_table, reply,
+    Action, Alteration, CHECKPOINT_VERSION, Lookup, LookupResult, RowCounts, StoredCheckpoint,
+    Target, Write, exceptions_table, reply,
+};
+pub use write_batch::{
+    INSERTS, InlineLimits, OpCounts, REMOVALS, UPDATES, WorkTableLayout, WriteBatch,
 };
 
 /// The command that loads a table again, or all tables, for the way out in a message.
@@ -32,7 +34,9 @@ pub fn reload_command(capture: u32, table: Option<&TableName>) -> String {
 
 /// The error for a source that does not continue the capture's trail.
 pub fn gap(capture: u32, cause: impl std::fmt::Display) -> Error {
-    Error::data(cause).advice(format!("Run {}", reload_command(capture, None))).within(Scope::Gap)
+    Error::data(cause)
+        .advice(format!("Run {}", reload_command(capture, None)))
+        .within(ErrorScope::Gap)
 }
 
 /// Logs a statement that may hold row values, which only the highest debug levels show.

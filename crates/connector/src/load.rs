@@ -7,18 +7,18 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::Tracked;
+use crate::FollowedTable;
 
 /// Rows go to the trail in pieces of about this size.
 const PIECE_BYTES: usize = 4 << 20;
 
 /// A cap on the rows per second of all loads that share it.
-pub struct Pace {
+pub struct RateLimiter {
     rate: u64,
     free_at: Mutex<Instant>,
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn new(rate: u64) -> Self {
         Self { rate, free_at: Mutex::new(Instant::now()) }
     }
@@ -52,14 +52,14 @@ impl Subset {
 }
 
 pub struct LoadJob {
-    pub table: Tracked,
+    pub table: FollowedTable,
     /// Go on after this key, as an earlier [`LoadEvent::Rows`] gave it.
-    pub resume: Option<Vec<String>>,
+    pub last_key: Option<Vec<String>>,
     /// Key ranges will not do.
     pub snapshot: bool,
     /// The mark to commit; [`Loaded`] says when. It also tells this job's events from others'.
-    pub mark: Uuid,
-    pub pace: Option<Arc<Pace>>,
+    pub watermark: Uuid,
+    pub rate_limiter: Option<Arc<RateLimiter>>,
     pub events: mpsc::Sender<(Uuid, LoadEvent)>,
 }
 
@@ -72,21 +72,23 @@ pub struct Scan {
 
 impl LoadJob {
     /// The most rows to ask the source for at once.
-    pub fn most_rows(&self) -> usize {
-        self.pace.as_ref().map_or(usize::MAX, |pace| pace.rate.div_ceil(2) as usize)
+    pub fn max_rows(&self) -> usize {
+        self.rate_limiter
+            .as_ref()
+            .map_or(usize::MAX, |rate_limiter| rate_limiter.rate.div_ceil(2) as usize)
     }
 
     pub fn piece_is_full(&self, rows: usize, bytes: usize) -> bool {
-        bytes >= PIECE_BYTES || rows >= self.most_rows()
+        bytes >= PIECE_BYTES || rows >= self.max_rows()
     }
 
     /// Waits while the trail is busy, which bounds the memory of a load.
     pub async fn send(&self, event: LoadEvent) -> Result<()> {
-        if let (Some(pace), LoadEvent::Rows { rows, .. }) = (&self.pace, &event) {
-            pace.wait_for(rows.len()).await;
+        if let (Some(rate_limiter), LoadEvent::Rows { rows, .. }) = (&self.rate_limiter, &event) {
+            rate_limiter.wait_for(rows.len()).await;
         }
         self.events
-            .send((self.mark, event))
+            .send((self.watermark, event))
             .await
             .map_err(|_| Error::transient("the load was given up"))
     }
@@ -100,7 +102,7 @@ pub enum LoadEvent {
     Waiting(Option<String>),
     Rows {
         rows: Rows,
-        resume: Option<Vec<String>>,
+        last_key: Option<Vec<String>>,
     },
     Done(Result<Loaded>),
 }
@@ -110,7 +112,7 @@ pub enum Loaded {
     /// Each key was read once, at some moment before the mark.
     InRanges,
     /// The rows are exactly the table as it was at the mark.
-    AtMark,
+    AtWatermark,
     /// The rows are exactly the table as it was at this position, which the mark follows.
     At(Position),
 }

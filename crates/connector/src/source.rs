@@ -12,14 +12,14 @@ use crate::Loader;
 
 /// One of the application's tables.
 #[derive(Clone, Debug)]
-pub struct Listed {
+pub struct ListedTable {
     pub name: TableName,
     pub object: i64,
     /// Estimates.
     pub rows: u64,
     pub bytes: u64,
     /// Changes whenever the table's definition does.
-    pub stamp: String,
+    pub schema_fingerprint: String,
     pub audit: Audit,
 }
 
@@ -29,14 +29,14 @@ pub enum Audit {
     #[default]
     Unchanged,
     /// Nothing was missed, and this is its binding from now on.
-    Rebound(serde_json::Value),
+    SourceStateChanged(serde_json::Value),
     /// Why its rows may have changed in ways that the log does not show.
     Lost(String),
 }
 
 /// A table to start following.
 #[derive(Clone, Debug)]
-pub struct Adoption {
+pub struct TableToCapture {
     pub id: TableId,
     pub name: TableName,
     pub object: i64,
@@ -54,31 +54,31 @@ pub struct Inspection {
     /// Why its changes cannot be captured, and the way out.
     pub refusal: Option<Error>,
     /// What capturing it would do to the application, unless that has been accepted.
-    pub harm: Option<Error>,
+    pub side_effect: Option<Error>,
 }
 
 /// A table that a source follows.
 #[derive(Clone, Debug)]
-pub struct Tracked {
+pub struct FollowedTable {
     pub table: Arc<TableDef>,
     /// The source's own notes on the table. The trail keeps them.
-    pub binding: serde_json::Value,
-    /// As in [`Listed`], unless the source is sure to report every change of definition itself.
-    pub stamp: Option<String>,
+    pub source_state: serde_json::Value,
+    /// As in [`ListedTable`], unless the source is sure to report every change of definition itself.
+    pub schema_fingerprint: Option<String>,
 }
 
 #[derive(Debug)]
 pub struct SchemaChange {
     pub table: TableId,
     pub statements: Vec<String>,
-    pub fate: Fate,
+    pub change_kind: SchemaChangeKind,
 }
 
 #[derive(Debug)]
-pub enum Fate {
+pub enum SchemaChangeKind {
     /// The changes that follow have this definition.
     Altered {
-        now: Tracked,
+        now: FollowedTable,
         /// The statements alone made this change.
         complete: bool,
         /// By column id: what the existing rows hold in an added column, if not NULL.
@@ -98,16 +98,16 @@ pub enum Event {
     /// May come within a transaction.
     Schema(Vec<SchemaChange>),
     /// A table has a new binding, and the same definition. May come within a transaction.
-    Rebound { table: TableId, binding: serde_json::Value },
+    SourceStateChanged { table: TableId, source_state: serde_json::Value },
     /// A table that is not followed was created or changed, and then had this stamp.
-    Noticed { object: i64, stamp: String, created_by: Option<String> },
+    Noticed { object: i64, schema_fingerprint: String, created_by: Option<String> },
     /// Every transaction through `point` has been given, and none is unfinished.
     Reached {
         point: SourcePoint,
         /// As in [`ReadPosition`].
         last_commit: Option<SourcePoint>,
         /// The marks that came by, each with the position of its commit.
-        marks: Vec<(Uuid, Position)>,
+        watermarks: Vec<(Uuid, Position)>,
         /// There is nothing more to read for now.
         caught_up: bool,
     },
@@ -164,7 +164,7 @@ pub struct Health {
 pub trait Catalog: Send + Sync + 'static {
     /// All tables by name. Those that the masks select, and the `known` ones, also have their
     /// sizes, stamps and audits. It may find a gap, as [`Source::follow`] does.
-    async fn tables(&self, known: &[Tracked]) -> Result<Vec<Listed>>;
+    async fn tables(&self, known: &[FollowedTable]) -> Result<Vec<ListedTable>>;
 }
 
 /// A connection on behalf of one trail.
@@ -181,25 +181,29 @@ pub trait Source: Send {
     async fn objects_named(&mut self, names: &[TableName]) -> Result<BTreeMap<TableName, i64>>;
 
     /// Changes nothing. A table that is gone or renamed by now has a transient error.
-    async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>>;
+    async fn inspect(&mut self, tables: &[TableToCapture]) -> Result<Vec<Result<Inspection>>>;
 
     /// Has the database log these tables' changes. Safe to repeat.
     /// A table that is locked has a transient error.
-    async fn adopt(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Tracked>>>;
+    async fn enable_capture(
+        &mut self,
+        tables: &[TableToCapture],
+    ) -> Result<Vec<Result<FollowedTable>>>;
 
-    /// The SQL with which a DBA does what `start` and `adopt` need rights for.
-    async fn script(&mut self, tables: &[Adoption]) -> Result<Vec<String>>;
+    /// The SQL with which a DBA does what `start` and `enable_capture` need rights for.
+    async fn script(&mut self, tables: &[TableToCapture]) -> Result<Vec<String>>;
 
-    /// Undoes `adopt` for all but these tables, as far as no other trail needs it.
-    async fn keep_only(&mut self, tables: &[Tracked]) -> Result<()>;
+    /// Undoes `enable_capture` for all but these tables, as far as no other trail needs it.
+    async fn keep_only(&mut self, tables: &[FollowedTable]) -> Result<()>;
 
-    /// Undoes `start` and `adopt`.
+    /// Undoes `start` and `enable_capture`.
     async fn remove(&mut self) -> Result<()>;
 
     /// Starts to read after `from`. If changes since then are lost, this or `next` fails, within
-    /// [`piste_model::Scope::Gap`] if that concerns every table.
+    /// [`piste_model::ErrorScope::Gap`] if that concerns every table.
     /// Called again after [`Event::Reached`] or [`Event::Idle`], it only changes the tables.
-    async fn follow(&mut self, from: &ReadPosition, tables: &[Tracked]) -> Result<Continuity>;
+    async fn follow(&mut self, from: &ReadPosition, tables: &[FollowedTable])
+    -> Result<Continuity>;
 
     /// Stops reading until the next `follow`, so that the server need not wait for this capture.
     fn pause(&mut self);
@@ -221,7 +225,7 @@ pub trait Source: Send {
     ) -> Result<Confirmed>;
 
     /// Commits a mark, which `next` reports after all that was committed before this call.
-    async fn mark(&mut self, mark: Uuid) -> Result<()>;
+    async fn watermark(&mut self, watermark: Uuid) -> Result<()>;
 
     fn health(&self) -> Health;
 

@@ -8,8 +8,8 @@ use piste_model::{
 };
 use tokio::sync::mpsc;
 
-use crate::shape::Check;
-use crate::{Existing, Parcel, Shape, Subset, TargetColumn};
+use crate::binding::ValueCheck;
+use crate::{Subset, TableBinding, TargetColumn, TargetSchema, WriteBatch};
 
 /// The format of the checkpoints that this release writes, and the newest that it reads.
 pub const CHECKPOINT_VERSION: u64 = 1;
@@ -17,7 +17,7 @@ pub const CHECKPOINT_VERSION: u64 = 1;
 /// One piece of a batch. A batch's writes are carried out in order, in one transaction.
 #[derive(Debug)]
 pub struct Write {
-    pub shape: Arc<Shape>,
+    pub shape: Arc<TableBinding>,
     pub action: Action,
 }
 
@@ -26,37 +26,37 @@ pub enum Action {
     /// Removes every row, unseen by readers until the commit.
     Empty(Destination),
     /// Adds rows without looking at those that are there.
-    Append(Destination, Parcel),
+    Append(Destination, WriteBatch),
     /// Moves the scratch table's rows into the table: in place of its own, or as upserts.
     Publish(LoadOption),
     /// Carries out each row's [`piste_netchange::NetOp`]. A row whose op does not fit is passed.
-    Change(Parcel),
+    Change(WriteBatch),
 }
 
 /// The target's rows that a write has touched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
+pub struct RowCounts {
     pub written: usize,
     pub deleted: usize,
     /// The rows that found their donor, if those had to be looked up first.
-    pub donors: Option<usize>,
+    pub pre_image_keys: Option<usize>,
 }
 
 /// Each answer has a row's ordinal first.
 #[derive(Debug)]
-pub enum Question<'a> {
+pub enum Lookup<'a> {
     /// For each row that has a match in the table: how many.
-    Matches(&'a Shape),
+    Matches(&'a TableBinding),
     /// The rows for which the condition is true, with unchanged cells taken from their donors.
-    Holds(&'a Shape, &'a str),
+    Predicate(&'a TableBinding, &'a str),
     /// For each row: the text of each formula's value.
     Formulas(&'a TableDef),
 }
 
-pub type Reply = Vec<(usize, Vec<Option<String>>)>;
+pub type LookupResult = Vec<(usize, Vec<Option<String>>)>;
 
 /// Reads rows of text whose first cell is an ordinal.
-pub fn reply(rows: impl IntoIterator<Item = Vec<Option<String>>>) -> Result<Reply> {
+pub fn reply(rows: impl IntoIterator<Item = Vec<Option<String>>>) -> Result<LookupResult> {
     let split = |mut cells: Vec<Option<String>>| {
         let ordinal = cells
             .drain(..cells.len().min(1))
@@ -124,13 +124,13 @@ impl Alteration {
 
 /// The checkpoint row of a target.
 #[derive(Clone, Debug)]
-pub struct Stored {
+pub struct StoredCheckpoint {
     pub id: CommitId,
     /// `None` before the first commit.
     pub checkpoint: Option<Checkpoint>,
 }
 
-impl Stored {
+impl StoredCheckpoint {
     /// From the row's format version, epoch, commit number and state.
     pub fn parse(table: &str, [version, epoch, number, state]: [Option<&str>; 4]) -> Result<Self> {
         let damaged = |problem: &dyn std::fmt::Display| {
@@ -186,7 +186,7 @@ pub fn exceptions_table<T: Target>() -> TableDef {
 pub trait Target: Send + Sync + 'static {
     const DIALECT: &'static str;
     /// Load rows gather up to this, or to `flushbytes` if that is more.
-    const LEAST_LOAD_BYTES: usize = 16 << 20;
+    const MIN_LOAD_BYTES: usize = 16 << 20;
     /// Whether it computes the generated columns of a source of its own kind.
     const COMPUTES_COLUMNS: bool = false;
     /// Whether a request costs money even when there is nothing to write.
@@ -211,14 +211,14 @@ pub trait Target: Send + Sync + 'static {
     fn column_type(table: &TableDef, column: usize) -> (String, LogicalType);
 
     /// Why an existing column will not do, for reasons that only this database has.
-    fn objection(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String>;
+    fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String>;
 
     /// Finds values that only this database refuses or changes.
     fn check<'a>(
         column: &Column,
         target: &'a TargetColumn,
         values: &'a ArrayRef,
-    ) -> Option<Check<'a>>;
+    ) -> Option<ValueCheck<'a>>;
 
     /// Whether the text of a raw cell may be left to the server.
     fn takes_raw(_table: &TableDef, _column: &Column, _target: &TargetColumn) -> bool {
@@ -229,7 +229,7 @@ pub trait Target: Send + Sync + 'static {
     async fn is_at(&self, id: CommitId) -> Result<bool>;
 
     /// Reads the checkpoint, creating it if need be.
-    async fn checkpoint(&self) -> Result<Stored>;
+    async fn checkpoint(&self) -> Result<StoredCheckpoint>;
 
     /// Ends the transaction that a predecessor left open, if there is one.
     async fn abort_predecessor(&self) -> Result<()>;
@@ -241,7 +241,7 @@ pub trait Target: Send + Sync + 'static {
     async fn remove(&self) -> Result<()>;
 
     /// `None` only for a table of which the target says that it is missing.
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<Existing>>>;
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>>;
 
     async fn has_rows(&self, table: &TableName) -> Result<bool>;
 
@@ -249,13 +249,13 @@ pub trait Target: Send + Sync + 'static {
     async fn create(&self, table: &TableDef, replace: bool) -> Result<()>;
 
     /// Creates an empty scratch table for a load. Safe to repeat.
-    async fn create_scratch(&self, shape: &Shape) -> Result<()>;
+    async fn create_scratch(&self, shape: &TableBinding) -> Result<()>;
 
     /// If this is cut short, repeating it finishes it. `existing` is the table as it is now.
     async fn alter(
         &self,
         table: &TableDef,
-        existing: &Existing,
+        existing: &TargetSchema,
         alteration: &Alteration,
     ) -> Result<()>;
 
@@ -280,10 +280,10 @@ pub trait Target: Send + Sync + 'static {
         later: &[Arc<TableDef>],
     ) -> Result<()>;
 
-    async fn write(&self, staged: &Self::Staged) -> Result<Counts>;
+    async fn write(&self, staged: &Self::Staged) -> Result<RowCounts>;
 
     /// Sees what the open transaction has written.
-    async fn ask(&self, question: Question<'_>, rows: Parcel) -> Result<Reply>;
+    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult>;
 
     /// Stores the checkpoint under the id that `begin` gave it, and commits.
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()>;
@@ -294,7 +294,7 @@ pub trait Target: Send + Sync + 'static {
     /// Sends all the table's rows, with the definition's types, in pieces of bounded size.
     async fn scan(
         &self,
-        shape: &Shape,
+        shape: &TableBinding,
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()>;

@@ -27,7 +27,7 @@ pub use layout::{Home, Process, ProcessKind};
 pub use lock::Lock;
 pub use parameters::{MSSQL, POSTGRES, SNOWFLAKE, Subject, nearest, unknown_parameter};
 pub use position::LocalPosition;
-pub use requests::{Repair, Request, Wish};
+pub use requests::{Repair, Request, RequestKind};
 pub use secret::Secret;
 pub use settings::Settings;
 

@@ -94,7 +94,7 @@ const ANY: Scope = Scope::Databases(ALL_DATABASES);
 const HOST: Scope = Scope::Databases(HOSTED);
 const CLOUD: Scope = Scope::Databases(&[SNOWFLAKE]);
 const GIB: i64 = 1 << 30;
-const MOST_SECONDS: f64 = 7.0 * 86_400.0;
+const MAX_SECONDS: f64 = 7.0 * 86_400.0;
 const ON_ERROR: Kind = Kind::Choice(&["ignore", "log", "suspend", "stop"]);
 pub(crate) const ON_CREATE: &[&str] = &["skip", "recreate"];
 pub(crate) const ON_DROP: &[&str] = &["skip", "keep"];
@@ -274,8 +274,8 @@ impl Parameter {
                 number.map(|number: i64| number.to_string()).ok_or_else(range)
             }
             Kind::Seconds => {
-                let seconds = value.parse().ok().filter(|s: &f64| (0.0..=MOST_SECONDS).contains(s));
-                let range = || must_be(&format!("a number of seconds from 0 to {MOST_SECONDS}"));
+                let seconds = value.parse().ok().filter(|s: &f64| (0.0..=MAX_SECONDS).contains(s));
+                let range = || must_be(&format!("a number of seconds from 0 to {MAX_SECONDS}"));
                 seconds.map(|seconds| seconds.abs().to_string()).ok_or_else(range)
             }
             Kind::Choice(choices) => {

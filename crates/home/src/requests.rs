@@ -13,13 +13,13 @@ use crate::{Home, Process};
 pub struct Request {
     pub id: Uuid,
     pub made: SystemTime,
-    pub action: Wish,
+    pub action: RequestKind,
 }
 
 /// `tables` are masks, as they were typed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Wish {
+pub enum RequestKind {
     Reload {
         tables: String,
         option: LoadOption,
@@ -68,7 +68,7 @@ impl Home {
         self.requests_directory(process).join(format!("{id}.json"))
     }
 
-    pub fn request(&self, process: Process, action: Wish) -> Result<Uuid> {
+    pub fn request(&self, process: Process, action: RequestKind) -> Result<Uuid> {
         let machine = self.machine();
         let request = Request { id: machine.new_id(), made: machine.now().into(), action };
         write_json_on(self.disk(), &self.request_file(process, request.id), &request)

@@ -11,7 +11,7 @@ use crate::files::{FILE_VERSION, check_version, if_present, list, replace};
 use crate::{Home, Process, ProcessKind, Settings, Subject, nearest};
 
 /// Far above any real configuration; a larger file is some other file.
-const MOST_BYTES: u64 = 4 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
 impl Home {
     pub fn processes(&self) -> Result<Vec<Process>> {
@@ -91,7 +91,7 @@ impl Home {
 pub(crate) fn read_settings(path: &Path, subject: Subject) -> Result<Settings> {
     let unreadable = |cause| Error::file("read", path, &cause);
     let invalid = |cause: Error| Error::config(format!("{}: {cause}", path.display()));
-    if path.metadata().map_err(unreadable)?.len() > MOST_BYTES {
+    if path.metadata().map_err(unreadable)?.len() > MAX_BYTES {
         return Err(invalid(Error::config("a configuration file holds at most 4 MiB")));
     }
     let text = fs::read_to_string(path).map_err(unreadable)?;

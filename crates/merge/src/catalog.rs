@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use piste_model::{Error, Result};
-use piste_snowflake::catalog::MOST_SHOWN;
+use piste_snowflake::catalog::MAX_SHOWN;
 use piste_snowflake::{Session, sql};
 use serde::{Deserialize, Serialize};
 
@@ -151,9 +151,9 @@ impl<'a> Catalog<'a> {
                 Listed { label, rows, stale: is("stale", "true"), started: is("state", "started") },
             );
         }
-        if listing.len() >= MOST_SHOWN {
+        if listing.len() >= MAX_SHOWN {
             return Err(Error::config(format!(
-                "{schema} has more than the {MOST_SHOWN} objects of a type that Snowflake lists"
+                "{schema} has more than the {MAX_SHOWN} objects of a type that Snowflake lists"
             )));
         }
         Ok(listing)

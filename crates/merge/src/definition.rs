@@ -8,7 +8,7 @@ use crate::names::checked;
 use crate::settings::truth;
 use crate::staging::Field;
 
-const MOST_COLUMNS: usize = 10_000;
+const MAX_COLUMNS: usize = 10_000;
 const PROPERTIES: [&str; 5] = ["fieldname", "type", "key", "cluster", "comment"];
 
 pub struct Definition {
@@ -103,10 +103,9 @@ impl Definition {
         let refused = |problem: String| {
             Error::usage(format!("the table definition {problem}. Nothing was changed"))
         };
-        let entries = json.as_array().filter(|entries| (1..=MOST_COLUMNS).contains(&entries.len()));
-        let entries = entries.ok_or_else(|| {
-            refused(format!("must be a JSON array of 1 to {MOST_COLUMNS} fields"))
-        })?;
+        let entries = json.as_array().filter(|entries| (1..=MAX_COLUMNS).contains(&entries.len()));
+        let entries = entries
+            .ok_or_else(|| refused(format!("must be a JSON array of 1 to {MAX_COLUMNS} fields")))?;
         let (mut definition, mut seen) =
             (Self { fields: Vec::new(), cluster: Vec::new() }, std::collections::HashSet::new());
         for (entry, number) in entries.iter().zip(1..) {

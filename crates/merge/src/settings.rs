@@ -12,9 +12,9 @@ use serde_json::{Map, Value, json};
 use crate::names::{LONGEST_NAME, Object, ObjectKind, SourceName};
 
 /// Snowflake's longest interval for a task.
-const MOST_MINUTES: u32 = 11_520;
-const LEAST_STAGING_DAYS: u32 = 30;
-const MOST_DAYS: u32 = 36_500;
+const MAX_MINUTES: u32 = 11_520;
+const MIN_STAGING_DAYS: u32 = 30;
+const MAX_DAYS: u32 = 36_500;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Scope {
@@ -115,7 +115,7 @@ impl Default for Settings {
             controller_period_seconds: 60,
             retention_period: 30,
             clean_up_staging: false,
-            staging_retention: LEAST_STAGING_DAYS,
+            staging_retention: MIN_STAGING_DAYS,
             statistics_retention: 90,
             prevent_stream_staleness: true,
             warehouse: String::new(),
@@ -262,9 +262,9 @@ impl Settings {
     pub(crate) fn check(&self) -> Result<()> {
         let ranges = [
             ("controller_period_seconds", self.controller_period_seconds, 1, 86_400),
-            ("retention_period", self.retention_period, 1, MOST_DAYS),
-            ("staging_retention", self.staging_retention, LEAST_STAGING_DAYS, MOST_DAYS),
-            ("statistics_retention", self.statistics_retention, 1, MOST_DAYS),
+            ("retention_period", self.retention_period, 1, MAX_DAYS),
+            ("staging_retention", self.staging_retention, MIN_STAGING_DAYS, MAX_DAYS),
+            ("statistics_retention", self.statistics_retention, 1, MAX_DAYS),
             ("merge_schedule_step", self.merge_schedule_step, 0, 1440),
         ];
         if let Some((key, _, least, most)) =
@@ -278,7 +278,7 @@ impl Settings {
             (typed_name(&self.metadata_timestamp_field), typed_name(&self.metadata_change_field));
         let rules = [
             (
-                (1..=MOST_MINUTES).contains(&self.minutes()),
+                (1..=MAX_MINUTES).contains(&self.minutes()),
                 "merge_schedule_time",
                 "must be from 1 minute to 192 hours",
             ),

@@ -1,6 +1,6 @@
 //! A staging table, and which of its columns describe the change. No I/O.
 
-use piste_connector::Existing;
+use piste_connector::TargetSchema;
 use piste_model::staging::{DELETE, INSERT, OLD, OPERATION, ORDER, UNCHANGED, UPDATE};
 use piste_model::{Error, Result};
 use piste_snowflake::staging::{CHANGING_MARKER, STEADY_MARKER, Tag};
@@ -49,7 +49,7 @@ impl Field {
         Tag::parse(self.comment.as_deref()?)
     }
 
-    pub(crate) fn all((existing, comments): (Existing, Vec<Option<String>>)) -> Vec<Self> {
+    pub(crate) fn all((existing, comments): (TargetSchema, Vec<Option<String>>)) -> Vec<Self> {
         let field = |(column, comment): (piste_connector::TargetColumn, Option<String>)| Self {
             key: existing.key.contains(&column.name),
             name: column.name,

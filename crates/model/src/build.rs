@@ -6,11 +6,11 @@ use arrow_array::builder::*;
 use arrow_array::{Array, ArrayRef, StructArray};
 
 use crate::parse::{self, Moment};
-use crate::{Column, LogicalType, Mark, Rows, TICKS_PER_SECOND};
+use crate::{CellState, Column, LogicalType, Rows, TICKS_PER_SECOND};
 
 pub struct RowsBuilder {
     pub columns: Vec<ColumnBuilder>,
-    marks: BinaryBuilder,
+    cell_states: BinaryBuilder,
     row_marks: Vec<u8>,
     /// Roughly how large the rows are.
     pub bytes: usize,
@@ -20,14 +20,14 @@ impl RowsBuilder {
     pub fn new(columns: &[Column]) -> Self {
         Self {
             columns: columns.iter().map(|column| ColumnBuilder::new(column.logical)).collect(),
-            marks: BinaryBuilder::with_capacity(0, 0),
+            cell_states: BinaryBuilder::with_capacity(0, 0),
             row_marks: Vec::new(),
             bytes: 0,
         }
     }
 
     pub fn len(&self) -> usize {
-        self.marks.len()
+        self.cell_states.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -40,19 +40,19 @@ impl RowsBuilder {
         match text {
             None => self.columns[column].push_null(),
             Some(text) if self.columns[column].push_text(text).is_some() => {}
-            Some(text) => self.push_mark(column, Mark::Raw(text)),
+            Some(text) => self.push_cell_state(column, CellState::Raw(text)),
         }
     }
 
-    pub fn push_mark(&mut self, column: usize, mark: Mark<'_>) {
+    pub fn push_cell_state(&mut self, column: usize, state: CellState<'_>) {
         self.columns[column].push_null();
-        mark.encode(column, &mut self.row_marks);
+        state.encode(column, &mut self.row_marks);
     }
 
     /// Every column must have been given its cell, in order.
     pub fn end_row(&mut self) {
         self.bytes += self.columns.len() * size_of::<i64>();
-        self.marks.append_option((!self.row_marks.is_empty()).then_some(&self.row_marks));
+        self.cell_states.append_option((!self.row_marks.is_empty()).then_some(&self.row_marks));
         self.row_marks.clear();
     }
 
@@ -66,7 +66,7 @@ impl RowsBuilder {
     pub fn finish(&mut self) -> Rows {
         self.bytes = 0;
         let columns = self.columns.iter_mut().map(ColumnBuilder::finish).collect();
-        Rows { marks: self.marks.finish(), columns }
+        Rows { cell_states: self.cell_states.finish(), columns }
     }
 }
 

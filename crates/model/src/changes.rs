@@ -2,7 +2,7 @@ use arrow_array::{UInt8Array, UInt64Array};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Mark, Result, Rows, Seq, SourcePoint, TableId};
+use crate::{CellState, Result, Rows, Seq, SourcePoint, TableId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -87,8 +87,9 @@ impl TableChanges {
 
     /// Whether some row changes its key and does not repeat all its cells.
     pub fn moves_unchanged_cells(&self) -> bool {
-        let unchanged = |row| self.rows.marks_of(row).any(|(_, mark)| mark == Mark::Unchanged);
-        self.rows.has_marks()
+        let unchanged =
+            |row| self.rows.cell_states_of(row).any(|(_, state)| state == CellState::Unchanged);
+        self.rows.has_cell_states()
             && (1..self.rows.len()).any(|row| self.is(row - 1, Op::Before) && unchanged(row))
     }
 

@@ -90,7 +90,8 @@ pub enum TableState {
         exact: bool,
     },
     /// Takes nothing until the trail defines it again.
-    Superseded,
+    #[serde(rename = "superseded")]
+    AwaitingReload,
     Suspended(Box<Suspension>),
 }
 
@@ -119,7 +120,7 @@ impl TableState {
             | Self::Behind { exact, .. }
             | Self::Loading(Loading { exact, .. }) => *exact = false,
             Self::Suspended(suspension) => suspension.then.mark_inexact(),
-            Self::Superseded => {}
+            Self::AwaitingReload => {}
         }
     }
 
@@ -131,7 +132,7 @@ impl TableState {
                 .fold(Seq::MAX, Seq::min),
             Self::Behind { cursor, .. } => *cursor,
             Self::Suspended(suspension) => suspension.at.min(suspension.then.lowest_cursor()),
-            Self::Live { .. } | Self::Superseded => Seq::MAX,
+            Self::Live { .. } | Self::AwaitingReload => Seq::MAX,
         }
     }
 }

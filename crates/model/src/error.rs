@@ -5,7 +5,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What has to happen before the failed work can succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
+pub enum ErrorClass {
     /// The command line is wrong.
     Usage,
     /// An operator has to look at the data.
@@ -14,13 +14,16 @@ pub enum Class {
     Transient,
     /// A setting, login or privilege has to change.
     Config,
+    /// piste has to change: one of its own invariants is broken.
+    Internal,
 }
 
-impl Class {
+impl ErrorClass {
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Usage => 2,
             Self::Data => 65,
+            Self::Internal => 70,
             Self::Transient => 75,
             Self::Config => 78,
         }
@@ -29,7 +32,7 @@ impl Class {
 
 /// How much of the work a failure stands in the way of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum ErrorScope {
     Process,
     /// The source's history does not continue the trail. Only a reload of every table helps.
     Gap,
@@ -49,34 +52,46 @@ pub enum Scope {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
-    pub class: Class,
-    pub scope: Scope,
+    pub class: ErrorClass,
+    pub scope: ErrorScope,
     /// The database's own code for it, such as a SQLSTATE.
     code: Option<Box<str>>,
     message: String,
 }
 
 impl Error {
-    pub fn new(class: Class, message: impl Display) -> Self {
+    pub fn new(class: ErrorClass, message: impl Display) -> Self {
         // Servers answer in several lines; logs and cron mail want one.
         let message = message.to_string().lines().map(str::trim).collect::<Vec<_>>().join(" ");
-        Self { class, scope: Scope::Process, code: None, message }
+        Self { class, scope: ErrorScope::Process, code: None, message }
     }
 
     pub fn usage(message: impl Display) -> Self {
-        Self::new(Class::Usage, message)
+        Self::new(ErrorClass::Usage, message)
     }
 
     pub fn data(message: impl Display) -> Self {
-        Self::new(Class::Data, message)
+        Self::new(ErrorClass::Data, message)
     }
 
     pub fn transient(message: impl Display) -> Self {
-        Self::new(Class::Transient, message)
+        Self::new(ErrorClass::Transient, message)
     }
 
     pub fn config(message: impl Display) -> Self {
-        Self::new(Class::Config, message)
+        Self::new(ErrorClass::Config, message)
+    }
+
+    /// A broken invariant, or a panic in a task. No input and no state of a database explains it.
+    pub fn internal(message: impl Display) -> Self {
+        let message =
+            format!("internal error: {message}. This is a bug in piste: please report it");
+        Self::new(ErrorClass::Internal, message)
+    }
+
+    /// An assertion that stays on in release builds, and fails with an internal error.
+    pub fn ensure(holds: bool, invariant: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(Self::internal(format!("expected that {invariant}"))) }
     }
 
     /// A failed file operation. A full or failing disk may recover; a wrong path will not.
@@ -84,8 +99,8 @@ impl Error {
         use std::io::ErrorKind::*;
         let class = match cause.kind() {
             NotFound | PermissionDenied | NotADirectory | IsADirectory | AlreadyExists
-            | ReadOnlyFilesystem | InvalidData => Class::Config,
-            _ => Class::Transient,
+            | ReadOnlyFilesystem | InvalidData => ErrorClass::Config,
+            _ => ErrorClass::Transient,
         };
         Self::new(class, format!("cannot {action} {}: {cause}", path.display()))
     }
@@ -106,16 +121,16 @@ impl Error {
     /// The way out, for a failure that only a setting or a privilege can mend.
     #[must_use]
     pub fn config_advice(self, way_out: impl Display) -> Self {
-        if self.class == Class::Config { self.advice(way_out) } else { self }
+        if self.class == ErrorClass::Config { self.advice(way_out) } else { self }
     }
 
     #[must_use]
-    pub fn within(self, scope: Scope) -> Self {
+    pub fn within(self, scope: ErrorScope) -> Self {
         Self { scope, ..self }
     }
 
     #[must_use]
-    pub fn with_class(self, class: Class) -> Self {
+    pub fn with_class(self, class: ErrorClass) -> Self {
         Self { class, ..self }
     }
 
@@ -135,7 +150,7 @@ impl Error {
     }
 
     pub fn is_transient(&self) -> bool {
-        self.class == Class::Transient
+        self.class == ErrorClass::Transient
     }
 }
 

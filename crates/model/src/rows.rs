@@ -7,7 +7,7 @@ use crate::{LogicalType, Result, TableDef, text};
 
 /// A cell that is neither a value nor NULL. Its slot in the column is null.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mark<'a> {
+pub enum CellState<'a> {
     /// An update left it alone, and the source did not repeat it.
     Unchanged,
     /// The source does not say what it was.
@@ -16,7 +16,7 @@ pub enum Mark<'a> {
     Raw(&'a str),
 }
 
-impl Mark<'_> {
+impl CellState<'_> {
     /// Appends this mark to the marks of one row.
     pub fn encode(self, column: usize, out: &mut Vec<u8>) {
         out.extend((column as u16).to_le_bytes());
@@ -34,44 +34,44 @@ impl Mark<'_> {
 
 /// The marked cells of one row, each with its column's index.
 #[derive(Clone, Debug)]
-pub struct Marks<'a>(&'a [u8]);
+pub struct CellStates<'a>(&'a [u8]);
 
-impl<'a> Iterator for Marks<'a> {
-    type Item = (usize, Mark<'a>);
+impl<'a> Iterator for CellStates<'a> {
+    type Item = (usize, CellState<'a>);
 
     fn next(&mut self) -> Option<Self::Item> {
         let (&[low, high, tag], rest) = self.0.split_first_chunk()?;
-        let (mark, rest) = match tag {
-            1 => (Mark::Unchanged, rest),
-            2 => (Mark::Unknown, rest),
+        let (state, rest) = match tag {
+            1 => (CellState::Unchanged, rest),
+            2 => (CellState::Unknown, rest),
             3 => {
                 let (length, rest) = rest.split_first_chunk()?;
                 let (text, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-                (Mark::Raw(str::from_utf8(text).ok()?), rest)
+                (CellState::Raw(str::from_utf8(text).ok()?), rest)
             }
             _ => return None,
         };
         self.0 = rest;
-        Some((usize::from(u16::from_le_bytes([low, high])), mark))
+        Some((usize::from(u16::from_le_bytes([low, high])), state))
     }
 }
 
 /// The marks of `rows` rows, each of which `write` encodes.
-pub fn encode_marks(rows: usize, mut write: impl FnMut(usize, &mut Vec<u8>)) -> BinaryArray {
-    let (mut marks, mut encoded) = (BinaryBuilder::with_capacity(rows, 0), Vec::new());
+pub fn encode_cell_states(rows: usize, mut write: impl FnMut(usize, &mut Vec<u8>)) -> BinaryArray {
+    let (mut cell_states, mut encoded) = (BinaryBuilder::with_capacity(rows, 0), Vec::new());
     for row in 0..rows {
         encoded.clear();
         write(row, &mut encoded);
-        marks.append_option((!encoded.is_empty()).then_some(&encoded));
+        cell_states.append_option((!encoded.is_empty()).then_some(&encoded));
     }
-    marks.finish()
+    cell_states.finish()
 }
 
 /// Rows of one table, column by column.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rows {
-    /// Null for a row with no [`Mark`], which is nearly every row.
-    pub marks: BinaryArray,
+    /// Null for a row with no [`CellState`], which is nearly every row.
+    pub cell_states: BinaryArray,
     pub columns: Vec<ArrayRef>,
 }
 
@@ -79,7 +79,7 @@ impl Rows {
     /// Rows with no marked cell.
     pub fn plain(columns: Vec<ArrayRef>) -> Self {
         let len = columns.first().map_or(0, |column| column.len());
-        Self { marks: BinaryArray::new_null(len), columns }
+        Self { cell_states: BinaryArray::new_null(len), columns }
     }
 
     pub fn nulls(table: &TableDef, len: usize) -> Self {
@@ -87,45 +87,45 @@ impl Rows {
     }
 
     pub fn len(&self) -> usize {
-        self.marks.len()
+        self.cell_states.len()
     }
 
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    pub fn has_marks(&self) -> bool {
-        self.marks.null_count() < self.len()
+    pub fn has_cell_states(&self) -> bool {
+        self.cell_states.null_count() < self.len()
     }
 
-    pub fn marks_of(&self, row: usize) -> Marks<'_> {
-        Marks(if self.marks.is_valid(row) { self.marks.value(row) } else { &[] })
+    pub fn cell_states_of(&self, row: usize) -> CellStates<'_> {
+        CellStates(if self.cell_states.is_valid(row) { self.cell_states.value(row) } else { &[] })
     }
 
-    pub fn mark_at(&self, row: usize, column: usize) -> Option<Mark<'_>> {
-        self.marks_of(row).find(|(marked, _)| *marked == column).map(|(_, mark)| mark)
+    pub fn cell_state(&self, row: usize, column: usize) -> Option<CellState<'_>> {
+        self.cell_states_of(row).find(|(marked, _)| *marked == column).map(|(_, state)| state)
     }
 
     /// The text of a value or a raw cell.
     pub fn text(&self, logical: LogicalType, row: usize, column: usize) -> Option<String> {
-        match self.mark_at(row, column) {
-            Some(Mark::Raw(raw)) => Some(raw.to_owned()),
+        match self.cell_state(row, column) {
+            Some(CellState::Raw(raw)) => Some(raw.to_owned()),
             _ => text::cell(logical, &self.columns[column], row),
         }
     }
 
     /// The marks of rows whose column `i` comes from this one's column `sources[i]`, if from any.
-    pub fn marks_for(&self, sources: &[Option<usize>]) -> BinaryArray {
-        if !self.has_marks() {
-            return self.marks.clone();
+    pub fn cell_states_for(&self, sources: &[Option<usize>]) -> BinaryArray {
+        if !self.has_cell_states() {
+            return self.cell_states.clone();
         }
-        encode_marks(self.len(), |row, out| {
-            if self.marks.is_valid(row) {
-                let marks = sources
+        encode_cell_states(self.len(), |row, out| {
+            if self.cell_states.is_valid(row) {
+                let cell_states = sources
                     .iter()
                     .enumerate()
-                    .filter_map(|(to, from)| Some((to, self.mark_at(row, (*from)?)?)));
-                marks.for_each(|(column, mark)| mark.encode(column, out));
+                    .filter_map(|(to, from)| Some((to, self.cell_state(row, (*from)?)?)));
+                cell_states.for_each(|(column, state)| state.encode(column, out));
             }
         })
     }
@@ -133,8 +133,12 @@ impl Rows {
     /// Only these columns, in this order.
     #[must_use]
     pub fn select(&self, columns: &[usize]) -> Self {
-        let marks = self.marks_for(&columns.iter().copied().map(Some).collect::<Vec<_>>());
-        Self { marks, columns: columns.iter().map(|&index| self.columns[index].clone()).collect() }
+        let cell_states =
+            self.cell_states_for(&columns.iter().copied().map(Some).collect::<Vec<_>>());
+        Self {
+            cell_states,
+            columns: columns.iter().map(|&index| self.columns[index].clone()).collect(),
+        }
     }
 
     pub fn filter(&self, keep: &[bool]) -> Result<Self> {
@@ -147,11 +151,11 @@ impl Rows {
 
     /// Picks rows by `(index into sources, row)`. There must be a source.
     pub fn gather(sources: &[&Self], picks: &[(usize, usize)]) -> Result<Self> {
-        let marks: Vec<_> = sources.iter().map(|rows| &rows.marks as _).collect();
+        let cell_states: Vec<_> = sources.iter().map(|rows| &rows.cell_states as _).collect();
         let columns =
             (0..sources[0].columns.len()).map(|column| Self::gather_column(sources, column, picks));
         Ok(Self {
-            marks: interleave(&marks, picks)?.as_binary().clone(),
+            cell_states: interleave(&cell_states, picks)?.as_binary().clone(),
             columns: columns.collect::<Result<_>>()?,
         })
     }
@@ -159,24 +163,24 @@ impl Rows {
     #[must_use]
     pub fn slice(&self, offset: usize, len: usize) -> Self {
         let columns = self.columns.iter().map(|column| column.slice(offset, len)).collect();
-        Self { marks: self.marks.slice(offset, len), columns }
+        Self { cell_states: self.cell_states.slice(offset, len), columns }
     }
 
     /// Decoded size in bytes, counting only this slice of shared buffers.
     pub fn bytes(&self) -> usize {
         let size = |column: &dyn Array| column.to_data().get_slice_memory_size().unwrap_or(0);
-        size(&self.marks) + self.columns.iter().map(|column| size(column)).sum::<usize>()
+        size(&self.cell_states) + self.columns.iter().map(|column| size(column)).sum::<usize>()
     }
 
     /// Whether the columns have the table's types and every mark is well formed.
     pub fn fits(&self, table: &TableDef) -> bool {
         let marks_fit = |row| {
-            let mut marks = self.marks_of(row);
-            marks.all(|(column, _)| column < self.columns.len()) && marks.0.is_empty()
+            let mut cell_states = self.cell_states_of(row);
+            cell_states.all(|(column, _)| column < self.columns.len()) && cell_states.0.is_empty()
         };
         let types = self.columns.iter().map(|column| column.data_type().clone());
         types.eq(table.columns.iter().map(|column| column.logical.arrow()))
-            && (!self.has_marks() || (0..self.len()).all(marks_fit))
+            && (!self.has_cell_states() || (0..self.len()).all(marks_fit))
     }
 
     /// Picks cells of one column by `(index into sources, row)`.

@@ -231,13 +231,13 @@ impl TableDef {
 
     /// Names one row for a message, as `id=7`. A keyless row goes by its first few values.
     pub fn describe_row(&self, rows: &Rows, row: usize) -> String {
-        const MOST_CHARS: usize = 60;
-        const MOST_KEYLESS_COLUMNS: usize = 4;
-        let shown = if self.is_keyless() { MOST_KEYLESS_COLUMNS } else { self.key.len() };
+        const MAX_CHARS: usize = 60;
+        const MAX_KEYLESS_COLUMNS: usize = 4;
+        let shown = if self.is_keyless() { MAX_KEYLESS_COLUMNS } else { self.key.len() };
         let describe = |index: usize| {
             let column = &self.columns[index];
             let value = rows.text(column.logical, row, index).unwrap_or_else(|| "NULL".into());
-            format!("{}={}", column.name, value.chars().take(MOST_CHARS).collect::<String>())
+            format!("{}={}", column.name, value.chars().take(MAX_CHARS).collect::<String>())
         };
         let columns = self.identifying_columns().into_iter().take(shown);
         columns.map(describe).collect::<Vec<_>>().join(", ")

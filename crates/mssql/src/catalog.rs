@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use piste_connector::{Audit, Listed};
+use piste_connector::{Audit, ListedTable};
 use piste_model::{Column, Identity, Result, TableName};
 
 use crate::connection::{Connection, Row};
@@ -16,7 +16,7 @@ pub(crate) const IDS_PER_QUERY: usize = 500;
 const PAGE_BYTES: u64 = 8192;
 const SYSTEM_VERSIONED: u8 = 2;
 
-pub(crate) async fn tables(connection: &mut Connection) -> Result<Vec<Listed>> {
+pub(crate) async fn tables(connection: &mut Connection) -> Result<Vec<ListedTable>> {
     let sql = "SELECT s.name, t.name, t.object_id, CONVERT(nvarchar(23), t.modify_date, 121) FROM sys.tables AS t \
                JOIN sys.schemas AS s ON s.schema_id = t.schema_id WHERE t.is_ms_shipped = 0 ORDER BY s.name, t.name; \
                SELECT p.object_id, SUM(CASE WHEN a.type = 1 THEN p.rows ELSE 0 END), SUM(a.used_pages) FROM sys.partitions AS p \
@@ -32,12 +32,12 @@ pub(crate) async fn tables(connection: &mut Connection) -> Result<Vec<Listed>> {
     let listed = |row: &Row| {
         let object: ObjectId = row.get(2)?;
         let (rows, bytes) = sizes.get(&object).copied().unwrap_or_default();
-        Ok(Listed {
+        Ok(ListedTable {
             name: TableName::new(row.text(0)?, row.text(1)?),
             object: object.into(),
             rows,
             bytes,
-            stamp: row.text(3)?,
+            schema_fingerprint: row.text(3)?,
             audit: Audit::Unchanged,
         })
     };
@@ -45,7 +45,7 @@ pub(crate) async fn tables(connection: &mut Connection) -> Result<Vec<Listed>> {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Shape {
+pub(crate) struct CatalogTable {
     pub(crate) columns: Vec<Column>,
     /// CDC gives NULL for these, whatever they hold.
     pub(crate) computed: Vec<String>,
@@ -64,7 +64,7 @@ pub(crate) struct Shape {
     unique: Vec<Vec<u32>>,
 }
 
-impl Shape {
+impl CatalogTable {
     /// The unique indexes over captured columns, as indices into `columns`.
     pub(crate) fn keys(&self) -> impl Iterator<Item = Vec<usize>> {
         let index_of = |id: &u32| self.columns.iter().position(|column| column.id == *id);
@@ -81,8 +81,8 @@ impl Shape {
 pub(crate) async fn shapes(
     connection: &mut Connection,
     ids: &[ObjectId],
-) -> Result<HashMap<ObjectId, Shape>> {
-    let mut shapes: HashMap<ObjectId, Shape> = HashMap::new();
+) -> Result<HashMap<ObjectId, CatalogTable>> {
+    let mut shapes: HashMap<ObjectId, CatalogTable> = HashMap::new();
     for ids in ids.chunks(IDS_PER_QUERY) {
         let [columns, keys, traits] = connection.results(&shapes_sql(ids), &[]).await?;
         for row in traits {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::{Stream, TryStreamExt};
 use piste_connector::trace_statement;
 use piste_home::{Host, Tls};
-use piste_model::{Class, Error, Result, Scope};
+use piste_model::{Error, ErrorClass, ErrorScope, Result};
 use tiberius::error::Error as DriverError;
 use tiberius::{AuthMethod, Client, ColumnData, Config, EncryptionLevel, FromSql, ToSql, TokenRow};
 use tokio::net::TcpStream;
@@ -184,21 +184,21 @@ fn classify(cause: DriverError) -> Error {
     match cause {
         DriverError::Server(error) => {
             let class = match error.code() {
-                code if NOT_ALLOWED.contains(&code) => Class::Config,
-                code if TRANSIENT.contains(&code) || error.class() >= 17 => Class::Transient,
+                code if NOT_ALLOWED.contains(&code) => ErrorClass::Config,
+                code if TRANSIENT.contains(&code) || error.class() >= 17 => ErrorClass::Transient,
                 // The CDC procedures wrap the error that stopped them in one of their own.
                 22830..=22837
                     if ["1205", "1222"].iter().any(|code| error.message().contains(code)) =>
                 {
-                    Class::Transient
+                    ErrorClass::Transient
                 }
-                _ => Class::Data,
+                _ => ErrorClass::Data,
             };
             let scope = match error.code() {
-                _ if class != Class::Data => Scope::Process,
-                2601 | 2627 => Scope::Key,
-                code if BAD_VALUE.contains(&code) => Scope::Row,
-                _ => Scope::Table,
+                _ if class != ErrorClass::Data => ErrorScope::Process,
+                2601 | 2627 => ErrorScope::Key,
+                code if BAD_VALUE.contains(&code) => ErrorScope::Row,
+                _ => ErrorScope::Table,
             };
             Error::new(class, format!("{} (SQL Server error {})", error.message(), error.code()))
                 .within(scope)

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use piste_model::{ColumnBuilder, Error, Mark, Result, RowsBuilder, TICKS_PER_SECOND, TableDef};
+use piste_model::{
+    CellState, ColumnBuilder, Error, Result, RowsBuilder, TICKS_PER_SECOND, TableDef,
+};
 use tiberius::ColumnData;
 use tiberius::time::{DateTime2, Time};
 
 /// One value may be this large, as it comes over the wire. Arrow's offsets end at 2 GiB.
-const MOST_VALUE_BYTES: usize = 512 << 20;
+const MAX_VALUE_BYTES: usize = 512 << 20;
 const DAYS_FROM_0001_TO_1970: i64 = 719_162;
 const DAYS_FROM_1900_TO_1970: i64 = 25_567;
 const TICKS_PER_DAY: i64 = 86_400 * TICKS_PER_SECOND;
@@ -37,7 +39,7 @@ impl Decoder {
                 ))
             };
             if let Some(ColumnData::Binary(Some(bytes))) = cell {
-                if bytes.len() > MOST_VALUE_BYTES {
+                if bytes.len() > MAX_VALUE_BYTES {
                     return Err(refuse(
                         "a value is larger than 512 MiB, which is the most piste reads",
                     ));
@@ -45,11 +47,11 @@ impl Decoder {
                 rows.bytes += bytes.len();
             }
             match (&mut rows.columns[index], cell) {
-                (_, None) => rows.push_mark(index, Mark::Unknown),
+                (_, None) => rows.push_cell_state(index, CellState::Unknown),
                 (ColumnBuilder::Text(builder), Some(ColumnData::Binary(Some(bytes)))) => {
                     match decode_utf16(bytes, text) {
                         true => builder.append_value(&text),
-                        false => rows.push_mark(index, Mark::Raw(text)),
+                        false => rows.push_cell_state(index, CellState::Raw(text)),
                     }
                 }
                 (builder, Some(cell)) if is_null(cell) => builder.push_null(),

@@ -4,7 +4,7 @@ use piste_connector::exceptions_table;
 use piste_model::{Error, Result, TableName};
 
 use crate::connection::{Connection, unless_refused};
-use crate::source::{OWN_PREFIX, marks};
+use crate::source::{OWN_PREFIX, watermarks};
 use crate::target::create_sql;
 use crate::{Server, SqlServerTarget, sql};
 
@@ -18,7 +18,7 @@ struct Progress {
     cdc: bool,
     snapshots: bool,
     schema: bool,
-    marks: bool,
+    watermarks: bool,
     marks_tracked: bool,
     usage: bool,
 }
@@ -34,7 +34,7 @@ async fn progress(connection: &mut Connection) -> Result<Progress> {
         cdc: row.get(0)?,
         snapshots: row.get::<u8>(1)? == 1,
         schema: row.optional::<i32>(2)?.is_some(),
-        marks: row.optional::<bool>(3)?.is_some(),
+        watermarks: row.optional::<bool>(3)?.is_some(),
         marks_tracked: row.optional(3)? == Some(true),
         usage: row.optional::<i32>(4)?.is_some(),
     })
@@ -70,7 +70,7 @@ fn source_steps(database: &str) -> [(&'static str, String); 5] {
     let enable = format!(
         "IF NOT EXISTS (SELECT 1 FROM cdc.change_tables WHERE capture_instance = N'{0}') EXEC sys.sp_cdc_enable_table @source_schema = N'piste', \
          @source_name = N'marks', @role_name = NULL, @capture_instance = N'{0}', @supports_net_changes = 0;",
-        marks::INSTANCE
+        watermarks::INSTANCE
     );
     [
         (
@@ -139,7 +139,7 @@ pub async fn prepare_source(server: &Server, print: bool) -> Result<Vec<String>>
     }
     for ((action, sql), _) in steps
         .into_iter()
-        .zip([done.snapshots, done.schema, done.usage, done.marks, done.marks_tracked])
+        .zip([done.snapshots, done.schema, done.usage, done.watermarks, done.marks_tracked])
         .filter(|(_, done)| !done)
     {
         connection.batch(&sql).await.map_err(needs("db_owner"))?;

@@ -4,18 +4,18 @@ mod guard;
 mod instances;
 mod job;
 mod load;
-pub(crate) mod marks;
 mod page;
 mod schema;
 mod stream;
+pub(crate) mod watermarks;
 mod window;
 
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use piste_connector::{
-    Adoption, Catalog, Confirmed, Continuity, Event, Health, Inspection, Listed, ReadPosition,
-    Source, Tracked,
+    Catalog, Confirmed, Continuity, Event, FollowedTable, Health, Inspection, ListedTable,
+    ReadPosition, Source, TableToCapture,
 };
 use piste_home::CaptureConfig;
 use piste_model::{Error, Position, Result, SourcePoint, TableName};
@@ -58,12 +58,12 @@ impl CdcSource {
         Instances { connection: &mut self.connection, trail: self.trail }
     }
 
-    async fn candidates(&mut self, adoptions: &[Adoption]) -> Result<Vec<Result<Candidate>>> {
+    async fn candidates(&mut self, adoptions: &[TableToCapture]) -> Result<Vec<Result<Candidate>>> {
         let listed = catalog::tables(&mut self.connection).await?;
         let ids: Vec<_> =
             adoptions.iter().map(|adoption| adoption.object as catalog::ObjectId).collect();
         let mut shapes = catalog::shapes(&mut self.connection, &ids).await?;
-        let candidate = |(adoption, id): (&Adoption, _)| {
+        let candidate = |(adoption, id): (&TableToCapture, _)| {
             let same = listed
                 .iter()
                 .any(|table| table.object == adoption.object && table.name == adoption.name);
@@ -89,7 +89,7 @@ pub struct CdcCatalog {
 
 #[async_trait]
 impl Catalog for CdcCatalog {
-    async fn tables(&self, _: &[Tracked]) -> Result<Vec<Listed>> {
+    async fn tables(&self, _: &[FollowedTable]) -> Result<Vec<ListedTable>> {
         let mut idle = self.connection.lock().await;
         let mut connection = match idle.take() {
             Some(connection) => connection,
@@ -120,7 +120,7 @@ impl Source for CdcSource {
         Ok(named.map(|table| (table.name, table.object)).collect())
     }
 
-    async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>> {
+    async fn inspect(&mut self, tables: &[TableToCapture]) -> Result<Vec<Result<Inspection>>> {
         let limit =
             prepare::size_limit(&mut self.connection).await?.filter(|_| !self.accepts_size_limit);
         let inspection = |candidate: Candidate| {
@@ -143,7 +143,7 @@ impl Source for CdcSource {
             });
             Inspection {
                 refusal: candidate.refusal(),
-                harm: too_large,
+                side_effect: too_large,
                 table: candidate.table,
                 left_out: candidate.shape.computed,
             }
@@ -151,16 +151,19 @@ impl Source for CdcSource {
         Ok(self.candidates(tables).await?.into_iter().map(|found| found.map(inspection)).collect())
     }
 
-    async fn adopt(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Tracked>>> {
+    async fn enable_capture(
+        &mut self,
+        tables: &[TableToCapture],
+    ) -> Result<Vec<Result<FollowedTable>>> {
         let read_through = match &self.stream {
             Some(stream) => stream.position().position(),
             None => window::point_at(&mut self.connection, None).await?.position,
         };
         let candidates = self.candidates(tables).await?;
-        self.instances().adopt(candidates.into_iter().zip(tables), read_through).await
+        self.instances().enable_capture(candidates.into_iter().zip(tables), read_through).await
     }
 
-    async fn script(&mut self, tables: &[Adoption]) -> Result<Vec<String>> {
+    async fn script(&mut self, tables: &[TableToCapture]) -> Result<Vec<String>> {
         let (user, mut script) = (sql::name(self.server.user()), Vec::new());
         let candidates = self.candidates(tables).await?.into_iter().collect::<Result<Vec<_>>>()?;
         for (candidate, enable) in
@@ -174,7 +177,7 @@ impl Source for CdcSource {
         Ok(script)
     }
 
-    async fn keep_only(&mut self, tables: &[Tracked]) -> Result<()> {
+    async fn keep_only(&mut self, tables: &[FollowedTable]) -> Result<()> {
         let upcoming = self.stream.iter().flat_map(Stream::upcoming).cloned();
         let kept: Vec<_> = tables.iter().cloned().chain(upcoming).collect();
         self.instances().keep_only(&kept).await
@@ -184,7 +187,11 @@ impl Source for CdcSource {
         self.instances().keep_only(&[]).await
     }
 
-    async fn follow(&mut self, from: &ReadPosition, tables: &[Tracked]) -> Result<Continuity> {
+    async fn follow(
+        &mut self,
+        from: &ReadPosition,
+        tables: &[FollowedTable],
+    ) -> Result<Continuity> {
         if let Some(stream) = &mut self.stream {
             stream.follow(tables)?;
         } else {
@@ -221,8 +228,8 @@ impl Source for CdcSource {
         Ok(Confirmed::All)
     }
 
-    async fn mark(&mut self, mark: Uuid) -> Result<()> {
-        marks::commit(&mut self.connection, mark).await
+    async fn watermark(&mut self, watermark: Uuid) -> Result<()> {
+        watermarks::commit(&mut self.connection, watermark).await
     }
 
     fn health(&self) -> Health {

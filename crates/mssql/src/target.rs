@@ -14,12 +14,13 @@ use arrow_array::ArrayRef;
 use async_trait::async_trait;
 pub(crate) use ddl::create_sql;
 use piste_connector::{
-    Action, Alteration, CHECKPOINT_VERSION, Check, Counts, Existing, Parcel, Question, Reply,
-    Shape, Stored, Subset, Target, TargetColumn, Write, retarget,
+    Action, Alteration, CHECKPOINT_VERSION, Lookup, LookupResult, RowCounts, StoredCheckpoint,
+    Subset, TableBinding, Target, TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch,
+    retarget,
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
-    Checkpoint, Class, Column, CommitId, Error, LogicalType, Origin, Result, Rows, TableDef,
+    Checkpoint, Column, CommitId, Error, ErrorClass, LogicalType, Origin, Result, Rows, TableDef,
     TableId, TableName,
 };
 use tokio::sync::{Mutex, mpsc};
@@ -27,7 +28,7 @@ use tokio::sync::{Mutex, mpsc};
 use self::statements::{Counted, Script, TableSql};
 use self::work::{Cargo, Work};
 use crate::connection::{Connection, unless_refused};
-use crate::source::marks;
+use crate::source::watermarks;
 use crate::{Server, sql};
 
 const CHECKPOINTS: &str = "piste.checkpoints";
@@ -87,7 +88,7 @@ impl SqlServerTarget {
         Ok(Self {
             server: server.clone(),
             name,
-            origin_sql: marks::origin_sql(origin),
+            origin_sql: watermarks::origin_sql(origin),
             case_sensitive,
             session,
         })
@@ -129,7 +130,7 @@ impl SqlServerTarget {
         self.run("COMMIT").await
     }
 
-    async fn read_checkpoint(&self) -> Result<Stored> {
+    async fn read_checkpoint(&self) -> Result<StoredCheckpoint> {
         let own = self.own_row(None);
         let sql = format!(
             "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINTS} {own}) INSERT INTO {CHECKPOINTS} VALUES ({}, {CHECKPOINT_VERSION}, 0, 0, NULL); \
@@ -139,13 +140,13 @@ impl SqlServerTarget {
         let row =
             self.session.lock().await.connection.row(&sql, &[]).await.map_err(
                 |error| match error.scope {
-                    piste_model::Scope::Table => {
+                    piste_model::ErrorScope::Table => {
                         Error::config(error).advice("Run piste prepare database=target")
                     }
                     _ => error,
                 },
             )?;
-        Stored::parse(
+        StoredCheckpoint::parse(
             CHECKPOINTS,
             std::array::from_fn(|column| row.optional(column).ok().flatten()),
         )
@@ -169,7 +170,7 @@ impl Target for SqlServerTarget {
         types::created(table, column)
     }
 
-    fn objection(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
+    fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
         if target.generated {
             return table
                 .key
@@ -187,7 +188,7 @@ impl Target for SqlServerTarget {
         column: &Column,
         target: &'a TargetColumn,
         values: &'a ArrayRef,
-    ) -> Option<Check<'a>> {
+    ) -> Option<ValueCheck<'a>> {
         types::check(column, target, values)
     }
 
@@ -196,7 +197,7 @@ impl Target for SqlServerTarget {
     }
 
     /// A predecessor's open transaction locks the row.
-    async fn checkpoint(&self) -> Result<Stored> {
+    async fn checkpoint(&self) -> Result<StoredCheckpoint> {
         self.session.lock().await.connection.wait_for_locks_briefly(true).await?;
         let read = self.read_checkpoint().await;
         self.session.lock().await.connection.wait_for_locks_briefly(false).await?;
@@ -242,7 +243,7 @@ impl Target for SqlServerTarget {
         self.run(&format!("DELETE FROM {CHECKPOINTS} {}", self.own_row(None))).await
     }
 
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<Existing>>> {
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         ddl::describe(&mut self.session.lock().await.connection, tables).await
     }
 
@@ -267,21 +268,21 @@ impl Target for SqlServerTarget {
         self.change(&table.name, &batches).await
     }
 
-    async fn create_scratch(&self, shape: &Shape) -> Result<()> {
+    async fn create_scratch(&self, shape: &TableBinding) -> Result<()> {
         self.run(&TableSql::of(shape).create_scratch(&self.scratch(shape.table.id))).await
     }
 
     async fn alter(
         &self,
         table: &TableDef,
-        existing: &Existing,
+        existing: &TargetSchema,
         alteration: &Alteration,
     ) -> Result<()> {
         let (batches, otherwise) =
             ddl::alter_sql(&mut self.session.lock().await.connection, table, existing, alteration)
                 .await?;
         match (self.change(&table.name, &batches).await, otherwise) {
-            (Err(error), Some(otherwise)) if error.class == Class::Data => {
+            (Err(error), Some(otherwise)) if error.class == ErrorClass::Data => {
                 self.change(&table.name, &otherwise).await
             }
             (outcome, _) => outcome,
@@ -361,11 +362,14 @@ impl Target for SqlServerTarget {
                 self.origin_sql
             ))
             .await?;
-        Stored::fenced(CHECKPOINTS, counts.first().map_or(Ok(0), |row| row.get::<i32>(0))? as usize)
+        StoredCheckpoint::fenced(
+            CHECKPOINTS,
+            counts.first().map_or(Ok(0), |row| row.get::<i32>(0))? as usize,
+        )
     }
 
-    async fn write(&self, staged: &Staged) -> Result<Counts> {
-        let (session, mut counts) = (&mut self.session.lock().await, Counts::default());
+    async fn write(&self, staged: &Staged) -> Result<RowCounts> {
+        let (session, mut counts) = (&mut self.session.lock().await, RowCounts::default());
         if let Some((work, cargo)) = &staged.rows {
             session.fill(work, cargo).await?;
         }
@@ -380,26 +384,26 @@ impl Target for SqlServerTarget {
             match counted {
                 Counted::Written => counts.written += rows,
                 Counted::Deleted => counts.deleted += rows,
-                Counted::Donors => counts.donors = Some(rows),
+                Counted::Donors => counts.pre_image_keys = Some(rows),
             }
         }
         Ok(counts)
     }
 
-    async fn ask(&self, question: Question<'_>, rows: Parcel) -> Result<Reply> {
+    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let table = match question {
-            Question::Matches(shape) | Question::Holds(shape, _) => shape.table.as_ref(),
-            Question::Formulas(table) => table,
+            Lookup::Matches(shape) | Lookup::Predicate(shape, _) => shape.table.as_ref(),
+            Lookup::Formulas(table) => table,
         };
         let (session, (sql, columns)) =
-            (&mut self.session.lock().await, statements::question(&question, &rows.tally));
+            (&mut self.session.lock().await, statements::question(&question, &rows.op_counts));
         session.fill(&Work::of(table), &Cargo::new(&rows)).await?;
         reading::reply(&question, &columns, &session.connection.rows(&sql, &[]).await?)
     }
 
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
         let (connection, state) =
-            (&mut self.session.lock().await.connection, Stored::state(checkpoint)?);
+            (&mut self.session.lock().await.connection, StoredCheckpoint::state(checkpoint)?);
         let stored = connection
             .row(
                 &format!(
@@ -409,7 +413,7 @@ impl Target for SqlServerTarget {
                 &[&state],
             )
             .await?;
-        Stored::fenced(CHECKPOINTS, stored.get::<i32>(0)? as usize)?;
+        StoredCheckpoint::fenced(CHECKPOINTS, stored.get::<i32>(0)? as usize)?;
         connection.batch("COMMIT").await
     }
 
@@ -422,7 +426,7 @@ impl Target for SqlServerTarget {
 
     async fn scan(
         &self,
-        shape: &Shape,
+        shape: &TableBinding,
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use piste_model::{Error, Mark, Op, Result, Rows, TableChanges, TableDef};
+use piste_model::{CellState, Error, Op, Result, Rows, TableChanges, TableDef};
 
 use crate::keys::KeyNumbers;
 use crate::sightings::Sightings;
@@ -38,10 +38,10 @@ impl Keyed {
 
     /// Keys that the source left out would pass for one another.
     fn refuse_absent_keys(&self, rows: &Rows) -> Result<()> {
-        let absent = |&(column, mark): &(usize, Mark<'_>)| {
-            self.table.key.contains(&column) && !matches!(mark, Mark::Raw(_))
+        let absent = |&(column, state): &(usize, CellState<'_>)| {
+            self.table.key.contains(&column) && !matches!(state, CellState::Raw(_))
         };
-        match (0..rows.len()).find_map(|row| rows.marks_of(row).find(absent)) {
+        match (0..rows.len()).find_map(|row| rows.cell_states_of(row).find(absent)) {
             Some((column, _)) => Err(Error::data(format!(
                 "the source did not give key column {}",
                 self.table.columns[column].name
@@ -51,7 +51,7 @@ impl Keyed {
     }
 
     pub(crate) fn prepend(&mut self, changes: TableChanges) -> Result<()> {
-        let (marked, source) = (changes.rows.has_marks(), self.window.next_source());
+        let (marked, source) = (changes.rows.has_cell_states(), self.window.next_source());
         if marked {
             self.refuse_absent_keys(&changes.rows)?;
         }
@@ -115,9 +115,10 @@ impl Keyed {
 
     /// Gives a survivor those of its unchanged cells that a row has. True if it still lacks some.
     fn bequeath(&mut self, heir: usize, rows: &Rows, here: RowRef, shows_key: RowRef) -> bool {
-        let marks = rows.marks_of(here.row as usize);
-        let unchanged =
-            marks.filter(|(_, mark)| *mark == Mark::Unchanged).map(|(column, _)| column);
+        let cell_states = rows.cell_states_of(here.row as usize);
+        let unchanged = cell_states
+            .filter(|(_, state)| *state == CellState::Unchanged)
+            .map(|(column, _)| column);
         let Some(inherited) = self.window.inherited.get_mut(&heir) else {
             let cells: Vec<_> = unchanged.map(|column| (column, None)).collect();
             let lacks = !cells.is_empty();
@@ -144,8 +145,8 @@ impl Keyed {
             match (self.sightings.existed(number), !op.removes(), trust) {
                 (false, false, Trust::Exact) => None,
                 // A load may have copied the row between its insert and its delete.
-                (false, false, _) | (_, false, Trust::Lenient) => Some(NetOp::Purge),
-                (_, true, Trust::Lenient) => Some(NetOp::Upsert),
+                (false, false, _) | (_, false, Trust::Replay) => Some(NetOp::Purge),
+                (_, true, Trust::Replay) => Some(NetOp::Upsert),
                 (false, true, _) => Some(NetOp::Insert),
                 (true, true, _) => Some(NetOp::Update),
                 (true, false, _) => Some(NetOp::Delete),

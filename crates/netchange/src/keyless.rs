@@ -15,7 +15,7 @@ pub(crate) fn net(table: &TableDef, sources: &[TableChanges]) -> Result<Vec<NetR
     let gather = |chunk: &[(NetOp, RowRef)]| {
         let (ops, picks): (_, Vec<_>) = chunk.iter().map(|(op, row)| (*op, row.pick())).unzip();
         let seqs = chunk.iter().map(|(_, row)| row.seq(sources)).collect();
-        Ok(NetRows { ops, seqs, rows: Rows::gather(&rows, &picks)?, donors: None })
+        Ok(NetRows { ops, seqs, rows: Rows::gather(&rows, &picks)?, pre_image_keys: None })
     };
     copies.collect::<Vec<_>>().chunks(chunk_rows(sources)).map(gather).collect()
 }

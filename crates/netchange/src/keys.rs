@@ -74,15 +74,18 @@ impl KeyNumbers {
         let blocks = match &mut self.numbering {
             Numbering::Integer(blocks) => blocks,
             Numbering::Encoded(encoded) => {
-                let Rows { marks, columns } = rows.select(&self.columns);
+                let Rows { cell_states, columns } = rows.select(&self.columns);
                 // Databases compare instants, so the offset of a timestamp is no part of a key.
                 let comparable = |column: ArrayRef| match column.as_struct_opt() {
                     Some(with_offset) if !self.keyless => with_offset.column(0).clone(),
                     _ => column,
                 };
                 // A marked cell is not the NULL that stands in its place.
-                let columns: Vec<_> =
-                    columns.into_iter().map(comparable).chain([Arc::new(marks) as _]).collect();
+                let columns: Vec<_> = columns
+                    .into_iter()
+                    .map(comparable)
+                    .chain([Arc::new(cell_states) as _])
+                    .collect();
                 return encoded.number(&columns);
             }
         };

@@ -11,7 +11,7 @@ mod window;
 
 use std::sync::Arc;
 
-use piste_model::{Mark, Op, Result, Rows, Seq, TableChanges, TableDef};
+use piste_model::{CellState, Op, Result, Rows, Seq, TableChanges, TableDef};
 
 use crate::keyed::Keyed;
 pub use crate::keys::KeyNumbers;
@@ -45,7 +45,7 @@ pub struct NetRows {
     pub rows: Rows,
     /// Present if any cell is still marked unchanged: for each row, the key columns of the
     /// target row that holds those cells before the batch.
-    pub donors: Option<Rows>,
+    pub pre_image_keys: Option<Rows>,
 }
 
 impl NetRows {
@@ -55,7 +55,11 @@ impl NetRows {
             ops: kept().map(|row| self.ops[row]).collect(),
             seqs: kept().map(|row| self.seqs[row]).collect(),
             rows: self.rows.filter(keep)?,
-            donors: self.donors.as_ref().map(|donors| donors.filter(keep)).transpose()?,
+            pre_image_keys: self
+                .pre_image_keys
+                .as_ref()
+                .map(|pre_image_keys| pre_image_keys.filter(keep))
+                .transpose()?,
         })
     }
 
@@ -65,13 +69,17 @@ impl NetRows {
             ops: self.ops[offset..offset + len].to_vec(),
             seqs: self.seqs[offset..offset + len].to_vec(),
             rows: self.rows.slice(offset, len),
-            donors: self.donors.as_ref().map(|donors| donors.slice(offset, len)),
+            pre_image_keys: self
+                .pre_image_keys
+                .as_ref()
+                .map(|pre_image_keys| pre_image_keys.slice(offset, len)),
         }
     }
 
     /// Whether the row needs cells that only the target has.
-    pub fn inherits(&self, row: usize) -> bool {
-        self.donors.is_some() && self.rows.marks_of(row).any(|(_, mark)| mark == Mark::Unchanged)
+    pub fn has_unchanged_cells(&self, row: usize) -> bool {
+        self.pre_image_keys.is_some()
+            && self.rows.cell_states_of(row).any(|(_, state)| state == CellState::Unchanged)
     }
 }
 
@@ -79,7 +87,7 @@ impl NetRows {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trust {
     /// They are known not to, as after a load that overlaps the changes. Nothing is a conflict.
-    Lenient,
+    Replay,
     Inexact,
     /// The target holds a key exactly if the source did.
     Exact,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int32Type;
 use arrow_array::{Array, ArrayRef, BinaryArray, Int32Array};
-use piste_model::{Column, LogicalType, Mark, Op, Rows, TableChanges, TableDef, TableName};
+use piste_model::{CellState, Column, LogicalType, Op, Rows, TableChanges, TableDef, TableName};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -80,17 +80,23 @@ fn perform(table: &mut Table, attempt: &Attempt, nullable_key: bool, elide: bool
 
 fn columnar(changes: &[Change]) -> TableChanges {
     let column = |i: usize| Arc::new(Int32Array::from_iter(changes.iter().map(|c| c.row[i]))) as _;
-    let marks = changes.iter().map(|change| {
-        let mut marks = Vec::new();
-        change.unchanged.iter().for_each(|&column| Mark::Unchanged.encode(column, &mut marks));
-        (!marks.is_empty()).then_some(marks)
+    let cell_states = changes.iter().map(|change| {
+        let mut cell_states = Vec::new();
+        change
+            .unchanged
+            .iter()
+            .for_each(|&column| CellState::Unchanged.encode(column, &mut cell_states));
+        (!cell_states.is_empty()).then_some(cell_states)
     });
     TableChanges {
         table: 1,
         version: 1,
         seqs: (0..changes.len() as u64).collect(),
         ops: changes.iter().map(|change| change.op as u8).collect(),
-        rows: Rows { marks: BinaryArray::from_iter(marks), columns: (0..3).map(column).collect() },
+        rows: Rows {
+            cell_states: BinaryArray::from_iter(cell_states),
+            columns: (0..3).map(column).collect(),
+        },
     }
 }
 
@@ -125,8 +131,8 @@ fn apply_keyed(before: &Table, net: &NetChanges) -> Table {
             assert!(
                 net.trust != Trust::Exact || before.contains_key(&row[0]) == (op != NetOp::Insert)
             );
-            for (column, _) in chunk.rows.marks_of(index) {
-                let donor = cell(&chunk.donors.as_ref().unwrap().columns[0], index);
+            for (column, _) in chunk.rows.cell_states_of(index) {
+                let donor = cell(&chunk.pre_image_keys.as_ref().unwrap().columns[0], index);
                 row[column] = before[&donor][column];
             }
             match op {

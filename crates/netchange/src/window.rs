@@ -2,7 +2,7 @@
 
 use arrow_array::BinaryArray;
 use hashbrown::HashMap;
-use piste_model::{Result, Rows, TableChanges, TableDef, encode_marks};
+use piste_model::{Result, Rows, TableChanges, TableDef, encode_cell_states};
 
 use crate::{NetOp, NetRows, RowRef, chunk_rows};
 
@@ -52,7 +52,7 @@ impl Window {
         self.survivors.reverse();
         let nulls = Rows::nulls(table, 1);
         let rows: Vec<_> = self.sources.iter().map(|source| &source.rows).chain([&nulls]).collect();
-        let marked = rows.iter().any(|rows| rows.has_marks());
+        let marked = rows.iter().any(|rows| rows.has_cell_states());
         let nulls = RowRef { source: self.next_source(), row: 0 };
         let gather = Gather { table, window: &self, rows: &rows, nulls, marked };
         let numbered = |chunk: &[Survivor]| {
@@ -94,8 +94,8 @@ impl Gather<'_> {
                 .map(|s| if s.exists { NetOp::Upsert } else { NetOp::Purge })
                 .collect(),
             seqs: survivors.iter().map(|survivor| survivor.row.seq(&self.window.sources)).collect(),
-            rows: Rows { marks: self.marks(survivors), columns },
-            donors: self.donors(survivors)?,
+            rows: Rows { cell_states: self.cell_states(survivors), columns },
+            pre_image_keys: self.pre_image_keys(survivors)?,
         })
     }
 
@@ -104,26 +104,27 @@ impl Gather<'_> {
         self.window.inherited.get(&survivor.number)?.cells.iter().find(|cell| cell.0 == column)?.1
     }
 
-    fn marks(&self, survivors: &[Survivor]) -> BinaryArray {
+    fn cell_states(&self, survivors: &[Survivor]) -> BinaryArray {
         if !self.marked {
             return BinaryArray::new_null(survivors.len());
         }
-        let marks_of = |at: RowRef| self.rows[at.source as usize].marks_of(at.row as usize);
-        encode_marks(survivors.len(), |index, out| {
+        let cell_states_of =
+            |at: RowRef| self.rows[at.source as usize].cell_states_of(at.row as usize);
+        encode_cell_states(survivors.len(), |index, out| {
             let survivor = &survivors[index];
             let given =
                 |(column, _): &(usize, _)| survivor.exists || self.table.key.contains(column);
-            for (column, mark) in marks_of(survivor.row).filter(given) {
+            for (column, state) in cell_states_of(survivor.row).filter(given) {
                 let folded = match self.cell(survivor, column) {
-                    Some(origin) => marks_of(origin).find(|m| m.0 == column).map(|m| m.1),
-                    None => Some(mark),
+                    Some(origin) => cell_states_of(origin).find(|m| m.0 == column).map(|m| m.1),
+                    None => Some(state),
                 };
-                folded.into_iter().for_each(|mark| mark.encode(column, out));
+                folded.into_iter().for_each(|state| state.encode(column, out));
             }
         })
     }
 
-    fn donors(&self, survivors: &[Survivor]) -> Result<Option<Rows>> {
+    fn pre_image_keys(&self, survivors: &[Survivor]) -> Result<Option<Rows>> {
         let donor = |survivor: &Survivor| {
             let inherited = self.window.inherited.get(&survivor.number)?;
             inherited.needs_donor().then_some(inherited.donor)

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use piste_home::{Flag, Home, Process};
-use piste_model::{Class, Error, Result};
+use piste_model::{Error, ErrorClass, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{ProcessStatus, State};
@@ -44,11 +44,11 @@ pub fn run_once(home: &Home, process: Process) -> Result<()> {
         .ok_or_else(|| Error::new(class_of(status), format!("{process} did not finish")))
 }
 
-fn class_of(status: std::process::ExitStatus) -> Class {
-    [Class::Data, Class::Config]
+fn class_of(status: std::process::ExitStatus) -> ErrorClass {
+    [ErrorClass::Data, ErrorClass::Config]
         .into_iter()
         .find(|class| status.code() == Some(class.exit_code().into()))
-        .unwrap_or(Class::Transient)
+        .unwrap_or(ErrorClass::Transient)
 }
 
 /// Starts the worker apart from this terminal, and returns once it holds its lock or has ended.
@@ -114,7 +114,7 @@ pub fn stop(home: &Home, process: Process) -> Result<()> {
 }
 
 /// Has a worker carry out a request, and starts it for that if it is not running.
-pub fn carry_out(home: &Home, process: Process, wish: piste_home::Wish) -> Result<()> {
+pub fn carry_out(home: &Home, process: Process, wish: piste_home::RequestKind) -> Result<()> {
     let request = home.request(process, wish)?;
     while home.is_waiting(process, request) {
         if home.is_running(process)? {

@@ -31,7 +31,7 @@ fn holders(home: &Home, capture_name: &str, end: &End) -> Result<Vec<Holder>> {
 }
 
 /// Says who keeps the oldest files from being deleted; `None` if only the newest is left.
-pub fn describe_holders(home: &Home, capture: u32, end: &End) -> Result<Option<String>> {
+pub fn describe_retention_holds(home: &Home, capture: u32, end: &End) -> Result<Option<String>> {
     let segments = home.trail(capture).segments(end)?;
     let Some(second) = segments.get(1) else { return Ok(None) };
     let settings = home.settings(Process::capture(capture))?;

@@ -16,7 +16,7 @@ mod worker;
 
 pub use activity::Activity;
 pub use console::{LoadBar, start_command, start_service};
-pub use holders::{clean_trail, describe_holders, free_bytes};
+pub use holders::{clean_trail, describe_retention_holds, free_bytes};
 pub use manual::parse_arguments;
 pub use report::{MergeStatus, Phase, Reporter, TableCounts};
 pub use slot::note_slot;

@@ -6,11 +6,11 @@ use std::time::Duration;
 use chrono::{DateTime, TimeDelta, Utc};
 use piste_home::{Flag, Home, Process, ProcessKind, read_json};
 use piste_model::{Checkpoint, Position, Result, Seq, SlotStatus, SourcePoint, TableState};
-use piste_trail::{End, Kind, LoadPhase, Record, Trail};
+use piste_trail::{End, LoadPhase, Record, RecordKind, Trail};
 use serde::Serialize;
 
 use crate::report::{LastError, Report, boot};
-use crate::{Activity, MergeStatus, Phase, TableCounts, describe_holders, free_bytes};
+use crate::{Activity, MergeStatus, Phase, TableCounts, describe_retention_holds, free_bytes};
 
 /// A worker that holds its lock but has not reported for this long is frozen.
 const SILENCE: TimeDelta = TimeDelta::seconds(30);
@@ -255,12 +255,12 @@ impl ProcessStatus {
                 .sum(),
             files: segments.len(),
             free_bytes: free_bytes(home, self.process.id)?,
-            held_by: describe_holders(home, self.process.id, &end)?,
+            held_by: describe_retention_holds(home, self.process.id, &end)?,
         });
         for (id, table) in &state.tables {
             let rows = match table.load {
                 LoadPhase::Idle => continue,
-                LoadPhase::Planned | LoadPhase::Spoiled => 0,
+                LoadPhase::Planned | LoadPhase::NeedsSnapshot => 0,
                 LoadPhase::Reading { rows, .. } => rows,
             };
             let load = report.loads.get(id);
@@ -369,7 +369,7 @@ fn capture_lag(home: &Home, capture: u32, point: Option<&SourcePoint>) -> Result
 }
 
 fn oldest_unapplied(trail: &Trail, end: &End, after: Seq) -> Result<Option<DateTime<Utc>>> {
-    let entry = trail.read_after(end, after)?.next(|kind| kind == Kind::Changes)?;
+    let entry = trail.read_after(end, after)?.next(|kind| kind == RecordKind::Changes)?;
     Ok(match entry.map(|entry| entry.record) {
         Some(Record::Changes(changes)) => changes.transactions.first().map(|t| t.commit.time),
         _ => None,

@@ -3,7 +3,7 @@
 pub(crate) mod evidence;
 pub(crate) mod queries;
 
-use piste_connector::{Adoption, Inspection};
+use piste_connector::{Inspection, TableToCapture};
 use piste_home::POSTGRES;
 use piste_model::{Column, Error, Generated, Identity, Result, TableDef, TableId, TableName};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,8 @@ pub(crate) struct Described {
     pub(crate) object: i64,
     schema: String,
     table: String,
-    pub(crate) stamp: String,
+    #[serde(rename = "stamp")]
+    pub(crate) schema_fingerprint: String,
     columns: Vec<Attribute>,
     pub(crate) extras: Vec<Extra>,
     key: Option<Vec<u32>>,
@@ -95,7 +96,7 @@ pub(crate) enum GeneratedColumns {
 
 /// How a description becomes a definition. It is fixed when a table is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Layout {
+pub(crate) struct ColumnOptions {
     /// Define it without a key, so that each change brings its whole old row.
     pub(crate) keyless: bool,
     #[serde(default)]
@@ -114,7 +115,7 @@ impl Described {
         self.columns.iter().zip(&self.extras)
     }
 
-    fn logged(&self, layout: Layout) -> impl Iterator<Item = (&Attribute, &Extra)> {
+    fn logged(&self, layout: ColumnOptions) -> impl Iterator<Item = (&Attribute, &Extra)> {
         self.attributes().filter(move |(attribute, extra)| {
             let is_stored = extra.generation.as_ref().is_some_and(|generation| generation.stored);
             !attribute.generated || (is_stored && layout.generated == GeneratedColumns::Values)
@@ -122,7 +123,7 @@ impl Described {
     }
 
     /// Each logged column's type and modifier, as pgoutput gives them.
-    pub(crate) fn types(&self, layout: Layout) -> Vec<(u32, i32)> {
+    pub(crate) fn types(&self, layout: ColumnOptions) -> Vec<(u32, i32)> {
         self.logged(layout).map(|(attribute, _)| attribute.kind).collect()
     }
 
@@ -149,7 +150,7 @@ impl Described {
         true
     }
 
-    pub(crate) fn table(&self, id: TableId, layout: Layout) -> TableDef {
+    pub(crate) fn table(&self, id: TableId, layout: ColumnOptions) -> TableDef {
         let column = |(attribute, extra): (&Attribute, &Extra)| Column {
             identity: extra.sequence,
             refers_to_identity: extra.refers_to_identity,
@@ -232,7 +233,11 @@ impl Described {
         Some(Error::config(problem))
     }
 
-    pub(crate) fn inspection(&self, adoption: &Adoption, layout: Layout) -> Result<Inspection> {
+    pub(crate) fn inspection(
+        &self,
+        adoption: &TableToCapture,
+        layout: ColumnOptions,
+    ) -> Result<Inspection> {
         if self.name() != adoption.name {
             return Err(changed_meanwhile(adoption));
         }
@@ -240,7 +245,12 @@ impl Described {
         let is_left_out = |own: &&Attribute| table.columns.iter().all(|column| column.id != own.id);
         let left_out =
             self.columns.iter().filter(is_left_out).map(|own| own.name.clone()).collect();
-        Ok(Inspection { refusal: self.refusal(&table), harm: None, table: table.into(), left_out })
+        Ok(Inspection {
+            refusal: self.refusal(&table),
+            side_effect: None,
+            table: table.into(),
+            left_out,
+        })
     }
 }
 
@@ -250,6 +260,6 @@ impl Attribute {
     }
 }
 
-pub(crate) fn changed_meanwhile(adoption: &Adoption) -> Error {
+pub(crate) fn changed_meanwhile(adoption: &TableToCapture) -> Error {
     Error::transient(format!("{} was dropped or renamed meanwhile", adoption.name))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use fallible_iterator::FallibleIterator;
 use piste_home::Host;
-use piste_model::{Class, Error, Result, Scope};
+use piste_model::{Error, ErrorClass, ErrorScope, Result};
 use postgres_protocol::message::backend::{ErrorResponseBody, Message};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
@@ -83,13 +83,13 @@ pub(crate) fn refusal(body: &ErrorResponseBody) -> Error {
     let (code, message) = (field(b'C').unwrap_or_default(), field(b'M').unwrap_or_default());
     let (class, scope) = match (code.get(..2).unwrap_or_default(), code.as_str()) {
         (_, "55006" | "55P03" | "25006" | "25P03") | ("08" | "40" | "53" | "57", _) => {
-            (Class::Transient, Scope::Process)
+            (ErrorClass::Transient, ErrorScope::Process)
         }
-        (_, "42501" | "3D000") | ("28", _) => (Class::Config, Scope::Process),
-        (_, "3F000" | "42P01") => (Class::Config, Scope::Table),
-        (_, "23505" | "23P01") => (Class::Data, Scope::Key),
-        ("22" | "23" | "P0" | "54", _) => (Class::Data, Scope::Row),
-        _ => (Class::Data, Scope::Table),
+        (_, "42501" | "3D000") | ("28", _) => (ErrorClass::Config, ErrorScope::Process),
+        (_, "3F000" | "42P01") => (ErrorClass::Config, ErrorScope::Table),
+        (_, "23505" | "23P01") => (ErrorClass::Data, ErrorScope::Key),
+        ("22" | "23" | "P0" | "54", _) => (ErrorClass::Data, ErrorScope::Row),
+        _ => (ErrorClass::Data, ErrorScope::Table),
     };
     Error::new(class, format!("{message} (PostgreSQL error {code})")).within(scope).with_code(&code)
 }
@@ -143,7 +143,7 @@ impl Outgoing {
         encode: impl FnOnce(&mut BytesMut) -> std::io::Result<()>,
     ) -> Result<()> {
         let mut bytes = BytesMut::new();
-        encode(&mut bytes).map_err(|cause| Error::data(cause).within(Scope::Row))?;
+        encode(&mut bytes).map_err(|cause| Error::data(cause).within(ErrorScope::Row))?;
         within(self.timeout, async {
             self.socket.write_all(&bytes).await.and(self.socket.flush().await)
         })
@@ -213,10 +213,10 @@ impl Client {
             // A fatal error is followed by the end of the connection, and says more than that.
             match self.incoming.next().await.map_err(|lost| {
                 error.clone().map_or(lost, |error| {
-                    if error.class == Class::Config {
+                    if error.class == ErrorClass::Config {
                         error
                     } else {
-                        error.with_class(Class::Transient).within(Scope::Process)
+                        error.with_class(ErrorClass::Transient).within(ErrorScope::Process)
                     }
                 })
             })? {

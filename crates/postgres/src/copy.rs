@@ -1,8 +1,10 @@
 //! COPY's text format, in both directions.
 
 use arrow_array::Array;
-use piste_connector::Parcel;
-use piste_model::{Column, Error, LogicalType, Mark, Result, Rows, RowsBuilder, TableDef, text};
+use piste_connector::WriteBatch;
+use piste_model::{
+    CellState, Column, Error, LogicalType, Result, Rows, RowsBuilder, TableDef, text,
+};
 
 use crate::sql;
 
@@ -18,7 +20,7 @@ pub(crate) struct Input {
 }
 
 impl Input {
-    pub(crate) fn new(parcel: &Parcel, columns: &[usize]) -> Self {
+    pub(crate) fn new(parcel: &WriteBatch, columns: &[usize]) -> Self {
         Self {
             types: parcel.types.clone(),
             pieces: parcel.pieces.clone(),
@@ -49,8 +51,8 @@ fn encode(rows: &Rows, types: &[LogicalType], columns: &[usize]) -> Vec<u8> {
         for (index, logical, nulls, write) in &writers {
             match logical {
                 _ if nulls.is_some_and(|nulls| nulls.is_null(row)) => {
-                    match rows.mark_at(row, *index) {
-                        Some(Mark::Raw(raw)) => escape(raw, &mut out),
+                    match rows.cell_state(row, *index) {
+                        Some(CellState::Raw(raw)) => escape(raw, &mut out),
                         _ => out.push_str("\\N"),
                     }
                 }

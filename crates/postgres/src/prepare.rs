@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use piste_connector::exceptions_table;
 use piste_home::Host;
-use piste_model::{Class, Error, Result};
+use piste_model::{Error, ErrorClass, Result};
 
 use crate::check::{MAY_REPLICATE, all_at_once, server_problems};
 use crate::client::{Client, Purpose};
@@ -147,7 +147,7 @@ async fn install_trigger(client: &mut Client, found: Trigger) -> Result<Option<S
     };
     match client.run(&install::script()).await {
         Ok(()) => Ok(Some(action.to_owned())),
-        Err(error) if error.class == Class::Config => {
+        Err(error) if error.class == ErrorClass::Config => {
             client.run("ROLLBACK").await?;
             let warning = found.warning().unwrap_or_default();
             tracing::warn!("Only a superuser can install the event trigger: {error}. {warning}.");

@@ -1,7 +1,6 @@
 //! The source: a publication and a slot, both named after the trail.
 
 mod adoption;
-mod binding;
 mod currency;
 mod decoder;
 mod fields;
@@ -16,6 +15,7 @@ pub(crate) mod publication;
 mod schema;
 mod shared;
 pub(crate) mod slot;
+mod source_state;
 mod stream;
 
 use std::collections::BTreeMap;
@@ -24,10 +24,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use async_trait::async_trait;
 use chrono::Utc;
 use piste_connector::{
-    Adoption, Confirmed, Continuity, Event, Health, Inspection, ReadPosition, Source, Tracked,
+    Confirmed, Continuity, Event, FollowedTable, Health, Inspection, ReadPosition, Source,
+    TableToCapture,
 };
 use piste_home::{CaptureConfig, Host};
-use piste_model::{Error, Position, Result, Scope, SourcePoint, TableName};
+use piste_model::{Error, ErrorScope, Position, Result, SourcePoint, TableName};
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
@@ -70,10 +71,10 @@ pub fn slot_name(trail: Uuid) -> String {
     format!("piste_{}", trail.simple())
 }
 
-async fn commit_mark(client: &mut Client, mark: Uuid) -> Result<()> {
+async fn commit_watermark(client: &mut Client, watermark: Uuid) -> Result<()> {
     client
         .run(&format!(
-            "SELECT pg_logical_emit_message(true, '{MESSAGES}', '{{\"mark\":\"{mark}\"}}'::text)"
+            "SELECT pg_logical_emit_message(true, '{MESSAGES}', '{{\"mark\":\"{watermark}\"}}'::text)"
         ))
         .await
 }
@@ -220,19 +221,22 @@ impl Source for PostgresSource {
         Ok(self.client.json(&sql).await?.into_iter().collect())
     }
 
-    async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>> {
+    async fn inspect(&mut self, tables: &[TableToCapture]) -> Result<Vec<Result<Inspection>>> {
         self.inspect_tables(tables).await
     }
 
-    async fn adopt(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Tracked>>> {
+    async fn enable_capture(
+        &mut self,
+        tables: &[TableToCapture],
+    ) -> Result<Vec<Result<FollowedTable>>> {
         self.adopt_tables(tables).await
     }
 
-    async fn script(&mut self, tables: &[Adoption]) -> Result<Vec<String>> {
+    async fn script(&mut self, tables: &[TableToCapture]) -> Result<Vec<String>> {
         self.script_for(tables).await
     }
 
-    async fn keep_only(&mut self, tables: &[Tracked]) -> Result<()> {
+    async fn keep_only(&mut self, tables: &[FollowedTable]) -> Result<()> {
         self.unpublish_others(tables).await
     }
 
@@ -252,12 +256,16 @@ impl Source for PostgresSource {
         }
         match client.run(&format!("DELETE FROM piste.trails WHERE trail = '{}'", self.trail)).await
         {
-            Err(error) if error.scope == Scope::Table => Ok(()),
+            Err(error) if error.scope == ErrorScope::Table => Ok(()),
             outcome => outcome,
         }
     }
 
-    async fn follow(&mut self, from: &ReadPosition, tables: &[Tracked]) -> Result<Continuity> {
+    async fn follow(
+        &mut self,
+        from: &ReadPosition,
+        tables: &[FollowedTable],
+    ) -> Result<Continuity> {
         match &mut self.stream {
             Some(stream) => stream.decoder.follow(tables).map(|()| Continuity::default()),
             None => self.start_stream(from, tables).await,
@@ -308,8 +316,8 @@ impl Source for PostgresSource {
         Ok(confirmed)
     }
 
-    async fn mark(&mut self, mark: Uuid) -> Result<()> {
-        commit_mark(&mut self.client, mark).await
+    async fn watermark(&mut self, watermark: Uuid) -> Result<()> {
+        commit_watermark(&mut self.client, watermark).await
     }
 
     fn health(&self) -> Health {

@@ -11,12 +11,13 @@ use arrow_array::cast::AsArray;
 use async_trait::async_trait;
 pub(crate) use ddl::create_sql;
 use piste_connector::{
-    Alteration, CHECKPOINT_VERSION, Check, Counts, Existing, Parcel, Question, Reply, Shape,
-    Stored, Subset, Target, TargetColumn, Write, reply, retarget,
+    Alteration, CHECKPOINT_VERSION, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset,
+    TableBinding, Target, TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch, reply,
+    retarget,
 };
 use piste_home::{ApplyConfig, Host, POSTGRES};
 use piste_model::{
-    Checkpoint, Class, Column, CommitId, Error, Generated, LogicalType, Origin, Result, Rows,
+    Checkpoint, Column, CommitId, Error, ErrorClass, Generated, LogicalType, Origin, Result, Rows,
     RowsBuilder, TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, mpsc};
@@ -27,7 +28,7 @@ use crate::source::MESSAGES;
 use crate::{copy, sql, types};
 
 const CHECKPOINTS: &str = "piste.checkpoints";
-const MOST_NAME_BYTES: usize = 63;
+const MAX_NAME_BYTES: usize = 63;
 const SCAN_BYTES: usize = 4 << 20;
 
 pub struct PostgresTarget {
@@ -98,9 +99,9 @@ impl PostgresTarget {
         )
     }
 
-    async fn carry_out(&self, staged: &Staged) -> Result<(Counts, Vec<Outcome>)> {
+    async fn carry_out(&self, staged: &Staged) -> Result<(RowCounts, Vec<Outcome>)> {
         let (mut session, mut counts, mut last) =
-            (self.session.lock().await, Counts::default(), Vec::new());
+            (self.session.lock().await, RowCounts::default(), Vec::new());
         let fresh =
             staged.work.as_ref().filter(|(name, _)| session.work_tables.insert(name.clone()));
         // Behind a pooler, a temporary table would be left to another client.
@@ -121,7 +122,7 @@ impl PostgresTarget {
                     Counted::Nothing => {}
                     Counted::Written => counts.written += outcome.count,
                     Counted::Deleted => counts.deleted += outcome.count,
-                    Counted::Donors => counts.donors = Some(outcome.count),
+                    Counted::Donors => counts.pre_image_keys = Some(outcome.count),
                 }
             }
         }
@@ -191,7 +192,7 @@ impl Target for PostgresTarget {
     type Staged = Staged;
 
     fn fold(&self, name: &str) -> String {
-        name[..name.floor_char_boundary(MOST_NAME_BYTES)].to_owned()
+        name[..name.floor_char_boundary(MAX_NAME_BYTES)].to_owned()
     }
 
     fn column_type(table: &TableDef, column: usize) -> (String, LogicalType) {
@@ -201,12 +202,12 @@ impl Target for PostgresTarget {
         )
     }
 
-    fn objection(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
+    fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
         (target.generated && table.key.contains(&column) && !table.is_generated(column))
             .then(|| "is generated, so it cannot take the source's keys".to_owned())
     }
 
-    fn check<'a>(_: &Column, _: &'a TargetColumn, values: &'a ArrayRef) -> Option<Check<'a>> {
+    fn check<'a>(_: &Column, _: &'a TargetColumn, values: &'a ArrayRef) -> Option<ValueCheck<'a>> {
         let values =
             values.as_string_opt::<i32>().filter(|values| values.value_data().contains(&0))?;
         Some(Box::new(|row| {
@@ -227,7 +228,7 @@ impl Target for PostgresTarget {
         Ok(self.checkpoint().await?.id == id)
     }
 
-    async fn checkpoint(&self) -> Result<Stored> {
+    async fn checkpoint(&self) -> Result<StoredCheckpoint> {
         let (own, name) = (self.own_row(None), sql::literal(&self.name));
         let sql = format!(
             "INSERT INTO {CHECKPOINTS} SELECT {name}, {CHECKPOINT_VERSION}, 0, 0, NULL WHERE NOT EXISTS (SELECT FROM {CHECKPOINTS} {own}) ON CONFLICT DO NOTHING;
@@ -241,7 +242,7 @@ impl Target for PostgresTarget {
             .rows(&sql)
             .await
             .map_err(|error| error.config_advice("Run piste prepare database=target"))?;
-        Stored::parse(
+        StoredCheckpoint::parse(
             CHECKPOINTS,
             std::array::from_fn(|column| rows.first()?.get(column)?.as_deref()),
         )
@@ -275,7 +276,7 @@ impl Target for PostgresTarget {
         self.run(&format!("DELETE FROM {CHECKPOINTS} {}", self.own_row(None))).await.map(drop)
     }
 
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<Existing>>> {
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         if tables.is_empty() {
             return Ok(Vec::new());
         }
@@ -312,7 +313,7 @@ impl Target for PostgresTarget {
         self.run(&self.marked(&format!("{drop_first}{create}"))).await.map(drop)
     }
 
-    async fn create_scratch(&self, shape: &Shape) -> Result<()> {
+    async fn create_scratch(&self, shape: &TableBinding) -> Result<()> {
         let scratch = self.scratch(shape.table.id);
         self.run(&format!(
             "DROP TABLE IF EXISTS {scratch}; CREATE TABLE {scratch} ({})",
@@ -325,7 +326,7 @@ impl Target for PostgresTarget {
     async fn alter(
         &self,
         table: &TableDef,
-        existing: &Existing,
+        existing: &TargetSchema,
         alteration: &Alteration,
     ) -> Result<()> {
         let missing = self.missing_types(table).await?;
@@ -336,7 +337,7 @@ impl Target for PostgresTarget {
         }
         let (statement, otherwise) = ddl::alter_sql(table, existing, alteration, &missing);
         match (self.run(&self.marked(&statement)).await, otherwise) {
-            (Err(error), Some(otherwise)) if error.class == Class::Data => {
+            (Err(error), Some(otherwise)) if error.class == ErrorClass::Data => {
                 self.run(&self.marked(&otherwise)).await.map(drop)
             }
             (outcome, _) => outcome.map(drop),
@@ -375,14 +376,14 @@ impl Target for PostgresTarget {
         let outcomes = self
             .run(&format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}", self.marked(&update)))
             .await?;
-        Stored::fenced(CHECKPOINTS, outcomes.last().map_or(0, |outcome| outcome.count))
+        StoredCheckpoint::fenced(CHECKPOINTS, outcomes.last().map_or(0, |outcome| outcome.count))
     }
 
-    async fn write(&self, staged: &Staged) -> Result<Counts> {
+    async fn write(&self, staged: &Staged) -> Result<RowCounts> {
         self.carry_out(staged).await.map(|(counts, _)| counts)
     }
 
-    async fn ask(&self, question: Question<'_>, rows: Parcel) -> Result<Reply> {
+    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let needs_transaction = {
             let client = &self.session.lock().await.client;
             client.is_pooled() && !client.is_in_transaction()
@@ -400,7 +401,7 @@ impl Target for PostgresTarget {
     }
 
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
-        let state = sql::literal(&Stored::state(checkpoint)?);
+        let state = sql::literal(&StoredCheckpoint::state(checkpoint)?);
         let own_row = self.own_row(Some(id));
         self.end_transaction(&format!("UPDATE {CHECKPOINTS} SET state = {state} {own_row}; COMMIT"))
             .await
@@ -415,7 +416,7 @@ impl Target for PostgresTarget {
 
     async fn scan(
         &self,
-        shape: &Shape,
+        shape: &TableBinding,
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {

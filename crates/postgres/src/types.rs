@@ -3,7 +3,7 @@
 use piste_home::POSTGRES;
 use piste_model::{Column, Element, LogicalType, TableDef};
 
-const MOST_VARCHAR: u32 = 10_485_760;
+const MAX_VARCHAR: u32 = 10_485_760;
 
 /// `spelled` is as `format_type` gives it. What is not known here travels as its text.
 pub(crate) fn logical(spelled: &str) -> LogicalType {
@@ -77,7 +77,7 @@ pub(crate) fn plain(logical: LogicalType) -> String {
         Instant { digits } | TimestampOffset { digits } => {
             format!("timestamp({}) with time zone", digits.min(6))
         }
-        Text { max_chars: Some(length @ ..=MOST_VARCHAR) } => {
+        Text { max_chars: Some(length @ ..=MAX_VARCHAR) } => {
             format!("character varying({length})")
         }
         Text { .. } | Variant | Array { .. } => "text".into(),

@@ -4,7 +4,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use piste_model::{Element, LogicalType};
 
 /// As deep as PostgreSQL nests arrays.
-const MOST_DIMENSIONS: usize = 6;
+const MAX_DIMENSIONS: usize = 6;
 
 pub(crate) fn hash(text: &str) -> String {
     hex::encode(digest(&SHA256, text.as_bytes()))
@@ -81,7 +81,7 @@ fn array_as_json(text: &str, element: Element) -> Option<String> {
     let mut characters = text.strip_prefix('{').map(|_| text.chars().peekable())?;
     while let Some(first) = characters.next() {
         match first {
-            '{' if depth < MOST_DIMENSIONS => (depth, _) = (depth + 1, json.push('[')),
+            '{' if depth < MAX_DIMENSIONS => (depth, _) = (depth + 1, json.push('[')),
             '}' => (depth, _) = (depth.checked_sub(1)?, json.push(']')),
             ',' => json.push(','),
             '"' => {

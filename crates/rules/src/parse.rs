@@ -5,7 +5,7 @@ use piste_model::TableName;
 
 use crate::mask::{Mask, Pattern};
 
-const MOST_RULE_ID: u32 = 1_000_000;
+const MAX_RULE_ID: u32 = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{problem} (at character {character})")]
@@ -127,11 +127,11 @@ impl<'a> Parser<'a> {
 
     /// Reads `ID,rule=(`.
     pub(crate) fn open_rule(&mut self, form: &str) -> Result<u32, MaskError> {
-        let id = self.word().parse().ok().filter(|id| *id <= MOST_RULE_ID);
+        let id = self.word().parse().ok().filter(|id| *id <= MAX_RULE_ID);
         let id = id.ok_or_else(|| {
             self.error(
                 0,
-                format!("it must start with an id of at most {MOST_RULE_ID}: write {form}"),
+                format!("it must start with an id of at most {MAX_RULE_ID}: write {form}"),
             )
         })?;
         self.expect(',', form)?;

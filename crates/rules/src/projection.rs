@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use piste_model::{
-    Column, LogicalType, Mark, Role, Rows, RowsBuilder, TableChanges, TableDef, encode_marks,
+    CellState, Column, LogicalType, Role, Rows, RowsBuilder, TableChanges, TableDef,
+    encode_cell_states,
 };
 
 use crate::convert;
@@ -96,13 +97,13 @@ impl Projection {
         let columns = self.cells.iter().zip(&self.table.columns);
         let parts: Vec<_> = columns.map(|(cell, column)| self.column(cell, column, rows)).collect();
         let marked: Vec<_> =
-            parts.iter().enumerate().filter(|(_, part)| part.has_marks()).collect();
-        let marks = encode_marks(rows.len(), |row, out| {
+            parts.iter().enumerate().filter(|(_, part)| part.has_cell_states()).collect();
+        let cell_states = encode_cell_states(rows.len(), |row, out| {
             for (index, part) in &marked {
-                part.marks_of(row).for_each(|(_, mark)| mark.encode(*index, out));
+                part.cell_states_of(row).for_each(|(_, state)| state.encode(*index, out));
             }
         });
-        Rows { marks, columns: parts.iter().flat_map(|part| part.columns.clone()).collect() }
+        Rows { cell_states, columns: parts.iter().flat_map(|part| part.columns.clone()).collect() }
     }
 
     fn column(&self, cell: &Cell, column: &Column, rows: &Rows) -> Rows {
@@ -118,7 +119,7 @@ impl Projection {
         };
         let (from, to) = (self.source.columns[index].logical, column.logical);
         for row in 0..rows.len() {
-            match (rows.mark_at(row, index), rows.text(from, row, index)) {
+            match (rows.cell_state(row, index), rows.text(from, row, index)) {
                 (_, Some(text)) => {
                     let text = match self.source.columns[index].money_digits {
                         Some(digits) => convert::money_amounts(&text, digits),
@@ -131,10 +132,10 @@ impl Projection {
                     };
                     match convert::retype(&text, from, to) {
                         Some(text) => built.push_text(0, Some(&text)),
-                        None => built.push_mark(0, Mark::Raw(&text)),
+                        None => built.push_cell_state(0, CellState::Raw(&text)),
                     }
                 }
-                (Some(mark), None) => built.push_mark(0, mark),
+                (Some(state), None) => built.push_cell_state(0, state),
                 (None, None) => built.push_text(0, None),
             }
             built.end_row();

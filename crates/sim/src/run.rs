@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use chrono::TimeDelta;
-use piste_home::{Process, Wish};
+use piste_home::{Process, RequestKind};
 use piste_model::{Error, LoadOption, Result};
 use tokio::task::LocalSet;
 use tokio::time::sleep;
@@ -99,7 +99,7 @@ impl Run {
     }
 
     /// A request that a faulty disk does not take is not made, as the operator is told.
-    fn request(&self, process: Process, wish: Wish) {
+    fn request(&self, process: Process, wish: RequestKind) {
         if self.environment.home.request(process, wish).is_err() {
             self.environment.world.record("the request is refused");
         }
@@ -113,10 +113,13 @@ impl Run {
             Step::Reload { table, option, apply } => {
                 let tables = format!("{SCHEMA}.{table}");
                 let apply = apply.map(|index| apply_process(index).id);
-                self.request(Process::capture(CAPTURE_ID), Wish::Reload { tables, option, apply });
+                self.request(
+                    Process::capture(CAPTURE_ID),
+                    RequestKind::Reload { tables, option, apply },
+                );
             }
             Step::Resume(apply) => {
-                self.request(apply_process(apply), Wish::Resume { tables: "%.%".into() });
+                self.request(apply_process(apply), RequestKind::Resume { tables: "%.%".into() });
             }
             Step::KillCapture { down_millis } => {
                 world.record_fault("the capture is killed");
@@ -183,8 +186,11 @@ impl Run {
             }
             if target.may_skip && !target.refused_tables.is_empty() {
                 let apply = Some(apply_process(index).id);
-                let reload =
-                    Wish::Reload { tables: "%.%".into(), option: LoadOption::Recreate, apply };
+                let reload = RequestKind::Reload {
+                    tables: "%.%".into(),
+                    option: LoadOption::Recreate,
+                    apply,
+                };
                 home.request(Process::capture(CAPTURE_ID), reload)?;
             }
         }
@@ -197,7 +203,10 @@ impl Run {
                 let checkpoint = target.lock().committed.checkpoint.checkpoint.clone();
                 let is_suspended = checkpoint.is_some_and(|at| at.suspended().next().is_some());
                 if is_suspended && second % RESUME_SECONDS == 0 {
-                    home.request(apply_process(index), Wish::Resume { tables: "%.%".into() })?;
+                    home.request(
+                        apply_process(index),
+                        RequestKind::Resume { tables: "%.%".into() },
+                    )?;
                 }
             }
             sleep(Duration::from_secs(1)).await;

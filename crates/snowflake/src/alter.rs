@@ -1,7 +1,7 @@
 //! DDL on a table that exists. Snowflake commits each statement, so each case can pick up halfway.
 
-use piste_connector::{Alteration, Existing};
-use piste_model::{Class, Result, TableDef};
+use piste_connector::{Alteration, TargetSchema};
+use piste_model::{ErrorClass, Result, TableDef};
 
 use crate::client::Session;
 use crate::names::Names;
@@ -14,7 +14,7 @@ pub(crate) async fn alter(
     session: &Session,
     names: &Names,
     table: &TableDef,
-    existing: &Existing,
+    existing: &TargetSchema,
     alteration: &Alteration,
 ) -> Result<()> {
     let sql = TableSql::new(names, table);
@@ -75,7 +75,7 @@ pub(crate) async fn alter(
         }
         Alteration::DropKey => match alter("DROP PRIMARY KEY".into()).await {
             // DESCRIBE marks the columns of both kinds of key alike.
-            Err(error) if error.class == Class::Data => {
+            Err(error) if error.class == ErrorClass::Data => {
                 alter(format!(
                     "DROP UNIQUE ({})",
                     sql::list(existing.key.iter().map(|name| sql::name(name)))
@@ -130,7 +130,7 @@ pub async fn retype(
             alter(format!("ADD COLUMN {interim} {declared}{comment}")).await?;
         }
         match session.run(&format!("UPDATE {table} SET {interim} = {name}::{kind}")).await {
-            Err(error) if !keeping && error.class == Class::Data => {
+            Err(error) if !keeping && error.class == ErrorClass::Data => {
                 tracing::warn!("column {name} of {table} is NULL until its reload ends")
             }
             outcome => drop(outcome?),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use piste_connector::{Existing, TargetColumn};
+use piste_connector::{TargetColumn, TargetSchema};
 use piste_model::{Error, Result, TableName};
 use serde::Deserialize;
 
@@ -11,9 +11,9 @@ use crate::names::Names;
 use crate::types::ColumnType;
 
 /// For more tables than this, one statement lists their whole schema.
-const MOST_DESCRIBED: usize = 8;
+const MAX_DESCRIBED: usize = 8;
 /// SHOW cuts its answer off here.
-pub const MOST_SHOWN: usize = 10_000;
+pub const MAX_SHOWN: usize = 10_000;
 /// Some accounts refuse a longer listing, and others cut it off.
 const TOO_MANY_TO_SHOW: &str = "090153";
 
@@ -34,11 +34,11 @@ fn column(name: &str, spelled: &str, nullable: bool, collation: Option<&str>) ->
 pub async fn describe(
     session: &Session,
     table: &str,
-) -> Result<Option<(Existing, Vec<Option<String>>)>> {
+) -> Result<Option<(TargetSchema, Vec<Option<String>>)>> {
     let Some(answer) = session.run_if_exists(&format!("DESCRIBE TABLE {table}")).await? else {
         return Ok(None);
     };
-    let (mut existing, mut comments) = (Existing::default(), Vec::new());
+    let (mut existing, mut comments) = (TargetSchema::default(), Vec::new());
     for row in answer.rows() {
         let described = row.text("type")?;
         let (spelled, collation) = described
@@ -70,12 +70,12 @@ pub(crate) async fn describe_all(
     session: &Session,
     names: &Names,
     tables: &[&TableName],
-) -> Result<Vec<Option<Existing>>> {
-    let mut schemas: HashMap<&str, HashMap<String, Existing>> = HashMap::new();
+) -> Result<Vec<Option<TargetSchema>>> {
+    let mut schemas: HashMap<&str, HashMap<String, TargetSchema>> = HashMap::new();
     let mut described = Vec::new();
     for table in tables {
         if !schemas.contains_key(table.schema.as_str())
-            && tables.iter().filter(|other| other.schema == table.schema).count() > MOST_DESCRIBED
+            && tables.iter().filter(|other| other.schema == table.schema).count() > MAX_DESCRIBED
         {
             schemas.insert(&table.schema, list(session, &names.schema(table)).await?);
         }
@@ -104,7 +104,7 @@ struct DataType {
 }
 
 /// By table, without keys. Empty if the schema has too many columns to list.
-pub async fn list(session: &Session, schema: &str) -> Result<HashMap<String, Existing>> {
+pub async fn list(session: &Session, schema: &str) -> Result<HashMap<String, TargetSchema>> {
     let answer = match session.try_run(&format!("SHOW COLUMNS IN SCHEMA {schema}")).await? {
         Err(refusal)
             if refusal.has_code(&NO_SUCH_OBJECT) || refusal.has_code(&[TOO_MANY_TO_SHOW]) =>
@@ -113,8 +113,8 @@ pub async fn list(session: &Session, schema: &str) -> Result<HashMap<String, Exi
         }
         outcome => outcome?,
     };
-    let mut tables: HashMap<String, Existing> = HashMap::new();
-    for row in answer.rows().take_while(|_| answer.rows().size_hint().0 < MOST_SHOWN) {
+    let mut tables: HashMap<String, TargetSchema> = HashMap::new();
+    for row in answer.rows().take_while(|_| answer.rows().size_hint().0 < MAX_SHOWN) {
         let DataType { kind, nullable, precision, scale, length, collation } =
             serde_json::from_str(row.text("data_type")?).map_err(Error::transient)?;
         let (precision, scale, length) =

@@ -4,7 +4,7 @@
 //! proves that the transaction is still the same one: had it been aborted in between, the later
 //! statements would have opened another, unfenced.
 
-use piste_connector::{CHECKPOINT_VERSION, Stored};
+use piste_connector::{CHECKPOINT_VERSION, StoredCheckpoint};
 use piste_model::{Checkpoint, CommitId, Error, Result};
 
 use crate::client::Session;
@@ -14,7 +14,7 @@ use crate::sql;
 pub(crate) const NOT_PREPARED: &str = "Run piste prepare database=target, and grant this role USAGE and CREATE TABLE on schema PISTE \
      and READ and WRITE on its stage FILES";
 
-pub(crate) async fn read(session: &Session, names: &Names) -> Result<Stored> {
+pub(crate) async fn read(session: &Session, names: &Names) -> Result<StoredCheckpoint> {
     let table = names.checkpoint();
     let select = format!("SELECT FORMAT_VERSION, EPOCH, COMMIT_NUMBER, STATE FROM {table}");
     let answer = match session.run_if_exists(&select).await? {
@@ -38,7 +38,7 @@ pub(crate) async fn read(session: &Session, names: &Names) -> Result<Stored> {
             rows.len()
         )));
     };
-    Stored::parse(
+    StoredCheckpoint::parse(
         &table,
         ["FORMAT_VERSION", "EPOCH", "COMMIT_NUMBER", "STATE"].map(|column| row.get(column)),
     )
@@ -69,7 +69,7 @@ pub(crate) async fn store(
     id: CommitId,
     checkpoint: &Checkpoint,
 ) -> Result<()> {
-    let state = Stored::state(checkpoint)?;
+    let state = StoredCheckpoint::state(checkpoint)?;
     update(session, names, &format!("STATE = {}", sql::literal(&state)), id).await
 }
 
@@ -79,5 +79,8 @@ async fn update(session: &Session, names: &Names, set: &str, at: CommitId) -> Re
         "UPDATE {table} SET {set} WHERE EPOCH = {} AND COMMIT_NUMBER = {}",
         at.epoch, at.number
     );
-    Stored::fenced(&table, session.run(&sql).await?.total("number of rows updated")? as usize)
+    StoredCheckpoint::fenced(
+        &table,
+        session.run(&sql).await?.total("number of rows updated")? as usize,
+    )
 }

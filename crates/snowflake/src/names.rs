@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use piste_connector::Layout;
+use piste_connector::WorkTableLayout;
 use piste_home::Naming;
 use piste_model::{TableDef, TableId, TableName};
 
@@ -86,7 +86,7 @@ impl Names {
     /// A temporary table, which only its session sees. Tables with the same types share one.
     pub(crate) fn work(&self, table: &TableDef) -> String {
         let mut hasher = DefaultHasher::new();
-        Layout::columns(table).for_each(|(logical, _)| logical.hash(&mut hasher));
+        WorkTableLayout::columns(table).for_each(|(logical, _)| logical.hash(&mut hasher));
         self.own(&format!("WORK_{:016X}", hasher.finish()))
     }
 

@@ -4,7 +4,7 @@ use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::Compression;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
-use piste_connector::Parcel;
+use piste_connector::WriteBatch;
 use piste_model::{Error, Result, Rows};
 
 use crate::wire;
@@ -14,11 +14,11 @@ const FILE_BYTES: usize = 200 << 20;
 const ROW_GROUP_BYTES: usize = 16 << 20;
 
 /// The Parquet files that carry a parcel to Snowflake, with columns `C0`, `C1`…
-pub fn encode(parcel: &Parcel) -> Result<Vec<Bytes>> {
+pub fn encode(parcel: &WriteBatch) -> Result<Vec<Bytes>> {
     write(parcel).map_err(|cause| Error::data(format!("cannot encode rows: {cause}")))
 }
 
-fn write(parcel: &Parcel) -> parquet::errors::Result<Vec<Bytes>> {
+fn write(parcel: &WriteBatch) -> parquet::errors::Result<Vec<Bytes>> {
     // Growing a file would copy it, and room that stays unused costs nothing.
     let room = parcel.pieces.iter().map(Rows::bytes).sum::<usize>().min(FILE_BYTES);
     let mut files = Vec::new();

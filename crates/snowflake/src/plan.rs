@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_row::{RowConverter, SortField};
 use bytes::Bytes;
-use piste_connector::{Action, Parcel, Write};
+use piste_connector::{Action, Write, WriteBatch};
 use piste_model::{Destination, LoadOption, Result, TableDef, text};
 use uuid::Uuid;
 
@@ -96,17 +96,17 @@ impl<'a> Planner<'a> {
                 "TRUNCATE TABLE"
             });
         }
-        let (upserts, tally) = self.sql.layout.upserts(scratch);
+        let (upserts, op_counts) = self.sql.layout.upserts(scratch);
         let sql = if option.replaces_rows() || self.table.is_keyless() || adds_only {
             self.sql.insert_held(scratch)
         } else {
-            self.sql.merge(&upserts, &[], &tally)
+            self.sql.merge(&upserts, &[], &op_counts)
         };
         self.run(sql, Counted::Nothing);
         self.staged.publishes = true;
     }
 
-    fn change(&mut self, parcel: &Parcel) -> Result<()> {
+    fn change(&mut self, parcel: &WriteBatch) -> Result<()> {
         if self.table.is_keyless() {
             let work = self.fill_work_table(parcel)?;
             let [save_twins, delete] = self.sql.delete_keyless(&work);
@@ -115,23 +115,23 @@ impl<'a> Planner<'a> {
             self.run(self.sql.insert_held(&work), Counted::Changes);
             return Ok(());
         }
-        let sources = if parcel.tally.moved {
+        let sources = if parcel.op_counts.moved {
             vec![self.fill_work_table(parcel)?]
         } else {
             self.sources(parcel)?
         };
-        if parcel.tally.moved {
-            self.run(self.sql.inherit(&sources[0], &parcel.tally), Counted::Donors);
+        if parcel.op_counts.moved {
+            self.run(self.sql.inherit(&sources[0], &parcel.op_counts), Counted::Donors);
         }
         let bounds = self.key_bounds(parcel)?;
         sources.iter().for_each(|source| {
-            self.run(self.sql.merge(source, &bounds, &parcel.tally), Counted::Changes)
+            self.run(self.sql.merge(source, &bounds, &parcel.op_counts), Counted::Changes)
         });
         Ok(())
     }
 
     /// Things to select from that together give the parcel's rows.
-    pub(crate) fn sources(&mut self, parcel: &Parcel) -> Result<Vec<String>> {
+    pub(crate) fn sources(&mut self, parcel: &WriteBatch) -> Result<Vec<String>> {
         match self.inline(parcel) {
             Some(queries) => {
                 Ok(queries.into_iter().map(|(query, _)| format!("({query})")).collect())
@@ -140,14 +140,14 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn fill_work_table(&mut self, parcel: &Parcel) -> Result<String> {
+    fn fill_work_table(&mut self, parcel: &WriteBatch) -> Result<String> {
         let work = self.names.work(self.table);
         self.staged.needs_work_table = true;
         self.run(format!("TRUNCATE TABLE {work}"), Counted::Nothing);
         self.append(&Into::holding(&work, parcel.types.len()), parcel, false).map(|()| work)
     }
 
-    fn append(&mut self, into: &Into, parcel: &Parcel, written: bool) -> Result<()> {
+    fn append(&mut self, into: &Into, parcel: &WriteBatch, written: bool) -> Result<()> {
         if let Some(queries) = self.inline(parcel) {
             queries.into_iter().for_each(|(query, rows)| {
                 self.run(into.insert(&query), Counted::Arrivals { rows, written })
@@ -163,7 +163,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The rows as queries over inline values, each with its number of rows; `None` if they go in bulk.
-    fn inline(&self, parcel: &Parcel) -> Option<Vec<(String, usize)>> {
+    fn inline(&self, parcel: &WriteBatch) -> Option<Vec<(String, usize)>> {
         let limits = parcel.inline?;
         let tuples = parcel.tuples(|_, text| sql::literal(text));
         let query = |tuples: &[String]| (self.sql.values(tuples, parcel.types.len()), tuples.len());
@@ -171,7 +171,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The lowest and highest value of each key column that Snowflake orders as Arrow does.
-    fn key_bounds(&self, parcel: &Parcel) -> Result<Vec<(usize, String, String)>> {
+    fn key_bounds(&self, parcel: &WriteBatch) -> Result<Vec<(usize, String, String)>> {
         let mut bounds = Vec::new();
         for &index in &self.table.key {
             use ColumnType::*;

@@ -13,11 +13,11 @@ use crate::names::{self, Names};
 use crate::statements::TableSql;
 
 /// The least that a warehouse runs, and is billed for, once it is woken.
-const LEAST_AWAKE: Duration = Duration::from_secs(60);
+const MIN_AWAKE: Duration = Duration::from_secs(60);
 
 /// For how long each day changes can keep a warehouse awake that suspends after a minute.
 pub fn hours_awake_per_day(flush_interval: Duration) -> f64 {
-    24.0 * LEAST_AWAKE.div_duration_f64(flush_interval.max(LEAST_AWAKE))
+    24.0 * MIN_AWAKE.div_duration_f64(flush_interval.max(MIN_AWAKE))
 }
 
 /// Does what is not done yet, and returns what that was. With `script`, returns its SQL instead.

@@ -1,9 +1,9 @@
 //! The SQL for one table. Pure functions.
 //!
 //! Rows that are on their way, in a file, inline or in a work table, are `S` and have the columns
-//! of a [`Layout`]. The target's are `T`.
+//! of a [`WorkTableLayout`]. The target's are `T`.
 
-use piste_connector::{INSERTS, Layout, REMOVALS, Tally, UPDATES};
+use piste_connector::{INSERTS, OpCounts, REMOVALS, UPDATES, WorkTableLayout};
 use piste_model::{LogicalType, TableDef};
 
 use crate::names::Names;
@@ -33,7 +33,7 @@ impl Into {
 
 pub(crate) struct TableSql<'a> {
     table: &'a TableDef,
-    pub(crate) layout: Layout,
+    pub(crate) layout: WorkTableLayout,
     pub(crate) target: String,
     pub(crate) columns: Vec<String>,
     alias: String,
@@ -44,7 +44,7 @@ impl<'a> TableSql<'a> {
         let alias = sql::name(&names.target_name(&table.name.table));
         Self {
             table,
-            layout: Layout::of(table),
+            layout: WorkTableLayout::of(table),
             target: names.table(&table.name),
             columns: names.columns(table),
             alias,
@@ -52,7 +52,7 @@ impl<'a> TableSql<'a> {
     }
 
     fn types(&self) -> impl Iterator<Item = ColumnType> {
-        Layout::columns(self.table).map(|(logical, _)| ColumnType::of(logical))
+        WorkTableLayout::columns(self.table).map(|(logical, _)| ColumnType::of(logical))
     }
 
     fn numbered(&self) -> String {
@@ -157,14 +157,17 @@ impl<'a> TableSql<'a> {
         )
     }
 
-    fn value(&self, index: usize, tally: &Tally) -> String {
-        self.layout.value(index, tally, &format!("T.{}", self.columns[index]))
+    fn value(&self, index: usize, op_counts: &OpCounts) -> String {
+        self.layout.value(index, op_counts, &format!("T.{}", self.columns[index]))
     }
 
     /// Copies unchanged cells into the work table, before any donor is deleted.
-    pub(crate) fn inherit(&self, work: &str, tally: &Tally) -> String {
+    pub(crate) fn inherit(&self, work: &str, op_counts: &OpCounts) -> String {
         let set = list(
-            tally.kept.iter().map(|&index| format!("C{index} = {}", self.value(index, tally))),
+            op_counts
+                .kept
+                .iter()
+                .map(|&index| format!("C{index} = {}", self.value(index, op_counts))),
         );
         format!(
             "UPDATE {work} AS S SET {set}, C{} = NULL FROM {} AS T WHERE {}",
@@ -180,7 +183,7 @@ impl<'a> TableSql<'a> {
         &self,
         source: &str,
         bounds: &[(usize, String, String)],
-        tally: &Tally,
+        op_counts: &OpCounts,
     ) -> String {
         let between = |(index, low, high): &(usize, String, String)| {
             let kind = ColumnType::of(self.table.columns[*index].logical);
@@ -196,7 +199,7 @@ impl<'a> TableSql<'a> {
             self.columns
                 .iter()
                 .enumerate()
-                .map(|(index, name)| format!("{name} = {}", self.value(index, tally))),
+                .map(|(index, name)| format!("{name} = {}", self.value(index, op_counts))),
         );
         let clauses = [
             (REMOVALS, format!(" WHEN MATCHED AND {} THEN DELETE", self.layout.is(REMOVALS))),
@@ -208,7 +211,7 @@ impl<'a> TableSql<'a> {
                 INSERTS,
                 format!(
                     " WHEN NOT MATCHED AND {} THEN INSERT ({}) VALUES ({})",
-                    self.layout.insertable(tally),
+                    self.layout.insertable(op_counts),
                     self.columns.join(", "),
                     self.numbered()
                 ),
@@ -216,7 +219,7 @@ impl<'a> TableSql<'a> {
         ];
         let clauses: String = clauses
             .into_iter()
-            .filter(|(ops, _)| tally.has(ops))
+            .filter(|(ops, _)| op_counts.has(ops))
             .map(|(_, clause)| clause)
             .collect();
         format!(
@@ -280,20 +283,20 @@ impl<'a> TableSql<'a> {
         )
     }
 
-    pub(crate) fn holds(&self, source: &str, tally: &Tally, condition: &str) -> String {
+    pub(crate) fn holds(&self, source: &str, op_counts: &OpCounts, condition: &str) -> String {
         let columns = list(
             self.columns
                 .iter()
                 .enumerate()
-                .map(|(index, name)| format!("{} AS {name}", self.value(index, tally))),
+                .map(|(index, name)| format!("{} AS {name}", self.value(index, op_counts))),
         );
-        let donors = if tally.kept.is_empty() {
+        let pre_image_keys = if op_counts.kept.is_empty() {
             String::new()
         } else {
             format!(" LEFT JOIN {} AS T ON {}", self.target, self.is_donor())
         };
         let rows = format!(
-            "SELECT S.C{} AS PISTE_ROW, {columns} FROM {source} AS S{donors}",
+            "SELECT S.C{} AS PISTE_ROW, {columns} FROM {source} AS S{pre_image_keys}",
             self.layout.ordinal
         );
         format!("SELECT PISTE_ROW FROM ({rows}) AS {} WHERE {condition}", self.alias)
@@ -310,8 +313,9 @@ impl<'a> TableSql<'a> {
             });
             kind.as_text(&format!("({formula}::{kind})"))
         };
-        let values =
-            Layout::formulas(self.table, |index| format!("S.C{index}")).into_iter().map(text);
+        let values = WorkTableLayout::formulas(self.table, |index| format!("S.C{index}"))
+            .into_iter()
+            .map(text);
         format!("SELECT S.C{}, {} FROM {source} AS S", self.layout.ordinal, list(values))
     }
 }

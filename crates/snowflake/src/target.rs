@@ -4,13 +4,13 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Alteration, Check, Counts, Existing, Parcel, Question, Reply, Shape, Stored, Subset, Target,
-    TargetColumn, Write, reply,
+    Alteration, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset, TableBinding, Target,
+    TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch, reply,
 };
 use piste_home::{ApplyConfig, SNOWFLAKE, Snowflake};
 use piste_model::{
-    Checkpoint, Column, CommitId, Error, LogicalType, Result, Rows, RowsBuilder, Scope, TableDef,
-    TableId, TableName,
+    Checkpoint, Column, CommitId, Error, ErrorScope, LogicalType, Result, Rows, RowsBuilder,
+    TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, OnceCell, mpsc};
 
@@ -60,7 +60,7 @@ impl SnowflakeTarget {
                 error
                     .context("cannot upload to the stage")
                     .config_advice(NOT_PREPARED)
-                    .within(Scope::Bulk)
+                    .within(ErrorScope::Bulk)
             })?;
         }
         Ok(staged)
@@ -78,7 +78,7 @@ impl SnowflakeTarget {
 impl Target for SnowflakeTarget {
     const DIALECT: &'static str = SNOWFLAKE;
     /// Each file has a fixed cost in warehouse time.
-    const LEAST_LOAD_BYTES: usize = 128 << 20;
+    const MIN_LOAD_BYTES: usize = 128 << 20;
     const IS_METERED: bool = true;
     type Staged = Staged;
 
@@ -99,7 +99,7 @@ impl Target for SnowflakeTarget {
         (kind.to_string(), kind.holds())
     }
 
-    fn objection(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
+    fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
         let collation =
             target.collation.as_ref().filter(|_| table.identifying_columns().contains(&column))?;
         Some(format!(
@@ -107,7 +107,7 @@ impl Target for SnowflakeTarget {
         ))
     }
 
-    fn check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<Check<'a>> {
+    fn check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<ValueCheck<'a>> {
         None
     }
 
@@ -115,7 +115,7 @@ impl Target for SnowflakeTarget {
         checkpoint::is_at(&self.writer, &self.names, id).await
     }
 
-    async fn checkpoint(&self) -> Result<Stored> {
+    async fn checkpoint(&self) -> Result<StoredCheckpoint> {
         checkpoint::read(&self.writer, &self.names).await
     }
 
@@ -162,7 +162,7 @@ impl Target for SnowflakeTarget {
             .map(drop)
     }
 
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<Existing>>> {
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         if tables.is_empty() {
             Ok(Vec::new())
         } else {
@@ -183,7 +183,7 @@ impl Target for SnowflakeTarget {
         self.writer.run(&TableSql::new(&self.names, table).create_target(replace)).await.map(drop)
     }
 
-    async fn create_scratch(&self, shape: &Shape) -> Result<()> {
+    async fn create_scratch(&self, shape: &TableBinding) -> Result<()> {
         let sql = TableSql::new(&self.names, &shape.table)
             .create_holding("TRANSIENT", &self.names.scratch(shape.table.id));
         self.writer.run(&sql).await.map(drop).map_err(|error| error.config_advice(NOT_PREPARED))
@@ -192,7 +192,7 @@ impl Target for SnowflakeTarget {
     async fn alter(
         &self,
         table: &TableDef,
-        existing: &Existing,
+        existing: &TargetSchema,
         alteration: &Alteration,
     ) -> Result<()> {
         self.writer.set_autocommit(true).await?;
@@ -256,8 +256,8 @@ impl Target for SnowflakeTarget {
         checkpoint::fence(&self.writer, &self.names, fence, next).await
     }
 
-    async fn write(&self, staged: &Staged) -> Result<Counts> {
-        let (mut counts, mut twins) = (Counts::default(), 0);
+    async fn write(&self, staged: &Staged) -> Result<RowCounts> {
+        let (mut counts, mut twins) = (RowCounts::default(), 0);
         for (sql, counted) in &staged.statements {
             let answer = self.writer.run(sql).await?;
             let count = |column| answer.total(column).map(|count| count as usize);
@@ -282,22 +282,22 @@ impl Target for SnowflakeTarget {
                         counts.deleted + count("number of rows deleted")?,
                     )
                 }
-                Counted::Donors => counts.donors = Some(updated),
+                Counted::Donors => counts.pre_image_keys = Some(updated),
                 Counted::Twins => twins = inserted,
             }
         }
         self.published.lock().await.extend(staged.publishes.then_some(staged.table.id));
-        Ok(Counts {
+        Ok(RowCounts {
             written: counts.written.saturating_sub(twins),
             deleted: counts.deleted.saturating_sub(twins),
             ..counts
         })
     }
 
-    async fn ask(&self, question: Question<'_>, rows: Parcel) -> Result<Reply> {
+    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let table = match question {
-            Question::Matches(shape) | Question::Holds(shape, _) => shape.table.clone(),
-            Question::Formulas(table) => Arc::new(table.clone()),
+            Lookup::Matches(shape) | Lookup::Predicate(shape, _) => shape.table.clone(),
+            Lookup::Formulas(table) => Arc::new(table.clone()),
         };
         let mut planner = Planner::new(&self.names, &table);
         let sources = planner.sources(&rows)?;
@@ -305,9 +305,11 @@ impl Target for SnowflakeTarget {
         let mut answers = Vec::new();
         for source in &sources {
             let sql = match question {
-                Question::Matches(_) => planner.sql.matches(source),
-                Question::Holds(_, condition) => planner.sql.holds(source, &rows.tally, condition),
-                Question::Formulas(_) => planner.sql.formulas(source),
+                Lookup::Matches(_) => planner.sql.matches(source),
+                Lookup::Predicate(_, condition) => {
+                    planner.sql.holds(source, &rows.op_counts, condition)
+                }
+                Lookup::Formulas(_) => planner.sql.formulas(source),
             };
             answers.extend(reply(self.writer.run(&sql).await?.into_cells())?);
         }
@@ -329,7 +331,7 @@ impl Target for SnowflakeTarget {
 
     async fn scan(
         &self,
-        shape: &Shape,
+        shape: &TableBinding,
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {

@@ -2,9 +2,9 @@
 
 use piste_model::LogicalType;
 
-const MOST_TEXT: u32 = 134_217_728;
-const MOST_BINARY: u32 = 67_108_864;
-const MOST_SCALE: u8 = 37;
+const MAX_TEXT: u32 = 134_217_728;
+const MAX_BINARY: u32 = 67_108_864;
+const MAX_SCALE: u8 = 37;
 
 /// A column type as `DESCRIBE TABLE` spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +30,7 @@ impl ColumnType {
             LogicalType::Int16 => integer(5),
             LogicalType::Int32 => integer(10),
             LogicalType::Int64 => integer(19),
-            LogicalType::Decimal { precision, scale: scale @ ..=MOST_SCALE } => {
+            LogicalType::Decimal { precision, scale: scale @ ..=MAX_SCALE } => {
                 Self::Number { precision, scale }
             }
             // No NUMBER has 38 digits after the point: a sign, "0." and the digits.
@@ -43,14 +43,14 @@ impl ColumnType {
                 Self::TimestampTz(digits)
             }
             LogicalType::Text { max_chars } => {
-                Self::Varchar(max_chars.unwrap_or(MOST_TEXT).min(MOST_TEXT))
+                Self::Varchar(max_chars.unwrap_or(MAX_TEXT).min(MAX_TEXT))
             }
-            LogicalType::Binary { max_bytes } => Self::Binary(max_bytes.unwrap_or(MOST_BINARY)),
+            LogicalType::Binary { max_bytes } => Self::Binary(max_bytes.unwrap_or(MAX_BINARY)),
             LogicalType::Uuid => Self::Varchar(36),
             LogicalType::Json => Self::Variant,
             // No NUMBER holds every value of a number without a limit.
             LogicalType::Number | LogicalType::Variant | LogicalType::Array { .. } => {
-                Self::Varchar(MOST_TEXT)
+                Self::Varchar(MAX_TEXT)
             }
         }
     }
@@ -125,8 +125,8 @@ impl ColumnType {
     /// Turns a value as it travels, in a file or inline, into this type.
     pub fn convert(self, value: &str) -> String {
         match self {
-            Self::Binary(_) => format!("TO_BINARY({value}::VARCHAR({MOST_TEXT}), 'HEX')"),
-            Self::Variant => format!("PARSE_JSON({value}::VARCHAR({MOST_TEXT}))"),
+            Self::Binary(_) => format!("TO_BINARY({value}::VARCHAR({MAX_TEXT}), 'HEX')"),
+            Self::Variant => format!("PARSE_JSON({value}::VARCHAR({MAX_TEXT}))"),
             _ => format!("{value}::{self}"),
         }
     }

@@ -12,7 +12,7 @@ const FLAG_PLANES: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Kind {
+pub enum RecordKind {
     State = 1,
     Source = 2,
     Tables = 3,
@@ -23,9 +23,9 @@ pub enum Kind {
     LoadEnd = 8,
 }
 
-impl Kind {
+impl RecordKind {
     fn from_byte(byte: u8) -> Option<Self> {
-        use Kind::*;
+        use RecordKind::*;
         let all = [State, Source, Tables, Changes, Progress, LoadBegin, LoadRows, LoadEnd];
         all.into_iter().find(|&kind| kind as u8 == byte)
     }
@@ -33,7 +33,7 @@ impl Kind {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Header {
-    pub(crate) kind: Kind,
+    pub(crate) kind: RecordKind,
     /// A transaction is unfinished at the end of this frame.
     pub(crate) open: bool,
     /// It has planes and an outline, as no frame of format 1 has.
@@ -65,7 +65,7 @@ impl Header {
         let mut fields = unseal(bytes).ok_or("a frame header has the wrong checksum")?;
         let [kind, flags, _, _] = fields.bytes();
         let header = Self {
-            kind: Kind::from_byte(kind).ok_or("a frame is of an unknown kind")?,
+            kind: RecordKind::from_byte(kind).ok_or("a frame is of an unknown kind")?,
             open: flags & FLAG_OPEN != 0,
             planes: flags & FLAG_PLANES != 0,
             count: fields.u32(),

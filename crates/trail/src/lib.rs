@@ -20,13 +20,13 @@ mod writer;
 
 pub use end::End;
 pub use error::TrailError;
-pub use frame::{Kind, MAX_FRAME_BYTES};
-pub use outline::{Outline, StoredRows};
+pub use frame::{MAX_FRAME_BYTES, RecordKind};
+pub use outline::{FrameMetadata, StoredRows};
 pub use payload::Part;
 pub use reader::{Entry, Reader, Trail};
 pub use record::{
-    Ddl, Definition, Deletion, LoadBegin, LoadEnd, LoadRows, Notes, Pause, Progress, Record,
-    SourceStart, Tables,
+    CaptureMetadata, Ddl, Definition, Deletion, LoadBegin, LoadEnd, LoadRows, Pause, Progress,
+    Record, SourceStart, Tables,
 };
 pub use segment::SegmentInfo;
 pub use state::{CaptureState, CapturedTable, LoadPhase};

@@ -7,7 +7,7 @@ use crate::payload::{self, Part};
 use crate::segment::SegmentReader;
 use crate::{Result, Trail};
 
-pub struct Outline {
+pub struct FrameMetadata {
     /// With its transactions, and with no table.
     pub changes: Changes,
     pub rows: StoredRows,

@@ -14,7 +14,7 @@ use piste_model::{Changes, Op, Rows, TableChanges, TableDef, TableId, Transactio
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::frame::{Header, Kind};
+use crate::frame::{Header, RecordKind};
 use crate::{CaptureState, LoadRows, Record, planes};
 
 /// Sections start on multiples of this, so that arrays are used in place.
@@ -43,16 +43,16 @@ pub(crate) fn encode_state(state: &CaptureState, out: &mut Vec<u8>) -> Result<()
     write_json(out, state)
 }
 
-pub(crate) fn encode(record: &Record, out: &mut Vec<u8>) -> Result<Kind> {
+pub(crate) fn encode(record: &Record, out: &mut Vec<u8>) -> Result<RecordKind> {
     match record {
-        Record::Source(start) => write_json(out, start).map(|()| Kind::Source),
-        Record::Tables(tables) => write_json(out, tables).map(|()| Kind::Tables),
-        Record::Progress(point) => write_json(out, point).map(|()| Kind::Progress),
-        Record::LoadBegin(begin) => write_json(out, begin).map(|()| Kind::LoadBegin),
-        Record::LoadEnd(end) => write_json(out, end).map(|()| Kind::LoadEnd),
+        Record::Source(start) => write_json(out, start).map(|()| RecordKind::Source),
+        Record::Tables(tables) => write_json(out, tables).map(|()| RecordKind::Tables),
+        Record::Progress(point) => write_json(out, point).map(|()| RecordKind::Progress),
+        Record::LoadBegin(begin) => write_json(out, begin).map(|()| RecordKind::LoadBegin),
+        Record::LoadEnd(end) => write_json(out, end).map(|()| RecordKind::LoadEnd),
         Record::LoadRows(load, rows) => {
             write_json(out, load)?;
-            write_rows(out, Vec::new(), rows).map(|()| Kind::LoadRows)
+            write_rows(out, Vec::new(), rows).map(|()| RecordKind::LoadRows)
         }
         Record::Changes(changes) => {
             let tables = changes.tables.iter().map(|table| (table.table, table.version)).collect();
@@ -68,7 +68,7 @@ pub(crate) fn encode(record: &Record, out: &mut Vec<u8>) -> Result<Kind> {
                     vec![("ordinal", Arc::new(ordinals)), ("op", Arc::new(table.ops.clone()))];
                 write_rows(out, leading, &table.rows)?;
             }
-            Ok(Kind::Changes)
+            Ok(RecordKind::Changes)
         }
     }
 }
@@ -88,7 +88,7 @@ fn write_json(out: &mut Vec<u8>, value: &impl Serialize) -> Result<()> {
 }
 
 fn write_rows(out: &mut Vec<u8>, mut leading: Vec<(&str, ArrayRef)>, rows: &Rows) -> Result<()> {
-    leading.push(("marks", Arc::new(rows.marks.clone())));
+    leading.push(("marks", Arc::new(rows.cell_states.clone())));
     let leading = leading.into_iter().map(|(name, column)| (name.to_owned(), column, true));
     let values = rows.columns.iter().enumerate().map(|(i, c)| (format!("c{i}"), c.clone(), true));
     let batch = RecordBatch::try_from_iter_with_nullable(leading.chain(values))?;
@@ -117,17 +117,17 @@ pub(crate) fn decode_state(payload: &[u8]) -> Result<CaptureState> {
 /// Decodes a record and checks it against the tables in `state`, so that no later code has to.
 pub(crate) fn decode(header: &Header, payload: Vec<u8>, state: &CaptureState) -> Result<Record> {
     Ok(match header.kind {
-        Kind::State => return Err("a state frame stands in the middle of a segment".into()),
-        Kind::Source => Record::Source(json(&payload)?),
-        Kind::Progress => Record::Progress(json(&payload)?),
-        Kind::LoadBegin => Record::LoadBegin(json(&payload)?),
-        Kind::LoadEnd => Record::LoadEnd(json(&payload)?),
-        Kind::Tables => {
+        RecordKind::State => return Err("a state frame stands in the middle of a segment".into()),
+        RecordKind::Source => Record::Source(json(&payload)?),
+        RecordKind::Progress => Record::Progress(json(&payload)?),
+        RecordKind::LoadBegin => Record::LoadBegin(json(&payload)?),
+        RecordKind::LoadEnd => Record::LoadEnd(json(&payload)?),
+        RecordKind::Tables => {
             let tables: crate::Tables = json(&payload)?;
             tables.defined.iter().try_for_each(check_definition)?;
             Record::Tables(tables)
         }
-        Kind::LoadRows => {
+        RecordKind::LoadRows => {
             let load: LoadRows = json(&payload)?;
             let rows = rows_of(
                 batches(header, payload, 1)?[0].columns(),
@@ -135,7 +135,7 @@ pub(crate) fn decode(header: &Header, payload: Vec<u8>, state: &CaptureState) ->
             )?;
             Record::LoadRows(load, rows)
         }
-        Kind::Changes => {
+        RecordKind::Changes => {
             let (changes, parts) = decode_outline(header, &payload, state)?;
             Record::Changes(Changes { tables: decode_parts(header, payload, &parts)?, ..changes })
         }
@@ -207,8 +207,8 @@ fn table_of(state: &CaptureState, id: TableId, version: u32) -> Result<&Arc<Tabl
 }
 
 fn rows_of(columns: &[ArrayRef], table: &TableDef) -> Result<Rows> {
-    let rows = columns.split_first().and_then(|(marks, columns)| {
-        Some(Rows { marks: marks.as_binary_opt()?.clone(), columns: columns.to_vec() })
+    let rows = columns.split_first().and_then(|(cell_states, columns)| {
+        Some(Rows { cell_states: cell_states.as_binary_opt()?.clone(), columns: columns.to_vec() })
     });
     let rows = rows.filter(|rows| rows.fits(table));
     Ok(rows.ok_or_else(|| format!("rows do not fit the definition of {}", table.name))?)

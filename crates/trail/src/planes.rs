@@ -7,7 +7,7 @@ use std::ops::Range;
 
 const WIDTHS: [usize; 3] = [4, 8, 16];
 /// A smaller batch gains nothing.
-const LEAST_ROWS: usize = 32;
+const MIN_ROWS: usize = 32;
 /// Before each IPC message: a marker and the message's length.
 const PREFIX_BYTES: usize = 8;
 
@@ -60,7 +60,7 @@ fn fixed_width_buffers(stream: &[u8]) -> Option<Vec<(Range<usize>, usize)>> {
         arrow_ipc::root_as_message(stream.get(header.clone())?).ok()?.header_as_record_batch()?;
     let rows = usize::try_from(batch.length())
         .ok()
-        .filter(|&rows| (LEAST_ROWS..stream.len()).contains(&rows));
+        .filter(|&rows| (MIN_ROWS..stream.len()).contains(&rows));
     let Some(rows) = rows else { return Some(Vec::new()) };
     let fixed = |buffer: &arrow_ipc::Buffer| {
         let length = usize::try_from(buffer.length()).ok()?;

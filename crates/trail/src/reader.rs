@@ -5,9 +5,11 @@ use std::sync::Arc;
 use piste_machine::{Disk, Machine, RealMachine};
 use piste_model::{Seq, SourcePoint, TableDef, TableId};
 
-use crate::frame::Kind;
+use crate::frame::RecordKind;
 use crate::segment::{self, SegmentReader};
-use crate::{CaptureState, End, Outline, Record, Result, SegmentInfo, StoredRows, TrailError};
+use crate::{
+    CaptureState, End, FrameMetadata, Record, Result, SegmentInfo, StoredRows, TrailError,
+};
 
 /// The folder of one capture's trail.
 #[derive(Clone, Debug)]
@@ -63,7 +65,7 @@ impl Trail {
         let number = self.read_after(end, seq)?.segment.info.number;
         let mut reader = Reader::new(self, end, self.open(end, number)?, 0)?;
         let mut point = reader.state.point.clone();
-        while let Some(entry) = reader.next_through(seq, |kind| kind != Kind::LoadRows)? {
+        while let Some(entry) = reader.next_through(seq, |kind| kind != RecordKind::LoadRows)? {
             point = match entry.record {
                 Record::Changes(changes) => {
                     changes.between(0, seq + 1).last_commit().cloned().or(point)
@@ -187,7 +189,7 @@ impl Reader {
     }
 
     /// The next record of a `wanted` kind. Others are passed without being decoded.
-    pub fn next(&mut self, wanted: impl Fn(Kind) -> bool) -> Result<Option<Entry>> {
+    pub fn next(&mut self, wanted: impl Fn(RecordKind) -> bool) -> Result<Option<Entry>> {
         self.next_through(Seq::MAX, wanted)
     }
 
@@ -195,7 +197,7 @@ impl Reader {
     pub fn next_through(
         &mut self,
         last: Seq,
-        wanted: impl Fn(Kind) -> bool,
+        wanted: impl Fn(RecordKind) -> bool,
     ) -> Result<Option<Entry>> {
         while self.segment.next_seq <= last && self.reach_next_frame()? {
             let header = self.segment.header()?;
@@ -204,7 +206,7 @@ impl Reader {
                 break;
             }
             let wanted = unread && wanted(header.kind);
-            if header.kind == Kind::Tables {
+            if header.kind == RecordKind::Tables {
                 self.earlier = self.tables().map(|table| (table.id, table.clone())).collect();
             } else if !wanted {
                 self.segment.skip(&header);
@@ -226,13 +228,13 @@ impl Reader {
 
     /// The next frame without its rows, if it holds changes that are all unread, ends by `last`
     /// and decodes to at most `bytes`. Otherwise nothing is read.
-    pub fn next_outline(&mut self, last: Seq, bytes: usize) -> Result<Option<Outline>> {
+    pub fn next_metadata(&mut self, last: Seq, bytes: usize) -> Result<Option<FrameMetadata>> {
         if self.segment.next_seq > last || !self.reach_next_frame()? {
             return Ok(None);
         }
         let header = self.segment.header()?;
         let whole = header.first_seq > self.after && header.end_seq() - 1 <= last;
-        if !(header.kind == Kind::Changes
+        if !(header.kind == RecordKind::Changes
             && header.planes
             && whole
             && header.decoded_bytes as usize <= bytes)
@@ -248,7 +250,7 @@ impl Reader {
             parts,
         };
         self.segment.skip(&header);
-        Ok(Some(Outline { changes, rows }))
+        Ok(Some(FrameMetadata { changes, rows }))
     }
 
     /// Moves on to the next segment where this one ends. False at the durable end.

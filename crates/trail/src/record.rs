@@ -39,9 +39,10 @@ pub struct Progress {
     /// Replaces what the source has noted about its server.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source_notes: Option<serde_json::Value>,
-    /// Replaces [`Notes::binding`] of tables whose definition stays as it is.
+    /// Replaces [`CaptureMetadata::source_state`] of tables whose definition stays as it is.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub bindings: BTreeMap<TableId, serde_json::Value>,
+    #[serde(rename = "bindings")]
+    pub source_states: BTreeMap<TableId, serde_json::Value>,
     /// Why the source does not continue the trail after this point.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gap: Option<String>,
@@ -57,10 +58,11 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 pub struct Tables {
     pub defined: Vec<Definition>,
     /// They leave the trail, and targets keep them.
-    pub dropped: Vec<TableId>,
+    #[serde(rename = "dropped")]
+    pub kept_in_targets: Vec<TableId>,
     /// They leave the trail, and targets drop them too.
-    #[serde(skip_serializing_if = "is_default")]
-    pub deleted: Vec<Deletion>,
+    #[serde(rename = "deleted", skip_serializing_if = "is_default")]
+    pub dropped_in_targets: Vec<Deletion>,
     /// The operator's requests that this carries out, so that none is carried out twice.
     #[serde(skip_serializing_if = "is_default")]
     pub requests: Vec<Uuid>,
@@ -86,7 +88,7 @@ impl Tables {
             .filter(move |definition| definition.ddl.is_some() && differs(&definition.table));
         defined
             .map(|definition| &definition.table)
-            .chain(self.deleted.iter().filter_map(move |deleted| earlier(deleted.table)))
+            .chain(self.dropped_in_targets.iter().filter_map(move |deleted| earlier(deleted.table)))
     }
 }
 
@@ -103,7 +105,8 @@ pub struct Definition {
     /// Present if targets are to take this shape.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ddl: Option<Ddl>,
-    pub notes: Notes,
+    #[serde(rename = "notes")]
+    pub metadata: CaptureMetadata,
 }
 
 /// How a table came to its new definition.
@@ -122,12 +125,14 @@ pub struct Ddl {
 /// What the capture needs to go on with a table. Applies have no use for it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Notes {
+pub struct CaptureMetadata {
     /// What the source needs to find the table's changes again. Only it reads this.
-    pub binding: serde_json::Value,
+    #[serde(rename = "binding")]
+    pub source_state: serde_json::Value,
     /// Changes whenever the source's definition does.
     #[serde(skip_serializing_if = "is_default")]
-    pub stamp: Option<String>,
+    #[serde(rename = "stamp")]
+    pub schema_fingerprint: Option<String>,
     /// The source's definition, if rules or drift make the trail's differ.
     #[serde(skip_serializing_if = "is_default")]
     pub source: Option<Arc<TableDef>>,
@@ -160,16 +165,16 @@ pub enum Pause {
 
 impl Definition {
     pub fn source(&self) -> &Arc<TableDef> {
-        self.notes.source.as_ref().unwrap_or(&self.table)
+        self.metadata.source.as_ref().unwrap_or(&self.table)
     }
 
     /// The definition that the capture's rules are applied to.
     pub fn shape(&self) -> &Arc<TableDef> {
-        self.notes.frozen.as_ref().unwrap_or(self.source())
+        self.metadata.frozen.as_ref().unwrap_or(self.source())
     }
 
     pub fn has_changes(&self) -> bool {
-        self.notes.pause.is_none() && !self.notes.schema_only
+        self.metadata.pause.is_none() && !self.metadata.schema_only
     }
 }
 
@@ -188,7 +193,8 @@ pub struct LoadRows {
     pub table: TableId,
     pub version: u32,
     /// The last key read, in the source's own words. Absent when reading from a snapshot.
-    pub resume: Option<Vec<String>>,
+    #[serde(rename = "resume")]
+    pub last_key: Option<Vec<String>>,
 }
 
 /// Written once every change that the load could have seen is in the trail.

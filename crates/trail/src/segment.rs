@@ -9,7 +9,7 @@ use piste_model::{Changes, Seq};
 use uuid::Uuid;
 
 use crate::error::during;
-use crate::frame::{self, Header, Kind, seal, unseal};
+use crate::frame::{self, Header, RecordKind, seal, unseal};
 use crate::{CaptureState, FORMAT_VERSION, Part, Record, Result, Trail, TrailError, payload};
 
 const MAGIC: [u8; 8] = *b"PISTETRL";
@@ -173,7 +173,7 @@ impl SegmentReader {
 
     pub(crate) fn state(&mut self) -> Result<CaptureState> {
         let header = self.header()?;
-        if header.kind != Kind::State {
+        if header.kind != RecordKind::State {
             return Err(self.damaged("the segment does not open with the capture's state"));
         }
         let state = payload::decode_state(&self.payload(&header)?).map_err(|e| self.damaged(e))?;

@@ -61,11 +61,13 @@ pub enum LoadPhase {
     Idle,
     Planned,
     /// A row moved between key ranges without all its cells, so only a snapshot will do.
-    Spoiled,
+    #[serde(rename = "spoiled")]
+    NeedsSnapshot,
     Reading {
         snapshot: bool,
         rows: u64,
-        resume: Option<Vec<String>>,
+        #[serde(rename = "resume")]
+        last_key: Option<Vec<String>>,
     },
 }
 
@@ -91,7 +93,7 @@ impl CaptureState {
                         && matches!(table.load, LoadPhase::Reading { snapshot: false, .. })
                         && changed.moves_unchanged_cells()
                     {
-                        table.load = LoadPhase::Spoiled;
+                        table.load = LoadPhase::NeedsSnapshot;
                     }
                 }
             }
@@ -100,14 +102,14 @@ impl CaptureState {
                 if let Some(table) = self.tables.get_mut(&begin.table) {
                     table.generation = begin.generation;
                     table.load =
-                        LoadPhase::Reading { snapshot: begin.snapshot, rows: 0, resume: None };
+                        LoadPhase::Reading { snapshot: begin.snapshot, rows: 0, last_key: None };
                 }
             }
             Record::LoadRows(load, new) => {
                 let phase = self.tables.get_mut(&load.table).map(|table| &mut table.load);
-                if let Some(LoadPhase::Reading { rows, resume, .. }) = phase {
+                if let Some(LoadPhase::Reading { rows, last_key, .. }) = phase {
                     *rows += new.len() as u64;
-                    resume.clone_from(&load.resume);
+                    last_key.clone_from(&load.last_key);
                 }
             }
             Record::LoadEnd(end) => {
@@ -121,12 +123,12 @@ impl CaptureState {
     fn progress(&mut self, seq: Seq, progress: &Progress) {
         self.point = Some(progress.point.clone());
         self.last_commit.clone_from(&progress.last_commit);
-        if let Some(notes) = &progress.source_notes {
-            self.source_notes = notes.clone();
+        if let Some(metadata) = &progress.source_notes {
+            self.source_notes = metadata.clone();
         }
-        for (id, binding) in &progress.bindings {
+        for (id, source_state) in &progress.source_states {
             if let Some(table) = self.tables.get_mut(id) {
-                table.definition.notes.binding = binding.clone();
+                table.definition.metadata.source_state = source_state.clone();
                 self.tables_at = seq;
             }
         }
@@ -138,7 +140,11 @@ impl CaptureState {
     fn redefine(&mut self, seq: Seq, tables: &Tables) {
         self.tables_at = seq;
         self.parameters.extend(tables.parameters.clone());
-        for id in tables.dropped.iter().chain(tables.deleted.iter().map(|deleted| &deleted.table)) {
+        for id in tables
+            .kept_in_targets
+            .iter()
+            .chain(tables.dropped_in_targets.iter().map(|deleted| &deleted.table))
+        {
             self.tables.remove(id);
         }
         for definition in &tables.defined {

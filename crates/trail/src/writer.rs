@@ -5,7 +5,7 @@ use uuid::Uuid;
 
 use crate::end::EndWriter;
 use crate::error::during;
-use crate::frame::{Header, Kind, MAX_FRAME_BYTES};
+use crate::frame::{Header, MAX_FRAME_BYTES, RecordKind};
 use crate::recovery::{Recovered, recover};
 use crate::segment::{self, create_atomically, sync_directory};
 use crate::{CaptureState, End, Record, Result, SegmentInfo, Tables, Trail, TrailError, payload};
@@ -191,7 +191,7 @@ fn create_segment(
         created: trail.machine.now(),
     };
     let mut bytes = info.encode();
-    let encode_state = |out: &mut _| payload::encode_state(state, out).map(|()| Kind::State);
+    let encode_state = |out: &mut _| payload::encode_state(state, out).map(|()| RecordKind::State);
     bytes.extend(encoder.frame(info.first_seq, 0, open, encode_state)?);
     create_atomically(trail.disk(), &info.path, &bytes)?;
     Ok((info, End { offset: bytes.len() as u64, ..at }))
@@ -216,7 +216,7 @@ impl FrameEncoder {
         first_seq: Seq,
         count: u32,
         open: bool,
-        encode: impl FnOnce(&mut Vec<u8>) -> Result<Kind, Box<dyn std::error::Error>>,
+        encode: impl FnOnce(&mut Vec<u8>) -> Result<RecordKind, Box<dyn std::error::Error>>,
     ) -> Result<Vec<u8>> {
         let unwritable = |problem: &dyn ToString| TrailError::Unwritable(problem.to_string());
         self.payload.clear();

@@ -9,7 +9,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{StringArray, UInt8Array};
 use chrono::{TimeDelta, Utc};
 use piste_model::*;
-use piste_trail::{Definition, Outline, Record, Tables, Trail, TrailError, Writer};
+use piste_trail::{Definition, FrameMetadata, Record, Tables, Trail, TrailError, Writer};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -33,7 +33,7 @@ fn definition() -> Record {
         table: Arc::new(table),
         load: None,
         ddl: None,
-        notes: Default::default(),
+        metadata: Default::default(),
     }];
     Record::Tables(Tables { defined, ..Tables::default() })
 }
@@ -111,7 +111,7 @@ fn places(directory: &Path) -> Vec<(PathBuf, u64)> {
     paths.into_iter().flat_map(bytes).collect()
 }
 
-fn harm(path: &Path, offset: u64, flip: Option<u8>) {
+fn side_effect(path: &Path, offset: u64, flip: Option<u8>) {
     let mut bytes = fs::read(path).unwrap();
     match flip {
         Some(bit) => bytes[offset as usize] ^= 1 << bit,
@@ -138,7 +138,7 @@ fn every_single_byte_before_the_durable_end_is_guarded() {
     for (path, offset) in places(directory.path()) {
         let whole = fs::read(&path).unwrap();
         for flip in [None, Some(offset as u8 % 8)] {
-            harm(&path, offset, flip);
+            side_effect(&path, offset, flip);
             assert_reported(&trail, &plan, &path, offset);
             fs::write(&path, &whole).unwrap();
         }
@@ -169,7 +169,7 @@ proptest! {
         let after = 1 + skip.index(expected(&plan).len() + 1) as u64;
         let [mut reader, mut skimmer] = [(); 2].map(|()| trail.read_after(&trail.end().unwrap().unwrap(), after).unwrap());
         while let Some(entry) = reader.next(|_| true).unwrap() {
-            let Some(Outline { changes, rows }) = skimmer.next_outline(Seq::MAX, most).unwrap() else {
+            let Some(FrameMetadata { changes, rows }) = skimmer.next_metadata(Seq::MAX, most).unwrap() else {
                 prop_assert!(most < 1500 || entry.seq == after + 1);
                 prop_assert_eq!(skimmer.next(|_| true).unwrap(), Some(entry));
                 continue;
@@ -191,7 +191,7 @@ proptest! {
         let end = trail.end().unwrap().unwrap();
         let last = trail.segments(&end).unwrap().pop().unwrap().path;
         let (path, offset) = place.get(&places(directory.path())).clone();
-        harm(&path, offset, flip);
+        side_effect(&path, offset, flip);
 
         if (&path, offset) < (&last, end.offset) {
             assert_reported(&trail, &plan, &path, offset);
@@ -210,7 +210,7 @@ proptest! {
     #[test]
     fn one_damaged_slot_of_the_end_file_loses_nothing(plan in plans(), offset in 0..568_u64) {
         let (directory, trail) = write(&plan, plan.len());
-        harm(&directory.path().join("end"), offset, Some(0));
+        side_effect(&directory.path().join("end"), offset, Some(0));
         Writer::open(&trail, SEGMENT_BYTES).unwrap();
         prop_assert_eq!(read(&trail, 0).0, expected(&plan));
     }

@@ -1,7 +1,7 @@
 //! A loading table takes its load's rows, and notes from where its changes must be replayed.
 
 use piste_model::{Destination, Loading, Overlap, Result, Rows, Seq, TableId, TableState};
-use piste_trail::{Kind, LoadBegin, LoadEnd, Record};
+use piste_trail::{LoadBegin, LoadEnd, Record, RecordKind};
 
 use super::Planner;
 use crate::batch::LoadStep;
@@ -29,7 +29,9 @@ impl Planner<'_> {
         });
         let Some(lowest) = cursors.min() else { return Ok(()) };
         let mut reader = self.trail.read_after(&self.end, lowest)?;
-        while let Some(entry) = reader.next_through(self.checkpoint.seq, |k| k == Kind::LoadRows)? {
+        while let Some(entry) =
+            reader.next_through(self.checkpoint.seq, |k| k == RecordKind::LoadRows)?
+        {
             if let Record::LoadRows(load, rows) = entry.record
                 && let Some(after) = self.loading(load.table).and_then(|loading| loading.rows_after)
                 && entry.seq > after

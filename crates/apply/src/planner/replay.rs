@@ -2,7 +2,7 @@
 
 use piste_model::{Changes, Overlap, Result, Seq, TableState};
 use piste_netchange::Trust;
-use piste_trail::{Kind, Reader, Record};
+use piste_trail::{Reader, Record, RecordKind};
 
 use super::{Planner, trust};
 use crate::cursor::Cursor;
@@ -30,7 +30,7 @@ impl Planner<'_> {
         cursor.reader.refresh()?;
         let head = self.checkpoint.seq;
         while budget > 0
-            && let Some(entry) = cursor.next(head, budget, |kind| kind == Kind::Changes)?
+            && let Some(entry) = cursor.next(head, budget, |kind| kind == RecordKind::Changes)?
         {
             if let Record::Changes(changes) = entry.record {
                 budget = budget.saturating_sub(changes.bytes());
@@ -57,7 +57,7 @@ impl Planner<'_> {
                 continue;
             };
             let (from, trust) = match overlap {
-                Overlap::UpsertThrough(last) if changes.first_seq <= *last => (0, Trust::Lenient),
+                Overlap::UpsertThrough(last) if changes.first_seq <= *last => (0, Trust::Replay),
                 Overlap::UpsertThrough(_) => (0, trust(*exact)),
                 Overlap::SkipThrough(snapshot) => {
                     let later = changes.spans().find(|(_, t)| t.commit.position > *snapshot);

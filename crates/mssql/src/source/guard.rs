@@ -80,24 +80,24 @@ impl Guard {
         }
         let (mut sightings, mut purged) = (Vec::new(), Vec::new());
         for followed in tables {
-            let (name, binding) = (&followed.table.name, &followed.binding);
+            let (name, source_state) = (&followed.table.name, &followed.source_state);
             let Some(rows) = by_table.get(&followed.object()) else {
                 sightings.push(None);
                 continue;
             };
             let Some(row) = rows
                 .iter()
-                .find(|row| row.optional(4).is_ok_and(|id| id == Some(binding.change_table)))
+                .find(|row| row.optional(4).is_ok_and(|id| id == Some(source_state.change_table)))
             else {
                 return Err(Error::data(format!(
                     "changes of {name} were missed: CDC was turned off for it (capture instance {}). Run {}",
-                    binding.instance,
+                    source_state.instance,
                     reload_command(self.capture, Some(name))
                 )));
             };
             let oldest = row.lsn(5)?.unwrap_or_default();
             purged.extend(
-                (oldest > position.successor() && oldest.position() > binding.from)
+                (oldest > position.successor() && oldest.position() > source_state.from)
                     .then_some((name, oldest)),
             );
             let hazards = hazards

@@ -6,14 +6,14 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use piste_connector::{Adoption, Tracked};
+use piste_connector::{FollowedTable, TableToCapture};
 use piste_home::MSSQL;
 use piste_model::{Column, Error, Position, Result, TableDef, TableId, TableName};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::marks;
-use crate::catalog::{self, ObjectId, Shape};
+use super::watermarks;
+use crate::catalog::{self, CatalogTable, ObjectId};
 use crate::connection::Connection;
 use crate::lsn::Lsn;
 use crate::types::{is_large, is_legacy_large};
@@ -24,7 +24,7 @@ const INSTANCES_PER_TABLE: usize = 2;
 
 /// What the trail remembers of a table's capture instance.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Binding {
+pub(crate) struct SourceState {
     pub(crate) instance: String,
     /// Differs if an instance of the same name is created again.
     pub(crate) change_table: ObjectId,
@@ -43,9 +43,9 @@ pub(crate) struct Binding {
     pub(crate) keyless: bool,
 }
 
-impl Binding {
-    pub(crate) fn of(tracked: &Tracked) -> Result<Self> {
-        Self::deserialize(&tracked.binding).map_err(|_| {
+impl SourceState {
+    pub(crate) fn of(tracked: &FollowedTable) -> Result<Self> {
+        Self::deserialize(&tracked.source_state).map_err(|_| {
             Error::config(format!(
                 "the trail's {} was not captured from SQL Server",
                 tracked.table.name
@@ -85,9 +85,9 @@ impl Instance {
         table: &Arc<TableDef>,
         keyless: bool,
         ddl_through: Position,
-    ) -> Result<Tracked> {
+    ) -> Result<FollowedTable> {
         let ordinal = |column: &Column| self.captured.get(&column.id).map_or(0, |c| c.1);
-        let binding = Binding {
+        let source_state = SourceState {
             instance: self.name.clone(),
             change_table: self.change_table,
             from: self.from.clone().ok_or_else(|| changed_meanwhile(table))?,
@@ -101,10 +101,10 @@ impl Instance {
                 .collect(),
             keyless,
         };
-        Ok(Tracked {
+        Ok(FollowedTable {
             table: table.clone(),
-            binding: serde_json::to_value(binding).map_err(Error::data)?,
-            stamp: None,
+            source_state: serde_json::to_value(source_state).map_err(Error::data)?,
+            schema_fingerprint: None,
         })
     }
 }
@@ -146,7 +146,7 @@ pub(super) async fn list(connection: &mut Connection) -> Result<HashMap<ObjectId
 /// A table as the catalogue has it now.
 pub(super) struct Candidate {
     pub(super) table: Arc<TableDef>,
-    pub(super) shape: Shape,
+    pub(super) shape: CatalogTable,
 }
 
 impl Candidate {
@@ -154,7 +154,7 @@ impl Candidate {
         id: TableId,
         name: TableName,
         object: i64,
-        shape: Shape,
+        shape: CatalogTable,
         keyless: bool,
     ) -> Self {
         let key = if keyless { Vec::new() } else { shape.best_key() };
@@ -227,11 +227,11 @@ pub(super) struct Instances<'a> {
 
 impl Instances<'_> {
     /// `read_through`: DDL up to there needs no following.
-    pub(super) async fn adopt(
+    pub(super) async fn enable_capture(
         &mut self,
-        candidates: impl Iterator<Item = (Result<Candidate>, &Adoption)>,
+        candidates: impl Iterator<Item = (Result<Candidate>, &TableToCapture)>,
         read_through: Position,
-    ) -> Result<Vec<Result<Tracked>>> {
+    ) -> Result<Vec<Result<FollowedTable>>> {
         let (mut existing, mut chosen) = (list(self.connection).await?, Vec::new());
         for (candidate, adoption) in candidates {
             let choose = async {
@@ -259,9 +259,9 @@ impl Instances<'_> {
             chosen.push(choose.await);
         }
         // The mark gives the capture job something to record, and so the new instances a position.
-        marks::catch_up(self.connection).await?;
+        watermarks::catch_up(self.connection).await?;
         let instances = list(self.connection).await?;
-        let track = |(candidate, name, adoption): (Candidate, String, &Adoption)| {
+        let track = |(candidate, name, adoption): (Candidate, String, &TableToCapture)| {
             let mut all = instances.get(&candidate.object()).into_iter().flatten();
             let instance = all
                 .find(|instance| instance.name == name && instance.captures(&candidate.table))
@@ -368,13 +368,13 @@ impl Instances<'_> {
         self.connection.rows(sql, &[&self.trail, &instance]).await.map(|_| unused.is_some())
     }
 
-    pub(super) async fn keep_only(&mut self, tables: &[Tracked]) -> Result<()> {
+    pub(super) async fn keep_only(&mut self, tables: &[FollowedTable]) -> Result<()> {
         if !prepare::has_usage(self.connection).await? {
             return Ok(());
         }
         let kept = tables
             .iter()
-            .map(|table| Ok(Binding::of(table)?.instance))
+            .map(|table| Ok(SourceState::of(table)?.instance))
             .collect::<Result<HashSet<_>>>()?;
         for row in self
             .connection

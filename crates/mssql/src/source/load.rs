@@ -14,8 +14,8 @@ use piste_model::{Error, Result, Rows, TableDef, text};
 use tiberius::{ColumnData, ToSql};
 use tokio::sync::Mutex;
 
-use super::marks;
 use super::page::Sizer;
+use super::watermarks;
 use crate::connection::{Connection, Row};
 use crate::decode::Decoder;
 use crate::types::{key_bound, select_list};
@@ -59,7 +59,7 @@ impl TableLoader {
                 .await?;
             // A snapshot is fixed by its first read, not by BEGIN.
             reader.batch(&format!("BEGIN TRANSACTION; SELECT TOP (1) 1 FROM {table}")).await?;
-            marks::write(&mut locker, job.mark).await?;
+            watermarks::write(&mut locker, job.watermark).await?;
             locker.batch("COMMIT").await
         };
         let outcome = tokio::time::timeout(LONGEST_LOCK, locked).await;
@@ -90,20 +90,22 @@ impl TableLoader {
     async fn read_ranges(&self, job: &LoadJob, ranges: &Ranges) -> Result<Connection> {
         let table = &job.table.table;
         let mut connection = self.connection().await?;
-        let (mut sizer, mut resume) = (Sizer::new(table), job.resume.clone());
+        let (mut sizer, mut last_key) = (Sizer::new(table), job.last_key.clone());
         loop {
             let limit =
-                sizer.rows_in(RANGE_BYTES).min(job.most_rows().try_into().unwrap_or(i64::MAX));
+                sizer.rows_in(RANGE_BYTES).min(job.max_rows().try_into().unwrap_or(i64::MAX));
             let mut parameters: Vec<&dyn ToSql> = vec![&limit];
-            parameters.extend(resume.iter().flatten().map(|bound| bound as &dyn ToSql));
-            let sql = if resume.is_some() { &ranges.next } else { &ranges.first };
-            let last_key = |row: &Row, rows: &Rows| Some(last_key(table, row, rows));
-            let sent = send_rows(&mut connection, job, (sql, &parameters), last_key).await?;
+            parameters.extend(last_key.iter().flatten().map(|bound| bound as &dyn ToSql));
+            let sql = if last_key.is_some() { &ranges.next } else { &ranges.first };
+            let key_of = |row: &Row, rows: &Rows| Some(last_key_of(table, row, rows));
+            let sent = send_rows(&mut connection, job, (sql, &parameters), key_of).await?;
             if (sent.rows as i64) < limit {
-                return marks::commit(&mut connection, job.mark).await.map(|()| connection);
+                return watermarks::commit(&mut connection, job.watermark)
+                    .await
+                    .map(|()| connection);
             }
             sizer.saw(sent.rows, sent.bytes);
-            resume = sent.resume;
+            last_key = sent.last_key;
         }
     }
 }
@@ -116,10 +118,10 @@ impl Loader for TableLoader {
         self.idle.lock().await.push(connection);
         job.send(LoadEvent::Estimate(statistics.rows)).await?;
         // Rows from different moments could break a second unique index of the target.
-        let snapshot = job.snapshot || (statistics.unique_indexes > 1 && job.resume.is_none());
+        let snapshot = job.snapshot || (statistics.unique_indexes > 1 && job.last_key.is_none());
         let (connection, loaded) = match Ranges::of(job).filter(|_| !snapshot) {
             Some(ranges) => (self.read_ranges(job, &ranges).await?, Loaded::InRanges),
-            None => (self.read_snapshot(job).await?, Loaded::AtMark),
+            None => (self.read_snapshot(job).await?, Loaded::AtWatermark),
         };
         self.idle.lock().await.push(connection);
         Ok(loaded)
@@ -189,7 +191,7 @@ impl Ranges {
 }
 
 /// The key of `row`, the last of `rows`, as [`key_bound`] takes it.
-fn last_key(table: &TableDef, row: &Row, rows: &Rows) -> Vec<String> {
+fn last_key_of(table: &TableDef, row: &Row, rows: &Rows) -> Vec<String> {
     let bound = |&index: &usize| match row.cells(index).next() {
         Some(ColumnData::Binary(Some(bytes))) => hex::encode(bytes),
         _ => text::cell(table.columns[index].logical, &rows.columns[index], rows.len() - 1)
@@ -202,7 +204,7 @@ fn last_key(table: &TableDef, row: &Row, rows: &Rows) -> Vec<String> {
 struct Sent {
     rows: usize,
     bytes: usize,
-    resume: Option<Vec<String>>,
+    last_key: Option<Vec<String>>,
 }
 
 async fn send_rows(
@@ -223,8 +225,8 @@ async fn send_rows(
             sent.rows += builder.len();
             sent.bytes += builder.bytes;
             let rows = builder.finish();
-            sent.resume = resume_after(&row, &rows);
-            job.send(LoadEvent::Rows { rows, resume: sent.resume.clone() }).await?;
+            sent.last_key = resume_after(&row, &rows);
+            job.send(LoadEvent::Rows { rows, last_key: sent.last_key.clone() }).await?;
         }
     }
     Ok(sent)

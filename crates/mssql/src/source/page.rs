@@ -170,15 +170,16 @@ impl PageBuilder<'_> {
     }
 
     fn push_update(&mut self, key: ChangeKey, old: &Row, new: &Row) -> Result<()> {
-        let Followed { table, binding, .. } = self.table;
+        let Followed { table, source_state, .. } = self.table;
         // Bytes are compared: to the server 'a' may equal 'A', but not to a target.
         let differs = |&index: &usize| {
             old.cells(LEADING_COLUMNS + index).next() != new.cells(LEADING_COLUMNS + index).next()
         };
         if table.is_keyless() || table.key.iter().any(differs) {
             let mask: &[u8] = new.get(4)?;
-            let changed =
-                |index| binding.ordinals.get(index).is_none_or(|&ordinal| has_bit(mask, ordinal));
+            let changed = |index| {
+                source_state.ordinals.get(index).is_none_or(|&ordinal| has_bit(mask, ordinal))
+            };
             let cells =
                 old.cells(LEADING_COLUMNS).zip(new.cells(LEADING_COLUMNS)).zip(&table.columns);
             let before = cells.enumerate().map(|(index, ((old, new), column))| match column {

@@ -7,12 +7,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_connector::{Fate, SchemaChange};
+use piste_connector::{SchemaChange, SchemaChangeKind};
 use piste_model::{Column, Error, Result, RowsBuilder, TableDef};
 
-use super::instances::{self, Binding, Candidate, Instances, changed_meanwhile};
-use super::marks;
+use super::instances::{self, Candidate, Instances, SourceState, changed_meanwhile};
 use super::stream::Followed;
+use super::watermarks;
 use crate::catalog::{self, ObjectId};
 use crate::connection::Connection;
 use crate::decode::Decoder;
@@ -30,9 +30,9 @@ pub(super) struct Statement {
 
 impl Statement {
     pub(super) fn is_news_for(&self, followed: &Followed) -> bool {
-        self.change_table == followed.binding.change_table
-            && self.at.position() > followed.binding.ddl_through
-            && !followed.binding.followed.contains(&self.at.position())
+        self.change_table == followed.source_state.change_table
+            && self.at.position() > followed.source_state.ddl_through
+            && !followed.source_state.followed.contains(&self.at.position())
     }
 
     fn says(&self, wanted: [&str; 2]) -> bool {
@@ -200,8 +200,13 @@ async fn changed(
             .remove(&followed.object())
             .filter(|shape| !shape.columns.is_empty())
             .ok_or_else(|| changed_meanwhile(old))?;
-        let candidate =
-            Candidate::new(old.id, old.name.clone(), old.object, shape, followed.binding.keyless);
+        let candidate = Candidate::new(
+            old.id,
+            old.name.clone(),
+            old.object,
+            shape,
+            followed.source_state.keyless,
+        );
         let difference = Difference { old, new: &candidate.table };
         let same = difference.altered().is_empty()
             && difference.added().is_empty()
@@ -225,7 +230,7 @@ pub(super) async fn examine(
     tables: &[&Followed],
 ) -> Result<Vec<Outlook>> {
     let candidates = changed(instances.connection, tables).await?;
-    marks::catch_up(instances.connection).await?;
+    watermarks::catch_up(instances.connection).await?;
     let (mut statements, mut outlooks) = (history(instances.connection, false).await?, Vec::new());
     for (followed, candidate) in tables.iter().zip(candidates) {
         let own = statements.extract_if(.., |statement| statement.is_news_for(followed)).collect();
@@ -243,22 +248,22 @@ async fn plan(
     candidate: &Candidate,
     mut statements: Vec<Statement>,
 ) -> Result<Outlook> {
-    let (old, new, keyless) = (&followed.table, &candidate.table, followed.binding.keyless);
+    let (old, new, keyless) = (&followed.table, &candidate.table, followed.source_state.keyless);
     let (difference, mut outlook) = (Difference { old, new }, Outlook::default());
-    let mut add = |at, statements: &[Statement], fate| {
+    let mut add = |at, statements: &[Statement], change_kind| {
         outlook.steps.push(Step {
             at,
             change: SchemaChange {
                 table: old.id,
                 statements: statements.iter().map(|statement| statement.text.clone()).collect(),
-                fate,
+                change_kind,
             },
         });
     };
     if let Some(reason) =
         difference.loss(&statements).or(candidate.refusal().map(|refusal| refusal.to_string()))
     {
-        add(Lsn::default(), &statements, Fate::Lost(reason));
+        add(Lsn::default(), &statements, SchemaChangeKind::Lost(reason));
         return Ok(outlook);
     }
     let (altered, added, loosened) =
@@ -275,10 +280,14 @@ async fn plan(
         .unwrap_or_default();
     let current = existing
         .iter()
-        .find(|instance| instance.name == followed.binding.instance)
+        .find(|instance| instance.name == followed.source_state.instance)
         .ok_or_else(|| changed_meanwhile(old))?;
-    let altered_to =
-        |now, complete| Fate::Altered { now, complete, fills: BTreeMap::new(), unlogged: None };
+    let altered_to = |now, complete| SchemaChangeKind::Altered {
+        now,
+        complete,
+        fills: BTreeMap::new(),
+        unlogged: None,
+    };
     if !first.is_empty() {
         let own: Vec<_> = statements
             .extract_if(.., |statement| {
@@ -288,17 +297,24 @@ async fn plan(
         let mut now = current.track(
             &loosened,
             keyless,
-            if ends_there { last.position() } else { followed.binding.ddl_through.clone() },
+            if ends_there { last.position() } else { followed.source_state.ddl_through.clone() },
         )?;
         // A restart before the last step must find that step's statements again, and only those.
         let done = own
             .iter()
             .filter(|statement| !added.iter().any(|column| statement.names(column)))
             .map(|statement| statement.at.position());
-        let done =
-            followed.binding.followed.iter().cloned().chain(done).filter(|_| !ends_there).collect();
-        now.binding = serde_json::to_value(Binding { followed: done, ..Binding::of(&now)? })
-            .map_err(Error::data)?;
+        let done = followed
+            .source_state
+            .followed
+            .iter()
+            .cloned()
+            .chain(done)
+            .filter(|_| !ends_there)
+            .collect();
+        now.source_state =
+            serde_json::to_value(SourceState { followed: done, ..SourceState::of(&now)? })
+                .map_err(Error::data)?;
         add(
             own.first().map_or(last, |statement| statement.at),
             &own,
@@ -317,7 +333,7 @@ async fn plan(
         return Ok(outlook);
     }
     let name = match instances
-        .choose(candidate, std::mem::take(&mut existing), Some(&followed.binding.instance))
+        .choose(candidate, std::mem::take(&mut existing), Some(&followed.source_state.instance))
         .await
     {
         Err(obstacle) if !obstacle.is_transient() => {
@@ -329,7 +345,7 @@ async fn plan(
         }
         outcome => outcome?,
     };
-    marks::catch_up(instances.connection).await?;
+    watermarks::catch_up(instances.connection).await?;
     let existing = instances::list(instances.connection)
         .await?
         .remove(&candidate.object())
@@ -340,11 +356,11 @@ async fn plan(
         .ok_or_else(|| changed_meanwhile(new))?;
     let now = instance.track(new, keyless, last.position())?;
     let start = Lsn::from_bytes(&instance.from.clone().unwrap_or_default().0)?;
-    let fate = match fills(instances.connection, new, &added).await? {
+    let change_kind = match fills(instances.connection, new, &added).await? {
         Some((fills, as_declared)) => {
-            Fate::Altered { now, complete: alone && as_declared, fills, unlogged: None }
+            SchemaChangeKind::Altered { now, complete: alone && as_declared, fills, unlogged: None }
         }
-        None => Fate::Altered {
+        None => SchemaChangeKind::Altered {
             now,
             complete: false,
             fills: BTreeMap::new(),
@@ -354,7 +370,7 @@ async fn plan(
             )),
         },
     };
-    add(start.max(last.successor()), &statements, fate);
+    add(start.max(last.successor()), &statements, change_kind);
     Ok(outlook)
 }
 

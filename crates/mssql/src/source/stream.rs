@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use piste_connector::{Event, Fate, SchemaChange, Tracked};
+use piste_connector::{Event, FollowedTable, SchemaChange, SchemaChangeKind};
 use piste_model::{Error, Position, Result, SourcePoint, TableDef};
 use uuid::Uuid;
 
 use super::guard::{Guard, Sighting};
-use super::instances::{Binding, Instances};
+use super::instances::{Instances, SourceState};
 use super::job::JobWatch;
 use super::page::{Sizer, page_sql};
 use super::schema::{self, Outlook};
@@ -28,7 +28,7 @@ const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct Followed {
     pub(crate) table: Arc<TableDef>,
-    pub(crate) binding: Binding,
+    pub(crate) source_state: SourceState,
     pub(crate) page_sql: String,
     pub(crate) sizer: Sizer,
     /// What the catalogue showed when `outlook` was worked out.
@@ -37,13 +37,13 @@ pub(crate) struct Followed {
 }
 
 impl Followed {
-    fn new(tracked: &Tracked) -> Result<Self> {
-        let (table, binding) = (tracked.table.clone(), Binding::of(tracked)?);
+    fn new(tracked: &FollowedTable) -> Result<Self> {
+        let (table, source_state) = (tracked.table.clone(), SourceState::of(tracked)?);
         Ok(Self {
-            page_sql: page_sql(&table, &binding.instance),
+            page_sql: page_sql(&table, &source_state.instance),
             sizer: Sizer::new(&table),
             table,
-            binding,
+            source_state,
             examined: None,
             outlook: Outlook::default(),
         })
@@ -69,7 +69,7 @@ pub(super) struct Stream {
     window: Option<Window>,
     checked: VecDeque<Event>,
     /// Marks wait for the schema changes that are known, which may have a later place than their DDL.
-    marks: Vec<(Uuid, Position)>,
+    watermarks: Vec<(Uuid, Position)>,
     check_due: Instant,
     trouble: Option<Error>,
 }
@@ -80,7 +80,7 @@ impl Stream {
         (capture, trail): (u32, Uuid),
         identity: &str,
         from: &SourcePoint,
-        tables: &[Tracked],
+        tables: &[FollowedTable],
     ) -> Result<Self> {
         let guard = Guard { capture, identity: identity.to_owned() };
         let (tables, position) = (
@@ -101,21 +101,21 @@ impl Stream {
             within_transaction: false,
             window: None,
             checked: VecDeque::new(),
-            marks: Vec::new(),
+            watermarks: Vec::new(),
             check_due: Instant::now(),
             trouble,
         })
     }
 
     /// A table that stays as it is keeps what is known of its schema changes.
-    pub(super) fn follow(&mut self, tables: &[Tracked]) -> Result<()> {
+    pub(super) fn follow(&mut self, tables: &[FollowedTable]) -> Result<()> {
         let mut earlier = std::mem::take(&mut self.tables);
         for tracked in tables {
             let mut now = Followed::new(tracked)?;
             let same = |old: &Followed| {
                 old.table.id == now.table.id
-                    && (&old.table.name, &old.table.columns, &old.binding)
-                        == (&now.table.name, &now.table.columns, &now.binding)
+                    && (&old.table.name, &old.table.columns, &old.source_state)
+                        == (&now.table.name, &now.table.columns, &now.source_state)
             };
             if let Some(old) = earlier.iter().position(same).map(|index| earlier.swap_remove(index))
             {
@@ -136,10 +136,10 @@ impl Stream {
     }
 
     /// The definitions that lie ahead, with their capture instances.
-    pub(super) fn upcoming(&self) -> impl Iterator<Item = &Tracked> {
+    pub(super) fn upcoming(&self) -> impl Iterator<Item = &FollowedTable> {
         self.tables.iter().flat_map(|table| &table.outlook.steps).filter_map(|step| {
-            match &step.change.fate {
-                Fate::Altered { now, .. } => Some(now),
+            match &step.change.change_kind {
+                SchemaChangeKind::Altered { now, .. } => Some(now),
                 _ => None,
             }
         })
@@ -205,18 +205,18 @@ impl Stream {
         // A rename or a drop has no position. Rows follow the table's id, so any place will do.
         let moved = |&index: &usize| {
             let table = &self.tables[index];
-            let fate = match &sightings[index] {
-                None => Fate::Dropped,
+            let change_kind = match &sightings[index] {
+                None => SchemaChangeKind::Dropped,
                 Some(Sighting { name, .. }) if *name == table.table.name => return None,
                 Some(Sighting { name, .. }) => {
                     let renamed =
                         Arc::new(TableDef { name: name.clone(), ..TableDef::clone(&table.table) });
-                    let now = Tracked {
+                    let now = FollowedTable {
                         table: renamed,
-                        binding: serde_json::to_value(&table.binding).ok()?,
-                        stamp: None,
+                        source_state: serde_json::to_value(&table.source_state).ok()?,
+                        schema_fingerprint: None,
                     };
-                    Fate::Altered {
+                    SchemaChangeKind::Altered {
                         now,
                         complete: false,
                         fills: Default::default(),
@@ -224,7 +224,7 @@ impl Stream {
                     }
                 }
             };
-            Some(SchemaChange { table: table.table.id, statements: Vec::new(), fate })
+            Some(SchemaChange { table: table.table.id, statements: Vec::new(), change_kind })
         };
         let changes: Vec<_> = stale.iter().filter_map(moved).collect();
         if !changes.is_empty() {
@@ -250,7 +250,7 @@ impl Stream {
                 continue;
             };
             let old = self.tables.remove(index);
-            if let Fate::Altered { now, .. } = &change.fate {
+            if let SchemaChangeKind::Altered { now, .. } = &change.change_kind {
                 self.tables.insert(
                     index,
                     Followed {
@@ -269,8 +269,8 @@ impl Stream {
 
     fn reach(&mut self, point: SourcePoint, caught_up: bool) {
         let settled = self.tables.iter().all(|table| table.outlook.steps.is_empty());
-        let marks = if settled { std::mem::take(&mut self.marks) } else { Vec::new() };
-        self.checked.push_back(Event::Reached { point, last_commit: None, marks, caught_up });
+        let watermarks = if settled { std::mem::take(&mut self.watermarks) } else { Vec::new() };
+        self.checked.push_back(Event::Reached { point, last_commit: None, watermarks, caught_up });
     }
 
     /// False if there is nothing to read.
@@ -286,7 +286,7 @@ impl Stream {
         }
         let Some(window) = &mut self.window else {
             let Some(at) = next_step else {
-                let waited = !self.marks.is_empty();
+                let waited = !self.watermarks.is_empty();
                 if waited {
                     self.reach(self.point.clone(), true);
                 }
@@ -317,7 +317,7 @@ impl Stream {
         if let Some(window) = self.window.take_if(|window| window.is_finished()) {
             (reached, open) = (window.point(window.through), false);
             let caught_up = window.reaches_newest_commit() && next_step.is_none();
-            self.marks.extend(window.marks.marks);
+            self.watermarks.extend(window.watermarks.watermarks);
             self.reach(reached.clone(), caught_up);
         }
         (self.position, self.point, self.within_transaction, self.trouble) =
@@ -348,7 +348,7 @@ fn probes(tables: &[Followed]) -> Vec<String> {
     let probe = |(index, table): (usize, &Followed)| {
         format!(
             "SELECT {index} WHERE EXISTS (SELECT 1 FROM {} WHERE __$start_lsn > @P1 AND __$start_lsn <= @P2)",
-            sql::change_table(&table.binding.instance)
+            sql::change_table(&table.source_state.instance)
         )
     };
     let selects: Vec<_> = tables.iter().enumerate().map(probe).collect();

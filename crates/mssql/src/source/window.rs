@@ -4,9 +4,9 @@ use arrow_array::UInt8Array;
 use chrono::{DateTime, TimeDelta, Utc};
 use piste_model::{Changes, Error, Op, Result, SourcePoint, TableChanges, Transaction};
 
-use super::marks::{self, Marks};
 use super::page::{self, ChangeKey, Page};
 use super::stream::Followed;
+use super::watermarks::{self, Watermarks};
 use crate::connection::{Connection, Row};
 use crate::decode::timestamp_ticks;
 use crate::lsn::Lsn;
@@ -56,7 +56,7 @@ pub(crate) struct Window {
     commits: Vec<(Lsn, DateTime<Utc>)>,
     pub(crate) after: Lsn,
     pub(crate) through: Lsn,
-    pub(super) marks: Marks,
+    pub(super) watermarks: Watermarks,
     lanes: Vec<Lane>,
 }
 
@@ -89,7 +89,7 @@ impl Window {
             commits,
             after,
             through,
-            marks: marks::between(connection, after, through).await?,
+            watermarks: watermarks::between(connection, after, through).await?,
             lanes: Vec::new(),
         }))
     }
@@ -164,7 +164,7 @@ impl Window {
             transactions.push(Transaction {
                 changes: seq - first,
                 commit,
-                origin: self.marks.origins.get(&rows[0].0.commit).cloned(),
+                origin: self.watermarks.origins.get(&rows[0].0.commit).cloned(),
             });
         }
         let open =

@@ -57,7 +57,7 @@ pub(super) async fn restore(
         let alter = |action: &str| format!("ALTER TABLE {table} {action} {}", sql::name(name));
         done.push(match connection.batch(&alter(if kind == "key" { "WITH CHECK CHECK CONSTRAINT" } else { "ENABLE TRIGGER" })).await {
             Ok(()) => format!("turned {kind} {name} of {table} back on"),
-            Err(error) if error.scope == piste_model::Scope::Row => {
+            Err(error) if error.scope == piste_model::ErrorScope::Row => {
                 connection.batch(&alter("CHECK CONSTRAINT")).await?;
                 format!("turned key {name} of {table} back on for new rows only, since some rows break it")
             }

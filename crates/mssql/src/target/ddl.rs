@@ -1,6 +1,6 @@
 //! Describes, creates and changes a target's tables.
 
-use piste_connector::{Alteration, Existing, TargetColumn};
+use piste_connector::{Alteration, TargetColumn, TargetSchema};
 use piste_model::{Column, LogicalType, Result, TableDef, TableName};
 
 use super::constraints;
@@ -17,7 +17,7 @@ pub(super) fn object_id(table: &TableName) -> String {
 pub(super) async fn describe(
     connection: &mut Connection,
     tables: &[&TableName],
-) -> Result<Vec<Option<Existing>>> {
+) -> Result<Vec<Option<TargetSchema>>> {
     let mut described = Vec::new();
     for tables in tables.chunks(IDS_PER_QUERY) {
         let sql = format!(
@@ -42,7 +42,7 @@ pub(super) async fn describe(
     Ok(described)
 }
 
-fn existing(shape: &catalog::Shape, referenced: bool) -> Existing {
+fn existing(shape: &catalog::CatalogTable, referenced: bool) -> TargetSchema {
     let stored = |column: &Column| TargetColumn {
         name: column.name.clone(),
         spelled: column.native.clone(),
@@ -59,7 +59,7 @@ fn existing(shape: &catalog::Shape, referenced: bool) -> Existing {
         generated: true,
         ..TargetColumn::default()
     };
-    Existing {
+    TargetSchema {
         columns: shape
             .columns
             .iter()
@@ -166,7 +166,7 @@ async fn drop_default(
 pub(super) async fn alter_sql(
     connection: &mut Connection,
     table: &TableDef,
-    existing: &Existing,
+    existing: &TargetSchema,
     alteration: &Alteration,
 ) -> Result<(Vec<String>, Option<Vec<String>>)> {
     let (target, name) =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use piste_connector::{Question, Reply, Shape, Subset};
+use piste_connector::{Lookup, LookupResult, Subset, TableBinding};
 use piste_model::{Column, Error, Result, Rows, RowsBuilder, TableDef, TableName};
 use tokio::sync::mpsc;
 
@@ -28,13 +28,17 @@ fn texts(columns: &[Column], rows: &Rows, row: usize) -> Vec<Option<String>> {
 }
 
 /// Each row of the answer has an ordinal, and then these columns or a count.
-pub(super) fn reply(question: &Question<'_>, columns: &[Column], answer: &[Row]) -> Result<Reply> {
+pub(super) fn reply(
+    question: &Lookup<'_>,
+    columns: &[Column],
+    answer: &[Row],
+) -> Result<LookupResult> {
     let mut decoder = decoder(columns);
     answer.iter().try_for_each(|row| decoder.push(row.cells(1).map(Some)))?;
     let values = decoder.rows.finish();
     let reply = |(index, row): (usize, &Row)| {
         let texts = match question {
-            Question::Matches(_) => vec![Some(row.get::<i64>(1)?.to_string())],
+            Lookup::Matches(_) => vec![Some(row.get::<i64>(1)?.to_string())],
             _ => texts(columns, &values, index),
         };
         Ok((row.get::<i64>(0)? as usize, texts))
@@ -44,7 +48,7 @@ pub(super) fn reply(question: &Question<'_>, columns: &[Column], answer: &[Row])
 
 pub(super) async fn scan(
     mut connection: Connection,
-    shape: &Shape,
+    shape: &TableBinding,
     subset: Option<&Subset>,
     pieces: mpsc::Sender<Rows>,
 ) -> Result<()> {

@@ -1,9 +1,10 @@
 //! The SQL that writes one table. Pure functions.
 //!
-//! Rows that are on their way are `S`, with the columns of a [`Layout`]. The target's are `T`.
+//! Rows that are on their way are `S`, with the columns of a [`WorkTableLayout`]. The target's are `T`.
 
 use piste_connector::{
-    Action, INSERTS, Layout, Question, REMOVALS, Shape, Tally, TargetColumn, UPDATES,
+    Action, INSERTS, Lookup, OpCounts, REMOVALS, TableBinding, TargetColumn, UPDATES,
+    WorkTableLayout,
 };
 use piste_home::MSSQL;
 use piste_model::{Column, Destination, LoadOption, LogicalType, TableDef};
@@ -41,9 +42,9 @@ impl Script {
 }
 
 pub(super) struct TableSql<'a> {
-    shape: &'a Shape,
+    shape: &'a TableBinding,
     table: &'a TableDef,
-    layout: Layout,
+    layout: WorkTableLayout,
     target: String,
     work: Work,
     from: String,
@@ -74,13 +75,13 @@ pub(super) fn as_source(column: &TargetColumn) -> Column {
 }
 
 /// The query, and the columns that it gives after the row's ordinal if they are values.
-pub(super) fn question(question: &Question<'_>, tally: &Tally) -> (String, Vec<Column>) {
+pub(super) fn question(question: &Lookup<'_>, op_counts: &OpCounts) -> (String, Vec<Column>) {
     let sql = match question {
-        Question::Matches(shape) | Question::Holds(shape, _) => TableSql::of(shape),
-        Question::Formulas(table) => {
+        Lookup::Matches(shape) | Lookup::Predicate(shape, _) => TableSql::of(shape),
+        Lookup::Formulas(table) => {
             let (work, input) = (Work::of(table), |index| as_created(table, index));
             let formulas =
-                Layout::formulas(table, |index| convert(&work.cell(index), &input(index)));
+                WorkTableLayout::formulas(table, |index| convert(&work.cell(index), &input(index)));
             let columns: Vec<_> =
                 formulas.iter().map(|&(index, _)| as_source(&input(index))).collect();
             let value = |((_, formula), column): (&(usize, String), &Column)| {
@@ -96,7 +97,7 @@ pub(super) fn question(question: &Question<'_>, tally: &Tally) -> (String, Vec<C
             return (
                 format!(
                     "SELECT S.C{}, {} FROM {}",
-                    Layout::of(table).ordinal,
+                    WorkTableLayout::of(table).ordinal,
                     list(formulas.iter().zip(&columns).map(value)),
                     work.from()
                 ),
@@ -105,18 +106,18 @@ pub(super) fn question(question: &Question<'_>, tally: &Tally) -> (String, Vec<C
         }
     };
     let (ordinal, from, target) = (sql.layout.ordinal, &sql.from, &sql.target);
-    let query = if let Question::Holds(_, condition) = question {
+    let query = if let Lookup::Predicate(_, condition) = question {
         let columns = list(
             (0..sql.layout.flag)
-                .map(|index| format!("{} AS {}", sql.value(index, tally), sql.name(index))),
+                .map(|index| format!("{} AS {}", sql.value(index, op_counts), sql.name(index))),
         );
-        let donors = if tally.kept.is_empty() {
+        let pre_image_keys = if op_counts.kept.is_empty() {
             String::new()
         } else {
             format!(" LEFT JOIN {target} AS T ON {}", sql.is_donor())
         };
         format!(
-            "SELECT piste_row FROM (SELECT S.C{ordinal} AS piste_row, {columns} FROM {from}{donors}) AS {} WHERE {condition}",
+            "SELECT piste_row FROM (SELECT S.C{ordinal} AS piste_row, {columns} FROM {from}{pre_image_keys}) AS {} WHERE {condition}",
             sql::name(&sql.table.name.table)
         )
     } else {
@@ -151,7 +152,7 @@ fn exactly(column: &TargetColumn, value: String) -> Vec<String> {
 }
 
 impl<'a> TableSql<'a> {
-    pub(super) fn of(shape: &'a Shape) -> Self {
+    pub(super) fn of(shape: &'a TableBinding) -> Self {
         let (table, work) = (&shape.table, Work::of(&shape.table));
         let cell = |(index, (logical, own)): (usize, (LogicalType, Option<usize>))| match own
             .map(|own| &shape.columns[own])
@@ -163,11 +164,11 @@ impl<'a> TableSql<'a> {
             }
             _ => work.cell(index),
         };
-        let cells = Layout::columns(table).enumerate().map(cell).collect();
+        let cells = WorkTableLayout::columns(table).enumerate().map(cell).collect();
         Self {
             shape,
             table,
-            layout: Layout::of(table),
+            layout: WorkTableLayout::of(table),
             target: sql::table(&table.name),
             from: work.from(),
             work,
@@ -225,7 +226,7 @@ impl<'a> TableSql<'a> {
                     self.shape.written().map(|index| format!("C{index}, ")).collect();
                 let from = format!(
                     "(SELECT {columns}'{}' AS C{} FROM {scratch}) AS S",
-                    Layout::letter(NetOp::Upsert),
+                    WorkTableLayout::letter(NetOp::Upsert),
                     self.layout.flag
                 );
                 let held = Self {
@@ -248,7 +249,7 @@ impl<'a> TableSql<'a> {
                 }
                 script.run(format!("DROP TABLE {scratch}"));
             }
-            Action::Change(parcel) => self.change(&mut script, &parcel.tally),
+            Action::Change(parcel) => self.change(&mut script, &parcel.op_counts),
         }
         script
     }
@@ -301,8 +302,14 @@ impl<'a> TableSql<'a> {
         format!("S.C{} IS NOT NULL AND {}", self.layout.kept, self.equal(self.layout.donor..))
     }
 
-    fn unless_kept(&self, index: usize, tally: &Tally, inherited: String, given: String) -> String {
-        if tally.kept.contains(&index) {
+    fn unless_kept(
+        &self,
+        index: usize,
+        op_counts: &OpCounts,
+        inherited: String,
+        given: String,
+    ) -> String {
+        if op_counts.kept.contains(&index) {
             format!(
                 "CASE WHEN S.C{} LIKE '%,{index},%' THEN {inherited} ELSE {given} END",
                 self.layout.kept
@@ -312,8 +319,8 @@ impl<'a> TableSql<'a> {
         }
     }
 
-    fn value(&self, index: usize, tally: &Tally) -> String {
-        self.unless_kept(index, tally, self.own(index), self.cells[index].clone())
+    fn value(&self, index: usize, op_counts: &OpCounts) -> String {
+        self.unless_kept(index, op_counts, self.own(index), self.cells[index].clone())
     }
 
     fn insert(&self, script: &mut Script, condition: &str) {
@@ -340,22 +347,25 @@ impl<'a> TableSql<'a> {
     }
 
     /// Copies unchanged cells into the work table, before any donor is deleted.
-    fn inherit(&self, script: &mut Script, tally: &Tally) {
-        let donors = format!("FROM {} JOIN {} AS T ON {}", self.from, self.target, self.is_donor());
-        for &index in &tally.kept {
+    fn inherit(&self, script: &mut Script, op_counts: &OpCounts) {
+        let pre_image_keys =
+            format!("FROM {} JOIN {} AS T ON {}", self.from, self.target, self.is_donor());
+        for &index in &op_counts.kept {
             let inherited = format!(
                 "CAST({} AS {})",
                 self.own(index),
                 types::staged(self.table.columns[index].logical)
             );
             script.run(format!(
-                "UPDATE {} SET C{index} = {inherited} {donors} WHERE S.C{} LIKE '%,{index},%'",
+                "UPDATE {} SET C{index} = {inherited} {pre_image_keys} WHERE S.C{} LIKE '%,{index},%'",
                 self.work.alias(index),
                 self.layout.kept
             ));
         }
-        script
-            .count(format!("UPDATE S SET C{} = NULL {donors}", self.layout.kept), Counted::Donors);
+        script.count(
+            format!("UPDATE S SET C{} = NULL {pre_image_keys}", self.layout.kept),
+            Counted::Donors,
+        );
     }
 
     fn delete_twins(&self) -> String {
@@ -387,7 +397,7 @@ impl<'a> TableSql<'a> {
     }
 
     /// A unique index is checked after each statement, so rows may swap values within the one UPDATE.
-    fn change(&self, script: &mut Script, tally: &Tally) {
+    fn change(&self, script: &mut Script, op_counts: &OpCounts) {
         let (layout, joined) = (
             self.layout,
             format!("FROM {} JOIN {} AS T ON {}", self.from, self.target, self.same_row()),
@@ -396,11 +406,11 @@ impl<'a> TableSql<'a> {
             .shape
             .written()
             .find(|index| self.shape.columns[*index].identity && !self.table.key.contains(index))
-            .filter(|_| tally.has(UPDATES));
-        if tally.moved || (renumbered.is_some() && !tally.kept.is_empty()) {
-            self.inherit(script, tally);
+            .filter(|_| op_counts.has(UPDATES));
+        if op_counts.moved || (renumbered.is_some() && !op_counts.kept.is_empty()) {
+            self.inherit(script, op_counts);
         }
-        if tally.has(REMOVALS) {
+        if op_counts.has(REMOVALS) {
             script.count(
                 if self.table.is_keyless() {
                     self.delete_twins()
@@ -418,16 +428,16 @@ impl<'a> TableSql<'a> {
                 self.own(index),
                 self.cells[index]
             );
-            script.statements.extend(tally.has(&[NetOp::Update]).then(|| {
+            script.statements.extend(op_counts.has(&[NetOp::Update]).then(|| {
                 format!(
                     "UPDATE S SET C{} = '{}' {differs}",
                     layout.flag,
-                    Layout::letter(NetOp::Upsert)
+                    WorkTableLayout::letter(NetOp::Upsert)
                 )
             }));
             script.run(format!("DELETE T {differs}"));
         }
-        if tally.has(UPDATES) {
+        if op_counts.has(UPDATES) {
             // An offset can change while the key stays equal.
             let changes = |index: &usize| {
                 !self.table.key.contains(index)
@@ -441,7 +451,7 @@ impl<'a> TableSql<'a> {
                 .written()
                 .filter(|index| changes(index) && !self.shape.columns[*index].identity);
             match list(
-                set.map(|index| format!("{} = {}", self.name(index), self.value(index, tally))),
+                set.map(|index| format!("{} = {}", self.name(index), self.value(index, op_counts))),
             ) {
                 set if set.is_empty() => {
                     script.run(format!("SELECT COUNT(*) {joined} WHERE {}", layout.is(UPDATES)));
@@ -453,7 +463,7 @@ impl<'a> TableSql<'a> {
                 ),
             }
         }
-        if tally.has(INSERTS) || renumbered.is_some() {
+        if op_counts.has(INSERTS) || renumbered.is_some() {
             let absent = if self.table.is_keyless() {
                 String::new()
             } else {
@@ -463,7 +473,7 @@ impl<'a> TableSql<'a> {
                     self.same_row()
                 )
             };
-            self.insert(script, &format!("{}{absent}", layout.insertable(tally)));
+            self.insert(script, &format!("{}{absent}", layout.insertable(op_counts)));
         }
     }
 }

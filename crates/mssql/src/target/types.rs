@@ -3,14 +3,14 @@
 use arrow_array::ArrayRef;
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Float32Type, Float64Type};
-use piste_connector::{Check, TargetColumn};
+use piste_connector::{TargetColumn, ValueCheck};
 use piste_home::MSSQL;
 use piste_model::{Column, LogicalType, TableDef};
 
 use crate::sql;
 
 /// The most characters that a clustered key of `nvarchar` holds.
-const MOST_KEY_CHARS: u32 = 450;
+const MAX_KEY_CHARS: u32 = 450;
 /// Text from another kind of database is told apart by its bytes.
 const EXACT_COLLATION: &str = "Latin1_General_BIN2";
 
@@ -32,12 +32,12 @@ pub(super) fn created(table: &TableDef, index: usize) -> (String, LogicalType) {
     }
     let in_key = table.key.contains(&index) || table.declared_key().contains(&index);
     let text = |most: Option<u32>| match most.filter(|&most| most <= 4000) {
-        _ if in_key && most.is_none_or(|most| most > MOST_KEY_CHARS) => {
-            (format!("nvarchar({MOST_KEY_CHARS})"), Text { max_chars: Some(MOST_KEY_CHARS) })
+        _ if in_key && most.is_none_or(|most| most > MAX_KEY_CHARS) => {
+            (format!("nvarchar({MAX_KEY_CHARS})"), Text { max_chars: Some(MAX_KEY_CHARS) })
         }
         // A character beyond the first 65,536 takes two places.
         Some(most) if table.dialect != MSSQL && !column.retyped => (
-            format!("nvarchar({})", (2 * most).min(if in_key { MOST_KEY_CHARS } else { 4000 })),
+            format!("nvarchar({})", (2 * most).min(if in_key { MAX_KEY_CHARS } else { 4000 })),
             Text { max_chars: Some(most) },
         ),
         Some(most) => (format!("nvarchar({most})"), Text { max_chars: Some(most) }),
@@ -59,7 +59,7 @@ pub(super) fn created(table: &TableDef, index: usize) -> (String, LogicalType) {
         Uuid => "uniqueidentifier".into(),
         Binary { max_bytes } => {
             let most =
-                max_bytes.filter(|&most| most <= 8000).or(in_key.then_some(2 * MOST_KEY_CHARS));
+                max_bytes.filter(|&most| most <= 8000).or(in_key.then_some(2 * MAX_KEY_CHARS));
             return (
                 format!("varbinary({})", most.map_or("max".into(), |most| most.to_string())),
                 Binary { max_bytes: most },
@@ -166,7 +166,7 @@ pub(super) fn check<'a>(
     column: &Column,
     target: &'a TargetColumn,
     values: &'a ArrayRef,
-) -> Option<Check<'a>> {
+) -> Option<ValueCheck<'a>> {
     let unless_finite =
         |finite: bool| (!finite).then(|| "SQL Server has no NaN and no infinity".to_owned());
     if let Some(floats) = values.as_primitive_opt::<Float64Type>() {

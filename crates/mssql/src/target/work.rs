@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use arrow_array::cast::AsArray;
 use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef};
-use piste_connector::{Inline, Layout, Parcel};
+use piste_connector::{InlineLimits, WorkTableLayout, WriteBatch};
 use piste_model::{LogicalType, Result, TableDef, text};
 use tiberius::{ColumnData, ToSql};
 
@@ -19,9 +19,9 @@ use crate::sql::list;
 
 const COLUMNS_PER_PART: usize = 250;
 /// The driver refuses a larger value in a bulk load. Text takes two bytes for each of its units.
-const MOST_BULK_BYTES: usize = 65_535;
-const MOST_PARAMETERS: usize = 2098;
-const MOST_VALUES_ROWS: usize = 1000;
+const MAX_BULK_BYTES: usize = 65_535;
+const MAX_PARAMETERS: usize = 2098;
+const MAX_VALUES_ROWS: usize = 1000;
 
 pub(super) struct Work {
     name: String,
@@ -33,7 +33,7 @@ pub(super) struct Work {
 impl Work {
     pub(super) fn of(table: &TableDef) -> Self {
         let (types, mut hasher) = (
-            Layout::columns(table).map(|(logical, _)| staged(logical)).collect::<Vec<_>>(),
+            WorkTableLayout::columns(table).map(|(logical, _)| staged(logical)).collect::<Vec<_>>(),
             DefaultHasher::new(),
         );
         (&types, table.columns.len()).hash(&mut hasher);
@@ -108,7 +108,7 @@ impl Work {
                 .collect();
             let rows = || cargo.rows(&columns);
             let in_bulk = |row: &Vec<ColumnData<'_>>| {
-                cargo.inline.is_none() && row.iter().all(|cell| size(cell) <= MOST_BULK_BYTES)
+                cargo.inline.is_none() && row.iter().all(|cell| size(cell) <= MAX_BULK_BYTES)
             };
             let mut prelude = format!("TRUNCATE TABLE {table}; ");
             if cargo.inline.is_none() {
@@ -117,9 +117,9 @@ impl Work {
                 connection.bulk_load(&table, &names, rows().filter(in_bulk)).await?;
             }
             let others: Vec<_> = rows().filter(|row| !in_bulk(row)).collect();
-            let limits = cargo.inline.unwrap_or(Inline { rows: usize::MAX, bytes: 64 << 20 });
-            let limits = Inline {
-                rows: limits.rows.min(MOST_VALUES_ROWS).min(MOST_PARAMETERS / names.len()),
+            let limits = cargo.inline.unwrap_or(InlineLimits { rows: usize::MAX, bytes: 64 << 20 });
+            let limits = InlineLimits {
+                rows: limits.rows.min(MAX_VALUES_ROWS).min(MAX_PARAMETERS / names.len()),
                 ..limits
             };
             for chunk in limits.chunks(&others, |row| row.iter().map(size).sum()) {
@@ -182,11 +182,11 @@ fn size(cell: &ColumnData<'_>) -> usize {
 /// A parcel's rows in the types that they travel in.
 pub(super) struct Cargo {
     pieces: Vec<Vec<ArrayRef>>,
-    inline: Option<Inline>,
+    inline: Option<InlineLimits>,
 }
 
 impl Cargo {
-    pub(super) fn new(parcel: &Parcel) -> Self {
+    pub(super) fn new(parcel: &WriteBatch) -> Self {
         let convert = |(&logical, array): (&LogicalType, &ArrayRef)| match staged(logical) {
             "nvarchar(max)" => std::sync::Arc::new(text::column(logical, array)),
             _ => array.clone(),

@@ -3,7 +3,7 @@
 //! Behind a pooler the next transaction may run in another session, and another client may get
 //! this one. So there each transaction makes the settings anew, and none outlasts it.
 
-use piste_model::{Class, Error, Result};
+use piste_model::{Error, ErrorClass, Result};
 
 use super::Client;
 use crate::sql;
@@ -58,7 +58,7 @@ impl Purpose {
 }
 
 fn no_replication(error: Error) -> Error {
-    error.with_class(Class::Config).advice(
+    error.with_class(ErrorClass::Config).advice(
         "A connection pooler that cannot pass on replication seems to be in between. \
          Connect the capture to the server itself",
     )
@@ -149,7 +149,7 @@ impl Client {
 
     async fn refuse_statement_pooling(&mut self) -> Result<()> {
         match self.run("BEGIN").await {
-            Err(error) if error.has_code("08P01") => Err(error.with_class(Class::Config).advice(
+            Err(error) if error.has_code("08P01") => Err(error.with_class(ErrorClass::Config).advice(
                 "piste needs transactions: use session or transaction pooling, or connect to the server itself",
             )),
             Err(error) => Err(error),

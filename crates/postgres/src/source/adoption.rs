@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use piste_connector::{Adoption, Inspection, Tracked};
-use piste_model::{Error, Result, Scope, TableName};
+use piste_connector::{FollowedTable, Inspection, TableToCapture};
+use piste_model::{Error, ErrorScope, Result, TableName};
 
-use super::binding::Binding;
 use super::publication::Member;
+use super::source_state::SourceState;
 use super::{PostgresSource, currency, parse_lsn};
 use crate::catalog::{
-    Described, GeneratedColumns, LOGS_GENERATED_COLUMNS, Layout, changed_meanwhile, queries,
+    ColumnOptions, Described, GeneratedColumns, LOGS_GENERATED_COLUMNS, changed_meanwhile, queries,
 };
 use crate::client::is_lock_failure;
 use crate::sql;
@@ -28,7 +28,7 @@ struct Context {
 impl PostgresSource {
     pub(super) async fn inspect_tables(
         &mut self,
-        tables: &[Adoption],
+        tables: &[TableToCapture],
     ) -> Result<Vec<Result<Inspection>>> {
         let sql = format!(
             "SELECT {} FROM pg_class c WHERE c.oid = ANY ({})",
@@ -41,8 +41,8 @@ impl PostgresSource {
             true => GeneratedColumns::Values,
             false => GeneratedColumns::Expressions,
         };
-        let inspect = |table: &Adoption| {
-            let layout = Layout { keyless: table.keyless, generated, money_digits: None };
+        let inspect = |table: &TableToCapture| {
+            let layout = ColumnOptions { keyless: table.keyless, generated, money_digits: None };
             described
                 .get(&table.object)
                 .ok_or_else(|| changed_meanwhile(table))?
@@ -53,8 +53,8 @@ impl PostgresSource {
 
     pub(super) async fn adopt_tables(
         &mut self,
-        tables: &[Adoption],
-    ) -> Result<Vec<Result<Tracked>>> {
+        tables: &[TableToCapture],
+    ) -> Result<Vec<Result<FollowedTable>>> {
         let publication = &self.shared.publication;
         let members = publication.members(&mut self.client).await?;
         let version = publication.version(&mut self.client).await?;
@@ -104,10 +104,10 @@ impl PostgresSource {
     /// Adopts all of the tables or none. The inner error is fit to show only for a single table.
     async fn adopt_together(
         &mut self,
-        group: &[Adoption],
+        group: &[TableToCapture],
         context: &Context,
         patience: &str,
-    ) -> Result<Result<Vec<Tracked>>> {
+    ) -> Result<Result<Vec<FollowedTable>>> {
         self.client.run(&format!("BEGIN; SET LOCAL lock_timeout = '{patience}'")).await?;
         let outcome = self.publish_and_describe(group, context).await;
         self.client.run(if outcome.is_ok() { "COMMIT" } else { "ROLLBACK" }).await?;
@@ -117,13 +117,13 @@ impl PostgresSource {
     /// Reads the definitions and the log's position under locks that keep DDL out.
     async fn publish_and_describe(
         &mut self,
-        group: &[Adoption],
+        group: &[TableToCapture],
         context: &Context,
-    ) -> Result<Vec<Tracked>> {
+    ) -> Result<Vec<FollowedTable>> {
         let shared = self.shared.clone();
         let publication = &shared.publication;
         let publish =
-            |new: &Adoption| publication.add_sql(&new.name, context.members.get(&new.object));
+            |new: &TableToCapture| publication.add_sql(&new.name, context.members.get(&new.object));
         for adoption in group {
             self.lock_and_publish(adoption, &publish(adoption)).await?;
         }
@@ -140,19 +140,23 @@ impl PostgresSource {
             let own = found.iter().find(|(described, ..)| described.object == adoption.object);
             let (described, entry, now) = own.ok_or_else(|| changed_meanwhile(adoption))?;
             let Context { generated, money_digits, .. } = *context;
-            let layout = Layout { keyless: adoption.keyless, generated, money_digits };
+            let layout = ColumnOptions { keyless: adoption.keyless, generated, money_digits };
             described.inspection(adoption, layout)?.refusal.map_or(Ok(()), Err)?;
-            let mut binding = Binding::new(described, layout, parse_lsn(now)?, *entry);
+            let mut source_state = SourceState::new(described, layout, parse_lsn(now)?, *entry);
             // A table that goes on as it is loses none of the changes that are still to be read.
             let decoder = self.stream.as_ref().map(|stream| &stream.decoder);
             let unchanged = decoder
-                .and_then(|decoder| decoder.binding(described.object, &described.stamp))
-                .filter(|followed| publish(adoption).is_empty() && followed.types == binding.types);
+                .and_then(|decoder| {
+                    decoder.source_state(described.object, &described.schema_fingerprint)
+                })
+                .filter(|followed| {
+                    publish(adoption).is_empty() && followed.types == source_state.types
+                });
             if let Some(from) = adoption.since.as_ref().or(unchanged.map(|followed| &followed.from))
             {
-                binding.from = from.clone();
+                source_state.from = from.clone();
             }
-            adopted.push(binding.track(described, adoption.id)?);
+            adopted.push(source_state.track(described, adoption.id)?);
         }
         let only = queries::oids(objects());
         if let Some((_, name)) =
@@ -167,7 +171,7 @@ impl PostgresSource {
     }
 
     /// `publish` is the SQL that puts the table into the publication, if it is not there.
-    async fn lock_and_publish(&mut self, adoption: &Adoption, publish: &str) -> Result<()> {
+    async fn lock_and_publish(&mut self, adoption: &TableToCapture, publish: &str) -> Result<()> {
         let name = &adoption.name;
         if adoption.since.is_some() && !publish.is_empty() {
             return Err(Error::data(format!(
@@ -181,7 +185,7 @@ impl PostgresSource {
                 "{name} is not captured yet, as another session has a lock on it"
             ))
             .with_code("55P03"),
-            Scope::Table => changed_meanwhile(adoption),
+            ErrorScope::Table => changed_meanwhile(adoption),
             _ => error
                 .context(format!("cannot publish {name}"))
                 .config_advice(format!("Have a DBA run: {publish} {}", self.grant(name))),
@@ -197,7 +201,7 @@ impl PostgresSource {
         )
     }
 
-    pub(super) async fn script_for(&mut self, tables: &[Adoption]) -> Result<Vec<String>> {
+    pub(super) async fn script_for(&mut self, tables: &[TableToCapture]) -> Result<Vec<String>> {
         let publication = &self.shared.publication;
         let members = publication.members(&mut self.client).await?;
         let mut script = match publication.version(&mut self.client).await? {
@@ -215,7 +219,7 @@ impl PostgresSource {
         Ok(script)
     }
 
-    pub(super) async fn unpublish_others(&mut self, tables: &[Tracked]) -> Result<()> {
+    pub(super) async fn unpublish_others(&mut self, tables: &[FollowedTable]) -> Result<()> {
         let publication = &self.shared.publication;
         let mut kept: HashSet<_> = tables.iter().map(|tracked| tracked.table.object).collect();
         // The monitor may have published these for their next adoption.

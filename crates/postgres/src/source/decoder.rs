@@ -5,16 +5,16 @@ mod rows;
 use std::collections::{HashMap, VecDeque};
 
 use chrono::TimeDelta;
-use piste_connector::{Event, Fate, SchemaChange, Tracked};
+use piste_connector::{Event, FollowedTable, SchemaChange, SchemaChangeKind};
 use piste_model::{Changes, Origin, Position, Result, SourcePoint, Transaction};
 use serde::Deserialize;
 use uuid::Uuid;
 
 use self::rows::{Change, Followed, Relation};
-use super::binding::Binding;
 use super::fields::{Cell, Fields, malformed};
 use super::overlap::Overlap;
 use super::schema::{Ddl, Effect};
+use super::source_state::SourceState;
 use super::{MESSAGES, position};
 
 /// A commit that is sent later than this is part of a backlog.
@@ -23,7 +23,8 @@ const BACKLOG: TimeDelta = TimeDelta::seconds(1);
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Note {
-    Mark(Uuid),
+    #[serde(rename = "mark")]
+    Watermark(Uuid),
     Origin(Origin),
 }
 
@@ -48,7 +49,7 @@ pub(super) struct Decoder {
     /// The open transaction has a change or a message. Only some versions send empty ones.
     has_content: bool,
     committed: Vec<Transaction>,
-    marks: Vec<(Uuid, Position)>,
+    watermarks: Vec<(Uuid, Position)>,
     reached: SourcePoint,
     last_commit: Option<SourcePoint>,
     /// `reached` has moved since the last event that said so.
@@ -76,7 +77,7 @@ impl Decoder {
             open: None,
             has_content: false,
             committed: Vec::new(),
-            marks: Vec::new(),
+            watermarks: Vec::new(),
             reached,
             last_commit,
             moved: false,
@@ -88,7 +89,7 @@ impl Decoder {
     }
 
     /// No change may be waiting for [`Self::flush`].
-    pub(super) fn follow(&mut self, tables: &[Tracked]) -> Result<()> {
+    pub(super) fn follow(&mut self, tables: &[FollowedTable]) -> Result<()> {
         self.tables = tables.iter().map(Followed::new).collect::<Result<_>>()?;
         self.index_leaves();
         Ok(())
@@ -97,7 +98,7 @@ impl Decoder {
     fn index_leaves(&mut self) {
         self.leaves.clear();
         for (index, table) in self.tables.iter().enumerate() {
-            for &leaf in &table.binding.leaves {
+            for &leaf in &table.source_state.leaves {
                 // The rows of a table that has become a partition belong to its new parent.
                 if i64::from(leaf) == table.tracked.table.object {
                     self.leaves.entry(leaf).or_insert(index);
@@ -110,11 +111,16 @@ impl Decoder {
     }
 
     /// The binding of the table, if it is followed with this stamp.
-    pub(super) fn binding(&self, object: i64, stamp: &str) -> Option<&Binding> {
+    pub(super) fn source_state(
+        &self,
+        object: i64,
+        schema_fingerprint: &str,
+    ) -> Option<&SourceState> {
         let same = |table: &&Followed| {
-            table.tracked.table.object == object && table.tracked.stamp.as_deref() == Some(stamp)
+            table.tracked.table.object == object
+                && table.tracked.schema_fingerprint.as_deref() == Some(schema_fingerprint)
         };
-        self.tables.iter().find(same).map(|table| &table.binding)
+        self.tables.iter().find(same).map(|table| &table.source_state)
     }
 
     pub(super) fn open_commit(&self) -> Option<&Position> {
@@ -131,7 +137,7 @@ impl Decoder {
         Event::Reached {
             point: self.reached.clone(),
             last_commit: self.last_commit.clone(),
-            marks: std::mem::take(&mut self.marks),
+            watermarks: std::mem::take(&mut self.watermarks),
             caught_up,
         }
     }
@@ -272,8 +278,8 @@ impl Decoder {
         let content = fields.sized()?;
         let note = serde_json::from_slice(content).ok().filter(|_| prefix == MESSAGES);
         match (note, &mut self.open) {
-            (Some(Note::Mark(mark)), Some(open)) => {
-                self.marks.push((mark, open.commit.position.clone()));
+            (Some(Note::Watermark(watermark)), Some(open)) => {
+                self.watermarks.push((watermark, open.commit.position.clone()));
             }
             (Some(Note::Origin(origin)), Some(open)) => open.origin = Some(origin),
             _ => {}
@@ -284,7 +290,7 @@ impl Decoder {
     /// The followed table that has its rows in this one, if the open transaction counts for it.
     fn followed(&self, leaf: u32) -> Option<usize> {
         let index = *self.leaves.get(&leaf)?;
-        (*self.open_commit()? > self.tables[index].binding.from).then_some(index)
+        (*self.open_commit()? > self.tables[index].source_state.from).then_some(index)
     }
 
     fn change(&mut self, kind: u8, fields: &mut Fields<'_>) -> Result<()> {
@@ -327,8 +333,8 @@ impl Decoder {
                 continue;
             };
             let table = &mut self.tables[index];
-            if leaves.extract_if(.., |leaf| table.binding.leaves.contains(leaf)).count()
-                < table.binding.leaves.len()
+            if leaves.extract_if(.., |leaf| table.source_state.leaves.contains(leaf)).count()
+                < table.source_state.leaves.len()
             {
                 self.lose(index, "some of its partitions were truncated")?;
                 continue;
@@ -340,7 +346,7 @@ impl Decoder {
     }
 
     fn lose(&mut self, index: usize, reason: &str) -> Result<()> {
-        self.schema_changed(vec![(index, Fate::Lost(reason.to_owned()))], None)
+        self.schema_changed(vec![(index, SchemaChangeKind::Lost(reason.to_owned()))], None)
     }
 
     /// An event that cannot be read counts as none, and the next survey finds what it changed.
@@ -361,18 +367,20 @@ impl Decoder {
         let now = self.open_commit().ok_or_else(malformed)?.clone();
         let mut fates = Vec::new();
         for (index, table) in self.tables.iter_mut().enumerate() {
-            if now <= table.binding.from {
+            if now <= table.source_state.from {
                 continue;
             }
-            match ddl.effect(&table.tracked, &table.binding)? {
+            match ddl.effect(&table.tracked, &table.source_state)? {
                 Effect::None => {}
-                Effect::Changed(fate) => fates.push((index, fate)),
-                Effect::Rebound(rebound) => {
-                    let binding = rebound.to_json()?;
-                    table.tracked.binding = binding.clone();
-                    table.binding = rebound;
-                    self.events
-                        .push_back(Event::Rebound { table: table.tracked.table.id, binding });
+                Effect::Changed(change_kind) => fates.push((index, change_kind)),
+                Effect::SourceStateChanged(rebound) => {
+                    let source_state = rebound.to_json()?;
+                    table.tracked.source_state = source_state.clone();
+                    table.source_state = rebound;
+                    self.events.push_back(Event::SourceStateChanged {
+                        table: table.tracked.table.id,
+                        source_state,
+                    });
                 }
             }
         }
@@ -383,7 +391,7 @@ impl Decoder {
         let noticed: Vec<_> = unknown
             .map(|described| Event::Noticed {
                 object: described.object,
-                stamp: described.stamp.clone(),
+                schema_fingerprint: described.schema_fingerprint.clone(),
                 created_by: created_by.map(str::to_owned),
             })
             .collect();
@@ -394,18 +402,26 @@ impl Decoder {
         Ok(())
     }
 
-    fn schema_changed(&mut self, fates: Vec<(usize, Fate)>, statement: Option<&str>) -> Result<()> {
+    fn schema_changed(
+        &mut self,
+        fates: Vec<(usize, SchemaChangeKind)>,
+        statement: Option<&str>,
+    ) -> Result<()> {
         self.flush(false);
         let mut tables: Vec<_> = self.tables.drain(..).map(Some).collect();
         let mut changes = Vec::new();
-        for (index, fate) in fates {
-            let now = match &fate {
-                Fate::Altered { now, .. } => Some(Followed::new(now)?),
-                Fate::Lost(_) | Fate::Dropped => None,
+        for (index, change_kind) in fates {
+            let now = match &change_kind {
+                SchemaChangeKind::Altered { now, .. } => Some(Followed::new(now)?),
+                SchemaChangeKind::Lost(_) | SchemaChangeKind::Dropped => None,
             };
             if let Some(earlier) = std::mem::replace(&mut tables[index], now) {
                 let statements = Vec::from_iter(statement.map(str::to_owned));
-                changes.push(SchemaChange { table: earlier.tracked.table.id, statements, fate });
+                changes.push(SchemaChange {
+                    table: earlier.tracked.table.id,
+                    statements,
+                    change_kind,
+                });
             }
         }
         self.events.push_back(Event::Schema(changes));

@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-use piste_connector::{Continuity, ReadPosition, Tracked, reload_command};
-use piste_model::{Class, Error, Position, Result, Scope};
+use piste_connector::{Continuity, FollowedTable, ReadPosition, reload_command};
+use piste_model::{Error, ErrorClass, ErrorScope, Position, Result};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::binding::Binding;
 use super::decoder::{Decoder, Proof};
 use super::history::{self, Candidate, ServerNotes};
 use super::overlap::Overlap;
 use super::slot::{self, HAS_FAILOVER_SLOTS, Slot};
+use super::source_state::SourceState;
 use super::stream::Stream;
-use super::{PostgresSource, commit_mark, lsn_text, monitor};
+use super::{PostgresSource, commit_watermark, lsn_text, monitor};
 use crate::client::{Client, Purpose};
 use crate::standbys;
 
@@ -24,7 +24,7 @@ impl PostgresSource {
     pub(super) async fn start_stream(
         &mut self,
         trail: &ReadPosition,
-        tables: &[Tracked],
+        tables: &[FollowedTable],
     ) -> Result<Continuity> {
         let shared = self.shared.clone();
         // The application comes first, even where the capture cannot go on.
@@ -37,14 +37,14 @@ impl PostgresSource {
         self.stream = Some(stream);
         if trail.last_commit.is_none() {
             // It gives the next proof a transaction to look for.
-            commit_mark(&mut self.client, Uuid::new_v4()).await?;
+            commit_watermark(&mut self.client, Uuid::new_v4()).await?;
         }
 
         let restarted =
             ServerNotes::of(trail)?.is_some_and(|was| was.started != candidate.notes.started);
         let mut unproved = Vec::new();
         for tracked in tables.iter().filter(|_| restarted) {
-            if Binding::of(tracked)?.from > trail.point.position {
+            if SourceState::of(tracked)?.from > trail.point.position {
                 unproved.push(tracked.table.id);
             }
         }
@@ -115,14 +115,14 @@ impl PostgresSource {
     /// Classes a failure of the stream, and adds its way out. `commit` is that of the transaction
     /// that was being read.
     pub(super) fn explain(&self, error: Error, commit: Option<&Position>) -> Error {
-        if error.is_transient() || error.class == Class::Config {
+        if error.is_transient() || error.class == ErrorClass::Config {
             return error;
         }
         // A publication is looked up as it was at each change, so creating it again does not help.
         if error.has_code("42704") {
             return self.shared.gap(error);
         }
-        let error = error.with_class(Class::Transient).within(Scope::Log);
+        let error = error.with_class(ErrorClass::Transient).within(ErrorScope::Log);
         let is_about_a_value = ["22", "54", "XX000"].iter().any(|code| error.has_code(code));
         match commit.filter(|_| is_about_a_value && self.server.unreadable().is_none()) {
             Some(commit) => {

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use piste_connector::{Audit, Catalog, Listed, Tracked};
+use piste_connector::{Audit, Catalog, FollowedTable, ListedTable};
 use piste_model::{Result, TableName};
 use serde::Deserialize;
 
-use super::binding::Binding;
 use super::shared::Shared;
+use super::source_state::SourceState;
 use super::{currency, history};
 use crate::catalog::evidence::Evidence;
 use crate::catalog::queries::{self, LEAVES, TREE};
@@ -30,7 +30,8 @@ struct Details {
     named: Named,
     rows: Option<u64>,
     bytes: Option<u64>,
-    stamp: String,
+    #[serde(rename = "stamp")]
+    schema_fingerprint: String,
     entry: Option<u32>,
     evidence: Option<Evidence>,
     has_money: bool,
@@ -41,7 +42,7 @@ const TABLES: &str = "pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace";
 
 #[async_trait]
 impl Catalog for PostgresCatalog {
-    async fn tables(&self, known: &[Tracked]) -> Result<Vec<Listed>> {
+    async fn tables(&self, known: &[FollowedTable]) -> Result<Vec<ListedTable>> {
         let mut client = self.0.take_connection().await?;
         let listing = self.list(&mut client, known).await?;
         // Last, so that a dropped publication does not pass for tables that were taken out of it.
@@ -61,7 +62,7 @@ impl PostgresCatalog {
         Ok(())
     }
 
-    async fn list(&self, client: &mut Client, known: &[Tracked]) -> Result<Vec<Listed>> {
+    async fn list(&self, client: &mut Client, known: &[FollowedTable]) -> Result<Vec<ListedTable>> {
         let known: HashMap<_, _> = known.iter().map(|known| (known.table.object, known)).collect();
         let known_sql = queries::oids(known.keys().copied());
         // A known table stays one when it joins an extension, or a parent that is not replicated.
@@ -97,20 +98,21 @@ impl PostgresCatalog {
         };
         let mut listing: Vec<_> = others.into_iter().map(Named::listed).collect();
         for table in details {
-            let known = known.get(&table.named.object).filter(|known| !known.binding.is_null());
+            let known =
+                known.get(&table.named.object).filter(|known| !known.source_state.is_null());
             let audit = match (known, table.evidence) {
                 (Some(known), Some(evidence)) => {
                     let money_digits = table.has_money.then_some(money_digits);
-                    Binding::of(known)?.audit(table.entry, evidence, money_digits)?
+                    SourceState::of(known)?.audit(table.entry, evidence, money_digits)?
                 }
                 _ => Audit::Unchanged,
             };
             // Taking a table out of the publication silences it as surely as any DDL.
             let suffix = if table.entry.is_some() { "" } else { ", unpublished" };
-            listing.push(Listed {
+            listing.push(ListedTable {
                 rows: table.rows.unwrap_or(0),
                 bytes: table.bytes.unwrap_or(0),
-                stamp: table.stamp + suffix,
+                schema_fingerprint: table.schema_fingerprint + suffix,
                 audit,
                 ..table.named.listed()
             });
@@ -125,8 +127,15 @@ impl Named {
         TableName::new(&self.schema, &self.table)
     }
 
-    fn listed(self) -> Listed {
+    fn listed(self) -> ListedTable {
         let (name, object) = (self.name(), self.object);
-        Listed { name, object, rows: 0, bytes: 0, stamp: String::new(), audit: Audit::Unchanged }
+        ListedTable {
+            name,
+            object,
+            rows: 0,
+            bytes: 0,
+            schema_fingerprint: String::new(),
+            audit: Audit::Unchanged,
+        }
     }
 }

@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
 
-use super::commit_mark;
+use super::commit_watermark;
 use super::key_order::KeyOrder;
 use super::slot::{self, WAIT_INTERVAL};
 use crate::catalog::queries::{self, LEAVES, TREE};
@@ -42,19 +42,19 @@ impl Loader for TableLoader {
         reader.outwait_writers().await?;
         // Rows from different moments could break a second unique index of the target.
         let needs_snapshot =
-            job.snapshot || (reader.has_second_unique_index && job.resume.is_none());
+            job.snapshot || (reader.has_second_unique_index && job.last_key.is_none());
         let order = match needs_snapshot || table.is_keyless() {
             true => None,
             false => KeyOrder::of(&mut reader.client, table).await?,
         };
         let loaded = match order {
             Some(order) => reader.read_ranges(&order).await.map(|()| Loaded::InRanges)?,
-            None if job.resume.is_some() => {
+            None if job.last_key.is_some() => {
                 return Err(Error::data("its key has no order by which its load could go on"));
             }
             None => Loaded::At(reader.read_snapshot(&self.slot).await?),
         };
-        commit_mark(&mut reader.client, job.mark).await?;
+        commit_watermark(&mut reader.client, job.watermark).await?;
         Ok(loaded)
     }
 
@@ -76,7 +76,7 @@ enum Resumable {
 struct Sent {
     rows: usize,
     bytes: usize,
-    resume: Option<Vec<String>>,
+    last_key: Option<Vec<String>>,
 }
 
 /// One job's connection. It says what it waits for, whenever that takes over a second.
@@ -186,20 +186,21 @@ impl<'a> TableReader<'a> {
     async fn read_ranges(&mut self, order: &KeyOrder) -> Result<()> {
         let (job, select) = (self.job, self.select(None));
         let table = &job.table.table;
-        let mut resume = job.resume.clone();
+        let mut last_key = job.last_key.clone();
         let mut limit = FIRST_RANGE_ROWS;
         loop {
-            limit = limit.min(job.most_rows());
+            limit = limit.min(job.max_rows());
             let literals = |key: Vec<String>| -> Vec<String> {
                 let cells = key.iter().zip(&table.key);
                 cells.map(|(text, &index)| sql::value(table.columns[index].logical, text)).collect()
             };
-            self.begin_copy(&order.range(&select, resume.map(literals).as_deref(), limit)).await?;
+            self.begin_copy(&order.range(&select, last_key.map(literals).as_deref(), limit))
+                .await?;
             let sent = self.send_rows(Resumable::Yes).await?;
             if sent.rows < limit {
                 return Ok(());
             }
-            resume = sent.resume;
+            last_key = sent.last_key;
             limit = (RANGE_BYTES / (sent.bytes / sent.rows).max(1)).max(1);
         }
     }
@@ -281,9 +282,9 @@ impl<'a> TableReader<'a> {
                     rows.text(table.columns[index].logical, rows.len() - 1, index)
                         .unwrap_or_default()
                 };
-                sent.resume =
+                sent.last_key =
                     (resumable == Resumable::Yes).then(|| table.key.iter().map(last).collect());
-                job.send(LoadEvent::Rows { rows, resume: sent.resume.clone() }).await?;
+                job.send(LoadEvent::Rows { rows, last_key: sent.last_key.clone() }).await?;
             }
             if line.is_none() {
                 return Ok(sent);

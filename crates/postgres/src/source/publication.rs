@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use piste_home::Selection;
-use piste_model::{Class, Error, Result, TableName};
+use piste_model::{Error, ErrorClass, Result, TableName};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{LOGS_GENERATED_COLUMNS, queries};
@@ -187,7 +187,7 @@ impl Publication {
             Err(error) if error.has_code("42P01") || error.has_code("42704") => Ok(true),
             Err(error) if error.is_transient() => Err(error),
             Err(error) => Err(error
-                .with_class(Class::Config)
+                .with_class(ErrorClass::Config)
                 .context(format!("{quoted_table} is still published"))
                 .advice(format!("Have a DBA run: {statement}"))),
         }

@@ -4,11 +4,11 @@
 
 use std::collections::BTreeMap;
 
-use piste_connector::{Fate, Tracked};
+use piste_connector::{FollowedTable, SchemaChangeKind};
 use piste_model::{Column, Result, TableDef};
 use serde::Deserialize;
 
-use super::binding::Binding;
+use super::source_state::SourceState;
 use crate::catalog::evidence::Reader;
 use crate::catalog::{Described, GeneratedColumns};
 
@@ -34,8 +34,8 @@ pub(super) struct Ddl {
 pub(super) enum Effect {
     None,
     /// Only what the trail remembers of the table has changed.
-    Rebound(Binding),
-    Changed(Fate),
+    SourceStateChanged(SourceState),
+    Changed(SchemaChangeKind),
 }
 
 impl Ddl {
@@ -51,52 +51,71 @@ impl Ddl {
         (starts_with_tag && !may_hide_more).then_some(text)
     }
 
-    pub(super) fn effect(&self, known: &Tracked, binding: &Binding) -> Result<Effect> {
-        let lost = |reason: &str| Ok(Effect::Changed(Fate::Lost(reason.to_owned())));
+    pub(super) fn effect(
+        &self,
+        known: &FollowedTable,
+        source_state: &SourceState,
+    ) -> Result<Effect> {
+        let lost = |reason: &str| Ok(Effect::Changed(SchemaChangeKind::Lost(reason.to_owned())));
         let old = &known.table;
         if self.dropped.contains(&old.object) {
-            return Ok(Effect::Changed(Fate::Dropped));
+            return Ok(Effect::Changed(SchemaChangeKind::Dropped));
         }
-        if binding.leaves.iter().any(|&leaf| self.dropped.contains(&leaf.into())) {
+        if source_state.leaves.iter().any(|&leaf| self.dropped.contains(&leaf.into())) {
             return lost("a partition was dropped");
         }
         let found = self.tables.iter().find(|described| described.object == old.object);
         let Some(mut described) = found.cloned() else { return Ok(Effect::None) };
-        let has_expressions = binding.layout.generated != GeneratedColumns::LeftOut;
+        let has_expressions = source_state.layout.generated != GeneratedColumns::LeftOut;
         if has_expressions && !described.recall_expressions(old) {
             return lost("a generated column was added or changed");
         }
+        let rebound = SourceState::new(
+            &described,
+            source_state.layout,
+            source_state.from.clone(),
+            source_state.membership,
+        );
         let rebound =
-            Binding::new(&described, binding.layout, binding.from.clone(), binding.membership);
-        let rebound = Binding { membership: self.membership(binding, &rebound), ..rebound };
+            SourceState { membership: self.membership(source_state, &rebound), ..rebound };
         let now = rebound.track(&described, old.id)?;
         let new = &now.table;
-        let (fills, unlogged) = self.added_values(old, new, &described, binding);
+        let (fills, unlogged) = self.added_values(old, new, &described, source_state);
         let unlogged_in_old_rows = unlogged.clone().filter(|_| new.is_keyless());
         if let Some(reason) =
-            self.loss(old, new, &described, binding, &rebound).or(unlogged_in_old_rows)
+            self.loss(old, new, &described, source_state, &rebound).or(unlogged_in_old_rows)
         {
             return lost(&reason);
         }
         let nullable = |table: &TableDef| -> Vec<bool> {
             table.columns.iter().map(|column| column.nullable).collect()
         };
-        if now.stamp != known.stamp || new.name != old.name || nullable(new) != nullable(old) {
+        if now.schema_fingerprint != known.schema_fingerprint
+            || new.name != old.name
+            || nullable(new) != nullable(old)
+        {
             let complete = self.tag == "ALTER TABLE";
-            return Ok(Effect::Changed(Fate::Altered { now, complete, fills, unlogged }));
+            return Ok(Effect::Changed(SchemaChangeKind::Altered {
+                now,
+                complete,
+                fills,
+                unlogged,
+            }));
         }
-        let has_news = match (&rebound.evidence, &binding.evidence) {
+        let has_news = match (&rebound.evidence, &source_state.evidence) {
             (Some(now), Some(earlier)) => now.supersedes(earlier),
             (now, earlier) => now.is_some() != earlier.is_some(),
         };
-        Ok(if has_news { Effect::Rebound(rebound) } else { Effect::None })
+        Ok(if has_news { Effect::SourceStateChanged(rebound) } else { Effect::None })
     }
 
     /// An event does not say whether the table stayed published, so the next survey compares the
     /// same entry as before. Only pg_upgrade gives it a new id.
-    fn membership(&self, binding: &Binding, rebound: &Binding) -> Option<u32> {
-        let versions = binding.evidence.as_ref().zip(rebound.evidence.as_ref());
-        binding.membership.filter(|_| versions.is_none_or(|(was, now)| was.version == now.version))
+    fn membership(&self, source_state: &SourceState, rebound: &SourceState) -> Option<u32> {
+        let versions = source_state.evidence.as_ref().zip(rebound.evidence.as_ref());
+        source_state
+            .membership
+            .filter(|_| versions.is_none_or(|(was, now)| was.version == now.version))
     }
 
     fn rewrite_reasons(&self, described: &Described) -> u32 {
@@ -115,7 +134,7 @@ impl Ddl {
         old: &TableDef,
         new: &TableDef,
         described: &Described,
-        binding: &Binding,
+        source_state: &SourceState,
     ) -> (BTreeMap<u32, String>, Option<String>) {
         let mut fills = BTreeMap::new();
         let mut unlogged = None;
@@ -124,7 +143,7 @@ impl Ddl {
             // A column with an old id is a generated one that has become an ordinary one.
             let has_values = self.rewrite_reasons(described) != 0
                 || extra.is_some_and(|extra| extra.defaulted)
-                || column.id <= binding.last_column;
+                || column.id <= source_state.last_column;
             if let Some(fill) = extra.and_then(|extra| extra.missing.clone()) {
                 fills.insert(column.id, fill);
             } else if has_values {
@@ -142,8 +161,8 @@ impl Ddl {
         old: &TableDef,
         new: &TableDef,
         described: &Described,
-        binding: &Binding,
-        rebound: &Binding,
+        source_state: &SourceState,
+        rebound: &SourceState,
     ) -> Option<String> {
         let key_of = |table: &TableDef| -> Vec<u32> {
             table.key.iter().map(|&index| table.columns[index].id).collect()
@@ -157,12 +176,13 @@ impl Ddl {
         };
         // Both lists are sorted.
         let was_detached = |leaf| rebound.leaves.binary_search(leaf).is_err();
-        let was_attached = |leaf| binding.leaves.binary_search(leaf).is_err() && !is_new(leaf);
+        let was_attached = |leaf| source_state.leaves.binary_search(leaf).is_err() && !is_new(leaf);
         let reason = if described.refusal(new).is_some() {
             "it has lost its replica identity"
         } else if key_of(old) != key_of(new) {
             "its key was changed"
-        } else if binding.leaves.iter().any(was_detached) || rebound.leaves.iter().any(was_attached)
+        } else if source_state.leaves.iter().any(was_detached)
+            || rebound.leaves.iter().any(was_attached)
         {
             "a partition was attached or detached"
         } else if let Some(column) = new.columns.iter().find(is_converted) {
@@ -172,8 +192,8 @@ impl Ddl {
         } else if described.evidence.is_none() && self.tag == "ALTER TYPE" {
             "a type that it uses was altered"
         } else {
-            let reader = Reader::Trigger { has_new_leaves: rebound.leaves != binding.leaves };
-            described.evidence.as_ref()?.doubt_since(binding.evidence.as_ref()?, reader)?
+            let reader = Reader::Trigger { has_new_leaves: rebound.leaves != source_state.leaves };
+            described.evidence.as_ref()?.doubt_since(source_state.evidence.as_ref()?, reader)?
         };
         Some(reason.to_owned())
     }

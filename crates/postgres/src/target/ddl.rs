@@ -1,6 +1,6 @@
 //! The SQL that describes, creates and changes a target's tables. Pure functions.
 
-use piste_connector::{Alteration, Existing, TargetColumn};
+use piste_connector::{Alteration, TargetColumn, TargetSchema};
 use piste_home::POSTGRES;
 use piste_model::{Column, Error, Generated, Result, TableDef, TableName};
 use serde::Deserialize;
@@ -34,7 +34,7 @@ pub(super) fn describe_sql(tables: &[&TableName]) -> String {
 }
 
 /// If it has triggers, or foreign keys, which are triggers too, also gives the SQL that ends them.
-pub(super) fn existing(json: &str) -> Result<Option<(Existing, Option<String>)>> {
+pub(super) fn existing(json: &str) -> Result<Option<(TargetSchema, Option<String>)>> {
     #[derive(Deserialize)]
     struct Table {
         columns: Option<Vec<Column>>,
@@ -69,7 +69,7 @@ pub(super) fn existing(json: &str) -> Result<Option<(Existing, Option<String>)>>
         };
     let other_unique = unique > usize::from(key.is_some());
     Ok(Some((
-        Existing {
+        TargetSchema {
             columns: columns.into_iter().flatten().map(column).collect(),
             key: key.unwrap_or_default(),
             other_unique,
@@ -181,7 +181,7 @@ pub(super) fn drop_sql(table: &TableName) -> String {
 /// Statements that run as one transaction, and what to try if the table's values refuse them.
 pub(super) fn alter_sql(
     table: &TableDef,
-    existing: &Existing,
+    existing: &TargetSchema,
     alteration: &Alteration,
     missing: &[String],
 ) -> (String, Option<String>) {

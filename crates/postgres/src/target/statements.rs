@@ -1,10 +1,12 @@
 //! The SQL that writes one table. Pure functions.
 //!
-//! Rows that are on their way are `S`, with the columns of a [`Layout`]. The target's are `T`.
+//! Rows that are on their way are `S`, with the columns of a [`WorkTableLayout`]. The target's are `T`.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use piste_connector::{Action, INSERTS, Layout, Parcel, Question, REMOVALS, Shape, Tally, UPDATES};
+use piste_connector::{
+    Action, INSERTS, Lookup, OpCounts, REMOVALS, TableBinding, UPDATES, WorkTableLayout, WriteBatch,
+};
 use piste_model::{Destination, LoadOption, LogicalType, TableDef};
 
 use crate::sql::{self, list};
@@ -43,42 +45,42 @@ impl Staged {
 
 pub(super) struct TableSql<'a> {
     table: &'a TableDef,
-    shape: Option<&'a Shape>,
-    layout: Layout,
+    shape: Option<&'a TableBinding>,
+    layout: WorkTableLayout,
     target: String,
     /// The type of each column of the layout. With the target's own, values compare as stored.
     types: Vec<String>,
 }
 
-pub(super) fn question(question: &Question<'_>, parcel: &Parcel) -> Staged {
+pub(super) fn question(question: &Lookup<'_>, parcel: &WriteBatch) -> Staged {
     let sql = match question {
-        Question::Matches(shape) | Question::Holds(shape, _) => TableSql::of(shape),
-        Question::Formulas(table) => TableSql::new(table, None),
+        Lookup::Matches(shape) | Lookup::Predicate(shape, _) => TableSql::of(shape),
+        Lookup::Formulas(table) => TableSql::new(table, None),
     };
     let (mut staged, ordinal) = (Staged::default(), sql.layout.ordinal);
     let source = sql.source(&mut staged, parcel, false);
     let query = match question {
-        Question::Matches(_) => format!(
+        Lookup::Matches(_) => format!(
             "SELECT S.C{ordinal}, count(*) FROM {source} AS S JOIN {} AS T ON {} GROUP BY 1",
             sql.target,
             sql.same_row()
         ),
-        Question::Holds(_, condition) => {
+        Lookup::Predicate(_, condition) => {
             let columns = list((0..sql.layout.flag).map(|index| {
-                format!("{} AS {}", sql.value(index, &parcel.tally), sql.name(index))
+                format!("{} AS {}", sql.value(index, &parcel.op_counts), sql.name(index))
             }));
-            let donors = if parcel.tally.kept.is_empty() {
+            let pre_image_keys = if parcel.op_counts.kept.is_empty() {
                 String::new()
             } else {
                 format!(" LEFT JOIN {} AS T ON {}", sql.target, sql.is_donor())
             };
             format!(
-                "SELECT piste_row FROM (SELECT S.C{ordinal} AS piste_row, {columns} FROM {source} AS S{donors}) AS {} WHERE {condition}",
+                "SELECT piste_row FROM (SELECT S.C{ordinal} AS piste_row, {columns} FROM {source} AS S{pre_image_keys}) AS {} WHERE {condition}",
                 sql::name(&sql.table.name.table)
             )
         }
-        Question::Formulas(table) => {
-            let values = Layout::formulas(table, |index| format!("S.C{index}"))
+        Lookup::Formulas(table) => {
+            let values = WorkTableLayout::formulas(table, |index| format!("S.C{index}"))
                 .into_iter()
                 .map(|(index, formula)| format!("{formula}::{}", sql.types[index]));
             format!("SELECT S.C{ordinal}, {} FROM {source} AS S", list(values))
@@ -89,11 +91,11 @@ pub(super) fn question(question: &Question<'_>, parcel: &Parcel) -> Staged {
 }
 
 impl<'a> TableSql<'a> {
-    pub(super) fn of(shape: &'a Shape) -> Self {
+    pub(super) fn of(shape: &'a TableBinding) -> Self {
         Self::new(&shape.table, Some(shape))
     }
 
-    fn new(table: &'a TableDef, shape: Option<&'a Shape>) -> Self {
+    fn new(table: &'a TableDef, shape: Option<&'a TableBinding>) -> Self {
         let kind = |(logical, own): (LogicalType, Option<usize>)| match (shape.zip(own), logical) {
             (Some((shape, index)), _) => shape.columns[index].spelled.clone(),
             // A cast to a length would cut the text without a word.
@@ -106,9 +108,9 @@ impl<'a> TableSql<'a> {
         Self {
             table,
             shape,
-            layout: Layout::of(table),
+            layout: WorkTableLayout::of(table),
             target: sql::table(&table.name),
-            types: Layout::columns(table).map(kind).collect(),
+            types: WorkTableLayout::columns(table).map(kind).collect(),
         }
     }
 
@@ -117,7 +119,7 @@ impl<'a> TableSql<'a> {
     }
 
     fn written(&self) -> Vec<usize> {
-        self.shape.into_iter().flat_map(Shape::written).collect()
+        self.shape.into_iter().flat_map(TableBinding::written).collect()
     }
 
     pub(super) fn declarations(&self, width: usize) -> String {
@@ -131,7 +133,7 @@ impl<'a> TableSql<'a> {
     }
 
     /// Queries over inline values that together give the rows.
-    fn values(&self, parcel: &Parcel) -> Option<Vec<String>> {
+    fn values(&self, parcel: &WriteBatch) -> Option<Vec<String>> {
         let limits = parcel.inline?;
         let casts = list(
             self.types
@@ -154,7 +156,7 @@ impl<'a> TableSql<'a> {
     fn append(
         &self,
         staged: &mut Staged,
-        parcel: &Parcel,
+        parcel: &WriteBatch,
         (table, names): (&str, String),
         columns: &[usize],
         counted: Counted,
@@ -175,7 +177,7 @@ impl<'a> TableSql<'a> {
     }
 
     /// What to select the parcel's rows from. Short runs need no work table, unless it is to be `updated`.
-    fn source(&self, staged: &mut Staged, parcel: &Parcel, updated: bool) -> String {
+    fn source(&self, staged: &mut Staged, parcel: &WriteBatch, updated: bool) -> String {
         // A change repeats its source in up to three statements.
         let small =
             |query: &String| parcel.inline.is_some_and(|limits| 3 * query.len() <= limits.bytes);
@@ -243,14 +245,14 @@ impl<'a> TableSql<'a> {
                 if option.replaces_rows() || self.table.is_keyless() {
                     staged.run(self.insert(scratch, "true"), Counted::Nothing);
                 } else {
-                    let (upserts, tally) = self.layout.upserts(scratch);
-                    self.change(&mut staged, &upserts, &tally);
+                    let (upserts, op_counts) = self.layout.upserts(scratch);
+                    self.change(&mut staged, &upserts, &op_counts);
                 }
                 staged.run(format!("DROP TABLE {scratch}"), Counted::Nothing);
             }
             Action::Change(parcel) => {
-                let source = self.source(&mut staged, parcel, parcel.tally.moved);
-                self.change(&mut staged, &source, &parcel.tally);
+                let source = self.source(&mut staged, parcel, parcel.op_counts.moved);
+                self.change(&mut staged, &source, &parcel.op_counts);
             }
         }
         staged
@@ -271,7 +273,7 @@ impl<'a> TableSql<'a> {
 
     /// A keyless row as text: some types have no equality, and others call different values equal.
     fn whole_rows(&self) -> (String, String) {
-        let matched = self.shape.map(Shape::matched).unwrap_or_default();
+        let matched = self.shape.map(TableBinding::matched).unwrap_or_default();
         (
             format!(
                 "ROW({})::text",
@@ -294,8 +296,8 @@ impl<'a> TableSql<'a> {
         format!("S.C{} IS NOT NULL AND {}", self.layout.kept, self.equal(self.layout.donor..))
     }
 
-    fn value(&self, index: usize, tally: &Tally) -> String {
-        self.layout.value(index, tally, &format!("T.{}", self.name(index)))
+    fn value(&self, index: usize, op_counts: &OpCounts) -> String {
+        self.layout.value(index, op_counts, &format!("T.{}", self.name(index)))
     }
 
     /// Where no index can serve a join, a nested loop over misjudged rows would take quadratic time.
@@ -325,11 +327,14 @@ impl<'a> TableSql<'a> {
         )
     }
 
-    fn change(&self, staged: &mut Staged, source: &str, tally: &Tally) {
+    fn change(&self, staged: &mut Staged, source: &str, op_counts: &OpCounts) {
         let (target, layout, same_row) = (&self.target, self.layout, self.same_row());
-        if tally.moved {
+        if op_counts.moved {
             let set = list(
-                tally.kept.iter().map(|&index| format!("C{index} = {}", self.value(index, tally))),
+                op_counts
+                    .kept
+                    .iter()
+                    .map(|&index| format!("C{index} = {}", self.value(index, op_counts))),
             );
             self.joining(
                 staged,
@@ -341,7 +346,7 @@ impl<'a> TableSql<'a> {
                 Counted::Donors,
             );
         }
-        if tally.has(REMOVALS) && self.table.is_keyless() {
+        if op_counts.has(REMOVALS) && self.table.is_keyless() {
             let (own, theirs) = self.whole_rows();
             let doomed = format!(
                 "SELECT {theirs} AS whole, count(*) AS copies FROM {source} AS S WHERE {} GROUP BY 1",
@@ -351,7 +356,7 @@ impl<'a> TableSql<'a> {
                 "SELECT T.tableoid, T.ctid, copies, row_number() OVER (PARTITION BY whole) AS copy FROM {target} AS T JOIN ({doomed}) AS S ON {own} = whole"
             );
             self.joining(staged, format!("DELETE FROM {target} WHERE (tableoid, ctid) IN (SELECT X.tableoid, X.ctid FROM ({twins}) AS X WHERE copy <= copies)"), Counted::Deleted);
-        } else if tally.has(REMOVALS) {
+        } else if op_counts.has(REMOVALS) {
             self.joining(
                 staged,
                 format!(
@@ -361,10 +366,10 @@ impl<'a> TableSql<'a> {
                 Counted::Deleted,
             );
         }
-        if tally.has(UPDATES) {
-            self.joining(staged, self.update(source, tally), Counted::Written);
+        if op_counts.has(UPDATES) {
+            self.joining(staged, self.update(source, op_counts), Counted::Written);
         }
-        if tally.has(INSERTS) {
+        if op_counts.has(INSERTS) {
             let absent = if self.table.is_keyless() {
                 String::new()
             } else {
@@ -372,13 +377,13 @@ impl<'a> TableSql<'a> {
             };
             self.joining(
                 staged,
-                self.insert(source, &format!("{}{absent}", layout.insertable(tally))),
+                self.insert(source, &format!("{}{absent}", layout.insertable(op_counts))),
                 Counted::Written,
             );
         }
     }
 
-    fn update(&self, source: &str, tally: &Tally) -> String {
+    fn update(&self, source: &str, op_counts: &OpCounts) -> String {
         let (target, written) = (&self.target, self.written());
         let found =
             format!("{source} AS S WHERE {} AND {}", self.layout.is(UPDATES), self.same_row());
@@ -397,11 +402,10 @@ impl<'a> TableSql<'a> {
                 || others.is_empty()
                 || others.iter().any(|&index| shape.columns[index].identity)
         }) else {
-            let set = list(
-                others
-                    .iter()
-                    .map(|&index| format!("{} = {}", self.name(index), self.value(index, tally))),
-            );
+            let set =
+                list(others.iter().map(|&index| {
+                    format!("{} = {}", self.name(index), self.value(index, op_counts))
+                }));
             return format!("UPDATE {target} AS T SET {set} FROM {found}");
         };
         // A unique index is checked row by row, so rows that swap values must all leave before any returns.
@@ -414,7 +418,7 @@ impl<'a> TableSql<'a> {
         let names = list(written.iter().map(|&index| self.name(index)).chain(extra.clone()));
         let values = written
             .iter()
-            .map(|&index| self.value(index, tally))
+            .map(|&index| self.value(index, op_counts))
             .chain(extra.map(|name| format!("T.{name}")));
         let values =
             list(values.enumerate().map(|(number, value)| format!("{value} AS V{number}")));

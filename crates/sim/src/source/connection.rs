@@ -5,8 +5,8 @@ use std::sync::MutexGuard;
 
 use async_trait::async_trait;
 use piste_connector::{
-    Adoption, Audit, Catalog, Confirmed, Continuity, Event, Health, Inspection, Listed,
-    ReadPosition, Source, Tracked,
+    Audit, Catalog, Confirmed, Continuity, Event, FollowedTable, Health, Inspection, ListedTable,
+    ReadPosition, Source, TableToCapture,
 };
 use piste_model::{Error, Position, Result, SourcePoint, TableName};
 use uuid::Uuid;
@@ -43,13 +43,13 @@ impl SourceSession {
 
 #[async_trait]
 impl Catalog for SourceSession {
-    async fn tables(&self, _known: &[Tracked]) -> Result<Vec<Listed>> {
-        let listed = |table: &SourceTable| Listed {
+    async fn tables(&self, _known: &[FollowedTable]) -> Result<Vec<ListedTable>> {
+        let listed = |table: &SourceTable| ListedTable {
             name: table.name.clone(),
             object: table.object,
             rows: table.rows.len() as u64,
             bytes: 0,
-            stamp: table.stamp(),
+            schema_fingerprint: table.schema_fingerprint(),
             audit: Audit::Unchanged,
         };
         self.call(|database| database.tables().map(listed).collect()).await
@@ -74,13 +74,13 @@ impl SourceConnection {
     }
 }
 
-fn track(database: &SourceDatabase, adoption: &Adoption) -> Result<Tracked> {
+fn track(database: &SourceDatabase, adoption: &TableToCapture) -> Result<FollowedTable> {
     let table = database.tables.get(&adoption.object).filter(|table| table.name == adoption.name);
     let table = table.ok_or_else(|| Error::transient(format!("{} is gone", adoption.name)))?;
-    Ok(Tracked {
+    Ok(FollowedTable {
         table: table.definition(adoption.id),
-        binding: database.last_lsn().into(),
-        stamp: None,
+        source_state: database.last_lsn().into(),
+        schema_fingerprint: None,
     })
 }
 
@@ -106,27 +106,30 @@ impl Source for SourceConnection {
         self.session.call(find).await
     }
 
-    async fn inspect(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Inspection>>> {
-        let inspection = |Tracked { table, .. }| Inspection {
+    async fn inspect(&mut self, tables: &[TableToCapture]) -> Result<Vec<Result<Inspection>>> {
+        let inspection = |FollowedTable { table, .. }| Inspection {
             table,
             left_out: Vec::new(),
             refusal: None,
-            harm: None,
+            side_effect: None,
         };
-        let tracked = self.adopt(tables).await?;
+        let tracked = self.enable_capture(tables).await?;
         Ok(tracked.into_iter().map(|table| table.map(inspection)).collect())
     }
 
     /// The log has every table's changes, so this only reads the definitions.
-    async fn adopt(&mut self, tables: &[Adoption]) -> Result<Vec<Result<Tracked>>> {
+    async fn enable_capture(
+        &mut self,
+        tables: &[TableToCapture],
+    ) -> Result<Vec<Result<FollowedTable>>> {
         self.session.call(|database| tables.iter().map(|new| track(database, new)).collect()).await
     }
 
-    async fn script(&mut self, _tables: &[Adoption]) -> Result<Vec<String>> {
+    async fn script(&mut self, _tables: &[TableToCapture]) -> Result<Vec<String>> {
         not_simulated("a script")
     }
 
-    async fn keep_only(&mut self, _tables: &[Tracked]) -> Result<()> {
+    async fn keep_only(&mut self, _tables: &[FollowedTable]) -> Result<()> {
         self.session.call(|_| ()).await
     }
 
@@ -134,7 +137,11 @@ impl Source for SourceConnection {
         not_simulated("a removal")
     }
 
-    async fn follow(&mut self, from: &ReadPosition, tables: &[Tracked]) -> Result<Continuity> {
+    async fn follow(
+        &mut self,
+        from: &ReadPosition,
+        tables: &[FollowedTable],
+    ) -> Result<Continuity> {
         let confirmed = self.session.call(|database| database.confirmed).await?;
         let followed = tables.iter().map(|table| (table.table.object, table.clone())).collect();
         if let Some(stream) = &mut self.stream {
@@ -188,8 +195,8 @@ impl Source for SourceConnection {
         self.session.call(confirm).await
     }
 
-    async fn mark(&mut self, mark: Uuid) -> Result<()> {
-        self.session.call(|database| database.commit(Content::Mark(mark))).await
+    async fn watermark(&mut self, watermark: Uuid) -> Result<()> {
+        self.session.call(|database| database.commit(Content::Watermark(watermark))).await
     }
 
     fn health(&self) -> Health {

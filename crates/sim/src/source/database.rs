@@ -38,7 +38,7 @@ impl SourceTable {
     }
 
     /// Changes whenever the definition does.
-    pub(super) fn stamp(&self) -> String {
+    pub(super) fn schema_fingerprint(&self) -> String {
         let columns: Vec<_> = self.columns.iter().map(|column| (column.id, &column.name)).collect();
         format!("{} {columns:?}", self.name)
     }
@@ -70,7 +70,7 @@ pub(super) enum Content {
     Changes(Vec<RowChange>),
     /// Each with its table's object id.
     Schema(Vec<(i64, SchemaEvent)>),
-    Mark(Uuid),
+    Watermark(Uuid),
 }
 
 pub(super) struct Commit {
@@ -140,7 +140,7 @@ impl SourceDatabase {
         };
         let has_rewrite = |&lsn: &Lsn| match &self.log[lsn].content {
             Content::Schema(events) => events.iter().any(is_rewrite),
-            Content::Changes(_) | Content::Mark(_) => false,
+            Content::Changes(_) | Content::Watermark(_) => false,
         };
         (0..=lsn).filter(has_rewrite).collect()
     }

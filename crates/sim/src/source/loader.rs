@@ -24,12 +24,12 @@ fn select(database: &SourceDatabase, definition: &TableDef) -> Result<Vec<Row>> 
     Ok(rows)
 }
 
-async fn send(job: &LoadJob, piece: &[Row], resume: Option<Vec<String>>) -> Result<()> {
+async fn send(job: &LoadJob, piece: &[Row], last_key: Option<Vec<String>>) -> Result<()> {
     let mut rows = RowsBuilder::new(&job.table.table.columns);
     for row in piece {
         rows.push_texts(row.iter().map(Option::as_deref));
     }
-    job.send(LoadEvent::Rows { rows: rows.finish(), resume }).await
+    job.send(LoadEvent::Rows { rows: rows.finish(), last_key }).await
 }
 
 impl SourceSession {
@@ -47,7 +47,7 @@ impl SourceSession {
     }
 
     async fn load_ranges(&self, job: &LoadJob) -> Result<Loaded> {
-        let mut last_key = job.resume.as_ref().and_then(|key| key.first().cloned());
+        let mut last_key = job.last_key.as_ref().and_then(|key| key.first().cloned());
         loop {
             let mut rows = self.call(|database| select(database, &job.table.table)).await??;
             rows.retain(|row| row[0] > last_key);
@@ -67,7 +67,7 @@ impl Loader for SourceSession {
         } else {
             self.load_ranges(job).await?
         };
-        self.call(|database| database.commit(Content::Mark(job.mark))).await?;
+        self.call(|database| database.commit(Content::Watermark(job.watermark))).await?;
         Ok(loaded)
     }
 

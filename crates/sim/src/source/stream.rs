@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use piste_connector::{Event, Fate, SchemaChange, Tracked};
+use piste_connector::{Event, FollowedTable, SchemaChange, SchemaChangeKind};
 use piste_model::{
-    Changes, Mark, Op, RowsBuilder, Seq, SourcePoint, TableChanges, TableDef, Transaction,
+    CellState, Changes, Op, RowsBuilder, Seq, SourcePoint, TableChanges, TableDef, Transaction,
 };
 
 use super::database::{Commit, Content, Lsn, Row, RowChange, SchemaEvent, SourceDatabase};
@@ -13,7 +13,7 @@ pub(super) struct Stream {
     /// The log has been turned into events through here.
     pub(super) lsn: Lsn,
     /// By object id. A table's binding is the commit at which its definition was read.
-    pub(super) followed: BTreeMap<i64, Tracked>,
+    pub(super) followed: BTreeMap<i64, FollowedTable>,
     pub(super) events: VecDeque<Event>,
 }
 
@@ -23,7 +23,7 @@ impl Stream {
         let count = database.world.draw(|random| random.usize(1..=8));
         let last = database.last_lsn().min(self.lsn + count);
         let mut changes = Vec::new();
-        let mut marks = Vec::new();
+        let mut watermarks = Vec::new();
         for lsn in self.lsn + 1..=last {
             let commit = &database.log[lsn];
             self.lsn = lsn;
@@ -32,7 +32,9 @@ impl Stream {
                     let wanted = all.iter().filter(|change| self.tracked(change.object).is_some());
                     changes.extend(wanted.map(|change| (&commit.point, change)));
                 }
-                Content::Mark(mark) => marks.push((*mark, commit.point.position.clone())),
+                Content::Watermark(watermark) => {
+                    watermarks.push((*watermark, commit.point.position.clone()))
+                }
                 Content::Schema(events) => {
                     self.push_changes(database, &std::mem::take(&mut changes));
                     self.push_schema(commit, events);
@@ -43,12 +45,14 @@ impl Stream {
         self.push_changes(database, &changes);
         let point = database.log[self.lsn].point.clone();
         let caught_up = self.lsn == database.last_lsn();
-        self.events.push_back(Event::Reached { point, last_commit: None, marks, caught_up });
+        self.events.push_back(Event::Reached { point, last_commit: None, watermarks, caught_up });
     }
 
     /// The table, if the commit being read comes after its adoption.
-    fn tracked(&self, object: i64) -> Option<&Tracked> {
-        self.followed.get(&object).filter(|table| table.binding.as_u64() < Some(self.lsn as u64))
+    fn tracked(&self, object: i64) -> Option<&FollowedTable> {
+        self.followed
+            .get(&object)
+            .filter(|table| table.source_state.as_u64() < Some(self.lsn as u64))
     }
 
     /// Cuts the changes at any place, also within a transaction.
@@ -78,22 +82,32 @@ impl Stream {
         for (object, event) in events {
             let now = commit.tables.get(object);
             let Some(known) = self.tracked(*object).cloned() else {
-                let stamp = now.map(|table| table.stamp()).unwrap_or_default();
-                self.events.push_back(Event::Noticed { object: *object, stamp, created_by: None });
+                let schema_fingerprint =
+                    now.map(|table| table.schema_fingerprint()).unwrap_or_default();
+                self.events.push_back(Event::Noticed {
+                    object: *object,
+                    schema_fingerprint,
+                    created_by: None,
+                });
                 continue;
             };
             let table = known.table.id;
             self.followed.remove(object);
-            let fate = match (event, now) {
+            let change_kind = match (event, now) {
                 (SchemaEvent::Altered(fills), Some(now)) => {
-                    let now = Tracked { table: now.definition(table), ..known };
+                    let now = FollowedTable { table: now.definition(table), ..known };
                     self.followed.insert(*object, now.clone());
-                    Fate::Altered { now, complete: false, fills: fills.clone(), unlogged: None }
+                    SchemaChangeKind::Altered {
+                        now,
+                        complete: false,
+                        fills: fills.clone(),
+                        unlogged: None,
+                    }
                 }
-                (_, Some(_)) => Fate::Lost("it was rewritten".into()),
-                (_, None) => Fate::Dropped,
+                (_, Some(_)) => SchemaChangeKind::Lost("it was rewritten".into()),
+                (_, None) => SchemaChangeKind::Dropped,
             };
-            changes.push(SchemaChange { table, statements: Vec::new(), fate });
+            changes.push(SchemaChange { table, statements: Vec::new(), change_kind });
         }
         if !changes.is_empty() {
             self.events.push_back(Event::Schema(changes));
@@ -109,7 +123,7 @@ fn encode(table: &TableDef, changes: &[(&SourcePoint, &RowChange)]) -> TableChan
     let mut push = |seq: Seq, op: Op, row: &Row, unchanged: Option<usize>| {
         for (column, cell) in row.iter().enumerate() {
             if unchanged == Some(column) {
-                rows.push_mark(column, Mark::Unchanged);
+                rows.push_cell_state(column, CellState::Unchanged);
             } else {
                 rows.push_text(column, cell.as_deref());
             }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Action, Alteration, Check, Counts, Existing, Parcel, Question, Reply, Shape, Stored, Subset,
-    Target, TargetColumn, Write, exceptions_table,
+    Action, Alteration, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset, TableBinding,
+    Target, TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch, exceptions_table,
 };
 use piste_model::{
     Checkpoint, Column, CommitId, Error, LogicalType, Result, Rows, TableDef, TableId, TableName,
@@ -131,7 +131,7 @@ impl TargetConnection {
 #[async_trait]
 impl Target for TargetConnection {
     const DIALECT: &'static str = "simulated";
-    const LEAST_LOAD_BYTES: usize = 1;
+    const MIN_LOAD_BYTES: usize = 1;
     type Staged = Write;
 
     fn fold(&self, name: &str) -> String {
@@ -142,11 +142,15 @@ impl Target for TargetConnection {
         (table.columns[column].native.clone(), table.columns[column].logical)
     }
 
-    fn objection(_table: &TableDef, _column: usize, _target: &TargetColumn) -> Option<String> {
+    fn incompatibility(
+        _table: &TableDef,
+        _column: usize,
+        _target: &TargetColumn,
+    ) -> Option<String> {
         None
     }
 
-    fn check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<Check<'a>> {
+    fn check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<ValueCheck<'a>> {
         None
     }
 
@@ -154,7 +158,7 @@ impl Target for TargetConnection {
         self.call(|database| Ok(database.committed.checkpoint.id == id)).await
     }
 
-    async fn checkpoint(&self) -> Result<Stored> {
+    async fn checkpoint(&self) -> Result<StoredCheckpoint> {
         self.call(|database| Ok(database.committed.checkpoint.clone())).await
     }
 
@@ -179,7 +183,7 @@ impl Target for TargetConnection {
         Err(self.breach("the apply loop removes its objects"))
     }
 
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<Existing>>> {
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         let exceptions = exceptions_table::<Self>();
         self.call(|database| {
             let describe = |&name: &&TableName| {
@@ -215,7 +219,7 @@ impl Target for TargetConnection {
         .await
     }
 
-    async fn create_scratch(&self, shape: &Shape) -> Result<()> {
+    async fn create_scratch(&self, shape: &TableBinding) -> Result<()> {
         let table = &shape.table;
         self.run_ddl(format!("create the scratch table of {}", table.name), |database| {
             let scratch =
@@ -226,7 +230,12 @@ impl Target for TargetConnection {
         .await
     }
 
-    async fn alter(&self, table: &TableDef, _: &Existing, alteration: &Alteration) -> Result<()> {
+    async fn alter(
+        &self,
+        table: &TableDef,
+        _: &TargetSchema,
+        alteration: &Alteration,
+    ) -> Result<()> {
         self.run_ddl(format!("alter {}: {}", table.name, alteration.describe(table)), |database| {
             database.check_ddl(table)?;
             database.committed.alter(&self.world, table, alteration)
@@ -274,7 +283,7 @@ impl Target for TargetConnection {
         .await
     }
 
-    async fn write(&self, write: &Write) -> Result<Counts> {
+    async fn write(&self, write: &Write) -> Result<RowCounts> {
         let table = &write.shape.table;
         self.call(|database| {
             // The exceptions table needs no work table, and so no declaration.
@@ -282,7 +291,7 @@ impl Target for TargetConnection {
                 && table.name == exceptions_table::<Self>().name
             {
                 self.transaction(database)?.contents.exceptions.extend(rows.texts());
-                return Ok(Counts::default());
+                return Ok(RowCounts::default());
             }
             let allowed = database.check_write(write);
             let open = self.declared(database, table)?;
@@ -293,8 +302,8 @@ impl Target for TargetConnection {
         .await
     }
 
-    async fn ask(&self, question: Question<'_>, rows: Parcel) -> Result<Reply> {
-        let Question::Matches(Shape { table, .. }) = question else {
+    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
+        let Lookup::Matches(TableBinding { table, .. }) = question else {
             return Err(self.breach("SQL is evaluated, though no rule has any"));
         };
         self.call(|database| {
@@ -318,7 +327,8 @@ impl Target for TargetConnection {
                 return Err(self.breach("a commit has another id than its begin"));
             }
             database.committed = open.contents.clone();
-            database.committed.checkpoint = Stored { id, checkpoint: Some(checkpoint.clone()) };
+            database.committed.checkpoint =
+                StoredCheckpoint { id, checkpoint: Some(checkpoint.clone()) };
             database.open = None;
             self.world
                 .record(&format!("commit through {}: {:?}", checkpoint.seq, checkpoint.tables));
@@ -338,7 +348,12 @@ impl Target for TargetConnection {
         .await
     }
 
-    async fn scan(&self, _: &Shape, _: Option<&Subset>, _: mpsc::Sender<Rows>) -> Result<()> {
+    async fn scan(
+        &self,
+        _: &TableBinding,
+        _: Option<&Subset>,
+        _: mpsc::Sender<Rows>,
+    ) -> Result<()> {
         Err(self.breach("the apply loop scans a table"))
     }
 

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use piste_connector::{Action, Alteration, Counts, Parcel, Stored, Write};
+use piste_connector::{Action, Alteration, RowCounts, StoredCheckpoint, Write, WriteBatch};
 use piste_model::{
-    Column, CommitId, Destination, Error, LogicalType, Result, Scope, TableDef, TableId, TableName,
+    Column, CommitId, Destination, Error, ErrorScope, LogicalType, Result, TableDef, TableId,
+    TableName,
 };
 
 use super::table::TargetTable;
@@ -32,7 +33,7 @@ pub(crate) enum TargetFault {
 pub(crate) struct Contents {
     pub(crate) tables: BTreeMap<TableName, TargetTable>,
     pub(crate) scratch: BTreeMap<TableId, TargetTable>,
-    pub(crate) checkpoint: Stored,
+    pub(crate) checkpoint: StoredCheckpoint,
     pub(crate) exceptions: Vec<Row>,
 }
 
@@ -66,7 +67,7 @@ impl TargetDatabase {
         let committed = Contents {
             tables: BTreeMap::new(),
             scratch: BTreeMap::new(),
-            checkpoint: Stored { id: CommitId::default(), checkpoint: None },
+            checkpoint: StoredCheckpoint { id: CommitId::default(), checkpoint: None },
             exceptions: Vec::new(),
         };
         Self {
@@ -111,7 +112,7 @@ impl TargetDatabase {
             return Ok(());
         }
         self.refused_tables.insert(table.id);
-        Err(Error::data(format!("{INJECTED}: the DDL is refused")).within(Scope::Table))
+        Err(Error::data(format!("{INJECTED}: the DDL is refused")).within(ErrorScope::Table))
     }
 
     pub(super) fn check_write(&mut self, write: &Write) -> Result<()> {
@@ -120,7 +121,7 @@ impl TargetDatabase {
             self.refused_tables.insert(table);
             self.refused_writes += 1;
             return Err(
-                Error::data(format!("{INJECTED}: the write is refused")).within(Scope::Table)
+                Error::data(format!("{INJECTED}: the write is refused")).within(ErrorScope::Table)
             );
         }
         let (Action::Append(_, rows) | Action::Change(rows)) = &write.action else { return Ok(()) };
@@ -128,7 +129,9 @@ impl TargetDatabase {
         if self.has_constraint && rows.texts().any(|row| row.iter().any(is_refused)) {
             self.refused_tables.insert(table);
             self.world.record_fault("a row is refused");
-            return Err(Error::data(format!("{INJECTED}: the row is refused")).within(Scope::Row));
+            return Err(
+                Error::data(format!("{INJECTED}: the row is refused")).within(ErrorScope::Row)
+            );
         }
         Ok(())
     }
@@ -143,8 +146,9 @@ impl Contents {
     ) -> Result<&mut TargetTable> {
         let name = &table.name;
         let found = self.tables.get_mut(name);
-        let found = found
-            .ok_or_else(|| Error::data(format!("{name} does not exist")).within(Scope::Table))?;
+        let found = found.ok_or_else(|| {
+            Error::data(format!("{name} does not exist")).within(ErrorScope::Table)
+        })?;
         if found.owner != Some(table.id) {
             let owner =
                 found.owner.map_or("not piste's".into(), |id| format!("that of table {id}"));
@@ -165,7 +169,9 @@ impl Contents {
             Alteration::Rename(name) => {
                 let moved = found.clone();
                 if self.tables.contains_key(name) {
-                    return Err(Error::data(format!("{name} already exists")).within(Scope::Table));
+                    return Err(
+                        Error::data(format!("{name} already exists")).within(ErrorScope::Table)
+                    );
                 }
                 self.tables.remove(&table.name);
                 self.tables.insert(name.clone(), moved);
@@ -184,17 +190,17 @@ impl Contents {
         let found = match destination {
             Destination::Table => self.own_table(world, table)?,
             Destination::Scratch => self.scratch.get_mut(&table.id).ok_or_else(|| {
-                Error::data("the scratch table does not exist").within(Scope::Table)
+                Error::data("the scratch table does not exist").within(ErrorScope::Table)
             })?,
         };
         found.bind(table)?;
         Ok(found)
     }
 
-    pub(super) fn write(&mut self, world: &World, write: &Write) -> Result<Counts> {
+    pub(super) fn write(&mut self, world: &World, write: &Write) -> Result<RowCounts> {
         let table = write.shape.table.as_ref();
-        let texts = |rows: &Parcel| rows.texts().collect::<Vec<_>>();
-        let mut counts = Counts::default();
+        let texts = |rows: &WriteBatch| rows.texts().collect::<Vec<_>>();
+        let mut counts = RowCounts::default();
         match &write.action {
             Action::Empty(destination) => {
                 self.destination(world, table, *destination)?.rows.clear()

@@ -1,7 +1,7 @@
 //! One table of the simulated target, and what statements do to it.
 
-use piste_connector::{Alteration, Counts, Existing, Layout, TargetColumn};
-use piste_model::{Column, Error, Result, Scope, TableDef, TableId};
+use piste_connector::{Alteration, RowCounts, TargetColumn, TargetSchema, WorkTableLayout};
+use piste_model::{Column, Error, ErrorScope, Result, TableDef, TableId};
 
 use crate::source::Row;
 
@@ -20,7 +20,7 @@ pub(crate) struct TargetTable {
 }
 
 fn table_error(message: String) -> Error {
-    Error::data(message).within(Scope::Table)
+    Error::data(message).within(ErrorScope::Table)
 }
 
 fn key_names(table: &TableDef) -> Vec<String> {
@@ -33,7 +33,7 @@ struct Change<'a> {
     cells: Row,
     /// False if it lacks unchanged cells, since the row that has them is missing.
     is_whole: bool,
-    inherits: bool,
+    has_unchanged_cells: bool,
 }
 
 impl TargetTable {
@@ -48,7 +48,7 @@ impl TargetTable {
         }
     }
 
-    pub(super) fn describe(&self) -> Existing {
+    pub(super) fn describe(&self) -> TargetSchema {
         let column = |column: &Column| TargetColumn {
             name: column.name.clone(),
             spelled: column.native.clone(),
@@ -57,7 +57,7 @@ impl TargetTable {
             ..TargetColumn::default()
         };
         let columns = self.columns.iter().map(column).collect();
-        Existing { columns, key: self.key.clone(), ..Existing::default() }
+        TargetSchema { columns, key: self.key.clone(), ..TargetSchema::default() }
     }
 
     fn index_of(&self, name: &str) -> Result<usize> {
@@ -126,7 +126,7 @@ impl TargetTable {
 
     pub(super) fn insert(&mut self, table: &TableDef, cells: &[Option<String>]) -> Result<()> {
         if !self.key.is_empty() && !self.matches(table, cells)?.is_empty() {
-            return Err(Error::data("duplicate key").within(Scope::Key));
+            return Err(Error::data("duplicate key").within(ErrorScope::Key));
         }
         self.rows.push(vec![None; self.columns.len()]);
         self.update(table, self.rows.len() - 1, cells)
@@ -148,11 +148,11 @@ impl TargetTable {
 
     /// Takes a row of a work table apart, and looks up its unchanged cells.
     fn resolve<'a>(&self, table: &TableDef, row: &'a Row) -> Result<Change<'a>> {
-        let layout = Layout::of(table);
+        let layout = WorkTableLayout::of(table);
         let letter = row[layout.flag].as_deref().unwrap_or_default();
         let mut cells = row[..layout.flag].to_vec();
         let Some(Some(unchanged)) = row.get(layout.kept) else {
-            return Ok(Change { letter, cells, is_whole: true, inherits: false });
+            return Ok(Change { letter, cells, is_whole: true, has_unchanged_cells: false });
         };
         let old_rows = self.matches(table, &row[layout.donor..])?;
         if let Some(&old) = old_rows.first() {
@@ -161,17 +161,18 @@ impl TargetTable {
                 cells[column] = self.rows[old][indices[column]].clone();
             }
         }
-        Ok(Change { letter, cells, is_whole: !old_rows.is_empty(), inherits: true })
+        Ok(Change { letter, cells, is_whole: !old_rows.is_empty(), has_unchanged_cells: true })
     }
 
     /// Carries out the rows of a work table as sets: removals, then updates and inserts.
-    pub(super) fn change(&mut self, table: &TableDef, rows: &[Row]) -> Result<Counts> {
+    pub(super) fn change(&mut self, table: &TableDef, rows: &[Row]) -> Result<RowCounts> {
         let changes = rows.iter().map(|row| self.resolve(table, row));
         let changes = changes.collect::<Result<Vec<_>>>()?;
-        let mut counts = Counts::default();
-        if changes.iter().any(|change| change.inherits) {
-            let found = changes.iter().filter(|change| change.inherits && change.is_whole);
-            counts.donors = Some(found.count());
+        let mut counts = RowCounts::default();
+        if changes.iter().any(|change| change.has_unchanged_cells) {
+            let found =
+                changes.iter().filter(|change| change.has_unchanged_cells && change.is_whole);
+            counts.pre_image_keys = Some(found.count());
         }
         for change in changes.iter().filter(|change| matches!(change.letter, "D" | "X")) {
             if let Some(&row) = self.matches(table, &change.cells)?.first() {

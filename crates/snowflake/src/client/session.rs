@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use piste_home::Snowflake;
-use piste_model::{Class, Error, Result, Scope};
+use piste_model::{Error, ErrorClass, ErrorScope, Result};
 use reqwest::header::{ACCEPT, AUTHORIZATION};
 use reqwest::{Client, StatusCode, Url};
 use serde::Deserialize;
@@ -50,20 +50,20 @@ impl From<Reply> for Error {
         let state = reply.text("sqlState");
         let class = match state.get(..2) {
             _ if reply.has_code(&SESSION_GONE) || reply.has_code(&[TOKEN_EXPIRED]) => {
-                Class::Transient
+                ErrorClass::Transient
             }
             _ if reply.has_code(&NO_SUCH_OBJECT) || reply.has_code(&NO_USABLE_WAREHOUSE) => {
-                Class::Config
+                ErrorClass::Config
             }
-            _ if state == "42501" => Class::Config,
+            _ if state == "42501" => ErrorClass::Config,
             // Connection, transaction, cancelled or timed out, and internal.
-            Some("08" | "25" | "40" | "57" | "XX") => Class::Transient,
-            _ => Class::Data,
+            Some("08" | "25" | "40" | "57" | "XX") => ErrorClass::Transient,
+            _ => ErrorClass::Data,
         };
         let scope = match state.get(..2) {
-            _ if reply.has_code(&NO_SUCH_OBJECT) => Scope::Table,
-            Some("22" | "23") => Scope::Row,
-            _ => Scope::Process,
+            _ if reply.has_code(&NO_SUCH_OBJECT) => ErrorScope::Table,
+            Some("22" | "23") => ErrorScope::Row,
+            _ => ErrorScope::Process,
         };
         let (message, code) = (reply.message.unwrap_or_default(), reply.code.unwrap_or_default());
         Self::new(class, format!("{message} (Snowflake error {code})")).within(scope)

@@ -1,7 +1,7 @@
 //! Payloads that pass their checksums and are wrong all the same, as from a faulty writer.
 
 use arrow_array::UInt8Array;
-use piste_model::{Column, LogicalType, Mark, RowsBuilder, SourcePoint, TableDef, TableName};
+use piste_model::{CellState, Column, LogicalType, RowsBuilder, SourcePoint, TableDef, TableName};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -30,7 +30,7 @@ fn records() -> [Record; 3] {
     );
     let mut rows = RowsBuilder::new(&table.columns);
     (1..ROWS).for_each(|_| rows.push_texts(VALUES.map(|(_, text)| Some(text))));
-    (0..VALUES.len()).for_each(|column| rows.push_mark(column, Mark::Unchanged));
+    (0..VALUES.len()).for_each(|column| rows.push_cell_state(column, CellState::Unchanged));
     rows.end_row();
     let rows = rows.finish();
     let changes = TableChanges {
@@ -42,9 +42,9 @@ fn records() -> [Record; 3] {
     };
     let transactions =
         vec![Transaction { changes: ROWS, commit: SourcePoint::default(), origin: None }];
-    let load = LoadRows { table: 1, version: table.version, resume: None };
+    let load = LoadRows { table: 1, version: table.version, last_key: None };
     let definition =
-        Definition { table: table.into(), load: None, ddl: None, notes: Default::default() };
+        Definition { table: table.into(), load: None, ddl: None, metadata: Default::default() };
     [
         Record::Tables(Tables { defined: vec![definition], ..Tables::default() }),
         Record::Changes(Changes { first_seq: 0, transactions, open: false, tables: vec![changes] }),
@@ -52,11 +52,11 @@ fn records() -> [Record; 3] {
     ]
 }
 
-fn read_back(record: &Record, harm: impl FnOnce(&mut Vec<u8>)) -> Result<Record> {
+fn read_back(record: &Record, side_effect: impl FnOnce(&mut Vec<u8>)) -> Result<Record> {
     let (mut state, mut payload) = (CaptureState::default(), Vec::new());
     state.advance(1, &records()[0]);
     let kind = encode(record, &mut payload)?;
-    harm(&mut payload);
+    side_effect(&mut payload);
     let header = Header {
         kind,
         open: false,
@@ -84,8 +84,8 @@ proptest! {
     fn a_harmed_payload_is_refused_or_is_a_record_that_reads_back(
         record: Index, harms in vec((any::<Index>(), prop_oneof![any::<u8>(), 0..9_u8]), 1..4),
     ) {
-        let harm = |payload: &mut Vec<u8>| harms.iter().for_each(|(place, byte)| *place.get_mut(payload) = *byte);
-        if let Ok(found) = read_back(record.get(&records()), harm) {
+        let side_effect = |payload: &mut Vec<u8>| harms.iter().for_each(|(place, byte)| *place.get_mut(payload) = *byte);
+        if let Ok(found) = read_back(record.get(&records()), side_effect) {
             prop_assert_eq!(read_back(&found, |_| ()).unwrap(), found);
         }
     }

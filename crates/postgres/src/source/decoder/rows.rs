@@ -1,12 +1,12 @@
 //! From the rows in pgoutput's messages to the columns of a followed table.
 
-use piste_connector::Tracked;
-use piste_model::{Column, Mark, Op, Result, RowsBuilder, TableChanges};
+use piste_connector::FollowedTable;
+use piste_model::{CellState, Column, Op, Result, RowsBuilder, TableChanges};
 
 use crate::catalog::GeneratedColumns;
 use crate::copy::{NOT_UTF8, TOO_LARGE, is_too_large};
-use crate::source::binding::Binding;
 use crate::source::fields::{Cell, Fields, malformed};
+use crate::source::source_state::SourceState;
 
 /// A table as the stream describes it, before its first change.
 pub(super) struct Relation {
@@ -47,14 +47,14 @@ impl Relation {
     fn order_for(&self, table: &Followed) -> Option<Vec<usize>> {
         let columns = &table.tracked.table.columns;
         // The publication may send generated columns that the definition leaves out.
-        let takes_all = table.binding.layout.generated == GeneratedColumns::Values;
+        let takes_all = table.source_state.layout.generated == GeneratedColumns::Values;
         if takes_all && self.columns.len() != columns.len() {
             return None;
         }
         let find = |(column, kind): (&Column, &(u32, i32))| {
             self.columns.iter().position(|sent| sent.name == column.name && sent.kind == *kind)
         };
-        columns.iter().zip(&table.binding.types).map(find).collect()
+        columns.iter().zip(&table.source_state.types).map(find).collect()
     }
 }
 
@@ -108,17 +108,17 @@ impl<'a> Change<'a> {
 
 /// A followed table, and its changes since the last event.
 pub(super) struct Followed {
-    pub(super) tracked: Tracked,
-    pub(super) binding: Binding,
+    pub(super) tracked: FollowedTable,
+    pub(super) source_state: SourceState,
     rows: RowsBuilder,
     seqs: Vec<u64>,
     ops: Vec<u8>,
 }
 
 impl Followed {
-    pub(super) fn new(tracked: &Tracked) -> Result<Self> {
+    pub(super) fn new(tracked: &FollowedTable) -> Result<Self> {
         Ok(Self {
-            binding: Binding::of(tracked)?,
+            source_state: SourceState::of(tracked)?,
             tracked: tracked.clone(),
             rows: RowsBuilder::new(&tracked.table.columns),
             seqs: Vec::new(),
@@ -196,8 +196,10 @@ impl Followed {
                 match cells[from] {
                     Cell::Null => self.rows.push_text(column, None),
                     Cell::Text(text) => self.rows.push_text(column, Some(text)),
-                    Cell::Unchanged => self.rows.push_mark(column, Mark::Unchanged),
-                    Cell::Unknown | Cell::Unreadable => self.rows.push_mark(column, Mark::Unknown),
+                    Cell::Unchanged => self.rows.push_cell_state(column, CellState::Unchanged),
+                    Cell::Unknown | Cell::Unreadable => {
+                        self.rows.push_cell_state(column, CellState::Unknown)
+                    }
                 }
             }
             self.rows.end_row();

@@ -77,7 +77,7 @@ fn stream(transactions: &[Vec<Change>]) -> Vec<Vec<u8>> {
 }
 
 fn decode(messages: &[Vec<u8>]) -> Result<Vec<Changes>> {
-    let binding = json!({
+    let source_state = json!({
         "from": position(0),
         "leaves": [u32::from_be_bytes(TABLE)],
         "types": COLUMNS.map(|(_, oid, _)| (oid, -1)),
@@ -85,7 +85,11 @@ fn decode(messages: &[Vec<u8>]) -> Result<Vec<Changes>> {
         "keyless": false,
     });
     let mut decoder = Decoder::new(SourcePoint::default(), None, Proof::Done, None);
-    decoder.follow(&[Tracked { table: table().into(), binding, stamp: None }])?;
+    decoder.follow(&[FollowedTable {
+        table: table().into(),
+        source_state,
+        schema_fingerprint: None,
+    }])?;
     messages.iter().try_for_each(|message| decoder.decode(message))?;
     decoder.flush(true);
     let changes = |event| if let Event::Changes(changes) = event { Some(changes) } else { None };

@@ -1,14 +1,14 @@
 //! What the trail remembers of a published table.
 
-use piste_connector::{Audit, Tracked};
+use piste_connector::{Audit, FollowedTable};
 use piste_model::{Error, Position, Result, TableId};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::evidence::{Evidence, Reader};
-use crate::catalog::{Described, GeneratedColumns, Layout};
+use crate::catalog::{ColumnOptions, Described, GeneratedColumns};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Binding {
+pub(super) struct SourceState {
     /// Its definition holds for the transactions after this. Earlier ones are passed over.
     pub(super) from: Position,
     /// The tables that hold its rows: itself, or its partitions.
@@ -16,7 +16,7 @@ pub(super) struct Binding {
     pub(super) types: Vec<(u32, i32)>,
     pub(super) last_column: u32,
     #[serde(flatten)]
-    pub(super) layout: Layout,
+    pub(super) layout: ColumnOptions,
     /// The id of its entry in the publication, which is a new one each time it is added.
     /// This and the evidence are absent where they are not known, until the next survey.
     #[serde(default)]
@@ -25,10 +25,10 @@ pub(super) struct Binding {
     pub(super) evidence: Option<Evidence>,
 }
 
-impl Binding {
+impl SourceState {
     pub(super) fn new(
         described: &Described,
-        layout: Layout,
+        layout: ColumnOptions,
         from: Position,
         membership: Option<u32>,
     ) -> Self {
@@ -43,8 +43,8 @@ impl Binding {
         }
     }
 
-    pub(super) fn of(tracked: &Tracked) -> Result<Self> {
-        Self::deserialize(&tracked.binding).map_err(|_| {
+    pub(super) fn of(tracked: &FollowedTable) -> Result<Self> {
+        Self::deserialize(&tracked.source_state).map_err(|_| {
             Error::config(format!(
                 "the trail's {} was not captured from PostgreSQL",
                 tracked.table.name
@@ -56,11 +56,11 @@ impl Binding {
         serde_json::to_value(self).map_err(Error::data)
     }
 
-    pub(super) fn track(&self, described: &Described, id: TableId) -> Result<Tracked> {
-        Ok(Tracked {
+    pub(super) fn track(&self, described: &Described, id: TableId) -> Result<FollowedTable> {
+        Ok(FollowedTable {
             table: described.table(id, self.layout).into(),
-            binding: self.to_json()?,
-            stamp: Some(described.stamp.clone()),
+            source_state: self.to_json()?,
+            schema_fingerprint: Some(described.schema_fingerprint.clone()),
         })
     }
 
@@ -90,6 +90,8 @@ impl Binding {
         if self.membership == membership && earlier.is_some_and(|was| !evidence.supersedes(was)) {
             return Ok(Audit::Unchanged);
         }
-        Self { membership, evidence: Some(evidence), ..self }.to_json().map(Audit::Rebound)
+        Self { membership, evidence: Some(evidence), ..self }
+            .to_json()
+            .map(Audit::SourceStateChanged)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
-use piste_model::{Column, ColumnBuilder, LogicalType, Mark, Rows, TableDef, text};
+use piste_model::{CellState, Column, ColumnBuilder, LogicalType, Rows, TableDef, text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TargetColumn {
@@ -23,7 +23,7 @@ pub struct TargetColumn {
 
 /// A table as the target's catalogue describes it.
 #[derive(Clone, Debug, Default)]
-pub struct Existing {
+pub struct TargetSchema {
     pub columns: Vec<TargetColumn>,
     /// The columns of its primary key, or else of a unique one.
     pub key: Vec<String>,
@@ -35,16 +35,16 @@ pub struct Existing {
 
 /// An existing table, with the column for each of a definition's.
 #[derive(Debug)]
-pub struct Shape {
+pub struct TableBinding {
     pub table: Arc<TableDef>,
-    pub existing: Existing,
+    pub existing: TargetSchema,
     pub columns: Vec<TargetColumn>,
 }
 
 /// Says what is wrong with the value in a row, which is not null.
-pub type Check<'a> = Box<dyn Fn(usize) -> Option<String> + 'a>;
+pub type ValueCheck<'a> = Box<dyn Fn(usize) -> Option<String> + 'a>;
 
-impl Shape {
+impl TableBinding {
     /// The indices of the columns that are written.
     pub fn written(&self) -> impl Iterator<Item = usize> + Clone {
         (0..self.columns.len()).filter(|&index| !self.columns[index].generated)
@@ -60,7 +60,7 @@ impl Shape {
 
     /// The cells that `T` cannot hold, as row, column and reason. Of a row that `removes`, only
     /// the cells that find it count.
-    pub fn misfits<T: crate::Target>(
+    pub fn invalid_values<T: crate::Target>(
         &self,
         rows: &Rows,
         removes: impl Fn(usize) -> bool,
@@ -76,17 +76,17 @@ impl Shape {
                 .chain(T::check(column, target, array))
                 .collect();
             if checks.is_empty()
-                && (array.null_count() == 0 || target.nullable && !rows.has_marks())
+                && (array.null_count() == 0 || target.nullable && !rows.has_cell_states())
             {
                 continue;
             }
-            let problem = |row| match array.is_null(row).then(|| rows.mark_at(row, index)) {
+            let problem = |row| match array.is_null(row).then(|| rows.cell_state(row, index)) {
                 None => checks.iter().find_map(|check| check(row)),
                 Some(None) => (!target.nullable && !removes(row))
                     .then(|| "the value is NULL, and the target's column is NOT NULL".into()),
-                Some(Some(Mark::Unchanged)) => None,
-                Some(Some(Mark::Unknown)) => Some("the source did not give the value".into()),
-                Some(Some(Mark::Raw(_))) => (!T::takes_raw(&self.table, column, target))
+                Some(Some(CellState::Unchanged)) => None,
+                Some(Some(CellState::Unknown)) => Some("the source did not give the value".into()),
+                Some(Some(CellState::Raw(_))) => (!T::takes_raw(&self.table, column, target))
                     .then(|| format!("{} cannot hold the value", target.spelled)),
             };
             found.extend(
@@ -126,7 +126,7 @@ fn size_check<'a>(
     logical: LogicalType,
     array: &'a ArrayRef,
     target: &'a TargetColumn,
-) -> Option<Check<'a>> {
+) -> Option<ValueCheck<'a>> {
     let holds = target.holds.filter(|holds| !holds.holds(logical))?;
     let too_large =
         move |fits: bool| (!fits).then(|| format!("the value is too large for {}", target.spelled));

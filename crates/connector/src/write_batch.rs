@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, Int64Array, StringArray};
-use piste_model::{Column, LogicalType, Mark, Role, Rows, TableDef, Term, encode_marks};
+use piste_model::{CellState, Column, LogicalType, Role, Rows, TableDef, Term, encode_cell_states};
 use piste_netchange::{NetOp, NetRows};
 
 /// What each statement of a change is for.
@@ -14,7 +14,7 @@ pub const INSERTS: &[NetOp] = &[NetOp::Insert, NetOp::Upsert];
 /// The numbers of a work table's columns, `C0`, `C1`… The table's own come first.
 /// A parcel has as many of them as it needs.
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct WorkTableLayout {
     /// One letter for the row's [`NetOp`].
     pub flag: usize,
     /// The indices of its unchanged cells, as `,3,5,`.
@@ -25,7 +25,7 @@ pub struct Layout {
     pub ordinal: usize,
 }
 
-impl Layout {
+impl WorkTableLayout {
     pub fn of(table: &TableDef) -> Self {
         let flag = table.columns.len();
         Self { flag, kept: flag + 1, donor: flag + 2, ordinal: flag + 2 + table.key.len() }
@@ -60,8 +60,8 @@ impl Layout {
     }
 
     /// SQL that is true if the row of `S` may be inserted: one that lacks cells may not.
-    pub fn insertable(self, tally: &Tally) -> String {
-        let whole = if tally.kept.is_empty() {
+    pub fn insertable(self, op_counts: &OpCounts) -> String {
+        let whole = if op_counts.kept.is_empty() {
             String::new()
         } else {
             format!(" AND S.C{} IS NULL", self.kept)
@@ -70,17 +70,17 @@ impl Layout {
     }
 
     /// A scratch table as a source of upserts.
-    pub fn upserts(self, scratch: &str) -> (String, Tally) {
+    pub fn upserts(self, scratch: &str) -> (String, OpCounts) {
         let columns: String = (0..self.flag).map(|index| format!("C{index}, ")).collect();
-        let mut tally = Tally::default();
-        tally.counts[NetOp::Upsert as usize] = 1;
+        let mut op_counts = OpCounts::default();
+        op_counts.counts[NetOp::Upsert as usize] = 1;
         (
             format!(
                 "(SELECT {columns}'{}' AS C{} FROM {scratch})",
                 Self::letter(NetOp::Upsert),
                 self.flag
             ),
-            tally,
+            op_counts,
         )
     }
 
@@ -105,8 +105,8 @@ impl Layout {
     }
 
     /// SQL for a column's value in the row of `S`, or else `inherited` if it is unchanged.
-    pub fn value(self, column: usize, tally: &Tally, inherited: &str) -> String {
-        match tally.kept.contains(&column) {
+    pub fn value(self, column: usize, op_counts: &OpCounts, inherited: &str) -> String {
+        match op_counts.kept.contains(&column) {
             true => format!(
                 "CASE WHEN S.C{} LIKE '%,{column},%' THEN {inherited} ELSE S.C{column} END",
                 self.kept
@@ -118,16 +118,16 @@ impl Layout {
 
 /// What the rows of a parcel ask for.
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
+pub struct OpCounts {
     counts: [usize; 5],
     /// The columns that are unchanged in some row, and how many rows have such cells.
     pub kept: Vec<usize>,
-    pub inheriting: usize,
+    pub rows_with_unchanged_cells: usize,
     /// Some row takes its unchanged cells from a row with another key.
     pub moved: bool,
 }
 
-impl Tally {
+impl OpCounts {
     pub fn count(&self, ops: &[NetOp]) -> usize {
         ops.iter().map(|&op| self.counts[op as usize]).sum()
     }
@@ -139,12 +139,12 @@ impl Tally {
 
 /// The limits of one statement with inline values.
 #[derive(Clone, Copy, Debug)]
-pub struct Inline {
+pub struct InlineLimits {
     pub rows: usize,
     pub bytes: usize,
 }
 
-impl Inline {
+impl InlineLimits {
     /// Cuts tuples into runs within the limits. One that alone is larger stands alone.
     pub fn chunks<T>(self, mut tuples: &[T], size: impl Fn(&T) -> usize) -> Vec<&[T]> {
         let mut chunks = Vec::new();
@@ -161,28 +161,31 @@ impl Inline {
 }
 
 #[derive(Clone, Debug)]
-pub struct Parcel {
+pub struct WriteBatch {
     pub types: Vec<LogicalType>,
     pub pieces: Vec<Rows>,
-    pub tally: Tally,
+    pub op_counts: OpCounts,
     /// Present if the rows are to travel as inline values, and not in bulk.
-    pub inline: Option<Inline>,
+    pub inline: Option<InlineLimits>,
 }
 
-impl Parcel {
-    fn new(table: &TableDef, pieces: Vec<Rows>, tally: Tally) -> Self {
+impl WriteBatch {
+    fn new(table: &TableDef, pieces: Vec<Rows>, op_counts: OpCounts) -> Self {
         let width = pieces.first().map_or(0, |rows| rows.columns.len());
         Self {
-            types: Layout::columns(table).take(width).map(|(logical, _)| logical).collect(),
+            types: WorkTableLayout::columns(table)
+                .take(width)
+                .map(|(logical, _)| logical)
+                .collect(),
             pieces,
-            tally,
+            op_counts,
             inline: None,
         }
     }
 
     /// Only the table's own columns.
     pub fn plain(table: &TableDef, pieces: Vec<Rows>) -> Self {
-        Self::new(table, pieces, Tally::default())
+        Self::new(table, pieces, OpCounts::default())
     }
 
     pub fn changes(table: &TableDef, chunks: &[NetRows]) -> Self {
@@ -195,16 +198,16 @@ impl Parcel {
     }
 
     fn flagged(table: &TableDef, chunks: &[NetRows], numbered: bool) -> Self {
-        let wide = numbered || chunks.iter().any(|chunk| chunk.donors.is_some());
-        let (mut tally, mut first) = (Tally::default(), 0);
+        let wide = numbered || chunks.iter().any(|chunk| chunk.pre_image_keys.is_some());
+        let (mut op_counts, mut first) = (OpCounts::default(), 0);
         let piece = |chunk: &NetRows| {
-            chunk.ops.iter().for_each(|&op| tally.counts[op as usize] += 1);
+            chunk.ops.iter().for_each(|&op| op_counts.counts[op as usize] += 1);
             let mut rows = chunk.rows.clone();
             rows.columns.push(Arc::new(StringArray::from_iter_values(
-                chunk.ops.iter().map(|&op| Layout::letter(op)),
+                chunk.ops.iter().map(|&op| WorkTableLayout::letter(op)),
             )));
             if wide {
-                add_donors(table, chunk, &mut rows, &mut tally);
+                add_donors(table, chunk, &mut rows, &mut op_counts);
             }
             if numbered {
                 rows.columns
@@ -214,7 +217,7 @@ impl Parcel {
             rows
         };
         let pieces = chunks.iter().map(piece).collect();
-        Self::new(table, pieces, tally)
+        Self::new(table, pieces, op_counts)
     }
 
     pub fn rows(&self) -> usize {
@@ -251,11 +254,12 @@ impl Parcel {
     }
 }
 
-fn add_donors(table: &TableDef, chunk: &NetRows, rows: &mut Rows, tally: &mut Tally) {
+fn add_donors(table: &TableDef, chunk: &NetRows, rows: &mut Rows, op_counts: &mut OpCounts) {
     let own = chunk.rows.select(&table.key);
-    let donors = chunk.donors.as_ref().unwrap_or(&own);
+    let pre_image_keys = chunk.pre_image_keys.as_ref().unwrap_or(&own);
     let kept = |row| {
-        let unchanged = chunk.rows.marks_of(row).filter(|(_, mark)| *mark == Mark::Unchanged);
+        let unchanged =
+            chunk.rows.cell_states_of(row).filter(|(_, state)| *state == CellState::Unchanged);
         let columns: Vec<_> = unchanged.map(|(column, _)| column).collect();
         columns.first()?;
         let key = |keys: &Rows| {
@@ -266,19 +270,21 @@ fn add_donors(table: &TableDef, chunk: &NetRows, rows: &mut Rows, tally: &mut Ta
                 .map(|(i, &k)| keys.text(table.columns[k].logical, row, i))
                 .collect::<Vec<_>>()
         };
-        tally.moved |= key(donors) != key(&own);
-        tally.inheriting += 1;
-        tally.kept.extend(&columns);
-        tally.kept.sort_unstable();
-        tally.kept.dedup();
+        op_counts.moved |= key(pre_image_keys) != key(&own);
+        op_counts.rows_with_unchanged_cells += 1;
+        op_counts.kept.extend(&columns);
+        op_counts.kept.sort_unstable();
+        op_counts.kept.dedup();
         Some(columns.iter().fold(",".to_owned(), |list, column| format!("{list}{column},")))
     };
     let kept: ArrayRef = Arc::new((0..rows.len()).map(kept).collect::<StringArray>());
     rows.columns.push(kept);
-    rows.columns.extend(donors.columns.iter().cloned());
-    let first_donor = Layout::of(table).donor;
-    rows.marks = encode_marks(rows.len(), |row, out| {
-        chunk.rows.marks_of(row).for_each(|(column, mark)| mark.encode(column, out));
-        donors.marks_of(row).for_each(|(column, mark)| mark.encode(first_donor + column, out));
+    rows.columns.extend(pre_image_keys.columns.iter().cloned());
+    let first_donor = WorkTableLayout::of(table).donor;
+    rows.cell_states = encode_cell_states(rows.len(), |row, out| {
+        chunk.rows.cell_states_of(row).for_each(|(column, state)| state.encode(column, out));
+        pre_image_keys
+            .cell_states_of(row)
+            .for_each(|(column, state)| state.encode(first_donor + column, out));
     });
 }
