@@ -1,7 +1,7 @@
 //! `promote` hands a target to the application. `recover` rebuilds a lost trail from the targets.
 
 use piste_apply_loop::Routes;
-use piste_connector::{Source, Target, reload_command};
+use piste_connector::{CheckpointStore, Source, Target, TargetAdmin, reload_command};
 use piste_databases::{with_source, with_target};
 use piste_home::{Connection, Flag, Home, Process, ProcessKind};
 use piste_model::{Checkpoint, Error, Result, TableState};
@@ -101,7 +101,7 @@ pub(crate) fn recover(home: &Home, parameters: Parameters, output: &mut Output) 
         let stored = block_on(async {
             with_target!(home, config, connect => {
                 let target = connect().await?;
-                (target.checkpoint().await, target.close().await).0
+                (target.read_checkpoint().await, target.close().await).0
             })
         });
         checkpoints.push((apply, stored?.checkpoint.unwrap_or_default()));

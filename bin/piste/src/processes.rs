@@ -1,6 +1,6 @@
 //! `prepare`, `alter`, `show` and `remove` for one process.
 
-use piste_connector::{Source, Target};
+use piste_connector::{Source, Target, TargetAdmin};
 use piste_databases::{with_source, with_target};
 use piste_home::{Home, Process, ProcessKind, SNOWFLAKE, Settings, Subject};
 use piste_model::{Error, Result};

@@ -28,7 +28,7 @@ pub(crate) async fn matches(
     parcel: WriteBatch,
 ) -> Result<Vec<usize>> {
     let mut counts = vec![0; parcel.rows()];
-    for (ordinal, cells) in target.ask(Lookup::Matches(shape), parcel).await? {
+    for (ordinal, cells) in target.look_up(Lookup::Matches(shape), parcel).await? {
         let count = cells.first().and_then(|count| count.as_ref()?.parse().ok());
         counts.get_mut(ordinal).into_iter().for_each(|slot| *slot = count.unwrap_or(1));
     }

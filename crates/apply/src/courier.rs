@@ -30,7 +30,7 @@ pub const SHORT_RUN: &str = "fewer rows than bulkthreshold";
 
 /// A write that is ready to go.
 pub(crate) struct Job<T: Target> {
-    pub(crate) staged: T::Staged,
+    pub(crate) staged: T::Prepared,
     /// `None` for the exceptions.
     step: Option<Step>,
     /// Row counts are not predicted for a table that may hold a key twice.
@@ -387,7 +387,7 @@ impl<'a, T: Target> Courier<'a, T> {
             Action::Append(_, parcel) | Action::Change(parcel) => self.fallback(parcel),
             Action::Empty(_) | Action::Publish(_) => None,
         };
-        let staged = self.target.stage(Write { shape: self.shape(&step.route)?, action }).await;
+        let staged = self.target.prepare(Write { shape: self.shape(&step.route)?, action }).await;
         let staged = staged.map_err(|error| self.setback(&step.route, error))?;
         let checked = !self.repairing
             && (!careful || self.context.config.policies.insert_conflict != Policy::Duplicate);
@@ -447,7 +447,7 @@ impl<'a, T: Target> Courier<'a, T> {
             self.addressed(WriteBatch::plain(&table, vec![rows.finish()])),
         );
         Ok(Some(Job {
-            staged: self.target.stage(Write { shape, action }).await?,
+            staged: self.target.prepare(Write { shape, action }).await?,
             step: None,
             checked: false,
         }))

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use piste_connector::{Alteration, Target, TargetSchema};
+use piste_connector::{Alteration, IfExists, NativeDdl, Target, TargetSchema};
 use piste_home::Policy;
 use piste_model::{
     Destination, Error, ErrorScope, LoadOption, Loading, Result, Seq, TableDef, TableId, TableName,
@@ -303,7 +303,7 @@ impl<T: Target> Session<'_, '_, T> {
         }
         if let Some((route, definition)) = part.new.as_ref().filter(|_| !early) {
             if !part.steps.is_empty() {
-                target.altered(&route.table).await.map_err(failed)?;
+                target.finish_alterations(&route.table).await.map_err(failed)?;
             }
             let state = if outdated {
                 Ok(TableState::AwaitingReload)
@@ -335,12 +335,14 @@ impl<T: Target> Session<'_, '_, T> {
                 "rules map the table".to_owned()
             }
             [statement] if ddl.complete => {
-                match self.courier.target.replay(&old.table.name, statement).await {
-                    Ok(true) => {
+                match self.courier.target.run_native_ddl(&old.table.name, statement).await {
+                    Ok(NativeDdl::Ran) => {
                         tracing::info!("replayed the user's statement on {}", old.table.name);
                         return Ok(true);
                     }
-                    Ok(false) => "it is not one statement about this table alone".to_owned(),
+                    Ok(NativeDdl::NotRunnable) => {
+                        "it is not one statement about this table alone".to_owned()
+                    }
                     Err(error) if error.is_transient() => return Err(error),
                     Err(error) => error.to_string(),
                 }
@@ -389,7 +391,7 @@ impl<T: Target> Session<'_, '_, T> {
         let found = if recreate { None } else { self.describe(&table.name).await? };
         let has_rows = found.is_some() && option.is_some() && target.has_rows(&table.name).await?;
         if found.is_none() {
-            target.create(table, recreate).await.map_err(|error| {
+            target.create(table, if recreate { IfExists::Replace } else { IfExists::Keep }).await.map_err(|error| {
                 let advice = format!("piste creates no schemas: create {} if it is missing, and let this login create tables in it", self.context.routes.spelled(&table.name).schema);
                 error.context(format!("cannot create {}", table.name)).config_advice(advice)
             })?;

@@ -44,7 +44,7 @@ pub(crate) async fn compute(
     let parcel = send(WriteBatch::question(table, &chunks));
     let count = parcel.rows();
     let mut reply = target
-        .ask(Lookup::Formulas(table), parcel)
+        .look_up(Lookup::Formulas(table), parcel)
         .await
         .map_err(|error| error.context(format!("working out the values of {}", table.name)))?;
     if reply.len() != count {

@@ -77,7 +77,7 @@ impl<'a, T: Target> Owner<'a, T> {
 
     /// True if the target's checkpoint was the expected one.
     async fn take_over(&mut self) -> Result<bool> {
-        let stored = self.target.checkpoint().await?;
+        let stored = self.target.read_checkpoint().await?;
         self.check_right_to(&stored)?;
         let expected = stored.id == self.position.extends;
         let mut checkpoint = self.position.checkpoint.clone();

@@ -125,7 +125,7 @@ impl<T: Target, F: Fn(WriteBatch) -> WriteBatch> Sieve<'_, T, F> {
             (0..table.columns.len()).filter(|&index| named(&table.columns[index].name)).collect();
         let parcel =
             (self.send)(WriteBatch::question(table, &[self.completed(&indices, &needed)?]));
-        let reply = self.target.ask(Lookup::Predicate(self.shape, &condition), parcel).await?;
+        let reply = self.target.look_up(Lookup::Predicate(self.shape, &condition), parcel).await?;
         let mut holding: Vec<_> =
             reply.into_iter().filter_map(|(ordinal, _)| indices.get(ordinal).copied()).collect();
         holding.sort_unstable();

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use piste_apply_loop::Routes;
-use piste_connector::{Loader, Target};
+use piste_connector::{Loader, TargetAdmin};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, RequestKind, read_json, write_json};
 use piste_model::{Checkpoint, Error, Result, Seq, TableId, TableName, TableState};
 use piste_ops::control;
@@ -60,7 +60,7 @@ pub struct Comparison<'a, T> {
     pub options: Options,
 }
 
-impl<T: Target> Comparison<'_, T> {
+impl<T: TargetAdmin> Comparison<'_, T> {
     fn process(&self) -> Process {
         Process::apply(self.apply.id)
     }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use piste_connector::{LoadEvent, LoadJob, RateLimiter, Scan, Target};
+use piste_connector::{LoadEvent, LoadJob, RateLimiter, Scan, TargetAdmin};
 use piste_home::{Repair, RequestKind};
 use piste_model::{Error, Op, Result, Rows, Seq};
 use piste_ops::LoadBar;
@@ -67,7 +67,7 @@ fn disk(cause: std::io::Error) -> Error {
     Error::transient(format!("cannot use the comparison's files in the home folder: {cause}"))
 }
 
-impl<T: Target> Pass<'_, T> {
+impl<T: TargetAdmin> Pass<'_, T> {
     pub(crate) async fn run(&mut self, report: &mut TableReport) -> Result<Outcome> {
         let (comparison, mut wanted) = (self.comparison, Wanted(Some(BTreeSet::new())));
         let start = comparison.checkpoint()?.seq;

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use piste_apply_loop::{Route, column_of};
-use piste_connector::{Subset, TableBinding, Target};
+use piste_connector::{Subset, TableBinding, TargetAdmin};
 use piste_model::{CellState, LogicalType, Result, Role, Rows, TableDef, staging, text};
 use piste_rules::Projection;
 use piste_trail::Definition;
@@ -28,7 +28,7 @@ pub(crate) struct Subject {
 
 impl Subject {
     /// Without a subject, the report says why no row can be compared.
-    pub(crate) async fn find<T: Target>(
+    pub(crate) async fn find<T: TargetAdmin>(
         comparison: &Comparison<'_, T>,
         definition: Definition,
         route: Arc<Route>,

@@ -60,7 +60,7 @@ impl TableBinding {
 
     /// The cells that `T` cannot hold, as row, column and reason. Of a row that `removes`, only
     /// the cells that find it count.
-    pub fn invalid_values<T: crate::Target>(
+    pub fn invalid_values<T: crate::TargetDialect>(
         &self,
         rows: &Rows,
         removes: impl Fn(usize) -> bool,
@@ -73,7 +73,7 @@ impl TableBinding {
                 (&self.table.columns[index], &self.columns[index], &rows.columns[index]);
             let checks: Vec<_> = size_check(column.logical, array, target)
                 .into_iter()
-                .chain(T::check(column, target, array))
+                .chain(T::value_check(column, target, array))
                 .collect();
             if checks.is_empty()
                 && (array.null_count() == 0 || target.nullable && !rows.has_cell_states())

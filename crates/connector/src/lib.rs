@@ -3,14 +3,21 @@
 //! After a transient error the loops drop the connection and go on from their checkpoint, so no
 //! method has to leave it usable then. Any call may also be cut short, as if by a kill.
 
+mod alteration;
 mod binding;
+mod checkpoint;
+mod exceptions;
 mod load;
 mod source;
 mod statement;
 mod target;
+mod write;
 mod write_batch;
 
+pub use alteration::Alteration;
 pub use binding::{TableBinding, TargetColumn, TargetSchema, ValueCheck};
+pub use checkpoint::{CHECKPOINT_VERSION, StoredCheckpoint};
+pub use exceptions::exceptions_table;
 pub use load::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, Scan, Subset};
 use piste_model::{Error, ErrorScope, TableName};
 pub use source::{
@@ -19,9 +26,10 @@ pub use source::{
 };
 pub use statement::retarget;
 pub use target::{
-    Action, Alteration, CHECKPOINT_VERSION, Lookup, LookupResult, RowCounts, StoredCheckpoint,
-    Target, Write, exceptions_table, reply,
+    CheckpointStore, IfExists, NativeDdl, SchemaEditor, Target, TargetAdmin, TargetDialect,
+    Transactional, WritePreparer,
 };
+pub use write::{Action, Lookup, LookupResult, RowCounts, Write, parse_lookup_result};
 pub use write_batch::{
     INSERTS, InlineLimits, OpCounts, REMOVALS, UPDATES, WorkTableLayout, WriteBatch,
 };

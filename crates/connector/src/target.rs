@@ -1,208 +1,39 @@
+//! What a target database implements: one trait for each role.
+//!
+//! The apply loop does not call these traits on a shared object. It goes through
+//! [`crate::Connection`] and [`crate::Transaction`], whose types decide which call may come when.
+
 use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_model::{
-    Checkpoint, Column, CommitId, Destination, Error, LoadOption, LogicalType, Result, Rows,
-    TableDef, TableId, TableName,
+    Checkpoint, Column, CommitId, LogicalType, Result, Rows, TableDef, TableId, TableName,
 };
 use tokio::sync::mpsc;
 
-use crate::binding::ValueCheck;
-use crate::{Subset, TableBinding, TargetColumn, TargetSchema, WriteBatch};
+use crate::{
+    Alteration, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset, TableBinding,
+    TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch,
+};
 
-/// The format of the checkpoints that this release writes, and the newest that it reads.
-pub const CHECKPOINT_VERSION: u64 = 1;
-
-/// One piece of a batch. A batch's writes are carried out in order, in one transaction.
-#[derive(Debug)]
-pub struct Write {
-    pub shape: Arc<TableBinding>,
-    pub action: Action,
-}
-
-#[derive(Debug)]
-pub enum Action {
-    /// Removes every row, unseen by readers until the commit.
-    Empty(Destination),
-    /// Adds rows without looking at those that are there.
-    Append(Destination, WriteBatch),
-    /// Moves the scratch table's rows into the table: in place of its own, or as upserts.
-    Publish(LoadOption),
-    /// Carries out each row's [`piste_netchange::NetOp`]. A row whose op does not fit is passed.
-    Change(WriteBatch),
-}
-
-/// The target's rows that a write has touched.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct RowCounts {
-    pub written: usize,
-    pub deleted: usize,
-    /// The rows that found their donor, if those had to be looked up first.
-    pub pre_image_keys: Option<usize>,
-}
-
-/// Each answer has a row's ordinal first.
-#[derive(Debug)]
-pub enum Lookup<'a> {
-    /// For each row that has a match in the table: how many.
-    Matches(&'a TableBinding),
-    /// The rows for which the condition is true, with unchanged cells taken from their donors.
-    Predicate(&'a TableBinding, &'a str),
-    /// For each row: the text of each formula's value.
-    Formulas(&'a TableDef),
-}
-
-pub type LookupResult = Vec<(usize, Vec<Option<String>>)>;
-
-/// Reads rows of text whose first cell is an ordinal.
-pub fn reply(rows: impl IntoIterator<Item = Vec<Option<String>>>) -> Result<LookupResult> {
-    let split = |mut cells: Vec<Option<String>>| {
-        let ordinal = cells
-            .drain(..cells.len().min(1))
-            .next()
-            .flatten()
-            .and_then(|ordinal| ordinal.parse().ok());
-        ordinal
-            .map(|ordinal| (ordinal, cells))
-            .ok_or_else(|| Error::data("the target's answer has no row numbers"))
-    };
-    rows.into_iter().map(split).collect()
-}
-
-/// One step of DDL on a table that exists. Numbers are indices of its definition's columns.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Alteration {
-    Drop,
-    Rename(TableName),
-    /// It allows NULL, and the existing rows get this value.
-    AddColumn(usize, Option<String>),
-    DropColumn(String),
-    RenameColumn(String, String),
-    /// Unless `keeping`, values that cannot be cast may be lost, since a load follows.
-    Retype {
-        column: usize,
-        keeping: bool,
-    },
-    Nullable(usize, bool),
-    DropKey,
-    AddKey,
-    /// Adds one of the definition's generated columns, if the target can compute it.
-    AddGenerated(usize),
-    /// The column is no longer computed. It stays with its values if `keeping`, and else goes.
-    DropGenerated {
-        name: String,
-        keeping: bool,
-    },
-}
-
-impl Alteration {
-    /// In words, without any value.
-    pub fn describe(&self, table: &TableDef) -> String {
-        let name = |index: &usize| &table.columns[*index].name;
-        match self {
-            Self::Drop => "dropping it".into(),
-            Self::Rename(new) => format!("renaming it to {new}"),
-            Self::AddColumn(column, _) => format!("adding column {}", name(column)),
-            Self::DropColumn(column) => format!("dropping column {column}"),
-            Self::RenameColumn(from, to) => format!("renaming column {from} to {to}"),
-            Self::Retype { column, .. } => format!("retyping column {}", name(column)),
-            Self::Nullable(column, nullable) => format!(
-                "{} NULL in column {}",
-                if *nullable { "allowing" } else { "forbidding" },
-                name(column)
-            ),
-            Self::DropKey => "dropping its key".into(),
-            Self::AddKey => "adding its key".into(),
-            Self::AddGenerated(index) => {
-                format!("adding generated column {}", table.generated[*index].column.name)
-            }
-            Self::DropGenerated { name, .. } => format!("no longer generating column {name}"),
-        }
-    }
-}
-
-/// The checkpoint row of a target.
-#[derive(Clone, Debug)]
-pub struct StoredCheckpoint {
-    pub id: CommitId,
-    /// `None` before the first commit.
-    pub checkpoint: Option<Checkpoint>,
-}
-
-impl StoredCheckpoint {
-    /// From the row's format version, epoch, commit number and state.
-    pub fn parse(table: &str, [version, epoch, number, state]: [Option<&str>; 4]) -> Result<Self> {
-        let damaged = |problem: &dyn std::fmt::Display| {
-            Error::data(format!(
-                "the checkpoint in {table} is damaged: {problem}. Restore it with its target tables"
-            ))
-        };
-        let whole = |text: Option<&str>| {
-            text.unwrap_or_default().parse::<u64>().map_err(|cause| damaged(&cause))
-        };
-        if whole(version)? > CHECKPOINT_VERSION {
-            return Err(Error::config(format!(
-                "{table} has a format that a newer piste wrote: upgrade piste"
-            )));
-        }
-        let checkpoint =
-            state.map(serde_json::from_str).transpose().map_err(|cause| damaged(&cause))?;
-        Ok(Self { id: CommitId { epoch: whole(epoch)?, number: whole(number)? }, checkpoint })
-    }
-
-    pub fn state(checkpoint: &Checkpoint) -> Result<String> {
-        serde_json::to_string(checkpoint).map_err(Error::data)
-    }
-
-    /// The outcome of an update of the checkpoint that has touched this many rows.
-    pub fn fenced(table: &str, rows: usize) -> Result<()> {
-        let moved = || {
-            Error::transient(format!("the checkpoint in {table} has moved, so nothing was written"))
-        };
-        (rows == 1).then_some(()).ok_or_else(moved)
-    }
-}
-
-/// The table in which every apply of a database logs the rows that it did not simply write.
-pub fn exceptions_table<T: Target>() -> TableDef {
-    let text = LogicalType::TEXT;
-    let columns = [
-        ("apply_id", LogicalType::Int64),
-        ("table_name", text),
-        ("row_key", text),
-        ("operation", text),
-        ("position", text),
-        ("error", text),
-        ("error_time", LogicalType::Timestamp { digits: 6 }),
-    ];
-    let column = |((name, logical), id)| Column::new(id, &T::own_name(name), logical, "", true);
-    let name = TableName::new(T::own_name("piste"), T::own_name("exceptions"));
-    TableDef::new(0, name, columns.into_iter().zip(1..).map(column).collect(), Vec::new())
-}
-
-/// A connection on behalf of one apply. Only `stage` runs beside other calls.
-#[async_trait]
-pub trait Target: Send + Sync + 'static {
+/// How a database treats names, types and values. No method does I/O.
+pub trait TargetDialect {
+    /// The database's `dbtype`.
     const DIALECT: &'static str;
-    /// Load rows gather up to this, or to `flushbytes` if that is more.
-    const MIN_LOAD_BYTES: usize = 16 << 20;
     /// Whether it computes the generated columns of a source of its own kind.
     const COMPUTES_COLUMNS: bool = false;
-    /// Whether a request costs money even when there is nothing to write.
-    const IS_METERED: bool = false;
-    /// A write whose rows are encoded and, if the target has a stage, uploaded.
-    type Staged: Send + Sync + 'static;
 
     /// How the target spells a name of piste's own.
     fn own_name(name: &str) -> String {
         name.to_owned()
     }
 
-    /// The same for all names that mean the same in the target.
+    /// Normalises a name from a table's definition. Names that the target takes for the same one
+    /// give the same result.
     fn fold(&self, name: &str) -> String;
 
-    /// The same for the names that its catalogue gives.
+    /// Normalises a name from the target's catalogue, for comparison with [`Self::fold`].
     fn fold_existing(&self, name: &str) -> String {
         self.fold(name)
     }
@@ -210,48 +41,71 @@ pub trait Target: Send + Sync + 'static {
     /// The type that a created column gets, and the type whose values that holds.
     fn column_type(table: &TableDef, column: usize) -> (String, LogicalType);
 
-    /// Why an existing column will not do, for reasons that only this database has.
+    /// Why an existing column cannot take the values, for reasons that only this database has.
     fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String>;
 
-    /// Finds values that only this database refuses or changes.
-    fn check<'a>(
+    /// A check for values that only this database refuses or changes. `None` if there are none.
+    fn value_check<'a>(
         column: &Column,
         target: &'a TargetColumn,
         values: &'a ArrayRef,
     ) -> Option<ValueCheck<'a>>;
 
-    /// Whether the text of a raw cell may be left to the server.
+    /// Whether the server may be left to parse the text of a raw cell.
     fn takes_raw(_table: &TableDef, _column: &Column, _target: &TargetColumn) -> bool {
         false
     }
+}
+
+/// The apply's own objects in the target: its checkpoint, and what an earlier run has left.
+#[async_trait]
+pub trait CheckpointStore {
+    /// Whether a request costs money even when there is nothing to write.
+    const IS_METERED: bool = false;
 
     /// Whether the target's checkpoint is still this one. Costs nothing on a metered target.
     async fn is_at(&self, id: CommitId) -> Result<bool>;
 
     /// Reads the checkpoint, creating it if need be.
-    async fn checkpoint(&self) -> Result<StoredCheckpoint>;
+    async fn read_checkpoint(&self) -> Result<StoredCheckpoint>;
 
-    /// Ends the transaction that a predecessor left open, if there is one.
+    /// Ends the transaction that an earlier run has left open, if there is one.
     async fn abort_predecessor(&self) -> Result<()>;
 
-    /// Deletes staged files, and the scratch tables of all but the `loading` tables.
+    /// Deletes uploaded files, and the scratch tables of all but the `loading` tables.
     async fn sweep(&self, loading: &[TableId]) -> Result<()>;
+}
 
-    /// Takes the apply's own objects out. Its target tables stay.
-    async fn remove(&self) -> Result<()>;
+/// What creating a table does if one of that name exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfExists {
+    Keep,
+    Replace,
+}
 
-    /// `None` only for a table of which the target says that it is missing.
+/// What became of a user's own DDL statement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NativeDdl {
+    Ran,
+    /// It is not one statement about this table alone, so nothing was run.
+    NotRunnable,
+}
+
+/// Reads and changes the definitions of tables. DDL never runs in a transaction.
+#[async_trait]
+pub trait SchemaEditor {
+    /// Reads these tables from the catalogue. `None` only if the target says that one is missing.
     async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>>;
 
     async fn has_rows(&self, table: &TableName) -> Result<bool>;
 
-    /// Creates the table if it is missing, or anew with `replace`. DDL never runs in a transaction.
-    async fn create(&self, table: &TableDef, replace: bool) -> Result<()>;
+    async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()>;
 
     /// Creates an empty scratch table for a load. Safe to repeat.
-    async fn create_scratch(&self, shape: &TableBinding) -> Result<()>;
+    async fn create_scratch(&self, binding: &TableBinding) -> Result<()>;
 
-    /// If this is cut short, repeating it finishes it. `existing` is the table as it is now.
+    /// Takes one step of DDL. If this is cut short, repeating it finishes it.
+    /// `existing` is the table as it is now.
     async fn alter(
         &self,
         table: &TableDef,
@@ -259,42 +113,70 @@ pub trait Target: Send + Sync + 'static {
         alteration: &Alteration,
     ) -> Result<()>;
 
-    /// The last step of a table's DDL is done. Safe to repeat.
-    async fn altered(&self, _table: &TableDef) -> Result<()> {
+    /// Called after the last step of a table's DDL. Safe to repeat.
+    async fn finish_alterations(&self, _table: &TableDef) -> Result<()> {
         Ok(())
     }
 
-    /// Runs a user's statement on this table, wholly or not at all. False if it cannot run alone.
-    async fn replay(&self, table: &TableName, statement: &str) -> Result<bool>;
+    /// Runs a user's statement on this table, wholly or not at all.
+    async fn run_native_ddl(&self, table: &TableName, statement: &str) -> Result<NativeDdl>;
+}
 
-    /// Encodes and uploads. Changes no table.
-    async fn stage(&self, write: Write) -> Result<Self::Staged>;
+/// Gets writes ready. This is the only role that works while a commit runs.
+#[async_trait]
+pub trait WritePreparer {
+    /// Load rows gather up to this, or to `flushbytes` if that is more.
+    const MIN_LOAD_BYTES: usize = 16 << 20;
 
-    /// Opens a transaction that moves the checkpoint from `fence` to `next`, or fails as transient.
-    /// Only `staged`, and later writes and questions about `later`, will follow in it.
+    /// A write whose rows are encoded and, if the target takes files, uploaded.
+    type Prepared: Send + Sync + 'static;
+
+    /// Encodes and uploads the rows. Changes no table.
+    async fn prepare(&self, write: Write) -> Result<Self::Prepared>;
+}
+
+/// Writes rows and the checkpoint in one transaction.
+#[async_trait]
+pub trait Transactional: WritePreparer {
+    /// Opens a transaction that moves the checkpoint from `fence` to `next`. Fails as transient if
+    /// the checkpoint is not at `fence`. The transaction will run the `prepared` writes, and other
+    /// writes and lookups only on the `later` tables.
     async fn begin(
         &self,
         fence: CommitId,
         next: CommitId,
-        staged: &[&Self::Staged],
+        prepared: &[&Self::Prepared],
         later: &[Arc<TableDef>],
     ) -> Result<()>;
 
-    async fn write(&self, staged: &Self::Staged) -> Result<RowCounts>;
+    async fn write(&self, prepared: &Self::Prepared) -> Result<RowCounts>;
 
-    /// Sees what the open transaction has written.
-    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult>;
+    /// Runs a query about the given rows. It sees what the open transaction has written.
+    async fn look_up(&self, lookup: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult>;
 
     /// Stores the checkpoint under the id that `begin` gave it, and commits.
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()>;
 
     /// Ends the transaction, if one is open, also after a failed statement.
     async fn rollback(&self) -> Result<()>;
+}
 
+/// A connection to a target, with all that the apply loop needs.
+#[async_trait]
+pub trait Target:
+    TargetDialect + CheckpointStore + SchemaEditor + Transactional + Send + Sync + 'static
+{
+    /// Rolls back what is under way and logs out.
+    async fn close(&self);
+}
+
+/// What the commands `compare`, `promote` and `remove` need besides.
+#[async_trait]
+pub trait TargetAdmin: Target {
     /// Sends all the table's rows, with the definition's types, in pieces of bounded size.
     async fn scan(
         &self,
-        shape: &TableBinding,
+        binding: &TableBinding,
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()>;
@@ -302,6 +184,6 @@ pub trait Target: Send + Sync + 'static {
     /// Turns back on what piste turned off, and reseeds identities. Returns what it did.
     async fn promote(&self, tables: &[Arc<TableDef>]) -> Result<Vec<String>>;
 
-    /// Rolls back what is under way and logs out.
-    async fn close(&self);
+    /// Drops the apply's own objects. Its target tables stay.
+    async fn remove(&self) -> Result<()>;
 }

@@ -14,9 +14,10 @@ use arrow_array::ArrayRef;
 use async_trait::async_trait;
 pub(crate) use ddl::create_sql;
 use piste_connector::{
-    Action, Alteration, CHECKPOINT_VERSION, Lookup, LookupResult, RowCounts, StoredCheckpoint,
-    Subset, TableBinding, Target, TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch,
-    retarget,
+    Action, Alteration, CHECKPOINT_VERSION, CheckpointStore, IfExists, Lookup, LookupResult,
+    NativeDdl, RowCounts, SchemaEditor, StoredCheckpoint, Subset, TableBinding, Target,
+    TargetAdmin, TargetColumn, TargetDialect, TargetSchema, Transactional, ValueCheck, Write,
+    WriteBatch, WritePreparer, retarget,
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
@@ -130,7 +131,7 @@ impl SqlServerTarget {
         self.run("COMMIT").await
     }
 
-    async fn read_checkpoint(&self) -> Result<StoredCheckpoint> {
+    async fn select_checkpoint(&self) -> Result<StoredCheckpoint> {
         let own = self.own_row(None);
         let sql = format!(
             "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINTS} {own}) INSERT INTO {CHECKPOINTS} VALUES ({}, {CHECKPOINT_VERSION}, 0, 0, NULL); \
@@ -153,10 +154,8 @@ impl SqlServerTarget {
     }
 }
 
-#[async_trait]
-impl Target for SqlServerTarget {
+impl TargetDialect for SqlServerTarget {
     const DIALECT: &'static str = MSSQL;
-    type Staged = Staged;
 
     fn fold(&self, name: &str) -> String {
         if self.case_sensitive {
@@ -184,28 +183,31 @@ impl Target for SqlServerTarget {
         rounds.then(|| format!("is {spelled}, which would round values of {}", source.native))
     }
 
-    fn check<'a>(
+    fn value_check<'a>(
         column: &Column,
         target: &'a TargetColumn,
         values: &'a ArrayRef,
     ) -> Option<ValueCheck<'a>> {
         types::check(column, target, values)
     }
+}
 
+#[async_trait]
+impl CheckpointStore for SqlServerTarget {
     async fn is_at(&self, id: CommitId) -> Result<bool> {
-        Ok(self.checkpoint().await?.id == id)
+        Ok(self.read_checkpoint().await?.id == id)
     }
 
     /// A predecessor's open transaction locks the row.
-    async fn checkpoint(&self) -> Result<StoredCheckpoint> {
+    async fn read_checkpoint(&self) -> Result<StoredCheckpoint> {
         self.session.lock().await.connection.wait_for_locks_briefly(true).await?;
-        let read = self.read_checkpoint().await;
+        let read = self.select_checkpoint().await;
         self.session.lock().await.connection.wait_for_locks_briefly(false).await?;
         match read {
             Err(error) if error.is_transient() => self.abort_predecessor().await?,
             outcome => return outcome,
         }
-        self.read_checkpoint().await
+        self.select_checkpoint().await
     }
 
     /// Without the rights for this, the server ends the transaction when it finds its client gone.
@@ -236,13 +238,10 @@ impl Target for SqlServerTarget {
         }
         Ok(())
     }
+}
 
-    async fn remove(&self) -> Result<()> {
-        self.abort_predecessor().await?;
-        self.sweep(&[]).await?;
-        self.run(&format!("DELETE FROM {CHECKPOINTS} {}", self.own_row(None))).await
-    }
-
+#[async_trait]
+impl SchemaEditor for SqlServerTarget {
     async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         ddl::describe(&mut self.session.lock().await.connection, tables).await
     }
@@ -258,7 +257,8 @@ impl Target for SqlServerTarget {
             .is_empty())
     }
 
-    async fn create(&self, table: &TableDef, replace: bool) -> Result<()> {
+    async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
+        let replace = if_exists == IfExists::Replace;
         let mut batches = Vec::new();
         if replace {
             let connection = &mut self.session.lock().await.connection;
@@ -289,7 +289,7 @@ impl Target for SqlServerTarget {
         }
     }
 
-    async fn replay(&self, table: &TableName, statement: &str) -> Result<bool> {
+    async fn run_native_ddl(&self, table: &TableName, statement: &str) -> Result<NativeDdl> {
         // T-SQL needs no semicolon between statements.
         let words =
             statement.split(|c: char| !c.is_alphanumeric() && c != '_').map(str::to_uppercase);
@@ -306,12 +306,17 @@ impl Target for SqlServerTarget {
         let Some(statement) =
             retarget(statement, &table.table, &sql::table(table)).filter(|_| !others)
         else {
-            return Ok(false);
+            return Ok(NativeDdl::NotRunnable);
         };
-        self.change(table, &[statement]).await.map(|()| true)
+        self.change(table, &[statement]).await.map(|()| NativeDdl::Ran)
     }
+}
 
-    async fn stage(&self, write: Write) -> Result<Staged> {
+#[async_trait]
+impl WritePreparer for SqlServerTarget {
+    type Prepared = Staged;
+
+    async fn prepare(&self, write: Write) -> Result<Staged> {
         let scratch = self.scratch(write.shape.table.id);
         let stage = move || {
             let Write { shape, action } = &write;
@@ -329,7 +334,10 @@ impl Target for SqlServerTarget {
         };
         tokio::task::spawn_blocking(stage).await.map_err(Error::data)
     }
+}
 
+#[async_trait]
+impl Transactional for SqlServerTarget {
     async fn begin(
         &self,
         fence: CommitId,
@@ -390,7 +398,7 @@ impl Target for SqlServerTarget {
         Ok(counts)
     }
 
-    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
+    async fn look_up(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let table = match question {
             Lookup::Matches(shape) | Lookup::Predicate(shape, _) => shape.table.as_ref(),
             Lookup::Formulas(table) => table,
@@ -423,7 +431,10 @@ impl Target for SqlServerTarget {
         session.work_tables.clear();
         session.connection.batch("IF @@TRANCOUNT > 0 ROLLBACK").await
     }
+}
 
+#[async_trait]
+impl TargetAdmin for SqlServerTarget {
     async fn scan(
         &self,
         shape: &TableBinding,
@@ -457,6 +468,15 @@ impl Target for SqlServerTarget {
         Ok(done)
     }
 
+    async fn remove(&self) -> Result<()> {
+        self.abort_predecessor().await?;
+        self.sweep(&[]).await?;
+        self.run(&format!("DELETE FROM {CHECKPOINTS} {}", self.own_row(None))).await
+    }
+}
+
+#[async_trait]
+impl Target for SqlServerTarget {
     /// The server rolls back when the connection ends.
     async fn close(&self) {}
 }

@@ -11,9 +11,10 @@ use arrow_array::cast::AsArray;
 use async_trait::async_trait;
 pub(crate) use ddl::create_sql;
 use piste_connector::{
-    Alteration, CHECKPOINT_VERSION, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset,
-    TableBinding, Target, TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch, reply,
-    retarget,
+    Alteration, CHECKPOINT_VERSION, CheckpointStore, IfExists, Lookup, LookupResult, NativeDdl,
+    RowCounts, SchemaEditor, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin,
+    TargetColumn, TargetDialect, TargetSchema, Transactional, ValueCheck, Write, WriteBatch,
+    WritePreparer, parse_lookup_result, retarget,
 };
 use piste_home::{ApplyConfig, Host, POSTGRES};
 use piste_model::{
@@ -185,11 +186,10 @@ impl PostgresTarget {
     }
 }
 
-#[async_trait]
-impl Target for PostgresTarget {
+impl TargetDialect for PostgresTarget {
     const DIALECT: &'static str = POSTGRES;
+
     const COMPUTES_COLUMNS: bool = true;
-    type Staged = Staged;
 
     fn fold(&self, name: &str) -> String {
         name[..name.floor_char_boundary(MAX_NAME_BYTES)].to_owned()
@@ -207,7 +207,11 @@ impl Target for PostgresTarget {
             .then(|| "is generated, so it cannot take the source's keys".to_owned())
     }
 
-    fn check<'a>(_: &Column, _: &'a TargetColumn, values: &'a ArrayRef) -> Option<ValueCheck<'a>> {
+    fn value_check<'a>(
+        _: &Column,
+        _: &'a TargetColumn,
+        values: &'a ArrayRef,
+    ) -> Option<ValueCheck<'a>> {
         let values =
             values.as_string_opt::<i32>().filter(|values| values.value_data().contains(&0))?;
         Some(Box::new(|row| {
@@ -223,12 +227,15 @@ impl Target for PostgresTarget {
             && !column.retyped
             && target.holds.is_some_and(|holds| holds.holds(column.logical))
     }
+}
 
+#[async_trait]
+impl CheckpointStore for PostgresTarget {
     async fn is_at(&self, id: CommitId) -> Result<bool> {
-        Ok(self.checkpoint().await?.id == id)
+        Ok(self.read_checkpoint().await?.id == id)
     }
 
-    async fn checkpoint(&self) -> Result<StoredCheckpoint> {
+    async fn read_checkpoint(&self) -> Result<StoredCheckpoint> {
         let (own, name) = (self.own_row(None), sql::literal(&self.name));
         let sql = format!(
             "INSERT INTO {CHECKPOINTS} SELECT {name}, {CHECKPOINT_VERSION}, 0, 0, NULL WHERE NOT EXISTS (SELECT FROM {CHECKPOINTS} {own}) ON CONFLICT DO NOTHING;
@@ -269,13 +276,10 @@ impl Target for PostgresTarget {
         }
         Ok(())
     }
+}
 
-    async fn remove(&self) -> Result<()> {
-        self.abort_predecessor().await?;
-        self.sweep(&[]).await?;
-        self.run(&format!("DELETE FROM {CHECKPOINTS} {}", self.own_row(None))).await.map(drop)
-    }
-
+#[async_trait]
+impl SchemaEditor for PostgresTarget {
     async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         if tables.is_empty() {
             return Ok(Vec::new());
@@ -299,7 +303,8 @@ impl Target for PostgresTarget {
             .is_empty())
     }
 
-    async fn create(&self, table: &TableDef, replace: bool) -> Result<()> {
+    async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
+        let replace = if_exists == IfExists::Replace;
         let drop_first =
             if replace { format!("{}; ", ddl::drop_sql(&table.name)) } else { String::new() };
         let missing = self.missing_types(table).await?;
@@ -344,14 +349,19 @@ impl Target for PostgresTarget {
         }
     }
 
-    async fn replay(&self, table: &TableName, statement: &str) -> Result<bool> {
+    async fn run_native_ddl(&self, table: &TableName, statement: &str) -> Result<NativeDdl> {
         let Some(statement) = retarget(statement, &table.table, &sql::table(table)) else {
-            return Ok(false);
+            return Ok(NativeDdl::NotRunnable);
         };
-        self.run(&self.marked(&statement)).await.map(|_| true)
+        self.run(&self.marked(&statement)).await.map(|_| NativeDdl::Ran)
     }
+}
 
-    async fn stage(&self, write: Write) -> Result<Staged> {
+#[async_trait]
+impl WritePreparer for PostgresTarget {
+    type Prepared = Staged;
+
+    async fn prepare(&self, write: Write) -> Result<Staged> {
         let scratch = self.scratch(write.shape.table.id);
         tokio::task::spawn_blocking(move || {
             TableSql::of(&write.shape).plan(&write.action, &scratch)
@@ -359,7 +369,10 @@ impl Target for PostgresTarget {
         .await
         .map_err(Error::data)
     }
+}
 
+#[async_trait]
+impl Transactional for PostgresTarget {
     async fn begin(
         &self,
         fence: CommitId,
@@ -383,7 +396,7 @@ impl Target for PostgresTarget {
         self.carry_out(staged).await.map(|(counts, _)| counts)
     }
 
-    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
+    async fn look_up(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let needs_transaction = {
             let client = &self.session.lock().await.client;
             client.is_pooled() && !client.is_in_transaction()
@@ -397,7 +410,7 @@ impl Target for PostgresTarget {
             self.end_transaction("ROLLBACK").await?;
         }
         let (_, outcomes) = answered?;
-        reply(outcomes.into_iter().flat_map(|outcome| outcome.rows))
+        parse_lookup_result(outcomes.into_iter().flat_map(|outcome| outcome.rows))
     }
 
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
@@ -413,7 +426,10 @@ impl Target for PostgresTarget {
         session.work_tables.clear();
         session.client.run("ROLLBACK").await
     }
+}
 
+#[async_trait]
+impl TargetAdmin for PostgresTarget {
     async fn scan(
         &self,
         shape: &TableBinding,
@@ -469,6 +485,15 @@ impl Target for PostgresTarget {
         Ok(done)
     }
 
+    async fn remove(&self) -> Result<()> {
+        self.abort_predecessor().await?;
+        self.sweep(&[]).await?;
+        self.run(&format!("DELETE FROM {CHECKPOINTS} {}", self.own_row(None))).await.map(drop)
+    }
+}
+
+#[async_trait]
+impl Target for PostgresTarget {
     /// The server rolls back when the connection ends.
     async fn close(&self) {}
 }

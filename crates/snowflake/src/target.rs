@@ -4,8 +4,10 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Alteration, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset, TableBinding, Target,
-    TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch, reply,
+    Alteration, CheckpointStore, IfExists, Lookup, LookupResult, NativeDdl, RowCounts,
+    SchemaEditor, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn,
+    TargetDialect, TargetSchema, Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
+    parse_lookup_result,
 };
 use piste_home::{ApplyConfig, SNOWFLAKE, Snowflake};
 use piste_model::{
@@ -74,13 +76,8 @@ impl SnowflakeTarget {
     }
 }
 
-#[async_trait]
-impl Target for SnowflakeTarget {
+impl TargetDialect for SnowflakeTarget {
     const DIALECT: &'static str = SNOWFLAKE;
-    /// Each file has a fixed cost in warehouse time.
-    const MIN_LOAD_BYTES: usize = 128 << 20;
-    const IS_METERED: bool = true;
-    type Staged = Staged;
 
     fn own_name(name: &str) -> String {
         name.to_uppercase()
@@ -107,15 +104,20 @@ impl Target for SnowflakeTarget {
         ))
     }
 
-    fn check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<ValueCheck<'a>> {
+    fn value_check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<ValueCheck<'a>> {
         None
     }
+}
+
+#[async_trait]
+impl CheckpointStore for SnowflakeTarget {
+    const IS_METERED: bool = true;
 
     async fn is_at(&self, id: CommitId) -> Result<bool> {
         checkpoint::is_at(&self.writer, &self.names, id).await
     }
 
-    async fn checkpoint(&self) -> Result<StoredCheckpoint> {
+    async fn read_checkpoint(&self) -> Result<StoredCheckpoint> {
         checkpoint::read(&self.writer, &self.names).await
     }
 
@@ -152,16 +154,10 @@ impl Target for SnowflakeTarget {
         }
         Ok(())
     }
+}
 
-    async fn remove(&self) -> Result<()> {
-        self.abort_predecessor().await?;
-        self.sweep(&[]).await?;
-        self.writer
-            .run_if_exists(&format!("DROP TABLE IF EXISTS {}", self.names.checkpoint()))
-            .await
-            .map(drop)
-    }
-
+#[async_trait]
+impl SchemaEditor for SnowflakeTarget {
     async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         if tables.is_empty() {
             Ok(Vec::new())
@@ -179,7 +175,8 @@ impl Target for SnowflakeTarget {
             > 0)
     }
 
-    async fn create(&self, table: &TableDef, replace: bool) -> Result<()> {
+    async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
+        let replace = if_exists == IfExists::Replace;
         self.writer.run(&TableSql::new(&self.names, table).create_target(replace)).await.map(drop)
     }
 
@@ -200,7 +197,7 @@ impl Target for SnowflakeTarget {
         self.writer.set_autocommit(false).await.and(outcome)
     }
 
-    async fn altered(&self, table: &TableDef) -> Result<()> {
+    async fn finish_alterations(&self, table: &TableDef) -> Result<()> {
         if table.is_staging() {
             turn_marker(
                 &self.writer,
@@ -214,11 +211,19 @@ impl Target for SnowflakeTarget {
     }
 
     /// No source speaks Snowflake's SQL.
-    async fn replay(&self, _: &TableName, _: &str) -> Result<bool> {
-        Ok(false)
+    async fn run_native_ddl(&self, _: &TableName, _: &str) -> Result<NativeDdl> {
+        Ok(NativeDdl::NotRunnable)
     }
+}
 
-    async fn stage(&self, write: Write) -> Result<Staged> {
+#[async_trait]
+impl WritePreparer for SnowflakeTarget {
+    /// Each file has a fixed cost in warehouse time.
+    const MIN_LOAD_BYTES: usize = 128 << 20;
+
+    type Prepared = Staged;
+
+    async fn prepare(&self, write: Write) -> Result<Staged> {
         let names = self.names.clone();
         self.upload(
             tokio::task::spawn_blocking(move || plan(&write, &names))
@@ -227,7 +232,10 @@ impl Target for SnowflakeTarget {
         )
         .await
     }
+}
 
+#[async_trait]
+impl Transactional for SnowflakeTarget {
     async fn begin(
         &self,
         fence: CommitId,
@@ -294,7 +302,7 @@ impl Target for SnowflakeTarget {
         })
     }
 
-    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
+    async fn look_up(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let table = match question {
             Lookup::Matches(shape) | Lookup::Predicate(shape, _) => shape.table.clone(),
             Lookup::Formulas(table) => Arc::new(table.clone()),
@@ -311,7 +319,7 @@ impl Target for SnowflakeTarget {
                 }
                 Lookup::Formulas(_) => planner.sql.formulas(source),
             };
-            answers.extend(reply(self.writer.run(&sql).await?.into_cells())?);
+            answers.extend(parse_lookup_result(self.writer.run(&sql).await?.into_cells())?);
         }
         Ok(answers)
     }
@@ -328,7 +336,10 @@ impl Target for SnowflakeTarget {
     async fn rollback(&self) -> Result<()> {
         self.writer.run("ROLLBACK").await.map(drop)
     }
+}
 
+#[async_trait]
+impl TargetAdmin for SnowflakeTarget {
     async fn scan(
         &self,
         shape: &TableBinding,
@@ -363,6 +374,18 @@ impl Target for SnowflakeTarget {
         Err(Error::usage("only a SQL Server or PostgreSQL copy can be promoted"))
     }
 
+    async fn remove(&self) -> Result<()> {
+        self.abort_predecessor().await?;
+        self.sweep(&[]).await?;
+        self.writer
+            .run_if_exists(&format!("DROP TABLE IF EXISTS {}", self.names.checkpoint()))
+            .await
+            .map(drop)
+    }
+}
+
+#[async_trait]
+impl Target for SnowflakeTarget {
     async fn close(&self) {
         let helper =
             futures_util::future::OptionFuture::from(self.helper.get().map(Session::close));

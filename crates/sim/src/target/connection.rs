@@ -6,13 +6,14 @@ use std::time::Duration;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Action, Alteration, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset, TableBinding,
-    Target, TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch, exceptions_table,
+    Action, Alteration, CheckpointStore, IfExists, Lookup, LookupResult, NativeDdl, RowCounts,
+    SchemaEditor, StoredCheckpoint, TableBinding, Target, TargetColumn, TargetDialect,
+    TargetSchema, Transactional, ValueCheck, Write, WriteBatch, WritePreparer, exceptions_table,
 };
 use piste_model::{
-    Checkpoint, Column, CommitId, Error, LogicalType, Result, Rows, TableDef, TableId, TableName,
+    Checkpoint, Column, CommitId, Error, LogicalType, Result, TableDef, TableId, TableName,
 };
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::Mutex;
 
 use super::database::{OpenTransaction, TargetDatabase, TargetFault};
 use super::table::TargetTable;
@@ -128,11 +129,8 @@ impl TargetConnection {
     }
 }
 
-#[async_trait]
-impl Target for TargetConnection {
+impl TargetDialect for TargetConnection {
     const DIALECT: &'static str = "simulated";
-    const MIN_LOAD_BYTES: usize = 1;
-    type Staged = Write;
 
     fn fold(&self, name: &str) -> String {
         name.to_owned()
@@ -150,15 +148,18 @@ impl Target for TargetConnection {
         None
     }
 
-    fn check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<ValueCheck<'a>> {
+    fn value_check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<ValueCheck<'a>> {
         None
     }
+}
 
+#[async_trait]
+impl CheckpointStore for TargetConnection {
     async fn is_at(&self, id: CommitId) -> Result<bool> {
         self.call(|database| Ok(database.committed.checkpoint.id == id)).await
     }
 
-    async fn checkpoint(&self) -> Result<StoredCheckpoint> {
+    async fn read_checkpoint(&self) -> Result<StoredCheckpoint> {
         self.call(|database| Ok(database.committed.checkpoint.clone())).await
     }
 
@@ -178,11 +179,10 @@ impl Target for TargetConnection {
         })
         .await
     }
+}
 
-    async fn remove(&self) -> Result<()> {
-        Err(self.breach("the apply loop removes its objects"))
-    }
-
+#[async_trait]
+impl SchemaEditor for TargetConnection {
     async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         let exceptions = exceptions_table::<Self>();
         self.call(|database| {
@@ -204,7 +204,8 @@ impl Target for TargetConnection {
         .await
     }
 
-    async fn create(&self, table: &TableDef, replace: bool) -> Result<()> {
+    async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
+        let replace = if_exists == IfExists::Replace;
         self.run_ddl(format!("create {} for table {}", table.name, table.id), |database| {
             let contents = &mut database.committed;
             if contents.tables.contains_key(&table.name) {
@@ -243,15 +244,25 @@ impl Target for TargetConnection {
         .await
     }
 
-    async fn replay(&self, _table: &TableName, _statement: &str) -> Result<bool> {
+    async fn run_native_ddl(&self, _table: &TableName, _statement: &str) -> Result<NativeDdl> {
         Err(self.breach("a statement of another dialect is replayed"))
     }
+}
 
-    async fn stage(&self, write: Write) -> Result<Write> {
+#[async_trait]
+impl WritePreparer for TargetConnection {
+    const MIN_LOAD_BYTES: usize = 1;
+
+    type Prepared = Write;
+
+    async fn prepare(&self, write: Write) -> Result<Write> {
         self.world.delay().await;
         Ok(write)
     }
+}
 
+#[async_trait]
+impl Transactional for TargetConnection {
     async fn begin(
         &self,
         fence: CommitId,
@@ -302,7 +313,7 @@ impl Target for TargetConnection {
         .await
     }
 
-    async fn ask(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
+    async fn look_up(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let Lookup::Matches(TableBinding { table, .. }) = question else {
             return Err(self.breach("SQL is evaluated, though no rule has any"));
         };
@@ -347,20 +358,10 @@ impl Target for TargetConnection {
         })
         .await
     }
+}
 
-    async fn scan(
-        &self,
-        _: &TableBinding,
-        _: Option<&Subset>,
-        _: mpsc::Sender<Rows>,
-    ) -> Result<()> {
-        Err(self.breach("the apply loop scans a table"))
-    }
-
-    async fn promote(&self, _tables: &[Arc<TableDef>]) -> Result<Vec<String>> {
-        Err(self.breach("the apply loop promotes the target"))
-    }
-
+#[async_trait]
+impl Target for TargetConnection {
     /// Without this, as after a kill, a transaction stays open until the next owner ends it.
     async fn close(&self) {
         let mut database = self.database.lock();
