@@ -246,3 +246,13 @@ def test_a_target_that_is_put_back_catches_up_while_the_source_is_idle(server, h
     server.restore(snapshot)
     pipe.target = server.connect("copy")
     pipe.wait_until_equal()
+
+
+@postgres
+@pytest.mark.parametrize("partial", ["table=%.% apply=1", "table=dbo.t"])
+def test_a_reload_of_a_part_does_not_make_a_gap_valid(pipe, partial):
+    loaded(pipe, TABLE)
+    pipe.source.run(f"DROP PUBLICATION {publication(pipe)}")
+    pipe.home.once("capture", code=65)
+    pipe.home.piste(f"reload process=capture id=1 {partial}")
+    assert "changes were missed" in pipe.home.piste("validate", code=65)

@@ -10,6 +10,7 @@ TABLE = "CREATE TABLE dbo.t (id int PRIMARY KEY, v int); INSERT INTO dbo.t VALUE
 PARTITIONED = """CREATE TABLE dbo.t (id int PRIMARY KEY, v int NOT NULL) PARTITION BY RANGE (id);
     CREATE TABLE dbo.low PARTITION OF dbo.t FOR VALUES FROM (0) TO (10);
     CREATE TABLE dbo.high PARTITION OF dbo.t FOR VALUES FROM (10) TO (20); INSERT INTO dbo.t VALUES (1, 1), (11, 2)"""
+FULL = "; ALTER TABLE dbo.{} REPLICA IDENTITY FULL"
 MOOD = "CREATE TYPE dbo.mood AS ENUM ('sad', 'ok')"
 RENAME = "ALTER TYPE dbo.mood RENAME VALUE 'sad' TO 'blue'"
 
@@ -222,3 +223,50 @@ def test_stored_generated_columns_reach_other_databases_from_18_on(pipe):
     pipe.source.run("INSERT INTO dbo.t (id, v) VALUES (2, 6)")
     pipe.sync()
     assert pipe.target.rows("dbo.t") == ([(1, 10, 5), (2, 12, 6)] if version(pipe) >= 18 else [(1, 5), (2, 6)])
+
+
+@postgres
+def test_a_column_is_not_computed_from_a_substitute_type(pipe):
+    loaded(
+        pipe,
+        """CREATE TYPE dbo.size AS ENUM ('small', 'large');
+        CREATE TABLE dbo.t (id int PRIMARY KEY, a dbo.size, b dbo.size, less bool GENERATED ALWAYS AS (a < b) STORED);
+        INSERT INTO dbo.t VALUES (1, 'small', 'large')""",
+    )
+    copied = (True,) if version(pipe) >= 18 else ()
+    assert pipe.target.run("SELECT * FROM dbo.t") == [(1, "small", "large", *copied)]
+
+
+@postgres
+@pytest.mark.parametrize("default", ["timestamptz DEFAULT now()", "text DEFAULT current_database()"])
+def test_a_replayed_default_gives_old_rows_the_values_of_the_source(pipe, default):
+    loaded(pipe, TABLE, {"ddlprocessing": "native"})
+    pipe.source.run(f"ALTER TABLE dbo.t ADD added {default}")
+    assert "replayed the user's statement" in pipe.sync()
+    pipe.assert_equal()
+
+
+@postgres
+@pytest.mark.parametrize("trigger", ["ENABLE ALWAYS", "DISABLE"])
+def test_a_table_that_is_swapped_in_from_another_schema_replaces_the_rows(pipe, trigger):
+    loaded(pipe, f"{TABLE}; CREATE SCHEMA archive; CREATE SCHEMA next; {TABLE.replace('dbo', 'next')}, (2, 6)")
+    pipe.source.run(f"ALTER EVENT TRIGGER piste_ddl {trigger}")
+    pipe.sync()
+    pipe.source.run("ALTER TABLE dbo.t SET SCHEMA archive; ALTER TABLE next.t SET SCHEMA dbo")
+    pipe.sync()
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 7); INSERT INTO archive.t VALUES (4, 8)")
+    pipe.sync()
+    pipe.assert_equal()
+    assert pipe.target.tables() == ["dbo.other", "dbo.t"]
+
+
+@postgres
+def test_a_foreign_partition_is_named_as_the_cause(pipe):
+    loaded(pipe, PARTITIONED.replace(" PRIMARY KEY", "") + "".join(FULL.format(name) for name in ("low", "high")))
+    pipe.source.run("""CREATE FOREIGN DATA WRAPPER nothing; CREATE SERVER nowhere FOREIGN DATA WRAPPER nothing;
+        CREATE FOREIGN TABLE dbo.far PARTITION OF dbo.t FOR VALUES FROM (20) TO (30) SERVER nowhere""")
+    log = pipe.home.once("capture", code=78)
+    assert "the foreign table dbo.far" in log and "SET LOGGED" not in log and "autoreloadrows" not in log
+    pipe.source.run("ALTER TABLE dbo.t DETACH PARTITION dbo.far; INSERT INTO dbo.t VALUES (2, 2)")
+    pipe.sync()
+    pipe.assert_equal()

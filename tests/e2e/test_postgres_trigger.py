@@ -254,3 +254,16 @@ def test_a_trigger_that_fails_lets_the_statement_pass_and_costs_a_reload(pipe):
     assert any("could not record" in notice for notice in seen)
     pipe.sync()
     pipe.assert_equal()
+
+
+def test_serializable_migrations_of_different_tables_both_commit(pipe):
+    loaded(pipe, TABLE)
+    with contextlib.closing(pipe.source.another()) as one, contextlib.closing(pipe.source.another()) as other:
+        sessions = {"dbo.t": one, "dbo.other": other}
+        for statement in ("BEGIN ISOLATION LEVEL SERIALIZABLE", "ALTER TABLE {} ADD a int", "ALTER TABLE {} ADD b int"):
+            for table, session in sessions.items():
+                session.run(statement.format(table))
+        for session in sessions.values():
+            session.run("COMMIT")
+    pipe.sync()
+    assert loads(pipe) == 0 and list(pipe.target.columns("dbo.other")) == ["id", "a", "b"]

@@ -6,6 +6,7 @@ mod handover;
 mod parameters;
 mod preview;
 mod processes;
+mod recover;
 mod report;
 mod requests;
 mod status;
@@ -89,7 +90,7 @@ enum Command {
     #[command(after_help = "Example:\n  piste promote id=1")]
     Promote(Words),
     /// Rebuild a capture's lost trail from the checkpoints in its targets
-    #[command(after_help = "Example:\n  piste recover id=1")]
+    #[command(after_help = "Examples:\n  piste recover id=1\n  piste recover id=1 reload=1")]
     Recover(Words),
     /// Check the databases, then start all processes, one type or one, in the background
     #[command(after_help = "Example:\n  piste run process=apply id=1")]
@@ -214,7 +215,7 @@ fn run(command: Command, home: &Home, output: &mut Output) -> Result<()> {
         Command::Resume(words) => requests::resume(home, parse(words)?, output),
         Command::Reset(words) => requests::reset(home, parse(words)?, output),
         Command::Promote(words) => handover::promote(home, parse(words)?, output),
-        Command::Recover(words) => handover::recover(home, parse(words)?, output),
+        Command::Recover(words) => recover::recover(home, parse(words)?, output),
         Command::Status { words, options } => status::print(home, parse(words)?, &options, output),
         Command::Trail(TrailCommand::List(words)) => trail::list(home, parse(words)?, output),
         Command::Trail(TrailCommand::Dump(words)) => trail::dump(home, parse(words)?, output),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use piste_apply_loop::{Routes, bind_table};
-use piste_capture_loop::{is_reload_requested, read_position, stored_gap};
+use piste_capture_loop::{is_full_reload_requested, read_position, stored_gap};
 use piste_connector::Target;
 use piste_databases::{Role, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
@@ -52,7 +52,8 @@ async fn of_capture(home: &Home, config: &CaptureConfig) -> Result<Vec<Error>> {
     }
     let mut found = piste_databases::check(&config.connection, Role::Source, &selected).await?;
     // A reload that has been asked for is the way past a gap, and the capture must start for it.
-    if !first && found.is_empty() && !is_reload_requested(home, config.id)? {
+    let state = capture_state(home, config.id)?;
+    if !first && found.is_empty() && !is_full_reload_requested(home, config.id, &state)? {
         found.extend(gap(home, config).await?);
     }
     Ok([found, problems].concat())

@@ -254,6 +254,14 @@ impl<T: Target> Session<'_, '_, T> {
             && !self.planner.checkpoint.ddl.contains_key(&id)
             && self.replay(part).await.map_err(failed)?
         {
+            // A default such as now() has another value here than it had in the source.
+            for (name, step) in &part.steps {
+                if matches!(step, Alteration::AddColumn(_, Some(_)))
+                    && let Some(existing) = self.describe(name).await.map_err(failed)?
+                {
+                    target.alter(&route.table, &existing, step).await.map_err(failed)?;
+                }
+            }
             self.advance(id, part.steps.len()).await?;
         }
         if part.rekeys_staging() && !outdated {

@@ -304,3 +304,9 @@ pub(crate) fn remap(config: &CaptureConfig, state: &CaptureState) -> Result<Tabl
 pub(crate) fn renamed(table: &TableDef, name: &TableName) -> Arc<TableDef> {
     Arc::new(TableDef { name: name.clone(), ..table.clone() })
 }
+
+/// Whether a table has moved to a schema in which it is not replicated. If another has taken its
+/// name, as when schemas are swapped, targets go on with that one.
+pub(crate) fn leaves_schema(config: &CaptureConfig, from: &TableName, to: &TableName) -> bool {
+    from.schema != to.schema && !config.selects(to)
+}

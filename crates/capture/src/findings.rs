@@ -5,8 +5,12 @@ use piste_home::CaptureConfig;
 use piste_model::Error;
 use piste_trail::{CaptureState, Pause};
 
-/// Tables that wait for a reload that is too large to start by itself.
-pub(crate) fn problems(config: &CaptureConfig, state: &CaptureState) -> Vec<Error> {
+/// Tables that wait for a reload that cannot start by itself.
+pub(crate) fn problems(
+    config: &CaptureConfig,
+    state: &CaptureState,
+    listing: &[ListedTable],
+) -> Vec<Error> {
     let definitions = state.tables.values().map(|table| &table.definition);
     let waiting = definitions.filter(|definition| {
         matches!(definition.metadata.pause, None | Some(Pause::UntilReloaded))
@@ -18,9 +22,15 @@ pub(crate) fn problems(config: &CaptureConfig, state: &CaptureState) -> Vec<Erro
         } else {
             "some of its values are missing"
         };
-        Some(Error::data(format!(
-            "{name} needs a reload, because {reason}; until then {meanwhile}. Only tables of up to autoreloadrows={} reload by themselves: run {}",
-            config.auto_reload_rows,
+        let problem =
+            Error::data(format!("{name} needs a reload, because {reason}; until then {meanwhile}"));
+        let listed = listing.iter().find(|listed| listed.object == definition.source().object);
+        let limit = config.auto_reload_rows;
+        if limit > 0 && listed.is_some_and(|listed| listed.rows <= limit) {
+            return Some(problem.advice("It reloads by itself once it can be captured"));
+        }
+        Some(problem.advice(format!(
+            "Only tables of up to autoreloadrows={limit} reload by themselves: run {}",
             reload_command(config.id, Some(name))
         )))
     };

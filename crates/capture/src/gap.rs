@@ -5,10 +5,12 @@
 
 use std::sync::Arc;
 
-use piste_connector::ReadPosition;
+use piste_connector::{ReadPosition, reload_command};
 use piste_home::{Home, Process, RequestKind};
-use piste_model::{Error, ErrorScope, Result, TableDef};
+use piste_model::{Error, ErrorClass, ErrorScope, Result, TableDef};
 use piste_trail::{CaptureState, Definition, Pause, Progress, Record, Tables, Writer};
+
+use crate::plan::not_reloaded;
 
 /// What the source needs to prove that it continues this trail.
 pub fn read_position(state: &CaptureState) -> ReadPosition {
@@ -25,7 +27,25 @@ pub fn stored_gap(state: &CaptureState) -> Option<Error> {
     state.gap.as_ref().map(|message| Error::data(message).within(ErrorScope::Gap))
 }
 
-pub fn is_reload_requested(home: &Home, capture: u32) -> Result<bool> {
+/// Adds the way out to an error that says that a lost trail cannot be continued.
+pub fn advise_recovery_by_reload(error: Error, capture: u32) -> Error {
+    if error.class != ErrorClass::Data {
+        return error;
+    }
+    // Without a trail, `piste reload` would start another one, which no target follows.
+    let message = error.to_string();
+    let cause = message.trim_end_matches(&format!(". Run {}", reload_command(capture, None)));
+    Error::data(cause)
+        .advice(format!("To reload every table, run piste recover id={capture} reload=1"))
+}
+
+/// Whether the reloads that are asked for replace the rows of every table, for every apply.
+pub fn is_full_reload_requested(home: &Home, capture: u32, state: &CaptureState) -> Result<bool> {
+    let requests = home.requests(Process::capture(capture))?;
+    Ok(is_reload_requested(home, capture)? && not_reloaded(state, |_| true, &requests)?.is_empty())
+}
+
+pub(crate) fn is_reload_requested(home: &Home, capture: u32) -> Result<bool> {
     let requests = home.requests(Process::capture(capture))?;
     Ok(requests.iter().any(|request| matches!(request.action, RequestKind::Reload { .. })))
 }

@@ -13,7 +13,7 @@ mod survey;
 mod tables;
 
 pub use define::{projections, tracked};
-pub use gap::{is_reload_requested, read_position, stored_gap};
+pub use gap::{advise_recovery_by_reload, is_full_reload_requested, read_position, stored_gap};
 use piste_connector::Source;
 use piste_home::CaptureConfig;
 use piste_model::{Error, ErrorScope, Result};
@@ -22,6 +22,7 @@ use piste_trail::Writer;
 pub use plan::first_tables_to_capture;
 use uuid::Uuid;
 
+use crate::gap::is_reload_requested;
 use crate::session::Session;
 use crate::start::LastAttempt;
 

@@ -11,7 +11,7 @@ use piste_rules::Masks;
 use piste_trail::{CaptureState, CapturedTable, Pause};
 use uuid::Uuid;
 
-use crate::define::{renamed, tracked};
+use crate::define::{leaves_schema, renamed, tracked};
 
 const MASKS: [&str; 4] = ["dmlinclude", "dmlexclude", "ddlinclude", "ddlexclude"];
 
@@ -53,19 +53,17 @@ pub fn first_tables_to_capture(
 /// requests do not replace for every apply.
 pub(crate) fn not_reloaded(
     state: &CaptureState,
-    listing: &[ListedTable],
+    is_present: impl Fn(&TableName) -> bool,
     requests: &[Request],
 ) -> Result<Vec<TableName>> {
     let reloads = Reloads::new(state, requests)?;
-    let present: HashSet<_> = listing.iter().map(|listed| &listed.name).collect();
     let mut left_out = Vec::new();
     for definition in state.tables.values().map(|table| &table.definition) {
         let names = [&definition.shape().name, &definition.source().name];
         let replaced = reloads
             .plan_for(&names)
             .is_some_and(|plan| plan.applies.is_none() && plan.option.replaces_rows());
-        if definition.has_changes() && !replaced && names.iter().any(|name| present.contains(name))
-        {
+        if definition.has_changes() && !replaced && names.iter().any(|name| is_present(name)) {
             left_out.push(definition.shape().name.clone());
         }
     }
@@ -251,8 +249,11 @@ impl Planner<'_> {
         let for_all = requested
             .as_ref()
             .is_some_and(|plan| plan.applies.is_none() || metadata.pause.is_some());
-        let Some(listed) =
-            namesake.filter(|_| for_all || metadata.pause.is_some()).or(same).or(namesake)
+        let has_left = same.is_some_and(|same| leaves_schema(config, name, &same.name));
+        let Some(listed) = namesake
+            .filter(|_| for_all || has_left || metadata.pause.is_some())
+            .or(same)
+            .or(namesake)
         else {
             if metadata.pause != Some(Pause::Gone) {
                 self.change(id, SchemaChangeKind::Dropped);

@@ -1,11 +1,15 @@
 //! Where a connection starts to read: for the first time, at the trail's end, or anew after a gap.
 
+use std::collections::HashSet;
+
 use piste_connector::{SchemaChange, SchemaChangeKind, Source};
-use piste_model::{Error, Position, Result};
+use piste_model::{Error, Position, Result, TableName};
 use piste_trail::{Record, SourceStart, Tables};
 
 use crate::define::{followed, record_change, remap};
-use crate::gap::{detach_tables, is_reload_requested, read_position, stored_gap};
+use crate::gap::{
+    advise_recovery_by_reload, detach_tables, is_reload_requested, read_position, stored_gap,
+};
 use crate::plan::{Plan, not_reloaded};
 use crate::session::Session;
 
@@ -65,6 +69,11 @@ impl<S: Source> Session<'_, S> {
         };
         // A first start that was cut short keeps its position, and the changes logged since.
         let needs_position = state.source.is_none() || state.gap.is_some();
+        if state.rebuilt_at.is_some() {
+            // DDL may have run since the trail was rebuilt.
+            let checked = self.source.start(start.as_ref()).await;
+            checked.map_err(|error| advise_recovery_by_reload(error, self.config.id))?;
+        }
         self.check_first(&mut plan, start.as_ref()).await?;
         // The position is fixed before any table is adopted, so that no change falls between the two.
         if needs_position {
@@ -105,7 +114,9 @@ impl<S: Source> Session<'_, S> {
     /// Names the tables whose changes would still be needed after the reloads that are asked for.
     async fn tables_not_reloaded(&mut self) -> Result<Option<String>> {
         let listing = self.list_now().await?;
-        let names = not_reloaded(self.writer.state(), &listing, &self.requests()?)?;
+        let present: HashSet<_> = listing.iter().map(|listed| &listed.name).collect();
+        let is_present = |name: &TableName| present.contains(name);
+        let names = not_reloaded(self.writer.state(), is_present, &self.requests()?)?;
         let mut shown: Vec<_> =
             names.iter().take(MAX_TABLES_NAMED).map(ToString::to_string).collect();
         if names.len() > shown.len() {

@@ -226,7 +226,7 @@ impl<S: Source> Session<'_, S> {
     pub(crate) fn note_listing(&mut self, listing: &[ListedTable], mut notices: Vec<String>) {
         notices.extend(findings::notices(self.config, self.writer.state(), listing));
         self.survey.notices = notices;
-        self.survey.awaited_reloads = findings::problems(self.config, self.writer.state());
+        self.survey.awaited_reloads = findings::problems(self.config, self.writer.state(), listing);
         self.report();
     }
 

@@ -9,7 +9,7 @@ use piste_model::{Error, Result};
 use piste_trail::{Ddl, Definition, Pause, Record, Tables};
 use uuid::Uuid;
 
-use crate::define::{Cause, define, followed, record_change, remap, tracked};
+use crate::define::{Cause, define, followed, leaves_schema, record_change, remap, tracked};
 use crate::plan::{Intake, Plan};
 use crate::session::Session;
 
@@ -200,8 +200,13 @@ impl<S: Source> Session<'_, S> {
         let name_of = |change: &SchemaChange| {
             state.tables.get(&change.table).map(|table| table.definition.source().name.clone())
         };
-        let drops =
-            changes.iter().filter(|change| matches!(change.change_kind, SchemaChangeKind::Dropped));
+        let vacates_name = |change: &SchemaChange| match (&change.change_kind, name_of(change)) {
+            (SchemaChangeKind::Altered { now, .. }, Some(name)) => {
+                leaves_schema(self.config, &name, &now.table.name)
+            }
+            (kind, _) => matches!(kind, SchemaChangeKind::Dropped),
+        };
+        let drops = changes.iter().filter(|change| vacates_name(change));
         let dropped: Vec<_> = drops.filter_map(name_of).collect();
         let namesakes = match dropped.is_empty() {
             true => BTreeMap::new(),
@@ -211,9 +216,12 @@ impl<S: Source> Session<'_, S> {
             state.tables.values().all(|table| table.definition.source().object != *object)
         };
         let mut record = Tables::default();
-        for change in changes {
+        for mut change in changes {
             let namesake = name_of(&change).and_then(|name| namesakes.get(&name));
             let name_is_taken = namesake.is_some_and(is_unknown);
+            if name_is_taken && vacates_name(&change) {
+                change.change_kind = SchemaChangeKind::Dropped;
+            }
             self.unrecorded.source_states.remove(&change.table);
             record_change(self.config, state, change, name_is_taken, &mut record)?;
         }

@@ -27,6 +27,9 @@ pub(crate) struct Described {
     key: Option<Vec<u32>>,
     pub(crate) leaves: Vec<Leaf>,
     leaf_names: Vec<String>,
+    /// The names of the partitions that are foreign tables.
+    #[serde(default)]
+    foreign_leaves: Vec<String>,
     pub(crate) last_column: u32,
     /// The leaves whose replica identity lacks a column of the table's key.
     #[serde(default)]
@@ -70,6 +73,9 @@ struct Generation {
     /// Reading it locks the table, so it is given only where the table is locked already.
     expression: Option<String>,
     fingerprint: String,
+    /// Some partition has an expression of its own, so no one expression gives the column's values.
+    #[serde(default)]
+    varies: bool,
     /// A system column has a negative number.
     inputs: Vec<i32>,
 }
@@ -132,7 +138,7 @@ impl Described {
     pub(crate) fn recall_expressions(&mut self, earlier: &TableDef) -> bool {
         let generated = self.columns.iter().zip(&mut self.extras).filter(|(own, _)| own.generated);
         for (attribute, extra) in generated {
-            if extra.generation.as_ref().is_some_and(|now| now.expression.is_some()) {
+            if extra.generation.as_ref().is_some_and(|now| now.expression.is_some() || now.varies) {
                 continue;
             }
             let was = earlier.generated.iter().find(|was| {
@@ -144,6 +150,7 @@ impl Described {
                 stored: earlier.columns.iter().any(|column| column.id == attribute.id),
                 expression: Some(was.expression.clone()),
                 fingerprint: was.fingerprint.clone(),
+                varies: false,
                 inputs: was.inputs.iter().map(|&input| input as i32).collect(),
             });
         }
@@ -166,7 +173,7 @@ impl Described {
             )
         };
         let generated = |(attribute, extra): (&Attribute, &Extra)| {
-            let generation = extra.generation.clone()?;
+            let generation = extra.generation.clone().filter(|generation| !generation.varies)?;
             let inputs = generation.inputs.iter().map(|&input| input.try_into().ok());
             Some(Generated {
                 column: column((attribute, extra)),
@@ -214,6 +221,10 @@ impl Described {
         let needs_full = self.leaves.iter().any(|leaf| leaf.full || lacks_identity(leaf));
         let problem = if table.columns.is_empty() {
             format!("{name} has no column to replicate. List it in dmlexclude")
+        } else if let Some(leaf) = self.foreign_leaves.first() {
+            format!(
+                "{name} has the foreign table {leaf} as a partition, whose changes are not in the log. Detach that, or list the table in dmlexclude"
+            )
         } else if let Some(sql) = statements(&|leaf| !leaf.logged, "SET LOGGED") {
             format!("{name} is not in the log. List it in dmlexclude, or run: {sql}")
         } else if let Some(column) = self.virtual_column().filter(|_| needs_full) {
@@ -251,6 +262,13 @@ impl Described {
             table: table.into(),
             left_out,
         })
+    }
+}
+
+impl Extra {
+    /// Whether it describes this column, and the source computes that.
+    pub(crate) fn is_generated(&self, column: &Column) -> bool {
+        self.id == column.id && self.generation.is_some()
     }
 }
 

@@ -163,6 +163,9 @@ impl PostgresSource {
                 "the source no longer has all changes after {at}: the lost trail held some that no target got"
             )));
         }
+        if let Some(doubt) = history::doubt_without_trail(&mut self.client, publication).await? {
+            return Err(Error::data(doubt));
+        }
         Ok(confirmed.max(at.clone()))
     }
 

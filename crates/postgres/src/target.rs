@@ -157,9 +157,16 @@ impl PostgresTarget {
         generated: &Generated,
         missing: &[String],
     ) -> Result<bool> {
-        let tried =
-            self.run(&format!("BEGIN; {}", ddl::trial_sql(table, generated, missing))).await;
-        self.run("ROLLBACK").await?;
+        let tried = match ddl::missing_input(table, generated, missing) {
+            // The expression may be valid for a substitute type, and give other values.
+            Some(name) => Err(Error::data(format!("the target has no {name}"))),
+            None => {
+                let trial = ddl::trial_sql(table, generated, missing);
+                let tried = self.run(&format!("BEGIN; {trial}")).await;
+                self.run("ROLLBACK").await?;
+                tried
+            }
+        };
         match tried {
             Err(error) if !error.is_transient() => {
                 let column = &generated.column;

@@ -97,14 +97,15 @@ END $function$;
 CREATE OR REPLACE FUNCTION piste.record_ddl(tag text, touched oid[], named oid[], created oid[], dropped oid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC'
 SET extra_float_digits = 3 SET bytea_output = 'hex' SET lc_monetary = 'C' SET quote_all_identifiers = off
-SET standard_conforming_strings = on SET array_nulls = on SET transform_null_equals = off SET jit = off AS $function$
+SET standard_conforming_strings = on SET array_nulls = on SET transform_null_equals = off SET jit = off
+SET enable_seqscan = on SET enable_tidscan = on AS $function$
 DECLARE
   all_rewrites jsonb := coalesce(nullif(current_setting('piste.rewrites', true), ''), '{}');
   query text := current_query();
   repair text;
   tables jsonb;
   rewrites jsonb;
-  event bigint;
+  event tid;
 BEGIN
   IF current_setting('piste.nested', true) = 'on' THEN
     RETURN;
@@ -137,8 +138,10 @@ BEGIN
   END IF;
   INSERT INTO piste.events (body) VALUES (jsonb_build_object('tag', tag, 'statement', query, 'tables', tables,
     'created', created::int8[], 'dropped', dropped::int8[], 'rewrites', rewrites, 'rewritten', rewrites <> '{}'))
-  RETURNING id INTO event;
-  DELETE FROM piste.events WHERE id = event;
+  RETURNING ctid INTO event;
+  -- Any other way to find the row takes a predicate lock, on which serializable transactions would conflict.
+  PERFORM set_config('enable_seqscan', 'off', true);
+  DELETE FROM piste.events WHERE ctid = event;
 END $function$;
 
 -- A change reaches the tables that inherit from its object, and those with a column that is built

@@ -94,17 +94,30 @@ pub(crate) fn evidence() -> String {
     )
 }
 
+/// The expression of a row of `pg_attrdef`, with its columns by name. A partition may number them
+/// differently from its parent.
+fn comparable_expression(row: &str) -> String {
+    format!(
+        "(regexp_replace({row}.adbin::text, ':(varattno|varattnosyn|location) -?[0-9]+', '', 'g') || ARRAY(
+          SELECT (SELECT attname FROM pg_catalog.pg_attribute WHERE attrelid = {row}.adrelid AND attnum = input[1]::int)
+          FROM regexp_matches({row}.adbin::text, ':varattno (-?[0-9]+)', 'g') input)::text)"
+    )
+}
+
 /// All that [`super::Described`] reads. `is_locked` is SQL that says whether the session has
 /// locked the table.
 pub(crate) fn description(is_locked: &str) -> String {
     let (definition, evidence) = (definition(), evidence());
     let own = sequence("c.oid", "a.attnum");
     let referenced = sequence("k.confrelid", "k.confkey[array_position(k.conkey, a.attnum)]");
+    let own_expression = comparable_expression("g");
+    let leaf_expression = comparable_expression("lg");
     // A partitioned table has no rows, so only its leaves know what a new column holds.
     with_tree(&format!(
         "(SELECT d.body || jsonb_build_object('stamp', md5(d.body::text), 'object', c.oid::int8,
   'schema', (SELECT nspname FROM pg_catalog.pg_namespace WHERE oid = c.relnamespace), 'table', c.relname,
   'leaf_names', (SELECT coalesce(jsonb_agg(l.oid::regclass::text ORDER BY l.oid), '[]') FROM {LEAVES}),
+  'foreign_leaves', (SELECT coalesce(jsonb_agg(l.oid::regclass::text ORDER BY l.oid), '[]') FROM {LEAVES} AND l.relkind = 'f'),
   'last_column', c.relnatts,
   'evidence', {evidence},
   'miskeyed_leaves', (SELECT coalesce(jsonb_agg(l.oid::int8), '[]') FROM {LEAVES} AND l.oid <> c.oid AND (l.relreplident = 'i' OR c.relreplident = 'i')
@@ -121,6 +134,9 @@ pub(crate) fn description(is_locked: &str) -> String {
       'unvalidated', EXISTS (SELECT FROM pg_catalog.pg_constraint k
         WHERE k.conrelid = c.oid AND k.contype = 'n' AND NOT k.convalidated AND k.conkey[1] = a.attnum OFFSET 0),
       'generation', (SELECT jsonb_build_object('stored', a.attgenerated = 's', 'fingerprint', md5(g.adbin::text),
+          'varies', c.relkind = 'p' AND EXISTS (SELECT FROM pg_catalog.pg_attribute la
+            JOIN pg_catalog.pg_attrdef lg ON lg.adrelid = la.attrelid AND lg.adnum = la.attnum
+            WHERE la.attrelid = ANY (tree.ids) AND la.attname = a.attname AND {leaf_expression} <> {own_expression} OFFSET 0),
           'expression', CASE WHEN {is_locked} THEN pg_get_expr(g.adbin, g.adrelid) END,
           'inputs', ARRAY(SELECT DISTINCT input[1]::int FROM regexp_matches(g.adbin::text, ':varattno (-?[0-9]+)', 'g') input ORDER BY 1))
         FROM pg_catalog.pg_attrdef g WHERE a.attgenerated <> '' AND g.adrelid = c.oid AND g.adnum = a.attnum)) ORDER BY a.attnum), '[]')

@@ -60,6 +60,35 @@ pub(super) async fn had_change_after(
     Ok(parse_lsn(&last)? > *at)
 }
 
+/// Why the changes in the slot cannot be used without the trail, which held the definitions of the
+/// tables and the version of the publication as they were at the slot's position.
+pub(super) async fn doubt_without_trail(
+    client: &mut Client,
+    publication: &Publication,
+) -> Result<Option<String>> {
+    if let Err(edit) = check_publication(client, publication, None).await? {
+        return Ok(Some(edit));
+    }
+    let name = &publication.name;
+    let trail = name.trim_start_matches("piste_");
+    // A capture writes its row of piste.trails only while it takes the publication to be unedited.
+    let was_edited = format!(
+        "SELECT EXISTS (SELECT FROM pg_publication p, piste.trails t
+         WHERE p.pubname = '{name}' AND t.trail = '{trail}' AND (age(p.xmin) < age(t.xmin)
+           OR EXISTS (SELECT FROM pg_publication_rel r WHERE r.prpubid = p.oid AND r.prrelid IS DISTINCT FROM to_regclass('piste.events') AND age(r.xmin) < age(t.xmin))))"
+    );
+    if client.is_true(&was_edited).await? {
+        return Ok(Some(format!("the publication {name} was edited")));
+    }
+    // In pgoutput an insert is the letter I, and then its table's object id.
+    let has_ddl = format!(
+        "SELECT EXISTS (SELECT FROM pg_logical_slot_peek_binary_changes('{name}', NULL, NULL, 'proto_version', '1', 'publication_names', '{name}')
+         WHERE substring(data FOR 5) = 'I'::bytea || oidsend(to_regclass('piste.events')))"
+    );
+    let doubt = "DDL has run since the lost trail's end, so the changes before it cannot be read";
+    Ok(client.is_true(&has_ddl).await?.then(|| doubt.to_owned()))
+}
+
 /// The publication as it is now, or how it was edited so that changes may have gone unpublished.
 pub(super) async fn check_publication(
     client: &mut Client,

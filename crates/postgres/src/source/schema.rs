@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use piste_connector::{FollowedTable, SchemaChangeKind};
-use piste_model::{Column, Result, TableDef};
+use piste_model::{Column, Generated, Result, TableDef};
 use serde::Deserialize;
 
 use super::source_state::SourceState;
@@ -177,8 +177,14 @@ impl Ddl {
         // Both lists are sorted.
         let was_detached = |leaf| rebound.leaves.binary_search(leaf).is_err();
         let was_attached = |leaf| source_state.leaves.binary_search(leaf).is_err() && !is_new(leaf);
+        let has_lost_expression = |was: &Generated| {
+            let is_generated = described.extras.iter().any(|extra| extra.is_generated(&was.column));
+            is_generated && new.generated.iter().all(|now| now.column.id != was.column.id)
+        };
         let reason = if described.refusal(new).is_some() {
-            "it has lost its replica identity"
+            "it can no longer be published"
+        } else if old.generated.iter().any(has_lost_expression) {
+            "a partition computes a column in its own way"
         } else if key_of(old) != key_of(new) {
             "its key was changed"
         } else if source_state.leaves.iter().any(was_detached)

@@ -105,6 +105,19 @@ fn generated_declaration(table: &TableDef, generated: &Generated, missing: &[Str
     format!("{declaration} GENERATED ALWAYS AS ({}) STORED", generated.expression)
 }
 
+/// The first of the `missing` types and collations that the column or one of its inputs has.
+pub(super) fn missing_input<'a>(
+    table: &TableDef,
+    generated: &Generated,
+    missing: &'a [String],
+) -> Option<&'a String> {
+    let inputs = table.columns.iter().filter(|column| generated.inputs.contains(&column.id));
+    let columns: Vec<_> = inputs.chain([&generated.column]).collect();
+    missing.iter().find(|&name| {
+        columns.iter().any(|own| own.native == *name || own.collation.as_ref() == Some(name))
+    })
+}
+
 /// Creates a temporary table with the generated column and its inputs.
 pub(super) fn trial_sql(table: &TableDef, generated: &Generated, missing: &[String]) -> String {
     let inputs = table.columns.iter().filter(|column| generated.inputs.contains(&column.id));
@@ -210,16 +223,22 @@ pub(super) fn alter_sql(
         &Alteration::AddColumn(index, ref fill) => {
             let declaration = declaration(table, &table.columns[index], missing);
             let add = alter(format!("ADD COLUMN IF NOT EXISTS {declaration}"));
-            match fill.as_ref().filter(|_| {
-                !existing.columns.iter().any(|column| column.name == table.columns[index].name)
-            }) {
+            let column = &table.columns[index];
+            let present = existing.columns.iter().find(|other| other.name == column.name);
+            let fill = fill.as_ref().map(|fill| sql::value(column.logical, fill));
+            match (fill, present) {
                 // A default fills the rows without rewriting them.
-                Some(fill) => format!(
-                    "{add} DEFAULT {}; {}",
-                    sql::value(table.columns[index].logical, fill),
+                (Some(fill), None) => format!(
+                    "{add} DEFAULT {fill}; {}",
                     alter(format!("ALTER COLUMN {} DROP DEFAULT", name(index)))
                 ),
-                None => add,
+                // The texts are compared, since some types have no equality.
+                (Some(fill), Some(present)) if !present.generated => format!(
+                    "UPDATE {target} SET {0} = {fill} WHERE {0}::text IS DISTINCT FROM {fill}::{1}::text",
+                    name(index),
+                    present.spelled
+                ),
+                _ => add,
             }
         }
         Alteration::DropColumn(column) => alter(format!("DROP COLUMN {}", sql::name(column))),
