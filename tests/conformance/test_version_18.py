@@ -29,6 +29,7 @@ def test_a_slot_that_was_idle_too_long_is_blamed_on_that(own_server, home, new_d
 def test_a_column_that_a_partition_computes_in_its_own_way_is_copied(own_server, home, later):
     server = own_server(version=18)
     pipe = Pipeline(home, server.create_database("app"), server.create_database("copy"))
+    pipe.target.create_schemas("dbo")
     own = """CREATE TABLE dbo.own PARTITION OF dbo.t (g GENERATED ALWAYS AS (v * 3) STORED) FOR VALUES IN (2);
         INSERT INTO dbo.t VALUES (2, 5)"""
     usual = """CREATE TABLE dbo.t (id int PRIMARY KEY, v int, g int GENERATED ALWAYS AS (v * 2) STORED) PARTITION BY LIST (id);

@@ -1,7 +1,7 @@
 //! piste's side of the net-change benchmark, which `cargo xtask bench` drives.
 //!
 //! `write-trail FOLDER` turns `changes.parquet` into a trail. `net FOLDER` is what is measured: the
-//! apply's own planner and encoder, from that trail to the files that it would upload.
+//! apply's own reader and encoder, from that trail to the files that it would upload.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -10,11 +10,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use arrow_array::cast::AsArray;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use piste_apply_loop::{Cycle, Limits, Planner};
+use piste_apply_loop::read_all_changes;
 use piste_connector::WriteBatch;
 use piste_model::*;
 use piste_netchange::Batcher;
-use piste_rules::ApplyIds;
 use piste_trail::{Definition, Record, Tables, Trail, Writer};
 
 #[global_allocator]
@@ -83,25 +82,16 @@ fn net(folder: &Path) -> Result<()> {
     // Not exact, so that like DuckDB it gives a row for every key.
     let mut checkpoint = Checkpoint { seq: 1, ..Checkpoint::start(end.trail) };
     checkpoint.mark_inexact(1);
-    let limits = Limits {
-        read_bytes: 5 << 20,
-        one_transaction: false,
-        transaction_bytes: None,
-        load_bytes: 0,
-        last: Seq::MAX,
-        takes: &|_| true,
-        skip_applies: &ApplyIds::All,
-        staging: false,
-    };
-    let mut planner = Planner::new(&trail, end, checkpoint, limits)?;
-    while planner.cycle()? != Cycle::AtEnd {}
+    let changes = read_all_changes(&trail, end, checkpoint, 5 << 20)?;
     let table = Arc::new(orders());
     let mut batcher = Batcher::new(table.clone())?;
-    for pieces in planner.take_batch().changes.latest_first() {
-        pieces?.into_iter().try_for_each(|piece| batcher.prepend(piece.changes, piece.trust))?;
+    for pieces in changes.latest_first() {
+        for piece in pieces? {
+            batcher.prepend(piece.changes, piece.trust)?;
+        }
     }
-    let parcel = WriteBatch::changes(&table, &batcher.finish()?.chunks);
-    for (number, file) in piste_snowflake::encode(&parcel)?.iter().enumerate() {
+    let rows = WriteBatch::changes(&table, &batcher.finish()?.chunks);
+    for (number, file) in piste_snowflake::encode(&rows)?.iter().enumerate() {
         fs::write(folder.join(format!("net-{number}.parquet")), file)?;
     }
     Ok(())

@@ -1,121 +1,126 @@
-//! What operators ask of an apply: to resume tables, to move, and to mend rows.
+//! Carries out what operators ask of an apply: to resume tables, to move, and to repair rows.
+//!
+//! The checkpoint names the last request, so that a request is carried out once even if the apply
+//! is killed before it can delete the request's file.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use piste_home::Repair;
-use piste_model::{Checkpoint, Error, Op, Position, Result, RowsBuilder, TableDef, TableState};
+use piste_connector::Target;
+use piste_home::{Repair, Request, RequestKind};
+use piste_model::{Error, Op, Result, Rows, RowsBuilder, TableDef, TableState};
 use piste_netchange::{KeyNumbers, Trust};
-use piste_rules::Masks;
-use piste_trail::{End, Record, RecordKind};
+use piste_trail::{Record, RecordKind};
 
-use crate::batch::Piece;
-use crate::{Context, Route};
+use crate::context::Context;
+use crate::failure::BatchFailure;
+use crate::read::batch::Piece;
+use crate::read::batch_reader::BatchReader;
+use crate::transform::route::Route;
+use crate::transform::transformer::RepairRows;
+use crate::write::batch_writer::BatchWriter;
 
-pub(crate) fn resume_tables(checkpoint: &mut Checkpoint, masks: &str) -> Result<()> {
-    let masks: Masks = masks.parse().map_err(Error::config)?;
-    for state in checkpoint.tables.values_mut() {
-        if let TableState::Suspended(suspension) = state
-            && masks.matches(&suspension.name)
-        {
-            tracing::info!("resuming {}", suspension.name);
-            suspension.resuming = true;
-        }
+/// The oldest request that can be carried out now. A repair waits until the apply has come as far
+/// as the comparison that it is from.
+pub(crate) fn next_due(context: &Context<'_>, reader: &BatchReader<'_>) -> Result<Option<Request>> {
+    if reader.is_catching_up() {
+        return Ok(None);
     }
-    Ok(())
+    let is_due = |request: &Request| match &request.action {
+        RequestKind::Repair(repair) => repair.as_of <= reader.checkpoint().seq,
+        _ => true,
+    };
+    let requests = context.worker.home.requests(context.worker.process)?;
+    Ok(requests.into_iter().find(is_due))
 }
 
-/// Moves the checkpoint so that the next transaction is the first at or after `from`.
-pub fn reset(
-    trail: &piste_trail::Trail,
-    end: &End,
-    checkpoint: &mut Checkpoint,
-    from: &Position,
-) -> Result<()> {
-    let mut reader = trail.read_all(end)?;
-    let (oldest, pruned) = (reader.state().point.clone(), reader.state().last_change.clone());
-    if pruned.as_ref().is_some_and(|last| last >= from) {
-        return Err(Error::config(format!(
-            "lsn: the trail no longer holds that position; it starts after {}",
-            oldest.unwrap_or_default().position
-        )));
-    }
-    let mut back_to = None;
-    while let Some(entry) = reader.next_through(checkpoint.seq, |kind| {
-        matches!(kind, RecordKind::Changes | RecordKind::Tables)
-    })? {
-        match entry.record {
-            Record::Changes(changes) if back_to.is_none() => {
-                back_to = changes
-                    .spans()
-                    .find(|(_, t)| t.commit.position >= *from)
-                    .map(|(span, _)| span.start - 1)
-            }
-            Record::Tables(_) if back_to.is_some() => {
-                return Err(Error::config(
-                    "lsn: tables were defined or changed since that position, and DDL cannot be applied twice. Reload instead",
-                ));
-            }
-            _ => {}
-        }
-    }
-    if let Some(seq) = back_to.filter(|&seq| seq < checkpoint.seq) {
-        if !checkpoint.tables.values().all(|state| matches!(state, TableState::Live { .. })) {
-            return Err(Error::config(
-                "an apply cannot move back while a table is loading or suspended",
-            ));
-        }
-        (checkpoint.seq, checkpoint.point) = (seq, trail.point_at(end, seq)?);
-    }
-    checkpoint.skip_before = Some(from.clone());
-    reader.tables().for_each(|table| checkpoint.mark_inexact(table.id));
-    Ok(())
-}
-
-/// A repair's writes, as the trail defines them, and its deletes, as the target does.
-/// A key that has changed since the comparison is left to that change.
-pub(crate) fn repair_rows(
+/// All that the reader has read must be committed.
+pub(crate) async fn carry_out<T: Target>(
     context: &Context<'_>,
-    end: &End,
-    checkpoint: &Checkpoint,
+    reader: &mut BatchReader<'_>,
+    writer: &mut BatchWriter<'_, T>,
+    request: &Request,
+) -> Result<(), BatchFailure> {
+    writer.committer().claim().await?;
+    if reader.checkpoint().request != Some(request.id) {
+        reader.note_request(request.id);
+        match &request.action {
+            RequestKind::Resume { tables } => {
+                reader.resume_tables(&tables.parse().map_err(Error::config)?);
+            }
+            RequestKind::Reset { from } => {
+                if let Err(refusal) = reader.reset(from) {
+                    tracing::error!("the reset was not carried out: {refusal}");
+                }
+            }
+            RequestKind::Repair(repair) => {
+                if let Some(route) = route_to_repair(context, reader, repair)? {
+                    let rows = repair_rows(context, reader, &route, repair)?;
+                    writer.write_repair(&route, rows).await?;
+                }
+            }
+            RequestKind::Reload { .. } | RequestKind::Release { .. } | RequestKind::CatchUp => {}
+        }
+        writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+    }
+    Ok(context.worker.home.discard_request(context.worker.process, request.id)?)
+}
+
+/// `None` if the table is no longer live, or no longer defined as it was at the comparison.
+fn route_to_repair(
+    context: &Context<'_>,
+    reader: &BatchReader<'_>,
+    repair: &Repair,
+) -> Result<Option<Arc<Route>>> {
+    let is_live = matches!(reader.checkpoint().state(repair.table), TableState::Live { .. });
+    match reader.table(repair.table) {
+        Some(table) if is_live && table.version == repair.version => context.routes.of(table),
+        _ => Ok(None),
+    }
+}
+
+fn piece_of_texts(table: &TableDef, texts: &[Vec<Option<String>>], op: Op) -> Piece {
+    let mut rows = RowsBuilder::new(&table.columns);
+    for cells in texts {
+        rows.push_texts(cells.iter().map(Option::as_deref));
+    }
+    Piece::uniform(table, rows.finish(), op, Trust::Replay)
+}
+
+/// The rows of a repair, without the keys that the source has changed since the comparison.
+fn repair_rows(
+    context: &Context<'_>,
+    reader: &BatchReader<'_>,
     route: &Route,
     repair: &Repair,
-) -> Result<[Piece; 2]> {
-    let piece = |table: &Arc<TableDef>, texts: &[Vec<Option<String>>], op: Op| {
-        let mut rows = RowsBuilder::new(&table.columns);
-        texts.iter().for_each(|cells| rows.push_texts(cells.iter().map(Option::as_deref)));
-        Piece::uniform(table, rows.finish(), op, Trust::Replay)
-    };
-    let (mut write, mut delete) = (
-        piece(&route.projection.source, &repair.write, Op::Insert),
-        piece(&route.current, &repair.delete, Op::Delete),
-    );
+) -> Result<RepairRows> {
+    let mut write = piece_of_texts(&route.projection.source, &repair.write, Op::Insert);
+    let mut delete = piece_of_texts(&route.current, &repair.delete, Op::Delete);
     if route.current.is_keyless() {
-        return Ok([write, delete]);
+        return Ok(RepairRows { write, delete });
     }
-    let (mut numbers, mut touched) = (KeyNumbers::new(&route.current)?, HashSet::new());
-    let stored = |rows: &piste_model::Rows| route.projection.rows(rows).select(&route.stored);
-    let (mut reader, mut truncated) = (context.trail.read_after(end, repair.as_of)?, false);
+    let as_stored = |rows: &Rows| route.projection.rows(rows).select(&route.stored);
+    let applied_through = reader.checkpoint().seq;
+    let mut key_numbers = KeyNumbers::new(&route.current)?;
+    let mut changed_keys = HashSet::new();
+    let mut was_truncated = false;
+    let mut since = context.trail.read_after(&reader.end(), repair.as_of)?;
     while let Some(entry) =
-        reader.next_through(checkpoint.seq, |kind| kind == RecordKind::Changes)?
+        since.next_through(applied_through, |kind| kind == RecordKind::Changes)?
     {
         let Record::Changes(changes) = entry.record else { continue };
-        for changes in changes
-            .between(0, checkpoint.seq + 1)
-            .tables
-            .iter()
-            .filter(|changes| changes.table == repair.table)
-        {
-            truncated |= changes.ops.values().contains(&(Op::Truncate as u8));
-            touched.extend(numbers.number(&stored(&changes.rows))?);
+        for changes in &changes.between(0, applied_through + 1).tables {
+            if changes.table == repair.table {
+                was_truncated |= changes.ops.values().contains(&(Op::Truncate as u8));
+                changed_keys.extend(key_numbers.number(&as_stored(&changes.rows))?);
+            }
         }
     }
-    for (rows, piece) in
-        [(stored(&write.changes.rows), &mut write), (delete.changes.rows.clone(), &mut delete)]
-    {
-        let untouched: Vec<_> =
-            numbers.number(&rows)?.iter().map(|key| !truncated && !touched.contains(key)).collect();
-        piece.changes = piece.changes.filter(&untouched)?;
-    }
-    Ok([write, delete])
+    let mut unchanged = |rows: &Rows| -> Result<Vec<bool>> {
+        let keys = key_numbers.number(rows)?;
+        Ok(keys.iter().map(|key| !was_truncated && !changed_keys.contains(key)).collect())
+    };
+    write.changes = write.changes.filter(&unchanged(&as_stored(&write.changes.rows))?)?;
+    delete.changes = delete.changes.filter(&unchanged(&delete.changes.rows)?)?;
+    Ok(RepairRows { write, delete })
 }

@@ -1,3 +1,5 @@
+//! Wakes an idle apply.
+
 use std::path::Path;
 use std::sync::Arc;
 

@@ -6,6 +6,7 @@
 mod alteration;
 mod binding;
 mod checkpoint;
+mod connection;
 mod exceptions;
 mod load;
 mod source;
@@ -17,6 +18,7 @@ mod write_batch;
 pub use alteration::Alteration;
 pub use binding::{TableBinding, TargetColumn, TargetSchema, ValueCheck};
 pub use checkpoint::{CHECKPOINT_VERSION, StoredCheckpoint};
+pub use connection::{Closer, Connection, PreparedWrite, Preparer, Transaction};
 pub use exceptions::exceptions_table;
 pub use load::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, Scan, Subset};
 use piste_model::{Error, ErrorScope, TableName};

@@ -30,6 +30,11 @@ pub struct Checkpoint {
     /// Tables that get their key and NOT NULL constraints once their rows are complete.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unconstrained: BTreeSet<TableId>,
+    /// Tables whose DDL has failed or was skipped, so that their target table does not have the
+    /// name in their definition: each with the name that it does have, or `None` if there is no
+    /// such table. A table that has the defined name belongs to someone else.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub target_names: BTreeMap<TableId, Option<TableName>>,
     /// The last order number given to a staging row.
     #[serde(default)]
     pub order: i64,
@@ -114,7 +119,7 @@ pub struct Suspension {
 impl TableState {
     pub const EXACT: Self = Self::Live { exact: true };
 
-    fn mark_inexact(&mut self) {
+    pub fn mark_inexact(&mut self) {
         match self {
             Self::Live { exact }
             | Self::Behind { exact, .. }

@@ -45,7 +45,7 @@ fn compare_rows(source: &SourceTable, target: &TargetTable) -> Verdict {
 /// Whether the run itself has caused this failure of a table.
 pub(crate) fn is_caused_by_run(message: &str) -> bool {
     // Two tables can want one name only beside a table that is not piste's, or is suspended.
-    [INJECTED, "already exists", "still has this name", "cannot take the source's rows"]
+    [INJECTED, "already exists", "has this name", "cannot take the source's rows"]
         .iter()
         .any(|cause| message.contains(cause))
 }
@@ -98,9 +98,14 @@ fn check_live_table(source: &SourceDatabase, table: &TargetTable, lsn: usize) ->
 }
 
 /// The target has the source's tables as they are now, and no others of piste's.
-pub(crate) fn check_converged(source: &SourceDatabase, target: &TargetDatabase) -> Verdict {
+/// `checkpoint` is how far its apply has come.
+pub(crate) fn check_converged(
+    source: &SourceDatabase,
+    target: &TargetDatabase,
+    checkpoint: Option<&Checkpoint>,
+) -> Verdict {
     let contents = &target.committed;
-    if let Some(checkpoint) = &contents.checkpoint.checkpoint {
+    if let Some(checkpoint) = checkpoint {
         for (id, state) in &checkpoint.tables {
             if !matches!(state, TableState::Live { .. }) {
                 return Err(format!("table {id} is not live: {state:?}"));

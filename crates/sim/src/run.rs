@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use chrono::TimeDelta;
 use piste_home::{Process, RequestKind};
-use piste_model::{Error, LoadOption, Result};
+use piste_model::{Checkpoint, Error, LoadOption, Result};
 use tokio::task::LocalSet;
 use tokio::time::sleep;
 
@@ -20,6 +20,7 @@ use crate::target::Contents;
 const CONVERGENCE_SECONDS: u32 = 150;
 /// Tables that are still suspended are resumed again after this many seconds.
 const RESUME_SECONDS: u32 = 5;
+const RELOAD_SECONDS: u32 = 20;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Outcome {
@@ -48,6 +49,14 @@ pub(crate) fn run(plan: &Plan) -> Result<Outcome> {
         run.supervisor.kill_all().await;
         Ok(Outcome { violation: world.violation(), faults: world.faults(), digest: world.digest() })
     })
+}
+
+fn reload_all(apply: Process) -> RequestKind {
+    RequestKind::Reload {
+        tables: "%.%".into(),
+        option: LoadOption::Recreate,
+        apply: Some(apply.id),
+    }
 }
 
 struct Run {
@@ -170,6 +179,33 @@ impl Run {
         }
     }
 
+    /// How far an apply has come. Its position runs ahead of the target's over what needs no write.
+    fn checkpoint(&self, index: usize) -> Result<Option<Checkpoint>> {
+        let stored = self.environment.targets[index].lock().committed.checkpoint.clone();
+        Ok(match self.environment.home.position(apply_process(index).id)? {
+            Some(position) if position.extends == stored.id => Some(position.checkpoint),
+            _ => stored.checkpoint,
+        })
+    }
+
+    /// Does what the messages of an apply's suspended tables say: it resumes them, and from time to
+    /// time reloads those that ask for that.
+    fn lift_suspensions(&self, index: usize, second: u32) -> Result<()> {
+        let Some(checkpoint) = self.checkpoint(index)? else { return Ok(()) };
+        let home = &self.environment.home;
+        let apply = apply_process(index);
+        let asks_for_reload = |reason: &str| reason.to_lowercase().contains("reload");
+        if second % RELOAD_SECONDS == RELOAD_SECONDS / 2
+            && checkpoint.suspended().any(|(_, suspension)| asks_for_reload(&suspension.reason))
+        {
+            home.request(Process::capture(CAPTURE_ID), reload_all(apply))?;
+        }
+        if checkpoint.suspended().next().is_some() {
+            home.request(apply, RequestKind::Resume { tables: "%.%".into() })?;
+        }
+        Ok(())
+    }
+
     /// Ends all faults, and does what an operator would: removes causes, resumes and reloads.
     async fn converge(&mut self) -> Result<()> {
         self.supervisor.kill_second_owner().await;
@@ -185,13 +221,7 @@ impl Run {
                 target.committed.tables.retain(|_, table| table.owner.is_some());
             }
             if target.may_skip && !target.refused_tables.is_empty() {
-                let apply = Some(apply_process(index).id);
-                let reload = RequestKind::Reload {
-                    tables: "%.%".into(),
-                    option: LoadOption::Recreate,
-                    apply,
-                };
-                home.request(Process::capture(CAPTURE_ID), reload)?;
+                home.request(Process::capture(CAPTURE_ID), reload_all(apply_process(index)))?;
             }
         }
         let mut verdict = Ok(());
@@ -199,20 +229,19 @@ impl Run {
             if self.has_failed() {
                 return Ok(());
             }
-            for (index, target) in targets.iter().enumerate() {
-                let checkpoint = target.lock().committed.checkpoint.checkpoint.clone();
-                let is_suspended = checkpoint.is_some_and(|at| at.suspended().next().is_some());
-                if is_suspended && second % RESUME_SECONDS == 0 {
-                    home.request(
-                        apply_process(index),
-                        RequestKind::Resume { tables: "%.%".into() },
-                    )?;
+            if second % RESUME_SECONDS == 0 {
+                for index in 0..targets.len() {
+                    self.lift_suspensions(index, second)?;
                 }
             }
             sleep(Duration::from_secs(1)).await;
-            verdict = targets
-                .iter()
-                .try_for_each(|target| check_converged(&source.lock(), &target.lock()));
+            verdict = Ok(());
+            for (index, target) in targets.iter().enumerate() {
+                let checkpoint = self.checkpoint(index)?;
+                let converged =
+                    check_converged(&source.lock(), &target.lock(), checkpoint.as_ref());
+                verdict = verdict.and(converged);
+            }
             if verdict.is_ok() {
                 break;
             }

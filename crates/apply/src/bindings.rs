@@ -1,0 +1,107 @@
+//! Pairs the columns of a definition with those of the target's table, and refuses a table that
+//! would change the values.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use piste_connector::{TableBinding, TargetColumn, TargetDialect, TargetSchema};
+use piste_model::{Error, ErrorScope, Result, TableDef, TableId};
+
+/// The column of that name, if the table has it.
+pub fn column_of<'a>(
+    dialect: &impl TargetDialect,
+    existing: &'a TargetSchema,
+    name: &str,
+) -> Option<&'a TargetColumn> {
+    let name = dialect.fold(name);
+    existing.columns.iter().find(|column| dialect.fold_existing(&column.name) == name)
+}
+
+/// Finds the target's column for each of the definition's, and checks that it can take the values.
+pub fn bind_table<D: TargetDialect>(
+    dialect: &D,
+    table: &Arc<TableDef>,
+    existing: TargetSchema,
+) -> Result<TableBinding> {
+    let mut by_name = HashMap::new();
+    for column in &existing.columns {
+        by_name.insert(dialect.fold_existing(&column.name), column);
+    }
+    let mut columns = Vec::new();
+    for (index, column) in table.columns.iter().enumerate() {
+        let found = by_name.get(&dialect.fold(&column.name)).copied();
+        let found = check_column::<D>(table, index, found).map_err(|problem| {
+            let message = format!(
+                "the target's {} cannot take the source's rows: {problem}. \
+                 Alter the table, or reload it with option=R",
+                table.name
+            );
+            Error::config(message).within(ErrorScope::Table)
+        })?;
+        columns.push(found.clone());
+    }
+    Ok(TableBinding { table: table.clone(), existing, columns })
+}
+
+/// The error says why the target's column cannot take the values of the column at `index`.
+fn check_column<'a, D: TargetDialect>(
+    table: &TableDef,
+    index: usize,
+    found: Option<&'a TargetColumn>,
+) -> Result<&'a TargetColumn, String> {
+    let column = &table.columns[index];
+    let (needed, created) = D::column_type(table, index);
+    let Some(found) = found else {
+        return Err(format!("it lacks column {} {needed}", column.name));
+    };
+    if !found.generated && found.spelled != needed && !found.suits(column, created) {
+        return Err(format!(
+            "column {} is {}, which would change values that need {needed}",
+            found.name, found.spelled
+        ));
+    }
+    match D::incompatibility(table, index, found) {
+        Some(reason) => Err(format!("column {} {reason}", found.name)),
+        None => Ok(found),
+    }
+}
+
+/// A cache of bindings, by table and version. A table is described again after DDL or a failure.
+#[derive(Default)]
+pub(crate) struct Bindings(HashMap<(TableId, u32), Result<Arc<TableBinding>>>);
+
+impl Bindings {
+    pub(crate) fn has(&self, table: &TableDef) -> bool {
+        self.0.contains_key(&(table.id, table.version))
+    }
+
+    pub(crate) fn forget(&mut self, table: TableId) {
+        self.0.retain(|(id, _), _| *id != table);
+    }
+
+    /// Binds the table to what the catalogue has said of it. A failure is kept for [`Self::get`].
+    pub(crate) fn insert(
+        &mut self,
+        dialect: &impl TargetDialect,
+        table: &Arc<TableDef>,
+        existing: Option<TargetSchema>,
+    ) {
+        let binding = match existing {
+            Some(existing) => bind_table(dialect, table, existing).map(Arc::new),
+            None => {
+                let name = &table.name;
+                let message =
+                    format!("the target's {name} does not exist, or this login may not use it");
+                Err(Error::config(message).within(ErrorScope::Table))
+            }
+        };
+        self.0.insert((table.id, table.version), binding);
+    }
+
+    pub(crate) fn get(&self, table: &TableDef) -> Result<Arc<TableBinding>> {
+        match self.0.get(&(table.id, table.version)) {
+            Some(binding) => binding.clone(),
+            None => Err(Error::internal(format!("{} has not been described", table.name))),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The ways in which a batch can fail.
+
+use std::sync::Arc;
+
+use piste_home::Policy;
+use piste_model::{Error, ErrorClass, ErrorScope, TableName};
+
+use crate::transform::route::Route;
+use crate::transform::step::Step;
+
+/// Why a batch was not committed. [`crate::retry::RetryState`] decides what happens next.
+#[derive(Debug)]
+pub(crate) enum BatchFailure {
+    /// The connection or the process has to start over.
+    Fatal(Error),
+    /// The target's checkpoint is not the one that the batch was read from.
+    StalePlan,
+    /// Rows could not be sent in bulk.
+    Upload(Error),
+    /// Row counts or a unique index show that the table's rows are not the expected ones.
+    Conflict(Arc<Route>, Error),
+    /// The target has rejected some value in this step, and does not say which.
+    RowsRejected(Step, Error),
+    Table(Box<TableFailure>),
+}
+
+/// A failure of one table as a whole.
+#[derive(Debug)]
+pub(crate) struct TableFailure {
+    pub(crate) route: Arc<Route>,
+    pub(crate) error: Error,
+    /// The policy to follow in place of `ontableerror`.
+    pub(crate) policy: Option<Policy>,
+    /// The name that its target table has just now, or `None` if there is none yet.
+    pub(crate) target_name: Option<TableName>,
+}
+
+impl TableFailure {
+    pub(crate) fn new(route: &Arc<Route>, error: Error) -> Self {
+        let target_name = Some(route.table.name.clone());
+        Self { route: route.clone(), error, policy: None, target_name }
+    }
+}
+
+impl From<Error> for BatchFailure {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
+    }
+}
+
+impl From<TableFailure> for BatchFailure {
+    fn from(failure: TableFailure) -> Self {
+        Self::Table(Box::new(failure))
+    }
+}
+
+impl BatchFailure {
+    /// Classifies an error that came up in work on this table.
+    pub(crate) fn in_table(route: &Arc<Route>, error: Error) -> Self {
+        match (error.class, error.scope) {
+            (ErrorClass::Transient | ErrorClass::Internal, _)
+            | (ErrorClass::Config, ErrorScope::Process | ErrorScope::Bulk) => Self::Fatal(error),
+            _ => TableFailure::new(route, error).into(),
+        }
+    }
+
+    /// Classifies an error that came up while this table's rows were sent to the target.
+    pub(crate) fn in_transfer(route: &Arc<Route>, error: Error) -> Self {
+        match error.scope {
+            ErrorScope::Bulk => Self::Upload(error),
+            _ => Self::in_table(route, error),
+        }
+    }
+
+    /// Classifies the error of a step's write.
+    pub(crate) fn in_step(step: &Step, error: Error) -> Self {
+        let error = error.context(format!("writing {}", step.route.table.name));
+        match error.scope {
+            ErrorScope::Key => Self::Conflict(step.route.clone(), error),
+            ErrorScope::Row if step.rows() > 0 => Self::RowsRejected(step.clone(), error),
+            _ => Self::in_table(&step.route, error),
+        }
+    }
+}

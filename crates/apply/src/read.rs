@@ -1,0 +1,11 @@
+//! The first stage: gathers trail records into batches. It never uses the target.
+
+pub(crate) mod batch;
+pub(crate) mod batch_reader;
+pub(crate) mod catch_up;
+mod cursor;
+mod loads;
+mod replay;
+pub(crate) mod reset;
+mod selection;
+pub(crate) mod start;

@@ -1,0 +1,156 @@
+//! What has been read from the trail and not yet handed to the target.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use piste_model::{
+    Changes, Destination, LoadOption, Op, Result, Rows, Seq, SourcePoint, TableChanges, TableDef,
+    TableId,
+};
+use piste_netchange::Trust;
+use piste_trail::StoredRows;
+
+/// One step of a table's load.
+#[derive(Debug)]
+pub(crate) enum LoadStep {
+    /// Removes what an abandoned load has written.
+    Clear(Destination),
+    /// Appends to a changelog that no row before this one counts.
+    LogTruncation(Destination),
+    Rows(Destination, Vec<Rows>),
+    /// Moves the rows from the scratch table into the table.
+    Publish(LoadOption),
+}
+
+/// Consecutive changes of one table.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    pub changes: TableChanges,
+    pub trust: Trust,
+}
+
+impl Piece {
+    /// Rows that come from no change, all with one operation.
+    pub(crate) fn uniform(table: &TableDef, rows: Rows, op: Op, trust: Trust) -> Self {
+        let changes = TableChanges {
+            table: table.id,
+            version: table.version,
+            seqs: vec![0; rows.len()].into(),
+            ops: vec![op as u8; rows.len()].into(),
+            rows,
+        };
+        Self { changes, trust }
+    }
+}
+
+enum Frame {
+    InMemory(Box<Piece>),
+    /// A frame's rows, and for each of its tables the trust, or `None` if it is not wanted.
+    OnDisk(StoredRows, Vec<Option<Trust>>),
+}
+
+impl Frame {
+    fn into_pieces_latest_first(self) -> Result<Vec<Piece>> {
+        let (rows, trusts) = match self {
+            Self::InMemory(piece) => return Ok(vec![*piece]),
+            Self::OnDisk(rows, trusts) => (rows, trusts),
+        };
+        let tables = rows.read()?.into_iter().zip(trusts).rev();
+        Ok(tables.filter_map(|(changes, trust)| Some(Piece { changes, trust: trust? })).collect())
+    }
+}
+
+/// The changes of all tables of a batch, in order. Most are still in the trail's files.
+#[derive(Default)]
+pub struct TrailChanges(Vec<Frame>);
+
+impl TrailChanges {
+    /// Reads one frame at a time, so that what the netting drops is never in memory together.
+    pub fn latest_first(self) -> impl Iterator<Item = Result<Vec<Piece>>> {
+        self.0.into_iter().rev().map(Frame::into_pieces_latest_first)
+    }
+}
+
+/// Where and when each source transaction of a batch was committed.
+#[derive(Default)]
+pub(crate) struct Commits(Vec<(Seq, SourcePoint)>);
+
+impl Commits {
+    pub(super) fn add(&mut self, changes: Changes) {
+        let mut first_seq = changes.first_seq;
+        for transaction in changes.transactions {
+            self.0.push((first_seq, transaction.commit));
+            first_seq += transaction.changes;
+        }
+    }
+
+    /// Replayed transactions are added out of order.
+    pub(super) fn sort(&mut self) {
+        self.0.sort_by_key(|&(first_seq, _)| first_seq);
+    }
+
+    /// The commit of the change with this sequence number. A load's rows have none.
+    pub(crate) fn of(&self, seq: Seq) -> Option<&SourcePoint> {
+        let index = self.0.partition_point(|&(first_seq, _)| first_seq <= seq).checked_sub(1)?;
+        Some(&self.0[index].1)
+    }
+}
+
+/// Load steps and changes, with tables and rows as the trail defines them.
+#[derive(Default)]
+pub(crate) struct Batch {
+    /// A table takes changes only after its load has ended, so these come first.
+    pub(crate) loads: Vec<(Arc<TableDef>, LoadStep)>,
+    /// The tables that have changes, each with a sequence number near its first.
+    pub(crate) changed: BTreeMap<TableId, (Arc<TableDef>, Seq)>,
+    pub(crate) changes: TrailChanges,
+    pub(crate) commits: Commits,
+    /// The decoded size of all its rows.
+    pub(crate) bytes: usize,
+}
+
+impl Batch {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.loads.is_empty() && self.changed.is_empty()
+    }
+
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &Arc<TableDef>> {
+        let loading = self.loads.iter().map(|(table, _)| table);
+        loading.chain(self.changed.values().map(|(table, _)| table))
+    }
+
+    pub(super) fn push_load(&mut self, table: &Arc<TableDef>, step: LoadStep) {
+        if let LoadStep::Rows(_, rows) = &step {
+            self.bytes += rows.iter().map(Rows::bytes).sum::<usize>();
+        }
+        self.loads.push((table.clone(), step));
+    }
+
+    pub(super) fn push_changes(&mut self, table: &Arc<TableDef>, piece: Piece) {
+        let Some(&first_seq) = piece.changes.seqs.values().first() else { return };
+        self.count(table, first_seq, piece.changes.bytes());
+        self.changes.0.push(Frame::InMemory(Box::new(piece)));
+    }
+
+    /// Adds a frame whose rows stay on disk. `trusts` has an entry for each of its tables.
+    pub(super) fn push_frame(
+        &mut self,
+        first_seq: Seq,
+        rows: StoredRows,
+        trusts: Vec<Option<Trust>>,
+    ) {
+        for (part, trust) in rows.parts().iter().zip(&trusts) {
+            if trust.is_some() {
+                self.count(&part.table, first_seq, part.bytes);
+            }
+        }
+        if trusts.iter().any(Option::is_some) {
+            self.changes.0.push(Frame::OnDisk(rows, trusts));
+        }
+    }
+
+    fn count(&mut self, table: &Arc<TableDef>, seq: Seq, bytes: usize) {
+        self.changed.entry(table.id).or_insert_with(|| (table.clone(), seq));
+        self.bytes += bytes;
+    }
+}

@@ -1,0 +1,476 @@
+//! Gathers trail records into batches, and keeps the checkpoint that will follow them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use piste_model::{
+    Changes, Checkpoint, Error, Position, Result, Seq, TableDef, TableId, TableName, TableState,
+};
+use piste_netchange::Trust;
+use piste_rules::{ApplyIds, Mapping, Masks, Place};
+use piste_trail::{CaptureState, End, Entry, FrameMetadata, Record, RecordKind, Tables, Trail};
+use uuid::Uuid;
+
+use super::batch::{Batch, Piece, TrailChanges};
+use super::catch_up::CatchUp;
+use super::cursor::Cursor;
+use super::loads::{LoadBuffer, defer_change};
+use super::replay::{Replay, lowest_behind};
+use super::reset::reset;
+use super::selection::{is_skipped, trust_of};
+use crate::transform::mode::WriteMode;
+
+/// What to read, and how much at once. Sizes are in decoded bytes.
+pub(crate) struct ReadOptions<'a> {
+    /// The size of one read cycle.
+    pub(crate) read_bytes: usize,
+    /// Whether a cycle ends after one transaction.
+    pub(crate) one_transaction: bool,
+    /// A larger transaction is handed over in parts.
+    pub(crate) transaction_bytes: Option<usize>,
+    /// Load rows gather up to this, so that files are large.
+    pub(crate) load_bytes: usize,
+    /// Tables that its rules exclude are not read.
+    pub(crate) mapping: &'a Mapping,
+    pub(crate) skip_applies: &'a ApplyIds,
+    pub(crate) mode: WriteMode,
+}
+
+/// Why a read cycle has ended.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum CycleEnd {
+    MoreToRead,
+    EndOfTrail,
+    /// A large transaction has filled a part. Write the batch, and do not commit yet.
+    PartOfTransaction,
+    /// This record defines tables. Commit, carry it out, and call [`BatchReader::pass_definition`].
+    Definition(Seq, Tables),
+}
+
+/// What carrying out a definition has done to one table.
+pub(crate) struct DefinedTable {
+    pub(crate) id: TableId,
+    pub(crate) state: TableState,
+    /// It gets its key and NOT NULL constraints only once its rows are complete.
+    pub(crate) lacks_constraints: bool,
+    /// The name that its definition gives it in the target.
+    pub(crate) defined_name: TableName,
+    /// The name that its target table does have, or `None` if there is no such table.
+    pub(crate) actual_name: Option<TableName>,
+}
+
+/// The source transaction that the last record has left unfinished.
+#[derive(Clone, Copy, Default)]
+struct OpenTransaction {
+    bytes_in_batch: usize,
+    /// A part of it has been handed over.
+    is_split: bool,
+}
+
+/// Reads the trail from a checkpoint on. No other part of the apply changes that checkpoint.
+pub(crate) struct BatchReader<'a> {
+    trail: Trail,
+    end: End,
+    options: ReadOptions<'a>,
+    /// Present if only some tables are read, which catch up with the others.
+    catch_up: Option<CatchUp>,
+    /// The checkpoint as it will be once all that was read is committed.
+    checkpoint: Checkpoint,
+    cursor: Cursor,
+    replay: Replay<'a>,
+    loads: LoadBuffer,
+    batch: Batch,
+    open_transaction: Option<OpenTransaction>,
+}
+
+impl<'a> BatchReader<'a> {
+    pub(crate) fn new(
+        trail: &Trail,
+        end: End,
+        whole: Checkpoint,
+        catch_up: Option<CatchUp>,
+        options: ReadOptions<'a>,
+    ) -> Result<Self> {
+        let checkpoint = catch_up.as_ref().map_or(whole, CatchUp::own_checkpoint);
+        Ok(Self {
+            trail: trail.clone(),
+            end,
+            catch_up,
+            cursor: Cursor::new(trail.read_after(&end, checkpoint.seq)?),
+            replay: Replay::new(options.skip_applies),
+            loads: LoadBuffer::restore(trail, &end, &checkpoint, options.load_bytes)?,
+            checkpoint,
+            options,
+            batch: Batch::default(),
+            open_transaction: None,
+        })
+    }
+
+    pub(crate) fn batch(&self) -> &Batch {
+        &self.batch
+    }
+
+    pub(crate) fn end(&self) -> End {
+        self.end
+    }
+
+    pub(crate) fn is_catching_up(&self) -> bool {
+        self.catch_up.is_some()
+    }
+
+    /// Whether this table is one of those that catch up in this reading.
+    pub(crate) fn catches_up(&self, table: TableId) -> bool {
+        self.catch_up.as_ref().is_some_and(|catch_up| catch_up.tables.contains(&table))
+    }
+
+    /// The checkpoint of the tables that are read.
+    pub(crate) fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    /// The checkpoint of the whole apply, which is what the target stores.
+    pub(crate) fn checkpoint_to_store(&self) -> Checkpoint {
+        match &self.catch_up {
+            Some(catch_up) => catch_up.merge(&self.checkpoint),
+            None => self.checkpoint.clone(),
+        }
+    }
+
+    /// The tables as the last record that was read defines them.
+    pub(crate) fn capture_state(&self) -> &CaptureState {
+        self.cursor.reader.state()
+    }
+
+    pub(crate) fn table(&self, id: TableId) -> Option<&Arc<TableDef>> {
+        self.cursor.reader.table(id)
+    }
+
+    /// The table as it was before the last record that defined tables.
+    pub(crate) fn earlier_table(&self, id: TableId) -> Option<&Arc<TableDef>> {
+        self.cursor.reader.earlier(id)
+    }
+
+    /// Whether a definition has been read that the checkpoint does not include yet.
+    pub(crate) fn is_at_definition(&self) -> bool {
+        self.capture_state().tables_at > self.checkpoint.seq
+    }
+
+    /// The number of the last record that was read.
+    pub(crate) fn last_read(&self) -> Seq {
+        self.checkpoint.seq + Seq::from(self.is_at_definition())
+    }
+
+    /// Whether this reading is for that table.
+    pub(crate) fn reads(&self, table: &TableDef) -> bool {
+        self.options.mapping.excluded_by(&table.name).is_none()
+            && (!self.is_catching_up() || self.catches_up(table.id))
+    }
+
+    /// Takes in what the capture has published since.
+    pub(crate) fn refresh(&mut self) -> Result<()> {
+        self.end = self.cursor.reader.refresh()?;
+        Ok(())
+    }
+
+    pub(crate) fn take_batch(&mut self) -> Batch {
+        if self.open_transaction.is_some() {
+            self.open_transaction = Some(OpenTransaction { bytes_in_batch: 0, is_split: true });
+        }
+        let mut batch = std::mem::take(&mut self.batch);
+        batch.commits.sort();
+        batch
+    }
+
+    /// After [`CycleEnd::PartOfTransaction`]: the tables that the later parts change.
+    pub(crate) fn tables_in_rest_of_transaction(&self) -> Result<Vec<Arc<TableDef>>> {
+        let mut reader = self.trail.read_after(&self.end, self.cursor.seq())?;
+        let mut tables = BTreeMap::new();
+        while let Some(Entry { record: Record::Changes(changes), .. }) =
+            reader.next(|kind| kind != RecordKind::LoadRows)?
+        {
+            for changed in &changes.tables {
+                if let Some(table) = reader.table(changed.table).filter(|table| self.reads(table)) {
+                    tables.insert(table.id, table.clone());
+                }
+            }
+            if !changes.open {
+                break;
+            }
+        }
+        Ok(tables.into_values().collect())
+    }
+
+    /// Adds about `readbytes` of whole transactions to the batch.
+    pub(crate) fn read_cycle(&mut self) -> Result<CycleEnd> {
+        let mut budget = self.start_cycle()?;
+        while budget > 0 || self.open_transaction.is_some() {
+            if self.has_full_part() {
+                return Ok(CycleEnd::PartOfTransaction);
+            }
+            let bytes = if let Some(frame) = self.next_whole_frame(budget)? {
+                self.take_frame(frame)
+            } else {
+                match self.cursor.next(self.last(), budget, |_| true)? {
+                    None => return self.reach_end(),
+                    Some(Entry { seq, record: Record::Tables(tables) }) => {
+                        return Ok(self.reach_definition(seq, tables));
+                    }
+                    Some(entry) => self.take_record(entry)?,
+                }
+            };
+            self.checkpoint.seq = self.cursor.seq();
+            budget = budget.saturating_sub(bytes);
+        }
+        Ok(CycleEnd::MoreToRead)
+    }
+
+    /// Gives the replay its share of the cycle, and returns the bytes that the main cursor may
+    /// read. With none, it reads only to the end of the open transaction.
+    fn start_cycle(&mut self) -> Result<usize> {
+        let read_bytes = self.options.read_bytes;
+        let budget = match self.open_transaction {
+            // The target's transaction is open, and may use only the tables of this one.
+            Some(open) if open.is_split => return Ok(0),
+            Some(_) => read_bytes,
+            None => {
+                let Self { replay, trail, end, checkpoint, batch, .. } = self;
+                replay.read(trail, end, read_bytes, checkpoint, batch)?;
+                // The replay must gain on the main cursor.
+                if self.is_replaying() { read_bytes.div_ceil(2) } else { read_bytes }
+            }
+        };
+        Ok(if self.options.one_transaction { 1 } else { budget })
+    }
+
+    /// The last record to read.
+    fn last(&self) -> Seq {
+        self.catch_up.as_ref().map_or(Seq::MAX, |catch_up| catch_up.last)
+    }
+
+    fn is_replaying(&self) -> bool {
+        lowest_behind(&self.checkpoint).is_some()
+    }
+
+    fn has_full_part(&self) -> bool {
+        match (self.open_transaction, self.options.transaction_bytes) {
+            (Some(open), Some(max_bytes)) => open.bytes_in_batch >= max_bytes,
+            _ => false,
+        }
+    }
+
+    fn reach_end(&mut self) -> Result<CycleEnd> {
+        // Tables that catch up may end where DDL has cut a transaction in two.
+        if self.open_transaction.take().is_some() && !self.is_catching_up() {
+            return Err(Error::data("the trail ends within a transaction"));
+        }
+        Ok(if self.is_replaying() { CycleEnd::MoreToRead } else { CycleEnd::EndOfTrail })
+    }
+
+    /// DDL ends a batch, even within a transaction.
+    fn reach_definition(&mut self, seq: Seq, tables: Tables) -> CycleEnd {
+        self.open_transaction = None;
+        if !self.is_replaying() {
+            return CycleEnd::Definition(seq, tables);
+        }
+        // Replays finish first, so that none meets a definition other than its own.
+        self.cursor.put_back(Entry { seq, record: Record::Tables(tables) });
+        CycleEnd::MoreToRead
+    }
+
+    fn defined_table(&self, id: TableId) -> Result<Arc<TableDef>> {
+        let table = self.table(id).cloned();
+        table.ok_or_else(|| Error::data(format!("the trail does not define table {id}")))
+    }
+
+    /// Returns the bytes of its rows.
+    fn take_record(&mut self, Entry { seq, record }: Entry) -> Result<usize> {
+        if !matches!(record, Record::Changes(_)) {
+            self.open_transaction = None;
+        }
+        match record {
+            Record::Changes(changes) => return self.take_changes(changes),
+            Record::LoadRows(load, rows) => {
+                let bytes = rows.bytes();
+                let table = self.defined_table(load.table)?;
+                self.loads.take_rows(&table, seq, rows, &mut self.checkpoint, &mut self.batch);
+                return Ok(bytes);
+            }
+            Record::LoadBegin(begin) => {
+                let table = self.defined_table(begin.table)?;
+                let Self { loads, options, checkpoint, batch, .. } = self;
+                loads.begin_load(&table, begin.generation, options.mode, checkpoint, batch);
+            }
+            Record::LoadEnd(end) => {
+                let table = self.defined_table(end.table)?;
+                self.loads.end_load(&table, seq, end, &mut self.checkpoint, &mut self.batch);
+            }
+            Record::Source(start) => self.checkpoint.point = Some(start.point),
+            Record::Progress(progress) => self.checkpoint.point = Some(progress.point),
+            Record::Tables(_) => return Err(Error::internal("a definition is read into a batch")),
+        }
+        Ok(0)
+    }
+
+    /// Past a batch's first read cycle, frames that need no cutting stay on disk until it is netted.
+    fn next_whole_frame(&mut self, budget: usize) -> Result<Option<FrameMetadata>> {
+        let last = self.last();
+        let Self { options, checkpoint, cursor, batch, .. } = self;
+        if options.one_transaction || batch.bytes < options.read_bytes {
+            return Ok(None);
+        }
+        let is_wanted_whole = |Changes { transactions, .. }: &Changes| {
+            let fits_budget = budget > 0 || transactions.len() == 1;
+            let is_skipped =
+                |transaction| is_skipped(transaction, checkpoint, options.skip_applies);
+            fits_budget && !transactions.iter().any(is_skipped)
+        };
+        cursor.next_whole_frame(last, options.read_bytes, is_wanted_whole)
+    }
+
+    /// How far a table's changes from `first_seq` on are trusted, or `None` if they do not go into
+    /// the batch.
+    fn admit(&mut self, table: &TableDef, first_seq: Seq) -> Option<Trust> {
+        match *self.checkpoint.state(table.id) {
+            TableState::Live { exact } if self.reads(table) => return Some(trust_of(exact)),
+            TableState::Loading(_) => defer_change(&mut self.checkpoint, table.id, first_seq),
+            _ => {}
+        }
+        None
+    }
+
+    /// Returns the bytes of all its rows, wanted or not.
+    fn take_changes(&mut self, changes: Changes) -> Result<usize> {
+        let bytes_before = self.batch.bytes;
+        let tables = changes.tables_without(|transaction| {
+            is_skipped(transaction, &self.checkpoint, self.options.skip_applies)
+        })?;
+        for changed in tables {
+            let table = self.defined_table(changed.table)?;
+            if let Some(trust) = self.admit(&table, changes.first_seq) {
+                self.batch.push_changes(&table, Piece { changes: changed, trust });
+            }
+        }
+        let bytes = changes.bytes();
+        self.note_transactions(changes, self.batch.bytes - bytes_before);
+        Ok(bytes)
+    }
+
+    /// Returns the bytes of all its rows, wanted or not.
+    fn take_frame(&mut self, FrameMetadata { changes, rows }: FrameMetadata) -> usize {
+        let bytes_before = self.batch.bytes;
+        let bytes = rows.parts().iter().map(|part| part.bytes).sum();
+        let mut trusts = Vec::new();
+        for part in rows.parts() {
+            trusts.push(self.admit(&part.table, changes.first_seq));
+        }
+        self.batch.push_frame(changes.first_seq, rows, trusts);
+        self.note_transactions(changes, self.batch.bytes - bytes_before);
+        bytes
+    }
+
+    fn note_transactions(&mut self, changes: Changes, bytes_taken: usize) {
+        if changes.open {
+            self.open_transaction.get_or_insert_default().bytes_in_batch += bytes_taken;
+        } else {
+            self.open_transaction = None;
+        }
+        if let Some(commit) = changes.last_commit() {
+            self.checkpoint.point = Some(commit.clone());
+        }
+        if bytes_taken > 0 {
+            self.batch.commits.add(changes);
+        }
+    }
+}
+
+/// The changes to the checkpoint that come from outside the trail's rows.
+impl BatchReader<'_> {
+    /// The target's rows may differ from the source's, as after a conflict.
+    pub(crate) fn mark_inexact(&mut self, table: TableId) {
+        self.checkpoint.mark_inexact(table);
+    }
+
+    pub(crate) fn note_constraints_added(&mut self, table: TableId) {
+        self.checkpoint.unconstrained.remove(&table);
+    }
+
+    pub(crate) fn note_request(&mut self, request: Uuid) {
+        self.checkpoint.request = Some(request);
+    }
+
+    /// Has the suspended tables that match catch up, from the next turn on.
+    pub(crate) fn resume_tables(&mut self, masks: &Masks) {
+        for state in self.checkpoint.tables.values_mut() {
+            if let TableState::Suspended(suspension) = state
+                && masks.matches(&suspension.name)
+            {
+                tracing::info!("resuming {}", suspension.name);
+                suspension.resuming = true;
+            }
+        }
+    }
+
+    /// Has the next turn start with the first transaction at or after `from`.
+    pub(crate) fn reset(&mut self, from: &Position) -> Result<()> {
+        reset(&self.trail, &self.end, &mut self.checkpoint, from)
+    }
+
+    /// Moves past the record of [`CycleEnd::Definition`], which has been carried out.
+    pub(crate) fn pass_definition(&mut self, seq: Seq, record: &Tables, tables: Vec<DefinedTable>) {
+        let checkpoint = &mut self.checkpoint;
+        for table in tables {
+            checkpoint.set_state(table.id, table.state);
+            checkpoint.ddl.remove(&table.id);
+            if table.lacks_constraints {
+                checkpoint.unconstrained.insert(table.id);
+            }
+            if let (Some(catch_up), Some(name)) = (&mut self.catch_up, &table.actual_name) {
+                catch_up.note_target_name(table.id, name);
+            }
+            if table.actual_name == Some(table.defined_name) {
+                checkpoint.target_names.remove(&table.id);
+            } else {
+                checkpoint.target_names.insert(table.id, table.actual_name);
+            }
+        }
+        let dropped = record.dropped_in_targets.iter().map(|deletion| &deletion.table);
+        for id in record.kept_in_targets.iter().chain(dropped) {
+            // A suspended table comes by this record when it catches up.
+            let is_suspended = matches!(checkpoint.state(*id), TableState::Suspended(_));
+            let is_other = self.catch_up.as_ref().is_some_and(|own| !own.tables.contains(id));
+            if !is_suspended && !is_other {
+                checkpoint.tables.remove(id);
+                checkpoint.unconstrained.remove(id);
+                checkpoint.target_names.remove(id);
+            }
+        }
+        checkpoint.seq = seq;
+        self.loads.drop_abandoned(checkpoint);
+    }
+}
+
+/// Reads a trail that defines no more tables as one batch, as an apply would. For benchmarks.
+pub fn read_all_changes(
+    trail: &Trail,
+    end: End,
+    checkpoint: Checkpoint,
+    read_bytes: usize,
+) -> Result<TrailChanges> {
+    let options = ReadOptions {
+        read_bytes,
+        one_transaction: false,
+        transaction_bytes: None,
+        load_bytes: 0,
+        mapping: &Mapping::new(Vec::new(), Place::Capture),
+        skip_applies: &ApplyIds::All,
+        mode: WriteMode::Replica,
+    };
+    let mut reader = BatchReader::new(trail, end, checkpoint, None, options)?;
+    loop {
+        match reader.read_cycle()? {
+            CycleEnd::EndOfTrail => return Ok(reader.take_batch().changes),
+            CycleEnd::Definition(..) => return Err(Error::data("the trail defines more tables")),
+            CycleEnd::MoreToRead | CycleEnd::PartOfTransaction => {}
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Moves a checkpoint to a source position that an operator gives.
+
+use piste_model::{Checkpoint, Error, Position, Result, Seq, TableState};
+use piste_trail::{End, Reader, Record, RecordKind, Trail};
+
+/// Moves the checkpoint so that the next transaction is the first at or after `from`.
+pub fn reset(trail: &Trail, end: &End, checkpoint: &mut Checkpoint, from: &Position) -> Result<()> {
+    let mut reader = trail.read_all(end)?;
+    let oldest = reader.state();
+    if oldest.last_change.as_ref().is_some_and(|last_deleted| last_deleted >= from) {
+        return Err(Error::config(format!(
+            "lsn: the trail no longer holds that position; it starts after {}",
+            oldest.point.clone().unwrap_or_default().position
+        )));
+    }
+    let earlier_seq = find_applied_transaction(&mut reader, checkpoint.seq, from)?;
+    if let Some(seq) = earlier_seq.filter(|&seq| seq < checkpoint.seq) {
+        if !checkpoint.tables.values().all(|state| matches!(state, TableState::Live { .. })) {
+            return Err(Error::config(
+                "an apply cannot move back while a table is loading or suspended",
+            ));
+        }
+        checkpoint.point = trail.point_at(end, seq)?;
+        checkpoint.seq = seq;
+    }
+    checkpoint.skip_before = Some(from.clone());
+    for table in reader.tables() {
+        checkpoint.mark_inexact(table.id);
+    }
+    Ok(())
+}
+
+/// The number before the first transaction at or after `from`, if that one is applied already.
+fn find_applied_transaction(
+    reader: &mut Reader,
+    applied_through: Seq,
+    from: &Position,
+) -> Result<Option<Seq>> {
+    let is_wanted = |kind| matches!(kind, RecordKind::Changes | RecordKind::Tables);
+    let mut found = None;
+    while let Some(entry) = reader.next_through(applied_through, is_wanted)? {
+        match entry.record {
+            Record::Changes(changes) if found.is_none() => {
+                let mut spans = changes.spans();
+                let first = spans.find(|(_, transaction)| transaction.commit.position >= *from);
+                found = first.map(|(span, _)| span.start - 1);
+            }
+            Record::Tables(_) if found.is_some() => {
+                return Err(Error::config(
+                    "lsn: tables were defined or changed since that position, \
+                     and DDL cannot be applied twice. Reload instead",
+                ));
+            }
+            _ => {}
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,22 @@
+//! Which source transactions an apply takes, and how far their changes are trusted. No I/O.
+
+use piste_model::{Checkpoint, Transaction};
+use piste_netchange::Trust;
+use piste_rules::ApplyIds;
+
+/// Whether the transaction is left out: an operator has moved past it, or an apply whose work is
+/// not passed on has made it.
+pub(super) fn is_skipped(
+    transaction: &Transaction,
+    checkpoint: &Checkpoint,
+    skip_applies: &ApplyIds,
+) -> bool {
+    let first_wanted = checkpoint.skip_before.as_ref();
+    first_wanted.is_some_and(|first| transaction.commit.position < *first)
+        || skip_applies.made(transaction.origin.as_ref())
+}
+
+/// The trust in the changes of a table, by the `exact` of its state.
+pub(super) fn trust_of(exact: bool) -> Trust {
+    if exact { Trust::Exact } else { Trust::Inexact }
+}

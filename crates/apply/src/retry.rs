@@ -1,0 +1,261 @@
+//! Decides what to do after a batch has failed, and remembers what the next try must do
+//! differently. No I/O.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use piste_home::{Policies, Policy};
+use piste_model::{Error, TableDef, TableId};
+use tokio::time::Instant;
+
+use crate::failure::{BatchFailure, TableFailure};
+use crate::transform::step::Step;
+
+/// Conflicts that come up again although the rows were looked up first may be a race with another
+/// writer. After this many, they count as a failure of the table.
+const MAX_CONFLICTS_AFTER_LOOKUP: u32 = 3;
+/// After this many failed uploads in a row, rows travel as inline values for [`BULK_PAUSE`].
+const MAX_FAILED_UPLOADS: u32 = 3;
+const BULK_PAUSE: Duration = Duration::from_secs(600);
+
+/// The target's reason for each row that it rejects, by [`Step::row_hash`].
+pub(crate) type RejectedRows = HashMap<u64, String>;
+
+/// What earlier failures have shown about one table.
+#[derive(Debug, Default)]
+pub(crate) struct TableHints {
+    /// Present if its rows are looked up before they are written: how often that has not helped.
+    conflicts_after_lookup: Option<u32>,
+    pub(crate) rejected_rows: RejectedRows,
+    /// Present if its part of the next batch is left out: the error for which it is.
+    pub(crate) skipped_for: Option<String>,
+}
+
+/// The hints that one commit has used. They go with it, and come back only if it fails.
+#[derive(Debug, Default)]
+pub(crate) struct UsedHints(BTreeMap<TableId, TableHints>);
+
+/// What the apply does about a failure, once it has rolled back.
+#[derive(Debug)]
+pub(crate) enum RetryAction {
+    ReadAgain,
+    /// Read again, and leave this table out of the batch.
+    Skip(TableId),
+    /// Find the rows of this step that the target rejects, and report them to
+    /// [`RetryState::on_rejected_rows`].
+    Bisect(Step, Error),
+    Suspend(Box<TableFailure>),
+    /// Give up this connection. A transient error is retried on a new one.
+    Stop(Error),
+}
+
+/// What earlier failures have shown. It outlives connections.
+pub(crate) struct RetryState {
+    policies: Policies,
+    tables: BTreeMap<TableId, TableHints>,
+    /// The table versions whose constraints the target has refused.
+    refused_constraints: HashSet<(TableId, u32)>,
+    failed_uploads: u32,
+    /// Why nothing goes in bulk, and since when.
+    bulk_pause: Option<(String, Instant)>,
+    /// A batch has failed, so the next need not wait for `flushinterval` once more.
+    pub(crate) is_overdue: bool,
+}
+
+impl RetryState {
+    pub(crate) fn new(policies: Policies) -> Self {
+        Self {
+            policies,
+            tables: BTreeMap::new(),
+            refused_constraints: HashSet::new(),
+            failed_uploads: 0,
+            bulk_pause: None,
+            is_overdue: false,
+        }
+    }
+
+    pub(crate) fn hints(&self, table: TableId) -> Option<&TableHints> {
+        self.tables.get(&table)
+    }
+
+    /// Whether the table's rows are looked up before they are written, to find its conflicts.
+    pub(crate) fn looks_up_first(&self, table: TableId) -> bool {
+        self.hints(table).is_some_and(|hints| hints.conflicts_after_lookup.is_some())
+    }
+
+    /// Why nothing goes in bulk for now.
+    pub(crate) fn bulk_pause(&self) -> Option<&str> {
+        let (reason, since) = self.bulk_pause.as_ref()?;
+        (since.elapsed() < BULK_PAUSE).then_some(reason)
+    }
+
+    pub(crate) fn were_constraints_refused(&self, table: &TableDef) -> bool {
+        self.refused_constraints.contains(&(table.id, table.version))
+    }
+
+    pub(crate) fn note_refused_constraints(&mut self, table: &TableDef) {
+        self.refused_constraints.insert((table.id, table.version));
+    }
+
+    /// Takes out the hints for the tables of a batch that is about to be committed, so that the
+    /// next batch starts without them. Only a table with a conflict is looked up again.
+    pub(crate) fn take_used_hints(
+        &mut self,
+        tables: &HashSet<TableId>,
+        conflicted: &HashSet<TableId>,
+    ) -> UsedHints {
+        let used: BTreeMap<_, _> =
+            self.tables.extract_if(.., |id, _| tables.contains(id)).collect();
+        for (&id, hints) in &used {
+            if hints.conflicts_after_lookup.is_some() && conflicted.contains(&id) {
+                self.tables.entry(id).or_default().conflicts_after_lookup = Some(0);
+            }
+        }
+        self.failed_uploads = 0;
+        UsedHints(used)
+    }
+
+    /// Puts back the hints of a commit that has failed.
+    pub(crate) fn restore(&mut self, hints: UsedHints) {
+        self.tables.extend(hints.0);
+    }
+
+    pub(crate) fn on_failure(&mut self, failure: BatchFailure) -> RetryAction {
+        self.is_overdue = true;
+        match failure {
+            BatchFailure::Fatal(error) => {
+                self.forget_skips();
+                RetryAction::Stop(error)
+            }
+            BatchFailure::StalePlan => {
+                self.forget_skips();
+                RetryAction::ReadAgain
+            }
+            BatchFailure::Upload(error) => self.on_failed_upload(error),
+            BatchFailure::Conflict(route, error) => {
+                let hints = self.tables.entry(route.table.id).or_default();
+                let conflicts = hints.conflicts_after_lookup.map_or(0, |earlier| earlier + 1);
+                hints.conflicts_after_lookup = Some(conflicts);
+                if conflicts < MAX_CONFLICTS_AFTER_LOOKUP {
+                    return RetryAction::ReadAgain;
+                }
+                self.on_table_failure(Box::new(TableFailure::new(&route, error)))
+            }
+            BatchFailure::RowsRejected(step, error) => RetryAction::Bisect(step, error),
+            BatchFailure::Table(failure) => self.on_table_failure(failure),
+        }
+    }
+
+    /// The checkpoint may have moved past the batch that was to be skipped, so tables are tried again.
+    fn forget_skips(&mut self) {
+        for hints in self.tables.values_mut() {
+            hints.skipped_for = None;
+        }
+    }
+
+    /// Goes on after [`RetryAction::Bisect`]. If that has found no new row, no row is to blame.
+    pub(crate) fn on_rejected_rows(
+        &mut self,
+        step: &Step,
+        error: Error,
+        found: RejectedRows,
+    ) -> RetryAction {
+        let known = &mut self.tables.entry(step.route.table.id).or_default().rejected_rows;
+        if found.keys().all(|row| known.contains_key(row)) {
+            return self.on_table_failure(Box::new(TableFailure::new(&step.route, error)));
+        }
+        known.extend(found);
+        RetryAction::ReadAgain
+    }
+
+    fn on_table_failure(&mut self, failure: Box<TableFailure>) -> RetryAction {
+        let id = failure.route.table.id;
+        match failure.policy.unwrap_or(self.policies.table_error) {
+            Policy::Suspend => {
+                self.tables.remove(&id);
+                RetryAction::Suspend(failure)
+            }
+            Policy::Ignore | Policy::Log => {
+                let hints = self.tables.entry(id).or_default();
+                hints.conflicts_after_lookup = None;
+                hints.skipped_for = Some(failure.error.to_string());
+                RetryAction::Skip(id)
+            }
+            Policy::Stop | Policy::Upsert | Policy::Duplicate => RetryAction::Stop(failure.error),
+        }
+    }
+
+    fn on_failed_upload(&mut self, error: Error) -> RetryAction {
+        self.failed_uploads += 1;
+        if error.is_transient() && self.failed_uploads < MAX_FAILED_UPLOADS {
+            return RetryAction::Stop(error);
+        }
+        if self.bulk_pause().is_none() {
+            tracing::warn!("going row by row for {} minutes: {error}", BULK_PAUSE.as_secs() / 60);
+            self.bulk_pause = Some((error.to_string(), Instant::now()));
+        }
+        RetryAction::ReadAgain
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transform::route::tests::route;
+
+    fn state(table_error: Policy) -> RetryState {
+        let other = Policy::Log;
+        RetryState::new(Policies {
+            insert_conflict: other,
+            update_missing: other,
+            delete_missing: other,
+            bad_value: other,
+            table_error,
+        })
+    }
+
+    fn is_skipped(state: &RetryState) -> bool {
+        state.hints(1).is_some_and(|hints| hints.skipped_for.is_some())
+    }
+
+    #[test]
+    fn a_skip_holds_for_one_batch_unless_that_fails() {
+        let mut state = state(Policy::Log);
+        let failure = BatchFailure::in_table(&route(1, "t"), Error::data("refused"));
+        assert!(matches!(state.on_failure(failure), RetryAction::Skip(1)));
+        assert!(is_skipped(&state));
+        let used = state.take_used_hints(&HashSet::from([1]), &HashSet::from([1]));
+        assert!(!is_skipped(&state));
+        state.restore(used);
+        assert!(is_skipped(&state));
+    }
+
+    #[test]
+    fn conflicts_that_lookups_do_not_explain_suspend_the_table() {
+        let mut state = state(Policy::Suspend);
+        let conflict = || BatchFailure::Conflict(route(1, "t"), Error::data("duplicate"));
+        for _ in 0..MAX_CONFLICTS_AFTER_LOOKUP {
+            assert!(matches!(state.on_failure(conflict()), RetryAction::ReadAgain));
+            assert!(state.looks_up_first(1));
+        }
+        assert!(matches!(state.on_failure(conflict()), RetryAction::Suspend(_)));
+    }
+
+    #[test]
+    fn an_internal_error_is_never_blamed_on_a_table() {
+        let failure = BatchFailure::in_table(&route(1, "t"), Error::internal("broken"));
+        assert!(matches!(state(Policy::Ignore).on_failure(failure), RetryAction::Stop(_)));
+    }
+
+    #[test]
+    fn uploads_are_retried_before_bulk_is_paused() {
+        let mut state = state(Policy::Suspend);
+        let upload = || BatchFailure::Upload(Error::transient("timeout"));
+        for _ in 1..MAX_FAILED_UPLOADS {
+            assert!(matches!(state.on_failure(upload()), RetryAction::Stop(_)));
+            assert_eq!(state.bulk_pause(), None);
+        }
+        assert!(matches!(state.on_failure(upload()), RetryAction::ReadAgain));
+        assert_eq!(state.bulk_pause(), Some("timeout"));
+    }
+}

@@ -1,0 +1,127 @@
+//! The outer loops of an apply: one connection after another, and on each one turn after another.
+
+use std::time::Duration;
+
+use piste_connector::{Connection, Target};
+use piste_home::{ApplyConfig, BatchMode};
+use piste_model::{Error, Result};
+use piste_ops::{Phase, Worker};
+use piste_trail::End;
+use tokio::time::{sleep, timeout};
+
+use crate::context::Context;
+use crate::read::batch_reader::{BatchReader, ReadOptions};
+use crate::read::catch_up::CatchUp;
+use crate::read::start::starting_checkpoint;
+use crate::recover::recover;
+use crate::retry::RetryState;
+use crate::turn::{Turn, TurnEnd};
+use crate::wake::Wake;
+use crate::write::batch_writer::BatchWriter;
+
+/// How long a target gets to roll back and log out.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+/// While resumed tables catch up, they and the other tables take turns of these lengths.
+const CATCH_UP_TURN: Duration = Duration::from_secs(2);
+const MAIN_TURN: Duration = Duration::from_secs(1);
+const TRAIL_POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Applies the trail of `capture` until the worker is stopped, or `--once` is done.
+pub async fn run<T: Target>(
+    worker: &Worker,
+    config: &ApplyConfig,
+    capture: u32,
+    connect: impl AsyncFn() -> Result<T>,
+) -> Result<()> {
+    let context = Context::new(worker, config, capture);
+    let mut retry = RetryState::new(config.policies);
+    // It outlives connections, since an apply that another has displaced must not claim again.
+    let mut epoch = None;
+    let attempt = async || {
+        let Some(target) = worker.unless_stopped(connect()).await? else { return Ok(()) };
+        let connection = Connection::new(target);
+        let closer = connection.closer();
+        let applying = run_connection(&context, connection, &mut epoch, &mut retry);
+        let outcome = worker.unless_stopped(applying).await;
+        // If this gets no answer, the next connection ends what is left open.
+        let _ = timeout(CLOSE_TIMEOUT, closer.close()).await;
+        outcome.map(drop)
+    };
+    worker.retry(attempt).await
+}
+
+async fn run_connection<T: Target>(
+    context: &Context<'_>,
+    connection: Connection<T>,
+    epoch: &mut Option<u64>,
+    retry: &mut RetryState,
+) -> Result<()> {
+    let Some(End { trail, .. }) = wait_for_trail(context).await? else { return Ok(()) };
+    let worker = context.worker;
+    let mut writer = BatchWriter::new(context, connection, trail, epoch, retry).await?;
+    let requests = worker.home.open_requests(worker.process)?;
+    let wake = Wake::watch(context.machine(), &[context.trail.directory(), &requests]);
+    let first = writer.committer().checkpoint();
+    tracing::info!("applying after sequence number {}", first.seq);
+    worker.reporter.starts_at(first.point.clone());
+
+    let mut may_catch_up = true;
+    loop {
+        let end = context.trail.end()?.filter(|end| end.trail == trail);
+        let end = end.ok_or_else(|| Error::data("the trail was removed or replaced"))?;
+        let state = context.trail.state(&end)?;
+        context.report_idle_rules(&state)?;
+        let committed = writer.committer().checkpoint().clone();
+        let checkpoint = starting_checkpoint(context, &end, &state, committed)?;
+        writer.start_at(&checkpoint)?;
+
+        let (catch_up, length) = match CatchUp::furthest_behind(&checkpoint) {
+            None => (None, None),
+            Some(catch_up) if may_catch_up => (Some(catch_up), Some(CATCH_UP_TURN)),
+            Some(_) => (None, Some(MAIN_TURN)),
+        };
+        let options = read_options::<T>(context);
+        let mut reader = BatchReader::new(&context.trail, end, checkpoint, catch_up, options)?;
+        let outcome = Turn::new(context, &mut reader, &mut writer, length).run(&wake).await;
+        match outcome {
+            Ok(TurnEnd::AllApplied) => break,
+            Ok(TurnEnd::Over) => may_catch_up = !reader.is_catching_up(),
+            Err(failure) => recover(context, &mut writer, failure, reader.last_read()).await?,
+        }
+    }
+    writer.committer().sweep().await?;
+    let suspended = writer.committer().checkpoint().suspended();
+    Error::all(suspended.map(|(_, suspension)| Error::data(&suspension.reason)))
+}
+
+fn read_options<'a, T: Target>(context: &Context<'a>) -> ReadOptions<'a> {
+    let config = context.config;
+    ReadOptions {
+        read_bytes: config.read_bytes,
+        one_transaction: config.batch_mode == BatchMode::Transactions,
+        transaction_bytes: config.max_transaction_bytes,
+        load_bytes: config.flush_bytes.max(T::MIN_LOAD_BYTES),
+        mapping: &config.mapping,
+        skip_applies: &config.skip_applies,
+        mode: context.mode,
+    }
+}
+
+/// `None` if there is no trail and the worker runs only once.
+async fn wait_for_trail(context: &Context<'_>) -> Result<Option<End>> {
+    loop {
+        if let Some(end) = context.trail.end()? {
+            return Ok(Some(end));
+        }
+        let message =
+            format!("capture {} has not written a trail yet", context.config.capture_name);
+        let is_news = context.worker.reporter.set_phase(Phase::Starting, Some(message.clone()));
+        if is_news {
+            tracing::info!("{message}");
+        }
+        if context.worker.once {
+            return Ok(None);
+        }
+        sleep(TRAIL_POLL_INTERVAL).await;
+    }
+}

@@ -1,0 +1,77 @@
+//! Adds the key and NOT NULL constraints that DDL has left until a table's rows are complete.
+
+use std::sync::Arc;
+
+use piste_connector::{Preparer, SchemaEditor, Target};
+use piste_model::{Result, TableDef, TableState};
+
+use super::alterations::{constraint_steps, is_done};
+use crate::context::Context;
+use crate::failure::BatchFailure;
+use crate::read::batch_reader::BatchReader;
+use crate::retry::RetryState;
+use crate::write::batch_writer::BatchWriter;
+
+/// A table whose rows are complete, and whose constraints are still to be tried.
+pub(crate) fn table_lacking_constraints(
+    reader: &BatchReader<'_>,
+    retry: &RetryState,
+) -> Option<Arc<TableDef>> {
+    if reader.is_at_definition() {
+        return None;
+    }
+    let checkpoint = reader.checkpoint();
+    let is_due = |table: &&Arc<TableDef>| {
+        matches!(checkpoint.state(table.id), TableState::Live { .. })
+            && reader.reads(table)
+            && !retry.were_constraints_refused(table)
+    };
+    checkpoint.unconstrained.iter().filter_map(|&id| reader.table(id)).find(is_due).cloned()
+}
+
+/// All that the reader has read must be committed. Rows stay right without constraints, so a
+/// refusal is only reported.
+pub(crate) async fn add_constraints<T: Target>(
+    context: &Context<'_>,
+    reader: &mut BatchReader<'_>,
+    writer: &mut BatchWriter<'_, T>,
+    source: &Arc<TableDef>,
+) -> Result<(), BatchFailure> {
+    // This commit fails if another copy of the apply has taken over, so that this one runs no DDL.
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+    writer.forget_binding(source.id);
+    let preparer = writer.preparer().clone();
+    let schema = writer.committer().connection().await?.schema();
+    let outcome = match context.routes.of(source)? {
+        Some(route) => add_missing(&preparer, schema, &route.table).await,
+        None => Ok(()),
+    };
+    match outcome {
+        Ok(()) => reader.note_constraints_added(source.id),
+        Err(error) if error.is_transient() => return Err(error.into()),
+        Err(error) => {
+            tracing::warn!(
+                "{} goes on without its new key or NOT NULL constraints until it is reloaded: {error}",
+                source.name
+            );
+            writer.retry_state().note_refused_constraints(source);
+        }
+    }
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await
+}
+
+async fn add_missing<T: Target>(
+    preparer: &Preparer<T>,
+    schema: &(impl SchemaEditor + Sync),
+    table: &TableDef,
+) -> Result<()> {
+    let Some(existing) = schema.describe(&[&table.name]).await?.pop().flatten() else {
+        return Ok(());
+    };
+    for step in constraint_steps(table) {
+        if !is_done(preparer.dialect(), table, &existing, &step) {
+            schema.alter(table, &existing, &step).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,298 @@
+//! Carries out a record that defines tables, one table after another, and decides what a table's
+//! failure means for the rest.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use piste_connector::{Target, TargetDialect};
+use piste_home::Policy;
+use piste_model::{Error, Result, Seq, TableDef, TableId, TableName, TableState};
+use piste_trail::{CaptureState, Tables};
+
+use super::plan::{Fold, SchemaPlanner, TablePlan, check_names_differ, fold_table};
+use super::table_ddl::{TableDdl, TableOutcome};
+use crate::context::Context;
+use crate::failure::{BatchFailure, TableFailure};
+use crate::read::batch_reader::{BatchReader, DefinedTable};
+use crate::write::batch_writer::BatchWriter;
+use crate::write::exceptions::Exception;
+
+/// Carries out the record at `seq`, and moves the reader past it. All before it must be committed.
+pub(crate) async fn define_tables<T: Target>(
+    context: &Context<'_>,
+    reader: &mut BatchReader<'_>,
+    writer: &mut BatchWriter<'_, T>,
+    seq: Seq,
+    record: &Tables,
+) -> Result<(), BatchFailure> {
+    let preparer = writer.preparer().clone();
+    let fold = |name: &str| preparer.dialect().fold(name);
+    let latest = context.latest_state()?;
+    // A table that is defined again later may have a name by then that does not collide.
+    let is_final = |table: &&Arc<TableDef>| {
+        latest.tables.get(&table.id).is_some_and(|now| now.defined_at <= seq)
+    };
+    let tables = reader.capture_state().tables.values().map(|table| &table.definition.table);
+    check_names_differ(&fold, &context.routes.all(tables.filter(is_final))?)?;
+
+    let plans = plan_record(context, reader, &fold, record)?;
+    let mut defined = Vec::new();
+    if !plans.is_empty() {
+        // This commit fails if another copy of the apply has taken over, so that this one runs no DDL.
+        writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+        let taken_names = taken_names(context, reader, &fold)?;
+        let mut execution =
+            Execution { context, reader, writer, fold: &fold, seq, latest: &latest, taken_names };
+        defined = execution.run(&plans).await?;
+    }
+    reader.pass_definition(seq, record, defined);
+
+    context.worker.reporter.record(|activity| {
+        for table in record.changed(|id| reader.earlier_table(id)) {
+            if reader.reads(table) {
+                activity.of(table).ddl += 1;
+            }
+        }
+    });
+    if plans.is_empty() {
+        writer.start_commit(Vec::new(), reader.checkpoint_to_store()).await
+    } else {
+        writer.commit_checkpoint(reader.checkpoint_to_store()).await
+    }
+}
+
+/// The plans for those of the record's tables that are read and not suspended, drops first.
+fn plan_record<'r>(
+    context: &Context<'_>,
+    reader: &BatchReader<'_>,
+    fold: Fold<'_>,
+    record: &'r Tables,
+) -> Result<Vec<TablePlan<'r>>> {
+    let checkpoint = reader.checkpoint();
+    let route_if_active = |table: Option<&Arc<TableDef>>| match table {
+        Some(table) if matches!(checkpoint.state(table.id), TableState::Suspended(_)) => Ok(None),
+        Some(table) if reader.reads(table) => context.routes.of(table),
+        _ => Ok(None),
+    };
+    let defined = context.routes.all(record.defined.iter().map(|definition| &definition.table))?;
+    let planner = SchemaPlanner { fold, target_names: &checkpoint.target_names, defined: &defined };
+    let mut plans = Vec::new();
+    for deletion in &record.dropped_in_targets {
+        if let Some(old) = route_if_active(reader.earlier_table(deletion.table))?
+            && context.config.on_drop.option_for(old.name()) != Some("keep")
+        {
+            plans.push(planner.plan_drop(old));
+        }
+    }
+    for definition in &record.defined {
+        if let Some(new) = route_if_active(Some(&definition.table))? {
+            let old = route_if_active(reader.earlier_table(new.table.id))?;
+            plans.push(planner.plan_definition(old, new, definition));
+        }
+    }
+    Ok(plans)
+}
+
+/// A table that has a name in the target, though the record at hand may give that name to another.
+struct NameHolder {
+    table: TableId,
+    /// Says which table it is, and how to get past it.
+    explanation: String,
+}
+
+/// By folded name: the tables that stand at another place in the trail, or were not renamed.
+fn taken_names(
+    context: &Context<'_>,
+    reader: &BatchReader<'_>,
+    fold: Fold<'_>,
+) -> Result<HashMap<TableName, NameHolder>> {
+    let whole = reader.checkpoint_to_store();
+    let mut taken = HashMap::new();
+    let mut take = |name: &TableName, table, explanation| {
+        taken.insert(fold_table(fold, name), NameHolder { table, explanation });
+    };
+    if reader.is_catching_up() {
+        let ahead = context.trail.read_after(&reader.end(), whole.seq)?;
+        for route in context.routes.all(ahead.tables())? {
+            let id = route.table.id;
+            let is_suspended = matches!(whole.state(id), TableState::Suspended(_));
+            if !is_suspended && !whole.target_names.contains_key(&id) {
+                let explanation = format!(
+                    "the table {} has this name by now. Reload this one to get past that",
+                    route.name()
+                );
+                take(&route.table.name, id, explanation);
+            }
+        }
+    }
+    for (&id, name) in &whole.target_names {
+        if let Some(name) = name {
+            take(name, id, "a table that could not be renamed still has this name".to_owned());
+        }
+    }
+    for (id, suspension) in whole.suspended() {
+        let has_table = whole.target_names.get(&id) != Some(&None);
+        if has_table && !reader.catches_up(id) {
+            let explanation = format!(
+                "the suspended table {} still has this name. Resume that one first",
+                suspension.name
+            );
+            take(&suspension.target, id, explanation);
+        }
+    }
+    Ok(taken)
+}
+
+/// The work on one record.
+struct Execution<'e, 'r, 'w, T: Target> {
+    context: &'e Context<'e>,
+    reader: &'e BatchReader<'r>,
+    writer: &'e mut BatchWriter<'w, T>,
+    fold: Fold<'e>,
+    seq: Seq,
+    /// The tables as the end of the trail defines them.
+    latest: &'e CaptureState,
+    taken_names: HashMap<TableName, NameHolder>,
+}
+
+impl<'w, T: Target> Execution<'_, '_, 'w, T> {
+    /// First frees the names that are given up, so that other tables can take them.
+    async fn run(&mut self, plans: &[TablePlan<'_>]) -> Result<Vec<DefinedTable>, BatchFailure> {
+        let mut defined = Vec::new();
+        let mut remaining = Vec::new();
+        for plan in plans {
+            self.writer.forget_binding(plan.id());
+            // A table that cannot get its new name keeps its old one, unless this record frees that.
+            let holder = self.name_holder(plan).map(|holder| holder.table);
+            let may_be_freed = plans.iter().any(|other| Some(other.id()) == holder);
+            let outcome = match self.check_name_is_free(plan) {
+                Err(failure) if !may_be_freed => Err(failure),
+                _ => self.table_ddl(plan).free_name().await,
+            };
+            match outcome {
+                Ok(()) => remaining.push(plan),
+                Err(failure) => defined.push(self.go_on_after(failure, plan)?),
+            }
+            self.note_name(plan, plan.steps_that_free_name);
+        }
+        for plan in remaining {
+            let outcome = match self.check_name_is_free(plan) {
+                Ok(()) => self.table_ddl(plan).finish().await,
+                Err(failure) => Err(failure),
+            };
+            defined.push(match outcome {
+                Ok(outcome) => DefinedTable {
+                    lacks_constraints: plan.leaves_constraints,
+                    ..defined_table(plan, outcome)
+                },
+                Err(failure) => self.go_on_after(failure, plan)?,
+            });
+            self.note_name(plan, plan.steps.len());
+        }
+        Ok(defined)
+    }
+
+    fn table_ddl<'t>(&'t mut self, plan: &'t TablePlan<'t>) -> TableDdl<'t, 'w, T> {
+        TableDdl {
+            context: self.context,
+            plan,
+            state: self.reader.checkpoint().state(plan.id()),
+            will_be_reloaded: self.will_be_reloaded(plan.id()),
+            writer: self.writer,
+        }
+    }
+
+    /// Whether a later record replaces the table's rows.
+    fn will_be_reloaded(&self, table: TableId) -> bool {
+        let now = self.latest.tables.get(&table);
+        now.is_some_and(|now| now.replaced_at(self.context.config.id) > Some(self.seq))
+    }
+
+    /// The name that the table has in the target just now, as far as the checkpoint knows.
+    fn current_name(&mut self, plan: &TablePlan<'_>) -> Option<TableName> {
+        let steps_done = self.writer.committer().checkpoint().ddl.get(&plan.id());
+        plan.name_after(steps_done.copied().unwrap_or(0))
+    }
+
+    /// A table that has not come as far as planned keeps its name from the other tables.
+    fn note_name(&mut self, plan: &TablePlan<'_>, planned_steps: usize) {
+        let name = self.current_name(plan);
+        let id = plan.id();
+        if name != plan.first_name {
+            self.taken_names.retain(|_, holder| holder.table != id);
+        }
+        if let Some(name) =
+            name.filter(|name| Some(name) != plan.name_after(planned_steps).as_ref())
+        {
+            let explanation = format!("{} still has this name", plan.route.name());
+            let holder = NameHolder { table: id, explanation };
+            self.taken_names.insert(fold_table(self.fold, &name), holder);
+        }
+    }
+
+    /// The other table that has the name which the plan gives to its own.
+    fn name_holder(&self, plan: &TablePlan<'_>) -> Option<&NameHolder> {
+        let holder = self.taken_names.get(&fold_table(self.fold, &plan.route.table.name))?;
+        (holder.table != plan.id() && plan.definition.is_some()).then_some(holder)
+    }
+
+    fn check_name_is_free(&self, plan: &TablePlan<'_>) -> Result<(), BatchFailure> {
+        let Some(holder) = self.name_holder(plan) else { return Ok(()) };
+        let error = Error::data(&holder.explanation);
+        let error = error.context(format!("changing {}", plan.route.table.name));
+        Err(TableFailure::new(&plan.route, error).into())
+    }
+
+    /// Decides whether the record goes on although this table's DDL has failed, and how the table
+    /// is left. The operator's way past a definition that fails is to drop or reload the table.
+    fn go_on_after(
+        &mut self,
+        failure: BatchFailure,
+        plan: &TablePlan<'_>,
+    ) -> Result<DefinedTable, BatchFailure> {
+        let BatchFailure::Table(failure) = failure else { return Err(failure) };
+        let TableFailure { route, error, .. } = *failure;
+        let id = plan.id();
+        let name = self.current_name(plan);
+        let is_dropped_later = !self.latest.tables.contains_key(&id);
+        if plan.definition.is_some() && (is_dropped_later || self.will_be_reloaded(id)) {
+            tracing::warn!("skipping {} until it is defined again: {error}", route.name());
+            let outcome = TableOutcome { state: TableState::AwaitingReload, name };
+            return Ok(defined_table(plan, outcome));
+        }
+        if plan.old.is_none() && plan.definition.is_some_and(|first| first.ddl.is_none()) {
+            // Someone is setting this up, and is better served by an exit code.
+            return Err(error.into());
+        }
+        let mut policy = self.context.config.policies.table_error;
+        let may_skip = matches!(policy, Policy::Ignore | Policy::Log);
+        // Going on would write to whichever table has the new name.
+        let lacks_name = plan.definition.is_some() && name.as_ref() != Some(&route.table.name);
+        if may_skip && !lacks_name {
+            if policy == Policy::Log {
+                tracing::warn!("{}: {error}", route.name());
+                let exception =
+                    Exception::of_table(route.name(), "DDL", self.seq, error.to_string());
+                self.writer.log_exception(exception);
+            }
+            let mut state = self.reader.checkpoint().state(id).clone();
+            state.mark_inexact();
+            return Ok(defined_table(plan, TableOutcome { state, name }));
+        }
+        if may_skip {
+            policy = Policy::Suspend;
+        }
+        let route = plan.old.clone().unwrap_or(route);
+        Err(TableFailure { route, error, policy: Some(policy), target_name: name }.into())
+    }
+}
+
+fn defined_table(plan: &TablePlan<'_>, outcome: TableOutcome) -> DefinedTable {
+    DefinedTable {
+        id: plan.id(),
+        state: outcome.state,
+        lacks_constraints: false,
+        defined_name: plan.route.table.name.clone(),
+        actual_name: outcome.name,
+    }
+}

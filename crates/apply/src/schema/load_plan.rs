@@ -1,0 +1,97 @@
+//! Decides how a newly defined table is loaded, and in which state it goes on. No I/O.
+
+use piste_connector::IfExists;
+use piste_home::ApplyConfig;
+use piste_model::{Destination, Error, ErrorScope, LoadOption, Loading, Result, TableState};
+use piste_trail::Definition;
+
+use crate::transform::mode::WriteMode;
+use crate::transform::route::Route;
+
+/// What a definition asks of the target's table, beyond its DDL.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum TableStart {
+    /// Nothing. The table goes on in this state.
+    Continue(TableState),
+    /// It has to be there, and is then loaded with this option, if any.
+    Prepare { option: Option<LoadOption>, if_exists: IfExists },
+}
+
+/// What the target has under a table's name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Found {
+    NoTable,
+    EmptyTable,
+    Rows,
+}
+
+fn was_created(definition: &Definition) -> bool {
+    definition.ddl.as_ref().is_some_and(|ddl| ddl.created)
+}
+
+/// `earlier` is the table's state before the definition, or `None` if it is new to this apply.
+pub(super) fn table_start(
+    config: &ApplyConfig,
+    route: &Route,
+    definition: &Definition,
+    earlier: Option<&TableState>,
+) -> TableStart {
+    let load = definition.load.as_ref().filter(|plan| plan.is_for(config.id));
+    let on_create = config.on_create.option_for(route.name()).filter(|_| was_created(definition));
+    let recreates_on_create = on_create == Some("recreate");
+    let option = match (load.map(|plan| plan.option), earlier) {
+        // Its load was abandoned, and none takes its place.
+        (None, Some(TableState::Loading(_))) => {
+            return TableStart::Continue(TableState::AwaitingReload);
+        }
+        (None, Some(state)) => return TableStart::Continue(state.clone()),
+        (None, None) => None,
+        (Some(_), _) if recreates_on_create => Some(LoadOption::Recreate),
+        (Some(_), _) if on_create.is_some() => Some(LoadOption::Append),
+        // What an abandoned load has written, or was to replace, must go.
+        (Some(option), Some(TableState::Loading(abandoned)))
+            if abandoned.exact && !option.replaces_rows() =>
+        {
+            Some(LoadOption::Delete)
+        }
+        (Some(option), _) => Some(option),
+    };
+    let recreate = recreates_on_create || option == Some(LoadOption::Recreate);
+    let if_exists = if recreate { IfExists::Replace } else { IfExists::Keep };
+    TableStart::Prepare { option, if_exists }
+}
+
+/// The state in which a load starts. It refuses a load that could double or mix rows.
+pub(super) fn loading_state(
+    mode: WriteMode,
+    route: &Route,
+    definition: &Definition,
+    option: LoadOption,
+    found: Found,
+) -> Result<Loading> {
+    let name = route.name();
+    if found == Found::Rows && !option.replaces_rows() && option != LoadOption::Append {
+        let refusal = |message: String| Err(Error::data(message).within(ErrorScope::Table));
+        if was_created(definition) {
+            return refusal(format!(
+                "{name} was created at the source, and its target table has rows already. \
+                 Choose with ddlcreate={name}:skip or :recreate"
+            ));
+        }
+        if route.table.is_keyless() {
+            return refusal(format!(
+                "{name} has no key and its target table has rows, so a load could double them. \
+                 Empty the target table, or choose by reloading it: \
+                 option=T replaces its rows and option=A keeps them (:T and :A in loadinclude)"
+            ));
+        }
+    }
+    let has_readers = match found {
+        Found::NoTable => false,
+        Found::EmptyTable => !mode.is_empty_table_unused(),
+        Found::Rows => true,
+    };
+    let into = if has_readers || route.upserts { Destination::Scratch } else { Destination::Table };
+    let exact = option.replaces_rows() || into == Destination::Table;
+    Ok(Loading { option, into, exact, generation: 0, rows_after: None, changes_after: None })
+}

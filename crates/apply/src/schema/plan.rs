@@ -1,0 +1,219 @@
+//! Plans the DDL for a record that defines tables. No I/O.
+//!
+//! The checkpoint counts a table's steps that are done. So the same record and the same checkpoint
+//! must always give the same steps, also in a later release.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use piste_connector::Alteration;
+use piste_model::{Error, Result, TableId, TableName};
+use piste_trail::Definition;
+
+use super::alterations::TableChange;
+use crate::transform::route::Route;
+
+/// Normalises a name as the target does when it compares names.
+pub(super) type Fold<'a> = &'a dyn Fn(&str) -> String;
+
+pub(super) fn fold_table(fold: Fold<'_>, name: &TableName) -> TableName {
+    TableName::new(fold(&name.schema), fold(&name.table))
+}
+
+/// One step of DDL, with the name that the table has when it is taken.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct DdlStep {
+    pub(super) table: TableName,
+    pub(super) alteration: Alteration,
+}
+
+/// What one record does to one table.
+pub(super) struct TablePlan<'r> {
+    /// The table before the record. `None` if it is new to this apply.
+    pub(super) old: Option<Arc<Route>>,
+    /// The table after the record, or before it if it is dropped.
+    pub(super) route: Arc<Route>,
+    /// `None` if it is dropped.
+    pub(super) definition: Option<&'r Definition>,
+    /// The name of its target table before the first step. `None` if there is no such table.
+    pub(super) first_name: Option<TableName>,
+    pub(super) steps: Vec<DdlStep>,
+    /// How many of the first steps free a name. They come before any other table's later steps.
+    pub(super) steps_that_free_name: usize,
+    /// Whether a key or NOT NULL is left to be added.
+    pub(super) leaves_constraints: bool,
+    pub(super) changes_key: bool,
+}
+
+impl TablePlan<'_> {
+    pub(super) fn id(&self) -> TableId {
+        self.route.table.id
+    }
+
+    /// The name of its target table once this many steps are done, if there is such a table.
+    pub(super) fn name_after(&self, steps_done: usize) -> Option<TableName> {
+        let mut name = self.first_name.clone();
+        for step in self.steps.iter().take(steps_done) {
+            match &step.alteration {
+                Alteration::Rename(new_name) => name = Some(new_name.clone()),
+                Alteration::Drop => name = None,
+                _ => {}
+            }
+        }
+        name
+    }
+}
+
+/// Makes the plans for the tables of one record.
+pub(super) struct SchemaPlanner<'a> {
+    pub(super) fold: Fold<'a>,
+    /// As in [`piste_model::Checkpoint::target_names`].
+    pub(super) target_names: &'a BTreeMap<TableId, Option<TableName>>,
+    /// The routes of all the tables that the record defines.
+    pub(super) defined: &'a [Arc<Route>],
+}
+
+impl SchemaPlanner<'_> {
+    fn plan_without_steps<'r>(
+        &self,
+        old: Option<Arc<Route>>,
+        route: Arc<Route>,
+        definition: Option<&'r Definition>,
+    ) -> TablePlan<'r> {
+        let first_name = match self.target_names.get(&route.table.id) {
+            Some(actual) => actual.clone(),
+            None => old.as_ref().map(|old| old.table.name.clone()),
+        };
+        TablePlan {
+            old,
+            route,
+            definition,
+            first_name,
+            steps: Vec::new(),
+            steps_that_free_name: 0,
+            leaves_constraints: false,
+            changes_key: false,
+        }
+    }
+
+    pub(super) fn plan_drop<'r>(&self, old: Arc<Route>) -> TablePlan<'r> {
+        let mut plan = self.plan_without_steps(Some(old.clone()), old, None);
+        if let Some(table) = plan.first_name.clone() {
+            plan.steps.push(DdlStep { table, alteration: Alteration::Drop });
+            plan.steps_that_free_name = 1;
+        }
+        plan
+    }
+
+    pub(super) fn plan_definition<'r>(
+        &self,
+        old: Option<Arc<Route>>,
+        new: Arc<Route>,
+        definition: &'r Definition,
+    ) -> TablePlan<'r> {
+        let mut plan = self.plan_without_steps(old.clone(), new.clone(), Some(definition));
+        let (Some(old), Some(name)) = (old, plan.first_name.clone()) else { return plan };
+        if definition.ddl.is_some() || self.target_names.contains_key(&plan.id()) {
+            self.plan_rename(&mut plan, name);
+        }
+        let change = TableChange { old: &old.table, new: &new.table };
+        plan.changes_key = change.changes_key();
+        if let Some(ddl) = &definition.ddl {
+            let fill = |index: usize| new.projection.fill(*new.stored.get(index)?, &ddl.fills);
+            for alteration in change.steps(fill) {
+                plan.steps.push(DdlStep { table: new.table.name.clone(), alteration });
+            }
+            plan.leaves_constraints = change.leaves_constraints();
+        }
+        plan
+    }
+
+    fn plan_rename(&self, plan: &mut TablePlan<'_>, mut name: TableName) {
+        let new_name = plan.route.table.name.clone();
+        let folded = fold_table(self.fold, &name);
+        if folded == fold_table(self.fold, &new_name) {
+            return;
+        }
+        let is_wanted_by_other = self.defined.iter().any(|other| {
+            other.table.id != plan.id() && fold_table(self.fold, &other.table.name) == folded
+        });
+        if is_wanted_by_other {
+            let temporary = TableName::new(&name.schema, format!("piste_renaming_{}", plan.id()));
+            plan.steps
+                .push(DdlStep { table: name, alteration: Alteration::Rename(temporary.clone()) });
+            plan.steps_that_free_name = 1;
+            name = temporary;
+        }
+        plan.steps.push(DdlStep { table: name, alteration: Alteration::Rename(new_name) });
+    }
+}
+
+/// Refuses tables and columns whose names the target cannot tell apart.
+pub(super) fn check_names_differ(fold: Fold<'_>, routes: &[Arc<Route>]) -> Result<()> {
+    let collision = |what: String| {
+        Err(Error::config(format!(
+            "{what} would have the same name in the target. \
+             Rename or exclude one with a rule or, on Snowflake, set identifiers=preserve"
+        )))
+    };
+    let mut tables = HashMap::new();
+    for route in routes {
+        if let Some(other) = tables.insert(fold_table(fold, &route.table.name), route.name()) {
+            return collision(format!("tables {other} and {}", route.name()));
+        }
+        let mut columns = HashMap::new();
+        for name in route.table.columns.iter().map(|column| &column.name) {
+            if let Some(other) = columns.insert(fold(name), name) {
+                return collision(format!("in {}, columns {other} and {name}", route.name()));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use piste_trail::Ddl;
+
+    use super::*;
+    use crate::transform::route::tests::route;
+
+    fn name(table: &str) -> TableName {
+        TableName::new("s", table)
+    }
+
+    fn planner<'a>(
+        target_names: &'a BTreeMap<TableId, Option<TableName>>,
+        defined: &'a [Arc<Route>],
+    ) -> SchemaPlanner<'a> {
+        SchemaPlanner { fold: &str::to_lowercase, target_names, defined }
+    }
+
+    #[test]
+    fn a_swapped_table_frees_its_name_first() {
+        let defined = [route(1, "b"), route(2, "A")];
+        let definition = Definition {
+            table: defined[0].table.clone(),
+            load: None,
+            ddl: Some(Ddl::default()),
+            metadata: Default::default(),
+        };
+        let plan = planner(&BTreeMap::new(), &defined).plan_definition(
+            Some(route(1, "a")),
+            defined[0].clone(),
+            &definition,
+        );
+        assert_eq!(plan.steps_that_free_name, 1);
+        let names = [0, 1, 2].map(|steps_done| plan.name_after(steps_done).unwrap());
+        assert_eq!(names, [name("a"), name("piste_renaming_1"), name("b")]);
+    }
+
+    #[test]
+    fn a_drop_goes_by_the_name_that_the_target_table_really_has() {
+        let target_names = [(1, Some(name("before"))), (2, None)].into();
+        let planner = planner(&target_names, &[]);
+        let drop = DdlStep { table: name("before"), alteration: Alteration::Drop };
+        assert_eq!(planner.plan_drop(route(1, "after")).steps, [drop]);
+        assert_eq!(planner.plan_drop(route(2, "never_created")).steps, []);
+    }
+}

@@ -1,0 +1,15 @@
+//! The second stage: maps, filters and nets a batch, which gives the steps for the target's tables.
+//!
+//! It changes nothing in the target. Filters and formulas are SQL, so the target evaluates those.
+
+pub(crate) mod changelog;
+mod formulas;
+pub(crate) mod lookups;
+pub(crate) mod mode;
+mod net;
+pub(crate) mod route;
+pub(crate) mod routes;
+mod row_filter;
+pub(crate) mod step;
+pub(crate) mod transfer;
+pub(crate) mod transformer;

@@ -1,0 +1,77 @@
+//! How one version of one of the trail's tables gets to the target.
+
+use std::sync::Arc;
+
+use piste_model::{Role, Rows, TableDef, TableName};
+use piste_rules::{Filter, Projection};
+
+/// A table of the trail, with the rules that map it and the table that it becomes in the target.
+#[derive(Debug)]
+pub struct Route {
+    /// The table after the rules. It still has the inputs of formulas.
+    pub projection: Projection,
+    /// The table as the target stores it.
+    pub table: Arc<TableDef>,
+    /// The same, without the columns that a staging table adds.
+    pub current: Arc<TableDef>,
+    /// The indices of the projection's columns that are stored.
+    pub stored: Vec<usize>,
+    pub filters: Vec<Filter>,
+    /// It is in `mergetables`, so its inserts are upserts.
+    pub upserts: bool,
+}
+
+impl Route {
+    /// Its name in the trail, which masks and commands use.
+    pub fn name(&self) -> &TableName {
+        &self.projection.source.name
+    }
+
+    pub(crate) fn has_formulas(&self) -> bool {
+        self.table.columns.iter().any(|column| matches!(column.role, Role::Formula(_)))
+    }
+
+    /// Drops the columns that were only the inputs of formulas.
+    pub(crate) fn keep_stored(&self, rows: &mut Rows) {
+        if self.stored.len() < self.projection.table.columns.len() {
+            *rows = rows.select(&self.stored);
+        }
+    }
+
+    /// Whether the target has to evaluate SQL on its changes before they can be netted.
+    pub(crate) fn needs_lookups(&self) -> bool {
+        self.has_formulas() || !self.filters.is_empty()
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use piste_model::{Column, LogicalType, TableId};
+    use piste_rules::{Mapping, Place};
+
+    use super::*;
+
+    /// A table `s.name` with the key `id` and the column `v`.
+    pub(crate) fn table(id: TableId, name: &str) -> TableDef {
+        let key = Column::new(1, "id", LogicalType::Int64, "bigint", false);
+        let value = Column::new(2, "v", LogicalType::TEXT, "text", true);
+        TableDef::new(id, TableName::new("s", name), vec![key, value], vec![0])
+    }
+
+    /// The route of [`table`] under no rule.
+    pub(crate) fn route(id: TableId, name: &str) -> Arc<Route> {
+        let table = Arc::new(table(id, name));
+        let projection = Mapping::new(Vec::new(), Place::Apply("postgres".into()))
+            .project(&table)
+            .unwrap()
+            .unwrap();
+        Arc::new(Route {
+            projection,
+            table: table.clone(),
+            current: table,
+            stored: vec![0, 1],
+            filters: Vec::new(),
+            upserts: false,
+        })
+    }
+}

@@ -1,0 +1,43 @@
+//! Chooses how rows travel to the target: in bulk, or as inline values in a statement. No I/O.
+
+use piste_connector::{InlineLimits, WriteBatch};
+use piste_home::ApplyConfig;
+
+/// The usual reason for rows not to go in bulk.
+pub const SHORT_RUN: &str = "fewer rows than bulkthreshold";
+
+/// A row above this size, and above the limit for one statement, goes in bulk even if it is alone.
+const MIN_LARGE_ROW_BYTES: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub(crate) struct TransferPolicy<'a> {
+    pub(crate) config: &'a ApplyConfig,
+    /// Why nothing goes in bulk for now.
+    pub(crate) bulk_pause: Option<&'a str>,
+}
+
+impl<'a> TransferPolicy<'a> {
+    /// Why these rows travel as inline values, or `None` if they go in bulk.
+    pub(crate) fn inline_reason(&self, rows: &WriteBatch) -> Option<&'a str> {
+        if self.config.bulk_threshold == 0 {
+            return Some("bulkthreshold=0");
+        }
+        if self.bulk_pause.is_some() {
+            return self.bulk_pause;
+        }
+        let is_short = rows.rows() < self.config.bulk_threshold && !self.has_large_rows(rows);
+        is_short.then_some(SHORT_RUN)
+    }
+
+    fn has_large_rows(&self, rows: &WriteBatch) -> bool {
+        let max_bytes = self.config.chunk_bytes.max(MIN_LARGE_ROW_BYTES);
+        rows.pieces.iter().any(|piece| piece.bytes() / piece.len().max(1) > max_bytes)
+    }
+
+    /// Notes in the rows how they are to travel.
+    pub(crate) fn apply_to(&self, mut rows: WriteBatch) -> WriteBatch {
+        let limits = InlineLimits { rows: self.config.chunk_rows, bytes: self.config.chunk_bytes };
+        rows.inline = self.inline_reason(&rows).map(|_| limits);
+        rows
+    }
+}

@@ -1,0 +1,194 @@
+//! Takes a batch through the rules, formulas, filters and netting.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use piste_connector::Target;
+use piste_home::BatchMode;
+use piste_machine::run_blocking;
+use piste_model::{Op, Rows, TableDef, TableId};
+use piste_netchange::Trust;
+use piste_ops::Activity;
+
+use super::changelog::Changelog;
+use super::formulas::compute_formulas;
+use super::lookups::Lookups;
+use super::net::TableNetter;
+use super::route::Route;
+use super::row_filter::filter_rows;
+use super::step::{Step, StepKind};
+use crate::bindings::Bindings;
+use crate::context::Context;
+use crate::failure::BatchFailure;
+use crate::read::batch::{LoadStep, Piece, TrailChanges};
+
+/// The rows with which `piste compare --repair` corrects a table.
+pub(crate) struct RepairRows {
+    /// With the trail's columns.
+    pub(crate) write: Piece,
+    /// With the target's columns.
+    pub(crate) delete: Piece,
+}
+
+/// Turns the parts of one batch into steps.
+pub(crate) struct Transformer<'a, T> {
+    pub(crate) context: &'a Context<'a>,
+    pub(crate) bindings: &'a Bindings,
+    pub(crate) lookups: Lookups<'a, T>,
+    pub(crate) changelog: Changelog<'a>,
+    /// Counts what the source has done, for `piste report`.
+    pub(crate) activity: &'a mut Activity,
+}
+
+impl<T: Target> Transformer<'_, T> {
+    pub(crate) async fn load_step(
+        &mut self,
+        source: &TableDef,
+        route: &Arc<Route>,
+        step: LoadStep,
+    ) -> Result<Step, BatchFailure> {
+        match step {
+            LoadStep::Clear(into) => Ok(Step::without_rows(route, StepKind::Empty(into))),
+            LoadStep::Publish(option) => Ok(Step::without_rows(route, StepKind::Publish(option))),
+            LoadStep::LogTruncation(into) => {
+                let table = &route.current;
+                let row = Piece::uniform(table, Rows::nulls(table, 1), Op::Truncate, Trust::Exact);
+                Ok(self.changelog.step(route, into, vec![row])?)
+            }
+            LoadStep::Rows(into, loaded) => {
+                let mut pieces = Vec::new();
+                for rows in loaded {
+                    self.activity.of(source).loaded += rows.len() as u64;
+                    pieces.push(Piece::uniform(source, rows, Op::Insert, Trust::Exact));
+                }
+                let pieces = self.apply_rules(route, pieces).await?;
+                Ok(self.context.mode.load_step(&mut self.changelog, route, into, pieces)?)
+            }
+        }
+    }
+
+    /// The steps for the changes of these tables. Those of other tables are dropped.
+    pub(crate) async fn change_steps(
+        &mut self,
+        changes: TrailChanges,
+        routes: Vec<Arc<Route>>,
+    ) -> Result<Vec<Step>, BatchFailure> {
+        let batch_mode = self.context.config.batch_mode;
+        let nets_whole_batch = self.context.mode.nets_whole_batch(batch_mode);
+        let mut collectors = BTreeMap::new();
+        for route in routes {
+            let collector = if nets_whole_batch && !route.needs_lookups() {
+                Collector::Netting(TableNetter::new(&route)?)
+            } else {
+                Collector::Keeping(Vec::new())
+            };
+            collectors.insert(route.table.id, (route, collector));
+        }
+        let collecting = run_blocking(self.context.machine(), || collect(changes, collectors));
+        let Collected { mut steps, kept, activity } = collecting.await??;
+        self.activity.add(activity);
+
+        let mut tables = Vec::new();
+        for (route, pieces) in kept {
+            let pieces = self.apply_rules(&route, pieces).await?;
+            tables.push((route, pieces));
+        }
+        if !tables.is_empty() {
+            steps.extend(self.steps_in_mode(batch_mode, tables).await?);
+        }
+        Ok(steps)
+    }
+
+    pub(crate) async fn repair_steps(
+        &mut self,
+        route: &Arc<Route>,
+        rows: RepairRows,
+    ) -> Result<Vec<Step>, BatchFailure> {
+        let mut tables = vec![(route.clone(), vec![rows.delete])];
+        if !rows.write.changes.rows.is_empty() {
+            tables.push((route.clone(), self.apply_rules(route, vec![rows.write]).await?));
+        }
+        self.steps_in_mode(BatchMode::Net, tables).await
+    }
+
+    async fn steps_in_mode(
+        &mut self,
+        batch_mode: BatchMode,
+        tables: Vec<(Arc<Route>, Vec<Piece>)>,
+    ) -> Result<Vec<Step>, BatchFailure> {
+        let machine = self.context.machine();
+        self.context.mode.change_steps(machine, &mut self.changelog, batch_mode, tables).await
+    }
+
+    /// Maps the rows to the target's columns, computes formulas, and filters.
+    async fn apply_rules(
+        &self,
+        route: &Arc<Route>,
+        mut pieces: Vec<Piece>,
+    ) -> Result<Vec<Piece>, BatchFailure> {
+        let failed = |error| BatchFailure::in_transfer(route, error);
+        for piece in &mut pieces {
+            piece.changes = route.projection.changes(&piece.changes);
+        }
+        if route.has_formulas() {
+            compute_formulas(&self.lookups, route, &mut pieces).await.map_err(failed)?;
+        }
+        for piece in &mut pieces {
+            route.keep_stored(&mut piece.changes.rows);
+        }
+        if route.filters.is_empty() {
+            return Ok(pieces);
+        }
+        let binding = self.bindings.get(&route.table).map_err(failed)?;
+        filter_rows(&self.lookups, route, &binding, pieces).await.map_err(failed)
+    }
+}
+
+/// What becomes of a table's changes as they are read from the trail's files, latest first.
+enum Collector {
+    /// They are netted at once, which keeps only the result in memory.
+    Netting(TableNetter),
+    Keeping(Vec<Piece>),
+}
+
+#[derive(Default)]
+struct Collected {
+    /// Those of the tables that were netted.
+    steps: Vec<Step>,
+    /// The other tables' changes as the trail has them, in order.
+    kept: Vec<(Arc<Route>, Vec<Piece>)>,
+    activity: Activity,
+}
+
+fn collect(
+    changes: TrailChanges,
+    mut collectors: BTreeMap<TableId, (Arc<Route>, Collector)>,
+) -> Result<Collected, BatchFailure> {
+    let mut collected = Collected::default();
+    for pieces in changes.latest_first() {
+        for mut piece in pieces? {
+            let Some((route, collector)) = collectors.get_mut(&piece.changes.table) else {
+                continue;
+            };
+            collected.activity.add_changes(&route.projection.source, &piece.changes);
+            match collector {
+                Collector::Keeping(pieces) => pieces.push(piece),
+                Collector::Netting(netter) => {
+                    piece.changes = route.projection.changes(&piece.changes);
+                    route.keep_stored(&mut piece.changes.rows);
+                    netter.prepend(piece)?;
+                }
+            }
+        }
+    }
+    for (route, collector) in collectors.into_values() {
+        match collector {
+            Collector::Netting(netter) => collected.steps.extend(netter.finish()?),
+            Collector::Keeping(mut pieces) => {
+                pieces.reverse();
+                collected.kept.push((route, pieces));
+            }
+        }
+    }
+    Ok(collected)
+}

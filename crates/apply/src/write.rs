@@ -1,0 +1,9 @@
+//! The third stage: applies the policies to a batch's steps, and commits them with the checkpoint.
+
+pub(crate) mod batch_writer;
+pub(crate) mod bisect;
+pub(crate) mod committer;
+mod conflicts;
+pub(crate) mod exceptions;
+mod job;
+mod statistics;

@@ -1,0 +1,425 @@
+//! Takes a batch to the target: it has it transformed, applies the policies, and prepares the writes.
+//!
+//! A batch is usually prepared while the one before it commits. If it needs lookups, or is a part
+//! of a large transaction, its transaction is opened first and each step is written at once.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use piste_connector::{
+    Action, Connection, PreparedWrite, Preparer, TableBinding, Target, Write, WriteBatch,
+    exceptions_table,
+};
+use piste_home::Policy;
+use piste_model::{Checkpoint, Destination, Result, Seq, TableDef, TableId};
+use uuid::Uuid;
+
+use super::committer::{Commit, Committer};
+use super::conflicts::ConflictResolver;
+use super::exceptions::{Exception, exception_rows};
+use super::job::{Conflicts, CountCheck, Job, action_for};
+use super::statistics::{CommitStatistics, RowsWritten};
+use crate::bindings::Bindings;
+use crate::context::Context;
+use crate::failure::BatchFailure;
+use crate::read::batch::{Batch, Commits};
+use crate::retry::RetryState;
+use crate::transform::changelog::Changelog;
+use crate::transform::lookups::Lookups;
+use crate::transform::route::Route;
+use crate::transform::step::{Step, StepKind};
+use crate::transform::transfer::TransferPolicy;
+use crate::transform::transformer::{RepairRows, Transformer};
+
+const PARALLEL_UPLOADS: usize = 4;
+
+/// Writes batches over one connection.
+pub(crate) struct BatchWriter<'a, T: Target> {
+    context: &'a Context<'a>,
+    committer: Committer<'a, T>,
+    preparer: Preparer<T>,
+    retry: &'a mut RetryState,
+    bindings: Bindings,
+    /// The last order number that a staging row was given.
+    last_order: i64,
+    /// These three are about the batch that is committed next.
+    commits: Commits,
+    statistics: CommitStatistics,
+    exceptions: Vec<Exception>,
+}
+
+impl<'a, T: Target> BatchWriter<'a, T> {
+    pub(crate) async fn new(
+        context: &'a Context<'a>,
+        connection: Connection<T>,
+        trail: Uuid,
+        epoch: &'a mut Option<u64>,
+        retry: &'a mut RetryState,
+    ) -> Result<Self> {
+        Ok(Self {
+            context,
+            preparer: connection.preparer(),
+            committer: Committer::new(context, connection, trail, epoch).await?,
+            retry,
+            bindings: Bindings::default(),
+            last_order: 0,
+            commits: Commits::default(),
+            statistics: CommitStatistics::default(),
+            exceptions: Vec::new(),
+        })
+    }
+
+    pub(crate) fn committer(&mut self) -> &mut Committer<'a, T> {
+        &mut self.committer
+    }
+
+    pub(crate) fn preparer(&self) -> &Preparer<T> {
+        &self.preparer
+    }
+
+    pub(crate) fn retry_state(&mut self) -> &mut RetryState {
+        self.retry
+    }
+
+    /// Has the table described again before it is next written.
+    pub(crate) fn forget_binding(&mut self, table: TableId) {
+        self.bindings.forget(table);
+    }
+
+    /// Adds a row to the exceptions table, with the next commit.
+    pub(crate) fn log_exception(&mut self, exception: Exception) {
+        self.exceptions.push(exception);
+    }
+
+    /// The tables in which some row of the prepared batch does not simply go in.
+    pub(crate) fn conflicted_tables(&self) -> impl Iterator<Item = TableId> {
+        self.statistics.conflicted.iter().copied()
+    }
+
+    /// Takes the checkpoint from which the next batch is read.
+    pub(crate) fn start_at(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.last_order = self.last_order.max(checkpoint.order);
+        self.committer.advance_locally(checkpoint.clone())
+    }
+
+    /// Writes a part of a large transaction, whose other parts change the `later` tables.
+    pub(crate) async fn write_part(
+        &mut self,
+        part: Batch,
+        later: &[Arc<TableDef>],
+    ) -> Result<(), BatchFailure> {
+        if part.is_empty() {
+            return Ok(());
+        }
+        let routes = self.context.routes.all(part.tables().chain(later))?;
+        self.open(&routes).await?;
+        let steps = self.transform(part).await?;
+        self.write_at_once(steps, CountCheck::Strict).await
+    }
+
+    /// Gets a batch ready for [`Self::start_commit`]. Returns the writes that are still to run.
+    pub(crate) async fn prepare_batch(
+        &mut self,
+        batch: Batch,
+    ) -> Result<Vec<Job<T>>, BatchFailure> {
+        if batch.is_empty() {
+            return Ok(Vec::new());
+        }
+        let routes = self.context.routes.all(batch.tables())?;
+        let needs_lookups =
+            |route: &Arc<Route>| route.needs_lookups() || self.retry.looks_up_first(route.table.id);
+        if self.committer.is_open() || routes.iter().any(needs_lookups) {
+            self.write_part(batch, &[]).await?;
+            return Ok(Vec::new());
+        }
+        self.committer.claim().await?;
+        self.bind(routes.iter().map(|route| &route.table)).await?;
+        let mut steps = Vec::new();
+        for step in self.transform(batch).await? {
+            steps.extend(self.apply_policies(step).await?);
+        }
+        self.prepare_steps(steps, CountCheck::Strict).await
+    }
+
+    /// Writes the rows in a transaction, which the next commit ends.
+    pub(crate) async fn write_repair(
+        &mut self,
+        route: &Arc<Route>,
+        rows: RepairRows,
+    ) -> Result<(), BatchFailure> {
+        self.open(std::slice::from_ref(route)).await?;
+        let steps = self.transformer().repair_steps(route, rows).await?;
+        self.write_at_once(steps, CountCheck::Off).await
+    }
+
+    /// Starts to commit the prepared batch. If there is nothing to write, the target is left alone.
+    pub(crate) async fn start_commit(
+        &mut self,
+        mut jobs: Vec<Job<T>>,
+        checkpoint: Checkpoint,
+    ) -> Result<(), BatchFailure> {
+        self.committer.await_commit().await?;
+        jobs.extend(self.prepare_exceptions().await?);
+        let checkpoint = Checkpoint { order: self.last_order, ..checkpoint };
+        let statistics = std::mem::take(&mut self.statistics);
+        let hints = self.retry.take_used_hints(&statistics.tables, &statistics.conflicted);
+        self.retry.is_overdue = false;
+        if jobs.is_empty() && !self.committer.is_open() && statistics.conflicted.is_empty() {
+            return Ok(self.committer.advance_locally(checkpoint)?);
+        }
+        self.committer.start_commit(Commit { checkpoint, jobs, statistics, hints }).await
+    }
+
+    /// Commits this checkpoint, with the exceptions so far and what the open transaction has written.
+    pub(crate) async fn commit_checkpoint(
+        &mut self,
+        checkpoint: Checkpoint,
+    ) -> Result<(), BatchFailure> {
+        self.committer.claim().await?;
+        let jobs = Vec::from_iter(self.prepare_exceptions().await?);
+        let checkpoint = Checkpoint { order: self.last_order, ..checkpoint };
+        self.committer.start_commit(Commit::of(checkpoint, jobs)).await?;
+        self.committer.await_commit().await
+    }
+
+    /// Commits only how many steps of a table's DDL are done.
+    pub(crate) async fn commit_ddl_progress(
+        &mut self,
+        table: TableId,
+        steps_done: usize,
+    ) -> Result<(), BatchFailure> {
+        let mut checkpoint = self.committer.checkpoint().clone();
+        checkpoint.ddl.insert(table, steps_done);
+        self.committer.start_commit(Commit::of(checkpoint, Vec::new())).await?;
+        self.committer.await_commit().await
+    }
+
+    /// Ends all that is under way after a failure. Returns the failure to act on: that of the
+    /// running commit if it fails too, since that batch comes first.
+    pub(crate) async fn abandon_batch(&mut self, failure: BatchFailure) -> BatchFailure {
+        let failure = self.committer.await_commit().await.err().unwrap_or(failure);
+        self.retry.restore(self.committer.take_hints_of_failed_commit());
+        self.statistics = CommitStatistics::default();
+        self.exceptions.clear();
+        if !matches!(failure, BatchFailure::Fatal(_))
+            && let Err(error) = self.committer.rollback().await
+        {
+            return error.into();
+        }
+        failure
+    }
+
+    /// Describes those of the tables that are not bound yet.
+    async fn bind(
+        &mut self,
+        tables: impl Iterator<Item = &Arc<TableDef>>,
+    ) -> Result<(), BatchFailure> {
+        let tables: Vec<_> = tables.filter(|table| !self.bindings.has(table)).collect();
+        if tables.is_empty() {
+            return Ok(());
+        }
+        let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
+        let described = self.committer.describe(&names).await?;
+        for (table, existing) in tables.into_iter().zip(described) {
+            self.bindings.insert(self.preparer.dialect(), table, existing);
+        }
+        Ok(())
+    }
+
+    /// Opens a transaction for these tables, unless one is open.
+    async fn open(&mut self, routes: &[Arc<Route>]) -> Result<(), BatchFailure> {
+        self.committer.claim().await?;
+        self.bind(routes.iter().map(|route| &route.table)).await?;
+        let mut tables = Vec::new();
+        for route in routes {
+            // Formulas are computed from the projection's columns.
+            tables.extend([route.table.clone(), route.projection.table.clone()]);
+        }
+        self.committer.open(&tables).await?;
+        Ok(())
+    }
+
+    fn transfer(&self) -> TransferPolicy<'_> {
+        TransferPolicy { config: self.context.config, bulk_pause: self.retry.bulk_pause() }
+    }
+
+    fn transformer(&mut self) -> Transformer<'_, T> {
+        let config = self.context.config;
+        let transfer = TransferPolicy { config, bulk_pause: self.retry.bulk_pause() };
+        let machine = self.context.machine();
+        Transformer {
+            context: self.context,
+            bindings: &self.bindings,
+            lookups: Lookups { transaction: self.committer.transaction(), transfer },
+            changelog: Changelog {
+                machine,
+                commits: &self.commits,
+                last_order: &mut self.last_order,
+            },
+            activity: &mut self.statistics.activity,
+        }
+    }
+
+    /// The batch's steps, in order.
+    async fn transform(&mut self, batch: Batch) -> Result<Vec<Step>, BatchFailure> {
+        self.commits = batch.commits;
+        let mut steps = Vec::new();
+        for (table, step) in batch.loads {
+            if let Some(route) = self.route_unless_skipped(&table, 0)? {
+                steps.push(self.transformer().load_step(&table, &route, step).await?);
+            }
+        }
+        let mut routes = Vec::new();
+        for (table, first_seq) in batch.changed.into_values() {
+            routes.extend(self.route_unless_skipped(&table, first_seq)?);
+        }
+        steps.extend(self.transformer().change_steps(batch.changes, routes).await?);
+        Ok(steps)
+    }
+
+    /// The table's route, unless a rule excludes it or `ontableerror` leaves it out of this batch.
+    fn route_unless_skipped(
+        &mut self,
+        table: &Arc<TableDef>,
+        seq: Seq,
+    ) -> Result<Option<Arc<Route>>> {
+        let Some(route) = self.context.routes.of(table)? else { return Ok(None) };
+        let is_first_step = self.statistics.tables.insert(table.id);
+        let Some(error) = self.retry.hints(table.id).and_then(|hints| hints.skipped_for.as_ref())
+        else {
+            return Ok(Some(route));
+        };
+        self.statistics.conflicted.insert(table.id);
+        if is_first_step && self.context.config.policies.table_error == Policy::Log {
+            let error = format!("{error}; the table's changes in this batch were skipped");
+            self.exceptions.push(Exception::of_table(&table.name, "TABLE", seq, error));
+        }
+        Ok(None)
+    }
+
+    fn binding(&self, route: &Arc<Route>) -> Result<Arc<TableBinding>, BatchFailure> {
+        self.bindings.get(&route.table).map_err(|error| BatchFailure::in_table(route, error))
+    }
+
+    /// Applies the policies to a step, and returns what is left to write.
+    async fn apply_policies(&mut self, mut step: Step) -> Result<Vec<Step>, BatchFailure> {
+        let route = step.route.clone();
+        let id = route.table.id;
+        let binding = self.binding(&route)?;
+        let mut resolver = ConflictResolver::new(self.context, &binding);
+        let rejected = self.retry.hints(id).map(|hints| &hints.rejected_rows);
+        resolver.remove_bad_values::<T>(&mut step, rejected)?;
+        let mut duplicates = None;
+        if matches!(step.kind, StepKind::Change(_))
+            && self.retry.looks_up_first(id)
+            && step.rows() > 0
+        {
+            let transaction = self.committer.transaction();
+            let lookups = Lookups { transaction, transfer: self.transfer() };
+            duplicates = Some(resolver.resolve_conflicts(&lookups, &mut step).await?);
+        }
+        if resolver.has_applied_policy || !route.filters.is_empty() {
+            self.statistics.conflicted.insert(id);
+        }
+        if let Some(first) = resolver.exceptions.first() {
+            self.statistics.warnings.push(format!(
+                "{}, row {}: {}. The exceptions table lists {} such rows of this batch; \
+                 to be sure of the others, run {}",
+                first.table,
+                first.key.as_deref().unwrap_or_default(),
+                first.error,
+                resolver.exceptions.len(),
+                self.context.reload_command(route.name())
+            ));
+        }
+        self.exceptions.append(&mut resolver.exceptions);
+        Ok([step].into_iter().chain(duplicates).filter(Step::has_effect).collect())
+    }
+
+    /// Writes in the open transaction, so that each step's lookups see what those before it have done.
+    async fn write_at_once(
+        &mut self,
+        steps: Vec<Step>,
+        check: CountCheck,
+    ) -> Result<(), BatchFailure> {
+        for step in steps {
+            let steps = self.apply_policies(step).await?;
+            for job in self.prepare_steps(steps, check).await? {
+                job.run(self.committer.open(&[]).await?).await?;
+            }
+        }
+        if let Some(job) = self.prepare_exceptions().await? {
+            job.run(self.committer.open(&[]).await?).await?;
+        }
+        Ok(())
+    }
+
+    /// Encodes and uploads the steps' rows, several at a time. Changes no table.
+    async fn prepare_steps(
+        &mut self,
+        steps: Vec<Step>,
+        check: CountCheck,
+    ) -> Result<Vec<Job<T>>, BatchFailure> {
+        let preparing = stream::iter(&steps).map(|step| self.prepare_step(step));
+        let prepared: Vec<_> = preparing.buffered(PARALLEL_UPLOADS).try_collect().await?;
+        let allows_duplicates = self.context.config.policies.insert_conflict == Policy::Duplicate;
+        let mut jobs = Vec::new();
+        for (step, (write, inline_reason)) in steps.into_iter().zip(prepared) {
+            if step.rows() > 0 {
+                let table = step.route.name().to_string();
+                let rows = step.rows() as u64;
+                self.statistics.writes.push(RowsWritten { table, rows, inline_reason });
+            }
+            let may_hold_duplicates =
+                allows_duplicates && self.retry.looks_up_first(step.route.table.id);
+            let count_check = if may_hold_duplicates { CountCheck::Off } else { check };
+            jobs.push(Job::Step { write, step, count_check });
+        }
+        Ok(jobs)
+    }
+
+    /// Encodes and uploads one step's rows. If they travel as inline values, it gives the reason.
+    async fn prepare_step(
+        &self,
+        step: &Step,
+    ) -> Result<(PreparedWrite<T>, Option<String>), BatchFailure> {
+        let has_conflicts = self.retry.looks_up_first(step.route.table.id);
+        let conflicts = if has_conflicts { Conflicts::Seen } else { Conflicts::NoneSeen };
+        let action = action_for(step, conflicts, self.transfer());
+        let inline_reason = match &action {
+            Action::Append(_, rows) | Action::Change(rows) => self.transfer().inline_reason(rows),
+            Action::Empty(_) | Action::Publish(_) => None,
+        };
+        let inline_reason = inline_reason.map(str::to_owned);
+        let prepared =
+            self.preparer.prepare(Write { shape: self.binding(&step.route)?, action }).await;
+        let prepared = prepared.map_err(|error| BatchFailure::in_transfer(&step.route, error))?;
+        Ok((prepared, inline_reason))
+    }
+
+    /// Prepares a write that will be rolled back, and so is not counted.
+    pub(super) async fn prepare_trial(
+        &self,
+        step: &Step,
+    ) -> Result<PreparedWrite<T>, BatchFailure> {
+        let (write, _) = self.prepare_step(step).await?;
+        Ok(write)
+    }
+
+    /// The write that logs the exceptions so far, if there are any.
+    async fn prepare_exceptions(&mut self) -> Result<Option<Job<T>>, BatchFailure> {
+        if self.exceptions.is_empty() {
+            return Ok(None);
+        }
+        let table = Arc::new(exceptions_table::<T>());
+        self.bind(std::iter::once(&table)).await?;
+        let binding = self.bindings.get(&table);
+        let binding = binding.map_err(|error| error.advice("Run piste prepare database=target"))?;
+        let exceptions = std::mem::take(&mut self.exceptions);
+        let now = self.context.machine().now();
+        let rows = exception_rows(&table, exceptions, self.context.config.id, &self.commits, now);
+        let rows = self.transfer().apply_to(WriteBatch::plain(&table, vec![rows]));
+        let write = Write { shape: binding, action: Action::Append(Destination::Table, rows) };
+        Ok(Some(Job::Exceptions(self.preparer.prepare(write).await?)))
+    }
+}

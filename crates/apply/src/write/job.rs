@@ -1,0 +1,123 @@
+//! A prepared write, and the check of the row counts that the target reports for it.
+
+use piste_connector::{Action, PreparedWrite, RowCounts, Target, Transaction, WriteBatch};
+use piste_model::{Destination, Error};
+use piste_netchange::{NetOp, NetRows, Trust};
+
+use crate::failure::BatchFailure;
+use crate::transform::step::{Step, StepKind};
+use crate::transform::transfer::TransferPolicy;
+
+/// Whether a write's row counts must be those of its step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CountCheck {
+    Strict,
+    /// The table is known to be wrong, or may hold a key twice.
+    Off,
+}
+
+/// A write that is ready to run.
+pub(crate) enum Job<T: Target> {
+    Step { write: PreparedWrite<T>, step: Step, count_check: CountCheck },
+    Exceptions(PreparedWrite<T>),
+}
+
+impl<T: Target> Job<T> {
+    pub(super) fn prepared(&self) -> &PreparedWrite<T> {
+        match self {
+            Self::Step { write, .. } | Self::Exceptions(write) => write,
+        }
+    }
+
+    pub(super) async fn run(&self, transaction: &Transaction<T>) -> Result<(), BatchFailure> {
+        let outcome = transaction.write(self.prepared()).await;
+        let Self::Step { step, count_check, .. } = self else {
+            outcome.map_err(|error| error.context("writing the exceptions table"))?;
+            return Ok(());
+        };
+        let counts = outcome.map_err(|error| BatchFailure::in_step(step, error))?;
+        let table = &step.route.table.name;
+        let RowCounts { written, deleted, .. } = counts;
+        tracing::trace!(
+            "{table}: {:?} of {} rows wrote {written} and deleted {deleted}",
+            step.kind,
+            step.rows()
+        );
+        if *count_check == CountCheck::Off || step.rows() == 0 || are_as_expected(step, counts) {
+            return Ok(());
+        }
+        let writes = step.count(|op| !op.removes());
+        let deletes = step.count(|op| op == NetOp::Delete);
+        let error = Error::data(format!(
+            "{table} holds some key more than once, or something else keeps changing it: \
+             {written} rows were written and {deleted} deleted, for {writes} and {deletes}"
+        ));
+        Err(BatchFailure::Conflict(step.route.clone(), error))
+    }
+}
+
+fn are_as_expected(step: &Step, counts: RowCounts) -> bool {
+    let rows_fit = match step.kind {
+        StepKind::AppendToChangelog(_) => counts.written == step.rows(),
+        StepKind::Empty(_) | StepKind::Load(_) | StepKind::Publish(_) | StepKind::Change(_) => {
+            counts.written == step.count(|op| !op.removes()) && deletes_fit(step, counts.deleted)
+        }
+    };
+    rows_fit && counts.pre_image_keys.is_none_or(|found| found == rows_with_unchanged_cells(step))
+}
+
+/// A purge that finds its row could hide a delete that does not, so in a step with both, the
+/// purges must find all their rows or none.
+fn deletes_fit(step: &Step, deleted: usize) -> bool {
+    let deletes = step.count(|op| op == NetOp::Delete);
+    let purges = step.count(|op| op == NetOp::Purge);
+    if deletes == 0 { deleted <= purges } else { deleted == deletes || deleted == deletes + purges }
+}
+
+fn rows_with_unchanged_cells(step: &Step) -> usize {
+    let count = |chunk: &NetRows| {
+        (0..chunk.ops.len()).filter(|&row| chunk.has_unchanged_cells(row)).count()
+    };
+    step.chunks.iter().map(count).sum()
+}
+
+/// Whether a step's inserts may meet keys that are there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Conflicts {
+    NoneSeen,
+    Seen,
+}
+
+/// What the target is to do for a step.
+pub(super) fn action_for(
+    step: &Step,
+    conflicts: Conflicts,
+    transfer: TransferPolicy<'_>,
+) -> Action {
+    let table = &step.route.table;
+    let chunks: Vec<_> =
+        step.chunks.iter().filter(|chunk| !chunk.ops.is_empty()).cloned().collect();
+    let append = |into| {
+        let pieces = chunks.iter().map(|chunk| chunk.rows.clone()).collect();
+        Action::Append(into, transfer.apply_to(WriteBatch::plain(table, pieces)))
+    };
+    match step.kind {
+        StepKind::Empty(into) => Action::Empty(into),
+        StepKind::Publish(option) => Action::Publish(option),
+        StepKind::Load(into) | StepKind::AppendToChangelog(into) => append(into),
+        StepKind::Change(trust) => {
+            let keys_are_new =
+                table.is_keyless() || (trust == Trust::Exact && conflicts == Conflicts::NoneSeen);
+            if keys_are_new && has_only_whole_inserts(step) {
+                // The target then need not be scanned.
+                return append(Destination::Table);
+            }
+            Action::Change(transfer.apply_to(WriteBatch::changes(table, &chunks)))
+        }
+    }
+}
+
+fn has_only_whole_inserts(step: &Step) -> bool {
+    let is_whole = |chunk: &NetRows| chunk.ops.is_empty() || chunk.pre_image_keys.is_none();
+    step.count(|op| op != NetOp::Insert) == 0 && step.chunks.iter().all(is_whole)
+}
