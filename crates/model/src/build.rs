@@ -1,17 +1,20 @@
-//! Builds rows cell by cell.
+//! Builds Arrow columns from values that arrive one cell at a time.
 
 use std::sync::Arc;
 
 use arrow_array::builder::*;
 use arrow_array::{Array, ArrayRef, StructArray};
 
-use crate::parse::{self, Moment};
-use crate::{CellState, Column, LogicalType, Rows, TICKS_PER_SECOND};
+use crate::parse::{self, DateTime};
+use crate::types::{MICROS_PER_SECOND, TICK_DIGITS};
+use crate::{CellState, Column, LogicalType, Rows, TICKS_PER_SECOND, cell_state};
 
+/// Builds [`Rows`]. Push one cell to each column, then call [`Self::end_row`].
 pub struct RowsBuilder {
     pub columns: Vec<ColumnBuilder>,
     cell_states: BinaryBuilder,
-    row_marks: Vec<u8>,
+    /// The encoded cell states of the row that is being built.
+    row_states: Vec<u8>,
     /// Roughly how large the rows are.
     pub bytes: usize,
 }
@@ -21,7 +24,7 @@ impl RowsBuilder {
         Self {
             columns: columns.iter().map(|column| ColumnBuilder::new(column.logical)).collect(),
             cell_states: BinaryBuilder::with_capacity(0, 0),
-            row_marks: Vec::new(),
+            row_states: Vec::new(),
             bytes: 0,
         }
     }
@@ -34,31 +37,39 @@ impl RowsBuilder {
         self.len() == 0
     }
 
-    /// Text that is no value of the column's type is kept as a raw cell.
+    /// Pushes a cell from its text, or NULL. Text that is no value of the column's type is kept as
+    /// a raw cell.
     pub fn push_text(&mut self, column: usize, text: Option<&str>) {
-        self.bytes += text.map_or(0, str::len);
-        match text {
-            None => self.columns[column].push_null(),
-            Some(text) if self.columns[column].push_text(text).is_some() => {}
-            Some(text) => self.push_cell_state(column, CellState::Raw(text)),
+        let Some(text) = text else {
+            self.columns[column].push_null();
+            return;
+        };
+        self.bytes += text.len();
+        let parsed = self.columns[column].push_text(text);
+        if parsed.is_none() {
+            self.push_cell_state(column, CellState::Raw(text));
         }
     }
 
+    /// Pushes a cell that is neither a value nor NULL.
     pub fn push_cell_state(&mut self, column: usize, state: CellState<'_>) {
         self.columns[column].push_null();
-        state.encode(column, &mut self.row_marks);
+        state.encode(column, &mut self.row_states);
     }
 
-    /// Every column must have been given its cell, in order.
+    /// Completes a row. Every column must have been given its cell, in order.
     pub fn end_row(&mut self) {
         self.bytes += self.columns.len() * size_of::<i64>();
-        self.cell_states.append_option((!self.row_marks.is_empty()).then_some(&self.row_marks));
-        self.row_marks.clear();
+        cell_state::append_row(&mut self.cell_states, &self.row_states);
+        self.row_states.clear();
     }
 
+    /// Pushes a whole row, as [`Self::push_text`] does. Cells that are missing at its end are NULL.
     pub fn push_texts<'a>(&mut self, cells: impl IntoIterator<Item = Option<&'a str>>) {
         let mut cells = cells.into_iter();
-        (0..self.columns.len()).for_each(|column| self.push_text(column, cells.next().flatten()));
+        for column in 0..self.columns.len() {
+            self.push_text(column, cells.next().flatten());
+        }
         self.end_row();
     }
 
@@ -70,27 +81,33 @@ impl RowsBuilder {
     }
 }
 
-/// Times carry their digits, and decimals their precision and scale.
+/// Builds one column. A driver that has typed values appends to the Arrow builder inside.
 pub enum ColumnBuilder {
     Boolean(BooleanBuilder),
     Uint8(UInt8Builder),
     Int16(Int16Builder),
     Int32(Int32Builder),
     Int64(Int64Builder),
+    /// With the precision and the scale.
     Decimal(Decimal128Builder, u8, u8),
     Float32(Float32Builder),
     Float64(Float64Builder),
     Date(Date32Builder),
+    /// With the digits after the point.
     Time(Time64NanosecondBuilder, u8),
+    /// Microseconds since 1970, with the digits after the point.
     Micros(TimestampMicrosecondBuilder, u8),
+    /// Units of 100 ns since 1970.
     Ticks(Int64Builder),
+    /// Ticks since 1970 in UTC and the offset in minutes, with the digits after the point.
     Offset(Int64Builder, Int16Builder, u8),
     Text(StringBuilder),
     Binary(BinaryBuilder),
     Uuid(FixedSizeBinaryBuilder),
 }
 
-/// Runs the same call on whichever single builder this is.
+/// Evaluates `$call` on the Arrow builder of whichever variant this is. `Offset` has two builders,
+/// and so gets a match arm of its own.
 macro_rules! on_builder {
     ($column:expr, $builder:ident => $call:expr, $offset:pat => $on_offset:expr) => {
         match $column {
@@ -114,7 +131,8 @@ macro_rules! on_builder {
 }
 
 impl ColumnBuilder {
-    /// Builders start empty: with a thousand busy tables, their default capacity would add up.
+    /// An empty builder for this type. It reserves no memory: with a thousand busy tables, the
+    /// default capacity would add up.
     pub fn new(logical: LogicalType) -> Self {
         use LogicalType::*;
         fn empty<T: arrow_array::ArrowPrimitiveType>() -> PrimitiveBuilder<T> {
@@ -153,44 +171,48 @@ impl ColumnBuilder {
         });
     }
 
-    /// `None`, and nothing is appended, unless the text is exactly a value of the type.
+    /// Parses the text and appends its value. Gives `None`, and appends nothing, unless the text is
+    /// exactly a value of the type.
     pub fn push_text(&mut self, text: &str) -> Option<()> {
         match self {
-            Self::Boolean(b) => b.append_value(parse::boolean(text)?),
-            Self::Uint8(b) => b.append_value(parse::integer(text)?),
-            Self::Int16(b) => b.append_value(parse::integer(text)?),
-            Self::Int32(b) => b.append_value(parse::integer(text)?),
-            Self::Int64(b) => b.append_value(parse::integer(text)?),
-            Self::Decimal(b, precision, scale) => {
-                b.append_value(parse::decimal(text, *precision, *scale)?)
+            Self::Boolean(builder) => builder.append_value(parse::boolean(text)?),
+            Self::Uint8(builder) => builder.append_value(parse::integer(text)?),
+            Self::Int16(builder) => builder.append_value(parse::integer(text)?),
+            Self::Int32(builder) => builder.append_value(parse::integer(text)?),
+            Self::Int64(builder) => builder.append_value(parse::integer(text)?),
+            Self::Decimal(builder, precision, scale) => {
+                builder.append_value(parse::decimal(text, *precision, *scale)?);
             }
-            Self::Float32(b) => {
-                let overflows = |value: &f32| {
-                    value.is_infinite() && text.contains(|c: char| c.is_ascii_digit())
-                };
-                b.append_value(text.parse().ok().filter(|value| !overflows(value))?);
+            Self::Float32(builder) => builder.append_value(parse::float32(text)?),
+            Self::Float64(builder) => builder.append_value(text.parse().ok()?),
+            Self::Date(builder) => builder.append_value(parse::date(text)?),
+            Self::Time(builder, digits) => builder.append_value(parse::time(text, *digits)?),
+            Self::Micros(builder, digits) => {
+                let parsed = DateTime::parse(text, *digits)?;
+                builder.append_value(parsed.since_1970(MICROS_PER_SECOND));
             }
-            Self::Float64(b) => b.append_value(text.parse().ok()?),
-            Self::Date(b) => b.append_value(Moment::parse(text, 0).filter(|m| m.nanos == 0)?.days),
-            Self::Time(b, digits) => b.append_value(parse::time(text, *digits)?),
-            Self::Micros(b, digits) => {
-                b.append_value(Moment::parse(text, *digits)?.units(1_000_000))
+            Self::Ticks(builder) => {
+                let parsed = DateTime::parse(text, TICK_DIGITS)?;
+                builder.append_value(parsed.since_1970(TICKS_PER_SECOND));
             }
-            Self::Ticks(b) => b.append_value(Moment::parse(text, 7)?.units(TICKS_PER_SECOND)),
             Self::Offset(utc, minutes, digits) => {
-                let moment = Moment::parse(text, *digits)?;
-                utc.append_value(moment.units(TICKS_PER_SECOND));
-                minutes.append_value(moment.offset_minutes.unwrap_or(0));
+                let parsed = DateTime::parse(text, *digits)?;
+                utc.append_value(parsed.since_1970(TICKS_PER_SECOND));
+                minutes.append_value(parsed.offset_minutes);
             }
-            Self::Text(b) => b.append_value(text),
-            Self::Binary(b) => b.append_value(parse::binary(text)?),
-            Self::Uuid(b) => b.append_value(uuid::Uuid::try_parse(text).ok()?.as_bytes()).ok()?,
+            Self::Text(builder) => builder.append_value(text),
+            Self::Binary(builder) => builder.append_value(parse::binary(text)?),
+            Self::Uuid(builder) => {
+                let uuid = uuid::Uuid::try_parse(text).ok()?;
+                builder.append_value(uuid.as_bytes()).ok()?;
+            }
         }
         Some(())
     }
 
+    /// Takes the column, and starts over.
     pub fn finish(&mut self) -> ArrayRef {
-        on_builder!(self, builder => ArrayBuilder::finish(builder), Self::Offset(utc, minutes, _) => {
+        on_builder!(self, single => ArrayBuilder::finish(single), Self::Offset(utc, minutes, _) => {
             let utc = utc.finish();
             let nulls = utc.nulls().cloned();
             let parts: Vec<ArrayRef> = vec![Arc::new(utc), Arc::new(minutes.finish())];
@@ -208,6 +230,7 @@ mod tests {
     use crate::LogicalType::*;
     use crate::text;
 
+    /// Parses the text as this type, and writes the value as text again.
     fn read(logical: LogicalType, text: &str) -> Option<String> {
         let mut builder = ColumnBuilder::new(logical);
         builder.push_text(text)?;
@@ -238,15 +261,35 @@ mod tests {
         }
     }
 
+    /// Text that looks like a number, a date or a time, or like nothing.
+    fn texts() -> impl Strategy<Value = String> {
+        const NUMBER: &str = r"-?[0-9]{0,40}(\.[0-9]{0,9})?(e-?[0-9]{1,3})?";
+        const DATE_AND_TIME: &str = concat!(
+            r"([0-9]{4}-[01][0-9]-[0-3][0-9][ T]?)?",
+            r"([0-2][0-9]:[0-6][0-9]:[0-6][0-9](\.[0-9]{0,10})?)?",
+            r"( ?[+-][01][0-9](:[0-6]0)?)?",
+        );
+        prop_oneof![NUMBER, DATE_AND_TIME, ".{0,12}"]
+    }
+
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(5), ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            cases: 2000,
+            rng_seed: RngSeed::Fixed(5),
+            ..Default::default()
+        })]
 
         #[test]
-        fn what_is_read_reads_back_as_it_is_written(
-            text in r"-?[0-9]{0,40}(\.[0-9]{0,9})?(e-?[0-9]{1,3})?|([0-9]{4}-[01][0-9]-[0-3][0-9][ T]?)?([0-2][0-9]:[0-6][0-9]:[0-6][0-9](\.[0-9]{0,10})?)?( ?[+-][01][0-9](:[0-6]0)?)?|.{0,12}",
-        ) {
-            let digits = 7;
-            for logical in [Int64, Decimal { precision: 38, scale: 5 }, Float32, Date, Time { digits }, Timestamp { digits: 3 }, TimestampOffset { digits }] {
+        fn what_is_read_reads_back_as_it_is_written(text in texts()) {
+            for logical in [
+                Int64,
+                Decimal { precision: 38, scale: 5 },
+                Float32,
+                Date,
+                Time { digits: 7 },
+                Timestamp { digits: 3 },
+                TimestampOffset { digits: 7 },
+            ] {
                 if let Some(written) = read(logical, &text) {
                     prop_assert_eq!(read(logical, &written), Some(written));
                 }

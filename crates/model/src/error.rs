@@ -1,3 +1,6 @@
+//! The one error type that crosses crates. Its class decides between a retry and an exit code,
+//! and its scope says how much has failed.
+
 use std::fmt::Display;
 use std::path::Path;
 
@@ -10,7 +13,7 @@ pub enum ErrorClass {
     Usage,
     /// An operator has to look at the data.
     Data,
-    /// Nothing: trying again may work.
+    /// Nothing has to change: a retry may work.
     Transient,
     /// A setting, login or privilege has to change.
     Config,
@@ -19,6 +22,7 @@ pub enum ErrorClass {
 }
 
 impl ErrorClass {
+    /// The exit code of a process that stops with an error of this class.
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Usage => 2,
@@ -30,25 +34,27 @@ impl ErrorClass {
     }
 }
 
-/// How much of the work a failure stands in the way of.
+/// What a failure concerns, which decides how much of the work can go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorScope {
+    /// The whole process. This is the default.
     Process,
     /// The source's history does not continue the trail. Only a reload of every table helps.
     Gap,
     /// The source cannot read on from this place in its log. A retry may help, and so does a
     /// reload of every table, which starts at another place.
     Log,
-    /// Bulk loading. Inline values may still work.
+    /// Bulk loading. Sending the rows as inline values may still work.
     Bulk,
+    /// One table.
     Table,
     /// A unique index refused a row.
     Key,
-    /// Some value of some row.
+    /// Some value of some row was refused.
     Row,
 }
 
-/// A failure as the operator reads it: the cause, then the way out.
+/// A failure as the operator reads it: the cause, then what to do about it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -61,9 +67,7 @@ pub struct Error {
 
 impl Error {
     pub fn new(class: ErrorClass, message: impl Display) -> Self {
-        // Servers answer in several lines; logs and cron mail want one.
-        let message = message.to_string().lines().map(str::trim).collect::<Vec<_>>().join(" ");
-        Self { class, scope: ErrorScope::Process, code: None, message }
+        Self { class, scope: ErrorScope::Process, code: None, message: one_line(message) }
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -105,25 +109,28 @@ impl Error {
         Self::new(class, format!("cannot {action} {}: {cause}", path.display()))
     }
 
+    /// Puts what was being done, or to what, before the message.
     #[must_use]
     pub fn context(self, what: impl Display) -> Self {
-        let message = Self::new(self.class, format!("{what}: {}", self.message)).message;
+        let message = one_line(format_args!("{what}: {}", self.message));
         Self { message, ..self }
     }
 
+    /// Adds a sentence that tells the operator what to do.
     #[must_use]
-    pub fn advice(self, way_out: impl Display) -> Self {
+    pub fn advice(self, advice: impl Display) -> Self {
         let cause = self.message.trim_end_matches('.');
-        let message = Self::new(self.class, format!("{cause}. {way_out}")).message;
+        let message = one_line(format_args!("{cause}. {advice}"));
         Self { message, ..self }
     }
 
-    /// The way out, for a failure that only a setting or a privilege can mend.
+    /// Adds the advice only to an error that a setting or a privilege can fix.
     #[must_use]
-    pub fn config_advice(self, way_out: impl Display) -> Self {
-        if self.class == ErrorClass::Config { self.advice(way_out) } else { self }
+    pub fn config_advice(self, advice: impl Display) -> Self {
+        if self.class == ErrorClass::Config { self.advice(advice) } else { self }
     }
 
+    /// Sets the scope.
     #[must_use]
     pub fn within(self, scope: ErrorScope) -> Self {
         Self { scope, ..self }
@@ -134,6 +141,7 @@ impl Error {
         Self { class, ..self }
     }
 
+    /// Records the database's own code for the error.
     #[must_use]
     pub fn with_code(self, code: &str) -> Self {
         Self { code: Some(code.into()), ..self }
@@ -144,14 +152,24 @@ impl Error {
         self.code.as_ref().is_some_and(|code| code.starts_with(prefix))
     }
 
-    /// One error that names them all, of the first one's class.
+    /// Joins errors into one, with the first one's class and scope. `Ok` if there are none.
     pub fn all(errors: impl IntoIterator<Item = Self>) -> Result<()> {
-        errors.into_iter().reduce(|all, next| all.advice(next)).map_or(Ok(()), Err)
+        match errors.into_iter().reduce(|joined, next| joined.advice(next)) {
+            Some(joined) => Err(joined),
+            None => Ok(()),
+        }
     }
 
     pub fn is_transient(&self) -> bool {
         self.class == ErrorClass::Transient
     }
+}
+
+/// Joins the lines of a message. Servers answer in several, and logs and cron mail want one.
+fn one_line(message: impl Display) -> String {
+    let message = message.to_string();
+    let lines: Vec<_> = message.lines().map(str::trim).collect();
+    lines.join(" ")
 }
 
 impl From<arrow_schema::ArrowError> for Error {

@@ -1,6 +1,7 @@
 //! Tables, types, changes and positions: the vocabulary every other crate shares. No I/O.
 
 mod build;
+mod cell_state;
 mod changes;
 mod checkpoint;
 mod error;
@@ -14,11 +15,12 @@ pub mod text;
 mod types;
 
 pub use build::{ColumnBuilder, RowsBuilder};
+pub use cell_state::{CellState, CellStates, encode_cell_states};
 pub use changes::{Changes, Op, Origin, TableChanges, Transaction};
 pub use checkpoint::{Checkpoint, CommitId, Destination, Loading, Overlap, Suspension, TableState};
 pub use error::{Error, ErrorClass, ErrorScope, Result};
 pub use load::{LoadOption, LoadPlan};
 pub use position::{Position, Seq, SlotStatus, SourcePoint};
-pub use rows::{CellState, CellStates, Rows, encode_cell_states};
+pub use rows::Rows;
 pub use table::{Column, Dialect, Generated, Identity, Role, TableDef, TableId, TableName, Term};
 pub use types::{Element, LogicalType, TICKS_PER_SECOND};

@@ -1,3 +1,5 @@
+//! How a load, the copying of a table's existing rows, treats the target.
+
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -8,15 +10,20 @@ use serde::{Deserialize, Serialize};
 pub enum LoadOption {
     /// No option was written: as `Append`, but never onto the rows of a keyless table.
     Unstated,
+    /// `A`: keeps the rows that are there.
     Append,
+    /// `T`: truncates the table.
     Truncate,
+    /// `D`: deletes its rows.
     Delete,
+    /// `C`: asks for nothing more than that a missing table is created.
     Create,
+    /// `R`: drops the table and creates it again.
     Recreate,
 }
 
 impl LoadOption {
-    /// Whether the target's old rows go.
+    /// Whether the target's old rows are removed.
     pub fn replaces_rows(self) -> bool {
         matches!(self, Self::Truncate | Self::Delete | Self::Recreate)
     }
@@ -47,6 +54,7 @@ pub struct LoadPlan {
 }
 
 impl LoadPlan {
+    /// Whether the apply with this id takes the load.
     pub fn is_for(&self, apply: u32) -> bool {
         self.applies.as_ref().is_none_or(|ids| ids.contains(&apply))
     }

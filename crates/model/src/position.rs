@@ -1,10 +1,16 @@
+//! Places in a trail and in a source's log.
+
 use std::fmt;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-/// A place in a trail: unique, rising, and starting at 1. Zero is "before everything".
+/// A sequence number, which is a place in a trail: unique, rising, and starting at 1.
+/// Zero is "before everything".
 pub type Seq = u64;
+
+/// The sizes of a position in bytes: PostgreSQL's LSN has 8, and SQL Server's 10.
+const LSN_BYTES: [usize; 2] = [8, 10];
 
 /// A place in a source's log, ordered as unsigned bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -15,11 +21,11 @@ impl Position {
     /// The least position that is greater.
     #[must_use]
     pub fn just_after(&self) -> Self {
-        Self([&self.0[..], &[0]].concat())
+        Self([self.0.as_slice(), &[0]].concat())
     }
 }
 
-/// As `0x` and hexadecimal digits, or as one of the databases prints it.
+/// Parses what an operator types: `0x` and hexadecimal digits, or an LSN as a database prints it.
 impl std::str::FromStr for Position {
     type Err = String;
 
@@ -29,8 +35,13 @@ impl std::str::FromStr for Position {
             Some((high, low)) => format!("{high:0>8}{low:0>8}"),
             None => text.to_lowercase().trim_start_matches("0x").replace(':', ""),
         };
-        let bytes = hex::decode(digits).ok().filter(|bytes| [8, 10].contains(&bytes.len()));
-        bytes.map(Self).ok_or_else(|| format!("'{text}' is no position: write it as status shows it, such as 0x000000450000007B0004 or 0/16B3748"))
+        match hex::decode(digits) {
+            Ok(bytes) if LSN_BYTES.contains(&bytes.len()) => Ok(Self(bytes)),
+            _ => Err(format!(
+                "'{text}' is no position: write it as status shows it, such as \
+                 0x000000450000007B0004 or 0/16B3748"
+            )),
+        }
     }
 }
 
@@ -46,6 +57,7 @@ impl From<Position> for String {
     }
 }
 
+/// Parses the stored form, which may have any length.
 impl TryFrom<String> for Position {
     type Error = hex::FromHexError;
 
@@ -61,16 +73,29 @@ pub struct SourcePoint {
     pub time: DateTime<Utc>,
 }
 
-/// The replication slot for which a source keeps its log.
+/// The state of the replication slot for which a source keeps its log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlotStatus {
     pub name: String,
     /// As PostgreSQL's `wal_status`: `reserved`, `extended`, `unreserved` or `lost`.
     pub state: String,
-    /// The log that the server keeps for it.
+    /// How much log the server keeps for it.
     pub retained_bytes: u64,
     /// How much more it may keep before the server gives the slot up, if there is a limit.
     pub safe_bytes: Option<u64>,
     /// Standbys may keep a copy of it.
     pub failover: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_parses_as_either_database_prints_it() {
+        let shown = |text: &str| text.parse::<Position>().map(|position| position.to_string());
+        assert_eq!(shown("0/16B3748").unwrap(), "0x00000000016B3748");
+        assert_eq!(shown("00000045:0000007b:0004").unwrap(), "0x000000450000007B0004");
+        assert!(shown("0x0045").is_err());
+    }
 }

@@ -1,14 +1,18 @@
-//! The layout of a staging table, which an apply fills and the merge controller reads.
+//! The layout of a staging table. With `applymode=staging` an apply appends each change to one,
+//! and the merge controller reads it.
 
 use crate::{Column, LogicalType, Role, TableDef};
 
+/// The column that says what the change does: [`INSERT`], [`UPDATE`], [`DELETE`] or [`TRUNCATE`].
 pub const OPERATION: &str = "PISTE_OPERATION";
-/// Rises with every row of an apply. It follows the clock, in nanoseconds, so it outlives a trail.
+/// The column that orders the changes. It rises with every row of an apply, and follows the clock,
+/// in nanoseconds, so that it outlives a trail.
 pub const ORDER: &str = "PISTE_ORDER";
+/// The column with the time at which the source committed the change.
 pub const COMMITTED: &str = "PISTE_COMMITTED";
-/// After a key column's name: in an update, its value before.
+/// The suffix of the column that holds a key column's value before an update.
 pub const OLD: &str = "$OLD";
-/// After a column's name: true if the source did not repeat the value.
+/// The suffix of the column that is true if the source did not repeat a column's value.
 pub const UNCHANGED: &str = "$UNCHANGED";
 
 pub const INSERT: &str = "I";
@@ -17,48 +21,53 @@ pub const DELETE: &str = "D";
 /// Every row with a lower order is gone.
 pub const TRUNCATE: &str = "T";
 
-/// The indices of the columns that have a twin named with [`UNCHANGED`].
+/// The id of the [`OPERATION`] column. [`ORDER`] and [`COMMITTED`] have the next two.
+const FIRST_FIXED_ID: u32 = 1 << 29;
+/// An [`OLD`] or [`UNCHANGED`] column has the id of the column that it describes, with one of these
+/// bits flipped. That way both are renamed together.
+const OLD_ID_BIT: u32 = 1 << 27;
+const UNCHANGED_ID_BIT: u32 = 1 << 28;
+
+/// The indices of the columns whose value an update may lack. Each has an [`UNCHANGED`] column.
 pub fn elidable(table: &TableDef) -> impl Iterator<Item = usize> {
-    let columns = &table.columns;
-    let may_lack = |index: &usize| {
-        columns[*index].elidable || matches!(columns[*index].role, Role::Formula(_))
-    };
-    (0..columns.len()).filter(may_lack).filter(|index| !table.key.contains(index))
+    (0..table.columns.len()).filter(|index| {
+        let column = &table.columns[*index];
+        let may_lack_value = column.elidable || matches!(column.role, Role::Formula(_));
+        may_lack_value && !table.key.contains(index)
+    })
 }
 
-/// The table's own columns, then operation, order, commit time, old key and the unchanged flags.
+/// The staging table for a table. It has the table's own columns, then the operation, the order,
+/// the commit time, the old key and the unchanged flags.
 pub fn extend(table: &TableDef) -> TableDef {
-    let added = |id: u32, name: &str, logical| Column {
-        role: Role::Bookkeeping,
-        ..Column::new(id, name, logical, "", true)
-    };
-    // A twin's id follows its column's, so that both are renamed together.
-    let twin = |column: &Column, bit: u32, suffix: &str, logical| {
-        added(column.id ^ (1 << bit), &format!("{}{suffix}", column.name), logical)
-    };
-    let own = table.columns.iter().map(|column| Column { nullable: true, ..column.clone() });
-    let fixed = [
-        (OPERATION, LogicalType::Text { max_chars: Some(1) }),
-        (ORDER, LogicalType::Int64),
-        (COMMITTED, LogicalType::Timestamp { digits: 6 }),
-    ];
-    let fixed =
-        fixed.into_iter().zip(1 << 29..).map(|((name, logical), id)| added(id, name, logical));
-    let old = table
-        .key
-        .iter()
-        .map(|&index| &table.columns[index])
-        .map(|key| twin(key, 27, OLD, key.logical));
-    let unchanged = elidable(table)
-        .map(|index| twin(&table.columns[index], 28, UNCHANGED, LogicalType::Boolean));
-    TableDef {
-        columns: own.chain(fixed).chain(old).chain(unchanged).collect(),
-        declared_key: Some(Vec::new()),
-        ..table.clone()
+    let mut columns = table.columns.clone();
+    for column in &mut columns {
+        column.nullable = true;
     }
+    columns.extend([
+        bookkeeping_column(FIRST_FIXED_ID, OPERATION, LogicalType::Text { max_chars: Some(1) }),
+        bookkeeping_column(FIRST_FIXED_ID + 1, ORDER, LogicalType::Int64),
+        bookkeeping_column(FIRST_FIXED_ID + 2, COMMITTED, LogicalType::Timestamp { digits: 6 }),
+    ]);
+    for &index in &table.key {
+        let key = &table.columns[index];
+        let name = format!("{}{OLD}", key.name);
+        columns.push(bookkeeping_column(key.id ^ OLD_ID_BIT, &name, key.logical));
+    }
+    for index in elidable(table) {
+        let column = &table.columns[index];
+        let name = format!("{}{UNCHANGED}", column.name);
+        columns.push(bookkeeping_column(column.id ^ UNCHANGED_ID_BIT, &name, LogicalType::Boolean));
+    }
+    TableDef { columns, declared_key: Some(Vec::new()), ..table.clone() }
+}
+
+fn bookkeeping_column(id: u32, name: &str, logical: LogicalType) -> Column {
+    Column { role: Role::Bookkeeping, ..Column::new(id, name, logical, "", true) }
 }
 
 impl TableDef {
+    /// Whether this definition comes from [`extend`].
     pub fn is_staging(&self) -> bool {
         self.columns.last().is_some_and(|column| column.role == Role::Bookkeeping)
     }

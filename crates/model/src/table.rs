@@ -1,12 +1,15 @@
+//! The definition of a table: its name, columns and key.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{LogicalType, Rows};
+use crate::LogicalType;
 
 /// Names a table for the life of a trail, whatever it is called.
 pub type TableId = u32;
 
+/// A table's name, with its schema and without quotes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableName {
     pub schema: String,
@@ -25,8 +28,8 @@ impl TableName {
 
     /// The name as a mask that matches it, quoted so that it can be pasted into a shell.
     pub fn shell_mask(&self) -> String {
-        let plain = |part: &str| part.chars().all(|c| c.is_alphanumeric() || c == '_');
-        if plain(&self.schema) && plain(&self.table) {
+        let is_plain = |part: &str| part.chars().all(|c| c.is_alphanumeric() || c == '_');
+        if is_plain(&self.schema) && is_plain(&self.table) {
             return self.to_string();
         }
         format!("'{}'", self.mask().replace('\'', r"'\''"))
@@ -42,18 +45,19 @@ impl fmt::Display for TableName {
 /// Names a type of database, as `dbtype` does. Native types and statements suit only their own.
 pub type Dialect = String;
 
+/// How an identity column numbers its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub seed: i64,
     pub increment: i64,
 }
 
-/// A piece of an expression in the target's SQL.
+/// A piece of a formula, which is an expression in the target's SQL.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Term {
     Sql(String),
-    /// The id of a [`Role::Input`] column.
+    /// The value of the [`Role::Input`] column with this id.
     Input(u32),
 }
 
@@ -61,11 +65,12 @@ pub enum Term {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
+    /// An ordinary column: its values travel in the rows, and are stored.
     #[default]
     Copied,
-    /// The target works out its values. Until then its cells are null.
+    /// The target computes its values from this expression. Until then its cells are null.
     Formula(Vec<Term>),
-    /// Carried only for formulas.
+    /// It travels only for formulas to read, and is not stored.
     Input,
     /// It describes the change, in a staging table.
     Bookkeeping,
@@ -75,6 +80,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// The definition of one column.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
     /// The source's own id, which survives a rename.
@@ -86,11 +92,12 @@ pub struct Column {
     pub nullable: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub identity: Option<Identity>,
+    /// A foreign key ties it to an identity column.
     #[serde(default, skip_serializing_if = "is_default")]
     pub refers_to_identity: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub collation: Option<String>,
-    /// The source may mark it as unchanged in an update.
+    /// An update may leave its value out, as [`crate::CellState::Unchanged`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub elidable: bool,
     /// A rule gave the type, and `native` is as the rule spells it.
@@ -107,9 +114,9 @@ pub struct Column {
 /// A column that the source computes from others, and that a target of its kind computes too.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Generated {
-    /// It is among the table's columns as well if the source logs its values.
+    /// The computed column. It is among the table's columns as well if the source logs its values.
     pub column: Column,
-    /// In the source's SQL.
+    /// What computes it, in the source's SQL.
     pub expression: String,
     /// Changes with the expression's meaning, and not with the names in it.
     pub fingerprint: String,
@@ -137,35 +144,41 @@ impl Column {
 
     /// The native type without its length.
     pub fn base_type(&self) -> &str {
-        self.native.split('(').next().unwrap_or_default().trim_end()
+        let base = self.native.split_once('(').map_or(self.native.as_str(), |(base, _)| base);
+        base.trim_end()
     }
 
     /// Whether a column that changes from `old` to this keeps every value as it was.
     pub fn widens(&self, old: &Self) -> bool {
-        use LogicalType::*;
-        let padded =
-            |column: &Self| ["char", "nchar", "character", "binary"].contains(&column.base_type());
-        let varying = |column: &Self| {
-            ["varchar", "nvarchar", "character varying", "text", "varbinary"]
-                .contains(&column.base_type())
-        };
-        let same_bytes = self.base_type() == old.base_type() || self.base_type() != "varchar";
-        self.native == old.native
-            || self.logical.holds(old.logical)
-                && match self.logical {
-                    Text { .. } | Binary { .. } => {
-                        !padded(self) && varying(self) && varying(old) && same_bytes
-                    }
-                    // Their fractions are ticks of 1/300 s, or gain trailing zeros.
-                    Timestamp { .. } => {
-                        ![self, old].iter().any(|c| c.base_type().ends_with("datetime"))
-                    }
-                    Json | Array { .. } => false,
-                    _ => true,
-                }
+        if self.native == old.native {
+            return true;
+        }
+        if !self.logical.holds(old.logical) {
+            return false;
+        }
+        match self.logical {
+            LogicalType::Text { .. } | LogicalType::Binary { .. } => {
+                // A fixed length pads its values, and `varchar` may lack another type's characters.
+                let becomes_varchar = self.base_type() == "varchar" && old.base_type() != "varchar";
+                self.has_varying_length() && old.has_varying_length() && !becomes_varchar
+            }
+            LogicalType::Timestamp { .. } => {
+                // The fractions of these types are ticks of 1/300 s, or gain trailing zeros.
+                let is_datetime = |column: &Self| column.base_type().ends_with("datetime");
+                !is_datetime(self) && !is_datetime(old)
+            }
+            LogicalType::Json | LogicalType::Array { .. } => false,
+            _ => true,
+        }
+    }
+
+    fn has_varying_length(&self) -> bool {
+        ["varchar", "nvarchar", "character varying", "text", "varbinary"]
+            .contains(&self.base_type())
     }
 }
 
+/// One version of a table's definition.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableDef {
     pub id: TableId,
@@ -176,9 +189,10 @@ pub struct TableDef {
     /// The source's own id. Column ids mean the same only while it stays the same.
     pub object: i64,
     pub columns: Vec<Column>,
-    /// Indices into `columns`. A table with none is a multiset of rows.
+    /// The columns by which rows are found, as indices into `columns`. A table with none is a
+    /// multiset of rows.
     pub key: Vec<usize>,
-    /// The key of a created table, if a rule makes it differ from the one that finds rows.
+    /// The primary key that a created table gets, if a rule makes it differ from `key`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub declared_key: Option<Vec<usize>>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -210,36 +224,50 @@ impl TableDef {
         self.generated.iter().any(|generated| generated.column.id == self.columns[column].id)
     }
 
+    /// The primary key that a created table gets.
     pub fn declared_key(&self) -> &[usize] {
         self.declared_key.as_deref().unwrap_or(&self.key)
     }
 
     /// The columns that tell rows apart: the key, or all that the source gives.
     pub fn identifying_columns(&self) -> Vec<usize> {
-        let copied =
-            (0..self.columns.len()).filter(|&index| self.columns[index].role == Role::Copied);
-        if self.is_keyless() { copied.collect() } else { self.key.clone() }
+        if !self.is_keyless() {
+            return self.key.clone();
+        }
+        (0..self.columns.len()).filter(|&index| self.columns[index].role == Role::Copied).collect()
     }
 
-    /// The index here of a column of `other`, which is another version of this table.
+    /// Finds a column of `other`, another version of this table, and gives its index here.
+    /// It goes by id, or by name if the table was dropped and created again in between.
     pub fn counterpart(&self, other: &Self, column: &Column) -> Option<usize> {
-        let rebuilt = self.object != other.object;
-        self.columns
-            .iter()
-            .position(|own| if rebuilt { own.name == column.name } else { own.id == column.id })
+        if self.object == other.object {
+            self.columns.iter().position(|own| own.id == column.id)
+        } else {
+            self.columns.iter().position(|own| own.name == column.name)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_longer_text_of_varying_length_keeps_every_value() {
+        let text = |base: &str, length| {
+            let logical = LogicalType::Text { max_chars: Some(length) };
+            Column::new(1, "c", logical, &format!("{base}({length})"), true)
+        };
+        assert!(text("varchar", 20).widens(&text("varchar", 10)));
+        assert!(text("nvarchar", 10).widens(&text("varchar", 10)));
+        assert!(!text("varchar", 5).widens(&text("varchar", 10)));
+        assert!(!text("varchar", 20).widens(&text("nvarchar", 10)));
+        assert!(!text("char", 20).widens(&text("char", 10)));
     }
 
-    /// Names one row for a message, as `id=7`. A keyless row goes by its first few values.
-    pub fn describe_row(&self, rows: &Rows, row: usize) -> String {
-        const MAX_CHARS: usize = 60;
-        const MAX_KEYLESS_COLUMNS: usize = 4;
-        let shown = if self.is_keyless() { MAX_KEYLESS_COLUMNS } else { self.key.len() };
-        let describe = |index: usize| {
-            let column = &self.columns[index];
-            let value = rows.text(column.logical, row, index).unwrap_or_else(|| "NULL".into());
-            format!("{}={}", column.name, value.chars().take(MAX_CHARS).collect::<String>())
-        };
-        let columns = self.identifying_columns().into_iter().take(shown);
-        columns.map(describe).collect::<Vec<_>>().join(", ")
+    #[test]
+    fn a_name_is_quoted_for_the_shell_only_if_it_needs_it() {
+        assert_eq!(TableName::new("dbo", "order_1").shell_mask(), "dbo.order_1");
+        assert_eq!(TableName::new("dbo", "it's [x]").shell_mask(), r"'[dbo].[it'\''s [x]]]'");
     }
 }

@@ -1,4 +1,5 @@
-//! The one text form of each type: exact, and the same in SQL, files, dumps and messages.
+//! Writes values as text. Each type has one form: exact, and the same in SQL, files, dumps and
+//! messages.
 
 use std::fmt::Write;
 
@@ -8,23 +9,24 @@ use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef, StringArray};
 use chrono::{Datelike, NaiveDate};
 
+use crate::types::{MICROS_PER_SECOND, NANOS_PER_SECOND, SECONDS_PER_DAY};
 use crate::{LogicalType, TICKS_PER_SECOND};
-
-pub(crate) const SECONDS_PER_DAY: i64 = 86_400;
-pub(crate) const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
 /// Appends the text of the cell in the given row, which must not be null.
 pub type CellWriter<'a> = Box<dyn Fn(usize, &mut String) + 'a>;
 
 /// The text of one cell; `None` for NULL.
 pub fn cell(logical: LogicalType, column: &ArrayRef, row: usize) -> Option<String> {
-    column.is_valid(row).then(|| {
-        let mut out = String::new();
-        writer(logical, column)(row, &mut out);
-        out
-    })
+    if column.is_null(row) {
+        return None;
+    }
+    let write = writer(logical, column);
+    let mut out = String::new();
+    write(row, &mut out);
+    Some(out)
 }
 
+/// A function that writes the column's cells, so that its type is looked at only once.
 /// `column` must have the Arrow type of `logical`, as [`crate::Rows::fits`] checks.
 pub fn writer(logical: LogicalType, column: &ArrayRef) -> CellWriter<'_> {
     match logical {
@@ -32,36 +34,44 @@ pub fn writer(logical: LogicalType, column: &ArrayRef) -> CellWriter<'_> {
             let values = column.as_boolean();
             Box::new(|row, out| out.push_str(if values.value(row) { "true" } else { "false" }))
         }
-        LogicalType::Uint8 => each::<UInt8Type>(column, integer),
-        LogicalType::Int16 => each::<Int16Type>(column, integer),
-        LogicalType::Int32 => each::<Int32Type>(column, integer),
-        LogicalType::Int64 => each::<Int64Type>(column, integer),
+        LogicalType::Uint8 => primitive_writer::<UInt8Type>(column, integer),
+        LogicalType::Int16 => primitive_writer::<Int16Type>(column, integer),
+        LogicalType::Int32 => primitive_writer::<Int32Type>(column, integer),
+        LogicalType::Int64 => primitive_writer::<Int64Type>(column, integer),
         LogicalType::Decimal { scale, .. } => {
-            each::<Decimal128Type>(column, move |value, out| decimal(value, scale, out))
+            primitive_writer::<Decimal128Type>(column, move |value, out| decimal(value, scale, out))
         }
         // Widened first, so that the text reads back as the same value in a 64-bit column.
-        LogicalType::Float32 => each::<Float32Type>(column, |v, out| number(f64::from(v), out)),
-        LogicalType::Float64 => each::<Float64Type>(column, number),
-        LogicalType::Date => each::<Date32Type>(column, |days, out| date(days.into(), out)),
-        LogicalType::Time { digits } => {
-            each::<Time64NanosecondType>(column, move |nanos, out| time(nanos, digits, out))
+        LogicalType::Float32 => {
+            primitive_writer::<Float32Type>(column, |value, out| float(f64::from(value), out))
         }
-        LogicalType::Timestamp { digits: digits @ ..=6 } => {
-            each::<TimestampMicrosecondType>(column, move |micros, out| {
-                timestamp(micros, 1_000_000, digits, out);
+        LogicalType::Float64 => primitive_writer::<Float64Type>(column, float),
+        LogicalType::Date => {
+            primitive_writer::<Date32Type>(column, |days, out| date(days.into(), out))
+        }
+        LogicalType::Time { digits } => {
+            primitive_writer::<Time64NanosecondType>(column, move |nanos, out| {
+                time(nanos, digits, out)
             })
         }
-        LogicalType::Timestamp { digits } => each::<Int64Type>(column, move |ticks, out| {
-            timestamp(ticks, TICKS_PER_SECOND, digits, out);
-        }),
+        LogicalType::Timestamp { digits: digits @ ..=6 } => {
+            primitive_writer::<TimestampMicrosecondType>(column, move |micros, out| {
+                timestamp(micros, MICROS_PER_SECOND, digits, out);
+            })
+        }
+        LogicalType::Timestamp { digits } => {
+            primitive_writer::<Int64Type>(column, move |ticks, out| {
+                timestamp(ticks, TICKS_PER_SECOND, digits, out);
+            })
+        }
         LogicalType::TimestampOffset { digits } => {
             let utc = column.as_struct().column(0).as_primitive::<Int64Type>();
             let minutes = column.as_struct().column(1).as_primitive::<Int16Type>();
             Box::new(move |row, out| with_offset(utc.value(row), minutes.value(row), digits, out))
         }
         LogicalType::Instant { digits } => {
-            each::<TimestampMicrosecondType>(column, move |micros, out| {
-                timestamp(micros, 1_000_000, digits, out);
+            primitive_writer::<TimestampMicrosecondType>(column, move |micros, out| {
+                timestamp(micros, MICROS_PER_SECOND, digits, out);
                 out.push_str("+00:00");
             })
         }
@@ -80,6 +90,7 @@ pub fn writer(logical: LogicalType, column: &ArrayRef) -> CellWriter<'_> {
         LogicalType::Uuid => {
             let values = column.as_fixed_size_binary();
             Box::new(|row, out| {
+                // Each value has 16 bytes, as the Arrow type says, so this cannot fail.
                 let id = uuid::Uuid::from_slice(values.value(row)).unwrap_or_default();
                 out.push_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()));
             })
@@ -89,8 +100,8 @@ pub fn writer(logical: LogicalType, column: &ArrayRef) -> CellWriter<'_> {
 
 /// A column as text, with its nulls.
 pub fn column(logical: LogicalType, array: &ArrayRef) -> StringArray {
-    if let Some(already) = array.as_string_opt() {
-        return already.clone();
+    if let Some(strings) = array.as_string_opt() {
+        return strings.clone();
     }
     let write = writer(logical, array);
     let mut builder = StringBuilder::with_capacity(array.len(), 32 * array.len());
@@ -107,7 +118,8 @@ pub fn column(logical: LogicalType, array: &ArrayRef) -> StringArray {
     builder.finish()
 }
 
-fn each<'a, T: ArrowPrimitiveType>(
+/// Turns a function that writes one value into a [`CellWriter`] for a column of such values.
+fn primitive_writer<'a, T: ArrowPrimitiveType>(
     column: &'a ArrayRef,
     write: impl Fn(T::Native, &mut String) + 'a,
 ) -> CellWriter<'a> {
@@ -119,36 +131,45 @@ fn integer(value: impl itoa::Integer, out: &mut String) {
     out.push_str(itoa::Buffer::new().format(value));
 }
 
-/// `Debug` gives floats their shortest exact form, with an exponent where that is shorter.
-fn number(value: impl std::fmt::Debug, out: &mut String) {
+/// Writes a float in its shortest exact form. `Debug` uses an exponent where that is shorter.
+fn float(value: f64, out: &mut String) {
+    // Writing to a `String` cannot fail.
     let _ = write!(out, "{value:?}");
 }
 
+/// Writes `unscaled` divided by ten to the `scale`, with `scale` digits after the point.
 fn decimal(unscaled: i128, scale: u8, out: &mut String) {
     let scale = usize::from(scale);
     let mut buffer = itoa::Buffer::new();
     let digits = buffer.format(unscaled.unsigned_abs());
-    out.extend((unscaled < 0).then_some('-'));
-    out.extend(std::iter::repeat_n('0', (scale + 1).saturating_sub(digits.len())));
+    if unscaled < 0 {
+        out.push('-');
+    }
+    let leading_zeros = (scale + 1).saturating_sub(digits.len());
+    out.extend(std::iter::repeat_n('0', leading_zeros));
     out.push_str(digits);
     if scale > 0 {
         out.insert(out.len() - scale, '.');
     }
 }
 
-/// Fills `place` with the last digits of `value`. Several times faster than `write!`, on the bulk path.
+/// Fills `field` with the last digits of `value`. This is several times faster than `write!`, and
+/// bulk loads depend on it.
 #[inline]
-fn fill(place: &mut [u8], mut value: u32) {
-    for digit in place.iter_mut().rev() {
+fn fill(field: &mut [u8], mut value: u32) {
+    for digit in field.iter_mut().rev() {
         *digit = b'0' + (value % 10) as u8;
         value /= 10;
     }
 }
 
+/// Appends a template whose fields [`fill`] has filled.
 fn push_ascii(text: &[u8], out: &mut String) {
+    // Digits and punctuation are valid UTF-8, so this cannot fail.
     out.push_str(str::from_utf8(text).unwrap_or_default());
 }
 
+/// Writes days since 1970 as `YYYY-MM-DD`. A year outside 0 to 9999 gets a sign.
 fn date(days: i64, out: &mut String) {
     match i32::try_from(days).ok().and_then(NaiveDate::from_epoch_days) {
         Some(date) if (0..=9999).contains(&date.year()) => {
@@ -158,28 +179,37 @@ fn date(days: i64, out: &mut String) {
             fill(&mut text[8..], date.day());
             push_ascii(&text, out);
         }
-        Some(date) => number(date, out),
+        Some(date) => out.push_str(&format!("{date:?}")),
         None => out.push_str(&format!("day {days}")),
     }
 }
 
+/// Writes nanoseconds since midnight as `hh:mm:ss`, with `digits` after the point.
 fn time(nanos: i64, digits: u8, out: &mut String) {
-    let (seconds, mut text) = ((nanos / NANOS_PER_SECOND) as u32, *b"hh:mm:ss.fffffffff");
+    let seconds = (nanos / NANOS_PER_SECOND) as u32;
+    let mut text = *b"hh:mm:ss.fffffffff";
     fill(&mut text[..2], seconds / 3600);
     fill(&mut text[3..5], seconds / 60 % 60);
     fill(&mut text[6..8], seconds % 60);
     fill(&mut text[9..], (nanos % NANOS_PER_SECOND) as u32);
-    push_ascii(&text[..if digits > 0 { 9 + usize::from(digits.min(9)) } else { 8 }], out);
+    let length = match digits {
+        0 => "hh:mm:ss".len(),
+        _ => "hh:mm:ss.".len() + usize::from(digits.min(9)),
+    };
+    push_ascii(&text[..length], out);
 }
 
+/// Writes a count of `units` since 1970 as a date, `T` and a time.
 #[inline]
-fn timestamp(units: i64, per_second: i64, digits: u8, out: &mut String) {
-    let per_day = per_second * SECONDS_PER_DAY;
-    date(units.div_euclid(per_day), out);
+fn timestamp(units: i64, units_per_second: i64, digits: u8, out: &mut String) {
+    let units_per_day = units_per_second * SECONDS_PER_DAY;
+    date(units.div_euclid(units_per_day), out);
     out.push('T');
-    time(units.rem_euclid(per_day) * (NANOS_PER_SECOND / per_second), digits, out);
+    let nanos_per_unit = NANOS_PER_SECOND / units_per_second;
+    time(units.rem_euclid(units_per_day) * nanos_per_unit, digits, out);
 }
 
+/// Writes the local time at this offset from UTC, and then the offset.
 fn with_offset(utc_ticks: i64, minutes: i16, digits: u8, out: &mut String) {
     let local = utc_ticks.saturating_add(i64::from(minutes) * 60 * TICKS_PER_SECOND);
     timestamp(local, TICKS_PER_SECOND, digits, out);

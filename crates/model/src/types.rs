@@ -1,10 +1,18 @@
+//! Column types that belong to no one database, and the Arrow type of each.
+
 use arrow_schema::{DataType, Field, Fields, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 /// A tick is 100 ns. Nanoseconds in 64 bits would span only the years 1677 to 2262.
 pub const TICKS_PER_SECOND: i64 = 10_000_000;
+/// The digits after the point of a time in ticks.
+pub(crate) const TICK_DIGITS: u8 = 7;
+pub(crate) const MICROS_PER_SECOND: i64 = 1_000_000;
+pub(crate) const NANOS_PER_SECOND: i64 = 1_000_000_000;
+pub(crate) const SECONDS_PER_DAY: i64 = 86_400;
 
-/// What a column holds, whichever database it comes from.
+/// What a column holds, whichever database it comes from. In times, `digits` counts those after
+/// the point of the seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum LogicalType {
@@ -25,15 +33,15 @@ pub enum LogicalType {
     Time {
         digits: u8,
     },
-    /// Microseconds since 1970 up to six `digits`, ticks above.
+    /// A date and time without a zone: microseconds since 1970 up to six `digits`, ticks above.
     Timestamp {
         digits: u8,
     },
-    /// Ticks since 1970 in UTC, and the offset in minutes.
+    /// A date and time that keeps its offset: ticks since 1970 in UTC, and the offset in minutes.
     TimestampOffset {
         digits: u8,
     },
-    /// Microseconds since 1970 in UTC.
+    /// A point in time that keeps no offset: microseconds since 1970 in UTC.
     Instant {
         digits: u8,
     },
@@ -47,7 +55,7 @@ pub enum LogicalType {
     Json,
     /// A value that brings its own type, as `type:text`.
     Variant,
-    /// As text, in the form `{1,"a b",NULL}`.
+    /// An array, as text in the form `{1,"a b",NULL}`.
     Array {
         element: Element,
     },
@@ -63,8 +71,10 @@ pub enum Element {
 }
 
 impl LogicalType {
+    /// Text of any length.
     pub const TEXT: Self = Self::Text { max_chars: None };
 
+    /// The Arrow type of a column of this type.
     pub fn arrow(self) -> DataType {
         match self {
             Self::Boolean => DataType::Boolean,
@@ -90,7 +100,7 @@ impl LogicalType {
         }
     }
 
-    /// An exact number's digits before and after the point.
+    /// An exact number's digits before and after the point. `None` for other types.
     pub fn digits(self) -> Option<(u8, u8)> {
         match self {
             Self::Uint8 => Some((3, 0)),
@@ -105,16 +115,18 @@ impl LogicalType {
     /// Whether every value of `other` is a value of this type.
     pub fn holds(self, other: Self) -> bool {
         use LogicalType::*;
-        let at_least = |own: Option<u32>, other: Option<u32>| {
+        let is_at_least = |own: Option<u32>, other: Option<u32>| {
             own.unwrap_or(u32::MAX) >= other.unwrap_or(u32::MAX)
         };
         match (self, other) {
             _ if self == other => true,
             (Int16 | Int32 | Int64, Uint8 | Int16 | Int32) => self.digits() > other.digits(),
-            (Decimal { .. }, _) => self
-                .digits()
-                .zip(other.digits())
-                .is_some_and(|(own, other)| own.0 >= other.0 && own.1 >= other.1),
+            (Decimal { .. }, _) => match (self.digits(), other.digits()) {
+                (Some((whole, scale)), Some((other_whole, other_scale))) => {
+                    whole >= other_whole && scale >= other_scale
+                }
+                _ => false,
+            },
             (Number, _) => other.digits().is_some(),
             (Float64, Float32) => true,
             (Time { digits }, Time { digits: other })
@@ -124,17 +136,36 @@ impl LogicalType {
                 TimestampOffset { digits },
                 TimestampOffset { digits: other } | Instant { digits: other },
             ) => digits >= other,
-            (Text { max_chars }, Text { max_chars: other }) => at_least(max_chars, other),
-            (Binary { max_bytes }, Binary { max_bytes: other }) => at_least(max_bytes, other),
+            (Text { max_chars }, Text { max_chars: other }) => is_at_least(max_chars, other),
+            (Binary { max_bytes }, Binary { max_bytes: other }) => is_at_least(max_bytes, other),
             _ => false,
         }
     }
 
-    /// The two parts of a [`Self::TimestampOffset`].
+    /// The Arrow fields of a [`Self::TimestampOffset`].
     pub fn offset_fields() -> Fields {
         Fields::from(vec![
             Field::new("utc", DataType::Int64, true),
             Field::new("minutes", DataType::Int16, true),
         ])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::LogicalType::*;
+
+    #[test]
+    fn a_type_holds_another_if_it_has_room_for_every_value() {
+        let decimal = |precision, scale| Decimal { precision, scale };
+        assert!(Int64.holds(Int32));
+        assert!(!Int16.holds(Int32));
+        assert!(decimal(12, 2).holds(Int32));
+        assert!(!decimal(11, 2).holds(Int32));
+        assert!(!decimal(20, 1).holds(decimal(5, 2)));
+        assert!(Text { max_chars: None }.holds(Text { max_chars: Some(9) }));
+        assert!(!Text { max_chars: Some(9) }.holds(Text { max_chars: None }));
+        assert!(TimestampOffset { digits: 6 }.holds(Instant { digits: 6 }));
+        assert!(!Instant { digits: 6 }.holds(TimestampOffset { digits: 6 }));
     }
 }
