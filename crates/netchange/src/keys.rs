@@ -1,3 +1,5 @@
+//! Numbers the distinct keys of a table, so that what is known of each can be kept in an array.
+
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -8,129 +10,169 @@ use arrow_row::{RowConverter, SortField};
 use arrow_schema::DataType;
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
-use piste_model::{Column, LogicalType, Result, Rows, TableDef};
+use piste_model::{LogicalType, Result, Rows, TableDef};
 
 /// Integer keys are looked up in blocks of this many, since they tend to be neighbours. That keeps
 /// the map small enough for the processor's cache.
-const BLOCK: i64 = 128;
+const BLOCK_KEYS: i64 = 128;
 
 /// Gives each of a table's distinct keys a small number. NULL equals NULL. In a keyless table the
 /// key is the whole row, and the numbers are 0, 1, 2… in order of first sight.
-pub struct KeyNumbers {
-    columns: Vec<usize>,
-    keyless: bool,
-    numbering: Numbering,
-}
+pub struct KeyNumbers(Numbering);
 
 enum Numbering {
-    /// One integer column with no NULL, which is most tables, needs no encoding.
-    Integer(HashMap<i64, usize>),
-    Encoded(Box<Encoded>),
-}
-
-struct Encoded {
-    converter: RowConverter,
-    keys: arrow_row::Rows,
-    numbers: HashTable<(u64, usize)>,
-    hasher: DefaultHashBuilder,
+    Integer(IntegerKeys),
+    Encoded(Box<EncodedKeys>),
 }
 
 impl KeyNumbers {
     pub fn new(table: &TableDef) -> Result<Self> {
-        let (columns, keyless) = (table.identifying_columns(), table.is_keyless());
-        let plain_integer = |column: &Column| {
-            matches!(column.logical, LogicalType::Int32 | LogicalType::Int64)
-                && !column.nullable
-                && !column.retyped
+        let numbering = match integer_key_column(table) {
+            Some(column) => Numbering::Integer(IntegerKeys { column, blocks: HashMap::new() }),
+            None => Numbering::Encoded(Box::new(EncodedKeys::new(table)?)),
         };
-        if !keyless && matches!(columns[..], [only] if plain_integer(&table.columns[only])) {
-            return Ok(Self { columns, keyless, numbering: Numbering::Integer(HashMap::new()) });
-        }
-        let types = columns.iter().map(|&index| match table.columns[index].logical {
-            LogicalType::TimestampOffset { .. } if !keyless => DataType::Int64,
-            other => other.arrow(),
-        });
-        let converter =
-            RowConverter::new(types.chain([DataType::Binary]).map(SortField::new).collect())?;
-        let encoded = Encoded {
-            keys: converter.empty_rows(0, 0),
-            converter,
-            numbers: HashTable::new(),
-            hasher: DefaultHashBuilder::default(),
-        };
-        Ok(Self { columns, keyless, numbering: Numbering::Encoded(Box::new(encoded)) })
+        Ok(Self(numbering))
     }
 
     /// All numbers so far are below this.
     pub(crate) fn limit(&self) -> usize {
-        match &self.numbering {
-            Numbering::Integer(blocks) => blocks.len() * BLOCK as usize,
+        match &self.0 {
+            Numbering::Integer(integers) => integers.limit(),
             Numbering::Encoded(encoded) => encoded.keys.num_rows(),
         }
     }
 
     /// The number of each row's key.
     pub fn number(&mut self, rows: &Rows) -> Result<Vec<usize>> {
-        let blocks = match &mut self.numbering {
-            Numbering::Integer(blocks) => blocks,
-            Numbering::Encoded(encoded) => {
-                let Rows { cell_states, columns } = rows.select(&self.columns);
-                // Databases compare instants, so the offset of a timestamp is no part of a key.
-                let comparable = |column: ArrayRef| match column.as_struct_opt() {
-                    Some(with_offset) if !self.keyless => with_offset.column(0).clone(),
-                    _ => column,
-                };
-                // A marked cell is not the NULL that stands in its place.
-                let columns: Vec<_> = columns
-                    .into_iter()
-                    .map(comparable)
-                    .chain([Arc::new(cell_states) as _])
-                    .collect();
-                return encoded.number(&columns);
-            }
-        };
-        let column = &rows.columns[self.columns[0]];
-        Ok(match column.as_primitive_opt::<Int32Type>() {
-            Some(keys) => number_integers(blocks, keys.values()),
-            None => number_integers(blocks, column.as_primitive::<Int64Type>().values()),
-        })
+        match &mut self.0 {
+            Numbering::Integer(integers) => Ok(integers.number(rows)),
+            Numbering::Encoded(encoded) => encoded.number(rows),
+        }
     }
 }
 
-fn number_integers<K: Copy + Into<i64>>(
-    blocks: &mut HashMap<i64, usize>,
-    keys: &[K],
-) -> Vec<usize> {
-    let number = |&key: &K| {
-        let (block, place) = (key.into().div_euclid(BLOCK), key.into().rem_euclid(BLOCK));
-        // Most blocks are known, and `get` is much cheaper than `entry`.
-        let first = blocks.get(&block).copied().unwrap_or_else(|| {
-            let first = blocks.len() * BLOCK as usize;
-            blocks.insert(block, first);
-            first
-        });
-        first + place as usize
-    };
-    keys.iter().map(number).collect()
+/// The index of the key's column, if the key is one integer column that always has a value.
+fn integer_key_column(table: &TableDef) -> Option<usize> {
+    let &[index] = table.key.as_slice() else { return None };
+    let column = &table.columns[index];
+    let is_integer = matches!(column.logical, LogicalType::Int32 | LogicalType::Int64);
+    // A column that a rule has retyped may hold raw cells.
+    let always_has_value = !column.nullable && !column.retyped;
+    if is_integer && always_has_value { Some(index) } else { None }
 }
 
-impl Encoded {
-    fn number(&mut self, columns: &[ArrayRef]) -> Result<Vec<usize>> {
-        let Self { converter, keys, numbers, hasher } = self;
-        let rows = converter.convert_columns(columns)?;
-        let number = |key: arrow_row::Row<'_>| {
-            let hash = hasher.hash_one(key.data());
-            let same = |&(_, number): &(u64, usize)| keys.row(number) == key;
-            match numbers.entry(hash, same, |&(hash, _)| hash) {
-                Entry::Occupied(known) => known.get().1,
-                Entry::Vacant(new) => {
-                    let number = keys.num_rows();
-                    keys.push(key);
-                    new.insert((hash, number));
-                    number
-                }
+/// Numbers the keys of most tables: plain integers, which need no encoding.
+struct IntegerKeys {
+    column: usize,
+    /// For each block that has been seen: the number of its first key.
+    blocks: HashMap<i64, usize>,
+}
+
+impl IntegerKeys {
+    fn limit(&self) -> usize {
+        self.blocks.len() * BLOCK_KEYS as usize
+    }
+
+    fn number(&mut self, rows: &Rows) -> Vec<usize> {
+        let column = &rows.columns[self.column];
+        if let Some(keys) = column.as_primitive_opt::<Int32Type>() {
+            keys.values().iter().map(|&key| self.number_of(key.into())).collect()
+        } else {
+            let keys = column.as_primitive::<Int64Type>();
+            keys.values().iter().map(|&key| self.number_of(key)).collect()
+        }
+    }
+
+    #[inline(always)]
+    fn number_of(&mut self, key: i64) -> usize {
+        let block = key.div_euclid(BLOCK_KEYS);
+        // Most blocks are known, and `get` is much cheaper than `entry`.
+        let first_number = match self.blocks.get(&block) {
+            Some(&known) => known,
+            None => {
+                let next = self.limit();
+                self.blocks.insert(block, next);
+                next
             }
         };
-        Ok(rows.iter().map(number).collect())
+        first_number + key.rem_euclid(BLOCK_KEYS) as usize
+    }
+}
+
+/// Numbers any other keys, by encoding each as bytes in Arrow's row format.
+struct EncodedKeys {
+    /// The indices of the key's columns.
+    columns: Vec<usize>,
+    /// Databases compare instants, so the offset of a timestamp is no part of a key. It is part of
+    /// a keyless table's row.
+    ignores_offsets: bool,
+    converter: RowConverter,
+    /// The distinct keys. The index of each is its number.
+    keys: arrow_row::Rows,
+    /// Each key's hash and number.
+    numbers: HashTable<(u64, usize)>,
+    hasher: DefaultHashBuilder,
+}
+
+impl EncodedKeys {
+    fn new(table: &TableDef) -> Result<Self> {
+        let columns = table.identifying_columns();
+        let ignores_offsets = !table.is_keyless();
+        let mut fields = Vec::new();
+        for &index in &columns {
+            fields.push(SortField::new(match table.columns[index].logical {
+                LogicalType::TimestampOffset { .. } if ignores_offsets => DataType::Int64,
+                other => other.arrow(),
+            }));
+        }
+        let cell_states = SortField::new(DataType::Binary);
+        fields.push(cell_states);
+        let converter = RowConverter::new(fields)?;
+        Ok(Self {
+            columns,
+            ignores_offsets,
+            keys: converter.empty_rows(0, 0),
+            converter,
+            numbers: HashTable::new(),
+            hasher: DefaultHashBuilder::default(),
+        })
+    }
+
+    fn number(&mut self, rows: &Rows) -> Result<Vec<usize>> {
+        let encoded = self.converter.convert_columns(&self.compared_columns(rows))?;
+        Ok(encoded.iter().map(|key| self.number_of(key)).collect())
+    }
+
+    /// The arrays whose values make up each row's key.
+    fn compared_columns(&self, rows: &Rows) -> Vec<ArrayRef> {
+        let Rows { cell_states, mut columns } = rows.select(&self.columns);
+        if self.ignores_offsets {
+            for column in &mut columns {
+                if let Some(utc_and_offset) = column.as_struct_opt() {
+                    *column = utc_and_offset.column(0).clone();
+                }
+            }
+        }
+        // A cell with a state differs from the NULL that stands in its place.
+        columns.push(Arc::new(cell_states));
+        columns
+    }
+
+    #[inline(always)]
+    fn number_of(&mut self, key: arrow_row::Row<'_>) -> usize {
+        let hash = self.hasher.hash_one(key.data());
+        let is_same_key = |&(_, number): &(u64, usize)| self.keys.row(number) == key;
+        match self.numbers.entry(hash, is_same_key, |&(hash, _)| hash) {
+            Entry::Occupied(known) => {
+                let &(_, number) = known.get();
+                number
+            }
+            Entry::Vacant(vacant) => {
+                let number = self.keys.num_rows();
+                self.keys.push(key);
+                vacant.insert((hash, number));
+                number
+            }
+        }
     }
 }

@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int32Type;
-use arrow_array::{Array, ArrayRef, BinaryArray, Int32Array};
-use piste_model::{CellState, Column, LogicalType, Op, Rows, TableChanges, TableDef, TableName};
+use arrow_array::{Array, ArrayRef, Int32Array};
+use piste_model::{
+    CellState, Column, LogicalType, Op, Rows, TableChanges, TableDef, TableName, encode_cell_states,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
 use crate::{Batcher, KeyNumbers, NetChanges, NetOp, Trust};
@@ -18,127 +21,230 @@ type Cell = Option<i32>;
 type Row = [Cell; 3];
 type Table = BTreeMap<Cell, Row>;
 
+/// Cells are drawn from this many values, so that changes often meet on one key.
+const VALUES: i32 = 5;
+/// The key that a row gets in place of NULL, where a key may not be NULL.
+const KEY_FOR_NULL: i32 = VALUES;
+
+/// One row of a source's log.
 #[derive(Clone, Debug)]
 struct Change {
     op: Op,
     row: Row,
-    unchanged: Vec<usize>,
+    unchanged_columns: Vec<usize>,
 }
 
-/// One thing an application tries; it takes effect where the table's rows allow it.
+impl Change {
+    fn new(op: Op, row: Row) -> Self {
+        Self { op, row, unchanged_columns: Vec::new() }
+    }
+}
+
+/// What a statement does if its key is there. If it is not, all but a truncate insert the row.
+/// In a keyless table `Update` inserts, `ChangeKey` replaces a row, and the others delete one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Verb {
+    Truncate,
+    Delete,
+    ChangeKey,
+    Update,
+}
+
+/// One statement of the application.
 #[derive(Clone, Debug)]
-struct Attempt {
-    kind: u8,
+struct Statement {
+    verb: Verb,
     row: Row,
     new_key: Cell,
-    unchanged: [bool; 2],
+    /// For each of the two values: an update leaves it alone.
+    leaves_value: [bool; 2],
+    /// Which row it affects in a keyless table.
+    keyless_row: Index,
 }
 
-fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
-    let cell = || proptest::option::weighted(0.85, 0..5);
-    let attempt = (0..40_u8, [cell(), cell(), cell()], cell(), any::<[bool; 2]>())
-        .prop_map(|(kind, row, new_key, unchanged)| Attempt { kind, row, new_key, unchanged });
-    vec(attempt, 0..60)
+fn statements() -> impl Strategy<Value = Vec<Statement>> {
+    let cell = || proptest::option::weighted(0.85, 0..VALUES);
+    let verb = prop_oneof![
+        1 => Just(Verb::Truncate),
+        11 => Just(Verb::Delete),
+        12 => Just(Verb::ChangeKey),
+        16 => Just(Verb::Update),
+    ];
+    let fields = (verb, [cell(), cell(), cell()], cell(), any::<[bool; 2]>(), any::<Index>());
+    let statement = fields.prop_map(|(verb, row, new_key, leaves_value, keyless_row)| Statement {
+        verb,
+        row,
+        new_key,
+        leaves_value,
+        keyless_row,
+    });
+    vec(statement, 0..60)
 }
 
-fn definition(key: Vec<usize>, nullable_key: bool) -> Arc<TableDef> {
-    let column = |id| Column::new(id, "c", LogicalType::Int32, "int", id > 0 || nullable_key);
-    let columns = (0..3).map(column).collect();
-    Arc::new(TableDef::new(1, TableName::new("s", "t"), columns, key))
+/// The table's key. The batcher numbers a plain integer key in another way than a nullable one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Key {
+    NotNull,
+    Nullable,
+    Absent,
 }
 
-/// Carries out one attempt and returns what a source would log for it.
-fn perform(table: &mut Table, attempt: &Attempt, nullable_key: bool, elide: bool) -> Vec<Change> {
-    let allowed = |key: Cell| if nullable_key { key } else { key.or(Some(9)) };
-    let plain = |op, row| Change { op, row, unchanged: Vec::new() };
-    let mut row = attempt.row;
-    row[0] = allowed(row[0]);
-    if attempt.kind == 0 {
-        table.clear();
-        return vec![plain(Op::Truncate, [None; 3])];
+fn definition(key: Key) -> Arc<TableDef> {
+    let column = |id| Column::new(id, "c", LogicalType::Int32, "int", true);
+    let mut columns: Vec<_> = (0..3).map(column).collect();
+    columns[0].nullable = key != Key::NotNull;
+    let key_columns = if key == Key::Absent { Vec::new() } else { vec![0] };
+    Arc::new(TableDef::new(1, TableName::new("s", "t"), columns, key_columns))
+}
+
+/// Which updates the source logs without the values that they leave alone.
+#[derive(Clone, Copy, PartialEq)]
+enum Elides {
+    Always,
+    UnlessKeyChanges,
+}
+
+/// A keyed table at a source.
+struct KeyedSource {
+    rows: Table,
+    key: Key,
+    elides: Elides,
+}
+
+impl KeyedSource {
+    /// A table as these statements leave it.
+    fn after(statements: &[Statement], key: Key, elides: Elides) -> Self {
+        let mut source = Self { rows: Table::new(), key, elides };
+        for statement in statements {
+            source.run(statement);
+        }
+        source
     }
-    let Some(old) = table.remove(&row[0]) else {
-        table.insert(row[0], row);
-        return vec![plain(Op::Insert, row)];
+
+    fn allowed_key(&self, key: Cell) -> Cell {
+        if self.key == Key::NotNull { key.or(Some(KEY_FOR_NULL)) } else { key }
+    }
+
+    /// Runs one statement, and returns what the source logs for it.
+    fn run(&mut self, statement: &Statement) -> Vec<Change> {
+        if statement.verb == Verb::Truncate {
+            self.rows.clear();
+            return vec![Change::new(Op::Truncate, [None; 3])];
+        }
+        let mut new = statement.row;
+        new[0] = self.allowed_key(new[0]);
+        let Some(old) = self.rows.remove(&new[0]) else {
+            self.rows.insert(new[0], new);
+            return vec![Change::new(Op::Insert, new)];
+        };
+        if statement.verb == Verb::Delete {
+            return vec![Change::new(Op::Delete, old)];
+        }
+        let new_key = self.allowed_key(statement.new_key);
+        if statement.verb == Verb::ChangeKey && !self.rows.contains_key(&new_key) {
+            new[0] = new_key;
+        }
+        let changes_key = old[0] != new[0];
+        let elides = self.elides == Elides::Always || !changes_key;
+        let mut update = Change::new(Op::Update, new);
+        for column in 1..3 {
+            if elides && statement.leaves_value[column - 1] {
+                new[column] = old[column];
+                update.row[column] = None;
+                update.unchanged_columns.push(column);
+            }
+        }
+        self.rows.insert(new[0], new);
+        if changes_key { vec![Change::new(Op::Before, old), update] } else { vec![update] }
+    }
+}
+
+/// Runs one statement on a keyless table, and returns what the source logs for it.
+fn run_keyless(rows: &mut Vec<Row>, statement: &Statement) -> Vec<Change> {
+    // Few distinct values, so that many rows are equal.
+    let new = statement.row.map(|cell| cell.map(|value| value % 2));
+    if rows.is_empty() || statement.verb == Verb::Update {
+        rows.push(new);
+        return vec![Change::new(Op::Insert, new)];
+    }
+    let old = rows.remove(statement.keyless_row.index(rows.len()));
+    if statement.verb == Verb::ChangeKey {
+        rows.push(new);
+        return vec![Change::new(Op::Before, old), Change::new(Op::Update, new)];
+    }
+    vec![Change::new(Op::Delete, old)]
+}
+
+fn to_columns(changes: &[Change]) -> TableChanges {
+    let column = |index: usize| -> ArrayRef {
+        Arc::new(Int32Array::from_iter(changes.iter().map(|change| change.row[index])))
     };
-    if attempt.kind < 12 {
-        return vec![plain(Op::Delete, old)];
-    }
-    if attempt.kind < 24 && !table.contains_key(&allowed(attempt.new_key)) {
-        row[0] = allowed(attempt.new_key);
-    }
-    let mut update = plain(Op::Update, row);
-    for column in (1..3).filter(|column| elide && attempt.unchanged[column - 1]) {
-        row[column] = old[column];
-        update.row[column] = None;
-        update.unchanged.push(column);
-    }
-    table.insert(row[0], row);
-    let before = (old[0] != row[0]).then(|| plain(Op::Before, old));
-    before.into_iter().chain([update]).collect()
-}
-
-fn columnar(changes: &[Change]) -> TableChanges {
-    let column = |i: usize| Arc::new(Int32Array::from_iter(changes.iter().map(|c| c.row[i]))) as _;
-    let cell_states = changes.iter().map(|change| {
-        let mut cell_states = Vec::new();
-        change
-            .unchanged
-            .iter()
-            .for_each(|&column| CellState::Unchanged.encode(column, &mut cell_states));
-        (!cell_states.is_empty()).then_some(cell_states)
+    let cell_states = encode_cell_states(changes.len(), |row, out| {
+        for &column in &changes[row].unchanged_columns {
+            CellState::Unchanged.encode(column, out);
+        }
     });
     TableChanges {
         table: 1,
         version: 1,
         seqs: (0..changes.len() as u64).collect(),
         ops: changes.iter().map(|change| change.op as u8).collect(),
-        rows: Rows {
-            cell_states: BinaryArray::from_iter(cell_states),
-            columns: (0..3).map(column).collect(),
-        },
+        rows: Rows { cell_states, columns: (0..3).map(column).collect() },
     }
 }
 
-fn net(table: Arc<TableDef>, log: &[Vec<Change>], per_push: usize, exact: bool) -> NetChanges {
-    let mut batcher = Batcher::new(table).unwrap();
-    for changes in log.chunks(per_push).rev() {
-        batcher
-            .prepend(columnar(&changes.concat()), if exact { Trust::Exact } else { Trust::Inexact })
-            .unwrap();
+/// Nets a log that has an entry for each statement, giving the batcher `per_input` at a time.
+fn net(key: Key, log: &[Vec<Change>], per_input: usize, trust: Trust) -> NetChanges {
+    let mut batcher = Batcher::new(definition(key)).unwrap();
+    for entries in log.chunks(per_input).rev() {
+        batcher.prepend(to_columns(&entries.concat()), trust).unwrap();
     }
     batcher.finish().unwrap()
 }
 
-fn cell(column: &ArrayRef, row: usize) -> Cell {
-    column.is_valid(row).then(|| column.as_primitive::<Int32Type>().value(row))
+fn cell_at(column: &ArrayRef, row: usize) -> Cell {
+    if column.is_null(row) { None } else { Some(column.as_primitive::<Int32Type>().value(row)) }
 }
 
-fn row_of(rows: &Rows, row: usize) -> Row {
-    [0, 1, 2].map(|column| cell(&rows.columns[column], row))
+fn row_at(rows: &Rows, row: usize) -> Row {
+    [0, 1, 2].map(|column| cell_at(&rows.columns[column], row))
 }
 
-/// A target that checks what net changes promise: one change per key and, if exact, true ops.
+/// Applies net changes as a real target does. It passes over an insert of a key that is there, an
+/// update of one that is not, and a row whose unchanged cells it cannot find.
 fn apply_keyed(before: &Table, net: &NetChanges) -> Table {
     let before = if net.truncated { &Table::new() } else { before };
     let mut after = before.clone();
-    let mut touched = Vec::new();
+    let mut touched_keys = BTreeSet::new();
     for chunk in &net.chunks {
         for (index, &op) in chunk.ops.iter().enumerate() {
-            let mut row = row_of(&chunk.rows, index);
-            assert!(!touched.contains(&row[0]), "two net changes for one key");
-            touched.push(row[0]);
-            assert!(
-                net.trust != Trust::Exact || before.contains_key(&row[0]) == (op != NetOp::Insert)
-            );
-            for (column, _) in chunk.rows.cell_states_of(index) {
-                let donor = cell(&chunk.pre_image_keys.as_ref().unwrap().columns[0], index);
-                row[column] = before[&donor][column];
-            }
-            match op {
-                NetOp::Delete | NetOp::Purge => after.remove(&row[0]),
-                _ => after.insert(row[0], row),
+            let mut row = row_at(&chunk.rows, index);
+            let key = row[0];
+            assert!(touched_keys.insert(key), "two net changes for one key");
+            let is_there = before.contains_key(&key);
+            let fits = match op {
+                NetOp::Insert => !is_there,
+                NetOp::Update | NetOp::Delete => is_there,
+                NetOp::Upsert | NetOp::Purge => true,
             };
+            if net.trust == Trust::Exact {
+                assert_eq!(is_there, op != NetOp::Insert, "{op:?} of {key:?} in an exact table");
+            }
+            if !fits {
+                continue;
+            }
+            if op.removes() {
+                after.remove(&key);
+                continue;
+            }
+            if chunk.rows.unchanged_columns(index).next().is_some() {
+                let old_key = cell_at(&chunk.pre_image_keys.as_ref().unwrap().columns[0], index);
+                let Some(old) = before.get(&old_key) else { continue };
+                for column in chunk.rows.unchanged_columns(index) {
+                    row[column] = old[column];
+                }
+            }
+            after.insert(key, row);
         }
     }
     after
@@ -153,64 +259,67 @@ proptest! {
 
     #[test]
     fn keyed_net_equals_every_change_in_order(
-        earlier in attempts(), batch in attempts(), per_push in 1..20_usize,
-        nullable_key: bool, exact: bool,
+        earlier in statements(),
+        batch in statements(),
+        per_input in 1..20_usize,
+        key in prop_oneof![Just(Key::NotNull), Just(Key::Nullable)],
+        trust in prop_oneof![Just(Trust::Inexact), Just(Trust::Exact)],
     ) {
-        let mut source = Table::new();
-        earlier.iter().for_each(|a| drop(perform(&mut source, a, nullable_key, false)));
-        let target = source.clone();
-        let log: Vec<_> = batch.iter().map(|a| perform(&mut source, a, nullable_key, true)).collect();
-        let net = net(definition(vec![0], nullable_key), &log, per_push, exact);
-        prop_assert_eq!(apply_keyed(&target, &net), source);
+        let mut source = KeyedSource::after(&earlier, key, Elides::Always);
+        let target = source.rows.clone();
+        let log: Vec<_> = batch.iter().map(|statement| source.run(statement)).collect();
+        prop_assert_eq!(apply_keyed(&target, &net(key, &log, per_input, trust)), source.rows);
     }
 
-    /// A load reads each key at its own moment; replaying the whole stretch over it must mend that.
+    /// A load in key ranges reads each key at its own moment. Replaying all the changes that were
+    /// made meanwhile must bring the target level with the source.
     #[test]
-    fn inexact_net_mends_a_load_that_overlaps_it(
-        earlier in attempts(), batch in attempts(), read_at in vec(0..60_usize, 5),
+    fn replaying_changes_corrects_a_load_that_overlaps_them(
+        earlier in statements(),
+        batch in statements(),
+        per_input in 1..20_usize,
+        read_moments in vec(any::<Index>(), KEY_FOR_NULL as usize + 1),
     ) {
-        let mut source = Table::new();
-        earlier.iter().for_each(|a| drop(perform(&mut source, a, false, false)));
-        let (mut history, mut log) = (vec![source.clone()], Vec::new());
-        for attempt in &batch {
-            log.push(perform(&mut source, attempt, false, false));
-            history.push(source.clone());
+        // An update that changes its key and leaves out a value makes the capture start the load
+        // again from a snapshot, so a replay never meets one.
+        let mut source = KeyedSource::after(&earlier, Key::NotNull, Elides::UnlessKeyChanges);
+        let mut history = vec![source.rows.clone()];
+        let mut log = Vec::new();
+        for statement in &batch {
+            log.push(source.run(statement));
+            history.push(source.rows.clone());
         }
-        let read = |(key, at): (i32, usize)| history[at % history.len()].get(&Some(key)).copied();
-        let keys = (0..5).zip(read_at).chain([(9, 0)]);
-        let loaded = keys.filter_map(read).map(|row| (row[0], row)).collect();
-        prop_assert_eq!(apply_keyed(&loaded, &net(definition(vec![0], false), &log, 7, false)), source);
+        let mut loaded = Table::new();
+        for (key, moment) in (0..).map(Some).zip(read_moments) {
+            if let Some(&row) = moment.get(&history).get(&key) {
+                loaded.insert(key, row);
+            }
+        }
+        let replay = net(Key::NotNull, &log, per_input, Trust::Replay);
+        prop_assert_eq!(apply_keyed(&loaded, &replay), source.rows);
+        // Any other operation would be reported as a conflict if it did not fit.
+        for op in [NetOp::Insert, NetOp::Update, NetOp::Delete] {
+            prop_assert_eq!(replay.count(op), 0);
+        }
     }
 
     #[test]
     fn keyless_net_equals_every_change_in_order(
         mut target in vec([0..2, 0..2].prop_map(|[a, b]| [Some(a), None, Some(b)]), 0..8),
-        batch in attempts(), per_push in 1..20_usize,
+        batch in statements(),
+        per_input in 1..20_usize,
     ) {
         let mut source = target.clone();
-        let mut log = Vec::new();
-        for attempt in batch {
-            let plain = |op, row| Change { op, row, unchanged: Vec::new() };
-            let new = attempt.row.map(|cell| cell.map(|value| value % 2));
-            let victim = usize::from(attempt.kind) % source.len().max(1);
-            log.push(match attempt.kind {
-                ..12 if !source.is_empty() => vec![plain(Op::Delete, source.remove(victim))],
-                ..24 if !source.is_empty() => {
-                    let old = std::mem::replace(&mut source[victim], new);
-                    vec![plain(Op::Before, old), plain(Op::Update, new)]
-                }
-                _ => {
-                    source.push(new);
-                    vec![plain(Op::Insert, new)]
-                }
-            });
-        }
-        for chunk in net(definition(Vec::new(), true), &log, per_push, true).chunks {
+        let log: Vec<_> =
+            batch.iter().map(|statement| run_keyless(&mut source, statement)).collect();
+        for chunk in net(Key::Absent, &log, per_input, Trust::Exact).chunks {
             for (index, &op) in chunk.ops.iter().enumerate() {
-                let row = row_of(&chunk.rows, index);
-                match op {
-                    NetOp::Delete => _ = target.remove(target.iter().position(|r| *r == row).unwrap()),
-                    _ => target.push(row),
+                let row = row_at(&chunk.rows, index);
+                if op == NetOp::Delete {
+                    let found = target.iter().position(|other| *other == row).unwrap();
+                    target.remove(found);
+                } else {
+                    target.push(row);
                 }
             }
         }
@@ -222,17 +331,16 @@ proptest! {
 
 #[test]
 fn an_insert_cancels_against_its_delete_only_in_an_exact_table() {
-    let change = |op| vec![Change { op, row: [Some(7), Some(1), None], unchanged: Vec::new() }];
-    let log = [change(Op::Insert), change(Op::Delete)];
-    assert!(net(definition(vec![0], false), &log, 1, true).is_empty());
-    assert_eq!(net(definition(vec![0], false), &log, 1, false).count(NetOp::Purge), 1);
+    let log = [Op::Insert, Op::Delete].map(|op| vec![Change::new(op, [Some(7), Some(1), None])]);
+    assert!(net(Key::NotNull, &log, 1, Trust::Exact).is_empty());
+    assert_eq!(net(Key::NotNull, &log, 1, Trust::Inexact).count(NetOp::Purge), 1);
 }
 
 #[test]
 fn distinct_integer_keys_have_distinct_numbers_and_keep_them() {
     let keys = (-100..100).chain((7..50).map(|key| key << 20)).chain([i32::MIN, i32::MAX]);
     let rows = Rows::plain(vec![Arc::new(Int32Array::from_iter_values(keys))]);
-    let mut numbers = KeyNumbers::new(&definition(vec![0], false)).unwrap();
+    let mut numbers = KeyNumbers::new(&definition(Key::NotNull)).unwrap();
     let first = numbers.number(&rows).unwrap();
     assert_eq!(first.iter().collect::<BTreeSet<_>>().len(), rows.len());
     assert!(first.iter().all(|&number| number < numbers.limit()));
