@@ -1,25 +1,28 @@
-//! What keeps changes from being applied: filters, and the applies that made them.
+//! Parameters that keep changes from being applied: filters on rows, and lists of the applies whose
+//! own transactions are to be skipped.
 
 use std::str::FromStr;
 
 use piste_model::{Op, Origin, TableName};
 
-use crate::parse::Parser;
+use crate::parser::Parser;
 use crate::{Mask, MaskError};
 
-const FORM: &str = r#"ID,rule=(MASK;INSERT,UPDATE,DELETE;"CONDITION")"#;
+const SYNTAX: &str = r#"ID,rule=(MASK;INSERT,UPDATE,DELETE;"CONDITION")"#;
 
 /// Skips the changes for which a condition is true.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Filter {
     pub id: u32,
     masks: Vec<Mask>,
+    /// The kinds of change that it applies to.
     pub ops: Vec<Op>,
-    /// The target's SQL. Without one, every such change is skipped.
+    /// In the target's SQL. Without one, every such change is skipped.
     pub condition: Option<String>,
 }
 
 impl Filter {
+    /// Whether it applies to this table.
     pub fn matches(&self, name: &TableName) -> bool {
         self.masks.iter().any(|mask| mask.matches(name))
     }
@@ -30,48 +33,54 @@ impl FromStr for Filter {
 
     fn from_str(text: &str) -> Result<Self, MaskError> {
         let mut parser = Parser::new(text);
-        let id = parser.open_rule(FORM)?;
+        let id = parser.open_rule(SYNTAX)?;
         let mut masks = vec![parser.mask()?];
         while parser.eat(',') {
             masks.push(parser.mask()?);
         }
-        parser.expect(';', FORM)?;
-        let mut ops = Vec::new();
-        while ops.is_empty() || parser.eat(',') {
-            let start = parser.offset();
-            ops.push(match parser.word().to_uppercase().as_str() {
-                "INSERT" => Op::Insert,
-                "UPDATE" => Op::Update,
-                "DELETE" => Op::Delete,
-                _ => return Err(parser.error(start, "an operation must be INSERT, UPDATE or DELETE")),
-            });
+        parser.expect(';', SYNTAX)?;
+        let mut ops = vec![parse_op(&mut parser)?];
+        while parser.eat(',') {
+            ops.push(parse_op(&mut parser)?);
         }
-        parser.expect(';', FORM)?;
-        // A shell may have taken the quotes away.
-        let written = match parser.eat('"') {
-            true => {
-                let mut condition = String::new();
-                parser.quoted('"', &mut condition).map(|()| condition)?
-            }
-            false => parser.balanced(&[')'])?.to_owned(),
-        };
-        let mut inner = Parser::new(&written);
-        if inner.balanced(&[')', ';']).is_err() || !inner.is_at_end() {
-            return Err(parser.error_here(
-                "the condition has an unmatched quote or parenthesis, or a semicolon",
-            ));
-        }
-        parser.close_rule(FORM)?;
-        Ok(Self {
-            id,
-            masks,
-            ops,
-            condition: Some(written.trim().to_owned()).filter(|c| !c.is_empty()),
-        })
+        parser.expect(';', SYNTAX)?;
+        let condition = parse_condition(&mut parser)?;
+        parser.close_rule(SYNTAX)?;
+        Ok(Self { id, masks, ops, condition })
     }
 }
 
-/// `all`, `none`, or ids of applies.
+fn parse_op(parser: &mut Parser<'_>) -> Result<Op, MaskError> {
+    let start = parser.offset();
+    match parser.word().to_uppercase().as_str() {
+        "INSERT" => Ok(Op::Insert),
+        "UPDATE" => Ok(Op::Update),
+        "DELETE" => Ok(Op::Delete),
+        _ => Err(parser.error(start, "an operation must be INSERT, UPDATE or DELETE")),
+    }
+}
+
+/// Reads the condition, and checks that it is one expression. `None` if it is empty.
+fn parse_condition(parser: &mut Parser<'_>) -> Result<Option<String>, MaskError> {
+    // A shell may have taken the quotes away.
+    let written = if parser.eat('"') {
+        parser.quoted('"')?
+    } else {
+        parser.balanced_until(&[')'])?.to_owned()
+    };
+    let mut inner = Parser::new(&written);
+    let is_one_expression = inner.balanced_until(&[')', ';']).is_ok() && inner.is_at_end();
+    if !is_one_expression {
+        let problem = "the condition has an unmatched quote or parenthesis, or a semicolon";
+        return Err(parser.error_here(problem));
+    }
+    match written.trim() {
+        "" => Ok(None),
+        condition => Ok(Some(condition.to_owned())),
+    }
+}
+
+/// A set of applies, written as `all`, `none`, or a list of ids.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ApplyIds {
     All,
@@ -79,11 +88,13 @@ pub enum ApplyIds {
 }
 
 impl ApplyIds {
+    /// Whether one of these applies made the transaction that has this origin.
     pub fn made(&self, origin: Option<&Origin>) -> bool {
-        origin.is_some_and(|origin| match self {
+        let Some(origin) = origin else { return false };
+        match self {
             Self::All => true,
             Self::Only(ids) => ids.contains(&origin.apply),
-        })
+        }
     }
 }
 
@@ -91,14 +102,15 @@ impl FromStr for ApplyIds {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let ids = text.split([',', ';', ' ']).filter(|id| !id.is_empty()).map(str::parse);
         match text.trim().to_lowercase().as_str() {
             "all" => Ok(Self::All),
             "none" => Ok(Self::Only(Vec::new())),
-            _ => ids
-                .collect::<Result<_, _>>()
-                .map(Self::Only)
-                .map_err(|_| format!("'{text}' is not all, none or a list of ids")),
+            _ => {
+                let words = text.split([',', ';', ' ']).filter(|word| !word.is_empty());
+                let ids: Result<Vec<u32>, _> = words.map(str::parse).collect();
+                let ids = ids.map_err(|_| format!("'{text}' is not all, none or a list of ids"))?;
+                Ok(Self::Only(ids))
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Turns the rows of one definition into those of another.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use piste_model::{
@@ -9,18 +10,22 @@ use piste_model::{
 
 use crate::convert;
 
-/// Where a column's cells come from. Numbers are indices of the source's columns.
+/// Where a column's values come from. Numbers are indices of the source's columns.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Cell {
+pub(crate) enum ValueSource {
     Copy(usize),
+    /// The same value, in the column's new type.
     Retype(usize),
+    /// The value, less what the new type has no room for.
     Cut(usize),
     Hash(usize),
+    /// The text of a value. `None` is NULL.
     Constant(Option<String>),
 }
 
-impl Cell {
-    pub(crate) fn source(&self) -> Option<usize> {
+impl ValueSource {
+    /// The index of the source's column that it reads, if it reads one.
+    pub(crate) fn source_column(&self) -> Option<usize> {
         match *self {
             Self::Copy(index) | Self::Retype(index) | Self::Cut(index) | Self::Hash(index) => {
                 Some(index)
@@ -28,44 +33,52 @@ impl Cell {
             Self::Constant(_) => None,
         }
     }
+
+    pub(crate) fn is_copy(&self) -> bool {
+        matches!(self, Self::Copy(_))
+    }
 }
 
+/// What rules make of one table: its new definition, and how to convert its rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Projection {
+    /// The definition before the rules.
     pub source: Arc<TableDef>,
+    /// The definition after them.
     pub table: Arc<TableDef>,
-    /// The rule that decided the table, and the one for each column.
+    /// The id of the rule that named the table.
     pub table_rule: Option<u32>,
+    /// For each column of `table`: the id of the rule that decided it.
     pub column_rules: Vec<Option<u32>>,
     /// Rows can be found only if the source gives the whole old row of each change.
     pub needs_old_rows: bool,
-    pub(crate) cells: Vec<Cell>,
+    /// One for each column of `table`.
+    pub(crate) values: Vec<ValueSource>,
 }
 
 impl Projection {
     /// Keeps the columns of `source` that are at these indices, as `table` defines them.
     pub fn selecting(source: Arc<TableDef>, table: Arc<TableDef>, indices: &[usize]) -> Self {
-        let cells = indices.iter().copied().map(Cell::Copy).collect();
         Self {
             source,
             table,
             table_rule: None,
             column_rules: vec![None; indices.len()],
             needs_old_rows: false,
-            cells,
+            values: indices.iter().copied().map(ValueSource::Copy).collect(),
         }
     }
 
     /// The source's column whose values this one's come from.
     pub fn origin(&self, column: usize) -> Option<&Column> {
-        self.cells[column].source().map(|index| &self.source.columns[index])
+        let index = self.values[column].source_column()?;
+        Some(&self.source.columns[index])
     }
 
     /// Whether the values of the source's column arrive in some column as they are.
     pub fn reveals(&self, source_column: usize) -> bool {
-        self.cells
-            .iter()
-            .any(|cell| matches!(cell, Cell::Copy(i) | Cell::Retype(i) if *i == source_column))
+        self.values.contains(&ValueSource::Copy(source_column))
+            || self.values.contains(&ValueSource::Retype(source_column))
     }
 
     /// Whether rules have left the names, types and values alone.
@@ -73,14 +86,18 @@ impl Projection {
         self.source == self.table && self.copies_all()
     }
 
+    /// Whether both give the same definition, and fill its columns in the same way.
     pub fn gives_same_rows(&self, other: &Self) -> bool {
-        (&self.table, &self.cells) == (&other.table, &other.cells)
+        self.table == other.table && self.values == other.values
     }
 
+    /// Whether each column is a copy of the source's at the same index, and none is left out.
     fn copies_all(&self) -> bool {
-        self.cells.iter().cloned().eq((0..self.source.columns.len()).map(Cell::Copy))
+        self.values.len() == self.source.columns.len()
+            && self.values.iter().enumerate().all(|(i, values)| *values == ValueSource::Copy(i))
     }
 
+    /// Converts changes of the source, as [`Self::rows`] does.
     pub fn changes(&self, changes: &TableChanges) -> TableChanges {
         TableChanges {
             version: self.table.version,
@@ -89,71 +106,94 @@ impl Projection {
         }
     }
 
-    /// A value that its new type cannot hold becomes a raw cell, for an apply to refuse.
+    /// Converts rows of the source. A value that its new type cannot hold becomes a raw cell, for
+    /// an apply to refuse.
     pub fn rows(&self, rows: &Rows) -> Rows {
         if self.copies_all() {
             return rows.clone();
         }
-        let columns = self.cells.iter().zip(&self.table.columns);
-        let parts: Vec<_> = columns.map(|(cell, column)| self.column(cell, column, rows)).collect();
-        let marked: Vec<_> =
-            parts.iter().enumerate().filter(|(_, part)| part.has_cell_states()).collect();
+        let converted: Vec<Rows> =
+            (0..self.values.len()).map(|column| self.convert_column(column, rows)).collect();
+        let with_states: Vec<_> =
+            converted.iter().enumerate().filter(|(_, single)| single.has_cell_states()).collect();
         let cell_states = encode_cell_states(rows.len(), |row, out| {
-            for (index, part) in &marked {
-                part.cell_states_of(row).for_each(|(_, state)| state.encode(*index, out));
+            for &(column, single) in &with_states {
+                for (_, state) in single.cell_states_of(row) {
+                    state.encode(column, out);
+                }
             }
         });
-        Rows { cell_states, columns: parts.iter().flat_map(|part| part.columns.clone()).collect() }
+        let columns = converted.into_iter().flat_map(|single| single.columns).collect();
+        Rows { cell_states, columns }
     }
 
-    fn column(&self, cell: &Cell, column: &Column, rows: &Rows) -> Rows {
-        let mut built = RowsBuilder::new(std::slice::from_ref(column));
-        let index = match cell {
-            Cell::Copy(index) => return rows.select(&[*index]),
-            Cell::Constant(constant) => {
-                let constant = constant.as_deref().filter(|_| column.role == Role::Copied);
-                (0..rows.len()).for_each(|_| built.push_texts([constant]));
-                return built.finish();
-            }
-            Cell::Retype(index) | Cell::Cut(index) | Cell::Hash(index) => *index,
+    /// One column of the result, as rows that have that single column.
+    fn convert_column(&self, index: usize, rows: &Rows) -> Rows {
+        let column = &self.table.columns[index];
+        let values = &self.values[index];
+        let source_index = match values {
+            ValueSource::Copy(source_index) => return rows.select(&[*source_index]),
+            ValueSource::Constant(text) => return constant_column(column, text, rows.len()),
+            ValueSource::Retype(source_index)
+            | ValueSource::Cut(source_index)
+            | ValueSource::Hash(source_index) => *source_index,
         };
-        let (from, to) = (self.source.columns[index].logical, column.logical);
+        let source_column = &self.source.columns[source_index];
+        let mut builder = RowsBuilder::new(std::slice::from_ref(column));
         for row in 0..rows.len() {
-            match (rows.cell_state(row, index), rows.text(from, row, index)) {
-                (_, Some(text)) => {
-                    let text = match self.source.columns[index].money_digits {
-                        Some(digits) => convert::money_amounts(&text, digits),
-                        None => text,
-                    };
-                    let (text, from) = match cell {
-                        Cell::Hash(_) => (convert::hash(&text), LogicalType::TEXT),
-                        Cell::Cut(_) => (convert::cut(&text, to), from),
-                        _ => (text, from),
-                    };
-                    match convert::retype(&text, from, to) {
-                        Some(text) => built.push_text(0, Some(&text)),
-                        None => built.push_cell_state(0, CellState::Raw(&text)),
-                    }
-                }
-                (Some(state), None) => built.push_cell_state(0, state),
-                (None, None) => built.push_text(0, None),
+            if let Some(text) = rows.text(source_column.logical, row, source_index) {
+                push_converted(&mut builder, text, source_column, values, column.logical);
+            } else if let Some(state) = rows.cell_state(row, source_index) {
+                builder.push_cell_state(0, state);
+            } else {
+                builder.push_text(0, None);
             }
-            built.end_row();
+            builder.end_row();
         }
-        built.finish()
+        builder.finish()
     }
 
-    /// What a column holds in a row whose source columns, by id, hold these texts or else NULL.
-    pub fn fill(
-        &self,
-        column: usize,
-        fills: &std::collections::BTreeMap<u32, String>,
-    ) -> Option<String> {
-        let mut row = RowsBuilder::new(&self.source.columns);
-        row.push_texts(
-            self.source.columns.iter().map(|column| fills.get(&column.id).map(String::as_str)),
-        );
-        let (rows, logical) = (self.rows(&row.finish()), self.table.columns[column].logical);
-        rows.text(logical, 0, column)
+    /// The text that a column holds in a row whose source columns hold `fills`, by column id, and
+    /// are NULL otherwise.
+    pub fn fill(&self, column: usize, fills: &BTreeMap<u32, String>) -> Option<String> {
+        let source_columns = &self.source.columns;
+        let texts = source_columns.iter().map(|column| fills.get(&column.id).map(String::as_str));
+        let mut builder = RowsBuilder::new(source_columns);
+        builder.push_texts(texts);
+        let converted = self.rows(&builder.finish());
+        converted.text(self.table.columns[column].logical, 0, column)
+    }
+}
+
+/// One column that holds the same value in every row.
+fn constant_column(column: &Column, text: &Option<String>, rows: usize) -> Rows {
+    // The cells of a formula stay null until the target computes them.
+    let text = if column.role == Role::Copied { text.as_deref() } else { None };
+    let mut builder = RowsBuilder::new(std::slice::from_ref(column));
+    for _ in 0..rows {
+        builder.push_texts([text]);
+    }
+    builder.finish()
+}
+
+/// Converts the text of one value of `source_column`, and pushes it to a builder of one column.
+fn push_converted(
+    builder: &mut RowsBuilder,
+    mut text: String,
+    source_column: &Column,
+    values: &ValueSource,
+    new_type: LogicalType,
+) {
+    if let Some(digits) = source_column.money_digits {
+        text = convert::money_amounts(&text, digits);
+    }
+    let (text, text_type) = match values {
+        ValueSource::Hash(_) => (convert::hash(&text), LogicalType::TEXT),
+        ValueSource::Cut(_) => (convert::cut(&text, new_type), source_column.logical),
+        _ => (text, source_column.logical),
+    };
+    match convert::retype(&text, text_type, new_type) {
+        Some(retyped) => builder.push_text(0, Some(&retyped)),
+        None => builder.push_cell_state(0, CellState::Raw(&text)),
     }
 }

@@ -1,8 +1,14 @@
-use piste_model::{LoadOption, TableName};
+//! Masks and rules, from their text to what they match and make.
+
+use std::sync::Arc;
+
+use piste_model::{
+    CellState, Column, LoadOption, LogicalType, Result, RowsBuilder, TableDef, TableName,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::{Filter, LoadMasks, Masks, Rule, convert};
+use crate::{Filter, LoadMasks, Mapping, Masks, Place, Projection, Rule};
 
 fn matches(masks: &str, schema: &str, table: &str) -> bool {
     masks.parse::<Masks>().unwrap().matches(&TableName::new(schema, table))
@@ -78,22 +84,69 @@ fn malformed_rules_point_at_the_place() {
     assert!(error.contains("unmatched"), "{error}");
 }
 
-#[test]
-fn arrays_become_json() {
-    use piste_model::{Element, LogicalType};
-    let json =
-        |text, element| convert::retype(text, LogicalType::Array { element }, LogicalType::Json);
-    assert_eq!(
-        json("{{1,NULL},{-2.5,NaN}}", Element::Number).unwrap(),
-        r#"[[1,null],[-2.5,"NaN"]]"#
-    );
-    assert_eq!(
-        json(r#"{a,"NULL","b \"c\\",""}"#, Element::Text).unwrap(),
-        r#"["a","NULL","b \"c\\",""]"#
-    );
-    assert_eq!(json("[0:1]={1,2}", Element::Number), None);
+/// `s.t (id int PRIMARY KEY, name varchar(10))`.
+fn table() -> Arc<TableDef> {
+    let columns = vec![
+        Column::new(1, "id", LogicalType::Int32, "int", false),
+        Column::new(2, "name", LogicalType::Text { max_chars: Some(10) }, "varchar(10)", true),
+    ];
+    Arc::new(TableDef::new(1, TableName::new("s", "t"), columns, vec![0]))
 }
 
+/// A mapping of rules that are given as `SOURCE:TARGET`, and numbered from 1.
+fn mapping(rules: &[&str], place: Place) -> Mapping {
+    let parse = |(id, rule)| format!("{id},rule=({rule})").parse().unwrap();
+    Mapping::new((1..).zip(rules).map(parse).collect(), place)
+}
+
+fn project(rules: &[&str], place: Place) -> Result<Projection> {
+    Ok(mapping(rules, place).project(&table())?.unwrap())
+}
+
+#[test]
+fn a_value_that_its_new_type_cannot_hold_is_cut_only_on_request() {
+    let mut builder = RowsBuilder::new(&table().columns);
+    builder.push_texts([Some("7"), Some("Annabel")]);
+    let rows = builder.finish();
+
+    let cut = project(&["s.t.name:s.t.name,length=3,value=cut"], Place::Capture).unwrap();
+    assert_eq!(cut.rows(&rows).text(LogicalType::TEXT, 0, 1).unwrap(), "Ann");
+    let shortened = project(&["s.t.name:s.t.name,length=3"], Place::Capture).unwrap();
+    assert_eq!(shortened.rows(&rows).cell_state(0, 1), Some(CellState::Raw("Annabel")));
+}
+
+#[test]
+fn a_constant_that_a_rule_declares_as_key_joins_the_key() {
+    let mapped = project(&["s.t.NULL:s.t.site,value='north',key=1"], Place::Capture).unwrap();
+    assert_eq!(mapped.table.key, [0, 2]);
+    assert_eq!(mapped.table.declared_key, None);
+}
+
+#[test]
+fn only_the_capture_can_leave_out_a_key_column() {
+    let mapped = project(&["s.t.id:NULL"], Place::Capture).unwrap();
+    assert!(mapped.needs_old_rows && mapped.table.is_keyless());
+    let error = project(&["s.t.id:NULL"], Place::Apply("postgres".into())).unwrap_err();
+    assert!(error.to_string().ends_with("Put these rules on the capture"), "{error}");
+}
+
+#[test]
+fn a_formula_cannot_read_what_the_capture_hides() {
+    let rules = ["s.t.name:s.t.name,value=hash", "s.t.NULL:s.t.loud,value=upper(name)"];
+    let error = project(&rules, Place::Capture).unwrap_err();
+    assert!(error.to_string().contains("keep name out of the trail"), "{error}");
+}
+
+#[test]
+fn rules_that_decide_nothing_are_reported() {
+    let rules = mapping(&["s.%:x.%", "s.t.name:NULL", "other.%:NULL"], Place::Capture);
+    assert_eq!(
+        rules.idle_rules(&[table()]),
+        ["map=2 is shadowed by map=1: the first matching rule wins", "map=3 matches nothing"]
+    );
+}
+
+/// A slow matcher that is plainly right, to compare with.
 fn matches_by_backtracking(pattern: &[u8], name: &[u8]) -> bool {
     match pattern.split_first() {
         None => name.is_empty(),
@@ -106,7 +159,10 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn any_name_can_be_written_in_brackets(schema in ".{1,8}", table in r#"[a-z.,:%\[\]" ]{1,8}"#) {
+    fn any_name_can_be_written_in_brackets(
+        schema in ".{1,8}",
+        table in r#"[a-z.,:%\[\]" ]{1,8}"#,
+    ) {
         let mask = format!("[{}].[{}]", schema.replace(']', "]]"), table.replace(']', "]]"));
         prop_assert!(matches(&mask, &schema, &table));
         let longer = table + "x";
@@ -115,12 +171,12 @@ proptest! {
 
     #[test]
     fn any_name_can_be_written_in_a_rule(name in r#"[a-z.,:;%()\[\]"' ]{1,8}"#) {
-        use piste_model::{Column, LogicalType, TableDef};
-        let quoted = format!("[{}]", name.replace(']', "]]"));
-        let rule: Rule = format!("1,rule=(s.t.c:s.{quoted}.\"{}\")", name.replace('"', "\"\"")).parse().unwrap();
-        let table = TableDef::new(1, TableName::new("s", "t"), vec![Column::new(1, "c", LogicalType::Int32, "int", true)], vec![]);
-        let mapped = crate::Mapping::new(vec![rule], crate::Place::Capture).project(&table.into()).unwrap().unwrap().table;
-        prop_assert_eq!((&mapped.name.table, &mapped.columns[0].name), (&name, &name));
+        let bracketed = name.replace(']', "]]");
+        let quoted = name.replace('"', "\"\"");
+        let rule = format!("s.t.id:s.[{bracketed}].\"{quoted}\"");
+        let mapped = project(&[&rule], Place::Capture).unwrap().table;
+        prop_assert_eq!(&mapped.name.table, &name);
+        prop_assert_eq!(&mapped.columns[0].name, &name);
     }
 
     #[test]
