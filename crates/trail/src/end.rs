@@ -1,91 +1,115 @@
-//! The durable end: how far readers may read.
+//! The `end` file, which publishes the durable end: how far readers may read.
 
 use std::path::{Path, PathBuf};
 
-use piste_machine::{DiskFile, OpenMode};
+use piste_machine::DiskFile;
 use piste_model::Seq;
 use uuid::Uuid;
 
-use crate::error::during;
-use crate::frame::{seal, unseal};
-use crate::segment::{check_version, create_atomically};
-use crate::{FORMAT_VERSION, Result, Trail, TrailError};
+use crate::error::io_error;
+use crate::fields::{Fields, check_version, with_checksum};
+use crate::folder::Folder;
+use crate::{FORMAT_VERSION, Result, TrailError};
 
 const MAGIC: [u8; 8] = *b"PISTEEND";
 const SLOT_BYTES: usize = 56;
-/// The two slots lie in different sectors, and are written in turn: one is always whole.
+/// The file has two slots, which lie in different sectors and are written in turn. So one is always
+/// whole.
 const SLOT_OFFSETS: [usize; 2] = [0, 512];
 
+/// A place in a trail, just after a frame. The *durable* end is the one in the `end` file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct End {
+    /// The trail's identity.
     pub trail: Uuid,
+    /// The segment's number, and the offset in its file.
     pub segment: u64,
     pub offset: u64,
     /// The last sequence number before the end.
     pub seq: Seq,
 }
 
-fn path_in(directory: &Path) -> PathBuf {
-    directory.join("end")
-}
-
 impl End {
-    /// `None` if no capture has written here yet.
-    pub(crate) fn read(trail: &Trail) -> Result<Option<Self>> {
-        let path = path_in(trail.directory());
-        let bytes = match trail.disk().read(&path).map_err(during("read", &path)) {
+    /// Reads the durable end. `None` if no capture has written here yet.
+    pub(crate) fn read(folder: &Folder) -> Result<Option<Self>> {
+        let path = folder.end_path();
+        let bytes = match folder.disk().read(&path).map_err(io_error("read", &path)) {
+            Ok(bytes) => bytes,
             Err(error) if error.is_not_found() => return Ok(None),
-            other => other?,
+            Err(error) => return Err(error),
         };
-        let mut ends = Vec::new();
+        let mut intact = Vec::new();
         for offset in SLOT_OFFSETS {
-            let Some(mut fields) = bytes.get(offset..offset + SLOT_BYTES).and_then(unseal) else {
-                continue;
-            };
-            if fields.bytes() == MAGIC {
-                check_version(&path, fields.u32())?;
-                let trail = Uuid::from_bytes(fields.bytes());
-                let (segment, offset, seq) = (fields.u64(), fields.u64(), fields.u64());
-                ends.push(Self { trail, segment, offset, seq });
+            if let Some(slot) = bytes.get(offset..offset + SLOT_BYTES)
+                && let Some(end) = Self::decode(&path, slot)?
+            {
+                intact.push(end);
             }
         }
-        let newest = ends.into_iter().max_by_key(|end| (end.segment, end.offset));
-        newest.map(Some).ok_or_else(|| TrailError::damaged(&path, 0, "neither slot is readable"))
+        match intact.into_iter().max_by_key(Self::file_position) {
+            Some(newest) => Ok(Some(newest)),
+            None => Err(TrailError::damaged(&path, 0, "neither slot is readable")),
+        }
+    }
+
+    /// The segment and offset, which order the ends of one trail.
+    pub(crate) fn file_position(&self) -> (u64, u64) {
+        (self.segment, self.offset)
+    }
+
+    /// Decodes one slot. `None` if it is damaged.
+    fn decode(path: &Path, slot: &[u8]) -> Result<Option<Self>> {
+        let Some(mut fields) = Fields::verify(slot) else { return Ok(None) };
+        if fields.bytes() != MAGIC {
+            return Ok(None);
+        }
+        check_version(path, fields.u32())?;
+        Ok(Some(Self {
+            trail: Uuid::from_bytes(fields.bytes()),
+            segment: fields.u64(),
+            offset: fields.u64(),
+            seq: fields.u64(),
+        }))
     }
 
     fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         bytes.extend(FORMAT_VERSION.to_le_bytes());
         bytes.extend(self.trail.as_bytes());
-        bytes.extend([self.segment, self.offset, self.seq].iter().flat_map(|n| n.to_le_bytes()));
-        seal(bytes)
+        bytes.extend(self.segment.to_le_bytes());
+        bytes.extend(self.offset.to_le_bytes());
+        bytes.extend(self.seq.to_le_bytes());
+        with_checksum(bytes)
     }
 }
 
+/// Writes the `end` file, one slot at a time.
 pub(crate) struct EndWriter {
     file: Box<dyn DiskFile>,
     path: PathBuf,
+    /// An index into [`SLOT_OFFSETS`].
     next_slot: usize,
 }
 
 impl EndWriter {
     /// Replaces the file with one that holds `end` in both slots.
-    pub(crate) fn create(trail: &Trail, end: &End) -> Result<Self> {
+    pub(crate) fn create(folder: &Folder, end: &End) -> Result<Self> {
         let mut bytes = Vec::new();
         for offset in SLOT_OFFSETS {
             bytes.resize(offset, 0);
             bytes.extend(end.encode());
         }
-        let path = path_in(trail.directory());
-        create_atomically(trail.disk(), &path, &bytes)?;
-        let file = trail.disk().open(&path, OpenMode::Write).map_err(during("open", &path))?;
+        let path = folder.end_path();
+        folder.create_file_atomically(&path, &bytes)?;
+        let file = folder.open_to_write(&path)?;
         Ok(Self { file, path, next_slot: 0 })
     }
 
+    /// Makes `end` the durable end. All before it must be synced already.
     pub(crate) fn publish(&mut self, end: &End) -> Result<()> {
         let offset = SLOT_OFFSETS[self.next_slot] as u64;
-        self.next_slot ^= 1;
-        self.file.write_at(&end.encode(), offset).map_err(during("write", &self.path))?;
-        self.file.sync().map_err(during("sync", &self.path))
+        self.next_slot = (self.next_slot + 1) % SLOT_OFFSETS.len();
+        self.file.write_at(&end.encode(), offset).map_err(io_error("write", &self.path))?;
+        self.file.sync().map_err(io_error("sync", &self.path))
     }
 }

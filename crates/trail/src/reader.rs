@@ -1,126 +1,14 @@
+//! Reads a trail's records in order, across segments and up to the durable end.
+
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use piste_machine::{Disk, Machine, RealMachine};
-use piste_model::{Seq, SourcePoint, TableDef, TableId};
+use piste_model::{Seq, TableDef, TableId};
 
+use crate::folder::Folder;
 use crate::frame::RecordKind;
-use crate::segment::{self, SegmentReader};
-use crate::{
-    CaptureState, End, FrameMetadata, Record, Result, SegmentInfo, StoredRows, TrailError,
-};
-
-/// The folder of one capture's trail.
-#[derive(Clone, Debug)]
-pub struct Trail {
-    pub(crate) directory: PathBuf,
-    pub(crate) machine: Arc<dyn Machine>,
-}
-
-impl Trail {
-    pub fn at(directory: impl Into<PathBuf>) -> Self {
-        Self::on(Arc::new(RealMachine), directory)
-    }
-
-    pub fn on(machine: Arc<dyn Machine>, directory: impl Into<PathBuf>) -> Self {
-        Self { directory: directory.into(), machine }
-    }
-
-    pub(crate) fn disk(&self) -> &dyn Disk {
-        self.machine.disk()
-    }
-
-    pub fn directory(&self) -> &Path {
-        &self.directory
-    }
-
-    /// `None` until the capture has run.
-    pub fn end(&self) -> Result<Option<End>> {
-        End::read(self)
-    }
-
-    /// The segments through the durable end, oldest first.
-    pub fn segments(&self, end: &End) -> Result<Vec<SegmentInfo>> {
-        let mut segments = Vec::new();
-        for number in segment::numbers(self)? {
-            match (number <= end.segment).then(|| SegmentReader::open(self, number)) {
-                // Cleanup may have taken it since the listing.
-                Some(Err(error)) if error.is_not_found() => {}
-                opened => segments.extend(opened.transpose()?.map(|reader| reader.info)),
-            }
-        }
-        Ok(segments)
-    }
-
-    /// The capture's state at the durable end.
-    pub fn state(&self, end: &End) -> Result<CaptureState> {
-        let mut reader = Reader::new(self, end, self.open(end, end.segment)?, 0)?;
-        while reader.next(|_| true)?.is_some() {}
-        Ok(reader.state)
-    }
-
-    /// How far the source had been read at sequence number `seq`.
-    pub fn point_at(&self, end: &End, seq: Seq) -> Result<Option<SourcePoint>> {
-        let number = self.read_after(end, seq)?.segment.info.number;
-        let mut reader = Reader::new(self, end, self.open(end, number)?, 0)?;
-        let mut point = reader.state.point.clone();
-        while let Some(entry) = reader.next_through(seq, |kind| kind != RecordKind::LoadRows)? {
-            point = match entry.record {
-                Record::Changes(changes) => {
-                    changes.between(0, seq + 1).last_commit().cloned().or(point)
-                }
-                _ => reader.state.point.clone(),
-            };
-        }
-        Ok(point)
-    }
-
-    /// A reader of all that is left of the trail.
-    pub fn read_all(&self, end: &End) -> Result<Reader> {
-        let oldest = segment::numbers(self)?.first().copied().unwrap_or(end.segment);
-        Reader::new(self, end, self.open(end, oldest.min(end.segment))?, 0)
-    }
-
-    /// A reader of all that follows sequence number `after`.
-    pub fn read_after(&self, end: &End, after: Seq) -> Result<Reader> {
-        let mut numbers = segment::numbers(self)?;
-        numbers.retain(|&number| number < end.segment);
-        numbers.push(end.segment);
-        // Bisects for the last segment that starts in time. One that cleanup took is too old.
-        let (mut low, mut high) = (0, numbers.len());
-        let (mut found, mut oldest) = (None, end.seq + 1);
-        while low < high {
-            let middle = low.midpoint(high);
-            match SegmentReader::open(self, numbers[middle]) {
-                Ok(segment) if segment.next_seq > after + 1 => {
-                    (high, oldest) = (middle, segment.next_seq);
-                }
-                Ok(segment) => (low, found) = (middle + 1, Some(segment)),
-                Err(error) if error.is_not_found() => (low, found) = (middle + 1, None),
-                Err(error) => return Err(error),
-            }
-        }
-        let segment = found.ok_or(TrailError::Gone { wanted: after + 1, oldest })?;
-        segment.check_trail(end.trail)?;
-        let mut reader = Reader::new(self, end, segment, after)?;
-        // The definitions must be those at `after`, even before the first record is asked for.
-        reader.next_through(after, |_| false)?;
-        Ok(reader)
-    }
-
-    pub(crate) fn open(&self, end: &End, number: u64) -> Result<SegmentReader> {
-        let segment = match SegmentReader::open(self, number) {
-            Err(error) if error.is_not_found() => {
-                let path = segment::path_of(&self.directory, number);
-                return Err(TrailError::damaged(&path, 0, "the file is missing"));
-            }
-            other => other?,
-        };
-        segment.check_trail(end.trail)?;
-        Ok(segment)
-    }
-}
+use crate::segment::SegmentReader;
+use crate::{CaptureState, End, FrameMetadata, Record, Result, StoredRows, TrailError};
 
 /// A record and its first sequence number.
 #[derive(Clone, Debug, PartialEq)]
@@ -131,119 +19,144 @@ pub struct Entry {
 
 /// Reads records in order, up to the durable end that it was last told of.
 pub struct Reader {
-    trail: Trail,
+    folder: Folder,
     end: End,
     segment: SegmentReader,
     /// Its definitions are always current; the rest only if no record was skipped.
     state: CaptureState,
     /// The definitions before the last record that changed any.
-    earlier: BTreeMap<TableId, Arc<TableDef>>,
+    earlier_tables: BTreeMap<TableId, Arc<TableDef>>,
+    /// Nothing through this sequence number is returned. It may lie within a frame.
     after: Seq,
 }
 
 impl Reader {
-    fn new(trail: &Trail, end: &End, mut segment: SegmentReader, after: Seq) -> Result<Self> {
-        let state = segment.state()?;
-        Ok(Self {
-            trail: trail.clone(),
-            end: *end,
-            segment,
-            state,
-            earlier: BTreeMap::new(),
-            after,
-        })
+    /// A reader that starts at the beginning of a segment.
+    pub(crate) fn from_segment(folder: &Folder, end: &End, number: u64) -> Result<Self> {
+        let segment = SegmentReader::open_required(folder, end.trail, number)?;
+        Self::new(folder, end, segment, 0)
     }
 
-    /// Looks for a newer durable end.
+    /// A reader that starts after a sequence number.
+    pub(crate) fn after(folder: &Folder, end: &End, after: Seq) -> Result<Self> {
+        let segment = find_segment(folder, end, after + 1)?;
+        segment.check_trail(end.trail)?;
+        let mut reader = Self::new(folder, end, segment, after)?;
+        // The definitions must be those at `after`, even before the first record is asked for.
+        reader.next_through(after, |_| false)?;
+        Ok(reader)
+    }
+
+    fn new(folder: &Folder, end: &End, mut segment: SegmentReader, after: Seq) -> Result<Self> {
+        let state = segment.read_state()?;
+        let earlier_tables = BTreeMap::new();
+        Ok(Self { folder: folder.clone(), end: *end, segment, state, earlier_tables, after })
+    }
+
+    pub(crate) fn segment_number(&self) -> u64 {
+        self.segment.info.number
+    }
+
+    /// Looks for a newer durable end, and returns the newest that it has seen.
     pub fn refresh(&mut self) -> Result<End> {
-        match self.trail.end()? {
-            Some(end) if end.trail == self.end.trail => {
-                self.end = if end.seq >= self.end.seq { end } else { self.end };
-                Ok(self.end)
-            }
-            _ => Err(TrailError::damaged(&self.trail.directory, 0, "it was removed or replaced")),
+        let current = End::read(&self.folder)?.filter(|end| end.trail == self.end.trail);
+        let Some(end) = current else {
+            return Err(TrailError::damaged(&self.folder.path, 0, "it was removed or replaced"));
+        };
+        // The file goes back to its older slot if the newer is torn, or lost in a power failure.
+        if end.seq >= self.end.seq {
+            self.end = end;
         }
+        Ok(self.end)
     }
 
-    /// Everything through this number has been returned or skipped.
+    /// The reader's place: everything through this number has been returned or skipped.
     pub fn seq(&self) -> Seq {
         self.after.max(self.segment.next_seq.saturating_sub(1))
     }
 
-    /// Its definitions are those at the reader's place.
+    /// The capture's state. Its definitions are those at the reader's place. The rest is current
+    /// only if no record was skipped.
     pub fn state(&self) -> &CaptureState {
         &self.state
     }
 
+    /// A table's definition at the reader's place.
     pub fn table(&self, id: TableId) -> Option<&Arc<TableDef>> {
         self.state.tables.get(&id).map(|table| &table.definition.table)
     }
 
-    /// A table as it was before the last [`Record::Tables`].
+    /// A table's definition as it was before the last [`Record::Tables`].
     pub fn earlier(&self, id: TableId) -> Option<&Arc<TableDef>> {
-        self.earlier.get(&id)
+        self.earlier_tables.get(&id)
     }
 
+    /// Every table's definition at the reader's place.
     pub fn tables(&self) -> impl Iterator<Item = &Arc<TableDef>> {
         self.state.tables.values().map(|table| &table.definition.table)
     }
 
-    /// The next record of a `wanted` kind. Others are passed without being decoded.
+    /// The next record of a `wanted` kind. Others are skipped without being decoded.
+    /// `None` at the durable end.
     pub fn next(&mut self, wanted: impl Fn(RecordKind) -> bool) -> Result<Option<Entry>> {
         self.next_through(Seq::MAX, wanted)
     }
 
-    /// As [`Self::next`], but stops before a frame that starts after `last`.
+    /// As [`Self::next`], but stops before a frame that starts after sequence number `last`.
     pub fn next_through(
         &mut self,
         last: Seq,
         wanted: impl Fn(RecordKind) -> bool,
     ) -> Result<Option<Entry>> {
-        while self.segment.next_seq <= last && self.reach_next_frame()? {
-            let header = self.segment.header()?;
-            let unread = header.end_seq() > self.after + 1;
-            if unread && last <= self.after {
+        let first_unread = self.after + 1;
+        while self.segment.next_seq <= last && self.has_next_frame()? {
+            let header = self.segment.peek_header()?;
+            let has_unread = header.end_seq() > first_unread;
+            // The reader starts within this frame, and the caller wants nothing after that place.
+            if has_unread && last < first_unread {
                 break;
             }
-            let wanted = unread && wanted(header.kind);
-            if header.kind == RecordKind::Tables {
-                self.earlier = self.tables().map(|table| (table.id, table.clone())).collect();
-            } else if !wanted {
+            let is_wanted = has_unread && wanted(header.kind);
+            // Definitions are decoded even if they are not wanted, since later rows need them.
+            let defines_tables = header.kind == RecordKind::Tables;
+            if !is_wanted && !defines_tables {
                 self.segment.skip(&header);
                 continue;
             }
-            let mut record = self.segment.record(&header, &self.state)?;
+            if defines_tables {
+                self.earlier_tables =
+                    self.tables().map(|table| (table.id, table.clone())).collect();
+            }
+            let mut record = self.segment.read_record(&header, &self.state)?;
             self.state.advance(header.first_seq, &record);
             if let Record::Changes(changes) = &mut record
-                && changes.first_seq <= self.after
+                && changes.first_seq < first_unread
             {
-                *changes = changes.between(self.after + 1, Seq::MAX);
+                *changes = changes.between(first_unread, Seq::MAX);
             }
-            if wanted {
-                return Ok(Some(Entry { seq: header.first_seq.max(self.after + 1), record }));
+            if is_wanted {
+                return Ok(Some(Entry { seq: header.first_seq.max(first_unread), record }));
             }
         }
         Ok(None)
     }
 
-    /// The next frame without its rows, if it holds changes that are all unread, ends by `last`
-    /// and decodes to at most `bytes`. Otherwise nothing is read.
-    pub fn next_metadata(&mut self, last: Seq, bytes: usize) -> Result<Option<FrameMetadata>> {
-        if self.segment.next_seq > last || !self.reach_next_frame()? {
+    /// Reads the next frame without its rows, if it holds changes that are all unread, ends by
+    /// sequence number `last` and decodes to at most `max_bytes`. Otherwise nothing is read.
+    pub fn next_metadata(&mut self, last: Seq, max_bytes: usize) -> Result<Option<FrameMetadata>> {
+        if self.segment.next_seq > last || !self.has_next_frame()? {
             return Ok(None);
         }
-        let header = self.segment.header()?;
-        let whole = header.first_seq > self.after && header.end_seq() - 1 <= last;
-        if !(header.kind == RecordKind::Changes
-            && header.planes
-            && whole
-            && header.decoded_bytes as usize <= bytes)
-        {
+        let header = self.segment.peek_header()?;
+        let has_metadata = header.kind == RecordKind::Changes && header.is_format_2;
+        let is_in_range = header.first_seq > self.after && header.end_seq() - 1 <= last;
+        let is_small_enough = header.decoded_bytes as usize <= max_bytes;
+        if !has_metadata || !is_in_range || !is_small_enough {
             return Ok(None);
         }
-        let (changes, parts) = self.segment.outline(&header, &self.state)?;
+        let (changes, parts) = self.segment.read_metadata(&header, &self.state)?;
         let rows = StoredRows {
-            trail: self.trail.clone(),
+            folder: self.folder.clone(),
             segment: self.segment.info.number,
             offset: self.segment.offset,
             header,
@@ -253,16 +166,54 @@ impl Reader {
         Ok(Some(FrameMetadata { changes, rows }))
     }
 
-    /// Moves on to the next segment where this one ends. False at the durable end.
-    fn reach_next_frame(&mut self) -> Result<bool> {
+    /// Whether a frame is left before the durable end. Opens the next segment where this one ends.
+    fn has_next_frame(&mut self) -> Result<bool> {
         while self.segment.info.number < self.end.segment {
-            if self.segment.offset < self.segment.file_len()? {
+            if !self.segment.is_at_end_of_file()? {
                 return Ok(true);
             }
-            let mut next = self.segment.successor(&self.trail)?;
-            self.state = next.state()?;
+            let mut next = self.segment.open_next(&self.folder)?;
+            self.state = next.read_state()?;
             self.segment = next;
         }
         Ok(self.segment.offset < self.end.offset)
     }
+}
+
+/// The capture's state at `end`. To find it, this decodes and so verifies that end's segment.
+pub(crate) fn state_at(folder: &Folder, end: &End) -> Result<CaptureState> {
+    let mut reader = Reader::from_segment(folder, end, end.segment)?;
+    while reader.next(|_| true)?.is_some() {}
+    Ok(reader.state)
+}
+
+/// Opens the last segment that starts at or before sequence number `wanted`, by bisection.
+fn find_segment(folder: &Folder, end: &End, wanted: Seq) -> Result<SegmentReader> {
+    let mut numbers = folder.segment_numbers()?;
+    numbers.retain(|&number| number < end.segment);
+    numbers.push(end.segment);
+    let mut candidates = 0..numbers.len();
+    let mut found = None;
+    // For the error: where the oldest segment starts that was found to start too late.
+    let mut oldest = end.seq + 1;
+    while !candidates.is_empty() {
+        let middle = candidates.start.midpoint(candidates.end);
+        match SegmentReader::open(folder, numbers[middle]) {
+            Ok(segment) if segment.info.first_seq > wanted => {
+                oldest = segment.info.first_seq;
+                candidates.end = middle;
+            }
+            Ok(segment) => {
+                found = Some(segment);
+                candidates.start = middle + 1;
+            }
+            // Cleanup has deleted it since the listing, and so all before it too.
+            Err(error) if error.is_not_found() => {
+                found = None;
+                candidates.start = middle + 1;
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    found.ok_or(TrailError::Gone { wanted, oldest })
 }

@@ -2,53 +2,56 @@
 
 use std::io;
 
-use piste_machine::{DiskFile, OpenMode};
+use piste_machine::DiskFile;
 
-use crate::error::during;
-use crate::segment::{self, SegmentReader, sync_directory};
-use crate::{CaptureState, End, Result, SegmentInfo, Trail, TrailError};
+use crate::error::io_error;
+use crate::folder::Folder;
+use crate::frame::Ending;
+use crate::segment::SegmentReader;
+use crate::{CaptureState, End, Result, SegmentInfo, TrailError, reader};
 
+/// How much [`write_again`] holds in memory at a time.
 const REWRITE_BYTES: u64 = 1 << 20;
 
-pub(crate) struct Recovered {
+/// The end of a trail that is ready to be appended to.
+pub(crate) struct Tail {
     pub(crate) end: End,
+    /// The segment that `end` is in.
     pub(crate) segment: SegmentInfo,
+    /// The capture's state at `end`.
     pub(crate) state: CaptureState,
 }
 
-impl Trail {
-    /// The end that the capture's next start will publish.
-    pub fn recoverable_end(&self, mut published: End) -> Result<End> {
-        match extend(self, &mut published) {
-            Ok(()) | Err(TrailError::Damaged { .. }) => Ok(published),
-            Err(error) => Err(error),
+/// Keeps everything before the published end, and the whole transactions that follow it.
+/// Removes the rest, and makes what it keeps durable.
+pub(crate) fn recover(folder: &Folder, published: End) -> Result<Tail> {
+    // Reading the state verifies the last segment up to the published end.
+    reader::state_at(folder, &published)?;
+    let end = recoverable_end(folder, published)?;
+    // Newest first, so that a crash in between leaves no hole.
+    for number in folder.segment_numbers()?.into_iter().rev() {
+        if number > end.segment {
+            folder.remove_segment(number)?;
+        } else if number >= published.segment {
+            keep_segment(folder, number, &published, &end)?;
         }
     }
+    folder.sync()?;
+    let segment = SegmentReader::open_required(folder, end.trail, end.segment)?.info;
+    let state = reader::state_at(folder, &end)?;
+    Ok(Tail { end, segment, state })
 }
 
-/// Keeps everything before the published end, and the whole transactions that follow it.
-pub(crate) fn recover(trail: &Trail, published: End) -> Result<Recovered> {
-    // Reading the state verifies the last segment up to the published end.
-    trail.state(&published)?;
-    let end = trail.recoverable_end(published)?;
-    let directory = trail.directory();
-    // Newest first, so that a crash in between leaves no hole.
-    for number in segment::numbers(trail)?.into_iter().rev() {
-        let path = segment::path_of(directory, number);
-        if number > end.segment {
-            trail.disk().remove(&path).map_err(during("remove", &path))?;
-        } else if number >= published.segment {
-            let file = trail.disk().open(&path, OpenMode::Write).map_err(during("open", &path))?;
-            if number == end.segment {
-                file.truncate(end.offset).map_err(during("cut", &path))?;
-            }
-            let unpublished = if number == published.segment { published.offset } else { 0 };
-            write_again(file.as_ref(), unpublished).map_err(during("write", &path))?;
-            file.sync().map_err(during("sync", &path))?;
-        }
+/// Cuts off what a segment holds after `end`, and makes what it holds after `published` durable.
+fn keep_segment(folder: &Folder, number: u64, published: &End, end: &End) -> Result<()> {
+    let path = folder.segment_path(number);
+    let file = folder.open_to_write(&path)?;
+    if number == end.segment {
+        file.truncate(end.offset).map_err(io_error("cut", &path))?;
     }
-    sync_directory(trail.disk(), directory)?;
-    Ok(Recovered { end, segment: trail.open(&end, end.segment)?.info, state: trail.state(&end)? })
+    let unpublished_start = if number == published.segment { published.offset } else { 0 };
+    write_again(file.as_ref(), unpublished_start).map_err(io_error("write", &path))?;
+    file.sync().map_err(io_error("sync", &path))
 }
 
 /// Writes the file's own bytes over themselves, from `offset` on.
@@ -66,21 +69,32 @@ fn write_again(file: &dyn DiskFile, mut offset: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// Moves `end` over each whole transaction that follows it. It stops at the first damage,
-/// which at the latest is the missing file after the last.
-fn extend(trail: &Trail, end: &mut End) -> Result<()> {
-    let mut segment: SegmentReader = trail.open(end, end.segment)?;
+/// The end of the last whole transaction that can be read, at or after the published end.
+pub(crate) fn recoverable_end(folder: &Folder, published: End) -> Result<End> {
+    let mut end = published;
+    match advance_until_damage(folder, &mut end) {
+        Ok(()) | Err(TrailError::Damaged { .. }) => Ok(end),
+        Err(error) => Err(error),
+    }
+}
+
+/// Moves `end` over each whole transaction that follows it. It stops with an error at the first
+/// damage, which at the latest is the missing file after the last.
+fn advance_until_damage(folder: &Folder, end: &mut End) -> Result<()> {
+    let mut segment = SegmentReader::open_required(folder, end.trail, end.segment)?;
     loop {
-        let mut state = segment.state()?;
-        while segment.offset < segment.file_len()? {
-            let header = segment.header()?;
-            let record = segment.record(&header, &state)?;
+        let mut state = segment.read_state()?;
+        while !segment.is_at_end_of_file()? {
+            let header = segment.peek_header()?;
+            let record = segment.read_record(&header, &state)?;
             state.advance(header.first_seq, &record);
-            let (number, offset) = (segment.info.number, segment.offset);
-            if !header.open && (number, offset) > (end.segment, end.offset) {
-                *end = End { segment: number, offset, seq: header.end_seq() - 1, ..*end };
+            let is_beyond_end = (segment.info.number, segment.offset) > end.file_position();
+            if is_beyond_end && header.ending == Ending::BetweenTransactions {
+                end.segment = segment.info.number;
+                end.offset = segment.offset;
+                end.seq = header.end_seq() - 1;
             }
         }
-        segment = segment.successor(trail)?;
+        segment = segment.open_next(folder)?;
     }
 }

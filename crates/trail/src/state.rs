@@ -1,33 +1,38 @@
+//! The capture's state, and how each record changes it. The trail is the capture's checkpoint:
+//! after a restart, it goes on from the state at the durable end.
+
 use std::collections::BTreeMap;
 
-use piste_model::{LoadPlan, Position, Seq, SourcePoint, TableId};
+use piste_model::{Changes, LoadPlan, Position, Seq, SourcePoint, TableId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Definition, Progress, Record, Tables};
+use crate::{Definition, LoadBegin, LoadRows, Progress, Record, SourceStart, Tables};
 
 /// All that a capture needs to go on. It is the sum of the trail's records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CaptureState {
+    /// The source's identity, as in [`SourceStart`].
     pub source: Option<String>,
     /// Every transaction through here is in the trail.
     pub point: Option<SourcePoint>,
     pub tables: BTreeMap<TableId, CapturedTable>,
     /// The highest table id ever given, so that a dropped table's is not used again.
     pub last_table_id: TableId,
-    /// The requests carried out last.
+    /// The operator's requests that were carried out last.
     pub requests: Vec<Uuid>,
+    /// The capture's parameters that the definitions follow.
     pub parameters: BTreeMap<String, Vec<String>>,
     /// The last transaction that had anything to replicate.
     pub last_change: Option<Position>,
     /// The record from which on this trail replaces a lost one.
     pub rebuilt_at: Option<Seq>,
-    /// The last record that defined, rebound or dropped tables.
+    /// The last record that defined or dropped a table, or changed the source's state for one.
     pub tables_at: Seq,
     /// The last transaction that the source has sent, by which it recognises its own history.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_commit: Option<SourcePoint>,
-    /// What the source has noted about its server. Only it reads this.
+    /// What the source keeps in the trail about its server. Only the source reads this.
     #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
     pub source_notes: serde_json::Value,
     /// Why the source does not continue the trail. Only a new start of the source clears it.
@@ -35,83 +40,62 @@ pub struct CaptureState {
     pub gap: Option<String>,
 }
 
+/// One table's part of the capture's state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CapturedTable {
     pub definition: Definition,
+    /// The sequence number of the record that holds `definition`.
     pub defined_at: Seq,
     /// The last load generation begun; zero if none was.
     pub generation: u32,
     pub load: LoadPhase,
-    /// The last load announced for all applies and the later ones for some, each with its record.
+    /// The last load announced for all applies, and the later ones for only some. Each comes with
+    /// the sequence number of its record.
     pub plans: Vec<(Seq, LoadPlan)>,
 }
 
 impl CapturedTable {
-    /// The last record whose load replaces this apply's rows.
+    /// The record that announced the last load for this apply, if that load replaces its rows.
     pub fn replaced_at(&self, apply: u32) -> Option<Seq> {
-        let last = self.plans.iter().rev().find(|(_, plan)| plan.is_for(apply));
-        last.filter(|(_, plan)| plan.option.replaces_rows()).map(|&(seq, _)| seq)
+        let (seq, last_plan) = self.plans.iter().rev().find(|(_, plan)| plan.is_for(apply))?;
+        if last_plan.option.replaces_rows() { Some(*seq) } else { None }
     }
 }
 
+/// How far the capture has come with a table's load.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "phase", rename_all = "snake_case")]
 pub enum LoadPhase {
     /// No load is planned, or it has ended.
     Idle,
+    /// A load is announced and has not begun.
     Planned,
-    /// A row moved between key ranges without all its cells, so only a snapshot will do.
+    /// The load must start again from a snapshot. While it was read in key ranges, a row changed
+    /// its key without repeating all its cells.
     #[serde(rename = "spoiled")]
     NeedsSnapshot,
+    /// The load has begun.
     Reading {
+        /// Its rows come from one snapshot, and not from key ranges.
         snapshot: bool,
+        /// How many of them are in the trail.
         rows: u64,
+        /// As in [`LoadRows`].
         #[serde(rename = "resume")]
         last_key: Option<Vec<String>>,
     },
 }
 
 impl CaptureState {
+    /// Takes in the record that starts at sequence number `seq`.
     pub(crate) fn advance(&mut self, seq: Seq, record: &Record) {
         match record {
-            Record::Source(start) => {
-                self.source = Some(start.identity.clone());
-                self.point = Some(start.point.clone());
-                self.rebuilt_at = start.rebuilt.then_some(seq).or(self.rebuilt_at);
-                self.last_change = None;
-                self.last_commit = None;
-                self.source_notes = serde_json::Value::Null;
-                self.gap = None;
-            }
-            Record::Tables(tables) => self.redefine(seq, tables),
-            Record::Changes(changes) => {
-                self.point = changes.last_commit().cloned().or(self.point.take());
-                self.last_commit = changes.last_commit().cloned().or(self.last_commit.take());
-                self.last_change = changes.transactions.last().map(|t| t.commit.position.clone());
-                for changed in &changes.tables {
-                    if let Some(table) = self.tables.get_mut(&changed.table)
-                        && matches!(table.load, LoadPhase::Reading { snapshot: false, .. })
-                        && changed.moves_unchanged_cells()
-                    {
-                        table.load = LoadPhase::NeedsSnapshot;
-                    }
-                }
-            }
-            Record::Progress(progress) => self.progress(seq, progress),
-            Record::LoadBegin(begin) => {
-                if let Some(table) = self.tables.get_mut(&begin.table) {
-                    table.generation = begin.generation;
-                    table.load =
-                        LoadPhase::Reading { snapshot: begin.snapshot, rows: 0, last_key: None };
-                }
-            }
-            Record::LoadRows(load, new) => {
-                let phase = self.tables.get_mut(&load.table).map(|table| &mut table.load);
-                if let Some(LoadPhase::Reading { rows, last_key, .. }) = phase {
-                    *rows += new.len() as u64;
-                    last_key.clone_from(&load.last_key);
-                }
-            }
+            Record::Source(start) => self.on_source_start(seq, start),
+            Record::Tables(tables) => self.on_tables(seq, tables),
+            Record::Changes(changes) => self.on_changes(changes),
+            Record::Progress(progress) => self.on_progress(seq, progress),
+            Record::LoadBegin(begin) => self.on_load_begin(begin),
+            Record::LoadRows(load, rows) => self.on_load_rows(load, rows.len()),
             Record::LoadEnd(end) => {
                 if let Some(table) = self.tables.get_mut(&end.table) {
                     table.load = LoadPhase::Idle;
@@ -120,11 +104,82 @@ impl CaptureState {
         }
     }
 
-    fn progress(&mut self, seq: Seq, progress: &Progress) {
+    fn on_source_start(&mut self, seq: Seq, start: &SourceStart) {
+        self.source = Some(start.identity.clone());
+        self.point = Some(start.point.clone());
+        if start.rebuilt {
+            self.rebuilt_at = Some(seq);
+        }
+        self.last_change = None;
+        self.last_commit = None;
+        self.source_notes = serde_json::Value::Null;
+        self.gap = None;
+    }
+
+    fn on_tables(&mut self, seq: Seq, tables: &Tables) {
+        self.tables_at = seq;
+        self.parameters.extend(tables.parameters.clone());
+        for id in &tables.kept_in_targets {
+            self.tables.remove(id);
+        }
+        for deletion in &tables.dropped_in_targets {
+            self.tables.remove(&deletion.table);
+        }
+        for definition in &tables.defined {
+            self.define(seq, definition);
+        }
+        if !tables.requests.is_empty() {
+            self.requests.clone_from(&tables.requests);
+        }
+    }
+
+    /// Adds a table, or replaces its definition. Either ends any load that is under way.
+    fn define(&mut self, seq: Seq, definition: &Definition) {
+        let id = definition.table.id;
+        let mut table = CapturedTable {
+            definition: definition.clone(),
+            defined_at: seq,
+            generation: 0,
+            load: LoadPhase::Idle,
+            plans: Vec::new(),
+        };
+        if let Some(earlier) = self.tables.remove(&id) {
+            table.generation = earlier.generation;
+            table.plans = earlier.plans;
+        }
+        if let Some(plan) = &definition.load {
+            // A load for all applies replaces every earlier plan. One for some of them replaces
+            // only the plan for the same applies.
+            let is_for_all = plan.applies.is_none();
+            table.plans.retain(|(_, earlier)| !is_for_all && earlier.applies != plan.applies);
+            table.plans.push((seq, plan.clone()));
+            table.load = LoadPhase::Planned;
+        }
+        self.tables.insert(id, table);
+        self.last_table_id = self.last_table_id.max(id);
+    }
+
+    fn on_changes(&mut self, changes: &Changes) {
+        if let Some(commit) = changes.last_commit() {
+            self.point = Some(commit.clone());
+            self.last_commit = Some(commit.clone());
+        }
+        self.last_change = changes.transactions.last().map(|last| last.commit.position.clone());
+        for changed in &changes.tables {
+            if let Some(table) = self.tables.get_mut(&changed.table)
+                && matches!(table.load, LoadPhase::Reading { snapshot: false, .. })
+                && changed.moves_unchanged_cells()
+            {
+                table.load = LoadPhase::NeedsSnapshot;
+            }
+        }
+    }
+
+    fn on_progress(&mut self, seq: Seq, progress: &Progress) {
         self.point = Some(progress.point.clone());
         self.last_commit.clone_from(&progress.last_commit);
-        if let Some(metadata) = &progress.source_notes {
-            self.source_notes = metadata.clone();
+        if let Some(source_notes) = &progress.source_notes {
+            self.source_notes = source_notes.clone();
         }
         for (id, source_state) in &progress.source_states {
             if let Some(table) = self.tables.get_mut(id) {
@@ -137,38 +192,53 @@ impl CaptureState {
         }
     }
 
-    fn redefine(&mut self, seq: Seq, tables: &Tables) {
-        self.tables_at = seq;
-        self.parameters.extend(tables.parameters.clone());
-        for id in tables
-            .kept_in_targets
-            .iter()
-            .chain(tables.dropped_in_targets.iter().map(|deleted| &deleted.table))
+    fn on_load_begin(&mut self, begin: &LoadBegin) {
+        if let Some(table) = self.tables.get_mut(&begin.table) {
+            table.generation = begin.generation;
+            table.load = LoadPhase::Reading { snapshot: begin.snapshot, rows: 0, last_key: None };
+        }
+    }
+
+    fn on_load_rows(&mut self, load: &LoadRows, new_rows: usize) {
+        if let Some(table) = self.tables.get_mut(&load.table)
+            && let LoadPhase::Reading { rows, last_key, .. } = &mut table.load
         {
-            self.tables.remove(id);
+            *rows += new_rows as u64;
+            last_key.clone_from(&load.last_key);
         }
-        for definition in &tables.defined {
-            let id = definition.table.id;
-            let mut plans =
-                self.tables.get(&id).map(|table| table.plans.clone()).unwrap_or_default();
-            if let Some(plan) = &definition.load {
-                plans.retain(|(_, earlier)| {
-                    plan.applies.is_some() && earlier.applies != plan.applies
-                });
-                plans.push((seq, plan.clone()));
-            }
-            let table = CapturedTable {
-                plans,
-                definition: definition.clone(),
-                defined_at: seq,
-                generation: self.tables.get(&id).map_or(0, |table| table.generation),
-                load: if definition.load.is_some() { LoadPhase::Planned } else { LoadPhase::Idle },
-            };
-            self.tables.insert(id, table);
-            self.last_table_id = self.last_table_id.max(id);
-        }
-        if !tables.requests.is_empty() {
-            self.requests.clone_from(&tables.requests);
-        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use piste_model::{LoadOption, TableDef, TableName};
+
+    use super::*;
+    use crate::CaptureMetadata;
+
+    /// A record that announces a load of table 1.
+    fn announce(option: LoadOption, applies: Option<Vec<u32>>) -> Record {
+        let definition = Definition {
+            table: Arc::new(TableDef::new(1, TableName::new("s", "t"), Vec::new(), Vec::new())),
+            load: Some(LoadPlan { option, applies }),
+            ddl: None,
+            metadata: CaptureMetadata::default(),
+        };
+        Record::Tables(Tables { defined: vec![definition], ..Tables::default() })
+    }
+
+    #[test]
+    fn each_apply_goes_by_the_last_load_that_is_for_it() {
+        let mut state = CaptureState::default();
+        state.advance(1, &announce(LoadOption::Truncate, None));
+        state.advance(2, &announce(LoadOption::Delete, Some(vec![7])));
+        state.advance(3, &announce(LoadOption::Append, Some(vec![8])));
+        let replaced_at = [6, 7, 8].map(|apply| state.tables[&1].replaced_at(apply));
+        assert_eq!(replaced_at, [Some(1), Some(2), None]);
+
+        state.advance(4, &announce(LoadOption::Truncate, None));
+        assert_eq!(state.tables[&1].plans.len(), 1);
     }
 }

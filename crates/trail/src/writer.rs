@@ -1,84 +1,89 @@
+//! Appends records to a trail, starts new segments, and publishes the durable end.
+
 use chrono::TimeDelta;
-use piste_machine::{DiskFile, OpenMode};
+use piste_machine::DiskFile;
 use piste_model::{Changes, Seq};
 use uuid::Uuid;
 
+use crate::encoder::FrameEncoder;
 use crate::end::EndWriter;
-use crate::error::during;
-use crate::frame::{Header, MAX_FRAME_BYTES, RecordKind};
-use crate::recovery::{Recovered, recover};
-use crate::segment::{self, create_atomically, sync_directory};
-use crate::{CaptureState, End, Record, Result, SegmentInfo, Tables, Trail, TrailError, payload};
+use crate::error::io_error;
+use crate::folder::Folder;
+use crate::frame::Ending;
+use crate::recovery::{Tail, recover};
+use crate::segment::SegmentReader;
+use crate::{CaptureState, End, Record, Result, SegmentInfo, Tables, Trail, TrailError};
 
 /// Changes are cut into frames of about this size, decoded: small enough to stay in cache.
 const FRAME_BYTES: usize = 1 << 20;
 /// A quiet trail still gets new segments, so that cleanup has something to delete.
-const SEGMENT_AGE: TimeDelta = TimeDelta::hours(1);
-const ZSTD_LEVEL: i32 = 1;
+const MAX_SEGMENT_AGE: TimeDelta = TimeDelta::hours(1);
 
 /// Appends to a trail. After any error, drop it and open the trail again.
 pub struct Writer {
-    trail: Trail,
+    folder: Folder,
+    /// The segment that is being written, and its file.
     segment: SegmentInfo,
     file: Box<dyn DiskFile>,
-    segment_bytes: u64,
+    /// The size from which on a segment is closed.
+    max_segment_bytes: u64,
     encoder: FrameEncoder,
+    /// The capture's state at `written`.
     state: CaptureState,
-    /// After the last frame written.
-    tip: End,
-    /// A transaction is unfinished at the tip.
-    open: bool,
-    /// After the last whole transaction written.
-    boundary: End,
+    /// The end of the last frame written, and whether that is within a transaction.
+    written: End,
+    ending: Ending,
+    /// The end of the last whole transaction written, which the next sync will publish.
+    publishable: End,
+    /// The durable end.
     published: End,
     end_file: EndWriter,
 }
 
 impl Writer {
-    /// Opens the trail after recovering it, or starts a new one. The caller holds the lock.
+    /// Opens the trail after recovering it, or starts a new one. The caller holds the capture's
+    /// lock.
     pub fn open(trail: &Trail, segment_bytes: u64) -> Result<Self> {
-        let directory = trail.directory();
-        trail.disk().create_directory(directory).map_err(during("create", directory))?;
-        let mut encoder = FrameEncoder::new().map_err(during("write", directory))?;
-        let Recovered { end, segment, state } = match trail.end()? {
-            Some(published) => recover(trail, published)?,
-            None => start(trail, trail.machine.new_id(), 0, &mut encoder)?,
+        let folder = &trail.folder;
+        folder.create()?;
+        let mut encoder = FrameEncoder::new().map_err(io_error("write", &folder.path))?;
+        let Tail { end, segment, state } = match End::read(folder)? {
+            Some(published) => recover(folder, published)?,
+            None => start_trail(folder, folder.machine.new_id(), 0, &mut encoder)?,
         };
         Ok(Self {
-            trail: trail.clone(),
-            file: open_to_write(trail, &segment)?,
+            folder: folder.clone(),
+            file: folder.open_to_write(&segment.path)?,
             segment,
-            segment_bytes,
+            max_segment_bytes: segment_bytes,
             encoder,
             state,
-            tip: end,
-            open: false,
-            boundary: end,
+            written: end,
+            ending: Ending::BetweenTransactions,
+            publishable: end,
             published: end,
-            end_file: EndWriter::create(trail, &end)?,
+            end_file: EndWriter::create(folder, &end)?,
         })
     }
 
-    /// Starts a trail in place of a lost one, with its identity and numbers after `last`.
+    /// Starts a trail in place of a lost one. It has that one's identity, and its sequence numbers
+    /// go on after `last`.
     pub fn replace(trail: &Trail, id: Uuid, last: Seq) -> Result<()> {
-        let directory = trail.directory();
-        trail.disk().create_directory(directory).map_err(during("create", directory))?;
-        let mut encoder = FrameEncoder::new().map_err(during("write", directory))?;
-        EndWriter::create(trail, &start(trail, id, last, &mut encoder)?.end).map(drop)
+        let folder = &trail.folder;
+        folder.create()?;
+        let mut encoder = FrameEncoder::new().map_err(io_error("write", &folder.path))?;
+        let tail = start_trail(folder, id, last, &mut encoder)?;
+        EndWriter::create(folder, &tail.end)?;
+        Ok(())
     }
 
-    /// A transaction is unfinished.
+    /// Whether the last record that was appended leaves a transaction unfinished.
     pub fn is_open(&self) -> bool {
-        self.open
-    }
-
-    /// Appends DDL that is part of a transaction, which later changes or progress will finish.
-    pub fn append_within(&mut self, tables: Tables) -> Result<()> {
-        self.write_frame(&Record::Tables(tables), 1, true)
+        self.ending == Ending::WithinTransaction
     }
 
     pub fn trail_id(&self) -> Uuid {
-        self.tip.trail
+        self.written.trail
     }
 
     /// The state after all that was appended, synced or not.
@@ -89,157 +94,145 @@ impl Writer {
     /// Appends a record, giving it the next sequence numbers. Readers see it after [`Self::sync`].
     /// Only changes and progress may follow an unfinished transaction.
     pub fn append(&mut self, record: Record) -> Result<()> {
-        match record {
-            Record::Changes(changes) => self.append_changes(&changes),
-            Record::Progress(_) => self.write_frame(&record, 1, false),
-            _ if self.open => Err(TrailError::Unwritable("a transaction is unfinished".into())),
-            record => self.write_frame(&record, 1, false),
+        if let Record::Changes(changes) = &record {
+            return self.append_changes(changes);
         }
+        if self.is_open() && !matches!(record, Record::Progress(_)) {
+            return Err(TrailError::UnfinishedTransaction);
+        }
+        self.write_frame(&record, 1, Ending::BetweenTransactions)
     }
 
-    /// Cuts at the ends of transactions, and within one only if it alone fills a frame.
+    /// Appends DDL that is part of a transaction, which later changes or progress will finish.
+    pub fn append_within(&mut self, tables: Tables) -> Result<()> {
+        self.write_frame(&Record::Tables(tables), 1, Ending::WithinTransaction)
+    }
+
+    /// Cuts changes into frames and writes them. A frame ends with a transaction, unless that alone
+    /// is more than a frame holds.
     fn append_changes(&mut self, changes: &Changes) -> Result<()> {
-        let per_frame = changes.count_within(FRAME_BYTES);
-        let mut ends: Vec<Seq> = changes.spans().map(|(span, _)| span.end).collect();
-        ends.truncate(ends.len().saturating_sub(changes.open.into()));
-        let (mut from, end) = (changes.first_seq, changes.end_seq());
-        while from < end {
-            let limit = end.min(from + per_frame);
-            let fitting = &ends[..ends.partition_point(|&end| end <= limit)];
-            let to = fitting.last().copied().filter(|&end| end > from).unwrap_or(limit);
-            let frame = changes.between(from, to);
-            let open = frame.open;
-            self.write_frame(&Record::Changes(frame), (to - from) as u32, open)?;
+        let changes_per_frame = changes.count_within(FRAME_BYTES);
+        let mut transaction_ends: Vec<Seq> = changes.spans().map(|(span, _)| span.end).collect();
+        if changes.open {
+            transaction_ends.pop();
+        }
+        let end_seq = changes.end_seq();
+        let mut from = changes.first_seq;
+        while from < end_seq {
+            let limit = end_seq.min(from + changes_per_frame);
+            let fitting = transaction_ends.partition_point(|&end| end <= limit);
+            let to = match transaction_ends[..fitting].last() {
+                Some(&end) if end > from => end,
+                _ => limit,
+            };
+            let part = changes.between(from, to);
+            let ending =
+                if part.open { Ending::WithinTransaction } else { Ending::BetweenTransactions };
+            self.write_frame(&Record::Changes(part), (to - from) as u32, ending)?;
             from = to;
         }
         Ok(())
     }
 
-    fn write_frame(&mut self, record: &Record, count: u32, open: bool) -> Result<()> {
-        let first_seq = self.tip.seq + 1;
-        let due = self.tip.offset >= self.segment_bytes
-            || self.trail.machine.now() - self.segment.created >= SEGMENT_AGE;
-        if due && first_seq > self.segment.first_seq {
-            self.roll()?;
+    fn write_frame(&mut self, record: &Record, seq_count: u32, ending: Ending) -> Result<()> {
+        if self.needs_new_segment() {
+            self.start_next_segment()?;
         }
-        let frame =
-            self.encoder.frame(first_seq, count, open, |out| payload::encode(record, out))?;
-        self.file.write_at(&frame, self.tip.offset).map_err(during("write", &self.segment.path))?;
+        let first_seq = self.written.seq + 1;
+        let frame = self.encoder.record_frame(record, first_seq, seq_count, ending)?;
+        let offset = self.written.offset;
+        self.file.write_at(&frame, offset).map_err(io_error("write", &self.segment.path))?;
         self.state.advance(first_seq, record);
-        self.tip.offset += frame.len() as u64;
-        self.tip.seq += u64::from(count);
-        self.open = open;
-        if !open {
-            self.boundary = self.tip;
+        self.written.offset += frame.len() as u64;
+        self.written.seq += u64::from(seq_count);
+        self.ending = ending;
+        if ending == Ending::BetweenTransactions {
+            self.publishable = self.written;
         }
         Ok(())
     }
 
-    fn roll(&mut self) -> Result<()> {
-        self.file.sync().map_err(during("sync", &self.segment.path))?;
-        let next = End { segment: self.tip.segment + 1, ..self.tip };
-        (self.segment, self.tip) =
-            create_segment(&self.trail, next, &self.state, self.open, &mut self.encoder)?;
-        self.file = open_to_write(&self.trail, &self.segment)?;
+    fn needs_new_segment(&self) -> bool {
+        let is_full = self.written.offset >= self.max_segment_bytes;
+        let is_old = self.folder.machine.now() - self.segment.created >= MAX_SEGMENT_AGE;
+        let has_records = self.written.seq >= self.segment.first_seq;
+        (is_full || is_old) && has_records
+    }
+
+    /// Syncs the segment that is being written, and goes on in a new one.
+    fn start_next_segment(&mut self) -> Result<()> {
+        self.sync_segment()?;
+        let (segment, end) = create_segment(
+            &self.folder,
+            &self.written,
+            &self.state,
+            self.ending,
+            &mut self.encoder,
+        )?;
+        self.file = self.folder.open_to_write(&segment.path)?;
+        self.segment = segment;
+        self.written = end;
         Ok(())
     }
 
-    /// Makes every whole transaction durable, then visible to readers.
+    /// Makes every whole transaction durable, then visible to readers. Returns the durable end.
     pub fn sync(&mut self) -> Result<End> {
-        if self.boundary != self.published {
-            self.file.sync().map_err(during("sync", &self.segment.path))?;
-            self.end_file.publish(&self.boundary)?;
-            self.published = self.boundary;
+        if self.publishable != self.published {
+            self.sync_segment()?;
+            self.end_file.publish(&self.publishable)?;
+            self.published = self.publishable;
         }
         Ok(self.published)
     }
+
+    fn sync_segment(&self) -> Result<()> {
+        self.file.sync().map_err(io_error("sync", &self.segment.path))
+    }
 }
 
-fn start(trail: &Trail, id: Uuid, last: Seq, encoder: &mut FrameEncoder) -> Result<Recovered> {
-    let directory = trail.directory();
-    // A first start that died before it wrote the end file leaves one segment with no record.
-    if let Some(&newest) = segment::numbers(trail)?.last() {
-        let mut segment = segment::SegmentReader::open(trail, newest)?;
-        segment.state()?;
-        if newest > 1 || segment.offset < segment.file_len()? {
-            return Err(TrailError::damaged(&directory.join("end"), 0, "the file is missing"));
-        }
-    }
-    for ancestor in
-        directory.ancestors().skip(1).take(3).filter(|path| !path.as_os_str().is_empty())
-    {
-        sync_directory(trail.disk(), ancestor)?;
-    }
+/// Creates the first segment of a trail that has no `end` file. Its numbers go on after `last`.
+fn start_trail(folder: &Folder, id: Uuid, last: Seq, encoder: &mut FrameEncoder) -> Result<Tail> {
+    refuse_existing_records(folder)?;
+    folder.sync_parents()?;
     let state = CaptureState::default();
-    let empty = End { trail: id, segment: 1, offset: 0, seq: last };
-    let (segment, end) = create_segment(trail, empty, &state, false, encoder)?;
-    Ok(Recovered { end, segment, state })
+    let before_first = End { trail: id, segment: 0, offset: 0, seq: last };
+    let (segment, end) =
+        create_segment(folder, &before_first, &state, Ending::BetweenTransactions, encoder)?;
+    Ok(Tail { end, segment, state })
 }
 
+/// Fails if a folder without an `end` file holds records, since that file was then lost.
+/// A first start that died before it wrote the file leaves one segment with no record.
+fn refuse_existing_records(folder: &Folder) -> Result<()> {
+    let Some(&newest) = folder.segment_numbers()?.last() else { return Ok(()) };
+    let mut segment = SegmentReader::open(folder, newest)?;
+    segment.read_state()?;
+    if newest > 1 || !segment.is_at_end_of_file()? {
+        return Err(TrailError::missing_file(&folder.end_path()));
+    }
+    Ok(())
+}
+
+/// Creates the segment that follows the one ending at `previous`, with its header and its frame of
+/// `state`. Returns it, and the place after that frame.
 fn create_segment(
-    trail: &Trail,
-    at: End,
+    folder: &Folder,
+    previous: &End,
     state: &CaptureState,
-    open: bool,
+    ending: Ending,
     encoder: &mut FrameEncoder,
 ) -> Result<(SegmentInfo, End)> {
+    let number = previous.segment + 1;
     let info = SegmentInfo {
-        path: segment::path_of(trail.directory(), at.segment),
-        trail: at.trail,
-        number: at.segment,
-        first_seq: at.seq + 1,
-        created: trail.machine.now(),
+        path: folder.segment_path(number),
+        trail: previous.trail,
+        number,
+        first_seq: previous.seq + 1,
+        created: folder.machine.now(),
     };
     let mut bytes = info.encode();
-    let encode_state = |out: &mut _| payload::encode_state(state, out).map(|()| RecordKind::State);
-    bytes.extend(encoder.frame(info.first_seq, 0, open, encode_state)?);
-    create_atomically(trail.disk(), &info.path, &bytes)?;
-    Ok((info, End { offset: bytes.len() as u64, ..at }))
-}
-
-fn open_to_write(trail: &Trail, segment: &SegmentInfo) -> Result<Box<dyn DiskFile>> {
-    trail.disk().open(&segment.path, OpenMode::Write).map_err(during("open", &segment.path))
-}
-
-struct FrameEncoder {
-    compressor: zstd::bulk::Compressor<'static>,
-    payload: Vec<u8>,
-}
-
-impl FrameEncoder {
-    fn new() -> std::io::Result<Self> {
-        Ok(Self { compressor: zstd::bulk::Compressor::new(ZSTD_LEVEL)?, payload: Vec::new() })
-    }
-
-    fn frame(
-        &mut self,
-        first_seq: Seq,
-        count: u32,
-        open: bool,
-        encode: impl FnOnce(&mut Vec<u8>) -> Result<RecordKind, Box<dyn std::error::Error>>,
-    ) -> Result<Vec<u8>> {
-        let unwritable = |problem: &dyn ToString| TrailError::Unwritable(problem.to_string());
-        self.payload.clear();
-        let kind = encode(&mut self.payload).map_err(|problem| unwritable(&problem))?;
-        if self.payload.len() > MAX_FRAME_BYTES {
-            return Err(unwritable(&"a row is larger than 1 GiB"));
-        }
-        // Compressed apart, so that the JSON can be read without the rows.
-        let (json, rows) = payload::halves(&self.payload);
-        let mut stored = Vec::new();
-        for half in [json, rows].into_iter().filter(|half| !half.is_empty()) {
-            stored.extend(self.compressor.compress(half).map_err(|e| unwritable(&e))?);
-        }
-        let header = Header {
-            kind,
-            open,
-            planes: true,
-            first_seq,
-            count,
-            stored_bytes: stored.len() as u32,
-            decoded_bytes: self.payload.len() as u32,
-            payload_crc: crc32fast::hash(&stored),
-        };
-        Ok([header.encode(), stored].concat())
-    }
+    bytes.extend(encoder.state_frame(state, info.first_seq, ending)?);
+    folder.create_file_atomically(&info.path, &bytes)?;
+    let end = End { segment: number, offset: bytes.len() as u64, ..*previous };
+    Ok((info, end))
 }

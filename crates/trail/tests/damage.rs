@@ -25,6 +25,7 @@ fn plans() -> impl Strategy<Value = Plan> {
     vec(vec(1..5_u64, 1..4), 1..6)
 }
 
+/// The record that defines the one table, which has one column of text.
 fn definition() -> Record {
     let text = LogicalType::Text { max_chars: None };
     let columns = vec![Column::new(1, "v", text, "text", true)];
@@ -38,10 +39,12 @@ fn definition() -> Record {
     Record::Tables(Tables { defined, ..Tables::default() })
 }
 
+/// The values of one part. Each says where it belongs.
 fn values(transaction: usize, part: usize, rows: u64) -> impl Iterator<Item = String> {
     (0..rows).map(move |row| format!("{transaction}/{part}/{row}"))
 }
 
+/// Appends one transaction, as a record for each of its parts.
 fn append(writer: &mut Writer, transaction: usize, parts: &[u64]) {
     for (part, &rows) in parts.iter().enumerate() {
         let commit =
@@ -77,12 +80,15 @@ fn write(plan: &Plan, synced: usize) -> (TempDir, Trail) {
     (directory, trail)
 }
 
+/// The values of these transactions, in order.
 fn expected(plan: &[Vec<u64>]) -> Vec<String> {
-    let parts = plan
-        .iter()
-        .enumerate()
-        .flat_map(|(t, parts)| parts.iter().enumerate().map(move |p| (t, p)));
-    parts.flat_map(|(transaction, (part, &rows))| values(transaction, part, rows)).collect()
+    let mut all = Vec::new();
+    for (transaction, parts) in plan.iter().enumerate() {
+        for (part, &rows) in parts.iter().enumerate() {
+            all.extend(values(transaction, part, rows));
+        }
+    }
+    all
 }
 
 /// The values after `after`, and the error that ended the reading, if one did.
@@ -104,22 +110,39 @@ fn read(trail: &Trail, after: Seq) -> (Vec<String>, Option<TrailError>) {
 
 /// Every byte of every segment, in order.
 fn places(directory: &Path) -> Vec<(PathBuf, u64)> {
-    let mut paths: Vec<_> = fs::read_dir(directory).unwrap().map(|e| e.unwrap().path()).collect();
-    paths.retain(|path| path.extension().is_some());
-    paths.sort();
-    let bytes = |path: PathBuf| (0..path.metadata().unwrap().len()).map(move |n| (path.clone(), n));
-    paths.into_iter().flat_map(bytes).collect()
+    let entries = fs::read_dir(directory).unwrap();
+    let mut segments: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+    segments.retain(|path| path.extension().is_some());
+    segments.sort();
+    let mut places = Vec::new();
+    for path in segments {
+        let length = path.metadata().unwrap().len();
+        places.extend((0..length).map(|offset| (path.clone(), offset)));
+    }
+    places
 }
 
-fn side_effect(path: &Path, offset: u64, flip: Option<u8>) {
+/// What is done to a file at some offset.
+#[derive(Clone, Copy, Debug)]
+enum Damage {
+    CutOff,
+    FlipBit(u8),
+}
+
+fn damages() -> impl Strategy<Value = Damage> {
+    prop_oneof![Just(Damage::CutOff), (0..8_u8).prop_map(Damage::FlipBit)]
+}
+
+fn damage_file(path: &Path, offset: u64, damage: Damage) {
     let mut bytes = fs::read(path).unwrap();
-    match flip {
-        Some(bit) => bytes[offset as usize] ^= 1 << bit,
-        None => bytes.truncate(offset as usize),
+    match damage {
+        Damage::CutOff => bytes.truncate(offset as usize),
+        Damage::FlipBit(bit) => bytes[offset as usize] ^= 1 << bit,
     }
     fs::write(path, bytes).unwrap();
 }
 
+/// Asserts that reading gives only right values, and then an error that names the damaged place.
 fn assert_reported(trail: &Trail, plan: &Plan, path: &Path, offset: u64) {
     let (found, error) = read(trail, 0);
     assert!(expected(plan).starts_with(&found));
@@ -137,8 +160,8 @@ fn every_single_byte_before_the_durable_end_is_guarded() {
     assert!(trail.end().unwrap().unwrap().segment > 1);
     for (path, offset) in places(directory.path()) {
         let whole = fs::read(&path).unwrap();
-        for flip in [None, Some(offset as u8 % 8)] {
-            side_effect(&path, offset, flip);
+        for damage in [Damage::CutOff, Damage::FlipBit(offset as u8 % 8)] {
+            damage_file(&path, offset, damage);
             assert_reported(&trail, &plan, &path, offset);
             fs::write(&path, &whole).unwrap();
         }
@@ -164,14 +187,20 @@ proptest! {
     }
 
     #[test]
-    fn outlines_read_as_records_do(plan in plans(), skip: prop::sample::Index, most in 0..2000_usize) {
+    fn metadata_and_stored_rows_read_as_records_do(
+        plan in plans(), skip: prop::sample::Index, max_bytes in 0..2000_usize,
+    ) {
         let (_directory, trail) = write(&plan, plan.len());
+        let end = trail.end().unwrap().unwrap();
         let after = 1 + skip.index(expected(&plan).len() + 1) as u64;
-        let [mut reader, mut skimmer] = [(); 2].map(|()| trail.read_after(&trail.end().unwrap().unwrap(), after).unwrap());
+        let mut reader = trail.read_after(&end, after).unwrap();
+        let mut metadata_reader = trail.read_after(&end, after).unwrap();
         while let Some(entry) = reader.next(|_| true).unwrap() {
-            let Some(FrameMetadata { changes, rows }) = skimmer.next_metadata(Seq::MAX, most).unwrap() else {
-                prop_assert!(most < 1500 || entry.seq == after + 1);
-                prop_assert_eq!(skimmer.next(|_| true).unwrap(), Some(entry));
+            let metadata = metadata_reader.next_metadata(Seq::MAX, max_bytes).unwrap();
+            let Some(FrameMetadata { changes, rows }) = metadata else {
+                // The frame is too large, or the reader starts within it.
+                prop_assert!(max_bytes < 1500 || entry.seq == after + 1);
+                prop_assert_eq!(metadata_reader.next(|_| true).unwrap(), Some(entry));
                 continue;
             };
             let tables = rows.read().unwrap();
@@ -181,9 +210,9 @@ proptest! {
     }
 
     #[test]
-    fn harm_is_fatal_before_the_durable_end_and_cut_off_beyond_it(
+    fn damage_is_fatal_before_the_durable_end_and_cut_off_beyond_it(
         plan in plans(), synced in 0..6_usize, place: prop::sample::Index,
-        flip in proptest::option::of(0..8_u8),
+        damage in damages(),
     ) {
         let synced = synced.min(plan.len());
         let (directory, trail) = write(&plan, synced);
@@ -191,17 +220,21 @@ proptest! {
         let end = trail.end().unwrap().unwrap();
         let last = trail.segments(&end).unwrap().pop().unwrap().path;
         let (path, offset) = place.get(&places(directory.path())).clone();
-        side_effect(&path, offset, flip);
+        damage_file(&path, offset, damage);
 
         if (&path, offset) < (&last, end.offset) {
             assert_reported(&trail, &plan, &path, offset);
             prop_assert!(path != last || Writer::open(&trail, SEGMENT_BYTES).is_err());
         } else {
             let mut writer = Writer::open(&trail, SEGMENT_BYTES).unwrap();
-            let kept = writer.state().point.as_ref().map_or(0, |p| p.position.0[0] as usize + 1);
+            // A transaction's position is its index in the plan.
+            let last_kept = writer.state().point.as_ref();
+            let kept = last_kept.map_or(0, |point| point.position.0[0] as usize + 1);
             prop_assert!((synced..plan.len()).contains(&kept));
             prop_assert_eq!(read(&trail, 0).0, expected(&plan[..kept]));
-            (kept..plan.len()).for_each(|index| append(&mut writer, index, &plan[index]));
+            for (index, parts) in plan.iter().enumerate().skip(kept) {
+                append(&mut writer, index, parts);
+            }
             writer.sync().unwrap();
             prop_assert_eq!(read(&trail, 0).0, expected(&plan));
         }
@@ -210,7 +243,7 @@ proptest! {
     #[test]
     fn one_damaged_slot_of_the_end_file_loses_nothing(plan in plans(), offset in 0..568_u64) {
         let (directory, trail) = write(&plan, plan.len());
-        side_effect(&directory.path().join("end"), offset, Some(0));
+        damage_file(&directory.path().join("end"), offset, Damage::FlipBit(0));
         Writer::open(&trail, SEGMENT_BYTES).unwrap();
         prop_assert_eq!(read(&trail, 0).0, expected(&plan));
     }

@@ -1,6 +1,5 @@
 //! Payloads that pass their checksums and are wrong all the same, as from a faulty writer.
 
-use arrow_array::UInt8Array;
 use piste_model::{CellState, Column, LogicalType, RowsBuilder, SourcePoint, TableDef, TableName};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -8,9 +7,8 @@ use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::{Definition, Tables};
 
-/// Enough to be stored in planes.
+/// Enough rows to be byte-shuffled.
 const ROWS: u64 = 33;
 const VALUES: [(LogicalType, &str); 5] = [
     (LogicalType::Int32, "7"),
@@ -20,6 +18,7 @@ const VALUES: [(LogicalType, &str); 5] = [
     (LogicalType::TimestampOffset { digits: 7 }, "2024-02-29 12:00:00.5+01:00"),
 ];
 
+/// A definition, and then changes and load rows of that table.
 fn records() -> [Record; 3] {
     let column = |(id, (logical, _))| Column::new(id, &format!("c{id}"), logical, "native", true);
     let table = TableDef::new(
@@ -29,8 +28,12 @@ fn records() -> [Record; 3] {
         vec![0],
     );
     let mut rows = RowsBuilder::new(&table.columns);
-    (1..ROWS).for_each(|_| rows.push_texts(VALUES.map(|(_, text)| Some(text))));
-    (0..VALUES.len()).for_each(|column| rows.push_cell_state(column, CellState::Unchanged));
+    for _ in 1..ROWS {
+        rows.push_texts(VALUES.map(|(_, text)| Some(text)));
+    }
+    for column in 0..VALUES.len() {
+        rows.push_cell_state(column, CellState::Unchanged);
+    }
     rows.end_row();
     let rows = rows.finish();
     let changes = TableChanges {
@@ -52,17 +55,19 @@ fn records() -> [Record; 3] {
     ]
 }
 
-fn read_back(record: &Record, side_effect: impl FnOnce(&mut Vec<u8>)) -> Result<Record> {
-    let (mut state, mut payload) = (CaptureState::default(), Vec::new());
+/// Encodes a record, lets `damage` change the payload, and decodes it again.
+fn read_back(record: &Record, damage: impl FnOnce(&mut Vec<u8>)) -> Result<Record> {
+    let mut state = CaptureState::default();
     state.advance(1, &records()[0]);
-    let kind = encode(record, &mut payload)?;
-    side_effect(&mut payload);
-    let header = Header {
-        kind,
-        open: false,
-        planes: true,
+    let mut payload = Vec::new();
+    encode(record, &mut payload)?;
+    damage(&mut payload);
+    let header = FrameHeader {
+        kind: record.kind(),
+        ending: Ending::BetweenTransactions,
+        is_format_2: true,
         first_seq: 0,
-        count: ROWS as u32,
+        seq_count: ROWS as u32,
         stored_bytes: 0,
         decoded_bytes: 0,
         payload_crc: 0,
@@ -78,14 +83,23 @@ fn records_read_back() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 5000, rng_seed: RngSeed::Fixed(6), ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 5000,
+        rng_seed: RngSeed::Fixed(6),
+        ..Default::default()
+    })]
 
     #[test]
-    fn a_harmed_payload_is_refused_or_is_a_record_that_reads_back(
-        record: Index, harms in vec((any::<Index>(), prop_oneof![any::<u8>(), 0..9_u8]), 1..4),
+    fn a_damaged_payload_is_refused_or_is_a_record_that_reads_back(
+        record: Index,
+        wrong_bytes in vec((any::<Index>(), prop_oneof![any::<u8>(), 0..9_u8]), 1..4),
     ) {
-        let side_effect = |payload: &mut Vec<u8>| harms.iter().for_each(|(place, byte)| *place.get_mut(payload) = *byte);
-        if let Ok(found) = read_back(record.get(&records()), side_effect) {
+        let damage = |payload: &mut Vec<u8>| {
+            for (place, byte) in &wrong_bytes {
+                *place.get_mut(payload) = *byte;
+            }
+        };
+        if let Ok(found) = read_back(record.get(&records()), damage) {
             prop_assert_eq!(read_back(&found, |_| ()).unwrap(), found);
         }
     }
