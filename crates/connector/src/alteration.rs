@@ -2,34 +2,37 @@
 
 use piste_model::{TableDef, TableName};
 
-/// One step of DDL on a table that exists. Numbers are indices of its definition's columns.
+/// One step of DDL on a table that exists. Numbers are indices into its definition's columns.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Alteration {
+    /// Drops the table.
     Drop,
+    /// Gives the table this name.
     Rename(TableName),
-    /// It allows NULL, and the existing rows get this value.
+    /// Adds a column that allows NULL. The existing rows get the value with this text.
     AddColumn(usize, Option<String>),
+    /// Drops the column with this name.
     DropColumn(String),
+    /// Renames a column from the first name to the second.
     RenameColumn(String, String),
-    /// Unless `keeping`, values that cannot be cast may be lost, since a load follows.
-    Retype {
-        column: usize,
-        keeping: bool,
-    },
+    /// Changes a column's type to the definition's. `keeping` means that its values must be kept.
+    /// Otherwise a load follows, and values that cannot be cast may be lost.
+    Retype { column: usize, keeping: bool },
+    /// Allows NULL in a column if true, and forbids it if false.
     Nullable(usize, bool),
+    /// Drops the primary key.
     DropKey,
+    /// Adds the definition's declared key as the primary key.
     AddKey,
-    /// Adds one of the definition's generated columns, if the target can compute it.
+    /// Adds the generated column at this index of the definition's `generated`, if the target can
+    /// compute it.
     AddGenerated(usize),
-    /// The column is no longer computed. It stays with its values if `keeping`, and else goes.
-    DropGenerated {
-        name: String,
-        keeping: bool,
-    },
+    /// Stops computing a column. If `keeping`, it stays with its values. Otherwise it is dropped.
+    DropGenerated { name: String, keeping: bool },
 }
 
 impl Alteration {
-    /// In words, without any value.
+    /// The step in words, for a message. It shows no row's value.
     pub fn describe(&self, table: &TableDef) -> String {
         let name = |index: &usize| &table.columns[*index].name;
         match self {
@@ -39,11 +42,8 @@ impl Alteration {
             Self::DropColumn(column) => format!("dropping column {column}"),
             Self::RenameColumn(from, to) => format!("renaming column {from} to {to}"),
             Self::Retype { column, .. } => format!("retyping column {}", name(column)),
-            Self::Nullable(column, nullable) => format!(
-                "{} NULL in column {}",
-                if *nullable { "allowing" } else { "forbidding" },
-                name(column)
-            ),
+            Self::Nullable(column, true) => format!("allowing NULL in column {}", name(column)),
+            Self::Nullable(column, false) => format!("forbidding NULL in column {}", name(column)),
             Self::DropKey => "dropping its key".into(),
             Self::AddKey => "adding its key".into(),
             Self::AddGenerated(index) => {

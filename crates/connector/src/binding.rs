@@ -1,11 +1,12 @@
-//! What a target's table can hold. Servers round quietly, and never name the row they refuse.
+//! A source's table paired with the table that a target has for it.
+
+mod validation;
 
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef};
-use piste_model::{CellState, Column, ColumnBuilder, LogicalType, Rows, TableDef, text};
+use piste_model::{Column, LogicalType, TableDef};
 
+/// A column as the target's catalogue describes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TargetColumn {
     pub name: String,
@@ -27,21 +28,24 @@ pub struct TargetSchema {
     pub columns: Vec<TargetColumn>,
     /// The columns of its primary key, or else of a unique one.
     pub key: Vec<String>,
-    /// It has a unique index besides.
+    /// It has another unique index besides `key`.
     pub other_unique: bool,
-    /// TRUNCATE would be refused.
+    /// A foreign key refers to it, so that TRUNCATE would be refused.
     pub referenced: bool,
 }
 
-/// An existing table, with the column for each of a definition's.
+/// A table's definition paired with the target's table, column by column.
 #[derive(Debug)]
 pub struct TableBinding {
     pub table: Arc<TableDef>,
+    /// The target's whole table, which may have further columns.
     pub existing: TargetSchema,
+    /// The target's column for each column of `table`.
     pub columns: Vec<TargetColumn>,
 }
 
-/// Says what is wrong with the value in a row, which is not null.
+/// Checks the value in the given row, which is not null. Returns what is wrong with it, if
+/// anything.
 pub type ValueCheck<'a> = Box<dyn Fn(usize) -> Option<String> + 'a>;
 
 impl TableBinding {
@@ -52,103 +56,35 @@ impl TableBinding {
 
     /// The indices of the columns by which rows are found.
     pub fn matched(&self) -> Vec<usize> {
-        let identifying = self.table.identifying_columns().into_iter();
-        identifying
-            .filter(|&index| !self.columns[index].generated || !self.table.is_keyless())
-            .collect()
-    }
-
-    /// The cells that `T` cannot hold, as row, column and reason. Of a row that `removes`, only
-    /// the cells that find it count.
-    pub fn invalid_values<T: crate::TargetDialect>(
-        &self,
-        rows: &Rows,
-        removes: impl Fn(usize) -> bool,
-    ) -> Vec<(usize, usize, String)> {
-        let matched = self.matched();
-        let counts = |row, index| !removes(row) || matched.contains(&index);
-        let mut found = Vec::new();
-        for index in self.written() {
-            let (column, target, array) =
-                (&self.table.columns[index], &self.columns[index], &rows.columns[index]);
-            let checks: Vec<_> = size_check(column.logical, array, target)
-                .into_iter()
-                .chain(T::value_check(column, target, array))
-                .collect();
-            if checks.is_empty()
-                && (array.null_count() == 0 || target.nullable && !rows.has_cell_states())
-            {
-                continue;
-            }
-            let problem = |row| match array.is_null(row).then(|| rows.cell_state(row, index)) {
-                None => checks.iter().find_map(|check| check(row)),
-                Some(None) => (!target.nullable && !removes(row))
-                    .then(|| "the value is NULL, and the target's column is NOT NULL".into()),
-                Some(Some(CellState::Unchanged)) => None,
-                Some(Some(CellState::Unknown)) => Some("the source did not give the value".into()),
-                Some(Some(CellState::Raw(_))) => (!T::takes_raw(&self.table, column, target))
-                    .then(|| format!("{} cannot hold the value", target.spelled)),
-            };
-            found.extend(
-                (0..rows.len())
-                    .filter(|&row| counts(row, index))
-                    .filter_map(|row| Some((row, index, problem(row)?))),
-            );
+        let mut columns = self.table.identifying_columns();
+        // A keyless row is compared only by the values that were written to it.
+        if self.table.is_keyless() {
+            columns.retain(|&index| !self.columns[index].generated);
         }
-        found.sort_by_key(|&(row, ..)| row);
-        found
+        columns
     }
 }
 
 impl TargetColumn {
-    /// Whether the column's values arrive unchanged, as far as they fit. `created` is the type
-    /// that piste would have given it.
+    /// Whether the values of the source's column arrive here unchanged, provided that each one is
+    /// small enough. `created` is the type that piste would have given this column.
     pub fn suits(&self, column: &Column, created: LogicalType) -> bool {
         use LogicalType::*;
-        let Some(holds) = self.holds else {
+        let Some(own) = self.holds else {
             return self.spelled.eq_ignore_ascii_case(&column.native);
         };
-        match (holds, created) {
-            _ if holds.holds(created) || holds.holds(column.logical) => true,
+        if own.holds(created) || own.holds(column.logical) {
+            return true;
+        }
+        match (own, created) {
             (Decimal { .. }, _) if column.logical == Number => true,
             (Text { .. }, Text { .. }) | (Binary { .. }, Binary { .. }) => true,
             (Text { .. }, Json | Uuid | Array { .. }) | (Json, Text { .. }) => true,
-            _ => holds
-                .digits()
-                .zip(created.digits())
-                .is_some_and(|(holds, needed)| holds.1 >= needed.1),
+            // Too few digits after the point would round every value, and not only a large one.
+            _ => match (own.digits(), created.digits()) {
+                (Some((_, own_scale)), Some((_, needed_scale))) => own_scale >= needed_scale,
+                _ => false,
+            },
         }
     }
-}
-
-/// `None` if every value of its type fits.
-fn size_check<'a>(
-    logical: LogicalType,
-    array: &'a ArrayRef,
-    target: &'a TargetColumn,
-) -> Option<ValueCheck<'a>> {
-    let holds = target.holds.filter(|holds| !holds.holds(logical))?;
-    let too_large =
-        move |fits: bool| (!fits).then(|| format!("the value is too large for {}", target.spelled));
-    Some(match holds {
-        LogicalType::Text { max_chars } => {
-            let (values, most) = (text::column(logical, array), max_chars? as usize);
-            Box::new(move |row| {
-                too_large(
-                    values.value(row).len() <= most || values.value(row).chars().count() <= most,
-                )
-            })
-        }
-        LogicalType::Binary { max_bytes } => {
-            let (values, most) = (array.as_binary_opt::<i32>()?, max_bytes? as usize);
-            Box::new(move |row| too_large(values.value(row).len() <= most))
-        }
-        _ => {
-            let values = text::column(logical, array);
-            Box::new(move |row| {
-                let fits = ColumnBuilder::new(holds).push_text(values.value(row)).is_some();
-                (!fits).then(|| format!("the value has more digits than {} holds", target.spelled))
-            })
-        }
-    })
 }

@@ -1,3 +1,8 @@
+//! What the capture asks of a source database: its tables, and its stream of changes.
+//!
+//! A table is *followed* once capture is enabled for it and [`Source::follow`] has been given it.
+//! An *object* is the source's own id for a table, as in [`TableDef::object`].
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,12 +15,12 @@ use uuid::Uuid;
 
 use crate::Loader;
 
-/// One of the application's tables.
+/// One of the application's tables, as table discovery finds it in the catalogue.
 #[derive(Clone, Debug)]
 pub struct ListedTable {
     pub name: TableName,
     pub object: i64,
-    /// Estimates.
+    /// Estimates of its size.
     pub rows: u64,
     pub bytes: u64,
     /// Changes whenever the table's definition does.
@@ -23,18 +28,18 @@ pub struct ListedTable {
     pub audit: Audit,
 }
 
-/// What the catalogue shows of a followed table, beyond its definition.
+/// What the catalogue shows to have happened to a followed table, other than to its definition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Audit {
     #[default]
     Unchanged,
-    /// Nothing was missed, and this is its binding from now on.
+    /// Nothing was missed, and this is its [`FollowedTable::source_state`] from now on.
     SourceStateChanged(serde_json::Value),
-    /// Why its rows may have changed in ways that the log does not show.
+    /// Its rows may have changed in ways that the log does not show, for this reason.
     Lost(String),
 }
 
-/// A table to start following.
+/// A table for which capture is to be enabled.
 #[derive(Clone, Debug)]
 pub struct TableToCapture {
     pub id: TableId,
@@ -46,14 +51,15 @@ pub struct TableToCapture {
     pub since: Option<Position>,
 }
 
+/// What capturing a table would mean, found out without changing anything.
 #[derive(Clone, Debug)]
 pub struct Inspection {
     pub table: Arc<TableDef>,
-    /// Columns whose values the source does not log.
+    /// The names of the columns whose values the source does not log.
     pub left_out: Vec<String>,
-    /// Why its changes cannot be captured, and the way out.
+    /// Why its changes cannot be captured, and what to do about it.
     pub refusal: Option<Error>,
-    /// What capturing it would do to the application, unless that has been accepted.
+    /// What capturing it would do to the application, unless the operator has accepted that.
     pub side_effect: Option<Error>,
 }
 
@@ -61,23 +67,29 @@ pub struct Inspection {
 #[derive(Clone, Debug)]
 pub struct FollowedTable {
     pub table: Arc<TableDef>,
-    /// The source's own notes on the table. The trail keeps them.
+    /// What the source needs to find the table's changes again. The trail keeps it, and only the
+    /// source reads it.
     pub source_state: serde_json::Value,
-    /// As in [`ListedTable`], unless the source is sure to report every change of definition itself.
+    /// As in [`ListedTable`], unless the source is sure to report every change of definition
+    /// itself.
     pub schema_fingerprint: Option<String>,
 }
 
+/// DDL that the source has found in its log, as it concerns one followed table.
 #[derive(Debug)]
 pub struct SchemaChange {
     pub table: TableId,
+    /// What the user ran, as far as the source knows.
     pub statements: Vec<String>,
     pub change_kind: SchemaChangeKind,
 }
 
+/// What a [`SchemaChange`] has done to its table.
 #[derive(Debug)]
 pub enum SchemaChangeKind {
-    /// The changes that follow have this definition.
+    /// Its definition has changed, and the changes that follow have the new one.
     Altered {
+        /// The table after the change.
         now: FollowedTable,
         /// The statements alone made this change.
         complete: bool,
@@ -86,27 +98,32 @@ pub enum SchemaChangeKind {
         /// Why some rows hold other values in added columns, which the log will never show.
         unlogged: Option<String>,
     },
-    /// Its rows have changed in ways that the log does not show. No more of its changes follow.
+    /// Its rows have changed in ways that the log does not show, for this reason. No more of its
+    /// changes follow.
     Lost(String),
     Dropped,
 }
 
+/// One item of a source's stream, as [`Source::next`] gives it.
 #[derive(Debug)]
 pub enum Event {
-    /// The next changes in commit order, checked against gaps. They may be numbered from any base.
+    /// The next changes in commit order. The source has checked that none is missing before them.
+    /// Their sequence numbers may start anywhere: the trail gives its own.
     Changes(Changes),
-    /// May come within a transaction.
+    /// DDL on followed tables. It may come within a transaction.
     Schema(Vec<SchemaChange>),
-    /// A table has a new binding, and the same definition. May come within a transaction.
+    /// A table has a new [`FollowedTable::source_state`], and the same definition. It may come
+    /// within a transaction.
     SourceStateChanged { table: TableId, source_state: serde_json::Value },
-    /// A table that is not followed was created or changed, and then had this stamp.
+    /// A table that is not followed was created or changed, and then had this fingerprint.
+    /// `created_by` is the statement that created it.
     Noticed { object: i64, schema_fingerprint: String, created_by: Option<String> },
     /// Every transaction through `point` has been given, and none is unfinished.
     Reached {
         point: SourcePoint,
         /// As in [`ReadPosition`].
         last_commit: Option<SourcePoint>,
-        /// The marks that came by, each with the position of its commit.
+        /// The watermarks that were read, each with the position of its commit.
         watermarks: Vec<(Uuid, Position)>,
         /// There is nothing more to read for now.
         caught_up: bool,
@@ -116,29 +133,32 @@ pub enum Event {
     Idle { trouble: Option<Error> },
 }
 
-/// Where a trail ends, with what it knows of the source's history up to there.
+/// Where reading goes on: the end of the trail, and what it knows of the source's history up to
+/// there.
 #[derive(Clone, Debug, Default)]
 pub struct ReadPosition {
-    /// As [`Source::start`] gave it.
+    /// The database's identity, as [`Source::start`] gave it.
     pub identity: String,
     pub point: SourcePoint,
     /// The last transaction that the source has sent, with changes to replicate or without.
     pub last_commit: Option<SourcePoint>,
-    /// The last one that had changes to replicate.
+    /// The last transaction that had changes to replicate.
     pub last_change: Option<Position>,
-    /// As [`Source::notes`] last gave them.
+    /// The source's state for the server, as [`Source::notes`] last gave it.
     pub notes: serde_json::Value,
 }
 
-/// The source's history contains the trail's. This says what may be lost beyond the trail's end.
+/// The result of checking that the source continues the trail. Its history contains the trail's,
+/// and this says what it may have lost beyond the trail's end.
 #[derive(Debug, Default)]
 pub struct Continuity {
     /// The server has restarted or failed over, so unfinished loads may hold rows that it has lost.
     pub restarted: bool,
-    /// Tables whose definition was read in that part of its history.
+    /// The tables whose definition was read in the part of its history that may be lost.
     pub unproved: Vec<TableId>,
 }
 
+/// How much of its log the source counts as read, after [`Source::confirm`].
 #[derive(Debug, PartialEq, Eq)]
 pub enum Confirmed {
     All,
@@ -147,10 +167,10 @@ pub enum Confirmed {
     AllButOwnNote,
 }
 
-/// What a source finds out about itself while it is followed.
+/// What a source finds out about itself while it is read, for `piste status`.
 #[derive(Clone, Debug, Default)]
 pub struct Health {
-    /// What an operator has to do while replication goes on.
+    /// What an operator has to fix while replication goes on.
     pub problems: Vec<Error>,
     /// What is only worth knowing.
     pub notices: Vec<String>,
@@ -162,25 +182,27 @@ pub struct Health {
 /// Lists a source's tables over a connection of its own, so that the change stream need not wait.
 #[async_trait]
 pub trait Catalog: Send + Sync + 'static {
-    /// All tables by name. Those that the masks select, and the `known` ones, also have their
-    /// sizes, stamps and audits. It may find a gap, as [`Source::follow`] does.
+    /// Lists all tables by name. Those that the masks select, and the `known` ones, also have their
+    /// sizes, fingerprints and audits. It may find a gap, as [`Source::follow`] does.
     async fn tables(&self, known: &[FollowedTable]) -> Result<Vec<ListedTable>>;
 }
 
-/// A connection on behalf of one trail.
+/// A connection to a source database, on behalf of one trail.
 #[async_trait]
 pub trait Source: Send {
     type Catalog: Catalog;
     type Loader: Loader;
 
     /// Has the database keep its changes from now on, or checks that it has those after `at`.
-    /// Returns a name that changes when the database is restored or replaced, and that place.
+    /// Returns its identity, which changes when it is restored or replaced, and the place where
+    /// reading starts.
     async fn start(&mut self, at: Option<&Position>) -> Result<(String, SourcePoint)>;
 
-    /// The tables that have these names now, as objects.
+    /// The objects of the tables that have these names now.
     async fn objects_named(&mut self, names: &[TableName]) -> Result<BTreeMap<TableName, i64>>;
 
-    /// Changes nothing. A table that is gone or renamed by now has a transient error.
+    /// Finds out, for each table, whether and how it can be captured. It changes nothing.
+    /// A table that is gone or renamed by now has a transient error.
     async fn inspect(&mut self, tables: &[TableToCapture]) -> Result<Vec<Result<Inspection>>>;
 
     /// Has the database log these tables' changes. Safe to repeat.
@@ -190,7 +212,8 @@ pub trait Source: Send {
         tables: &[TableToCapture],
     ) -> Result<Vec<Result<FollowedTable>>>;
 
-    /// The SQL with which a DBA does what `start` and `enable_capture` need rights for.
+    /// The SQL with which a DBA can do those steps of `start` and `enable_capture` that need
+    /// privileges.
     async fn script(&mut self, tables: &[TableToCapture]) -> Result<Vec<String>>;
 
     /// Undoes `enable_capture` for all but these tables, as far as no other trail needs it.
@@ -208,28 +231,34 @@ pub trait Source: Send {
     /// Stops reading until the next `follow`, so that the server need not wait for this capture.
     fn pause(&mut self);
 
-    /// What the trail is to keep about the server, for the next `follow`. Null for nothing new.
+    /// The source's state for the server, which the trail keeps for the next `follow`.
+    /// Null if it has nothing new.
     fn notes(&self) -> serde_json::Value;
 
-    /// Waits only for the rest of a transaction.
+    /// The next event. It waits only for the rest of a transaction, and otherwise gives
+    /// [`Event::Idle`].
     async fn next(&mut self) -> Result<Event>;
 
     /// Returns when `next` has something new, if the source can tell. Safe to cancel.
     async fn wait(&mut self);
 
-    /// The trail holds everything through `point` durably, and its last change is at `last_change`.
+    /// Tells the database that it may discard its log through `point`, as the trail holds all that
+    /// durably. The trail's last change is at `last_change`.
     async fn confirm(
         &mut self,
         point: &Position,
         last_change: Option<&Position>,
     ) -> Result<Confirmed>;
 
-    /// Commits a mark, which `next` reports after all that was committed before this call.
+    /// Commits a watermark in the source, which `next` reports after all that was committed before
+    /// this call. That tells the capture when its stream has caught up with this moment.
     async fn watermark(&mut self, watermark: Uuid) -> Result<()>;
 
     fn health(&self) -> Health;
 
+    /// A handle for table discovery, which can run while the stream is read.
     fn catalog(&self) -> Self::Catalog;
 
+    /// A handle for loads, which can run while the stream is read.
     fn loader(&self) -> Self::Loader;
 }

@@ -6,13 +6,16 @@ use piste_model::{Destination, Error, LoadOption, Result, TableDef};
 
 use crate::{TableBinding, WriteBatch};
 
-/// One piece of a batch. A batch's writes are carried out in order, in one transaction.
+/// One step of a batch, on one table. A batch's writes are carried out in order, in one
+/// transaction.
 #[derive(Debug)]
 pub struct Write {
+    /// The table that it writes to.
     pub shape: Arc<TableBinding>,
     pub action: Action,
 }
 
+/// What a [`Write`] does.
 #[derive(Debug)]
 pub enum Action {
     /// Removes every row, unseen by readers until the commit.
@@ -21,45 +24,49 @@ pub enum Action {
     Append(Destination, WriteBatch),
     /// Moves the scratch table's rows into the table: in place of its own, or as upserts.
     Publish(LoadOption),
-    /// Carries out each row's [`piste_netchange::NetOp`]. A row whose op does not fit is passed.
+    /// Carries out each row's [`piste_netchange::NetOp`]. A row whose op does not fit, such as an
+    /// insert of a key that is there, is skipped.
     Change(WriteBatch),
 }
 
-/// The target's rows that a write has touched.
+/// How many of the target's rows a write has touched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RowCounts {
+    /// Inserted or updated.
     pub written: usize,
     pub deleted: usize,
-    /// The rows that found their donor, if those had to be looked up first.
+    /// How many rows found the row with their pre-image key, if a statement of its own had to look
+    /// up their unchanged cells.
     pub pre_image_keys: Option<usize>,
 }
 
-/// Each answer has a row's ordinal first.
+/// A query about the rows of a [`WriteBatch`]. Each row of its result starts with the ordinal of
+/// the batch's row that it is about.
 #[derive(Debug)]
 pub enum Lookup<'a> {
-    /// For each row that has a match in the table: how many.
+    /// For each row that matches any in the target's table: how many it matches.
     Matches(&'a TableBinding),
-    /// The rows for which the condition is true, with unchanged cells taken from their donors.
+    /// The rows for which this SQL condition is true. Their unchanged cells are taken from the
+    /// target's table, by pre-image key.
     Predicate(&'a TableBinding, &'a str),
     /// For each row: the text of each formula's value.
     Formulas(&'a TableDef),
 }
 
+/// The rows of a lookup's result: each with its ordinal, and the text of its other cells.
 pub type LookupResult = Vec<(usize, Vec<Option<String>>)>;
 
-/// Reads rows of text whose first cell is an ordinal.
+/// Splits the ordinal, which is the first cell, off each row of text.
 pub fn parse_lookup_result(
     rows: impl IntoIterator<Item = Vec<Option<String>>>,
 ) -> Result<LookupResult> {
-    let split = |mut cells: Vec<Option<String>>| {
-        let ordinal = cells
-            .drain(..cells.len().min(1))
-            .next()
-            .flatten()
-            .and_then(|ordinal| ordinal.parse().ok());
-        ordinal
-            .map(|ordinal| (ordinal, cells))
-            .ok_or_else(|| Error::data("the target's answer has no row numbers"))
+    rows.into_iter().map(split_ordinal).collect()
+}
+
+fn split_ordinal(mut cells: Vec<Option<String>>) -> Result<(usize, Vec<Option<String>>)> {
+    let Some(Ok(ordinal)) = cells.first().and_then(Option::as_deref).map(str::parse) else {
+        return Err(Error::internal("the result of a lookup in the target has no row numbers"));
     };
-    rows.into_iter().map(split).collect()
+    cells.remove(0);
+    Ok((ordinal, cells))
 }

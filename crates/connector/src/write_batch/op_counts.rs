@@ -1,0 +1,46 @@
+//! A summary of a write batch, from which a target chooses its statements.
+
+use piste_netchange::NetOp;
+
+/// The operations whose rows a DELETE is for.
+pub const REMOVALS: &[NetOp] = &[NetOp::Delete, NetOp::Purge];
+/// The operations whose rows an UPDATE is for.
+pub const UPDATES: &[NetOp] = &[NetOp::Update, NetOp::Upsert];
+/// The operations whose rows an INSERT is for.
+pub const INSERTS: &[NetOp] = &[NetOp::Insert, NetOp::Upsert];
+
+/// What the rows of a write batch ask for.
+#[derive(Clone, Debug, Default)]
+pub struct OpCounts {
+    /// The number of rows for each [`NetOp`].
+    counts: [usize; 5],
+    /// The indices of the columns that are unchanged in some row, rising.
+    pub kept: Vec<usize>,
+    pub rows_with_unchanged_cells: usize,
+    /// Some row has changed its key, and so takes its unchanged cells from a row with another.
+    pub moved: bool,
+}
+
+impl OpCounts {
+    /// How many rows have one of these operations.
+    pub fn count(&self, ops: &[NetOp]) -> usize {
+        ops.iter().map(|&op| self.counts[op as usize]).sum()
+    }
+
+    /// Whether any row has one of these operations.
+    pub fn has(&self, ops: &[NetOp]) -> bool {
+        self.count(ops) > 0
+    }
+
+    pub(super) fn add_row(&mut self, op: NetOp) {
+        self.counts[op as usize] += 1;
+    }
+
+    /// Records that one row has unchanged cells in these columns.
+    pub(super) fn add_unchanged_cells(&mut self, columns: &[usize]) {
+        self.rows_with_unchanged_cells += 1;
+        self.kept.extend(columns);
+        self.kept.sort_unstable();
+        self.kept.dedup();
+    }
+}
