@@ -4,6 +4,8 @@ mod catalog;
 mod check;
 mod connection;
 mod decode;
+#[cfg(test)]
+mod fixtures;
 mod lsn;
 mod prepare;
 mod source;

@@ -4,6 +4,8 @@ mod constraints;
 mod ddl;
 mod reading;
 mod statements;
+#[cfg(test)]
+mod tests;
 mod types;
 mod work;
 
@@ -264,6 +266,9 @@ impl SchemaEditor for SqlServerTarget {
             let connection = &mut self.session.lock().await.connection;
             batches = constraints::drop_table(connection, &table.name).await?;
         }
+        if replace {
+            batches.push(format!("DROP TABLE IF EXISTS {}", sql::table(&table.name)));
+        }
         batches.push(create_sql(table));
         self.change(&table.name, &batches).await
     }
@@ -278,9 +283,10 @@ impl SchemaEditor for SqlServerTarget {
         existing: &TargetSchema,
         alteration: &Alteration,
     ) -> Result<()> {
-        let (batches, otherwise) =
-            ddl::alter_sql(&mut self.session.lock().await.connection, table, existing, alteration)
+        let drops =
+            ddl::drop_dependents(&mut self.session.lock().await.connection, table, alteration)
                 .await?;
+        let (batches, otherwise) = ddl::alter_sql(table, existing, alteration, drops);
         match (self.change(&table.name, &batches).await, otherwise) {
             (Err(error), Some(otherwise)) if error.class == ErrorClass::Data => {
                 self.change(&table.name, &otherwise).await

@@ -152,3 +152,23 @@ pub(crate) fn key_bound(column: &Column, parameter: &str) -> Option<String> {
         _ => Some(format!("CAST({parameter} AS {})", column.native)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::columns_of_every_type;
+
+    #[test]
+    fn expressions_for_every_type() {
+        let mut lines = Vec::new();
+        for column in columns_of_every_type() {
+            let columns = [Column { name: "c".into(), ..column.clone() }];
+            let bound = key_bound(&column, "@P2");
+            lines.push(column.native);
+            lines.push(format!("  table: {}", select_list(&columns)));
+            lines.push(format!("  change table: {}", select_list_as_declared(&columns)));
+            lines.push(format!("  key bound: {}", bound.as_deref().unwrap_or("none")));
+        }
+        insta::assert_snapshot!(lines.join("\n"));
+    }
+}

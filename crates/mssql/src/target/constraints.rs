@@ -70,7 +70,7 @@ pub(super) async fn restore(
     Ok(done)
 }
 
-/// The statements that drop a table, if there is one, and the foreign keys to it.
+/// The statements that drop the foreign keys to a table.
 pub(super) async fn drop_table(
     connection: &mut Connection,
     table: &TableName,
@@ -82,6 +82,5 @@ pub(super) async fn drop_table(
     let statement = |row: &Row| {
         Ok(format!("ALTER TABLE {} DROP CONSTRAINT {}", row.text(0)?, sql::name(row.get(1)?)))
     };
-    let last = format!("DROP TABLE IF EXISTS {}", sql::table(table));
-    connection.rows(&sql, &[]).await?.iter().map(statement).chain([Ok(last)]).collect()
+    connection.rows(&sql, &[]).await?.iter().map(statement).collect()
 }

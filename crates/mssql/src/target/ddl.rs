@@ -163,12 +163,12 @@ async fn drop_default(
 
 /// Batches that run as one transaction, and what to try if the table's values refuse them.
 /// A batch is compiled before it runs, so none may use a column that it adds.
-pub(super) async fn alter_sql(
-    connection: &mut Connection,
+pub(super) fn alter_sql(
     table: &TableDef,
     existing: &TargetSchema,
     alteration: &Alteration,
-) -> Result<(Vec<String>, Option<Vec<String>>)> {
+    drops: Vec<String>,
+) -> (Vec<String>, Option<Vec<String>>) {
     let (target, name) =
         (sql::table(&table.name), |index: usize| sql::name(&table.columns[index].name));
     let alter = |action: String| format!("ALTER TABLE {target} {action}");
@@ -186,7 +186,7 @@ pub(super) async fn alter_sql(
         ))
     };
     let batches = match alteration {
-        Alteration::Drop => constraints::drop_table(connection, &table.name).await?,
+        Alteration::Drop => [drops, vec![format!("DROP TABLE IF EXISTS {target}")]].concat(),
         Alteration::Rename(new) => {
             // Passing through a third name, it cannot meet a namesake in either schema.
             let interim = format!("piste_moving_{}", table.id);
@@ -218,17 +218,14 @@ pub(super) async fn alter_sql(
             std::iter::once(add(index)).chain(update).collect()
         }
         Alteration::AddColumn(..) => Vec::new(),
-        Alteration::DropColumn(column) => [
-            drop_default(connection, &table.name, column).await?,
-            vec![alter(format!("DROP COLUMN {}", sql::name(column)))],
-        ]
-        .concat(),
+        Alteration::DropColumn(column) => {
+            [drops, vec![alter(format!("DROP COLUMN {}", sql::name(column)))]].concat()
+        }
         Alteration::RenameColumn(from, to) => {
             vec![rename(format!("{target}.{}", sql::name(from)), to, "COLUMN")]
         }
         &Alteration::Retype { column, keeping } => {
-            let mut batches =
-                drop_default(connection, &table.name, &table.columns[column].name).await?;
+            let mut batches = drops;
             let parked = format!("piste_{}", table.columns[column].id);
             let emptied = [
                 rename(format!("{target}.{}", name(column)), &parked, "COLUMN"),
@@ -241,7 +238,7 @@ pub(super) async fn alter_sql(
                 declared(table, column),
                 null(find(column).is_none_or(|own| own.nullable))
             )));
-            return Ok((batches, otherwise));
+            return (batches, otherwise);
         }
         &Alteration::Nullable(index, nullable) => {
             let own = find(index).map(|own| {
@@ -252,6 +249,29 @@ pub(super) async fn alter_sql(
                 own.unwrap_or_else(|| declared(table, index)),
                 null(nullable)
             ))]
+        }
+        Alteration::DropKey => drops,
+        Alteration::AddKey => {
+            vec![alter(format!("ADD {}", key_constraint(table).unwrap_or_default()))]
+        }
+        Alteration::AddGenerated(_) | Alteration::DropGenerated { .. } => Vec::new(),
+    };
+    (batches, None)
+}
+
+/// Statements that drop the constraints and indexes in the way of an alteration.
+pub(super) async fn drop_dependents(
+    connection: &mut Connection,
+    table: &TableDef,
+    alteration: &Alteration,
+) -> Result<Vec<String>> {
+    let target = sql::table(&table.name);
+    let alter = |action: String| format!("ALTER TABLE {target} {action}");
+    Ok(match alteration {
+        Alteration::Drop => constraints::drop_table(connection, &table.name).await?,
+        Alteration::DropColumn(column) => drop_default(connection, &table.name, column).await?,
+        Alteration::Retype { column, .. } => {
+            drop_default(connection, &table.name, &table.columns[*column].name).await?
         }
         Alteration::DropKey => {
             let sql = format!(
@@ -267,10 +287,6 @@ pub(super) async fn alter_sql(
                 format!("DROP INDEX {index} ON {target}")
             }]
         }
-        Alteration::AddKey => {
-            vec![alter(format!("ADD {}", key_constraint(table).unwrap_or_default()))]
-        }
-        Alteration::AddGenerated(_) | Alteration::DropGenerated { .. } => Vec::new(),
-    };
-    Ok((batches, None))
+        _ => Vec::new(),
+    })
 }
