@@ -1,5 +1,6 @@
-//! The floor for the capture's CPU time, which `cargo xtask bench` drives: the driver alone reads a
-//! change table on loopback, and discards the rows.
+//! Reads a change table on loopback with the driver alone, and discards the rows.
+//!
+//! `cargo xtask bench` runs this to find the least CPU time that a capture could take.
 
 use anyhow::{Result, bail, ensure};
 use futures_util::TryStreamExt;
@@ -8,8 +9,8 @@ use tokio_util::compat::TokioAsyncWriteCompatExt;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let [port, user, password, table, rows] = &std::env::args().skip(1).collect::<Vec<_>>()[..]
-    else {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let [port, user, password, table, rows] = arguments.as_slice() else {
         bail!("usage: bare_driver PORT USER PASSWORD TABLE ROWS");
     };
     let mut config = Config::new();

@@ -3,76 +3,121 @@
 use piste_model::{Error, Result, TableName};
 
 use crate::connection::Connection;
-use crate::prepare::check_prepared;
-use crate::{Server, sql};
+use crate::readiness::check_prepared;
+use crate::server::Server;
+use crate::sql;
 
-/// `class` is OBJECT, SCHEMA or DATABASE, and `name` is quoted.
-async fn lacking(
-    connection: &mut Connection,
-    server: &Server,
-    (class, name): (&str, &str),
-    rights: &[&str],
-) -> Result<Option<Error>> {
-    let has = |right: &&str| format!("HAS_PERMS_BY_NAME(@P1, N'{class}', N'{right}')");
-    let held =
-        connection.row(&format!("SELECT {}", sql::list(rights.iter().map(has))), &[&name]).await?;
-    let missing: Vec<_> = (0..rights.len())
-        .filter(|&index| held.optional::<i32>(index).ok().flatten() != Some(1))
-        .map(|index| rights[index])
-        .collect();
-    let on = if class == "DATABASE" { String::new() } else { format!(" ON {class}::{name}") };
-    Ok((!missing.is_empty()).then(|| {
-        Error::config(format!(
+/// The kinds of thing on which a privilege is granted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Securable {
+    Object,
+    Schema,
+    Database,
+}
+
+impl Securable {
+    fn keyword(self) -> &'static str {
+        match self {
+            Self::Object => "OBJECT",
+            Self::Schema => "SCHEMA",
+            Self::Database => "DATABASE",
+        }
+    }
+}
+
+/// Gathers the problems that are found over one connection.
+struct Checker {
+    connection: Connection,
+    problems: Vec<Error>,
+}
+
+impl Checker {
+    async fn connect(server: &Server) -> Result<Self> {
+        Ok(Self { connection: server.connect().await?, problems: Vec::new() })
+    }
+
+    /// Adds a problem, with the GRANT that fixes it, unless the user has all these privileges.
+    async fn require(
+        &mut self,
+        privileges: &[&str],
+        securable: Securable,
+        quoted_name: &str,
+    ) -> Result<()> {
+        let class = securable.keyword();
+        let test = |privilege| format!("HAS_PERMS_BY_NAME(@P1, N'{class}', N'{privilege}')");
+        let query = format!("SELECT {}", sql::list(privileges.iter().map(test)));
+        let held = self.connection.row(&query, &[&quoted_name]).await?;
+        let mut missing = Vec::new();
+        for (index, privilege) in privileges.iter().enumerate() {
+            if !matches!(held.optional::<i32>(index), Ok(Some(1))) {
+                missing.push(privilege);
+            }
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let on = match securable {
+            Securable::Database => String::new(),
+            _ => format!(" ON {class}::{quoted_name}"),
+        };
+        self.problems.push(Error::config(format!(
             "a privilege is missing: run GRANT {}{on} TO {};",
-            missing.join(", "),
-            sql::name(server.user())
-        ))
-    }))
-}
-
-pub async fn check_source(server: &Server, tables: &[TableName]) -> Result<Vec<Error>> {
-    let connection = &mut server.connect().await?;
-    let mut problems = Vec::from_iter(check_prepared(connection).await.err());
-    if problems.is_empty() {
-        problems.extend(lacking(connection, server, ("SCHEMA", "cdc"), &["SELECT"]).await?);
-        problems.extend(
-            lacking(connection, server, ("SCHEMA", "piste"), &["SELECT", "INSERT", "DELETE"])
-                .await?,
-        );
+            sql::list(missing),
+            sql::name(&self.connection.user)
+        )));
+        Ok(())
     }
-    for table in tables {
-        problems.extend(
-            lacking(connection, server, ("OBJECT", &sql::table(table)), &["SELECT"]).await?,
-        );
-    }
-    Ok(problems)
-}
 
-/// Tables are to be created in these schemas.
-pub async fn check_target(server: &Server, schemas: &[&str]) -> Result<Vec<Error>> {
-    let (connection, mut problems) = (&mut server.connect().await?, Vec::new());
-    for &schema in ["piste"].iter().chain(schemas) {
-        let found = if schema == "piste" {
+    /// Adds a problem unless the schema is there, and the user may write and alter its tables.
+    async fn require_target_schema(&mut self, schema: &str) -> Result<()> {
+        let is_own = schema == "piste";
+        let query = if is_own {
             "SELECT OBJECT_ID(@P1 + N'.checkpoints')"
         } else {
             "SELECT SCHEMA_ID(@P1)"
         };
-        problems.extend(match connection.row(found, &[&schema]).await?.optional::<i32>(0)? {
-            None if schema == "piste" => Some(Error::config("the database lacks piste's tables, or this login may not see them. Run piste prepare database=target")),
-            None => Some(Error::config(format!("a target schema is missing: run CREATE SCHEMA {};", sql::name(schema)))),
-            Some(_) => lacking(connection, server, ("SCHEMA", &sql::name(schema)), &["SELECT", "INSERT", "UPDATE", "DELETE", "ALTER"]).await?,
-        });
+        if self.connection.finds_id(query, &[&schema]).await? {
+            let privileges = ["SELECT", "INSERT", "UPDATE", "DELETE", "ALTER"];
+            return self.require(&privileges, Securable::Schema, &sql::name(schema)).await;
+        }
+        let problem = if is_own {
+            "the database lacks piste's tables, or this login may not see them. \
+             Run piste prepare database=target"
+                .to_owned()
+        } else {
+            format!("a target schema is missing: run CREATE SCHEMA {};", sql::name(schema))
+        };
+        self.problems.push(Error::config(problem));
+        Ok(())
+    }
+}
+
+/// Returns what would keep a capture from reading these tables.
+pub async fn check_source(server: &Server, tables: &[TableName]) -> Result<Vec<Error>> {
+    let mut checker = Checker::connect(server).await?;
+    match check_prepared(&mut checker.connection).await {
+        Ok(()) => {
+            checker.require(&["SELECT"], Securable::Schema, "cdc").await?;
+            checker.require(&["SELECT", "INSERT", "DELETE"], Securable::Schema, "piste").await?;
+        }
+        Err(problem) => checker.problems.push(problem),
+    }
+    for table in tables {
+        checker.require(&["SELECT"], Securable::Object, &sql::table(table)).await?;
+    }
+    Ok(checker.problems)
+}
+
+/// Returns what would keep an apply from creating and writing tables in these schemas.
+pub async fn check_target(server: &Server, schemas: &[&str]) -> Result<Vec<Error>> {
+    let mut checker = Checker::connect(server).await?;
+    checker.require_target_schema("piste").await?;
+    for schema in schemas {
+        checker.require_target_schema(schema).await?;
     }
     if !schemas.is_empty() {
-        problems.extend(
-            lacking(
-                connection,
-                server,
-                ("DATABASE", &sql::name(server.database())),
-                &["CREATE TABLE"],
-            )
-            .await?,
-        );
+        let database = sql::name(server.database());
+        checker.require(&["CREATE TABLE"], Securable::Database, &database).await?;
     }
-    Ok(problems)
+    Ok(checker.problems)
 }

@@ -1,20 +1,30 @@
 //! SQL Server as a source, through its change data capture (CDC), and as a target.
+//!
+//! `source` and `target` implement the connector traits, and neither uses the other. `prepare`,
+//! `check` and `remove` serve the commands of those names. The other modules are shared by all.
 
 mod catalog;
+mod cdc;
 mod check;
 mod connection;
 mod decode;
+mod errors;
 #[cfg(test)]
 mod fixtures;
 mod lsn;
 mod prepare;
+mod readiness;
+mod remove;
+mod server;
 mod source;
 mod sql;
 mod target;
 mod types;
+mod watermark_table;
 
 pub use check::{check_source, check_target};
-pub use connection::Server;
-pub use prepare::{prepare_source, prepare_target, remove_source, remove_target};
+pub use prepare::{prepare_source, prepare_target};
+pub use remove::{remove_source, remove_target};
+pub use server::Server;
 pub use source::CdcSource;
 pub use target::SqlServerTarget;

@@ -1,19 +1,27 @@
+//! Positions in SQL Server's transaction log.
+
 use std::fmt;
 
 use piste_model::{Error, Position, Result};
 
-/// A log sequence number: big-endian, so bytes compare as the server's do.
+/// A log sequence number. It is big-endian, so its bytes compare as the server's values do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Lsn([u8; 10]);
 
 impl Lsn {
+    /// Before every commit. The server also gives it for a position that it does not know.
+    pub(crate) const ZERO: Self = Self([0; 10]);
     pub(crate) const MAX: Self = Self([u8::MAX; 10]);
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let bytes = bytes.try_into();
-        bytes
-            .map(Self)
-            .map_err(|_| Error::data("the position is no SQL Server log sequence number"))
+        match bytes.try_into() {
+            Ok(bytes) => Ok(Self(bytes)),
+            Err(_) => Err(Error::data("the position is no SQL Server log sequence number")),
+        }
+    }
+
+    pub(crate) fn from_position(position: &Position) -> Result<Self> {
+        Self::from_bytes(&position.0)
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -24,6 +32,7 @@ impl Lsn {
         Position(self.0.to_vec())
     }
 
+    /// The next higher number, whether or not the log has a record there.
     pub(crate) fn successor(mut self) -> Self {
         for byte in self.0.iter_mut().rev() {
             *byte = byte.wrapping_add(1);

@@ -1,13 +1,28 @@
-//! The source: change tables, polled in commit order.
+//! The source: polls CDC's change tables, and gives their rows in commit order.
+//!
+//! - `stream` is the loop. It reads one `window` of `commits` after another, a `page` of each
+//!   change table at a time, and has the `guard` check for gaps before it hands anything on.
+//! - `schema` turns DDL into schema changes, from the `ddl_history` and a `table_diff`.
+//! - `registry` creates and drops capture `instances`.
+//! - `load` reads whole tables.
 
+mod added_columns;
+mod commits;
+mod current_table;
+mod ddl_history;
 mod guard;
 mod instances;
 mod job;
 mod load;
 mod page;
+mod polled_table;
+mod registry;
+mod row_size;
 mod schema;
+mod source_state;
 mod stream;
-pub(crate) mod watermarks;
+mod table_diff;
+mod watermarks;
 mod window;
 
 use std::collections::BTreeMap;
@@ -22,23 +37,27 @@ use piste_model::{Error, Position, Result, SourcePoint, TableName};
 use tokio::sync::Mutex;
 use uuid::Uuid;
 
-pub(crate) use self::instances::OWN_PREFIX;
-use self::instances::{Candidate, Instances};
+use self::current_table::CurrentTable;
 use self::load::TableLoader;
-use self::stream::Stream;
+use self::registry::InstanceRegistry;
+use self::stream::ChangeStream;
+use crate::catalog::{self, ObjectId};
 use crate::connection::Connection;
 use crate::lsn::Lsn;
-use crate::types::is_large;
-use crate::{Server, catalog, prepare, sql};
+use crate::server::Server;
+use crate::{cdc, readiness, sql, watermark_table};
 
+/// A connection to a SQL Server source, on behalf of one trail.
 pub struct CdcSource {
     server: Server,
-    /// The id of the capture process, for the way out in messages.
-    capture: u32,
+    /// The id of the capture process, for the commands that messages suggest.
+    capture_id: u32,
     trail: Uuid,
+    /// The operator has accepted that CDC limits the size of the application's values.
     accepts_size_limit: bool,
     connection: Connection,
-    stream: Option<Stream>,
+    /// `None` until the first `follow`.
+    stream: Option<ChangeStream>,
 }
 
 impl CdcSource {
@@ -46,7 +65,7 @@ impl CdcSource {
         let connection = server.connect().await?;
         Ok(Self {
             server: server.clone(),
-            capture: config.id,
+            capture_id: config.id,
             trail,
             accepts_size_limit: config.accepts_size_limit,
             connection,
@@ -54,48 +73,49 @@ impl CdcSource {
         })
     }
 
-    fn instances(&mut self) -> Instances<'_> {
-        Instances { connection: &mut self.connection, trail: self.trail }
+    fn registry(&mut self) -> InstanceRegistry<'_> {
+        InstanceRegistry { connection: &mut self.connection, trail: self.trail }
     }
 
-    async fn candidates(&mut self, adoptions: &[TableToCapture]) -> Result<Vec<Result<Candidate>>> {
-        let listed = catalog::tables(&mut self.connection).await?;
-        let ids: Vec<_> =
-            adoptions.iter().map(|adoption| adoption.object as catalog::ObjectId).collect();
-        let mut shapes = catalog::shapes(&mut self.connection, &ids).await?;
-        let candidate = |(adoption, id): (&TableToCapture, _)| {
-            let same = listed
-                .iter()
-                .any(|table| table.object == adoption.object && table.name == adoption.name);
-            let gone =
-                || Error::transient(format!("{} was dropped or renamed meanwhile", adoption.name));
-            let shape = shapes.remove(id).filter(|_| same).ok_or_else(gone)?;
-            Ok(Candidate::new(
-                adoption.id,
-                adoption.name.clone(),
-                adoption.object,
-                shape,
-                adoption.keyless,
-            ))
+    /// Reads each table's definition. One that is gone or renamed by now has a transient error.
+    async fn current_tables(
+        &mut self,
+        tables: &[TableToCapture],
+    ) -> Result<Vec<Result<CurrentTable>>> {
+        let listed = catalog::list_tables(&mut self.connection).await?;
+        let ids: Vec<_> = tables.iter().map(|table| table.object as ObjectId).collect();
+        let mut described = catalog::describe_tables(&mut self.connection, &ids).await?;
+        let current_table = |table: &TableToCapture| {
+            let has_same_name =
+                listed.iter().any(|now| now.object == table.object && now.name == table.name);
+            match described.remove(&(table.object as ObjectId)) {
+                Some(entry) if has_same_name => Ok(CurrentTable::new(table, entry)),
+                _ => {
+                    let name = &table.name;
+                    Err(Error::transient(format!("{name} was dropped or renamed meanwhile")))
+                }
+            }
         };
-        Ok(adoptions.iter().zip(&ids).map(candidate).collect())
+        Ok(tables.iter().map(current_table).collect())
     }
 }
 
+/// Lists a source's tables over a connection of its own.
 pub struct CdcCatalog {
     server: Server,
-    connection: Mutex<Option<Connection>>,
+    /// `None` at first, and after a listing that failed or was cancelled.
+    idle_connection: Mutex<Option<Connection>>,
 }
 
 #[async_trait]
 impl Catalog for CdcCatalog {
     async fn tables(&self, _: &[FollowedTable]) -> Result<Vec<ListedTable>> {
-        let mut idle = self.connection.lock().await;
+        let mut idle = self.idle_connection.lock().await;
         let mut connection = match idle.take() {
             Some(connection) => connection,
             None => self.server.connect().await?,
         };
-        let tables = catalog::tables(&mut connection).await?;
+        let tables = catalog::list_tables(&mut connection).await?;
         *idle = Some(connection);
         Ok(tables)
     }
@@ -108,47 +128,39 @@ impl Source for CdcSource {
 
     async fn start(&mut self, at: Option<&Position>) -> Result<(String, SourcePoint)> {
         self.stream = None;
-        let identity = guard::identify(&mut self.connection, self.capture).await?;
-        prepare::check_prepared(&mut self.connection).await?;
-        let at = at.map(|at| Lsn::from_bytes(&at.0)).transpose().map_err(Error::config)?;
-        Ok((identity, window::point_at(&mut self.connection, at).await?))
+        let identity = guard::database_identity(&mut self.connection, self.capture_id).await?;
+        readiness::check_prepared(&mut self.connection).await?;
+        let at = at.map(Lsn::from_position).transpose().map_err(Error::config)?;
+        let point = commits::last_recorded(&mut self.connection, at).await?;
+        Ok((identity, point))
     }
 
     async fn objects_named(&mut self, names: &[TableName]) -> Result<BTreeMap<TableName, i64>> {
-        let tables = catalog::tables(&mut self.connection).await?.into_iter();
-        let named = tables.filter(|table| names.contains(&table.name));
+        let tables = catalog::list_tables(&mut self.connection).await?;
+        let named = tables.into_iter().filter(|table| names.contains(&table.name));
         Ok(named.map(|table| (table.name, table.object)).collect())
     }
 
     async fn inspect(&mut self, tables: &[TableToCapture]) -> Result<Vec<Result<Inspection>>> {
-        let limit =
-            prepare::size_limit(&mut self.connection).await?.filter(|_| !self.accepts_size_limit);
-        let inspection = |candidate: Candidate| {
-            let (table, shape) = (&candidate.table, &candidate.shape);
-            if shape.is_filtered {
+        let size_limit = cdc::value_size_limit(&mut self.connection).await?;
+        let unaccepted_limit = if self.accepts_size_limit { None } else { size_limit };
+        let inspect = |current: CurrentTable| {
+            if current.catalog.has_row_level_security {
                 tracing::warn!(
-                    "{} has row-level security: a load misses the rows that its filter hides from the capture's user",
-                    table.name
+                    "{} has row-level security: a load misses the rows that its filter hides \
+                     from the capture's user",
+                    current.table.name
                 );
             }
-            let large =
-                table.columns.iter().find(|column| is_large(column)).filter(|_| !shape.is_tracked);
-            let too_large = large.zip(limit).map(|(column, limit)| {
-                Error::config(format!(
-                    "with CDC on {}, the application's writes of over {limit} bytes to its column {} would fail (error 7139). \
-                     Run EXEC sp_configure 'max text repl size', -1; RECONFIGURE; (on RDS, set it in the parameter group), \
-                     or accept that with acceptreplsize=1",
-                    table.name, column.name
-                ))
-            });
             Inspection {
-                refusal: candidate.refusal(),
-                side_effect: too_large,
-                table: candidate.table,
-                left_out: candidate.shape.computed,
+                refusal: current.refusal(),
+                side_effect: unaccepted_limit.and_then(|limit| current.size_limit_problem(limit)),
+                table: current.table,
+                left_out: current.catalog.computed_columns,
             }
         };
-        Ok(self.candidates(tables).await?.into_iter().map(|found| found.map(inspection)).collect())
+        let current_tables = self.current_tables(tables).await?;
+        Ok(current_tables.into_iter().map(|current| current.map(inspect)).collect())
     }
 
     async fn enable_capture(
@@ -157,34 +169,29 @@ impl Source for CdcSource {
     ) -> Result<Vec<Result<FollowedTable>>> {
         let read_through = match &self.stream {
             Some(stream) => stream.position().position(),
-            None => window::point_at(&mut self.connection, None).await?.position,
+            None => commits::last_recorded(&mut self.connection, None).await?.position,
         };
-        let candidates = self.candidates(tables).await?;
-        self.instances().enable_capture(candidates.into_iter().zip(tables), read_through).await
+        let current_tables = self.current_tables(tables).await?;
+        self.registry().enable_capture(tables, current_tables, &read_through).await
     }
 
     async fn script(&mut self, tables: &[TableToCapture]) -> Result<Vec<String>> {
-        let (user, mut script) = (sql::name(self.server.user()), Vec::new());
-        let candidates = self.candidates(tables).await?.into_iter().collect::<Result<Vec<_>>>()?;
-        for (candidate, enable) in
-            candidates.iter().zip(self.instances().script(&candidates).await?)
-        {
-            script.extend(enable.into_iter().chain([format!(
-                "GRANT SELECT ON {} TO {user};",
-                sql::table(&candidate.table.name)
-            )]));
-        }
-        Ok(script)
+        let current_tables = self.current_tables(tables).await?;
+        let current_tables = current_tables.into_iter().collect::<Result<Vec<_>>>()?;
+        let user = sql::name(self.server.user());
+        self.registry().script(&current_tables, &user).await
     }
 
     async fn keep_only(&mut self, tables: &[FollowedTable]) -> Result<()> {
-        let upcoming = self.stream.iter().flat_map(Stream::upcoming).cloned();
-        let kept: Vec<_> = tables.iter().cloned().chain(upcoming).collect();
-        self.instances().keep_only(&kept).await
+        let mut needed = tables.to_vec();
+        if let Some(stream) = &self.stream {
+            needed.extend(stream.pending_definitions().cloned());
+        }
+        self.registry().keep_only(&needed).await
     }
 
     async fn remove(&mut self) -> Result<()> {
-        self.instances().keep_only(&[]).await
+        self.registry().keep_only(&[]).await
     }
 
     async fn follow(
@@ -193,17 +200,17 @@ impl Source for CdcSource {
         tables: &[FollowedTable],
     ) -> Result<Continuity> {
         if let Some(stream) = &mut self.stream {
-            stream.follow(tables)?;
+            stream.set_tables(tables)?;
         } else {
-            let owner = (self.capture, self.trail);
+            let connection = &mut self.connection;
             let stream =
-                Stream::start(&mut self.connection, owner, &from.identity, &from.point, tables);
-            self.stream = Some(stream.await?);
+                ChangeStream::start(connection, self.capture_id, self.trail, from, tables).await?;
+            self.stream = Some(stream);
         }
         Ok(Continuity::default())
     }
 
-    /// The server does not wait for one who polls.
+    /// There is nothing to stop: the server never waits for a client that polls.
     fn pause(&mut self) {}
 
     fn notes(&self) -> serde_json::Value {
@@ -211,37 +218,33 @@ impl Source for CdcSource {
     }
 
     async fn next(&mut self) -> Result<Event> {
-        self.stream
-            .as_mut()
-            .ok_or_else(|| Error::data("no table is being followed"))?
-            .next(&mut self.connection)
-            .await
+        match &mut self.stream {
+            Some(stream) => stream.next(&mut self.connection).await,
+            None => Err(Error::internal("the source was read before it followed any table")),
+        }
     }
 
-    /// Change tables can only be polled.
+    /// Never returns, since change tables can only be polled.
     async fn wait(&mut self) {
         std::future::pending().await
     }
 
-    /// CDC's cleanup goes by time alone.
+    /// There is nothing to tell the server: CDC's cleanup goes by time alone.
     async fn confirm(&mut self, _: &Position, _: Option<&Position>) -> Result<Confirmed> {
         Ok(Confirmed::All)
     }
 
     async fn watermark(&mut self, watermark: Uuid) -> Result<()> {
-        watermarks::commit(&mut self.connection, watermark).await
+        watermark_table::commit_watermark(&mut self.connection, watermark).await
     }
 
     fn health(&self) -> Health {
-        Health {
-            problems: self.stream.iter().flat_map(Stream::problems).collect(),
-            retention: self.stream.as_ref().and_then(Stream::retention),
-            ..Health::default()
-        }
+        let Some(stream) = &self.stream else { return Health::default() };
+        Health { problems: stream.problems(), retention: stream.retention(), ..Health::default() }
     }
 
     fn catalog(&self) -> CdcCatalog {
-        CdcCatalog { server: self.server.clone(), connection: Mutex::default() }
+        CdcCatalog { server: self.server.clone(), idle_connection: Mutex::default() }
     }
 
     fn loader(&self) -> TableLoader {

@@ -1,107 +1,100 @@
-//! The target: bulk loads into temporary tables and joined statements, behind the fenced checkpoint.
+//! The target: bulk-loads rows into temporary work tables, and writes them with joined statements,
+//! in a transaction that also moves the fenced checkpoint.
+//!
+//! `table_sql`, `dml`, `lookup`, `ddl` and `types` build SQL and do no I/O. The others run it.
 
 mod constraints;
 mod ddl;
+mod describe;
+mod dml;
+mod encoded_rows;
+mod lookup;
 mod reading;
-mod statements;
+mod session;
+mod table_sql;
 #[cfg(test)]
 mod tests;
 mod types;
-mod work;
+mod value_check;
+mod work_table;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
-pub(crate) use ddl::create_sql;
 use piste_connector::{
     Action, Alteration, CHECKPOINT_VERSION, CheckpointStore, IfExists, Lookup, LookupResult,
     NativeDdl, RowCounts, SchemaEditor, StoredCheckpoint, Subset, TableBinding, Target,
     TargetAdmin, TargetColumn, TargetDialect, TargetSchema, Transactional, ValueCheck, Write,
-    WriteBatch, WritePreparer, retarget,
+    WriteBatch, WritePreparer,
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
-    Checkpoint, Column, CommitId, Error, ErrorClass, LogicalType, Origin, Result, Rows, TableDef,
-    TableId, TableName,
+    Checkpoint, Column, CommitId, Error, ErrorClass, ErrorScope, LogicalType, Origin, Result, Rows,
+    TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, mpsc};
 
-use self::statements::{Counted, Script, TableSql};
-use self::work::{Cargo, Work};
-use crate::connection::{Connection, unless_refused};
-use crate::source::watermarks;
-use crate::{Server, sql};
+pub(crate) use self::ddl::create_sql;
+use self::dml::{CountKind, Script};
+use self::encoded_rows::EncodedRows;
+use self::session::TargetSession;
+use self::work_table::WorkTable;
+use crate::connection::{Connection, LockTimeout};
+use crate::errors::unless_refused;
+use crate::server::Server;
+use crate::{catalog, sql};
 
 const CHECKPOINTS: &str = "piste.checkpoints";
 
+/// One apply's connection to a SQL Server target.
 pub struct SqlServerTarget {
     server: Server,
     /// Names the apply's checkpoint, its sessions and its scratch tables.
     name: String,
-    /// Tells a capture of this database who has made a transaction.
-    origin_sql: String,
+    /// Whether the database tells names apart by case.
     case_sensitive: bool,
-    session: Mutex<Session>,
+    session: Mutex<TargetSession>,
 }
 
-struct Session {
-    connection: Connection,
-    work_tables: HashSet<String>,
-    /// The tables whose triggers and foreign keys are off.
-    quiet: HashSet<TableName>,
-}
-
-impl Session {
-    async fn fill(&mut self, work: &Work, cargo: &Cargo) -> Result<()> {
-        if self.work_tables.insert(work.name().to_owned()) {
-            self.connection.batch(&work.create_sql()).await?;
-        }
-        work.fill(&mut self.connection, cargo).await
-    }
-
-    async fn quieten(&mut self, tables: impl Iterator<Item = &TableName>) -> Result<()> {
-        let tables: Vec<_> = tables.filter(|table| !self.quiet.contains(table)).collect();
-        if !tables.is_empty() {
-            constraints::disable(&mut self.connection, &tables).await?;
-            self.quiet.extend(tables.into_iter().cloned());
-        }
-        Ok(())
-    }
-}
-
-pub struct Staged {
+/// A write whose rows are encoded and whose statements are built.
+pub struct PreparedWrite {
     table: Arc<TableDef>,
-    rows: Option<(Work, Cargo)>,
+    /// The rows that the script reads, and the work table that it reads them from.
+    input: Option<(WorkTable, EncodedRows)>,
     script: Script,
+}
+
+impl PreparedWrite {
+    fn new(write: &Write, scratch: &str) -> Self {
+        let binding = &write.shape;
+        let input = match &write.action {
+            Action::Append(_, batch) | Action::Change(batch) => {
+                Some((WorkTable::of(&binding.table), EncodedRows::new(batch)))
+            }
+            Action::Empty(_) | Action::Publish(_) => None,
+        };
+        let script = dml::script(binding, &write.action, scratch);
+        Self { table: binding.table.clone(), input, script }
+    }
 }
 
 impl SqlServerTarget {
     pub async fn connect(server: &Server, config: &ApplyConfig, origin: &Origin) -> Result<Self> {
         let name = format!("apply_{}_{}", config.id, config.capture_name.to_lowercase());
         let mut connection = server.connect_as(&format!("piste_{name}")).await?;
-        let case_sensitive = connection
-            .row("SELECT CASE WHEN N'a' = N'A' COLLATE CATALOG_DEFAULT THEN 0 ELSE 1 END", &[])
-            .await?
-            .get::<i32>(0)?
-            == 1;
-        let session =
-            Mutex::new(Session { connection, work_tables: HashSet::new(), quiet: HashSet::new() });
-        Ok(Self {
-            server: server.clone(),
-            name,
-            origin_sql: watermarks::origin_sql(origin),
-            case_sensitive,
-            session,
-        })
+        let sql = "SELECT CASE WHEN N'a' = N'A' COLLATE CATALOG_DEFAULT THEN 0 ELSE 1 END";
+        let case_sensitive = connection.row(sql, &[]).await?.get::<i32>(0)? == 1;
+        let session = Mutex::new(TargetSession::new(connection, origin));
+        Ok(Self { server: server.clone(), name, case_sensitive, session })
     }
 
     fn scratch_prefix(&self) -> String {
         format!("load_{}$", self.name)
     }
 
-    fn scratch(&self, table: TableId) -> String {
+    /// The quoted name of the scratch table that takes a table's load.
+    fn scratch_table(&self, table: TableId) -> String {
         sql::table(&TableName::new("piste", format!("{}{table}", self.scratch_prefix())))
     }
 
@@ -115,44 +108,22 @@ impl SqlServerTarget {
         self.session.lock().await.connection.batch(sql).await
     }
 
-    /// Runs DDL on a table as one transaction.
-    async fn change(&self, table: &TableName, batches: &[String]) -> Result<()> {
-        // Filling a column is an UPDATE, and what the DDL adds has to be turned off in its turn.
-        self.session.lock().await.quieten(std::iter::once(table)).await?;
-        self.session.lock().await.quiet.clear();
-        self.run(&format!("BEGIN TRANSACTION; {}", self.origin_sql)).await?;
-        for batch in batches {
-            if let Err(error) = self.run(batch).await {
-                return if error.is_transient() {
-                    Err(error)
-                } else {
-                    self.rollback().await.and(Err(error))
-                };
-            }
-        }
-        self.run("COMMIT").await
-    }
-
-    async fn select_checkpoint(&self) -> Result<StoredCheckpoint> {
-        let own = self.own_row(None);
+    /// Reads the checkpoint's row, after inserting it if it is missing.
+    async fn select_checkpoint(&self, connection: &mut Connection) -> Result<StoredCheckpoint> {
+        let name = sql::literal(&self.name);
+        let own_row = self.own_row(None);
         let sql = format!(
-            "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINTS} {own}) INSERT INTO {CHECKPOINTS} VALUES ({}, {CHECKPOINT_VERSION}, 0, 0, NULL); \
-             SELECT CAST(format_version AS nvarchar(20)), CAST(epoch AS nvarchar(20)), CAST(commit_number AS nvarchar(20)), state FROM {CHECKPOINTS} {own}",
-            sql::literal(&self.name)
+            "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINTS} {own_row}) \
+               INSERT INTO {CHECKPOINTS} VALUES ({name}, {CHECKPOINT_VERSION}, 0, 0, NULL); \
+             SELECT CAST(format_version AS nvarchar(20)), CAST(epoch AS nvarchar(20)), \
+               CAST(commit_number AS nvarchar(20)), state FROM {CHECKPOINTS} {own_row}"
         );
-        let row =
-            self.session.lock().await.connection.row(&sql, &[]).await.map_err(
-                |error| match error.scope {
-                    piste_model::ErrorScope::Table => {
-                        Error::config(error).advice("Run piste prepare database=target")
-                    }
-                    _ => error,
-                },
-            )?;
-        StoredCheckpoint::parse(
-            CHECKPOINTS,
-            std::array::from_fn(|column| row.optional(column).ok().flatten()),
-        )
+        let row = connection.row(&sql, &[]).await.map_err(|error| match error.scope {
+            ErrorScope::Table => Error::config(error).advice("Run piste prepare database=target"),
+            _ => error,
+        })?;
+        let cells = std::array::from_fn(|column| row.optional(column).ok().flatten());
+        StoredCheckpoint::parse(CHECKPOINTS, cells)
     }
 }
 
@@ -160,29 +131,17 @@ impl TargetDialect for SqlServerTarget {
     const DIALECT: &'static str = MSSQL;
 
     fn fold(&self, name: &str) -> String {
-        if self.case_sensitive {
-            name.trim_end().to_owned()
-        } else {
-            name.trim_end().to_lowercase()
-        }
+        let name = name.trim_end();
+        if self.case_sensitive { name.to_owned() } else { name.to_lowercase() }
     }
 
     fn column_type(table: &TableDef, column: usize) -> (String, LogicalType) {
-        types::created(table, column)
+        let created = types::created_type(table, column);
+        (created.spelled, created.holds)
     }
 
     fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
-        if target.generated {
-            return table
-                .key
-                .contains(&column)
-                .then(|| "is generated, so it cannot take the source's keys".to_owned());
-        }
-        let (source, spelled) = (&table.columns[column], target.spelled.as_str());
-        let rounds = spelled != source.native
-            && (spelled == "smalldatetime"
-                || spelled == "datetime" && source.logical != LogicalType::Timestamp { digits: 0 });
-        rounds.then(|| format!("is {spelled}, which would round values of {}", source.native))
+        value_check::incompatibility(table, column, target)
     }
 
     fn value_check<'a>(
@@ -190,7 +149,7 @@ impl TargetDialect for SqlServerTarget {
         target: &'a TargetColumn,
         values: &'a ArrayRef,
     ) -> Option<ValueCheck<'a>> {
-        types::check(column, target, values)
+        value_check::for_column(column, target, values)
     }
 }
 
@@ -200,81 +159,82 @@ impl CheckpointStore for SqlServerTarget {
         Ok(self.read_checkpoint().await?.id == id)
     }
 
-    /// A predecessor's open transaction locks the row.
+    /// Reads the checkpoint. A predecessor's open transaction locks the row, so if a short wait for
+    /// it fails, that transaction is aborted.
     async fn read_checkpoint(&self) -> Result<StoredCheckpoint> {
-        self.session.lock().await.connection.wait_for_locks_briefly(true).await?;
-        let read = self.select_checkpoint().await;
-        self.session.lock().await.connection.wait_for_locks_briefly(false).await?;
-        match read {
-            Err(error) if error.is_transient() => self.abort_predecessor().await?,
-            outcome => return outcome,
+        let connection = &mut self.session.lock().await.connection;
+        connection.set_lock_timeout(LockTimeout::Short).await?;
+        let first_try = self.select_checkpoint(connection).await;
+        connection.set_lock_timeout(LockTimeout::Long).await?;
+        match first_try {
+            Err(error) if error.is_transient() => {
+                kill_predecessors(connection).await?;
+                self.select_checkpoint(connection).await
+            }
+            outcome => outcome,
         }
-        self.select_checkpoint().await
     }
 
-    /// Without the rights for this, the server ends the transaction when it finds its client gone.
     async fn abort_predecessor(&self) -> Result<()> {
-        let connection = &mut self.session.lock().await.connection;
-        let sql = "SELECT CAST(session_id AS int) FROM sys.dm_exec_sessions WHERE program_name = APP_NAME() AND database_id = DB_ID() \
-                   AND session_id <> @@SPID AND open_transaction_count > 0";
-        for row in unless_refused(connection.rows(sql, &[]).await)?.unwrap_or_default() {
-            tracing::info!("aborting a transaction that an earlier run left open");
-            unless_refused(connection.batch(&format!("KILL {}", row.get::<i32>(0)?)).await)?;
-        }
-        Ok(())
+        kill_predecessors(&mut self.session.lock().await.connection).await
     }
 
     async fn sweep(&self, loading: &[TableId]) -> Result<()> {
-        let tables = self
-            .session
-            .lock()
-            .await
-            .connection
-            .rows("SELECT name FROM sys.tables WHERE schema_id = SCHEMA_ID(N'piste')", &[])
-            .await?;
-        let ids = tables
-            .iter()
-            .filter_map(|row| row.text(0).ok()?.strip_prefix(&self.scratch_prefix())?.parse().ok());
-        for id in ids.filter(|id| !loading.contains(id)).collect::<Vec<_>>() {
-            self.run(&format!("DROP TABLE IF EXISTS {}", self.scratch(id))).await?;
+        let names = catalog::own_table_names(&mut self.session.lock().await.connection).await?;
+        let prefix = self.scratch_prefix();
+        for name in names {
+            let id = name.strip_prefix(&prefix).and_then(|id| id.parse().ok());
+            if let Some(id) = id
+                && !loading.contains(&id)
+            {
+                self.run(&format!("DROP TABLE IF EXISTS {}", self.scratch_table(id))).await?;
+            }
         }
         Ok(())
     }
 }
 
+/// Kills the other sessions of this apply that have a transaction open.
+///
+/// Without the rights for this, the server ends such a transaction when it finds its client gone.
+async fn kill_predecessors(connection: &mut Connection) -> Result<()> {
+    let sql = "SELECT CAST(session_id AS int) FROM sys.dm_exec_sessions \
+               WHERE program_name = APP_NAME() AND database_id = DB_ID() \
+                 AND session_id <> @@SPID AND open_transaction_count > 0";
+    for row in connection.rows_unless_refused(sql).await? {
+        tracing::info!("aborting a transaction that an earlier run left open");
+        let session_id: i32 = row.get(0)?;
+        unless_refused(connection.batch(&format!("KILL {session_id}")).await)?;
+    }
+    Ok(())
+}
+
 #[async_trait]
 impl SchemaEditor for SqlServerTarget {
     async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
-        ddl::describe(&mut self.session.lock().await.connection, tables).await
+        describe::tables(&mut self.session.lock().await.connection, tables).await
     }
 
     async fn has_rows(&self, table: &TableName) -> Result<bool> {
-        Ok(!self
-            .session
-            .lock()
-            .await
-            .connection
-            .rows(&format!("SELECT TOP (1) 1 FROM {}", sql::table(table)), &[])
-            .await?
-            .is_empty())
+        let sql = format!("SELECT TOP (1) 1 FROM {}", sql::table(table));
+        let rows = self.session.lock().await.connection.rows(&sql, &[]).await?;
+        Ok(!rows.is_empty())
     }
 
     async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
-        let replace = if_exists == IfExists::Replace;
+        let mut session = self.session.lock().await;
         let mut batches = Vec::new();
-        if replace {
-            let connection = &mut self.session.lock().await.connection;
-            batches = constraints::drop_table(connection, &table.name).await?;
-        }
-        if replace {
-            batches.push(format!("DROP TABLE IF EXISTS {}", sql::table(&table.name)));
+        if if_exists == IfExists::Replace {
+            batches =
+                constraints::drop_references_sql(&mut session.connection, &table.name).await?;
+            batches.push(ddl::drop_sql(&table.name));
         }
         batches.push(create_sql(table));
-        self.change(&table.name, &batches).await
+        session.run_ddl(&table.name, &batches).await
     }
 
-    async fn create_scratch(&self, shape: &TableBinding) -> Result<()> {
-        self.run(&TableSql::of(shape).create_scratch(&self.scratch(shape.table.id))).await
+    async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
+        self.run(&ddl::create_scratch_sql(binding, &self.scratch_table(binding.table.id))).await
     }
 
     async fn alter(
@@ -283,62 +243,36 @@ impl SchemaEditor for SqlServerTarget {
         existing: &TargetSchema,
         alteration: &Alteration,
     ) -> Result<()> {
+        let mut session = self.session.lock().await;
         let drops =
-            ddl::drop_dependents(&mut self.session.lock().await.connection, table, alteration)
-                .await?;
-        let (batches, otherwise) = ddl::alter_sql(table, existing, alteration, drops);
-        match (self.change(&table.name, &batches).await, otherwise) {
-            (Err(error), Some(otherwise)) if error.class == ErrorClass::Data => {
-                self.change(&table.name, &otherwise).await
+            constraints::drop_dependents_sql(&mut session.connection, table, alteration).await?;
+        let plan = ddl::plan_alteration(table, existing, alteration, drops)?;
+        let outcome = session.run_ddl(&table.name, &plan.batches).await;
+        match (outcome, plan.fallback) {
+            (Err(error), Some(fallback)) if error.class == ErrorClass::Data => {
+                session.run_ddl(&table.name, &fallback).await
             }
             (outcome, _) => outcome,
         }
     }
 
     async fn run_native_ddl(&self, table: &TableName, statement: &str) -> Result<NativeDdl> {
-        // T-SQL needs no semicolon between statements.
-        let words =
-            statement.split(|c: char| !c.is_alphanumeric() && c != '_').map(str::to_uppercase);
-        let others = words
-            .filter(|word| {
-                [
-                    "TABLE", "INSERT", "UPDATE", "DELETE", "MERGE", "EXEC", "EXECUTE", "CREATE",
-                    "SELECT",
-                ]
-                .contains(&word.as_str())
-            })
-            .count()
-            > 1;
-        let Some(statement) =
-            retarget(statement, &table.table, &sql::table(table)).filter(|_| !others)
-        else {
+        let Some(statement) = ddl::retarget_native(statement, table) else {
             return Ok(NativeDdl::NotRunnable);
         };
-        self.change(table, &[statement]).await.map(|()| NativeDdl::Ran)
+        self.session.lock().await.run_ddl(table, &[statement]).await?;
+        Ok(NativeDdl::Ran)
     }
 }
 
 #[async_trait]
 impl WritePreparer for SqlServerTarget {
-    type Prepared = Staged;
+    type Prepared = PreparedWrite;
 
-    async fn prepare(&self, write: Write) -> Result<Staged> {
-        let scratch = self.scratch(write.shape.table.id);
-        let stage = move || {
-            let Write { shape, action } = &write;
-            let rows = match action {
-                Action::Append(_, parcel) | Action::Change(parcel) => {
-                    Some((Work::of(&shape.table), Cargo::new(parcel)))
-                }
-                Action::Empty(_) | Action::Publish(_) => None,
-            };
-            Staged {
-                table: shape.table.clone(),
-                rows,
-                script: TableSql::of(shape).plan(action, &scratch),
-            }
-        };
-        tokio::task::spawn_blocking(stage).await.map_err(Error::data)
+    async fn prepare(&self, write: Write) -> Result<PreparedWrite> {
+        let scratch = self.scratch_table(write.shape.table.id);
+        let task = tokio::task::spawn_blocking(move || PreparedWrite::new(&write, &scratch));
+        task.await.map_err(Error::internal)
     }
 }
 
@@ -348,94 +282,69 @@ impl Transactional for SqlServerTarget {
         &self,
         fence: CommitId,
         next: CommitId,
-        staged: &[&Staged],
+        prepared: &[&PreparedWrite],
         later: &[Arc<TableDef>],
     ) -> Result<()> {
-        let session = &mut self.session.lock().await;
-        session
-            .quieten(
-                staged
-                    .iter()
-                    .map(|staged| &staged.table)
-                    .chain(later)
-                    .map(|table| &table.name)
-                    .collect::<Vec<_>>()
-                    .into_iter(),
-            )
-            .await?;
+        let tables = prepared.iter().map(|write| &write.table).chain(later);
+        let names: Vec<_> = tables.map(|table| &table.name).collect();
+        let mut session = self.session.lock().await;
+        session.disable_constraints(names).await?;
         let update = format!(
             "UPDATE {CHECKPOINTS} SET epoch = {}, commit_number = {} {}",
             next.epoch,
             next.number,
             self.own_row(Some(fence))
         );
-        let counts = session
-            .connection
-            .batch_rows(&format!(
-                "BEGIN TRANSACTION; {update}; SELECT @@ROWCOUNT; {}",
-                self.origin_sql
-            ))
-            .await?;
-        StoredCheckpoint::fenced(
-            CHECKPOINTS,
-            counts.first().map_or(Ok(0), |row| row.get::<i32>(0))? as usize,
-        )
+        let sql = format!("BEGIN TRANSACTION; {update}; SELECT @@ROWCOUNT; {}", session.origin_sql);
+        let updated = match session.connection.batch_rows(&sql).await?.first() {
+            Some(row) => row.unsigned(0)? as usize,
+            None => 0,
+        };
+        StoredCheckpoint::fenced(CHECKPOINTS, updated)
     }
 
-    async fn write(&self, staged: &Staged) -> Result<RowCounts> {
-        let (session, mut counts) = (&mut self.session.lock().await, RowCounts::default());
-        if let Some((work, cargo)) = &staged.rows {
-            session.fill(work, cargo).await?;
+    async fn write(&self, prepared: &PreparedWrite) -> Result<RowCounts> {
+        let mut session = self.session.lock().await;
+        if let Some((work_table, rows)) = &prepared.input {
+            session.fill(work_table, rows).await?;
         }
-        for (row, counted) in session
-            .connection
-            .rows(&staged.script.statements.join("; "), &[])
-            .await?
-            .iter()
-            .zip(&staged.script.counts)
-        {
-            let rows = row.get::<i32>(0)? as usize;
-            match counted {
-                Counted::Written => counts.written += rows,
-                Counted::Deleted => counts.deleted += rows,
-                Counted::Donors => counts.pre_image_keys = Some(rows),
+        let Script { statements, count_kinds } = &prepared.script;
+        let count_rows = session.connection.rows(&statements.join("; "), &[]).await?;
+        let mut counts = RowCounts::default();
+        for (row, kind) in count_rows.iter().zip(count_kinds) {
+            let count = row.unsigned(0)? as usize;
+            match kind {
+                CountKind::Written => counts.written += count,
+                CountKind::Deleted => counts.deleted += count,
+                CountKind::PreImageKeys => counts.pre_image_keys = Some(count),
             }
         }
         Ok(counts)
     }
 
-    async fn look_up(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
-        let table = match question {
-            Lookup::Matches(shape) | Lookup::Predicate(shape, _) => shape.table.as_ref(),
+    async fn look_up(&self, lookup: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
+        let table = match lookup {
+            Lookup::Matches(binding) | Lookup::Predicate(binding, _) => binding.table.as_ref(),
             Lookup::Formulas(table) => table,
         };
-        let (session, (sql, columns)) =
-            (&mut self.session.lock().await, statements::question(&question, &rows.op_counts));
-        session.fill(&Work::of(table), &Cargo::new(&rows)).await?;
-        reading::reply(&question, &columns, &session.connection.rows(&sql, &[]).await?)
+        let query = lookup::query(&lookup, &rows.op_counts);
+        let mut session = self.session.lock().await;
+        session.fill(&WorkTable::of(table), &EncodedRows::new(&rows)).await?;
+        let found = session.connection.rows(&query.sql, &[]).await?;
+        reading::lookup_result(&lookup, &query.value_columns, &found)
     }
 
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
-        let (connection, state) =
-            (&mut self.session.lock().await.connection, StoredCheckpoint::state(checkpoint)?);
-        let stored = connection
-            .row(
-                &format!(
-                    "UPDATE {CHECKPOINTS} SET state = @P1 {}; SELECT @@ROWCOUNT",
-                    self.own_row(Some(id))
-                ),
-                &[&state],
-            )
-            .await?;
-        StoredCheckpoint::fenced(CHECKPOINTS, stored.get::<i32>(0)? as usize)?;
+        let state = StoredCheckpoint::state(checkpoint)?;
+        let update = format!("UPDATE {CHECKPOINTS} SET state = @P1 {}", self.own_row(Some(id)));
+        let connection = &mut self.session.lock().await.connection;
+        let row = connection.row(&format!("{update}; SELECT @@ROWCOUNT"), &[&state]).await?;
+        StoredCheckpoint::fenced(CHECKPOINTS, row.unsigned(0)? as usize)?;
         connection.batch("COMMIT").await
     }
 
     async fn rollback(&self) -> Result<()> {
-        let mut session = self.session.lock().await;
-        // Those that the transaction has created go with it.
-        session.work_tables.clear();
-        session.connection.batch("IF @@TRANCOUNT > 0 ROLLBACK").await
+        self.session.lock().await.rollback().await
     }
 }
 
@@ -443,35 +352,30 @@ impl Transactional for SqlServerTarget {
 impl TargetAdmin for SqlServerTarget {
     async fn scan(
         &self,
-        shape: &TableBinding,
+        binding: &TableBinding,
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {
-        reading::scan(self.server.connect().await?, shape, subset, pieces).await
+        reading::scan(self.server.connect().await?, binding, subset, pieces).await
     }
 
     async fn promote(&self, tables: &[Arc<TableDef>]) -> Result<Vec<String>> {
-        let (connection, names) = (
-            &mut self.session.lock().await.connection,
-            tables.iter().map(|table| &table.name).collect::<Vec<_>>(),
-        );
-        let mut done = constraints::restore(connection, &names).await?;
-        for (name, existing) in names.iter().zip(ddl::describe(connection, &names).await?) {
-            if let Some(column) = existing
-                .iter()
-                .flat_map(|existing| &existing.columns)
-                .find(|column| column.identity)
-            {
-                // It needs more rights than an apply has, and inserting a higher value has raised the seed as well.
-                let reseed = format!(
-                    "DBCC CHECKIDENT ({}, RESEED) WITH NO_INFOMSGS",
-                    sql::literal(&sql::table(name))
-                );
-                unless_refused(connection.batch(&reseed).await)?;
-                done.push(format!("reseeded {name}.{} past its rows", column.name));
-            }
+        let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
+        let connection = &mut self.session.lock().await.connection;
+        let mut reports = constraints::enable(connection, &names).await?;
+        for (name, schema) in names.iter().zip(describe::tables(connection, &names).await?) {
+            let Some(schema) = schema else { continue };
+            let Some(identity) = schema.columns.iter().find(|column| column.identity) else {
+                continue;
+            };
+            // Reseeding needs more rights than an apply has. A refusal does no harm, since
+            // inserting a higher value has raised the seed as well.
+            let table = sql::literal(&sql::table(name));
+            let reseed = format!("DBCC CHECKIDENT ({table}, RESEED) WITH NO_INFOMSGS");
+            unless_refused(connection.batch(&reseed).await)?;
+            reports.push(format!("reseeded {name}.{} past its rows", identity.name));
         }
-        Ok(done)
+        Ok(reports)
     }
 
     async fn remove(&self) -> Result<()> {
@@ -483,6 +387,6 @@ impl TargetAdmin for SqlServerTarget {
 
 #[async_trait]
 impl Target for SqlServerTarget {
-    /// The server rolls back when the connection ends.
+    /// Does nothing: the server rolls back when the connection ends.
     async fn close(&self) {}
 }

@@ -5,7 +5,7 @@ use piste_model::{Column, LogicalType};
 use crate::sql;
 
 /// A type as `sys.columns` gives it, with aliases resolved.
-pub(crate) struct Declared<'a> {
+pub(crate) struct DeclaredType<'a> {
     pub(crate) name: &'a str,
     /// In bytes; -1 is `max`.
     pub(crate) max_length: i16,
@@ -13,15 +13,17 @@ pub(crate) struct Declared<'a> {
     pub(crate) scale: u8,
 }
 
-impl Declared<'_> {
-    /// The logical type and the native spelling.
+impl DeclaredType<'_> {
+    /// Returns the logical type, and the type as T-SQL spells it, such as `nvarchar(40)`.
     pub(crate) fn resolve(&self) -> (LogicalType, String) {
         let Self { name, precision, scale, .. } = *self;
         let bytes = u32::try_from(self.max_length).ok();
         let plain = |logical| (logical, name.to_owned());
         let scaled = |logical| (logical, format!("{name}({scale})"));
-        let sized =
-            |size: Option<u32>| size.map_or(format!("{name}(max)"), |n| format!("{name}({n})"));
+        let sized = |size: Option<u32>| match size {
+            Some(size) => format!("{name}({size})"),
+            None => format!("{name}(max)"),
+        };
         let text = |max_chars| (LogicalType::Text { max_chars }, sized(max_chars));
         match name {
             "bit" => plain(LogicalType::Boolean),
@@ -59,64 +61,72 @@ impl Declared<'_> {
     }
 }
 
+/// Whether a column's values have no size limit.
+///
 /// CDC leaves these NULL in the old row of an update that did not change them.
 pub(crate) fn is_large(column: &Column) -> bool {
     use LogicalType::*;
     matches!(column.logical, Text { max_chars: None } | Binary { max_bytes: None } | Json)
 }
 
-/// CDC never gives the old value of these.
+/// Whether a column has one of the deprecated large types. CDC never gives their old values.
 pub(crate) fn is_legacy_large(column: &Column) -> bool {
     matches!(column.base_type(), "text" | "ntext" | "image")
 }
 
-/// The select list for all columns of the table that is aliased `t`.
+/// The select list for these columns of the table that is aliased `t`.
 pub(crate) fn select_list(columns: &[Column]) -> String {
-    sql::list(columns.iter().map(|column| select(column, format!("t.{}", sql::name(&column.name)))))
+    let select = |column: &Column| select_exact(column, format!("t.{}", sql::name(&column.name)));
+    sql::list(columns.iter().map(select))
 }
 
-/// As [`select_list`], from a change table whose types may have been widened since.
-pub(crate) fn select_list_as_declared(columns: &[Column]) -> String {
-    let declared = |column: &Column| {
+/// The select list for these columns of the change table that is aliased `t`.
+///
+/// The change table's types may have been widened since, so values are cast back to the columns'.
+pub(crate) fn change_table_select_list(columns: &[Column]) -> String {
+    use LogicalType::*;
+    let select = |column: &Column| {
         let name = format!("t.{}", sql::name(&column.name));
-        let plain = matches!(
-            column.logical,
-            LogicalType::Text { .. }
-                | LogicalType::Binary { .. }
-                | LogicalType::Json
-                | LogicalType::Variant
-        );
-        select(column, if plain { name } else { format!("CAST({name} AS {})", column.native) })
+        let value = match column.logical {
+            Text { .. } | Binary { .. } | Json | Variant => name,
+            _ => format!("CAST({name} AS {})", column.native),
+        };
+        select_exact(column, value)
     };
-    sql::list(columns.iter().map(declared))
+    sql::list(columns.iter().map(select))
 }
 
+/// The expression that selects `value`, which has the column's type, so that it arrives exact.
+///
 /// Text is fetched as UTF-16 bytes: the driver knows only some code pages, and it fails a whole
 /// result over one lone surrogate without saying where.
-pub(crate) fn select(column: &Column, name: String) -> String {
+pub(crate) fn select_exact(column: &Column, value: String) -> String {
     let utf16 = |text: String| format!("CAST({text} AS varbinary(max))");
     match (column.base_type(), column.logical) {
         // The driver reads money as a float.
-        ("money" | "smallmoney", _) => format!("CAST({name} AS decimal(19,4))"),
-        ("hierarchyid", _) => utf16(format!("{name}.ToString()")),
+        ("money" | "smallmoney", _) => format!("CAST({value} AS decimal(19,4))"),
+        ("hierarchyid", _) => utf16(format!("{value}.ToString()")),
         ("geography" | "geometry", _) => utf16(format!(
-            "N'SRID=' + CAST({name}.STSrid AS nvarchar(12)) + N';' + {name}.AsTextZM()"
+            "N'SRID=' + CAST({value}.STSrid AS nvarchar(12)) + N';' + {value}.AsTextZM()"
         )),
-        (_, LogicalType::Variant) => utf16(variant_text(&name)),
+        (_, LogicalType::Variant) => utf16(variant_text(&value)),
         (_, LogicalType::Text { max_chars: Some(chars @ ..=4000) }) => {
-            format!("CAST(CAST({name} AS nvarchar({chars})) AS varbinary({}))", chars * 2)
+            format!("CAST(CAST({value} AS nvarchar({chars})) AS varbinary({}))", chars * 2)
         }
         (_, LogicalType::Text { .. } | LogicalType::Json) => {
-            utf16(format!("CAST({name} AS nvarchar(max))"))
+            utf16(format!("CAST({value} AS nvarchar(max))"))
         }
-        (_, LogicalType::Binary { max_bytes: None }) => format!("CAST({name} AS varbinary(max))"),
-        _ => name,
+        (_, LogicalType::Binary { max_bytes: None }) => format!("CAST({value} AS varbinary(max))"),
+        _ => value,
     }
 }
 
+/// An expression that gives a `sql_variant` as `type:text`.
+///
 /// A plain cast to text would round floats, money and times.
-fn variant_text(name: &str) -> String {
-    const EXACT: [(&str, &str, u8); 8] = [
+fn variant_text(value: &str) -> String {
+    /// Base types, the type that holds them all, and the style of CONVERT that loses nothing.
+    const EXACT_CONVERSIONS: [(&str, &str, u8); 8] = [
         ("'binary', 'varbinary'", "varbinary(8000)", 2),
         ("'real', 'float'", "float", 3),
         ("'money', 'smallmoney'", "money", 2),
@@ -126,18 +136,21 @@ fn variant_text(name: &str) -> String {
         ("'date'", "date", 121),
         ("'time'", "time(7)", 121),
     ];
-    let base = format!("CAST(SQL_VARIANT_PROPERTY({name}, 'BaseType') AS nvarchar(128))");
-    let cases = EXACT.map(|(bases, exact, style)| {
+    let base = format!("CAST(SQL_VARIANT_PROPERTY({value}, 'BaseType') AS nvarchar(128))");
+    let cases = EXACT_CONVERSIONS.map(|(bases, exact, style)| {
         format!(
-            "WHEN {base} IN ({bases}) THEN CONVERT(nvarchar(max), CAST({name} AS {exact}), {style})"
+            "WHEN {base} IN ({bases}) \
+             THEN CONVERT(nvarchar(max), CAST({value} AS {exact}), {style})"
         )
     });
-    format!("{base} + N':' + CASE {} ELSE CAST({name} AS nvarchar(max)) END", cases.join(" "))
+    format!("{base} + N':' + CASE {} ELSE CAST({value} AS nvarchar(max)) END", cases.join(" "))
 }
 
-/// An expression of the column's own type for a key that `parameter` holds as text, or as hex if
-/// it was fetched as bytes. In any other type the server would compare differently, or not seek.
-/// `None` if no text can stand for every value.
+/// An expression that turns `parameter` into a bound for a range of a key column. `None` if no
+/// text can stand for every value of the column.
+///
+/// The parameter holds the key as text, or as hex if it was fetched as bytes. The bound has the
+/// column's own type: in any other the server would compare differently, or not seek.
 pub(crate) fn key_bound(column: &Column, parameter: &str) -> Option<String> {
     let bytes = format!("CONVERT(varbinary(8000), {parameter}, 2)");
     match (column.base_type(), column.logical) {
@@ -166,7 +179,7 @@ mod tests {
             let bound = key_bound(&column, "@P2");
             lines.push(column.native);
             lines.push(format!("  table: {}", select_list(&columns)));
-            lines.push(format!("  change table: {}", select_list_as_declared(&columns)));
+            lines.push(format!("  change table: {}", change_table_select_list(&columns)));
             lines.push(format!("  key bound: {}", bound.as_deref().unwrap_or("none")));
         }
         insta::assert_snapshot!(lines.join("\n"));

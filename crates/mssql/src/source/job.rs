@@ -1,78 +1,90 @@
-//! Tells an idle database from one whose capture job has stopped: both show no new changes.
+//! Watches SQL Server's capture job, which copies changes from the log to the change tables.
+//!
+//! An idle database and one whose job has stopped both show no new changes. This tells them apart.
 
 use std::time::{Duration, Instant};
 
 use piste_model::{Error, Result};
 
-use crate::connection::{Connection, unless_refused};
-use crate::prepare::{AZURE_SQL_DATABASE, engine_edition};
+use crate::cdc;
+use crate::connection::{Connection, Row};
 
-const DEFAULT_SCAN_INTERVAL: u64 = 5;
-const AZURE_SCAN_INTERVAL: u64 = 40;
+const DEFAULT_SCAN_INTERVAL_SECONDS: u64 = 5;
+const AZURE_SCAN_INTERVAL_SECONDS: u64 = 40;
 /// A running job records a position every five minutes, even in an idle database.
-const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
+const MAX_SILENCE: Duration = Duration::from_secs(15 * 60);
 
-pub(crate) struct JobWatch {
-    /// How long ago the last log scan may be.
-    patience: Duration,
-    last_advance: Instant,
-    /// For how long the cleanup job keeps changes.
-    pub(crate) retention: Option<Duration>,
+/// The CDC jobs' settings, and when the capture job last showed progress.
+pub(super) struct JobMonitor {
+    /// If the last log scan is older than this, the job counts as stopped.
+    max_scan_age: Duration,
+    last_progress: Instant,
+    /// For how long the cleanup job keeps changes, if this login may know.
+    pub(super) retention: Option<Duration>,
 }
 
-impl JobWatch {
-    pub(crate) async fn new(connection: &mut Connection) -> Result<Self> {
-        let jobs = unless_refused(connection.rows("EXEC sys.sp_cdc_help_jobs", &[]).await)?
-            .unwrap_or_default();
-        let setting = |kind, name| {
-            jobs.iter()
-                .find(|job| job.named("job_type") == Some(kind))?
-                .named::<i64>(name)
-                .map(i64::unsigned_abs)
+impl JobMonitor {
+    pub(super) async fn new(connection: &mut Connection) -> Result<Self> {
+        let jobs = connection.rows_unless_refused("EXEC sys.sp_cdc_help_jobs").await?;
+        let scan_interval = if cdc::is_azure_sql_database(connection).await? {
+            AZURE_SCAN_INTERVAL_SECONDS
+        } else {
+            job_setting(&jobs, "capture", "pollinginterval")
+                .unwrap_or(DEFAULT_SCAN_INTERVAL_SECONDS)
         };
-        let interval = match engine_edition(connection).await? {
-            AZURE_SQL_DATABASE => AZURE_SCAN_INTERVAL,
-            _ => setting("capture", "pollinginterval").unwrap_or(DEFAULT_SCAN_INTERVAL),
-        };
-        let retention =
-            setting("cleanup", "retention").map(|minutes| Duration::from_secs(minutes * 60));
+        let retention_minutes = job_setting(&jobs, "cleanup", "retention");
         Ok(Self {
-            patience: Duration::from_secs(3 * interval + 5),
-            last_advance: Instant::now(),
-            retention,
+            max_scan_age: Duration::from_secs(3 * scan_interval + 5),
+            last_progress: Instant::now(),
+            retention: retention_minutes.map(|minutes| Duration::from_secs(minutes * 60)),
         })
     }
 
-    pub(crate) fn advanced(&mut self) {
-        self.last_advance = Instant::now();
+    /// Notes that the job has recorded new commits.
+    pub(super) fn record_progress(&mut self) {
+        self.last_progress = Instant::now();
     }
 
-    pub(crate) async fn trouble(&mut self, connection: &mut Connection) -> Result<Option<Error>> {
-        // A scan that has not ended is under way.
-        let sql = "SELECT MIN(CASE WHEN end_time >= start_time \
-                     THEN DATEDIFF(second, end_time, GETDATE()) ELSE 0 END) \
-                   FROM sys.dm_cdc_log_scan_sessions WHERE session_id > 0 AND error_count = 0";
-        let silence = self.last_advance.elapsed();
-        let since_scan = match unless_refused(connection.rows(sql, &[]).await)?
-            .and_then(|mut rows| rows.pop())
-        {
-            Some(row) => {
-                row.optional::<i32>(0)?.map_or(silence, |s| Duration::from_secs(s.max(0) as u64))
-            }
-            None => Duration::ZERO,
-        };
-        if since_scan <= self.patience && silence <= LONGEST_SILENCE {
+    /// Returns the error to report if the capture job has stopped.
+    pub(super) async fn find_trouble(&self, connection: &mut Connection) -> Result<Option<Error>> {
+        let silence = self.last_progress.elapsed();
+        let scan_age = last_scan_age(connection, silence).await?;
+        if scan_age <= self.max_scan_age && silence <= MAX_SILENCE {
             return Ok(None);
         }
         let sql = "SELECT TOP (1) error_message FROM sys.dm_cdc_errors ORDER BY entry_time DESC";
-        let last_error =
-            unless_refused(connection.rows(sql, &[]).await)?.and_then(|mut rows| rows.pop());
-        let last_error = last_error.and_then(|row| row.text(0).ok());
+        let errors = connection.rows_unless_refused(sql).await?;
+        let last_error = match errors.last().map(|row| row.text(0)) {
+            Some(Ok(message)) => format!(" (its last error: {message})"),
+            _ => String::new(),
+        };
         Ok(Some(Error::transient(format!(
-            "the CDC capture job of database {} is not running, so changes wait in the log{}. \
-             Start SQL Server Agent, then EXEC sys.sp_cdc_start_job; nothing is lost",
+            "the CDC capture job of database {} is not running, so changes wait in the \
+             log{last_error}. Start SQL Server Agent, then EXEC sys.sp_cdc_start_job; \
+             nothing is lost",
             connection.database,
-            last_error.map(|message| format!(" (its last error: {message})")).unwrap_or_default(),
         ))))
     }
+}
+
+/// One setting of one job, from the rows of `sys.sp_cdc_help_jobs`.
+fn job_setting(jobs: &[Row], job_type: &str, setting: &str) -> Option<u64> {
+    let job = jobs.iter().find(|job| job.by_name("job_type") == Some(job_type))?;
+    job.by_name::<i64>(setting).map(i64::unsigned_abs)
+}
+
+/// How long ago the job last scanned the log. That is `silence` if the server knows of no scan, and
+/// zero if this login may not ask.
+async fn last_scan_age(connection: &mut Connection, silence: Duration) -> Result<Duration> {
+    // A scan that has not ended is under way.
+    let sql = "SELECT MIN(CASE WHEN end_time >= start_time \
+                 THEN DATEDIFF(second, end_time, GETDATE()) ELSE 0 END) \
+               FROM sys.dm_cdc_log_scan_sessions WHERE session_id > 0 AND error_count = 0";
+    let Some(row) = connection.rows_unless_refused(sql).await?.pop() else {
+        return Ok(Duration::ZERO);
+    };
+    Ok(match row.optional::<i32>(0)? {
+        Some(seconds) => Duration::from_secs(seconds.max(0) as u64),
+        None => silence,
+    })
 }

@@ -2,8 +2,8 @@
 //!
 //! A keyed table is read in key ranges, each its own short transaction. A table whose key cannot
 //! bound a range is read in one transaction, whose view is fixed while a second connection holds
-//! the table's lock and writes the mark. No change to the table can fall between the two, so the
-//! mark's position is exactly the snapshot's.
+//! the table's lock and writes the watermark. No change to the table can fall between the two, so
+//! the watermark's position is exactly the snapshot's.
 
 use std::time::Duration;
 
@@ -14,30 +14,32 @@ use piste_model::{Error, Result, Rows, TableDef, text};
 use tiberius::{ColumnData, ToSql};
 use tokio::sync::Mutex;
 
-use super::page::Sizer;
-use super::watermarks;
-use crate::connection::{Connection, Row};
-use crate::decode::Decoder;
+use super::row_size::RowSizeEstimate;
+use crate::connection::{Connection, LockTimeout, Parameters, Row};
+use crate::decode::RowDecoder;
+use crate::server::Server;
 use crate::types::{key_bound, select_list};
-use crate::{Server, sql};
+use crate::{sql, watermark_table};
 
 const RANGE_BYTES: usize = 16 << 20;
 /// After this long the connection that holds a table's lock is closed, whatever it is doing.
-const LONGEST_LOCK: Duration = Duration::from_secs(8);
-const LOCK_RETRY_PAUSES: [u64; 6] = [1, 2, 4, 8, 15, 30];
+const MAX_LOCK_TIME: Duration = Duration::from_secs(8);
+const LOCK_RETRY_PAUSE_SECONDS: [u64; 6] = [1, 2, 4, 8, 15, 30];
 
+/// Runs loads and scans, each on a connection from its own pool.
 pub struct TableLoader {
     server: Server,
-    idle: Mutex<Vec<Connection>>,
+    idle_connections: Mutex<Vec<Connection>>,
 }
 
 impl TableLoader {
-    pub(crate) fn new(server: Server) -> Self {
-        Self { server, idle: Mutex::default() }
+    pub(super) fn new(server: Server) -> Self {
+        Self { server, idle_connections: Mutex::default() }
     }
 
-    async fn connection(&self) -> Result<Connection> {
-        if let Some(connection) = self.idle.lock().await.pop() {
+    /// A connection that reads under snapshot isolation.
+    async fn take_connection(&self) -> Result<Connection> {
+        if let Some(connection) = self.idle_connections.lock().await.pop() {
             return Ok(connection);
         }
         let mut connection = self.server.connect().await?;
@@ -45,189 +47,249 @@ impl TableLoader {
         Ok(connection)
     }
 
-    /// A connection whose open transaction sees the table as it was at the job's mark.
-    async fn fix_snapshot(&self, job: &LoadJob) -> Result<Connection> {
-        let table = sql::table(&job.table.table.name);
-        let (mut reader, mut locker) = (self.connection().await?, self.server.connect().await?);
-        locker.wait_for_locks_briefly(true).await?;
-        let locked = async {
-            // TABLOCK alone would end with the statement.
-            locker
-                .batch(&format!(
-                    "BEGIN TRANSACTION; SELECT TOP (1) 1 FROM {table} WITH (TABLOCK, HOLDLOCK)"
-                ))
-                .await?;
-            // A snapshot is fixed by its first read, not by BEGIN.
-            reader.batch(&format!("BEGIN TRANSACTION; SELECT TOP (1) 1 FROM {table}")).await?;
-            watermarks::write(&mut locker, job.watermark).await?;
-            locker.batch("COMMIT").await
-        };
-        let outcome = tokio::time::timeout(LONGEST_LOCK, locked).await;
-        outcome.unwrap_or_else(|_| Err(Error::transient("the server did not answer in time")))?;
-        Ok(reader)
+    /// Keeps a connection for reuse. One that has failed is dropped instead.
+    async fn return_connection(&self, connection: Connection) {
+        self.idle_connections.lock().await.push(connection);
     }
 
-    async fn read_snapshot(&self, job: &LoadJob) -> Result<Connection> {
-        let table = &job.table.table;
-        let mut pauses = LOCK_RETRY_PAUSES.into_iter();
-        let mut connection = loop {
-            match (self.fix_snapshot(job).await, pauses.next()) {
-                (Err(error), Some(seconds)) if error.is_transient() => {
+    /// Sends the table's rows as they were at the job's watermark.
+    async fn read_snapshot(&self, job: &LoadJob) -> Result<()> {
+        let mut connection = self.open_snapshot_with_retries(job).await?;
+        let sql = format!("SELECT {}", columns_and_table(&job.table.table, None));
+        send_rows(&mut connection, job, &sql, &[], RowOrder::Any).await?;
+        connection.batch("COMMIT").await?;
+        self.return_connection(connection).await;
+        Ok(())
+    }
+
+    async fn open_snapshot_with_retries(&self, job: &LoadJob) -> Result<Connection> {
+        for seconds in LOCK_RETRY_PAUSE_SECONDS {
+            match self.open_snapshot(job).await {
+                Err(error) if error.is_transient() => {
                     tracing::warn!(
                         "cannot lock {} for an instant: {error} (trying again in {seconds} s)",
-                        table.name
+                        job.table.table.name
                     );
                     tokio::time::sleep(Duration::from_secs(seconds)).await;
                 }
-                (outcome, _) => break outcome?,
+                outcome => return outcome,
             }
-        };
-        let sql = format!("SELECT {}", selection(job, None));
-        send_rows(&mut connection, job, (&sql, &[]), |_, _| None).await?;
-        connection.batch("COMMIT").await.map(|()| connection)
+        }
+        self.open_snapshot(job).await
     }
 
-    async fn read_ranges(&self, job: &LoadJob, ranges: &Ranges) -> Result<Connection> {
-        let table = &job.table.table;
-        let mut connection = self.connection().await?;
-        let (mut sizer, mut last_key) = (Sizer::new(table), job.last_key.clone());
+    /// Commits the job's watermark, and returns a connection whose open transaction sees the table
+    /// as it was at that commit.
+    async fn open_snapshot(&self, job: &LoadJob) -> Result<Connection> {
+        let table = sql::table(&job.table.table.name);
+        let mut reader = self.take_connection().await?;
+        let mut locker = self.server.connect().await?;
+        locker.set_lock_timeout(LockTimeout::Short).await?;
+        // A snapshot is fixed by its first read, not by BEGIN.
+        let begin_and_read = format!("BEGIN TRANSACTION; SELECT TOP (1) 1 FROM {table}");
+        // TABLOCK alone would end with the statement.
+        let begin_and_lock = format!("{begin_and_read} WITH (TABLOCK, HOLDLOCK)");
+        let under_lock = async {
+            locker.batch(&begin_and_lock).await?;
+            reader.batch(&begin_and_read).await?;
+            watermark_table::write_watermark(&mut locker, job.watermark).await?;
+            locker.batch("COMMIT").await
+        };
+        match tokio::time::timeout(MAX_LOCK_TIME, under_lock).await {
+            Ok(outcome) => outcome?,
+            Err(_) => return Err(Error::transient("the server did not answer in time")),
+        }
+        Ok(reader)
+    }
+
+    /// Sends the table's rows range by range, and then commits the job's watermark.
+    async fn read_ranges(&self, job: &LoadJob, queries: &RangeQueries) -> Result<()> {
+        let mut connection = self.take_connection().await?;
+        let mut row_size = RowSizeEstimate::new(&job.table.table);
+        let mut last_key = job.last_key.clone();
         loop {
-            let limit =
-                sizer.rows_in(RANGE_BYTES).min(job.max_rows().try_into().unwrap_or(i64::MAX));
-            let mut parameters: Vec<&dyn ToSql> = vec![&limit];
+            let limit = row_size.rows_in(RANGE_BYTES).min(job.max_rows());
+            let top = limit as i64;
+            let mut parameters: Vec<&dyn ToSql> = vec![&top];
             parameters.extend(last_key.iter().flatten().map(|bound| bound as &dyn ToSql));
-            let sql = if last_key.is_some() { &ranges.next } else { &ranges.first };
-            let key_of = |row: &Row, rows: &Rows| Some(last_key_of(table, row, rows));
-            let sent = send_rows(&mut connection, job, (sql, &parameters), key_of).await?;
-            if (sent.rows as i64) < limit {
-                return watermarks::commit(&mut connection, job.watermark)
-                    .await
-                    .map(|()| connection);
+            let sql = if last_key.is_some() { &queries.next } else { &queries.first };
+            let sent = send_rows(&mut connection, job, sql, &parameters, RowOrder::ByKey).await?;
+            if sent.rows < limit {
+                break;
             }
-            sizer.saw(sent.rows, sent.bytes);
+            row_size.observe(sent.rows, sent.bytes);
             last_key = sent.last_key;
         }
+        watermark_table::commit_watermark(&mut connection, job.watermark).await?;
+        self.return_connection(connection).await;
+        Ok(())
     }
 }
 
 #[async_trait]
 impl Loader for TableLoader {
     async fn load(&self, job: &LoadJob) -> Result<Loaded> {
-        let mut connection = self.connection().await?;
-        let statistics = statistics(&mut connection, job).await?;
-        self.idle.lock().await.push(connection);
+        let table = &job.table.table;
+        let mut connection = self.take_connection().await?;
+        let statistics = TableStatistics::read(&mut connection, table).await?;
+        self.return_connection(connection).await;
         job.send(LoadEvent::Estimate(statistics.rows)).await?;
+
         // Rows from different moments could break a second unique index of the target.
-        let snapshot = job.snapshot || (statistics.unique_indexes > 1 && job.last_key.is_none());
-        let (connection, loaded) = match Ranges::of(job).filter(|_| !snapshot) {
-            Some(ranges) => (self.read_ranges(job, &ranges).await?, Loaded::InRanges),
-            None => (self.read_snapshot(job).await?, Loaded::AtWatermark),
-        };
-        self.idle.lock().await.push(connection);
-        Ok(loaded)
+        let needs_snapshot =
+            job.snapshot || (statistics.unique_indexes > 1 && job.last_key.is_none());
+        if !needs_snapshot && let Some(queries) = RangeQueries::new(table) {
+            self.read_ranges(job, &queries).await?;
+            Ok(Loaded::InRanges)
+        } else {
+            self.read_snapshot(job).await?;
+            Ok(Loaded::AtWatermark)
+        }
     }
 
     async fn scan(&self, Scan { job, subset }: &Scan) -> Result<()> {
-        let mut connection = self.connection().await?;
-        job.send(LoadEvent::Estimate(statistics(&mut connection, job).await?.rows)).await?;
-        let sql = format!("SELECT {}", selection(job, subset.as_ref()));
-        send_rows(&mut connection, job, (&sql, &[]), |_, _| None).await?;
-        self.idle.lock().await.push(connection);
+        let table = &job.table.table;
+        let mut connection = self.take_connection().await?;
+        let statistics = TableStatistics::read(&mut connection, table).await?;
+        job.send(LoadEvent::Estimate(statistics.rows)).await?;
+        let sql = format!("SELECT {}", columns_and_table(table, subset.as_ref()));
+        send_rows(&mut connection, job, &sql, &[], RowOrder::Any).await?;
+        self.return_connection(connection).await;
         Ok(())
     }
 }
 
-struct Statistics {
+struct TableStatistics {
+    /// An estimate.
     rows: u64,
-    unique_indexes: i32,
+    unique_indexes: u32,
 }
 
-async fn statistics(connection: &mut Connection, job: &LoadJob) -> Result<Statistics> {
-    let sql = "SELECT COALESCE(SUM(p.rows), 0), (SELECT COUNT(*) FROM sys.indexes WHERE object_id = @P1 AND is_unique = 1) \
-               FROM sys.partitions AS p WHERE p.object_id = @P1 AND p.index_id IN (0, 1)";
-    let row = connection.row(sql, &[&job.table.table.object]).await?;
-    Ok(Statistics { rows: row.get::<i64>(0)?.unsigned_abs(), unique_indexes: row.get(1)? })
+impl TableStatistics {
+    async fn read(connection: &mut Connection, table: &TableDef) -> Result<Self> {
+        let sql = "SELECT COALESCE(SUM(p.rows), 0), \
+                     (SELECT COUNT(*) FROM sys.indexes WHERE object_id = @P1 AND is_unique = 1) \
+                   FROM sys.partitions AS p WHERE p.object_id = @P1 AND p.index_id IN (0, 1)";
+        let row = connection.row(sql, &[&table.object]).await?;
+        Ok(Self { rows: row.get::<i64>(0)?.unsigned_abs(), unique_indexes: row.unsigned(1)? })
+    }
 }
 
-fn selection(job: &LoadJob, subset: Option<&Subset>) -> String {
-    let (table, name) = (sql::table(&job.table.table.name), |index: usize| {
-        sql::name(&job.table.table.columns[index].name)
-    });
-    format!(
-        "{} FROM {}",
-        select_list(&job.table.table.columns),
-        Subset::of(subset, &table, name, sql::literal)
-    )
+/// What follows SELECT in a query for a table's rows: `columns FROM table AS t`.
+fn columns_and_table(table: &TableDef, subset: Option<&Subset>) -> String {
+    let column_name = |index: usize| sql::name(&table.columns[index].name);
+    let from = Subset::of(subset, &sql::table(&table.name), column_name, sql::literal);
+    format!("{} FROM {from}", select_list(&table.columns))
 }
 
-/// The queries for a table's first range and for each later one. Only the server compares keys.
-struct Ranges {
+/// The queries for a table's key ranges. Only the server compares keys.
+struct RangeQueries {
+    /// For the first `@P1` rows.
     first: String,
+    /// For the `@P1` rows after the key in `@P2` and on.
     next: String,
 }
 
-impl Ranges {
-    fn of(job: &LoadJob) -> Option<Self> {
-        let table = &job.table.table;
-        let key = table.key.iter().map(|&index| &table.columns[index]);
-        let names: Vec<_> =
-            key.clone().map(|column| format!("t.{}", sql::name(&column.name))).collect();
-        let bounds = key.zip(2..).map(|(column, number)| key_bound(column, &format!("@P{number}")));
-        let bounds = bounds.collect::<Option<Vec<_>>>()?;
-        let from_first = format!("{} >= {}", names.first()?, bounds.first()?);
-        let beyond = (0..names.len()).map(|decisive| {
-            let equal: String =
-                (0..decisive).map(|i| format!("{} = {} AND ", names[i], bounds[i])).collect();
-            format!("({equal}{} > {})", names[decisive], bounds[decisive])
-        });
-        let select = format!("SELECT TOP (@P1) {}", selection(job, None));
+impl RangeQueries {
+    /// `None` if the table has no key, or one that cannot bound a range.
+    fn new(table: &TableDef) -> Option<Self> {
+        let mut names = Vec::new();
+        let mut bounds = Vec::new();
+        for (&index, parameter) in table.key.iter().zip(2..) {
+            let column = &table.columns[index];
+            names.push(format!("t.{}", sql::name(&column.name)));
+            bounds.push(key_bound(column, &format!("@P{parameter}"))?);
+        }
+        // This follows from the rest, but the server can seek by it.
+        let seek = format!("{} >= {}", names.first()?, bounds.first()?);
+
+        // T-SQL cannot compare rows, so there is a case for each column that may differ first.
+        let mut cases = Vec::new();
+        let mut equal_so_far = String::new();
+        for (name, bound) in names.iter().zip(&bounds) {
+            cases.push(format!("({equal_so_far}{name} > {bound})"));
+            equal_so_far.push_str(&format!("{name} = {bound} AND "));
+        }
+        let is_after_key = cases.join(" OR ");
+
+        let select = format!("SELECT TOP (@P1) {}", columns_and_table(table, None));
         let order = format!("ORDER BY {}", sql::list(&names));
-        let beyond = beyond.collect::<Vec<_>>().join(" OR ");
         Some(Self {
             first: format!("{select} {order}"),
-            next: format!("{select} WHERE {from_first} AND ({beyond}) {order}"),
+            next: format!("{select} WHERE {seek} AND ({is_after_key}) {order}"),
         })
     }
 }
 
-/// The key of `row`, the last of `rows`, as [`key_bound`] takes it.
-fn last_key_of(table: &TableDef, row: &Row, rows: &Rows) -> Vec<String> {
-    let bound = |&index: &usize| match row.cells(index).next() {
-        Some(ColumnData::Binary(Some(bytes))) => hex::encode(bytes),
-        _ => text::cell(table.columns[index].logical, &rows.columns[index], rows.len() - 1)
-            .unwrap_or_default(),
-    };
-    table.key.iter().map(bound).collect()
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RowOrder {
+    ByKey,
+    Any,
 }
 
 #[derive(Default)]
-struct Sent {
+struct SentRows {
     rows: usize,
     bytes: usize,
     last_key: Option<Vec<String>>,
 }
 
+/// Runs a query, and sends its rows to the job in pieces.
 async fn send_rows(
     connection: &mut Connection,
     job: &LoadJob,
-    (sql, parameters): (&str, &[&dyn ToSql]),
-    resume_after: impl Fn(&Row, &Rows) -> Option<Vec<String>>,
-) -> Result<Sent> {
+    sql: &str,
+    parameters: Parameters<'_>,
+    order: RowOrder,
+) -> Result<SentRows> {
+    let table = &job.table.table;
     let mut stream = connection.stream(sql, parameters).await?;
-    let mut decoder = Decoder::new(&job.table.table);
-    let mut sent = Sent::default();
-    let mut next = stream.try_next().await?;
-    while let Some(row) = next {
-        decoder.push(row.cells(0).map(Some))?;
+    let mut decoder = RowDecoder::new(table);
+    let mut sent = SentRows::default();
+    let mut next_row = stream.try_next().await?;
+    while let Some(row) = next_row {
+        decoder.push_row(&row, 0)?;
+        next_row = stream.try_next().await?;
         let builder = &mut decoder.rows;
-        next = stream.try_next().await?;
-        if next.is_none() || job.piece_is_full(builder.len(), builder.bytes) {
+        if next_row.is_none() || job.piece_is_full(builder.len(), builder.bytes) {
             sent.rows += builder.len();
             sent.bytes += builder.bytes;
             let rows = builder.finish();
-            sent.last_key = resume_after(&row, &rows);
+            if order == RowOrder::ByKey {
+                sent.last_key = Some(last_key(table, &row, &rows));
+            }
             job.send(LoadEvent::Rows { rows, last_key: sent.last_key.clone() }).await?;
         }
     }
     Ok(sent)
+}
+
+/// The key of `last_row`, which is the last of `rows`, in the form that [`key_bound`] takes.
+fn last_key(table: &TableDef, last_row: &Row, rows: &Rows) -> Vec<String> {
+    let key_text = |&index: &usize| match last_row.cell(index) {
+        Some(ColumnData::Binary(Some(bytes))) => hex::encode(bytes),
+        // DDL during the load may have let a NULL into what was the key.
+        _ => text::cell(table.columns[index].logical, &rows.columns[index], rows.len() - 1)
+            .unwrap_or_default(),
+    };
+    table.key.iter().map(key_text).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{int, nvarchar, table};
+
+    #[test]
+    fn queries_for_key_ranges() {
+        let table = table(vec![int(1, "a"), int(2, "b"), int(3, "c")], &[2, 0, 1]);
+        let queries = RangeQueries::new(&table).unwrap();
+        insta::assert_snapshot!(format!("{}\n{}", queries.first, queries.next));
+    }
+
+    #[test]
+    fn a_table_without_a_key_or_with_nulls_in_it_has_no_ranges() {
+        assert!(RangeQueries::new(&table(vec![int(1, "a")], &[])).is_none());
+        assert!(RangeQueries::new(&table(vec![nvarchar(1, "a", 5)], &[0])).is_none());
+    }
 }

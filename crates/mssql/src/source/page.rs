@@ -1,155 +1,183 @@
 //! Reads one change table in pages of bounded size.
 
-use futures_util::TryStreamExt;
-use piste_model::{Error, Op, Result, Rows};
+use std::sync::Arc;
 
-use super::stream::Followed;
-use crate::connection::{Connection, Row};
-use crate::decode::{Cell, Decoder, is_null};
+use futures_util::TryStreamExt;
+use piste_model::{Column, Error, Op, Result, Rows, TableDef};
+
+use super::row_size::RowSizeEstimate;
+use crate::connection::{Cell, Connection, Row};
+use crate::decode::{RowDecoder, is_null};
 use crate::lsn::Lsn;
 use crate::sql;
-use crate::types::{is_large, is_legacy_large, select_list_as_declared};
+use crate::types::{change_table_select_list, is_large, is_legacy_large};
 
-/// The columns before the table's own in a page's query.
-const LEADING_COLUMNS: usize = 5;
-/// The two rows of an update share their [`ChangeKey`], and no page ends between them.
-const ROWS_PER_KEY: i64 = 2;
+// The columns of a page's query.
+const COMMIT_COLUMN: usize = 0;
+const COMMAND_COLUMN: usize = 1;
+const SEQVAL_COLUMN: usize = 2;
+const OPERATION_COLUMN: usize = 3;
+const UPDATE_MASK_COLUMN: usize = 4;
+const FIRST_TABLE_COLUMN: usize = 5;
 
+// The values of `__$operation`. An update is an old row followed by a new one.
 const DELETE: i32 = 1;
 const INSERT: i32 = 2;
 const OLD_ROW: i32 = 3;
 const NEW_ROW: i32 = 4;
 
-/// The order of changes, across tables too. By `seqval` alone, `SET id = id + 1` loses rows.
+/// The two rows of an update share their [`ChangeKey`], and no page ends between them.
+const MAX_ROWS_PER_KEY: usize = 2;
+
+/// A change's place in the order of all changes, across tables too.
+///
+/// Ordered by `seqval` alone, without `command`, `SET id = id + 1` would lose rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct ChangeKey {
-    pub(crate) commit: Lsn,
+pub(super) struct ChangeKey {
+    pub(super) commit: Lsn,
     command: i32,
     seqval: Lsn,
 }
 
 impl ChangeKey {
-    pub(crate) fn first_after(commit: Lsn) -> Self {
-        Self { commit: commit.successor(), command: i32::MIN, seqval: Lsn::default() }
+    /// The lowest key that a change of a later commit can have.
+    pub(super) fn first_after(commit: Lsn) -> Self {
+        Self { commit: commit.successor(), command: i32::MIN, seqval: Lsn::ZERO }
     }
 
     fn of(row: &Row) -> Result<Self> {
-        let command = row.optional(1)?.ok_or_else(|| {
+        let command = row.optional(COMMAND_COLUMN)?.ok_or_else(|| {
             Error::config("the change table has no __$command_id values: update SQL Server")
         })?;
-        Ok(Self {
-            commit: Lsn::from_bytes(row.get(0)?)?,
-            command,
-            seqval: Lsn::from_bytes(row.get(2)?)?,
-        })
+        Ok(Self { commit: row.lsn(COMMIT_COLUMN)?, command, seqval: row.lsn(SEQVAL_COLUMN)? })
     }
 }
 
-/// How many rows to ask for so that an answer has about the bytes wanted.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Sizer {
-    row_bytes: usize,
+/// Consecutive changes of one table. `keys`, `ops` and `rows` have the same length.
+pub(super) struct Page {
+    pub(super) keys: Vec<ChangeKey>,
+    /// Each is an [`Op`].
+    pub(super) ops: Vec<u8>,
+    pub(super) rows: Rows,
+    /// The first change that did not fit, if any.
+    pub(super) next_page_start: Option<ChangeKey>,
 }
 
-impl Sizer {
-    pub(crate) fn new(table: &piste_model::TableDef) -> Self {
-        let guess = if table.columns.iter().any(is_large) { 64 << 10 } else { 1 << 10 };
-        Self { row_bytes: guess }
+/// Asks for the changes from `start` on that were committed through `through`, up to about `bytes`.
+#[derive(Clone, Copy)]
+pub(super) struct PageRequest {
+    pub(super) start: ChangeKey,
+    pub(super) through: Lsn,
+    pub(super) bytes: usize,
+}
+
+/// The query for one change table's pages, and what its results have shown of their size.
+pub(super) struct PageReader {
+    sql: String,
+    row_size: RowSizeEstimate,
+}
+
+impl PageReader {
+    pub(super) fn new(table: &TableDef, instance: &str) -> Self {
+        let sql = format!(
+            "SELECT TOP (@P5) t.__$start_lsn, t.__$command_id, t.__$seqval, t.__$operation, \
+               t.__$update_mask, {} FROM {} AS t \
+             WHERE t.__$start_lsn >= @P1 AND t.__$start_lsn <= @P4 AND (t.__$start_lsn > @P1 \
+               OR (t.__$start_lsn = @P1 AND t.__$command_id > @P2) \
+               OR (t.__$start_lsn = @P1 AND t.__$command_id = @P2 AND t.__$seqval >= @P3)) \
+             ORDER BY t.__$start_lsn, t.__$command_id, t.__$seqval, t.__$operation",
+            change_table_select_list(&table.columns),
+            sql::change_table(instance)
+        );
+        Self { sql, row_size: RowSizeEstimate::new(table) }
     }
 
-    pub(crate) fn rows_in(self, bytes: usize) -> i64 {
-        (bytes / self.row_bytes).max(1) as i64
-    }
+    /// Reads one page. `mask_ordinals` has each column's bit in the update mask.
+    pub(super) async fn read(
+        &mut self,
+        connection: &mut Connection,
+        table: &Arc<TableDef>,
+        mask_ordinals: &[usize],
+        PageRequest { start, through, bytes }: PageRequest,
+    ) -> Result<Page> {
+        let wanted_rows = self.row_size.rows_in(bytes);
+        // The spare rows finish the last change, and show where the next page starts.
+        let limit = wanted_rows + MAX_ROWS_PER_KEY;
+        let top = limit as i64;
+        let commit = start.commit.bytes();
+        let seqval = start.seqval.bytes();
+        let mut rows = connection
+            .stream(&self.sql, &[&commit, &start.command, &seqval, &through.bytes(), &top])
+            .await?;
 
-    /// Believes in larger rows at once, and in smaller ones step by step.
-    pub(crate) fn saw(&mut self, rows: usize, bytes: usize) {
-        if let Some(row_bytes) = bytes.checked_div(rows) {
-            self.row_bytes = row_bytes.max(self.row_bytes / 8).max(1);
+        let mut page = PageBuilder::new(table, mask_ordinals);
+        let mut rows_taken = 0;
+        let mut last_key = None;
+        let mut next_page_start = None;
+        while let Some(row) = rows.try_next().await? {
+            // The page is complete, but the result has to be read to its end.
+            if next_page_start.is_some() {
+                continue;
+            }
+            let key = ChangeKey::of(&row)?;
+            let starts_change = last_key != Some(key);
+            last_key = Some(key);
+            let is_full = rows_taken >= wanted_rows || page.decoder.rows.bytes >= 2 * bytes;
+            if starts_change && is_full {
+                next_page_start = Some(key);
+            } else {
+                rows_taken += 1;
+                page.push_row(key, row)?;
+            }
         }
+        let lacks_new_row = page.old_row.is_some();
+        let has_too_many_rows_per_key = rows_taken == limit && next_page_start.is_none();
+        if lacks_new_row || has_too_many_rows_per_key {
+            return Err(unpaired_rows(table, last_key.unwrap_or(start)));
+        }
+
+        let PageBuilder { mut decoder, keys, ops, .. } = page;
+        self.row_size.observe(decoder.rows.len(), decoder.rows.bytes);
+        Ok(Page { keys, ops, rows: decoder.rows.finish(), next_page_start })
     }
 }
 
-pub(crate) struct Page {
-    pub(crate) keys: Vec<ChangeKey>,
-    pub(crate) ops: Vec<u8>,
-    pub(crate) rows: Rows,
-    /// The first change that did not fit.
-    pub(crate) more_from: Option<ChangeKey>,
+fn unpaired_rows(table: &TableDef, key: ChangeKey) -> Error {
+    Error::data(format!("the changes of {} at {} do not pair up", table.name, key.commit))
 }
 
-pub(crate) fn page_sql(table: &piste_model::TableDef, instance: &str) -> String {
-    format!(
-        "SELECT TOP (@P5) t.__$start_lsn, t.__$command_id, t.__$seqval, t.__$operation, \
-           t.__$update_mask, {} FROM {} AS t \
-         WHERE t.__$start_lsn >= @P1 AND t.__$start_lsn <= @P4 AND (t.__$start_lsn > @P1 \
-           OR (t.__$start_lsn = @P1 AND t.__$command_id > @P2) \
-           OR (t.__$start_lsn = @P1 AND t.__$command_id = @P2 AND t.__$seqval >= @P3)) \
-         ORDER BY t.__$start_lsn, t.__$command_id, t.__$seqval, t.__$operation",
-        select_list_as_declared(&table.columns),
-        sql::change_table(instance)
-    )
-}
-
-/// Reads the changes from `from` on that were committed through `through`, up to about `bytes`.
-pub(crate) async fn read(
-    connection: &mut Connection,
-    table: &mut Followed,
-    (from, through): (ChangeKey, Lsn),
-    bytes: usize,
-) -> Result<Page> {
-    let wanted = table.sizer.rows_in(bytes);
-    let limit = wanted + ROWS_PER_KEY;
-    let (commit, seqval) = (from.commit.bytes(), from.seqval.bytes());
-    let mut rows = connection
-        .stream(&table.page_sql, &[&commit, &from.command, &seqval, &through.bytes(), &limit])
-        .await?;
-    let mut page = PageBuilder {
-        table,
-        decoder: Decoder::new(&table.table),
-        keys: Vec::new(),
-        ops: Vec::new(),
-    };
-    let (mut taken, mut last_key, mut more_from, mut old_row) = (0, None, None, None);
-    while let Some(row) = rows.try_next().await? {
-        if more_from.is_some() {
-            continue;
-        }
-        let key = ChangeKey::of(&row)?;
-        let full = taken >= wanted || page.decoder.rows.bytes >= 2 * bytes;
-        if last_key.replace(key) != Some(key) && full {
-            more_from = Some(key);
-            continue;
-        }
-        taken += 1;
-        match (row.get(3)?, old_row.take()) {
-            (INSERT, None) => page.push(key, Op::Insert, row.cells(LEADING_COLUMNS).map(Some))?,
-            (DELETE, None) => page.push_delete(key, &row)?,
-            (OLD_ROW, None) => old_row = Some(row),
-            (NEW_ROW, Some(old)) => page.push_update(key, &old, &row)?,
-            _ => return Err(out_of_order(table, key)),
-        }
-    }
-    if old_row.is_some() || (taken == limit && more_from.is_none()) {
-        return Err(out_of_order(table, last_key.unwrap_or(from)));
-    }
-    let PageBuilder { decoder: Decoder { mut rows, .. }, keys, ops, .. } = page;
-    table.sizer.saw(rows.len(), rows.bytes);
-    Ok(Page { keys, ops, rows: rows.finish(), more_from })
-}
-
-fn out_of_order(table: &Followed, key: ChangeKey) -> Error {
-    Error::data(format!("the changes of {} at {} do not pair up", table.table.name, key.commit))
-}
-
+/// Turns a change table's rows into piste's changes.
 struct PageBuilder<'a> {
-    table: &'a Followed,
-    decoder: Decoder,
+    table: &'a TableDef,
+    mask_ordinals: &'a [usize],
+    decoder: RowDecoder,
     keys: Vec<ChangeKey>,
     ops: Vec<u8>,
+    /// The old row of an update, until its new row comes.
+    old_row: Option<Row>,
 }
 
-impl PageBuilder<'_> {
-    fn push<'c>(
+impl<'a> PageBuilder<'a> {
+    fn new(table: &'a Arc<TableDef>, mask_ordinals: &'a [usize]) -> Self {
+        let decoder = RowDecoder::new(table);
+        Self { table, mask_ordinals, decoder, keys: Vec::new(), ops: Vec::new(), old_row: None }
+    }
+
+    fn push_row(&mut self, key: ChangeKey, row: Row) -> Result<()> {
+        match (row.get(OPERATION_COLUMN)?, self.old_row.take()) {
+            (INSERT, None) => self.push_change(key, Op::Insert, table_cells(&row).map(Some)),
+            (DELETE, None) => self.push_delete(key, &row),
+            (OLD_ROW, None) => {
+                self.old_row = Some(row);
+                Ok(())
+            }
+            (NEW_ROW, Some(old)) => self.push_update(key, &old, &row),
+            _ => Err(unpaired_rows(self.table, key)),
+        }
+    }
+
+    /// Appends one change. A cell that is `None` is unknown.
+    fn push_change<'c>(
         &mut self,
         key: ChangeKey,
         op: Op,
@@ -157,53 +185,80 @@ impl PageBuilder<'_> {
     ) -> Result<()> {
         self.keys.push(key);
         self.ops.push(op as u8);
-        self.decoder.push(cells)
+        self.decoder.push_cells(cells)
     }
 
     fn push_delete(&mut self, key: ChangeKey, row: &Row) -> Result<()> {
-        let cells = row.cells(LEADING_COLUMNS).zip(&self.table.table.columns);
-        // Servers have been seen to give NULL for a NOT NULL column of a deleted row.
-        let known = cells.map(|(cell, column)| {
-            Some(cell).filter(|_| !is_null(cell) || (column.nullable && !is_legacy_large(column)))
+        let cells = table_cells(row).zip(&self.table.columns).map(|(cell, column)| {
+            // Servers have been seen to give NULL for a NOT NULL column of a deleted row.
+            let is_unknown = is_null(cell) && (!column.nullable || is_legacy_large(column));
+            if is_unknown { None } else { Some(cell) }
         });
-        self.push(key, Op::Delete, known)
+        self.push_change(key, Op::Delete, cells)
     }
 
+    /// Appends the new row, after the old one if the target needs that to find the row.
     fn push_update(&mut self, key: ChangeKey, old: &Row, new: &Row) -> Result<()> {
-        let Followed { table, source_state, .. } = self.table;
         // Bytes are compared: to the server 'a' may equal 'A', but not to a target.
         let differs = |&index: &usize| {
-            old.cells(LEADING_COLUMNS + index).next() != new.cells(LEADING_COLUMNS + index).next()
+            old.cell(FIRST_TABLE_COLUMN + index) != new.cell(FIRST_TABLE_COLUMN + index)
         };
-        if table.is_keyless() || table.key.iter().any(differs) {
-            let mask: &[u8] = new.get(4)?;
-            let changed = |index| {
-                source_state.ordinals.get(index).is_none_or(|&ordinal| has_bit(mask, ordinal))
-            };
-            let cells =
-                old.cells(LEADING_COLUMNS).zip(new.cells(LEADING_COLUMNS)).zip(&table.columns);
-            let before = cells.enumerate().map(|(index, ((old, new), column))| match column {
-                _ if is_large(column) && !changed(index) => Some(new),
-                _ if is_legacy_large(column) => None,
-                // As for a default that was added after the row was last written.
-                _ if is_null(old) && !column.nullable => None,
-                _ => Some(old),
-            });
-            self.push(key, Op::Before, before)?;
+        if self.table.is_keyless() || self.table.key.iter().any(differs) {
+            self.push_old_row(key, old, new)?;
         }
-        self.push(key, Op::Update, new.cells(LEADING_COLUMNS).map(Some))
+        self.push_change(key, Op::Update, table_cells(new).map(Some))
+    }
+
+    /// Appends an update's old row. CDC leaves out its unchanged large values, so those are taken
+    /// from the new row.
+    fn push_old_row(&mut self, key: ChangeKey, old: &Row, new: &Row) -> Result<()> {
+        let mask: &[u8] = new.get(UPDATE_MASK_COLUMN)?;
+        let mask_ordinals = self.mask_ordinals;
+        let is_unchanged =
+            |index| mask_ordinals.get(index).is_some_and(|&ordinal| !has_bit(mask, ordinal));
+        let cell_pairs = table_cells(old).zip(table_cells(new));
+        let cells = self.table.columns.iter().enumerate().zip(cell_pairs).map(
+            |((index, column), (old_cell, new_cell))| {
+                if is_large(column) && is_unchanged(index) {
+                    Some(new_cell)
+                } else {
+                    known_old_value(column, old_cell)
+                }
+            },
+        );
+        self.push_change(key, Op::Before, cells)
     }
 }
 
-/// Ordinal 1 is the lowest bit of the *last* byte.
+fn table_cells(row: &Row) -> impl Iterator<Item = &Cell> {
+    row.cells_from(FIRST_TABLE_COLUMN)
+}
+
+/// A cell of an update's old row, unless CDC has not given its value.
+fn known_old_value<'a>(column: &Column, cell: &'a Cell) -> Option<&'a Cell> {
+    // This happens for a default that was added after the row was last written.
+    let is_impossible_null = is_null(cell) && !column.nullable;
+    if is_legacy_large(column) || is_impossible_null { None } else { Some(cell) }
+}
+
+/// Whether an update mask has a column's bit set. Ordinal 1 is the lowest bit of the *last* byte.
 fn has_bit(mask: &[u8], ordinal: usize) -> bool {
     let bit = ordinal.saturating_sub(1);
     mask.iter().rev().nth(bit / 8).is_some_and(|byte| byte >> (bit % 8) & 1 == 1)
 }
 
 #[cfg(test)]
-#[test]
-fn the_update_mask_is_read_from_its_end() {
-    let set: Vec<_> = (1..=16).filter(|&ordinal| has_bit(&[0x01, 0x04], ordinal)).collect();
-    assert_eq!(set, [3, 9]);
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_update_mask_is_read_from_its_end() {
+        let set: Vec<_> = (1..=16).filter(|&ordinal| has_bit(&[0x01, 0x04], ordinal)).collect();
+        assert_eq!(set, [3, 9]);
+    }
+
+    #[test]
+    fn query_for_a_page() {
+        insta::assert_snapshot!(PageReader::new(&crate::fixtures::orders(), "piste_9_1").sql);
+    }
 }

@@ -1,200 +1,287 @@
-//! The change stream: window after window, each checked by the guard before it is handed on.
+//! The change stream: reads one window after another, and stops for each schema change.
+//!
+//! Nothing that was read is handed on before a check has shown that there is no gap in it, and that
+//! no table's definition has changed unnoticed.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use piste_connector::{Event, FollowedTable, SchemaChange, SchemaChangeKind};
-use piste_model::{Error, Position, Result, SourcePoint, TableDef};
+use piste_connector::{Event, FollowedTable, ReadPosition, SchemaChange, SchemaChangeKind};
+use piste_model::{Changes, Error, Position, Result, SourcePoint};
 use uuid::Uuid;
 
-use super::guard::{Guard, Sighting};
-use super::instances::{Instances, SourceState};
-use super::job::JobWatch;
-use super::page::{Sizer, page_sql};
-use super::schema::{self, Outlook};
-use super::window::Window;
-use crate::catalog::ObjectId;
+use super::guard::GapGuard;
+use super::job::JobMonitor;
+use super::polled_table::{CatalogVersion, PendingSchemaChanges, PolledTable};
+use super::registry::InstanceRegistry;
+use super::schema;
+use super::window::{Probes, Window};
 use crate::connection::Connection;
 use crate::lsn::Lsn;
-use crate::sql;
 
-/// One query asks this many change tables whether they have changes.
-const TABLES_PER_PROBE: usize = 500;
-/// This much is read between two checks of the guard.
-const CHECKED_BYTES: usize = 8 << 20;
-/// While nothing is read, the guard and the capture job are checked this often.
+/// This much is read between two checks.
+const BYTES_PER_CHECK: usize = 8 << 20;
+/// While nothing is read, a check runs this often.
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(crate) struct Followed {
-    pub(crate) table: Arc<TableDef>,
-    pub(crate) source_state: SourceState,
-    pub(crate) page_sql: String,
-    pub(crate) sizer: Sizer,
-    /// What the catalogue showed when `outlook` was worked out.
-    examined: Option<Sighting>,
-    outlook: Outlook,
-}
-
-impl Followed {
-    fn new(tracked: &FollowedTable) -> Result<Self> {
-        let (table, source_state) = (tracked.table.clone(), SourceState::of(tracked)?);
-        Ok(Self {
-            page_sql: page_sql(&table, &source_state.instance),
-            sizer: Sizer::new(&table),
-            table,
-            source_state,
-            examined: None,
-            outlook: Outlook::default(),
-        })
-    }
-
-    pub(super) fn object(&self) -> ObjectId {
-        self.table.object as ObjectId
-    }
-}
-
-pub(super) struct Stream {
+/// The changes of all followed tables, in commit order.
+pub(super) struct ChangeStream {
     trail: Uuid,
-    tables: Vec<Followed>,
-    /// Their text seldom changes, so the server compiles each once.
-    probes: Vec<String>,
-    guard: Guard,
-    job: JobWatch,
+    tables: Vec<PolledTable>,
+    probes: Probes,
+    guard: GapGuard,
+    job: JobMonitor,
     /// Every commit through here has been read and checked.
     point: SourcePoint,
+    /// The position of `point`.
     position: Lsn,
     /// A part of the next transaction has been handed on.
     within_transaction: bool,
     window: Option<Window>,
-    checked: VecDeque<Event>,
-    /// Marks wait for the schema changes that are known, which may have a later place than their DDL.
-    watermarks: Vec<(Uuid, Position)>,
-    check_due: Instant,
-    trouble: Option<Error>,
+    /// Events that are checked, and ready to be handed on.
+    ready: VecDeque<Event>,
+    /// Watermarks that have been read. They wait for the pending schema changes, which may have a
+    /// later place than their DDL.
+    held_watermarks: Vec<(Uuid, Position)>,
+    next_idle_check: Instant,
+    /// What to report while the capture job is not running.
+    job_trouble: Option<Error>,
 }
 
-impl Stream {
+/// What a check has found out about the tables' definitions.
+#[derive(PartialEq, Eq)]
+enum Definitions {
+    Unchanged,
+    /// What was read since the last check has to be read again.
+    Changed,
+}
+
+/// Whether a turn of the stream found anything to do.
+enum Turn {
+    Busy,
+    Idle,
+}
+
+/// Whether more commits are waiting to be read.
+#[derive(PartialEq, Eq)]
+enum Backlog {
+    None,
+    Possible,
+}
+
+/// A table whose entry in the catalogue is not the one that was last examined.
+struct StaleTable {
+    index: usize,
+    /// `None` if it was dropped.
+    version: Option<CatalogVersion>,
+}
+
+impl ChangeStream {
+    /// Starts to read after `from`. Fails if changes since then are lost.
     pub(super) async fn start(
         connection: &mut Connection,
-        (capture, trail): (u32, Uuid),
-        identity: &str,
-        from: &SourcePoint,
+        capture_id: u32,
+        trail: Uuid,
+        from: &ReadPosition,
         tables: &[FollowedTable],
     ) -> Result<Self> {
-        let guard = Guard { capture, identity: identity.to_owned() };
-        let (tables, position) = (
-            tables.iter().map(Followed::new).collect::<Result<Vec<_>>>()?,
-            Lsn::from_bytes(&from.position.0)?,
-        );
+        let tables = tables.iter().map(PolledTable::new).collect::<Result<Vec<_>>>()?;
+        let position = Lsn::from_position(&from.point.position)?;
+        let guard = GapGuard { capture_id, identity: from.identity.clone() };
         guard.check(connection, &tables, position).await?;
-        let mut job = JobWatch::new(connection).await?;
-        let trouble = job.trouble(connection).await?;
+        let job = JobMonitor::new(connection).await?;
+        let job_trouble = job.find_trouble(connection).await?;
         Ok(Self {
             trail,
-            probes: probes(&tables),
+            probes: Probes::new(&tables),
             tables,
             guard,
             job,
-            point: from.clone(),
+            point: from.point.clone(),
             position,
             within_transaction: false,
             window: None,
-            checked: VecDeque::new(),
-            watermarks: Vec::new(),
-            check_due: Instant::now(),
-            trouble,
+            ready: VecDeque::new(),
+            held_watermarks: Vec::new(),
+            next_idle_check: Instant::now(),
+            job_trouble,
         })
     }
 
-    /// A table that stays as it is keeps what is known of its schema changes.
-    pub(super) fn follow(&mut self, tables: &[FollowedTable]) -> Result<()> {
-        let mut earlier = std::mem::take(&mut self.tables);
-        for tracked in tables {
-            let mut now = Followed::new(tracked)?;
-            let same = |old: &Followed| {
-                old.table.id == now.table.id
-                    && (&old.table.name, &old.table.columns, &old.source_state)
-                        == (&now.table.name, &now.table.columns, &now.source_state)
-            };
-            if let Some(old) = earlier.iter().position(same).map(|index| earlier.swap_remove(index))
-            {
-                now = Followed { table: now.table, ..old };
+    /// Replaces the followed tables. One that stays as it is keeps its pending schema changes.
+    pub(super) fn set_tables(&mut self, tables: &[FollowedTable]) -> Result<()> {
+        let mut previous = std::mem::take(&mut self.tables);
+        for followed in tables {
+            let mut polled = PolledTable::new(followed)?;
+            if let Some(index) = previous.iter().position(|old| old.is_same_as(&polled)) {
+                polled = PolledTable { table: polled.table, ..previous.swap_remove(index) };
             }
-            self.tables.push(now);
+            self.tables.push(polled);
         }
-        self.probes = probes(&self.tables);
+        self.probes = Probes::new(&self.tables);
         Ok(())
     }
 
+    /// The last commit that has been read and checked.
     pub(super) fn position(&self) -> Lsn {
         self.position
     }
 
+    /// For how long CDC keeps changes, if that is known.
     pub(super) fn retention(&self) -> Option<Duration> {
         self.job.retention
     }
 
-    /// The definitions that lie ahead, with their capture instances.
-    pub(super) fn upcoming(&self) -> impl Iterator<Item = &FollowedTable> {
-        self.tables.iter().flat_map(|table| &table.outlook.steps).filter_map(|step| {
-            match &step.change.change_kind {
-                SchemaChangeKind::Altered { now, .. } => Some(now),
-                _ => None,
-            }
+    /// The definitions that pending schema changes will bring, with their capture instances.
+    pub(super) fn pending_definitions(&self) -> impl Iterator<Item = &FollowedTable> {
+        let scheduled = self.tables.iter().flat_map(|polled| &polled.pending.changes);
+        scheduled.filter_map(|scheduled| match &scheduled.change.change_kind {
+            SchemaChangeKind::Altered { now, .. } => Some(now),
+            _ => None,
         })
     }
 
-    pub(super) fn problems(&self) -> impl Iterator<Item = Error> {
-        self.tables.iter().filter_map(|table| table.outlook.obstacle.clone())
+    /// Why added columns are waiting to be replicated.
+    pub(super) fn problems(&self) -> Vec<Error> {
+        self.tables.iter().filter_map(|polled| polled.pending.obstacle.clone()).collect()
     }
 
     pub(super) async fn next(&mut self, connection: &mut Connection) -> Result<Event> {
-        while self.checked.is_empty() {
-            if self.window.is_none()
-                && Instant::now() >= self.check_due
-                && !self.check(connection).await?
-            {
+        loop {
+            if let Some(event) = self.ready.pop_front() {
+                return Ok(event);
+            }
+            let check_is_due = self.window.is_none() && Instant::now() >= self.next_idle_check;
+            if check_is_due && self.check(connection).await? == Definitions::Changed {
                 continue;
             }
-            match self.read(connection).await {
-                Ok(true) => {}
-                Ok(false) => return Ok(Event::Idle { trouble: self.trouble.clone() }),
+            match self.take_turn(connection).await {
+                Ok(Turn::Busy) => {}
+                Ok(Turn::Idle) => return Ok(Event::Idle { trouble: self.job_trouble.clone() }),
                 Err(error) if error.is_transient() => return Err(error),
-                // The catalogue shows why a table or column is not there; the server says only that.
-                Err(error) if self.check(connection).await? => return Err(error),
-                Err(_) => {}
+                // The server says only that a table or column is not there. The catalogue shows
+                // why.
+                Err(error) => {
+                    if self.check(connection).await? == Definitions::Unchanged {
+                        return Err(error);
+                    }
+                }
             }
         }
-        self.checked.pop_front().ok_or_else(|| Error::data("nothing was read"))
     }
 
-    /// False if some table's schema has changed, which voids what was read since the last check.
-    async fn check(&mut self, connection: &mut Connection) -> Result<bool> {
-        let sightings = self.guard.check(connection, &self.tables, self.position).await?;
-        self.check_due = Instant::now() + IDLE_CHECK_INTERVAL;
+    /// Does the next thing: reads commits up to the next schema change, makes that change, or hands
+    /// on the watermarks that have waited for it.
+    async fn take_turn(&mut self, connection: &mut Connection) -> Result<Turn> {
+        let next_schema_change = self.next_schema_change();
         if self.window.is_none() {
-            self.trouble = self.job.trouble(connection).await?;
+            let before = next_schema_change.unwrap_or(Lsn::MAX);
+            self.window = Window::open(connection, self.position, before, &self.probes).await?;
         }
-        let stale: Vec<_> = (0..sightings.len())
-            .filter(|&index| {
-                sightings[index].is_none() || sightings[index] != self.tables[index].examined
-            })
-            .collect();
-        if stale.is_empty() {
-            return Ok(true);
+        if self.window.is_some() {
+            let changes = self.read_window(connection).await?;
+            if self.check(connection).await? == Definitions::Unchanged {
+                self.accept(changes, next_schema_change)?;
+            }
+        } else if let Some(at) = next_schema_change {
+            let changes = self.take_schema_changes_at(at);
+            self.change_schema(changes)?;
+        } else if !self.held_watermarks.is_empty() {
+            self.report_position(Backlog::None);
+        } else {
+            return Ok(Turn::Idle);
         }
-        let tables: Vec<_> = stale.iter().map(|&index| &self.tables[index]).collect();
-        let in_place = stale.iter().all(|&index| {
-            sightings[index].as_ref().is_some_and(|seen| seen.name == self.tables[index].table.name)
+        Ok(Turn::Busy)
+    }
+
+    /// Reads on in the open window, until it ends or a check is due.
+    async fn read_window(&mut self, connection: &mut Connection) -> Result<Vec<Changes>> {
+        let mut read = Vec::new();
+        let mut bytes = 0;
+        while let Some(window) = &mut self.window
+            && !window.is_finished()
+            && bytes < BYTES_PER_CHECK
+        {
+            let changes = window.advance(connection, &mut self.tables).await?;
+            if changes.count() > 0 {
+                bytes += changes.bytes();
+                read.push(changes);
+            }
+        }
+        Ok(read)
+    }
+
+    /// Queues changes that have passed a check, and moves the stream's position past them.
+    ///
+    /// `window_limit` is the schema change that was pending when they were read.
+    fn accept(&mut self, read: Vec<Changes>, window_limit: Option<Lsn>) -> Result<()> {
+        self.job.record_progress();
+        self.job_trouble = None;
+        for changes in read {
+            self.within_transaction = changes.open;
+            if let Some(commit) = changes.last_commit() {
+                self.point = commit.clone();
+            }
+            self.ready.push_back(Event::Changes(changes));
+        }
+        if let Some(window) = self.window.take_if(|window| window.is_finished()) {
+            self.within_transaction = false;
+            self.point = window.end();
+            let is_caught_up = window.reaches_newest_commit() && window_limit.is_none();
+            self.held_watermarks.extend(window.own_writes.watermarks);
+            self.report_position(if is_caught_up { Backlog::None } else { Backlog::Possible });
+        }
+        self.position = Lsn::from_position(&self.point.position)?;
+        Ok(())
+    }
+
+    /// Queues an [`Event::Reached`], with the watermarks unless a schema change is pending.
+    fn report_position(&mut self, backlog: Backlog) {
+        let watermarks = match self.next_schema_change() {
+            Some(_) => Vec::new(),
+            None => std::mem::take(&mut self.held_watermarks),
+        };
+        self.ready.push_back(Event::Reached {
+            point: self.point.clone(),
+            last_commit: None,
+            watermarks,
+            caught_up: backlog == Backlog::None,
         });
-        // An index rebuild changes the date too.
-        if in_place && schema::are_as_defined(connection, &tables).await? {
-            stale.into_iter().for_each(|index| {
-                (self.tables[index].examined, self.tables[index].outlook) =
-                    (sightings[index].clone(), Outlook::default())
-            });
-            return Ok(true);
+    }
+
+    /// Fails if there is a gap. Otherwise it looks at the capture job, and for changed definitions.
+    async fn check(&mut self, connection: &mut Connection) -> Result<Definitions> {
+        let versions = self.guard.check(connection, &self.tables, self.position).await?;
+        self.next_idle_check = Instant::now() + IDLE_CHECK_INTERVAL;
+        if self.window.is_none() {
+            self.job_trouble = self.job.find_trouble(connection).await?;
+        }
+        let mut stale = Vec::new();
+        for (index, version) in versions.into_iter().enumerate() {
+            if version.is_none() || version != self.tables[index].examined_version {
+                stale.push(StaleTable { index, version });
+            }
+        }
+        if stale.is_empty() {
+            return Ok(Definitions::Unchanged);
+        }
+        self.examine(connection, stale).await
+    }
+
+    /// Finds out what has happened to the stale tables, and queues or schedules their changes.
+    async fn examine(
+        &mut self,
+        connection: &mut Connection,
+        stale: Vec<StaleTable>,
+    ) -> Result<Definitions> {
+        let renames_and_drops = self.renames_and_drops(&stale)?;
+        let tables: Vec<_> = stale.iter().map(|table| &self.tables[table.index]).collect();
+        // A table may be stale and yet unchanged: an index rebuild moves its modify_date too.
+        if renames_and_drops.is_empty() && schema::are_unchanged(connection, &tables).await? {
+            for table in stale {
+                self.record_examination(table, PendingSchemaChanges::default());
+            }
+            return Ok(Definitions::Unchanged);
         }
         if self.within_transaction {
             return Err(Error::transient(
@@ -202,155 +289,82 @@ impl Stream {
             ));
         }
         self.window = None;
-        // A rename or a drop has no position. Rows follow the table's id, so any place will do.
-        let moved = |&index: &usize| {
-            let table = &self.tables[index];
-            let change_kind = match &sightings[index] {
-                None => SchemaChangeKind::Dropped,
-                Some(Sighting { name, .. }) if *name == table.table.name => return None,
-                Some(Sighting { name, .. }) => {
-                    let renamed =
-                        Arc::new(TableDef { name: name.clone(), ..TableDef::clone(&table.table) });
-                    let now = FollowedTable {
-                        table: renamed,
-                        source_state: serde_json::to_value(&table.source_state).ok()?,
-                        schema_fingerprint: None,
-                    };
-                    SchemaChangeKind::Altered {
-                        now,
-                        complete: false,
-                        fills: Default::default(),
-                        unlogged: None,
-                    }
-                }
-            };
-            Some(SchemaChange { table: table.table.id, statements: Vec::new(), change_kind })
-        };
-        let changes: Vec<_> = stale.iter().filter_map(moved).collect();
-        if !changes.is_empty() {
-            self.check_due = Instant::now();
-            self.tables
-                .iter_mut()
-                .for_each(|table| (table.examined, table.outlook) = Default::default());
-            return self.change_schema(changes).map(|()| false);
+        if renames_and_drops.is_empty() {
+            let registry = &mut InstanceRegistry { connection, trail: self.trail };
+            let pending = schema::find_pending_changes(registry, &tables).await?;
+            for (table, pending) in stale.into_iter().zip(pending) {
+                self.record_examination(table, pending);
+            }
+        } else {
+            // A rename or a drop has no position. Rows follow the table's id, so any place will do.
+            self.examine_all_at_next_turn();
+            self.change_schema(renames_and_drops)?;
         }
-        let outlooks =
-            schema::examine(&mut Instances { connection, trail: self.trail }, &tables).await?;
-        for (index, outlook) in stale.into_iter().zip(outlooks) {
-            (self.tables[index].examined, self.tables[index].outlook) =
-                (sightings[index].clone(), outlook);
-        }
-        Ok(false)
+        Ok(Definitions::Changed)
     }
 
+    fn renames_and_drops(&self, stale: &[StaleTable]) -> Result<Vec<SchemaChange>> {
+        let mut changes = Vec::new();
+        for StaleTable { index, version } in stale {
+            let polled = &self.tables[*index];
+            match version {
+                None => changes.push(schema::dropped(polled)),
+                Some(version) if version.name != polled.table.name => {
+                    changes.push(schema::renamed(polled, &version.name)?);
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(changes)
+    }
+
+    fn record_examination(&mut self, table: StaleTable, pending: PendingSchemaChanges) {
+        let polled = &mut self.tables[table.index];
+        polled.examined_version = table.version;
+        polled.pending = pending;
+    }
+
+    /// Forgets all pending schema changes, which may hold old names, so that they are planned anew.
+    fn examine_all_at_next_turn(&mut self) {
+        self.next_idle_check = Instant::now();
+        for polled in &mut self.tables {
+            polled.examined_version = None;
+            polled.pending = PendingSchemaChanges::default();
+        }
+    }
+
+    /// Where the first pending schema change of any table takes effect.
+    fn next_schema_change(&self) -> Option<Lsn> {
+        self.tables.iter().filter_map(PolledTable::next_schema_change).min()
+    }
+
+    fn take_schema_changes_at(&mut self, at: Lsn) -> Vec<SchemaChange> {
+        let mut changes = Vec::new();
+        for polled in &mut self.tables {
+            if polled.next_schema_change() == Some(at) {
+                changes.push(polled.pending.changes.remove(0).change);
+            }
+        }
+        changes
+    }
+
+    /// Makes schema changes take effect at the stream's position, and queues their event. A table
+    /// that is dropped or needs a reload is no longer followed.
     fn change_schema(&mut self, changes: Vec<SchemaChange>) -> Result<()> {
         for change in &changes {
-            let Some(index) = self.tables.iter().position(|table| table.table.id == change.table)
-            else {
-                continue;
-            };
+            let index = self.tables.iter().position(|polled| polled.table.id == change.table);
+            let Some(index) = index else { continue };
             let old = self.tables.remove(index);
             if let SchemaChangeKind::Altered { now, .. } = &change.change_kind {
-                self.tables.insert(
-                    index,
-                    Followed {
-                        examined: old.examined,
-                        outlook: old.outlook,
-                        ..Followed::new(now)?
-                    },
-                );
+                let mut altered = PolledTable::new(now)?;
+                altered.examined_version = old.examined_version;
+                altered.pending = old.pending;
+                self.tables.insert(index, altered);
             }
         }
-        self.probes = probes(&self.tables);
-        self.checked.push_back(Event::Schema(changes));
-        self.reach(self.point.clone(), false);
+        self.probes = Probes::new(&self.tables);
+        self.ready.push_back(Event::Schema(changes));
+        self.report_position(Backlog::Possible);
         Ok(())
     }
-
-    fn reach(&mut self, point: SourcePoint, caught_up: bool) {
-        let settled = self.tables.iter().all(|table| table.outlook.steps.is_empty());
-        let watermarks = if settled { std::mem::take(&mut self.watermarks) } else { Vec::new() };
-        self.checked.push_back(Event::Reached { point, last_commit: None, watermarks, caught_up });
-    }
-
-    /// False if there is nothing to read.
-    async fn read(&mut self, connection: &mut Connection) -> Result<bool> {
-        let next_step = self
-            .tables
-            .iter()
-            .filter_map(|table| table.outlook.steps.first())
-            .map(|step| step.at)
-            .min();
-        if self.window.is_none() {
-            self.window = self.open_window(connection, next_step.unwrap_or(Lsn::MAX)).await?;
-        }
-        let Some(window) = &mut self.window else {
-            let Some(at) = next_step else {
-                let waited = !self.watermarks.is_empty();
-                if waited {
-                    self.reach(self.point.clone(), true);
-                }
-                return Ok(waited);
-            };
-            let due = self
-                .tables
-                .iter_mut()
-                .filter(|table| table.outlook.steps.first().is_some_and(|step| step.at == at));
-            let changes = due.map(|table| table.outlook.steps.remove(0).change).collect();
-            return self.change_schema(changes).map(|()| true);
-        };
-        let (mut events, mut bytes, mut reached, mut open) =
-            (Vec::new(), 0, self.point.clone(), self.within_transaction);
-        while !window.is_finished() && bytes < CHECKED_BYTES {
-            let changes = window.advance(connection, &mut self.tables).await?;
-            if changes.count() > 0 {
-                (bytes, open) = (bytes + changes.bytes(), changes.open);
-                reached = changes.last_commit().cloned().unwrap_or(reached);
-                events.push(Event::Changes(changes));
-            }
-        }
-        if !self.check(connection).await? {
-            return Ok(true);
-        }
-        self.job.advanced();
-        self.checked.extend(events);
-        if let Some(window) = self.window.take_if(|window| window.is_finished()) {
-            (reached, open) = (window.point(window.through), false);
-            let caught_up = window.reaches_newest_commit() && next_step.is_none();
-            self.watermarks.extend(window.watermarks.watermarks);
-            self.reach(reached.clone(), caught_up);
-        }
-        (self.position, self.point, self.within_transaction, self.trouble) =
-            (Lsn::from_bytes(&reached.position.0)?, reached, open, None);
-        Ok(true)
-    }
-
-    async fn open_window(
-        &self,
-        connection: &mut Connection,
-        before: Lsn,
-    ) -> Result<Option<Window>> {
-        let Some(mut window) = Window::open(connection, self.position, before).await? else {
-            return Ok(None);
-        };
-        let (after, through) = (window.after, window.through);
-        for probe in &self.probes {
-            for row in connection.rows(probe, &[&after.bytes(), &through.bytes()]).await? {
-                window.add_busy_table(row.get::<i32>(0)?.unsigned_abs() as usize);
-            }
-        }
-        Ok(Some(window))
-    }
-}
-
-/// Queries for the indices of the tables that have changes in a range: one index seek each.
-fn probes(tables: &[Followed]) -> Vec<String> {
-    let probe = |(index, table): (usize, &Followed)| {
-        format!(
-            "SELECT {index} WHERE EXISTS (SELECT 1 FROM {} WHERE __$start_lsn > @P1 AND __$start_lsn <= @P2)",
-            sql::change_table(&table.source_state.instance)
-        )
-    };
-    let selects: Vec<_> = tables.iter().enumerate().map(probe).collect();
-    selects.chunks(TABLES_PER_PROBE).map(|selects| selects.join(" UNION ALL ")).collect()
 }

@@ -1,188 +1,227 @@
-//! A run of commits, whose changes are merged from all busy tables into commit order.
+//! A window: a run of commits, whose changes are merged from all change tables into commit order.
 
 use arrow_array::UInt8Array;
-use chrono::{DateTime, TimeDelta, Utc};
-use piste_model::{Changes, Error, Op, Result, SourcePoint, TableChanges, Transaction};
+use chrono::Utc;
+use piste_model::{Changes, Error, Op, Result, Seq, SourcePoint, TableChanges, Transaction};
 
-use super::page::{self, ChangeKey, Page};
-use super::stream::Followed;
-use super::watermarks::{self, Watermarks};
-use crate::connection::{Connection, Row};
-use crate::decode::timestamp_ticks;
+use super::commits::{self, Commit};
+use super::page::{ChangeKey, Page, PageRequest};
+use super::polled_table::PolledTable;
+use super::watermarks::{self, OwnWrites};
+use crate::connection::Connection;
 use crate::lsn::Lsn;
+use crate::sql;
 
-const COMMITS_PER_WINDOW: usize = 10_000;
-/// The pages of all busy tables share this, whatever the size of a transaction.
+const MAX_COMMITS: usize = 10_000;
+/// The pages of all tables share this, whatever the size of a transaction.
 const WINDOW_BYTES: usize = 32 << 20;
-const PAGE_BYTES: std::ops::RangeInclusive<usize> = (32 << 10)..=(8 << 20);
+const MIN_PAGE_BYTES: usize = 32 << 10;
+const MAX_PAGE_BYTES: usize = 8 << 20;
+/// One query asks this many change tables whether they have changes.
+const TABLES_PER_PROBE: usize = 500;
 
-/// Commit times are the server's local time, so they come with its offset.
-const COMMIT_COLUMNS: &str = "start_lsn, tran_end_time, DATEPART(TZOFFSET, SYSDATETIMEOFFSET())";
+/// Queries that find which tables have changes in a range, with one index seek for each table.
+///
+/// Their text seldom changes, so the server compiles each once.
+pub(super) struct Probes(Vec<String>);
 
-fn commit_of(row: &Row) -> Result<(Lsn, DateTime<Utc>)> {
-    let ticks = row.cells(1).next().and_then(timestamp_ticks);
-    let local = ticks.and_then(|ticks| DateTime::from_timestamp_micros(ticks / 10));
-    let offset = TimeDelta::minutes(row.get::<i32>(2)?.into());
-    Ok((Lsn::from_bytes(row.get(0)?)?, local.map_or_else(Utc::now, |local| local - offset)))
+impl Probes {
+    pub(super) fn new(tables: &[PolledTable]) -> Self {
+        let probe = |(index, polled): (usize, &PolledTable)| {
+            format!(
+                "SELECT {index} WHERE EXISTS \
+                 (SELECT 1 FROM {} WHERE __$start_lsn > @P1 AND __$start_lsn <= @P2)",
+                sql::change_table(&polled.source_state.instance)
+            )
+        };
+        let selects: Vec<_> = tables.iter().enumerate().map(probe).collect();
+        Self(selects.chunks(TABLES_PER_PROBE).map(|selects| selects.join(" UNION ALL ")).collect())
+    }
 }
 
-/// The last recorded commit, or the last at or before `limit`.
-pub(crate) async fn point_at(
-    connection: &mut Connection,
-    limit: Option<Lsn>,
-) -> Result<SourcePoint> {
-    let sql = format!(
-        "SELECT TOP (1) {COMMIT_COLUMNS} FROM cdc.lsn_time_mapping WHERE start_lsn <= @P1 ORDER BY start_lsn DESC; SELECT sys.fn_cdc_get_max_lsn()"
-    );
-    let [last, newest] = connection.results(&sql, &[&limit.unwrap_or(Lsn::MAX).bytes()]).await?;
-    let newest = newest.first().map(|row| row.lsn(0)).transpose()?.flatten().unwrap_or_default();
-    let (lsn, time) = match (last.first().map(commit_of).transpose()?, limit) {
-        (_, Some(limit)) if limit > newest => {
-            return Err(Error::config(format!(
-                "CDC has not reached position {limit}: its newest is {newest}"
-            )));
-        }
-        (None, Some(limit)) => {
-            return Err(Error::data(format!(
-                "the source no longer has the changes after {limit}: CDC cleanup has deleted them"
-            )));
-        }
-        (last, _) => last.unwrap_or((Lsn::default(), Utc::now())),
-    };
-    Ok(SourcePoint { position: lsn.position(), time })
+/// The commits that are being read, and how far each table with changes in them has been read.
+pub(super) struct Window {
+    commits: Vec<Commit>,
+    after: Lsn,
+    through: Lsn,
+    pub(super) own_writes: OwnWrites,
+    /// One for each table that still has changes to give.
+    cursors: Vec<TableCursor>,
 }
 
-pub(crate) struct Window {
-    commits: Vec<(Lsn, DateTime<Utc>)>,
-    pub(crate) after: Lsn,
-    pub(crate) through: Lsn,
-    pub(super) watermarks: Watermarks,
-    lanes: Vec<Lane>,
-}
-
-/// One busy table's place in the window.
-struct Lane {
+/// One table's place in the window.
+struct TableCursor {
+    /// An index into the stream's tables.
     table: usize,
+    /// `None` until the first page is read.
     page: Option<Page>,
     /// How many of the page's rows have been handed on.
-    taken: usize,
+    rows_taken: usize,
+}
+
+impl TableCursor {
+    /// Where the page to read now starts. `None` if rows are left in this one, or it is the last.
+    fn page_to_read(&self, window_start: Lsn) -> Option<ChangeKey> {
+        match &self.page {
+            None => Some(ChangeKey::first_after(window_start)),
+            Some(page) if self.rows_taken == page.keys.len() => page.next_page_start,
+            Some(_) => None,
+        }
+    }
+
+    fn has_more(&self) -> bool {
+        let has_more =
+            |page: &Page| page.next_page_start.is_some() || self.rows_taken < page.keys.len();
+        self.page.as_ref().is_none_or(has_more)
+    }
+
+    /// Takes the page's next rows, one for each of `seqs`.
+    fn take(&mut self, polled: &PolledTable, seqs: Vec<Seq>) -> Result<TableChanges> {
+        let Some(page) = &self.page else {
+            return Err(Error::internal("changes were merged from a table that was not read"));
+        };
+        let first = self.rows_taken;
+        let count = seqs.len();
+        self.rows_taken += count;
+        Ok(TableChanges {
+            table: polled.table.id,
+            version: polled.table.version,
+            seqs: seqs.into(),
+            ops: UInt8Array::from(page.ops[first..first + count].to_vec()),
+            rows: page.rows.slice(first, count),
+        })
+    }
+}
+
+/// One row of some page, as the merge sorts it.
+struct MergedRow {
+    key: ChangeKey,
+    /// An index into the window's cursors.
+    cursor: usize,
+    op: u8,
 }
 
 impl Window {
-    /// The commits between the two that the capture job has recorded; `None` if there are none.
-    pub(crate) async fn open(
+    /// Opens a window on the recorded commits between two positions. `None` if there are none.
+    pub(super) async fn open(
         connection: &mut Connection,
         after: Lsn,
         before: Lsn,
+        probes: &Probes,
     ) -> Result<Option<Self>> {
-        let sql = format!(
-            "SELECT TOP ({COMMITS_PER_WINDOW}) {COMMIT_COLUMNS} FROM cdc.lsn_time_mapping WHERE start_lsn > @P1 AND start_lsn < @P2 ORDER BY start_lsn"
-        );
-        let commits = connection
-            .rows(&sql, &[&after.bytes(), &before.bytes()])
-            .await?
-            .iter()
-            .map(commit_of)
-            .collect::<Result<Vec<_>>>()?;
-        let Some(&(through, _)) = commits.last() else { return Ok(None) };
-        Ok(Some(Self {
-            commits,
-            after,
-            through,
-            watermarks: watermarks::between(connection, after, through).await?,
-            lanes: Vec::new(),
-        }))
-    }
-
-    pub(crate) fn add_busy_table(&mut self, table: usize) {
-        self.lanes.push(Lane { table, page: None, taken: 0 });
-    }
-
-    pub(crate) fn reaches_newest_commit(&self) -> bool {
-        self.commits.len() < COMMITS_PER_WINDOW
-    }
-
-    pub(crate) fn point(&self, commit: Lsn) -> SourcePoint {
-        let index = self.commits.partition_point(|(lsn, _)| *lsn < commit);
-        let time = self.commits.get(index).map_or_else(Utc::now, |(_, time)| *time);
-        SourcePoint { position: commit.position(), time }
-    }
-
-    pub(crate) fn is_finished(&self) -> bool {
-        self.lanes.is_empty()
-    }
-
-    /// Reads a page for each table that needs one, and gives all changes that no unread one precedes.
-    pub(crate) async fn advance(
-        &mut self,
-        connection: &mut Connection,
-        tables: &mut [Followed],
-    ) -> Result<Changes> {
-        let bytes =
-            (WINDOW_BYTES / self.lanes.len().max(1)).clamp(*PAGE_BYTES.start(), *PAGE_BYTES.end());
-        for lane in &mut self.lanes {
-            let from = match &lane.page {
-                None => Some(ChangeKey::first_after(self.after)),
-                Some(page) => page.more_from.filter(|_| lane.taken == page.keys.len()),
-            };
-            if let Some(from) = from {
-                let table =
-                    tables.get_mut(lane.table).ok_or_else(|| Error::data("no such table"))?;
-                lane.page = Some(page::read(connection, table, (from, self.through), bytes).await?);
-                lane.taken = 0;
+        let commits = commits::between(connection, after, before, MAX_COMMITS).await?;
+        let Some(last_commit) = commits.last() else { return Ok(None) };
+        let through = last_commit.lsn;
+        let own_writes = watermarks::own_writes(connection, after, through).await?;
+        let mut cursors = Vec::new();
+        for probe in &probes.0 {
+            for row in connection.rows(probe, &[&after.bytes(), &through.bytes()]).await? {
+                let table = row.unsigned(0)? as usize;
+                cursors.push(TableCursor { table, page: None, rows_taken: 0 });
             }
         }
-        let changes = self.merge(tables);
-        let unfinished =
-            |lane: &Lane, page: &Page| page.more_from.is_some() || lane.taken < page.keys.len();
-        self.lanes.retain(|lane| lane.page.as_ref().is_some_and(|page| unfinished(lane, page)));
+        Ok(Some(Self { commits, after, through, own_writes, cursors }))
+    }
+
+    /// Whether the window took all the commits that there were, and was not cut short by its size.
+    pub(super) fn reaches_newest_commit(&self) -> bool {
+        self.commits.len() < MAX_COMMITS
+    }
+
+    /// The window's last commit.
+    pub(super) fn end(&self) -> SourcePoint {
+        self.point_of(self.through)
+    }
+
+    fn point_of(&self, lsn: Lsn) -> SourcePoint {
+        let index = self.commits.partition_point(|commit| commit.lsn < lsn);
+        let time = self.commits.get(index).map_or_else(Utc::now, |commit| commit.time);
+        SourcePoint { position: lsn.position(), time }
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.cursors.is_empty()
+    }
+
+    /// Reads a page for each table that needs one, and gives the changes that no unread one
+    /// precedes.
+    pub(super) async fn advance(
+        &mut self,
+        connection: &mut Connection,
+        tables: &mut [PolledTable],
+    ) -> Result<Changes> {
+        let share = WINDOW_BYTES / self.cursors.len().max(1);
+        let bytes = share.clamp(MIN_PAGE_BYTES, MAX_PAGE_BYTES);
+        for cursor in &mut self.cursors {
+            let Some(start) = cursor.page_to_read(self.after) else { continue };
+            let Some(PolledTable { reader, table, source_state, .. }) =
+                tables.get_mut(cursor.table)
+            else {
+                return Err(Error::internal("a window has a table that is not followed"));
+            };
+            let request = PageRequest { start, through: self.through, bytes };
+            let page = reader.read(connection, table, &source_state.mask_ordinals, request).await?;
+            cursor.page = Some(page);
+            cursor.rows_taken = 0;
+        }
+        let changes = self.merge(tables)?;
+        self.cursors.retain(TableCursor::has_more);
         Ok(changes)
     }
 
-    fn merge(&mut self, tables: &[Followed]) -> Changes {
-        let pages = || self.lanes.iter().filter_map(|lane| Some((lane, lane.page.as_ref()?)));
-        let unread = pages().filter_map(|(_, page)| page.more_from).min();
-        let mut order = Vec::new();
-        for (index, (lane, page)) in pages().enumerate() {
-            let rows = page.keys.iter().zip(&page.ops).skip(lane.taken);
-            let due = rows.take_while(|(key, _)| unread.is_none_or(|unread| **key < unread));
-            order.extend(due.map(|(&key, &op)| (key, index, op)));
-        }
-        // Stable, so that each table's rows keep their order.
-        order.sort_by_key(|&(key, ..)| key);
+    /// Takes from the pages all the rows that no unread change precedes, and numbers them.
+    fn merge(&mut self, tables: &[PolledTable]) -> Result<Changes> {
+        let pages = self.cursors.iter().filter_map(|cursor| cursor.page.as_ref());
+        let first_unread = pages.filter_map(|page| page.next_page_start).min();
+        let merged = self.rows_before(first_unread);
 
-        let mut seqs = vec![Vec::new(); self.lanes.len()];
+        let mut seqs_by_cursor = vec![Vec::new(); self.cursors.len()];
         let mut transactions = Vec::new();
         let mut seq = 0;
-        for rows in order.chunk_by(|a, b| a.0.commit == b.0.commit) {
-            let first = seq;
-            for &(_, lane, op) in rows {
-                seqs[lane].push(seq);
-                seq += u64::from(op != Op::Before as u8);
+        for rows in merged.chunk_by(|a, b| a.key.commit == b.key.commit) {
+            let first_seq = seq;
+            for row in rows {
+                seqs_by_cursor[row.cursor].push(seq);
+                // An update's old row shares its number with the new row.
+                if row.op != Op::Before as u8 {
+                    seq += 1;
+                }
             }
-            let commit = self.point(rows[0].0.commit);
+            let commit = rows[0].key.commit;
             transactions.push(Transaction {
-                changes: seq - first,
-                commit,
-                origin: self.watermarks.origins.get(&rows[0].0.commit).cloned(),
+                changes: seq - first_seq,
+                commit: self.point_of(commit),
+                origin: self.own_writes.origins.get(&commit).cloned(),
             });
         }
-        let open =
-            order.last().zip(unread).is_some_and(|(last, unread)| last.0.commit == unread.commit);
+        let open = match (merged.last(), first_unread) {
+            (Some(last), Some(unread)) => last.key.commit == unread.commit,
+            _ => false,
+        };
 
-        let mut changed = Vec::new();
-        for (lane, seqs) in self.lanes.iter_mut().zip(seqs).filter(|(_, seqs)| !seqs.is_empty()) {
-            let (Some(page), table) = (&lane.page, &tables[lane.table].table) else { continue };
-            let (from, count) = (lane.taken, seqs.len());
-            changed.push(TableChanges {
-                table: table.id,
-                version: table.version,
-                seqs: seqs.into(),
-                ops: UInt8Array::from(page.ops[from..from + count].to_vec()),
-                rows: page.rows.slice(from, count),
-            });
-            lane.taken += count;
+        let mut changed_tables = Vec::new();
+        for (cursor, seqs) in self.cursors.iter_mut().zip(seqs_by_cursor) {
+            if !seqs.is_empty() {
+                changed_tables.push(cursor.take(&tables[cursor.table], seqs)?);
+            }
         }
-        Changes { first_seq: 0, transactions, open, tables: changed }
+        Ok(Changes { first_seq: 0, transactions, open, tables: changed_tables })
+    }
+
+    /// The rows that are left in the pages and come before `limit`, in commit order.
+    fn rows_before(&self, limit: Option<ChangeKey>) -> Vec<MergedRow> {
+        let mut merged = Vec::new();
+        for (index, cursor) in self.cursors.iter().enumerate() {
+            let Some(page) = &cursor.page else { continue };
+            for (&key, &op) in page.keys.iter().zip(&page.ops).skip(cursor.rows_taken) {
+                if limit.is_some_and(|limit| key >= limit) {
+                    break;
+                }
+                merged.push(MergedRow { key, cursor: index, op });
+            }
+        }
+        // The sort is stable, so each table's rows keep their order.
+        merged.sort_by_key(|row| row.key);
+        merged
     }
 }

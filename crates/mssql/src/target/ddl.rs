@@ -1,292 +1,248 @@
-//! Describes, creates and changes a target's tables.
+//! Builds the SQL that creates, alters and drops a target's tables. No I/O.
 
-use piste_connector::{Alteration, TargetColumn, TargetSchema};
-use piste_model::{Column, LogicalType, Result, TableDef, TableName};
+use piste_connector::{Alteration, TableBinding, TargetColumn, TargetSchema, retarget};
+use piste_model::{Column, Error, LogicalType, Result, TableDef, TableName};
 
-use super::constraints;
-use super::statements::as_created;
-use super::types::{self, collate, convert};
-use crate::catalog::{self, IDS_PER_QUERY, ObjectId};
-use crate::connection::Connection;
+use super::types::{self, base_type};
 use crate::sql::{self, list};
 
-pub(super) fn object_id(table: &TableName) -> String {
-    format!("OBJECT_ID({}, N'U')", sql::literal(&sql::table(table)))
+/// The batches that make one alteration. Each list runs as one transaction.
+///
+/// A batch is compiled before it runs, so none may use a column that it adds.
+pub(super) struct AlterationPlan {
+    pub(super) batches: Vec<String>,
+    /// What to run instead if the table's values make `batches` fail.
+    pub(super) fallback: Option<Vec<String>>,
 }
 
-pub(super) async fn describe(
-    connection: &mut Connection,
-    tables: &[&TableName],
-) -> Result<Vec<Option<TargetSchema>>> {
-    let mut described = Vec::new();
-    for tables in tables.chunks(IDS_PER_QUERY) {
-        let sql = format!(
-            "SELECT v.id, (SELECT COUNT(*) FROM sys.foreign_keys WHERE referenced_object_id = v.id) FROM (VALUES {}) AS v (number, id) ORDER BY v.number",
-            list(
-                tables
-                    .iter()
-                    .enumerate()
-                    .map(|(number, table)| format!("({number}, {})", object_id(table)))
-            )
-        );
-        let rows = connection.rows(&sql, &[]).await?;
-        let ids = rows.iter().map(|row| row.optional::<ObjectId>(0)).collect::<Result<Vec<_>>>()?;
-        let shapes =
-            catalog::shapes(connection, &ids.iter().copied().flatten().collect::<Vec<_>>()).await?;
-        for (id, row) in ids.into_iter().zip(&rows) {
-            let referenced = row.get::<i32>(1)? > 0;
-            described
-                .push(id.and_then(|id| shapes.get(&id)).map(|shape| existing(shape, referenced)));
-        }
-    }
-    Ok(described)
-}
-
-fn existing(shape: &catalog::CatalogTable, referenced: bool) -> TargetSchema {
-    let stored = |column: &Column| TargetColumn {
-        name: column.name.clone(),
-        spelled: column.native.clone(),
-        holds: Some(column.logical),
-        nullable: column.nullable,
-        generated: column.native == "rowversion" || shape.generated.contains(&column.id),
-        identity: column.identity.is_some(),
-        collation: column.collation.clone(),
-    };
-    let computed = |name: &String| TargetColumn {
-        name: name.clone(),
-        spelled: "nvarchar(max)".into(),
-        nullable: true,
-        generated: true,
-        ..TargetColumn::default()
-    };
-    TargetSchema {
-        columns: shape
-            .columns
-            .iter()
-            .map(stored)
-            .chain(shape.computed.iter().map(computed))
-            .collect(),
-        key: shape.best_key().into_iter().map(|index| shape.columns[index].name.clone()).collect(),
-        other_unique: shape.keys().count() > 1,
-        referenced: referenced || shape.is_tracked || shape.is_temporal,
-    }
-}
-
-fn names(table: &TableDef, columns: &[usize]) -> String {
-    list(columns.iter().map(|&index| sql::name(&table.columns[index].name)))
-}
-
-fn key_constraint(table: &TableDef) -> Option<String> {
-    let key = Some(table.declared_key()).filter(|key| !key.is_empty())?;
-    Some(format!(
-        "{} ({})",
-        if key.iter().any(|&index| table.columns[index].nullable) {
-            "UNIQUE"
-        } else {
-            "PRIMARY KEY"
-        },
-        names(table, key)
-    ))
-}
-
-fn declared(table: &TableDef, index: usize) -> String {
-    format!(
-        "{} {}{}",
-        sql::name(&table.columns[index].name),
-        types::created(table, index).0,
-        collate(table, index)
-    )
-}
-
-fn null(nullable: bool) -> &'static str {
-    if nullable { "NULL" } else { "NOT NULL" }
-}
-
+/// The batch that creates a table, unless it exists.
 pub(crate) fn create_sql(table: &TableDef) -> String {
-    // A table has room for one.
-    let numbered = table.columns.iter().position(|column| {
+    // A table has room for only one identity.
+    let identity_column = table.columns.iter().position(|column| {
         column.identity.is_some() && !column.nullable && column.logical.digits().is_some()
     });
     let define = |(index, column): (usize, &Column)| {
-        let identity = column
-            .identity
-            .filter(|_| numbered == Some(index))
-            .map(|identity| format!(" IDENTITY({}, {})", identity.seed, identity.increment));
-        format!(
-            "{}{} {}",
-            declared(table, index),
-            identity.unwrap_or_default(),
-            null(column.nullable)
-        )
+        let identity = match column.identity {
+            Some(identity) if identity_column == Some(index) => {
+                format!(" IDENTITY({}, {})", identity.seed, identity.increment)
+            }
+            _ => String::new(),
+        };
+        format!("{}{identity} {}", declaration(table, index), nullability(column.nullable))
     };
-    let (name, parts) = (
-        sql::table(&table.name),
-        list(table.columns.iter().enumerate().map(define).chain(key_constraint(table))),
-    );
-    let index = (table.declared_key.is_some() && !table.is_keyless())
-        .then(|| format!("; CREATE INDEX piste_rows ON {name} ({})", names(table, &table.key)));
-    format!(
-        "IF {} IS NULL BEGIN CREATE TABLE {name} ({parts}){} END",
-        object_id(&table.name),
-        index.unwrap_or_default()
-    )
+    let mut parts: Vec<_> = table.columns.iter().enumerate().map(define).collect();
+    parts.extend(key_constraint(table));
+
+    let name = sql::table(&table.name);
+    let mut create = format!("CREATE TABLE {name} ({})", list(parts));
+    // A rule has declared another key, so the one that finds rows needs an index of its own.
+    if table.declared_key.is_some() && !table.is_keyless() {
+        let key = column_names(table, &table.key);
+        create.push_str(&format!("; CREATE INDEX piste_rows ON {name} ({key})"));
+    }
+    format!("IF {} IS NULL BEGIN {create} END", sql::object_id(&table.name))
 }
 
-fn rename(from: String, to: &str, kind: &str) -> String {
-    format!("EXEC sp_rename {}, {}, N'{kind}'", sql::literal(&from), sql::literal(to))
+pub(super) fn drop_sql(table: &TableName) -> String {
+    format!("DROP TABLE IF EXISTS {}", sql::table(table))
 }
 
-/// Statements that drop what keeps a column from being dropped: its default.
-async fn drop_default(
-    connection: &mut Connection,
-    table: &TableName,
-    column: &str,
-) -> Result<Vec<String>> {
-    let sql = format!(
-        "SELECT d.name FROM sys.default_constraints AS d JOIN sys.columns AS c ON c.object_id = d.parent_object_id AND c.column_id = d.parent_column_id \
-         WHERE c.object_id = {} AND c.name = @P1",
-        object_id(table)
-    );
-    connection
-        .rows(&sql, &[&column])
-        .await?
-        .iter()
-        .map(|row| {
-            Ok(format!(
-                "ALTER TABLE {} DROP CONSTRAINT {}",
-                sql::table(table),
-                sql::name(row.get(0)?)
-            ))
-        })
-        .collect()
+/// The batch that creates an empty scratch table, whose columns have the target's types.
+pub(super) fn create_scratch_sql(binding: &TableBinding, scratch: &str) -> String {
+    let declare = |index: usize| {
+        let TargetColumn { spelled, collation, .. } = &binding.columns[index];
+        let spelled = if base_type(spelled) == "vector" { "nvarchar(max)" } else { spelled };
+        format!("C{index} {spelled}{} NULL", sql::collate(collation.as_deref()))
+    };
+    let columns = list(binding.written().map(declare));
+    format!("DROP TABLE IF EXISTS {scratch}; CREATE TABLE {scratch} ({columns})")
 }
 
-/// Batches that run as one transaction, and what to try if the table's values refuse them.
-/// A batch is compiled before it runs, so none may use a column that it adds.
-pub(super) fn alter_sql(
+/// A user's statement with the target's name for its table. `None` unless it is one statement
+/// about that table alone.
+pub(super) fn retarget_native(statement: &str, table: &TableName) -> Option<String> {
+    // T-SQL needs no semicolon between statements, so a second one shows only by its words.
+    const STATEMENT_WORDS: [&str; 9] =
+        ["TABLE", "INSERT", "UPDATE", "DELETE", "MERGE", "EXEC", "EXECUTE", "CREATE", "SELECT"];
+    let words = statement.split(|c: char| !c.is_alphanumeric() && c != '_').map(str::to_uppercase);
+    let statement_words = words.filter(|word| STATEMENT_WORDS.contains(&word.as_str())).count();
+    if statement_words > 1 {
+        return None;
+    }
+    retarget(statement, &table.table, &sql::table(table))
+}
+
+/// Plans an alteration. `drops` are the statements that drop the constraints in its way.
+pub(super) fn plan_alteration(
     table: &TableDef,
     existing: &TargetSchema,
     alteration: &Alteration,
     drops: Vec<String>,
-) -> (Vec<String>, Option<Vec<String>>) {
-    let (target, name) =
-        (sql::table(&table.name), |index: usize| sql::name(&table.columns[index].name));
-    let alter = |action: String| format!("ALTER TABLE {target} {action}");
-    let find = |index: usize| {
-        existing
-            .columns
-            .iter()
-            .find(|column| column.name.to_lowercase() == table.columns[index].name.to_lowercase())
-    };
-    let add = |index: usize| {
-        alter(format!(
-            "ADD {}{}",
-            declared(table, index),
-            if table.columns[index].native == "rowversion" { "" } else { " NULL" }
-        ))
-    };
+) -> Result<AlterationPlan> {
+    let ddl = TableDdl { table, existing, target: sql::table(&table.name) };
+    let mut fallback = None;
     let batches = match alteration {
-        Alteration::Drop => [drops, vec![format!("DROP TABLE IF EXISTS {target}")]].concat(),
-        Alteration::Rename(new) => {
-            // Passing through a third name, it cannot meet a namesake in either schema.
-            let interim = format!("piste_moving_{}", table.id);
-            let within = |schema: &str| sql::table(&TableName::new(schema, &interim));
-            let moved = (new.schema != table.name.schema).then(|| {
-                format!(
-                    "ALTER SCHEMA {} TRANSFER {}",
-                    sql::name(&new.schema),
-                    within(&table.name.schema)
-                )
-            });
-            [rename(target.clone(), &interim, "OBJECT")]
-                .into_iter()
-                .chain(moved)
-                .chain([rename(within(&new.schema), &new.table, "OBJECT")])
-                .collect()
-        }
-        &Alteration::AddColumn(index, ref fill) if find(index).is_none() => {
-            let (column, created) = (&table.columns[index], as_created(table, index));
-            let value = |fill: &String| match column.logical {
-                LogicalType::Binary { .. } => {
-                    format!("CONVERT(varbinary(max), {}, 2)", sql::literal(fill))
-                }
-                _ => sql::literal(fill),
-            };
-            let update = fill.as_ref().filter(|_| column.native != "rowversion").map(|fill| {
-                format!("UPDATE {target} SET {} = {}", name(index), convert(&value(fill), &created))
-            });
-            std::iter::once(add(index)).chain(update).collect()
-        }
-        Alteration::AddColumn(..) => Vec::new(),
+        Alteration::Drop => [drops, vec![drop_sql(&table.name)]].concat(),
+        Alteration::Rename(new_name) => ddl.rename(new_name),
+        Alteration::AddColumn(index, fill) => ddl.add_and_fill_column(*index, fill.as_deref()),
         Alteration::DropColumn(column) => {
-            [drops, vec![alter(format!("DROP COLUMN {}", sql::name(column)))]].concat()
+            [drops, vec![ddl.alter(&format!("DROP COLUMN {}", sql::name(column)))]].concat()
         }
-        Alteration::RenameColumn(from, to) => {
-            vec![rename(format!("{target}.{}", sql::name(from)), to, "COLUMN")]
+        Alteration::RenameColumn(from, to) => vec![ddl.rename_column(from, to)],
+        Alteration::Retype { column, keeping } => {
+            if !keeping {
+                fallback = Some([drops.clone(), ddl.replace_column(*column)].concat());
+            }
+            [drops, vec![ddl.retype_column(*column)]].concat()
         }
-        &Alteration::Retype { column, keeping } => {
-            let mut batches = drops;
-            let parked = format!("piste_{}", table.columns[column].id);
-            let emptied = [
-                rename(format!("{target}.{}", name(column)), &parked, "COLUMN"),
-                add(column),
-                alter(format!("DROP COLUMN {parked}")),
-            ];
-            let otherwise = (!keeping).then(|| [&batches[..], &emptied].concat());
-            batches.push(alter(format!(
-                "ALTER COLUMN {} {}",
-                declared(table, column),
-                null(find(column).is_none_or(|own| own.nullable))
-            )));
-            return (batches, otherwise);
-        }
-        &Alteration::Nullable(index, nullable) => {
-            let own = find(index).map(|own| {
-                format!("{} {}{}", name(index), own.spelled, sql::collate(own.collation.as_deref()))
-            });
-            vec![alter(format!(
-                "ALTER COLUMN {} {}",
-                own.unwrap_or_else(|| declared(table, index)),
-                null(nullable)
-            ))]
+        Alteration::Nullable(index, nullable) => {
+            vec![ddl.set_nullability(*index, nullability(*nullable))]
         }
         Alteration::DropKey => drops,
         Alteration::AddKey => {
-            vec![alter(format!("ADD {}", key_constraint(table).unwrap_or_default()))]
+            let key = key_constraint(table)
+                .ok_or_else(|| Error::internal("a key was to be added to a table that has none"))?;
+            vec![ddl.alter(&format!("ADD {key}"))]
         }
         Alteration::AddGenerated(_) | Alteration::DropGenerated { .. } => Vec::new(),
     };
-    (batches, None)
+    Ok(AlterationPlan { batches, fallback })
 }
 
-/// Statements that drop the constraints and indexes in the way of an alteration.
-pub(super) async fn drop_dependents(
-    connection: &mut Connection,
-    table: &TableDef,
-    alteration: &Alteration,
-) -> Result<Vec<String>> {
-    let target = sql::table(&table.name);
-    let alter = |action: String| format!("ALTER TABLE {target} {action}");
-    Ok(match alteration {
-        Alteration::Drop => constraints::drop_table(connection, &table.name).await?,
-        Alteration::DropColumn(column) => drop_default(connection, &table.name, column).await?,
-        Alteration::Retype { column, .. } => {
-            drop_default(connection, &table.name, &table.columns[*column].name).await?
+/// Builds the statements that alter one table. Indices are those of the definition's columns.
+struct TableDdl<'a> {
+    table: &'a TableDef,
+    existing: &'a TargetSchema,
+    /// The table's quoted name.
+    target: String,
+}
+
+impl TableDdl<'_> {
+    fn alter(&self, action: &str) -> String {
+        format!("ALTER TABLE {} {action}", self.target)
+    }
+
+    fn existing_column(&self, index: usize) -> Option<&TargetColumn> {
+        let name = self.table.columns[index].name.to_lowercase();
+        self.existing.columns.iter().find(|column| column.name.to_lowercase() == name)
+    }
+
+    /// Renames the table by way of a third name, so that it meets no namesake in either schema.
+    fn rename(&self, new_name: &TableName) -> Vec<String> {
+        let old_schema = &self.table.name.schema;
+        let interim = format!("piste_moving_{}", self.table.id);
+        let interim_in = |schema: &str| sql::table(&TableName::new(schema, &interim));
+        let mut batches = vec![rename_sql(&self.target, &interim, "OBJECT")];
+        if new_name.schema != *old_schema {
+            let new_schema = sql::name(&new_name.schema);
+            batches.push(format!("ALTER SCHEMA {new_schema} TRANSFER {}", interim_in(old_schema)));
         }
-        Alteration::DropKey => {
-            let sql = format!(
-                "SELECT TOP (1) name, CAST(is_primary_key AS int) + CAST(is_unique_constraint AS int) FROM sys.indexes \
-                 WHERE object_id = {} AND is_unique = 1 AND has_filter = 0 ORDER BY is_primary_key DESC, index_id",
-                object_id(&table.name)
-            );
-            let row = connection.row(&sql, &[]).await?;
-            let index = sql::name(row.get(0)?);
-            vec![if row.get::<i32>(1)? > 0 {
-                alter(format!("DROP CONSTRAINT {index}"))
-            } else {
-                format!("DROP INDEX {index} ON {target}")
-            }]
+        batches.push(rename_sql(&interim_in(&new_name.schema), &new_name.table, "OBJECT"));
+        batches
+    }
+
+    fn rename_column(&self, from: &str, to: &str) -> String {
+        rename_sql(&format!("{}.{}", self.target, sql::name(from)), to, "COLUMN")
+    }
+
+    fn add_column(&self, index: usize) -> String {
+        let null = if is_rowversion(&self.table.columns[index]) { "" } else { " NULL" };
+        self.alter(&format!("ADD {}{null}", declaration(self.table, index)))
+    }
+
+    /// Adds a column unless it exists, and gives it the value `fill` in every row.
+    fn add_and_fill_column(&self, index: usize, fill: Option<&str>) -> Vec<String> {
+        if self.existing_column(index).is_some() {
+            return Vec::new();
         }
-        _ => Vec::new(),
-    })
+        let column = &self.table.columns[index];
+        let mut batches = vec![self.add_column(index)];
+        if let Some(fill) = fill
+            && !is_rowversion(column)
+        {
+            let mut value = sql::literal(fill);
+            if let LogicalType::Binary { .. } = column.logical {
+                value = format!("CONVERT(varbinary(max), {value}, 2)");
+            }
+            let value = types::convert(&value, &types::created_column(self.table, index));
+            let name = sql::name(&column.name);
+            batches.push(format!("UPDATE {} SET {name} = {value}", self.target));
+        }
+        batches
+    }
+
+    /// Gives a column its new type, and leaves it to allow NULL or not as it does now.
+    fn retype_column(&self, index: usize) -> String {
+        let nullable = self.existing_column(index).is_none_or(|column| column.nullable);
+        let declaration = declaration(self.table, index);
+        self.alter(&format!("ALTER COLUMN {declaration} {}", nullability(nullable)))
+    }
+
+    /// Replaces a column with an empty one of its new type.
+    fn replace_column(&self, index: usize) -> Vec<String> {
+        let column = &self.table.columns[index];
+        let interim = format!("piste_{}", column.id);
+        vec![
+            self.rename_column(&column.name, &interim),
+            self.add_column(index),
+            self.alter(&format!("DROP COLUMN {interim}")),
+        ]
+    }
+
+    /// Allows or forbids NULL in a column. T-SQL has its type repeated, which stays as it is now.
+    fn set_nullability(&self, index: usize, nullability: &str) -> String {
+        let declaration = match self.existing_column(index) {
+            Some(TargetColumn { spelled, collation, .. }) => {
+                let name = sql::name(&self.table.columns[index].name);
+                format!("{name} {spelled}{}", sql::collate(collation.as_deref()))
+            }
+            None => declaration(self.table, index),
+        };
+        self.alter(&format!("ALTER COLUMN {declaration} {nullability}"))
+    }
+}
+
+/// Whether the server fills the column itself.
+fn is_rowversion(column: &Column) -> bool {
+    column.native == "rowversion"
+}
+
+fn rename_sql(quoted_name: &str, new_name: &str, object_type: &str) -> String {
+    let [from, to] = [quoted_name, new_name].map(sql::literal);
+    format!("EXEC sp_rename {from}, {to}, N'{object_type}'")
+}
+
+/// A created column's name, type and collation.
+fn declaration(table: &TableDef, index: usize) -> String {
+    let name = sql::name(&table.columns[index].name);
+    let spelled = types::created_type(table, index).spelled;
+    format!("{name} {spelled}{}", types::collate_clause(table, index))
+}
+
+fn nullability(nullable: bool) -> &'static str {
+    if nullable { "NULL" } else { "NOT NULL" }
+}
+
+/// The clause for the table's declared key, if it has one. A primary key cannot hold NULL.
+fn key_constraint(table: &TableDef) -> Option<String> {
+    let key = table.declared_key();
+    if key.is_empty() {
+        return None;
+    }
+    let allows_null = key.iter().any(|&index| table.columns[index].nullable);
+    let kind = if allows_null { "UNIQUE" } else { "PRIMARY KEY" };
+    Some(format!("{kind} ({})", column_names(table, key)))
+}
+
+fn column_names(table: &TableDef, columns: &[usize]) -> String {
+    list(columns.iter().map(|&index| sql::name(&table.columns[index].name)))
+}
+
+#[cfg(test)]
+#[test]
+fn a_second_statement_without_a_semicolon_is_not_retargeted() {
+    let retarget = |statement| retarget_native(statement, &TableName::new("copy", "t"));
+    let one_statement = retarget("alter table t add last_update int");
+    assert_eq!(one_statement.unwrap(), "alter table [copy].[t] add last_update int");
+    assert_eq!(retarget("ALTER TABLE t ADD c int DELETE other"), None);
 }

@@ -13,9 +13,9 @@ use piste_model::{
 use piste_netchange::{NetOp, NetRows};
 
 use super::ddl::{self, create_sql};
-use super::statements::{self, Counted, TableSql, as_created};
-use super::types;
-use super::work::Work;
+use super::types::{self, created_column};
+use super::work_table::WorkTable;
+use super::{dml, lookup};
 use crate::fixtures::{columns_of_every_type, identity, int, nvarchar, orders, table};
 
 const SCRATCH: &str = "[piste].[scratch]";
@@ -28,7 +28,7 @@ fn bind(table: TableDef) -> TableBinding {
         identity: column.identity.is_some(),
         generated: column.native == "rowversion",
         collation: column.collation.clone(),
-        ..as_created(&table, index)
+        ..created_column(&table, index)
     };
     let columns: Vec<_> = table.columns.iter().enumerate().map(target_column).collect();
     let existing = TargetSchema { columns: columns.clone(), ..TargetSchema::default() };
@@ -59,23 +59,14 @@ fn batch_with_unchanged_cells(table: &TableDef) -> WriteBatch {
 
 /// The work table's name holds a hash, which may change with the compiler.
 fn without_hash(sql: &str, table: &TableDef) -> String {
-    sql.replace(Work::of(table).name(), "#work")
+    sql.replace(WorkTable::of(table).name(), "#work")
 }
 
 /// A write's statements, one a line, and then the meaning of each row count that they return.
 fn write_sql(binding: &TableBinding, action: &Action) -> String {
-    let script = TableSql::of(binding).plan(action, SCRATCH);
+    let script = dml::script(binding, action, SCRATCH);
     let sql = without_hash(&script.statements.join(";\n"), &binding.table);
-    let counts: Vec<_> = script
-        .counts
-        .iter()
-        .map(|c| match c {
-            Counted::Written => "Written",
-            Counted::Deleted => "Deleted",
-            Counted::Donors => "PreImageKeys",
-        })
-        .collect();
-    format!("{sql}\n-- counts: [{}]", counts.join(", "))
+    format!("{sql}\n-- counts: {:?}", script.count_kinds)
 }
 
 fn change_sql(table: TableDef, ops: &[NetOp]) -> String {
@@ -84,16 +75,15 @@ fn change_sql(table: TableDef, ops: &[NetOp]) -> String {
 }
 
 fn lookup_sql(lookup: &Lookup<'_>, table: &TableDef, batch: &WriteBatch) -> String {
-    let (sql, _) = statements::question(lookup, &batch.op_counts);
-    without_hash(&sql, table)
+    without_hash(&lookup::query(lookup, &batch.op_counts).sql, table)
 }
 
 /// An alteration's batches, one a line, and then its fallback.
 fn alter_sql(table: &TableDef, existing: &TargetSchema, alteration: &Alteration) -> String {
     let drops = vec!["<drop what is in the way>".to_owned()];
-    let (batches, fallback) = ddl::alter_sql(table, existing, alteration, drops);
-    let mut lines = batches;
-    if let Some(fallback) = fallback {
+    let plan = ddl::plan_alteration(table, existing, alteration, drops).unwrap();
+    let mut lines = plan.batches;
+    if let Some(fallback) = plan.fallback {
         lines.push("-- or else".to_owned());
         lines.extend(fallback);
     }
@@ -162,7 +152,7 @@ fn loads() {
     let append = |destination| Action::Append(destination, batch(&keyed.table, &[NetOp::Insert]));
     let publish = |binding, option| write_sql(binding, &Action::Publish(option));
     assert_snapshot!(sections([
-        ("create the scratch table", TableSql::of(&keyed).create_scratch(SCRATCH)),
+        ("create the scratch table", ddl::create_scratch_sql(&keyed, SCRATCH)),
         ("empty the table", write_sql(&keyed, &Action::Empty(Destination::Table))),
         ("empty the scratch table", write_sql(&keyed, &Action::Empty(Destination::Scratch))),
         ("append to the table", write_sql(&keyed, &append(Destination::Table))),
@@ -196,14 +186,14 @@ fn lookups() {
 #[test]
 fn work_table() {
     let table = orders();
-    assert_snapshot!(without_hash(&Work::of(&table).create_sql(), &table));
+    assert_snapshot!(without_hash(&WorkTable::of(&table).create_sql(), &table));
 }
 
 #[test]
 fn a_wide_table_is_spread_over_several_work_tables() {
     let columns = (0..251).map(|id| int(id, &format!("c{id}"))).collect();
     let wide = table(columns, &[250]);
-    let create = without_hash(&Work::of(&wide).create_sql(), &wide);
+    let create = without_hash(&WorkTable::of(&wide).create_sql(), &wide);
     assert!(create.ends_with("CREATE TABLE #work_1 (N bigint NOT NULL, C250 int NULL)"));
     assert_snapshot!(change_sql(wide, &[NetOp::Delete]));
 }
@@ -212,7 +202,7 @@ fn a_wide_table_is_spread_over_several_work_tables() {
 fn conversions_from_the_work_table() {
     let table = table(columns_of_every_type(), &[]);
     let conversion = |(index, column): (usize, &Column)| {
-        let sql = types::convert("x", &as_created(&table, index));
+        let sql = types::convert("x", &created_column(&table, index));
         format!("{}: {sql}\n", column.native).replace(" WHEN ", "\n  WHEN ")
     };
     assert_snapshot!(table.columns.iter().enumerate().map(conversion).collect::<String>());
@@ -245,7 +235,7 @@ fn created_types() {
     let mut lines = vec!["source: native | retyped | foreign | foreign key column".to_owned()];
     for (index, column) in native.columns.iter().enumerate() {
         let created = [&native, &retyped, &foreign, &foreign_key]
-            .map(|table| as_created(table, index).spelled);
+            .map(|table| created_column(table, index).spelled);
         lines.push(format!("{}: {}", column.native, created.join(" | ")));
     }
     assert_snapshot!(lines.join("\n"));

@@ -1,48 +1,45 @@
-//! The types of created columns, and how values get from their text into them.
+//! The types of created columns, and how values get from a work table into them.
 
-use arrow_array::ArrayRef;
-use arrow_array::cast::AsArray;
-use arrow_array::types::{Float32Type, Float64Type};
-use piste_connector::{TargetColumn, ValueCheck};
+use piste_connector::TargetColumn;
 use piste_home::MSSQL;
 use piste_model::{Column, LogicalType, TableDef};
 
 use crate::sql;
 
+/// The [`transfer_type`] of every value that travels as text.
+pub(super) const TEXT_TRANSFER_TYPE: &str = "nvarchar(max)";
 /// The most characters that a clustered key of `nvarchar` holds.
 const MAX_KEY_CHARS: u32 = 450;
+const MAX_KEY_BYTES: u32 = 2 * MAX_KEY_CHARS;
+/// The longest `nvarchar` and `varbinary`, short of `max`.
+const MAX_SIZED_CHARS: u32 = 4000;
+const MAX_SIZED_BYTES: u32 = 8000;
 /// Text from another kind of database is told apart by its bytes.
 const EXACT_COLLATION: &str = "Latin1_General_BIN2";
 
-pub(super) fn base(spelled: &str) -> &str {
-    spelled.split('(').next().unwrap_or_default()
+/// The type that piste gives a column when it creates it.
+pub(super) struct CreatedType {
+    /// In T-SQL.
+    pub(super) spelled: String,
+    /// The type whose values it holds.
+    pub(super) holds: LogicalType,
 }
 
-/// The type of a created column, and the type whose values it holds.
-pub(super) fn created(table: &TableDef, index: usize) -> (String, LogicalType) {
+/// A type's name without its length: `varchar` for `varchar(10)`.
+pub(super) fn base_type(spelled: &str) -> &str {
+    spelled.split_once('(').map_or(spelled, |(name, _)| name)
+}
+
+pub(super) fn is_text(spelled: &str) -> bool {
+    ["char", "varchar", "text", "nchar", "nvarchar", "ntext"].contains(&base_type(spelled))
+}
+
+pub(super) fn created_type(table: &TableDef, index: usize) -> CreatedType {
     use LogicalType::*;
     let column = &table.columns[index];
-    let own = ["char", "varchar", "nchar"].contains(&column.base_type())
-        && matches!(column.logical, Text { max_chars: Some(..=4000) });
-    if table.dialect == MSSQL
-        && (!column.retyped || own)
-        && !["clr", "vector"].contains(&column.base_type())
-    {
-        return (column.native.clone(), column.logical);
+    if keeps_native_type(table, column) {
+        return CreatedType { spelled: column.native.clone(), holds: column.logical };
     }
-    let in_key = table.key.contains(&index) || table.declared_key().contains(&index);
-    let text = |most: Option<u32>| match most.filter(|&most| most <= 4000) {
-        _ if in_key && most.is_none_or(|most| most > MAX_KEY_CHARS) => {
-            (format!("nvarchar({MAX_KEY_CHARS})"), Text { max_chars: Some(MAX_KEY_CHARS) })
-        }
-        // A character beyond the first 65,536 takes two places.
-        Some(most) if table.dialect != MSSQL && !column.retyped => (
-            format!("nvarchar({})", (2 * most).min(if in_key { MAX_KEY_CHARS } else { 4000 })),
-            Text { max_chars: Some(most) },
-        ),
-        Some(most) => (format!("nvarchar({most})"), Text { max_chars: Some(most) }),
-        None => ("nvarchar(max)".into(), LogicalType::TEXT),
-    };
     let spelled = match column.logical {
         Boolean => "bit".into(),
         Uint8 => "tinyint".into(),
@@ -57,37 +54,91 @@ pub(super) fn created(table: &TableDef, index: usize) -> (String, LogicalType) {
         Timestamp { digits } => format!("datetime2({digits})"),
         TimestampOffset { digits } | Instant { digits } => format!("datetimeoffset({digits})"),
         Uuid => "uniqueidentifier".into(),
-        Binary { max_bytes } => {
-            let most =
-                max_bytes.filter(|&most| most <= 8000).or(in_key.then_some(2 * MAX_KEY_CHARS));
-            return (
-                format!("varbinary({})", most.map_or("max".into(), |most| most.to_string())),
-                Binary { max_bytes: most },
-            );
-        }
-        Text { max_chars } => return text(max_chars),
-        Number | Json | Variant | Array { .. } => return text(None),
+        Binary { max_bytes } => return created_binary_type(table, index, max_bytes),
+        Text { max_chars } => return created_text_type(table, index, max_chars),
+        Number | Json | Variant | Array { .. } => return created_text_type(table, index, None),
     };
-    (spelled, column.logical)
+    CreatedType { spelled, holds: column.logical }
+}
+
+/// Whether a column is created with the type that a SQL Server source, or a rule for one, spells.
+fn keeps_native_type(table: &TableDef, column: &Column) -> bool {
+    let is_short_text = ["char", "varchar", "nchar"].contains(&column.base_type())
+        && matches!(column.logical, LogicalType::Text { max_chars: Some(..=MAX_SIZED_CHARS) });
+    // The native spelling of these does not say enough to declare a column.
+    let is_incomplete = ["clr", "vector"].contains(&column.base_type());
+    table.dialect == MSSQL && (!column.retyped || is_short_text) && !is_incomplete
+}
+
+/// Whether a column is part of the key that finds rows, or of the one that is declared.
+fn is_in_key(table: &TableDef, index: usize) -> bool {
+    table.key.contains(&index) || table.declared_key().contains(&index)
+}
+
+fn created_text_type(table: &TableDef, index: usize, max_chars: Option<u32>) -> CreatedType {
+    let in_key = is_in_key(table, index);
+    let limit = if in_key { MAX_KEY_CHARS } else { MAX_SIZED_CHARS };
+    let chars = match max_chars {
+        Some(chars) if chars <= limit => chars,
+        _ if in_key => MAX_KEY_CHARS,
+        _ => return CreatedType { spelled: "nvarchar(max)".into(), holds: LogicalType::TEXT },
+    };
+    // Another database counts a character beyond the first 65,536 once. Here it takes two places.
+    let counts_whole_characters = table.dialect != MSSQL && !table.columns[index].retyped;
+    let length = if counts_whole_characters { (2 * chars).min(limit) } else { chars };
+    let holds = LogicalType::Text { max_chars: Some(chars) };
+    CreatedType { spelled: format!("nvarchar({length})"), holds }
+}
+
+fn created_binary_type(table: &TableDef, index: usize, max_bytes: Option<u32>) -> CreatedType {
+    let max_bytes = match max_bytes {
+        Some(bytes) if bytes <= MAX_SIZED_BYTES => Some(bytes),
+        _ if is_in_key(table, index) => Some(MAX_KEY_BYTES),
+        _ => None,
+    };
+    let spelled = match max_bytes {
+        Some(bytes) => format!("varbinary({bytes})"),
+        None => "varbinary(max)".into(),
+    };
+    CreatedType { spelled, holds: LogicalType::Binary { max_bytes } }
 }
 
 /// The clause that gives a created column its collation, if it needs one.
-pub(super) fn collate(table: &TableDef, index: usize) -> String {
-    let (spelled, _) = created(table, index);
-    let collation = match table.dialect == MSSQL {
-        true => table.columns[index].collation.as_deref(),
-        false => (table.key.contains(&index) || table.declared_key().contains(&index))
-            .then_some(EXACT_COLLATION),
+pub(super) fn collate_clause(table: &TableDef, index: usize) -> String {
+    let collation = if !is_text(&created_type(table, index).spelled) {
+        None
+    } else if table.dialect == MSSQL {
+        table.columns[index].collation.as_deref()
+    } else if is_in_key(table, index) {
+        Some(EXACT_COLLATION)
+    } else {
+        None
     };
-    sql::collate(collation.filter(|_| is_text(&spelled)))
+    sql::collate(collation)
 }
 
-pub(super) fn is_text(spelled: &str) -> bool {
-    ["char", "varchar", "text", "nchar", "nvarchar", "ntext"].contains(&base(spelled))
+/// A column's name and type as it would be created.
+pub(super) fn created_column(table: &TableDef, index: usize) -> TargetColumn {
+    let CreatedType { spelled, holds } = created_type(table, index);
+    let name = table.columns[index].name.clone();
+    TargetColumn { name, spelled, holds: Some(holds), ..TargetColumn::default() }
 }
 
-/// The type that values travel in. The driver cannot declare the others for a bulk load.
-pub(super) fn staged(logical: LogicalType) -> &'static str {
+/// A target's column as a source would define it, so that its values are read as a source's are.
+pub(super) fn as_source_column(column: &TargetColumn) -> Column {
+    let logical = match column.holds {
+        Some(LogicalType::Instant { digits }) => LogicalType::TimestampOffset { digits },
+        // Its length may have been doubled, and a formula's value may be too long for it.
+        Some(LogicalType::Text { .. }) | None => LogicalType::TEXT,
+        Some(other) => other,
+    };
+    let nullable = true;
+    Column::new(0, &column.name, logical, &column.spelled, nullable)
+}
+
+/// The type in which values travel to a work table. The driver cannot declare the others for a
+/// bulk load.
+pub(super) fn transfer_type(logical: LogicalType) -> &'static str {
     match logical {
         LogicalType::Boolean => "bit",
         LogicalType::Uint8 => "tinyint",
@@ -97,43 +148,54 @@ pub(super) fn staged(logical: LogicalType) -> &'static str {
         LogicalType::Float32 => "real",
         LogicalType::Float64 => "float",
         LogicalType::Binary { .. } => "varbinary(max)",
-        _ => "nvarchar(max)",
+        _ => TEXT_TRANSFER_TYPE,
     }
 }
 
-/// A staged value as one of the column's type. Text is never cut here: the server refuses it later.
+/// An expression that converts `cell` from its transfer type to the column's type.
+///
+/// Varying text is not cut to the column's length here: the server refuses it later if it is too
+/// long.
 pub(super) fn convert(cell: &str, column: &TargetColumn) -> String {
-    let (spelled, collate) = (column.spelled.as_str(), sql::collate(column.collation.as_deref()));
-    let text = |kind: &str| format!("CAST(CAST({cell} AS nvarchar(max)){collate} AS {kind})");
-    let after =
-        |mark: char| format!("SUBSTRING({cell}, CHARINDEX(N'{mark}', {cell}) + 1, 2147483647)");
-    match (base(spelled), spelled.ends_with("(max)")) {
-        ("varchar" | "text", true) | ("text", _) => text("varchar(max)"),
-        ("nvarchar", true) | ("ntext", _) => text("nvarchar(max)"),
-        ("varchar", _) => text("varchar(8000)"),
-        ("nvarchar", _) => text("nvarchar(4000)"),
-        ("char" | "nchar", _) => text(spelled),
-        ("image" | "clr" | "rowversion", _) => format!("CAST({cell} AS varbinary(max))"),
-        ("json" | "vector", _) => cell.to_owned(),
-        (kind @ ("geography" | "geometry"), _) => {
-            format!(
-                "(CASE WHEN {cell} IS NOT NULL THEN {kind}::STGeomFromText({}, CAST(SUBSTRING({cell}, 6, CHARINDEX(N';', {cell}) - 6) AS int)) END)",
-                after(';')
-            )
-        }
-        ("sql_variant", _) => variant(cell, &after(':')),
+    let spelled = column.spelled.as_str();
+    let is_max = spelled.ends_with("(max)");
+    let collate = sql::collate(column.collation.as_deref());
+    let as_text =
+        |spelled: &str| format!("CAST(CAST({cell} AS nvarchar(max)){collate} AS {spelled})");
+    match base_type(spelled) {
+        "text" => as_text("varchar(max)"),
+        "ntext" => as_text("nvarchar(max)"),
+        "varchar" => as_text(if is_max { "varchar(max)" } else { "varchar(8000)" }),
+        "nvarchar" => as_text(if is_max { "nvarchar(max)" } else { "nvarchar(4000)" }),
+        "char" | "nchar" => as_text(spelled),
+        "image" | "clr" | "rowversion" => format!("CAST({cell} AS varbinary(max))"),
+        "json" | "vector" => cell.to_owned(),
+        spatial_type @ ("geography" | "geometry") => parse_spatial(cell, spatial_type),
+        "sql_variant" => parse_variant(cell),
         _ => format!("CAST({cell} AS {spelled})"),
     }
 }
 
-/// From `type:text`.
-fn variant(cell: &str, text: &str) -> String {
-    const PLAIN: &str = "bit tinyint smallint int bigint real float money smallmoney date time datetime2 datetimeoffset uniqueidentifier";
-    let case = |kind: &str, test: &str, value: String| {
-        format!("WHEN {cell} LIKE N'{kind}:%'{test} THEN CAST({value} AS sql_variant)")
-    };
-    let plain = PLAIN.split(' ').map(|kind| case(kind, "", format!("CAST({text} AS {kind})")));
-    let styled = [
+/// An expression for the text that follows the first `separator` in `cell`.
+fn text_after(separator: char, cell: &str) -> String {
+    format!("SUBSTRING({cell}, CHARINDEX(N'{separator}', {cell}) + 1, 2147483647)")
+}
+
+/// An expression for a spatial value from text of the form `SRID=4326;POINT (1 2)`.
+fn parse_spatial(cell: &str, spatial_type: &str) -> String {
+    let well_known_text = text_after(';', cell);
+    let srid = format!("CAST(SUBSTRING({cell}, 6, CHARINDEX(N';', {cell}) - 6) AS int)");
+    let value = format!("{spatial_type}::STGeomFromText({well_known_text}, {srid})");
+    format!("(CASE WHEN {cell} IS NOT NULL THEN {value} END)")
+}
+
+/// An expression for a `sql_variant` from text of the form `type:text`.
+fn parse_variant(cell: &str) -> String {
+    /// The base types that a plain cast reads.
+    const CAST_TYPES: &str = "bit tinyint smallint int bigint real float money smallmoney \
+                              date time datetime2 datetimeoffset uniqueidentifier";
+    /// The base types that need CONVERT, each with the type and the style to give it.
+    const CONVERTED_TYPES: [(&str, &str, u8); 6] = [
         ("datetime", "datetime", 121),
         ("smalldatetime", "smalldatetime", 121),
         ("binary", "varbinary(8000)", 2),
@@ -141,68 +203,26 @@ fn variant(cell: &str, text: &str) -> String {
         ("varchar", "varchar(8000)", 0),
         ("char", "varchar(8000)", 0),
     ];
-    let styled = styled.map(|(kind, spelled, style)| {
-        case(kind, "", format!("CONVERT({spelled}, {text}, {style})"))
-    });
+    let text = text_after(':', cell);
+    let has_type = |base: &str| format!("{cell} LIKE N'{base}:%'");
+    let case = |condition: String, value: String| {
+        format!("WHEN {condition} THEN CAST({value} AS sql_variant)")
+    };
+    let mut cases = Vec::new();
+    for base in CAST_TYPES.split(' ') {
+        cases.push(case(has_type(base), format!("CAST({text} AS {base})")));
+    }
+    for (base, spelled, style) in CONVERTED_TYPES {
+        cases.push(case(has_type(base), format!("CONVERT({spelled}, {text}, {style})")));
+    }
+    // A type's scale has to be a constant, so each scale needs a case of its own.
     let scale = format!("LEN({cell}) - COALESCE(NULLIF(CHARINDEX(N'.', {cell}), 0), LEN({cell}))");
-    let exact = ["decimal", "numeric"]
-        .into_iter()
-        .flat_map(|kind| (0..=38).map(move |digits| (kind, digits)));
-    let exact = exact.map(|(kind, digits)| {
-        case(
-            kind,
-            &format!(" AND {scale} = {digits}"),
-            format!("CAST({text} AS {kind}(38,{digits}))"),
-        )
-    });
-    format!(
-        "CASE {} ELSE CAST(CAST({text} AS nvarchar(4000)) AS sql_variant) END",
-        plain.chain(styled).chain(exact).collect::<Vec<_>>().join(" ")
-    )
-}
-
-/// Finds the values that SQL Server has no place for, or would change without a word.
-pub(super) fn check<'a>(
-    column: &Column,
-    target: &'a TargetColumn,
-    values: &'a ArrayRef,
-) -> Option<ValueCheck<'a>> {
-    let unless_finite =
-        |finite: bool| (!finite).then(|| "SQL Server has no NaN and no infinity".to_owned());
-    if let Some(floats) = values.as_primitive_opt::<Float64Type>() {
-        return Some(Box::new(move |row| unless_finite(floats.value(row).is_finite())));
-    }
-    if let Some(floats) = values.as_primitive_opt::<Float32Type>() {
-        return Some(Box::new(move |row| unless_finite(floats.value(row).is_finite())));
-    }
-    let texts = values
-        .as_string_opt::<i32>()
-        .filter(|texts| is_text(&target.spelled) && !texts.value_data().is_ascii())?;
-    let Some(LogicalType::Text { max_chars }) = target.holds else { return None };
-    let collation = target.collation.as_deref().unwrap_or_default();
-    let (wide, utf8) = (target.spelled.starts_with('n'), collation.ends_with("_UTF8"));
-    let same_code_page = ["char", "varchar", "text"].contains(&column.base_type())
-        && !column.retyped
-        && column.collation == target.collation;
-    let latin = collation.contains("Latin1_General")
-        && (!collation.contains("_CP") || collation.contains("_CP1_"));
-    Some(Box::new(move |row| {
-        let text = texts.value(row);
-        let has_place = |character: char| {
-            character.is_ascii() || (latin && ('\u{a0}'..='\u{ff}').contains(&character))
-        };
-        let length = if wide {
-            text.encode_utf16().count()
-        } else if utf8 {
-            text.len()
-        } else {
-            0
-        };
-        if max_chars.is_some_and(|most| length > most as usize) {
-            return Some(format!("the value is too large for {}", target.spelled));
+    for base in ["decimal", "numeric"] {
+        for digits in 0..=38 {
+            let condition = format!("{} AND {scale} = {digits}", has_type(base));
+            cases.push(case(condition, format!("CAST({text} AS {base}(38,{digits}))")));
         }
-        (!wide && !utf8 && !same_code_page && !text.chars().all(has_place)).then(|| {
-            format!("the code page of {} may lack some character of the value", target.spelled)
-        })
-    }))
+    }
+    let cases = cases.join(" ");
+    format!("CASE {cases} ELSE CAST(CAST({text} AS nvarchar(4000)) AS sql_variant) END")
 }

@@ -1,0 +1,68 @@
+//! Reads what a target's tables look like from its catalogue.
+
+use piste_connector::{TargetColumn, TargetSchema};
+use piste_model::{Column, Result, TableName};
+
+use crate::catalog::{self, CatalogTable, IDS_PER_QUERY, ObjectId};
+use crate::connection::Connection;
+use crate::sql;
+
+/// Describes each table, or gives `None` for one that does not exist.
+pub(super) async fn tables(
+    connection: &mut Connection,
+    names: &[&TableName],
+) -> Result<Vec<Option<TargetSchema>>> {
+    let mut schemas = Vec::new();
+    for names in names.chunks(IDS_PER_QUERY) {
+        let rows = connection.rows(&ids_and_references_sql(names), &[]).await?;
+        let ids = rows.iter().map(|row| row.optional::<ObjectId>(0)).collect::<Result<Vec<_>>>()?;
+        let existing_ids: Vec<_> = ids.iter().flatten().copied().collect();
+        let described = catalog::describe_tables(connection, &existing_ids).await?;
+        for (id, row) in ids.into_iter().zip(&rows) {
+            let references = row.unsigned(1)?;
+            let table = id.and_then(|id| described.get(&id));
+            schemas.push(table.map(|table| target_schema(table, references)));
+        }
+    }
+    Ok(schemas)
+}
+
+/// A query with a row for each table, in order: its id or NULL, and how many foreign keys refer to
+/// it.
+fn ids_and_references_sql(names: &[&TableName]) -> String {
+    let numbered =
+        |(number, name): (usize, &&TableName)| format!("({number}, {})", sql::object_id(name));
+    let values = sql::list(names.iter().enumerate().map(numbered));
+    format!(
+        "SELECT v.id, (SELECT COUNT(*) FROM sys.foreign_keys WHERE referenced_object_id = v.id) \
+         FROM (VALUES {values}) AS v (number, id) ORDER BY v.number"
+    )
+}
+
+fn target_schema(table: &CatalogTable, references: u32) -> TargetSchema {
+    let stored = |column: &Column| TargetColumn {
+        name: column.name.clone(),
+        spelled: column.native.clone(),
+        holds: Some(column.logical),
+        nullable: column.nullable,
+        generated: column.native == "rowversion" || table.generated_columns.contains(&column.id),
+        identity: column.identity.is_some(),
+        collation: column.collation.clone(),
+    };
+    let computed = |name: &String| TargetColumn {
+        name: name.clone(),
+        spelled: "nvarchar(max)".into(),
+        nullable: true,
+        generated: true,
+        ..TargetColumn::default()
+    };
+    let mut columns: Vec<_> = table.columns.iter().map(stored).collect();
+    columns.extend(table.computed_columns.iter().map(computed));
+    let refuses_truncate = references > 0 || table.has_cdc || table.is_temporal;
+    TargetSchema {
+        columns,
+        key: table.best_key().into_iter().map(|index| table.columns[index].name.clone()).collect(),
+        other_unique: table.keys().count() > 1,
+        referenced: refuses_truncate,
+    }
+}

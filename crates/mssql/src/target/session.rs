@@ -1,0 +1,78 @@
+//! The apply's connection, with what has been set up on it.
+
+use std::collections::HashSet;
+
+use piste_model::{Origin, Result, TableName};
+
+use super::constraints;
+use super::encoded_rows::EncodedRows;
+use super::work_table::WorkTable;
+use crate::connection::Connection;
+use crate::watermark_table;
+
+/// A connection that remembers which preparations it need not repeat.
+pub(super) struct TargetSession {
+    pub(super) connection: Connection,
+    /// Tells a capture of this database who has made a transaction.
+    pub(super) origin_sql: String,
+    /// The names of the work tables that exist.
+    work_tables: HashSet<String>,
+    /// The tables whose triggers and foreign keys are known to be off.
+    disabled_tables: HashSet<TableName>,
+}
+
+impl TargetSession {
+    pub(super) fn new(connection: Connection, origin: &Origin) -> Self {
+        Self {
+            connection,
+            origin_sql: watermark_table::origin_sql(origin),
+            work_tables: HashSet::new(),
+            disabled_tables: HashSet::new(),
+        }
+    }
+
+    /// Replaces a work table's rows, after creating it if need be.
+    pub(super) async fn fill(&mut self, work_table: &WorkTable, rows: &EncodedRows) -> Result<()> {
+        let is_new = self.work_tables.insert(work_table.name().to_owned());
+        if is_new {
+            self.connection.batch(&work_table.create_sql()).await?;
+        }
+        work_table.fill(&mut self.connection, rows).await
+    }
+
+    /// Turns off the tables' triggers and foreign keys, unless this session has done so already.
+    pub(super) async fn disable_constraints(&mut self, mut tables: Vec<&TableName>) -> Result<()> {
+        tables.retain(|table| !self.disabled_tables.contains(table));
+        if !tables.is_empty() {
+            constraints::disable(&mut self.connection, &tables).await?;
+            self.disabled_tables.extend(tables.into_iter().cloned());
+        }
+        Ok(())
+    }
+
+    /// Runs batches of DDL on a table as one transaction.
+    pub(super) async fn run_ddl(&mut self, table: &TableName, batches: &[String]) -> Result<()> {
+        // Filling a new column is an UPDATE, which would fire triggers.
+        self.disable_constraints(vec![table]).await?;
+        // The DDL may add triggers and foreign keys, which have to be turned off in their turn.
+        self.disabled_tables.clear();
+        self.connection.batch(&format!("BEGIN TRANSACTION; {}", self.origin_sql)).await?;
+        for batch in batches {
+            if let Err(error) = self.connection.batch(batch).await {
+                // After a transient error the connection is dropped, which rolls back too.
+                if !error.is_transient() {
+                    self.rollback().await?;
+                }
+                return Err(error);
+            }
+        }
+        self.connection.batch("COMMIT").await
+    }
+
+    /// Rolls back the open transaction, if there is one.
+    pub(super) async fn rollback(&mut self) -> Result<()> {
+        // The work tables that the transaction has created go with it.
+        self.work_tables.clear();
+        self.connection.batch("IF @@TRANCOUNT > 0 ROLLBACK").await
+    }
+}
