@@ -2,6 +2,8 @@
 
 mod ddl;
 mod statements;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashSet;
 use std::sync::Arc;
