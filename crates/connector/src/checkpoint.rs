@@ -1,11 +1,13 @@
-//! The checkpoint as a target stores it.
+//! The checkpoint as a target stores it: a format version, a commit id, and the state as JSON.
+
+use std::fmt::Display;
 
 use piste_model::{Checkpoint, CommitId, Error, Result};
 
 /// The format of the checkpoints that this release writes, and the newest that it reads.
 pub const CHECKPOINT_VERSION: u64 = 1;
 
-/// The checkpoint row of a target.
+/// What a target's checkpoint row holds.
 #[derive(Clone, Debug)]
 pub struct StoredCheckpoint {
     pub id: CommitId,
@@ -14,35 +16,68 @@ pub struct StoredCheckpoint {
 }
 
 impl StoredCheckpoint {
-    /// From the row's format version, epoch, commit number and state.
+    /// Reads a row's format version, epoch, commit number and state. `table` is for messages.
     pub fn parse(table: &str, [version, epoch, number, state]: [Option<&str>; 4]) -> Result<Self> {
-        let damaged = |problem: &dyn std::fmt::Display| {
+        let damaged = |problem: &dyn Display| {
             Error::data(format!(
                 "the checkpoint in {table} is damaged: {problem}. Restore it with its target tables"
             ))
         };
-        let whole = |text: Option<&str>| {
-            text.unwrap_or_default().parse::<u64>().map_err(|cause| damaged(&cause))
+        // A NULL fails as an empty text does.
+        let integer = |text: Option<&str>| -> Result<u64> {
+            text.unwrap_or_default().parse().map_err(|cause| damaged(&cause))
         };
-        if whole(version)? > CHECKPOINT_VERSION {
+        if integer(version)? > CHECKPOINT_VERSION {
             return Err(Error::config(format!(
                 "{table} has a format that a newer piste wrote: upgrade piste"
             )));
         }
-        let checkpoint =
-            state.map(serde_json::from_str).transpose().map_err(|cause| damaged(&cause))?;
-        Ok(Self { id: CommitId { epoch: whole(epoch)?, number: whole(number)? }, checkpoint })
-    }
-
-    pub fn state(checkpoint: &Checkpoint) -> Result<String> {
-        serde_json::to_string(checkpoint).map_err(Error::data)
-    }
-
-    /// The outcome of an update of the checkpoint that has touched this many rows.
-    pub fn fenced(table: &str, rows: usize) -> Result<()> {
-        let moved = || {
-            Error::transient(format!("the checkpoint in {table} has moved, so nothing was written"))
+        let checkpoint = match state {
+            Some(json) => Some(serde_json::from_str(json).map_err(|cause| damaged(&cause))?),
+            None => None,
         };
-        (rows == 1).then_some(()).ok_or_else(moved)
+        let id = CommitId { epoch: integer(epoch)?, number: integer(number)? };
+        Ok(Self { id, checkpoint })
+    }
+
+    /// The JSON that is stored for a checkpoint.
+    pub fn state(checkpoint: &Checkpoint) -> Result<String> {
+        serde_json::to_string(checkpoint).map_err(Error::internal)
+    }
+
+    /// Checks the fence: fails as transient unless an update that was conditional on the commit id
+    /// has touched exactly one row.
+    pub fn fenced(table: &str, rows: usize) -> Result<()> {
+        if rows == 1 { Ok(()) } else { Err(checkpoint_moved(table)) }
+    }
+}
+
+/// The error for a checkpoint that is not where its apply left it.
+pub(crate) fn checkpoint_moved(table: &str) -> Error {
+    Error::transient(format!("the checkpoint in {table} has moved, so nothing was written"))
+}
+
+#[cfg(test)]
+mod tests {
+    use piste_model::ErrorClass;
+
+    use super::*;
+
+    fn parse(cells: [Option<&str>; 4]) -> Result<StoredCheckpoint> {
+        StoredCheckpoint::parse("checkpoints", cells)
+    }
+
+    #[test]
+    fn a_newer_format_is_not_taken_for_damage() {
+        let newer = parse([Some("2"), None, None, Some("anything")]);
+        assert_eq!(newer.unwrap_err().class, ErrorClass::Config);
+    }
+
+    #[test]
+    fn only_the_state_may_be_null() {
+        let stored = parse([Some("1"), Some("3"), Some("4"), None]).unwrap();
+        assert_eq!(stored.id, CommitId { epoch: 3, number: 4 });
+        assert!(stored.checkpoint.is_none());
+        assert_eq!(parse([Some("1"), None, Some("4"), None]).unwrap_err().class, ErrorClass::Data);
     }
 }

@@ -6,9 +6,12 @@
 mod alteration;
 mod binding;
 mod checkpoint;
+mod checkpoint_row;
 mod connection;
 mod exceptions;
+mod key_ranges;
 mod load;
+mod scratch;
 mod source;
 mod statement;
 mod target;
@@ -18,10 +21,13 @@ mod write_batch;
 pub use alteration::Alteration;
 pub use binding::{TableBinding, TargetColumn, TargetSchema, ValueCheck};
 pub use checkpoint::{CHECKPOINT_VERSION, StoredCheckpoint};
+pub use checkpoint_row::{CHECKPOINT_TABLE, CheckpointRow};
 pub use connection::{Closer, Connection, PreparedWrite, Preparer, Transaction};
 pub use exceptions::exceptions_table;
+pub use key_ranges::{KeyRangeReader, PieceSender, RowOrder, SentRows, send_key_ranges};
 pub use load::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, Scan, Subset};
 use piste_model::{Error, ErrorScope, TableName};
+pub use scratch::ScratchTables;
 pub use source::{
     Audit, Catalog, Confirmed, Continuity, Event, FollowedTable, Health, Inspection, ListedTable,
     ReadPosition, SchemaChange, SchemaChangeKind, Source, TableToCapture,

@@ -23,10 +23,10 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Action, Alteration, CHECKPOINT_VERSION, CheckpointStore, IfExists, Lookup, LookupResult,
-    NativeDdl, RowCounts, SchemaEditor, StoredCheckpoint, Subset, TableBinding, Target,
-    TargetAdmin, TargetColumn, TargetDialect, TargetSchema, Transactional, ValueCheck, Write,
-    WriteBatch, WritePreparer,
+    Action, Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, IfExists, Lookup,
+    LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, StoredCheckpoint, Subset,
+    TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect, TargetSchema, Transactional,
+    ValueCheck, Write, WriteBatch, WritePreparer,
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
@@ -45,13 +45,11 @@ use crate::errors::unless_refused;
 use crate::server::Server;
 use crate::{catalog, sql};
 
-const CHECKPOINTS: &str = "piste.checkpoints";
-
 /// One apply's connection to a SQL Server target.
 pub struct SqlServerTarget {
     server: Server,
-    /// Names the apply's checkpoint, its sessions and its scratch tables.
-    name: String,
+    checkpoint_row: CheckpointRow,
+    scratch_tables: ScratchTables,
     /// Whether the database tells names apart by case.
     case_sensitive: bool,
     session: Mutex<TargetSession>,
@@ -86,22 +84,13 @@ impl SqlServerTarget {
         let sql = "SELECT CASE WHEN N'a' = N'A' COLLATE CATALOG_DEFAULT THEN 0 ELSE 1 END";
         let case_sensitive = connection.row(sql, &[]).await?.get::<i32>(0)? == 1;
         let session = Mutex::new(TargetSession::new(connection, origin));
-        Ok(Self { server: server.clone(), name, case_sensitive, session })
-    }
-
-    fn scratch_prefix(&self) -> String {
-        format!("load_{}$", self.name)
-    }
-
-    /// The quoted name of the scratch table that takes a table's load.
-    fn scratch_table(&self, table: TableId) -> String {
-        sql::table(&TableName::new("piste", format!("{}{table}", self.scratch_prefix())))
-    }
-
-    fn own_row(&self, at: Option<CommitId>) -> String {
-        let at =
-            at.map(|id| format!(" AND epoch = {} AND commit_number = {}", id.epoch, id.number));
-        format!("WHERE name = {}{}", sql::literal(&self.name), at.unwrap_or_default())
+        Ok(Self {
+            server: server.clone(),
+            checkpoint_row: CheckpointRow::new(sql::literal(&name)),
+            scratch_tables: ScratchTables::new(format!("load_{name}$"), sql::table),
+            case_sensitive,
+            session,
+        })
     }
 
     async fn run(&self, sql: &str) -> Result<()> {
@@ -110,20 +99,20 @@ impl SqlServerTarget {
 
     /// Reads the checkpoint's row, after inserting it if it is missing.
     async fn select_checkpoint(&self, connection: &mut Connection) -> Result<StoredCheckpoint> {
-        let name = sql::literal(&self.name);
-        let own_row = self.own_row(None);
+        let initial_values = self.checkpoint_row.initial_values();
+        let own_row = self.checkpoint_row.where_clause();
         let sql = format!(
-            "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINTS} {own_row}) \
-               INSERT INTO {CHECKPOINTS} VALUES ({name}, {CHECKPOINT_VERSION}, 0, 0, NULL); \
+            "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINT_TABLE} {own_row}) \
+               INSERT INTO {CHECKPOINT_TABLE} VALUES ({initial_values}); \
              SELECT CAST(format_version AS nvarchar(20)), CAST(epoch AS nvarchar(20)), \
-               CAST(commit_number AS nvarchar(20)), state FROM {CHECKPOINTS} {own_row}"
+               CAST(commit_number AS nvarchar(20)), state FROM {CHECKPOINT_TABLE} {own_row}"
         );
         let row = connection.row(&sql, &[]).await.map_err(|error| match error.scope {
             ErrorScope::Table => Error::config(error).advice("Run piste prepare database=target"),
             _ => error,
         })?;
         let cells = std::array::from_fn(|column| row.optional(column).ok().flatten());
-        StoredCheckpoint::parse(CHECKPOINTS, cells)
+        CheckpointRow::parse(cells)
     }
 }
 
@@ -181,14 +170,8 @@ impl CheckpointStore for SqlServerTarget {
 
     async fn sweep(&self, loading: &[TableId]) -> Result<()> {
         let names = catalog::own_table_names(&mut self.session.lock().await.connection).await?;
-        let prefix = self.scratch_prefix();
-        for name in names {
-            let id = name.strip_prefix(&prefix).and_then(|id| id.parse().ok());
-            if let Some(id) = id
-                && !loading.contains(&id)
-            {
-                self.run(&format!("DROP TABLE IF EXISTS {}", self.scratch_table(id))).await?;
-            }
+        for statement in self.scratch_tables.sweep_sql(&names, loading) {
+            self.run(&statement).await?;
         }
         Ok(())
     }
@@ -234,7 +217,8 @@ impl SchemaEditor for SqlServerTarget {
     }
 
     async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
-        self.run(&ddl::create_scratch_sql(binding, &self.scratch_table(binding.table.id))).await
+        self.run(&ddl::create_scratch_sql(binding, &self.scratch_tables.name(binding.table.id)))
+            .await
     }
 
     async fn alter(
@@ -270,7 +254,7 @@ impl WritePreparer for SqlServerTarget {
     type Prepared = PreparedWrite;
 
     async fn prepare(&self, write: Write) -> Result<PreparedWrite> {
-        let scratch = self.scratch_table(write.shape.table.id);
+        let scratch = self.scratch_tables.name(write.shape.table.id);
         let task = tokio::task::spawn_blocking(move || PreparedWrite::new(&write, &scratch));
         task.await.map_err(Error::internal)
     }
@@ -289,18 +273,13 @@ impl Transactional for SqlServerTarget {
         let names: Vec<_> = tables.map(|table| &table.name).collect();
         let mut session = self.session.lock().await;
         session.disable_constraints(names).await?;
-        let update = format!(
-            "UPDATE {CHECKPOINTS} SET epoch = {}, commit_number = {} {}",
-            next.epoch,
-            next.number,
-            self.own_row(Some(fence))
-        );
+        let update = self.checkpoint_row.advance_sql(fence, next);
         let sql = format!("BEGIN TRANSACTION; {update}; SELECT @@ROWCOUNT; {}", session.origin_sql);
         let updated = match session.connection.batch_rows(&sql).await?.first() {
             Some(row) => row.unsigned(0)? as usize,
             None => 0,
         };
-        StoredCheckpoint::fenced(CHECKPOINTS, updated)
+        CheckpointRow::check_fence(updated)
     }
 
     async fn write(&self, prepared: &PreparedWrite) -> Result<RowCounts> {
@@ -336,10 +315,10 @@ impl Transactional for SqlServerTarget {
 
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
         let state = StoredCheckpoint::state(checkpoint)?;
-        let update = format!("UPDATE {CHECKPOINTS} SET state = @P1 {}", self.own_row(Some(id)));
+        let update = self.checkpoint_row.store_sql(id, "@P1");
         let connection = &mut self.session.lock().await.connection;
         let row = connection.row(&format!("{update}; SELECT @@ROWCOUNT"), &[&state]).await?;
-        StoredCheckpoint::fenced(CHECKPOINTS, row.unsigned(0)? as usize)?;
+        CheckpointRow::check_fence(row.unsigned(0)? as usize)?;
         connection.batch("COMMIT").await
     }
 
@@ -381,7 +360,7 @@ impl TargetAdmin for SqlServerTarget {
     async fn remove(&self) -> Result<()> {
         self.abort_predecessor().await?;
         self.sweep(&[]).await?;
-        self.run(&format!("DELETE FROM {CHECKPOINTS} {}", self.own_row(None))).await
+        self.run(&self.checkpoint_row.delete_sql()).await
     }
 }
 

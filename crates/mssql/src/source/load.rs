@@ -9,7 +9,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, Scan, Subset};
+use piste_connector::{
+    KeyRangeReader, LoadEvent, LoadJob, Loaded, Loader, PieceSender, RowOrder, Scan, SentRows,
+    Subset, send_key_ranges,
+};
 use piste_model::{Error, Result, Rows, TableDef, text};
 use tiberius::{ColumnData, ToSql};
 use tokio::sync::Mutex;
@@ -103,23 +106,11 @@ impl TableLoader {
     }
 
     /// Sends the table's rows range by range, and then commits the job's watermark.
-    async fn read_ranges(&self, job: &LoadJob, queries: &RangeQueries) -> Result<()> {
+    async fn read_ranges(&self, job: &LoadJob, queries: RangeQueries) -> Result<()> {
         let mut connection = self.take_connection().await?;
-        let mut row_size = RowSizeEstimate::new(&job.table.table);
-        let mut last_key = job.last_key.clone();
-        loop {
-            let limit = row_size.rows_in(RANGE_BYTES).min(job.max_rows());
-            let top = limit as i64;
-            let mut parameters: Vec<&dyn ToSql> = vec![&top];
-            parameters.extend(last_key.iter().flatten().map(|bound| bound as &dyn ToSql));
-            let sql = if last_key.is_some() { &queries.next } else { &queries.first };
-            let sent = send_rows(&mut connection, job, sql, &parameters, RowOrder::ByKey).await?;
-            if sent.rows < limit {
-                break;
-            }
-            row_size.observe(sent.rows, sent.bytes);
-            last_key = sent.last_key;
-        }
+        let row_size = RowSizeEstimate::new(&job.table.table);
+        let mut reader = RangeReader { connection: &mut connection, job, queries, row_size };
+        send_key_ranges(job, &mut reader).await?;
         watermark_table::commit_watermark(&mut connection, job.watermark).await?;
         self.return_connection(connection).await;
         Ok(())
@@ -135,11 +126,9 @@ impl Loader for TableLoader {
         self.return_connection(connection).await;
         job.send(LoadEvent::Estimate(statistics.rows)).await?;
 
-        // Rows from different moments could break a second unique index of the target.
-        let needs_snapshot =
-            job.snapshot || (statistics.unique_indexes > 1 && job.last_key.is_none());
+        let needs_snapshot = job.needs_snapshot(statistics.has_second_unique_index);
         if !needs_snapshot && let Some(queries) = RangeQueries::new(table) {
-            self.read_ranges(job, &queries).await?;
+            self.read_ranges(job, queries).await?;
             Ok(Loaded::InRanges)
         } else {
             self.read_snapshot(job).await?;
@@ -162,7 +151,7 @@ impl Loader for TableLoader {
 struct TableStatistics {
     /// An estimate.
     rows: u64,
-    unique_indexes: u32,
+    has_second_unique_index: bool,
 }
 
 impl TableStatistics {
@@ -171,7 +160,9 @@ impl TableStatistics {
                      (SELECT COUNT(*) FROM sys.indexes WHERE object_id = @P1 AND is_unique = 1) \
                    FROM sys.partitions AS p WHERE p.object_id = @P1 AND p.index_id IN (0, 1)";
         let row = connection.row(sql, &[&table.object]).await?;
-        Ok(Self { rows: row.get::<i64>(0)?.unsigned_abs(), unique_indexes: row.unsigned(1)? })
+        let rows = row.get::<i64>(0)?.unsigned_abs();
+        let unique_indexes = row.unsigned(1)?;
+        Ok(Self { rows, has_second_unique_index: unique_indexes > 1 })
     }
 }
 
@@ -221,17 +212,35 @@ impl RangeQueries {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum RowOrder {
-    ByKey,
-    Any,
+/// Runs a table's [`RangeQueries`].
+struct RangeReader<'a> {
+    connection: &'a mut Connection,
+    job: &'a LoadJob,
+    queries: RangeQueries,
+    row_size: RowSizeEstimate,
 }
 
-#[derive(Default)]
-struct SentRows {
-    rows: usize,
-    bytes: usize,
-    last_key: Option<Vec<String>>,
+#[async_trait]
+impl KeyRangeReader for RangeReader<'_> {
+    fn next_range_rows(&mut self, previous: Option<&SentRows>) -> usize {
+        if let Some(sent) = previous {
+            self.row_size.observe(sent.rows, sent.bytes);
+        }
+        self.row_size.rows_in(RANGE_BYTES)
+    }
+
+    async fn send_range(&mut self, after: Option<&[String]>, limit: usize) -> Result<SentRows> {
+        let top = limit as i64;
+        let mut parameters: Vec<&dyn ToSql> = vec![&top];
+        let sql = match after {
+            None => &self.queries.first,
+            Some(key) => {
+                parameters.extend(key.iter().map(|bound| bound as &dyn ToSql));
+                &self.queries.next
+            }
+        };
+        send_rows(self.connection, self.job, sql, &parameters, RowOrder::ByKey).await
+    }
 }
 
 /// Runs a query, and sends its rows to the job in pieces.
@@ -245,23 +254,16 @@ async fn send_rows(
     let table = &job.table.table;
     let mut stream = connection.stream(sql, parameters).await?;
     let mut decoder = RowDecoder::new(table);
-    let mut sent = SentRows::default();
+    let mut sender = PieceSender::new(job, order);
     let mut next_row = stream.try_next().await?;
     while let Some(row) = next_row {
         decoder.push_row(&row, 0)?;
         next_row = stream.try_next().await?;
-        let builder = &mut decoder.rows;
-        if next_row.is_none() || job.piece_is_full(builder.len(), builder.bytes) {
-            sent.rows += builder.len();
-            sent.bytes += builder.bytes;
-            let rows = builder.finish();
-            if order == RowOrder::ByKey {
-                sent.last_key = Some(last_key(table, &row, &rows));
-            }
-            job.send(LoadEvent::Rows { rows, last_key: sent.last_key.clone() }).await?;
+        if next_row.is_none() || sender.is_full(&decoder.rows) {
+            sender.send(&mut decoder.rows, |rows| last_key(table, &row, rows)).await?;
         }
     }
-    Ok(sent)
+    Ok(sender.finish())
 }
 
 /// The key of `last_row`, which is the last of `rows`, in the form that [`key_bound`] takes.

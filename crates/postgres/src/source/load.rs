@@ -4,9 +4,12 @@ use std::pin::pin;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, Scan, Subset};
+use piste_connector::{
+    KeyRangeReader, LoadEvent, LoadJob, Loaded, Loader, PieceSender, RowOrder, Scan, SentRows,
+    Subset, send_key_ranges,
+};
 use piste_home::Host;
-use piste_model::{Error, Position, Result, RowsBuilder};
+use piste_model::{Error, Position, Result, Rows, RowsBuilder, TableDef};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
@@ -20,17 +23,18 @@ use crate::{copy, sql};
 
 const FIRST_RANGE_ROWS: usize = 10_000;
 const RANGE_BYTES: usize = 32 << 20;
-const WRITER_POLL: Duration = Duration::from_millis(50);
+const WRITER_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
+/// Runs loads and scans, each on a connection of its own.
 pub struct TableLoader {
     host: Host,
-    /// Loads take turns, so that one spare slot is enough.
-    slot: Mutex<()>,
+    /// Held while a load has a temporary slot. Loads take turns, so that one spare slot is enough.
+    slot_turn: Mutex<()>,
 }
 
 impl TableLoader {
     pub(super) fn new(host: Host) -> Self {
-        Self { host, slot: Mutex::new(()) }
+        Self { host, slot_turn: Mutex::new(()) }
     }
 }
 
@@ -39,20 +43,22 @@ impl Loader for TableLoader {
     async fn load(&self, job: &LoadJob) -> Result<Loaded> {
         let table = &job.table.table;
         let mut reader = TableReader::open(&self.host, job).await?;
-        reader.outwait_writers().await?;
-        // Rows from different moments could break a second unique index of the target.
-        let needs_snapshot =
-            job.snapshot || (reader.has_second_unique_index && job.last_key.is_none());
-        let order = match needs_snapshot || table.is_keyless() {
-            true => None,
-            false => KeyOrder::of(&mut reader.client, table).await?,
+        reader.wait_for_open_writers().await?;
+        let key_order = if job.needs_snapshot(reader.has_second_unique_index) || table.is_keyless()
+        {
+            None
+        } else {
+            KeyOrder::of(&mut reader.client, table).await?
         };
-        let loaded = match order {
-            Some(order) => reader.read_ranges(&order).await.map(|()| Loaded::InRanges)?,
+        let loaded = match key_order {
+            Some(key_order) => {
+                send_key_ranges(job, &mut RangeReader { reader: &mut reader, key_order }).await?;
+                Loaded::InRanges
+            }
             None if job.last_key.is_some() => {
                 return Err(Error::data("its key has no order by which its load could go on"));
             }
-            None => Loaded::At(reader.read_snapshot(&self.slot).await?),
+            None => Loaded::At(reader.read_snapshot(&self.slot_turn).await?),
         };
         commit_watermark(&mut reader.client, job.watermark).await?;
         Ok(loaded)
@@ -60,188 +66,197 @@ impl Loader for TableLoader {
 
     async fn scan(&self, Scan { job, subset }: &Scan) -> Result<()> {
         let mut reader = TableReader::open(&self.host, job).await?;
-        let select = reader.select(subset.as_ref());
-        reader.begin_copy(&select).await?;
-        reader.send_rows(Resumable::No).await.map(drop)
+        let select = reader.select_sql(subset.as_ref());
+        reader.send_rows(&select, RowOrder::Any).await?;
+        Ok(())
     }
 }
 
-#[derive(PartialEq, Eq)]
-enum Resumable {
-    Yes,
-    No,
+/// Reads a table's key ranges. Only the server compares keys.
+struct RangeReader<'r, 'job> {
+    reader: &'r mut TableReader<'job>,
+    key_order: KeyOrder,
 }
 
-#[derive(Default)]
-struct Sent {
-    rows: usize,
-    bytes: usize,
-    last_key: Option<Vec<String>>,
+#[async_trait]
+impl KeyRangeReader for RangeReader<'_, '_> {
+    fn next_range_rows(&mut self, previous: Option<&SentRows>) -> usize {
+        let Some(sent) = previous else { return FIRST_RANGE_ROWS };
+        let row_bytes = (sent.bytes / sent.rows).max(1);
+        (RANGE_BYTES / row_bytes).max(1)
+    }
+
+    async fn send_range(&mut self, after: Option<&[String]>, limit: usize) -> Result<SentRows> {
+        let table = &self.reader.job.table.table;
+        let after = after.map(|key| key_literals(table, key));
+        let query = self.key_order.range(&self.reader.select_sql(None), after.as_deref(), limit);
+        self.reader.send_rows(&query, RowOrder::ByKey).await
+    }
 }
 
-/// One job's connection. It says what it waits for, whenever that takes over a second.
+/// The key of the last of `rows`, as text.
+fn last_key(table: &TableDef, rows: &Rows) -> Vec<String> {
+    let last_row = rows.len() - 1;
+    // DDL during the load may have let a NULL into what was the key.
+    let key_text = |&index: &usize| {
+        rows.text(table.columns[index].logical, last_row, index).unwrap_or_default()
+    };
+    table.key.iter().map(key_text).collect()
+}
+
+/// A key that [`last_key`] gave, as SQL.
+fn key_literals(table: &TableDef, key: &[String]) -> Vec<String> {
+    let cells = key.iter().zip(&table.key);
+    cells.map(|(text, &index)| sql::value(table.columns[index].logical, text)).collect()
+}
+
+/// One job's connection. It reports what it waits for, whenever that takes over a second.
 struct TableReader<'a> {
     client: Client,
     job: &'a LoadJob,
     /// The table's quoted name, without the tables that inherit from it.
     relation: String,
     has_second_unique_index: bool,
-    waits_for: Option<String>,
+    /// What it has last reported to wait for.
+    wait_reason: Option<String>,
 }
 
 impl<'a> TableReader<'a> {
+    /// Connects, and sends the job an estimate of the table's rows.
     async fn open(host: &Host, job: &'a LoadJob) -> Result<Self> {
         let table = &job.table.table;
         let mut client = Client::connect(host, "piste", Purpose::Query).await?;
         client.set(&[("lock_timeout", &WAIT_INTERVAL.as_millis().to_string())]).await?;
-        let rows = format!(
-            "(SELECT sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid), 0))::int8 FROM {LEAVES})"
-        );
+        let estimated_rows = queries::with_tree(&format!(
+            "(SELECT sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid), 0))::int8 \
+              FROM {LEAVES})"
+        ));
         let sql = format!(
-            "SELECT {}, relkind = 'p', (SELECT count(*) > 1 FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion))
+            "SELECT {estimated_rows}, relkind = 'p', (SELECT count(*) > 1 FROM pg_index \
+               WHERE indrelid = c.oid AND (indisunique OR indisexclusion))
              FROM pg_class c WHERE oid = '{}'",
-            queries::with_tree(&rows),
             table.object
         );
         let found = client.texts(&sql).await?.pop();
-        let [estimate, is_partitioned, second_unique] =
+        let [estimate, is_partitioned, has_second_unique_index] =
             found.ok_or_else(|| Error::data("the table is gone"))?;
+        // The estimate is NULL for a partitioned table that has no partitions.
         job.send(LoadEvent::Estimate(estimate.parse().unwrap_or(0))).await?;
         let only = if is_partitioned == "t" { "" } else { "ONLY " };
-        let relation = format!("{only}{}", sql::table(&table.name));
         Ok(Self {
             client,
             job,
-            relation,
-            has_second_unique_index: second_unique == "t",
-            waits_for: None,
+            relation: format!("{only}{}", sql::table(&table.name)),
+            has_second_unique_index: has_second_unique_index == "t",
+            wait_reason: None,
         })
     }
 
-    fn select(&self, subset: Option<&Subset>) -> String {
+    /// The query for all the table's rows, or for a subset of them.
+    fn select_sql(&self, subset: Option<&Subset>) -> String {
         let columns = &self.job.table.table.columns;
-        let name = |index: usize| sql::name(&columns[index].name);
-        let rows = Subset::of(subset, &self.relation, name, sql::literal);
-        format!("SELECT {} FROM {rows}", sql::list((0..columns.len()).map(name)))
+        let column_name = |index: usize| sql::name(&columns[index].name);
+        let from = Subset::of(subset, &self.relation, column_name, sql::literal);
+        format!("SELECT {} FROM {from}", sql::list((0..columns.len()).map(column_name)))
     }
 
-    async fn set_wait(&mut self, reason: Option<String>) -> Result<()> {
-        if self.waits_for != reason {
-            self.waits_for.clone_from(&reason);
+    /// Tells the job what it waits for, or with `None` that it goes on, unless it knows.
+    async fn report_wait(&mut self, reason: Option<String>) -> Result<()> {
+        if self.wait_reason != reason {
+            self.wait_reason.clone_from(&reason);
             self.job.send(LoadEvent::Waiting(reason)).await?;
         }
         Ok(())
     }
 
-    /// A query for the rows of `pg_locks` that are held on the table, or on a partition, in this mode.
-    fn holders(&self, columns: &str, mode: &str) -> String {
+    /// A query for these columns of the locks in this mode on the table, or on a partition.
+    fn locks_sql(&self, columns: &str, mode: &str) -> String {
         format!(
-            "SELECT {columns} FROM pg_locks WHERE granted AND mode = '{mode}' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+            "SELECT {columns} FROM pg_locks WHERE granted AND mode = '{mode}' \
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
              AND relation IN (SELECT unnest({TREE}) FROM pg_class c WHERE c.oid = '{}')",
             self.job.table.table.object
         )
     }
 
-    async fn note_lock(&mut self) -> Result<()> {
-        let processes = format!("ARRAY({})", self.holders("pid", "AccessExclusiveLock"));
-        let holders = slot::transactions(&mut self.client, &processes).await?;
-        self.set_wait(Some(format!("{holders} to release its lock on the table"))).await
+    /// Reports the transactions whose locks keep the table from being read.
+    async fn report_lock_wait(&mut self) -> Result<()> {
+        let processes = format!("ARRAY({})", self.locks_sql("pid", "AccessExclusiveLock"));
+        let blockers = slot::transactions(&mut self.client, &processes).await?;
+        self.report_wait(Some(format!("{blockers} to release its lock on the table"))).await
     }
 
-    /// A transaction that wrote to the table before it was published has no changes in the stream, and
-    /// one that is in the trail may not be visible yet. So the load starts after those that are open.
-    async fn outwait_writers(&mut self) -> Result<()> {
-        let writers = self.holders("virtualtransaction, coalesce(pid, 0)", "RowExclusiveLock");
-        let mut open: Vec<[String; 2]> = self.client.texts(&writers).await?;
-        let mut report_at = Instant::now() + WAIT_INTERVAL;
-        while !open.is_empty() {
-            if Instant::now() >= report_at {
-                let processes =
-                    format!("ARRAY[{}]", sql::list(open.iter().map(|[_, process]| process)));
-                let writers = slot::transactions(&mut self.client, &processes).await?;
-                self.set_wait(Some(format!("{writers} to end, as it has written to the table")))
-                    .await?;
-                report_at = Instant::now() + WAIT_INTERVAL;
+    /// Waits until the transactions that have written to the table so far have ended.
+    ///
+    /// One that wrote to the table before it was published has no changes in the stream, and one
+    /// that is in the trail may not be visible yet. The load has to see both.
+    async fn wait_for_open_writers(&mut self) -> Result<()> {
+        let writers_sql =
+            self.locks_sql("virtualtransaction, coalesce(pid, 0)", "RowExclusiveLock");
+        let mut awaited: Vec<[String; 2]> = self.client.texts(&writers_sql).await?;
+        let mut next_report = Instant::now() + WAIT_INTERVAL;
+        while !awaited.is_empty() {
+            if Instant::now() >= next_report {
+                let processes = sql::list(awaited.iter().map(|[_, process]| process));
+                let writers =
+                    slot::transactions(&mut self.client, &format!("ARRAY[{processes}]")).await?;
+                let reason = format!("{writers} to end, as it has written to the table");
+                self.report_wait(Some(reason)).await?;
+                next_report = Instant::now() + WAIT_INTERVAL;
             }
-            sleep(WRITER_POLL).await;
-            let still = self.client.texts(&writers).await?;
-            open.retain(|transaction| still.contains(transaction));
+            sleep(WRITER_POLL_INTERVAL).await;
+            let still_open = self.client.texts(&writers_sql).await?;
+            awaited.retain(|transaction| still_open.contains(transaction));
         }
-        self.set_wait(None).await
-    }
-
-    async fn begin_copy(&mut self, select: &str) -> Result<()> {
-        loop {
-            match self.client.begin_copy(&format!("COPY ({select}) TO STDOUT")).await {
-                Err(error) if is_lock_failure(&error) && !self.client.is_in_transaction() => {
-                    self.note_lock().await?;
-                }
-                Err(error) => return Err(error),
-                Ok(()) => return self.set_wait(None).await,
-            }
-        }
-    }
-
-    /// Only the server compares keys.
-    async fn read_ranges(&mut self, order: &KeyOrder) -> Result<()> {
-        let (job, select) = (self.job, self.select(None));
-        let table = &job.table.table;
-        let mut last_key = job.last_key.clone();
-        let mut limit = FIRST_RANGE_ROWS;
-        loop {
-            limit = limit.min(job.max_rows());
-            let literals = |key: Vec<String>| -> Vec<String> {
-                let cells = key.iter().zip(&table.key);
-                cells.map(|(text, &index)| sql::value(table.columns[index].logical, text)).collect()
-            };
-            self.begin_copy(&order.range(&select, last_key.map(literals).as_deref(), limit))
-                .await?;
-            let sent = self.send_rows(Resumable::Yes).await?;
-            if sent.rows < limit {
-                return Ok(());
-            }
-            last_key = sent.last_key;
-            limit = (RANGE_BYTES / (sent.bytes / sent.rows).max(1)).max(1);
-        }
+        self.report_wait(None).await
     }
 
     /// Sends the rows as they were at the returned position.
-    async fn read_snapshot(&mut self, slot: &Mutex<()>) -> Result<Position> {
-        // A rewrite between the snapshot and the lock would show the table as empty.
-        let same_files = queries::with_tree(&format!(
-            "NOT EXISTS (SELECT FROM {LEAVES} AND l.relkind = 'r' AND l.relfilenode IS DISTINCT FROM pg_relation_filenode(l.oid))"
-        ));
-        let lock = format!(
-            "LOCK TABLE {} IN ACCESS SHARE MODE; SELECT coalesce(bool_and({same_files}), true) FROM pg_class c WHERE c.oid = '{}'",
-            self.relation, self.job.table.table.object
-        );
-        let position = loop {
-            let position = self.fix_snapshot(slot).await?;
-            match self.client.is_true(&lock).await {
-                Ok(true) => break position,
-                Ok(false) => self.client.run("ROLLBACK").await?,
-                Err(error) if is_lock_failure(&error) => {
-                    self.client.run("ROLLBACK").await?;
-                    self.note_lock().await?;
-                }
-                Err(error) => return Err(error),
-            }
-        };
-        self.begin_copy(&self.select(None)).await?;
-        self.send_rows(Resumable::No).await?;
+    async fn read_snapshot(&mut self, slot_turn: &Mutex<()>) -> Result<Position> {
+        let position = self.open_locked_snapshot(slot_turn).await?;
+        self.send_rows(&self.select_sql(None), RowOrder::Any).await?;
         self.client.run("COMMIT").await?;
         Ok(position)
     }
 
+    /// Opens a snapshot and locks the table against DDL, and starts over if DDL came between.
+    async fn open_locked_snapshot(&mut self, slot_turn: &Mutex<()>) -> Result<Position> {
+        // A rewrite between the snapshot and the lock would show the table as empty.
+        let has_same_files = queries::with_tree(&format!(
+            "NOT EXISTS (SELECT FROM {LEAVES} AND l.relkind = 'r' \
+               AND l.relfilenode IS DISTINCT FROM pg_relation_filenode(l.oid))"
+        ));
+        let lock_and_check = format!(
+            "LOCK TABLE {} IN ACCESS SHARE MODE; \
+             SELECT coalesce(bool_and({has_same_files}), true) FROM pg_class c WHERE c.oid = '{}'",
+            self.relation, self.job.table.table.object
+        );
+        loop {
+            let position = self.open_snapshot(slot_turn).await?;
+            match self.client.is_true(&lock_and_check).await {
+                Ok(true) => return Ok(position),
+                // The table was rewritten.
+                Ok(false) => self.client.run("ROLLBACK").await?,
+                Err(error) if is_lock_failure(&error) => {
+                    self.client.run("ROLLBACK").await?;
+                    self.report_lock_wait().await?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
     /// Opens a transaction that sees the database as it was at the returned position.
-    async fn fix_snapshot(&mut self, slot: &Mutex<()>) -> Result<Position> {
-        let _turn = self.take_turn(slot).await?;
+    async fn open_snapshot(&mut self, slot_turn: &Mutex<()>) -> Result<Position> {
+        let _turn = self.wait_for_turn(slot_turn).await?;
         let name = format!("piste_load_{}", Uuid::new_v4().simple());
-        let words = format!("{name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
-        let (job, host) = (self.job, self.client.host.clone());
-        let tell = |reason| job.send(LoadEvent::Waiting(Some(reason)));
-        let mut created = slot::create(&host, &words, &mut self.client, tell).await?;
-        if self.waits_for.is_none() {
+        let definition = format!("{name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
+        let job = self.job;
+        let host = self.client.host.clone();
+        let report = |reason| job.send(LoadEvent::Waiting(Some(reason)));
+        let mut created = slot::create(&host, &definition, &mut self.client, report).await?;
+        // Creating the slot may have reported a wait that `wait_reason` does not know of.
+        if self.wait_reason.is_none() {
             job.send(LoadEvent::Waiting(None)).await?;
         }
         let snapshot = sql::literal(&created.snapshot);
@@ -253,41 +268,40 @@ impl<'a> TableReader<'a> {
         Ok(created.position)
     }
 
-    async fn take_turn<'m>(&mut self, slot: &'m Mutex<()>) -> Result<MutexGuard<'m, ()>> {
-        let mut turn = pin!(slot.lock());
+    async fn wait_for_turn<'m>(&mut self, slot_turn: &'m Mutex<()>) -> Result<MutexGuard<'m, ()>> {
+        let mut turn = pin!(slot_turn.lock());
         if let Ok(turn) = timeout(WAIT_INTERVAL, &mut turn).await {
             return Ok(turn);
         }
-        self.set_wait(Some("another load to get its snapshot".to_owned())).await?;
+        self.report_wait(Some("another load to get its snapshot".to_owned())).await?;
         Ok(turn.await)
     }
 
-    /// Reads a COPY that has begun to its end.
-    async fn send_rows(&mut self, resumable: Resumable) -> Result<Sent> {
-        let (job, table) = (self.job, &self.job.table.table);
-        let mut builder = RowsBuilder::new(&table.columns);
-        let mut sent = Sent::default();
+    /// Runs a query with COPY, and sends its rows to the job in pieces.
+    async fn send_rows(&mut self, query: &str, order: RowOrder) -> Result<SentRows> {
+        self.begin_copy(query).await?;
+        let table = &self.job.table.table;
+        let mut piece = RowsBuilder::new(&table.columns);
+        let mut sender = PieceSender::new(self.job, order);
+        while let Some(line) = self.client.copied().await? {
+            copy::decode(&line, table, &mut piece)?;
+            if sender.is_full(&piece) {
+                sender.send(&mut piece, |rows| last_key(table, rows)).await?;
+            }
+        }
+        sender.send(&mut piece, |rows| last_key(table, rows)).await?;
+        Ok(sender.finish())
+    }
+
+    /// Starts a COPY. Outside a transaction it waits for a lock for as long as that takes.
+    async fn begin_copy(&mut self, query: &str) -> Result<()> {
         loop {
-            let line = self.client.copied().await?;
-            if let Some(line) = &line {
-                copy::decode(line, table, &mut builder)?;
-            }
-            if !builder.is_empty()
-                && (line.is_none() || job.piece_is_full(builder.len(), builder.bytes))
-            {
-                sent.rows += builder.len();
-                sent.bytes += builder.bytes;
-                let rows = builder.finish();
-                let last = |&index: &usize| {
-                    rows.text(table.columns[index].logical, rows.len() - 1, index)
-                        .unwrap_or_default()
-                };
-                sent.last_key =
-                    (resumable == Resumable::Yes).then(|| table.key.iter().map(last).collect());
-                job.send(LoadEvent::Rows { rows, last_key: sent.last_key.clone() }).await?;
-            }
-            if line.is_none() {
-                return Ok(sent);
+            match self.client.begin_copy(&format!("COPY ({query}) TO STDOUT")).await {
+                Ok(()) => return self.report_wait(None).await,
+                Err(error) if is_lock_failure(&error) && !self.client.is_in_transaction() => {
+                    self.report_lock_wait().await?;
+                }
+                Err(error) => return Err(error),
             }
         }
     }

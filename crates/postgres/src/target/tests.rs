@@ -14,7 +14,8 @@ use piste_model::{
 use piste_netchange::{NetOp, NetRows};
 
 use super::ddl::{self, create_sql};
-use super::statements::{self, Counted, Staged, TableSql};
+use super::script::{CountKind, Script, Statement};
+use super::{describe, dml, lookup};
 use crate::types;
 
 const SCRATCH: &str = "piste.scratch";
@@ -93,34 +94,31 @@ fn inline(batch: WriteBatch, rows: usize, bytes: usize) -> WriteBatch {
 }
 
 /// A script's statements, one a line, with the meaning of their row counts.
-fn script_text(script: &Staged) -> String {
+fn script_text(script: &Script) -> String {
     let mut lines = Vec::new();
-    if let Some((_, create)) = &script.work {
-        lines.push(format!("(if missing) {create}"));
+    if let Some(work_table) = &script.work_table {
+        lines.push(format!("(if missing) {}", work_table.create_sql));
     }
-    for (statements, input) in &script.trips {
-        lines.push(
-            if input.is_some() { "(round trip with COPY data)" } else { "(round trip)" }.into(),
-        );
-        for (sql, counted) in statements {
-            lines.push(match counted {
-                Counted::Nothing => format!("  {sql}"),
-                Counted::Written => format!("  {sql} -- Written"),
-                Counted::Deleted => format!("  {sql} -- Deleted"),
-                Counted::Donors => format!("  {sql} -- PreImageKeys"),
+    for round_trip in &script.round_trips {
+        let copy = if round_trip.copy_input.is_some() { " with COPY data" } else { "" };
+        lines.push(format!("(round trip{copy})"));
+        for Statement { sql, count_kind } in &round_trip.statements {
+            lines.push(match count_kind {
+                CountKind::Ignored => format!("  {sql}"),
+                _ => format!("  {sql} -- {count_kind:?}"),
             });
         }
     }
     let text = lines.join("\n");
     // The work table's name holds a hash, which may change with the compiler.
-    match &script.work {
-        Some((name, _)) => text.replace(name, "pg_temp.work"),
+    match &script.work_table {
+        Some(work_table) => text.replace(&work_table.name, "pg_temp.work"),
         None => text,
     }
 }
 
 fn write_sql(binding: &TableBinding, action: &Action) -> String {
-    script_text(&TableSql::of(binding).plan(action, SCRATCH))
+    script_text(&dml::script(binding, action, SCRATCH))
 }
 
 fn change_sql(binding: &TableBinding, ops: &[NetOp]) -> String {
@@ -128,7 +126,7 @@ fn change_sql(binding: &TableBinding, ops: &[NetOp]) -> String {
 }
 
 fn lookup_sql(lookup: &Lookup<'_>, batch: &WriteBatch) -> String {
-    script_text(&statements::question(lookup, batch))
+    script_text(&lookup::script(lookup, batch))
 }
 
 /// The types and collations that a target lacks.
@@ -138,9 +136,10 @@ fn missing(names: &[&str]) -> Vec<String> {
 
 /// An alteration's statements, and then its fallback.
 fn alter_sql(table: &TableDef, existing: &TargetSchema, alteration: &Alteration) -> String {
-    match ddl::alter_sql(table, existing, alteration, &missing(&[])) {
-        (sql, Some(fallback)) => format!("{sql}\n-- or else\n{fallback}"),
-        (sql, None) => sql,
+    let plan = ddl::plan_alteration(table, existing, alteration, &missing(&[])).unwrap();
+    match plan.fallback {
+        Some(fallback) => format!("{}\n-- or else\n{fallback}", plan.sql),
+        None => plan.sql,
     }
 }
 
@@ -227,12 +226,8 @@ fn loads() {
     referenced.existing.referenced = true;
     let append = |destination| Action::Append(destination, batch(&keyed.table, &[NetOp::Insert]));
     let publish = |binding, option| write_sql(binding, &Action::Publish(option));
-    let create_scratch = format!(
-        "DROP TABLE IF EXISTS {SCRATCH}; CREATE TABLE {SCRATCH} ({})",
-        TableSql::of(&keyed).declarations(keyed.columns.len())
-    );
     assert_snapshot!(sections([
-        ("create the scratch table", create_scratch),
+        ("create the scratch table", ddl::create_scratch_sql(&keyed, SCRATCH)),
         ("empty the table", write_sql(&keyed, &Action::Empty(Destination::Table))),
         ("empty the scratch table", write_sql(&keyed, &Action::Empty(Destination::Scratch))),
         ("append to the table", write_sql(&keyed, &append(Destination::Table))),
@@ -326,6 +321,6 @@ fn alterations() {
 
 #[test]
 fn query_that_describes_tables() {
-    let sql = ddl::describe_sql(&[&TableName::new("public", "orders"), &TableName::new("a", "b")]);
+    let sql = describe::query(&[&TableName::new("public", "orders"), &TableName::new("a", "b")]);
     assert_snapshot!(sql.split_whitespace().collect::<Vec<_>>().join(" "));
 }

@@ -1,0 +1,249 @@
+//! Builds the statements that write one table. No I/O.
+//!
+//! Incoming rows are aliased `S`, and the target's rows `T`. A `source` is what `S` is selected
+//! from: a table's name, or a query in parentheses.
+
+use piste_connector::{Action, INSERTS, OpCounts, REMOVALS, TableBinding, UPDATES, WriteBatch};
+use piste_model::{Destination, LoadOption};
+use piste_netchange::NetOp;
+
+use super::incoming::{InsertTarget, incoming_values, numbered_names};
+use super::script::{CountKind, Script};
+use super::table_sql::TableSql;
+use crate::sql::{self, list};
+
+/// The statements for an action. `scratch` is the name of the table's scratch table.
+pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> Script {
+    let mut builder = ScriptBuilder {
+        sql: &TableSql::new(binding),
+        written: binding.written().collect(),
+        script: Script::default(),
+    };
+    match action {
+        // TRUNCATE would show an empty table to readers whose snapshot is older.
+        Action::Empty(Destination::Table) => builder.delete_all(),
+        Action::Empty(Destination::Scratch) => builder.truncate(scratch),
+        Action::Append(Destination::Table, batch) => builder.append_to_table(batch),
+        Action::Append(Destination::Scratch, batch) => builder.append_to_scratch(batch, scratch),
+        Action::Publish(option) => builder.publish(*option, scratch),
+        Action::Change(batch) => builder.change(batch),
+    }
+    builder.script
+}
+
+/// Each method that takes `&mut self` adds to the script the statements that do what it says.
+struct ScriptBuilder<'a> {
+    sql: &'a TableSql<'a>,
+    /// The indices of the columns that are written.
+    written: Vec<usize>,
+    script: Script,
+}
+
+impl ScriptBuilder<'_> {
+    fn push_join(&mut self, statement: String, count_kind: CountKind) {
+        self.sql.push_join(&mut self.script, statement, count_kind);
+    }
+
+    fn written_names(&self) -> String {
+        list(self.written.iter().map(|&index| self.sql.column_name(index)))
+    }
+
+    fn delete_all(&mut self) {
+        self.script.push(format!("DELETE FROM {}", self.sql.target));
+    }
+
+    fn truncate(&mut self, table: &str) {
+        self.script.push(format!("TRUNCATE {table}"));
+    }
+
+    fn append_to_table(&mut self, batch: &WriteBatch) {
+        self.append(batch, &self.sql.target, self.written_names());
+    }
+
+    fn append_to_scratch(&mut self, batch: &WriteBatch, scratch: &str) {
+        self.append(batch, scratch, numbered_names(&self.written));
+    }
+
+    fn append(&mut self, batch: &WriteBatch, quoted_table: &str, column_names: String) {
+        let target = InsertTarget { quoted_table, column_names, batch_columns: &self.written };
+        self.sql.incoming.append(&mut self.script, batch, &target, CountKind::Written);
+    }
+
+    /// Moves the scratch table's rows into the table, and drops it.
+    fn publish(&mut self, option: LoadOption, scratch: &str) {
+        let sql = self.sql;
+        if option.replaces_rows() {
+            if option == LoadOption::Delete || sql.binding.existing.referenced {
+                self.delete_all();
+            } else {
+                self.truncate(&sql.target);
+            }
+        }
+        if option.replaces_rows() || sql.table.is_keyless() {
+            self.script.push(self.insert_sql(scratch, "true"));
+        } else {
+            let (upserts, op_counts) = sql.layout.upserts(scratch);
+            self.apply_operations(&upserts, &op_counts);
+        }
+        self.script.push(format!("DROP TABLE {scratch}"));
+    }
+
+    fn change(&mut self, batch: &WriteBatch) {
+        let op_counts = &batch.op_counts;
+        if op_counts.moved {
+            let work_table = self.sql.incoming.fill_work_table(&mut self.script, batch);
+            self.resolve_unchanged_cells(&work_table, op_counts);
+            self.apply_operations(&work_table, op_counts);
+        } else {
+            let source = self.sql.incoming.select_source(&mut self.script, batch);
+            self.apply_operations(&source, op_counts);
+        }
+    }
+
+    /// Copies unchanged cells into the work table, before a row that holds them can be deleted.
+    fn resolve_unchanged_cells(&mut self, work_table: &str, op_counts: &OpCounts) {
+        let sql = self.sql;
+        let assign = |&index: &usize| format!("C{index} = {}", sql.new_value(index, op_counts));
+        let assignments = list(op_counts.kept.iter().map(assign));
+        let update = format!(
+            "UPDATE {work_table} AS S SET {assignments}, C{} = NULL FROM {} AS T WHERE {}",
+            sql.layout.kept,
+            sql.target,
+            sql.is_pre_image()
+        );
+        self.push_join(update, CountKind::PreImageKeys);
+    }
+
+    /// Carries out each incoming row's operation: deletes, then updates, then inserts.
+    fn apply_operations(&mut self, source: &str, op_counts: &OpCounts) {
+        if op_counts.has(REMOVALS) {
+            let delete = if self.sql.table.is_keyless() {
+                self.delete_by_values_sql(source)
+            } else {
+                format!(
+                    "DELETE FROM {} AS T USING {}",
+                    self.sql.target,
+                    self.matching(source, REMOVALS)
+                )
+            };
+            self.push_join(delete, CountKind::Deleted);
+        }
+        if op_counts.has(UPDATES) {
+            let update = if self.can_update_in_place() {
+                self.update_sql(source, op_counts)
+            } else {
+                self.delete_and_reinsert_sql(source, op_counts)
+            };
+            self.push_join(update, CountKind::Written);
+        }
+        if op_counts.has(INSERTS) {
+            self.push_join(self.insert_missing_sql(source, op_counts), CountKind::Written);
+        }
+    }
+
+    /// What follows USING or FROM to pair `T` with the incoming rows that have one of these
+    /// operations.
+    fn matching(&self, source: &str, ops: &[NetOp]) -> String {
+        format!("{source} AS S WHERE {} AND {}", self.sql.layout.is(ops), self.sql.is_same_row())
+    }
+
+    /// Deletes from a keyless table as many copies of each row as the incoming rows remove.
+    fn delete_by_values_sql(&self, source: &str) -> String {
+        let sql = self.sql;
+        let target = &sql.target;
+        let removal_counts = format!(
+            "SELECT {} AS whole, count(*) AS copies FROM {source} AS S WHERE {} GROUP BY 1",
+            sql.whole_incoming_row(),
+            sql.layout.is(REMOVALS)
+        );
+        let numbered_copies = format!(
+            "SELECT T.tableoid, T.ctid, copies, row_number() OVER (PARTITION BY whole) AS copy \
+             FROM {target} AS T JOIN ({removal_counts}) AS S ON {} = whole",
+            sql.whole_target_row()
+        );
+        format!(
+            "DELETE FROM {target} WHERE (tableoid, ctid) IN \
+             (SELECT X.tableoid, X.ctid FROM ({numbered_copies}) AS X WHERE copy <= copies)"
+        )
+    }
+
+    /// The written columns that are not part of the key.
+    fn updated_columns(&self) -> Vec<usize> {
+        self.written.iter().copied().filter(|index| !self.sql.table.key.contains(index)).collect()
+    }
+
+    /// Whether a plain UPDATE will do. It needs a column to set, and cannot set an identity.
+    ///
+    /// Nor can it let rows swap values under a unique index, which is checked row by row.
+    fn can_update_in_place(&self) -> bool {
+        let TableBinding { table, existing, columns } = self.sql.binding;
+        let has_same_key = table.key.len() == existing.key.len()
+            && table.key.iter().all(|&index| existing.key.contains(&columns[index].name));
+        let has_other_key = !existing.key.is_empty() && !has_same_key;
+        let updates_unique_values = existing.other_unique || has_other_key;
+        let updated = self.updated_columns();
+        let updates_identity = updated.iter().any(|&index| columns[index].identity);
+        !updated.is_empty() && !updates_unique_values && !updates_identity
+    }
+
+    fn update_sql(&self, source: &str, op_counts: &OpCounts) -> String {
+        let sql = self.sql;
+        let assign =
+            |index| format!("{} = {}", sql.column_name(index), sql.new_value(index, op_counts));
+        let assignments = list(self.updated_columns().into_iter().map(assign));
+        format!(
+            "UPDATE {} AS T SET {assignments} FROM {}",
+            sql.target,
+            self.matching(source, UPDATES)
+        )
+    }
+
+    /// Updates rows by deleting them and inserting their new versions.
+    fn delete_and_reinsert_sql(&self, source: &str, op_counts: &OpCounts) -> String {
+        let TableSql { binding, target, .. } = self.sql;
+        let mut names = Vec::new();
+        let mut values = Vec::new();
+        for &index in &self.written {
+            names.push(self.sql.column_name(index));
+            values.push(self.sql.new_value(index, op_counts));
+        }
+        // Columns that only the target has keep their values.
+        for column in &binding.existing.columns {
+            if !column.generated && !binding.columns.contains(column) {
+                names.push(sql::name(&column.name));
+                values.push(format!("T.{}", sql::name(&column.name)));
+            }
+        }
+        let names = list(names);
+        let values = list(values.iter().enumerate().map(|(n, value)| format!("{value} AS V{n}")));
+        let matching = self.matching(source, UPDATES);
+        // The count makes all the rows leave before any returns, so that they can swap unique
+        // values.
+        format!(
+            "WITH old AS (DELETE FROM {target} AS T USING {matching} RETURNING {values}) \
+             INSERT INTO {target} ({names}) OVERRIDING SYSTEM VALUE \
+             SELECT * FROM old WHERE (SELECT count(*) FROM old) > 0"
+        )
+    }
+
+    /// Inserts the rows that ask for it, except those whose key the table has.
+    fn insert_missing_sql(&self, source: &str, op_counts: &OpCounts) -> String {
+        let sql = self.sql;
+        let mut condition = sql.layout.insertable(op_counts);
+        if !sql.table.is_keyless() {
+            let existing = format!("SELECT FROM {} AS T WHERE {}", sql.target, sql.is_same_row());
+            condition.push_str(&format!(" AND NOT EXISTS ({existing})"));
+        }
+        self.insert_sql(source, &condition)
+    }
+
+    fn insert_sql(&self, source: &str, condition: &str) -> String {
+        format!(
+            "INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE \
+             SELECT {} FROM {source} AS S WHERE {condition}",
+            self.sql.target,
+            self.written_names(),
+            incoming_values(&self.written)
+        )
+    }
+}

@@ -1,0 +1,117 @@
+//! The apply's connection: runs its transactions, scripts and DDL.
+
+use std::collections::HashSet;
+
+use piste_connector::RowCounts;
+use piste_model::{Origin, Result};
+
+use super::script::{CountKind, Script, WorkTable};
+use crate::client::{Cells, Client};
+use crate::source::MESSAGES;
+use crate::sql;
+
+/// A connection that remembers which work tables it has.
+pub(super) struct TargetSession {
+    pub(super) client: Client,
+    /// Tells a capture of this database who has made a transaction. It sends a message and not a
+    /// row, so it works for a transaction of DDL as well as for one of changes.
+    origin_sql: String,
+    /// The names of the work tables that exist.
+    work_tables: HashSet<String>,
+}
+
+/// What a script has given.
+#[derive(Default)]
+pub(super) struct ScriptResult {
+    pub(super) counts: RowCounts,
+    /// The rows that its queries returned.
+    pub(super) rows: Vec<Cells>,
+}
+
+impl TargetSession {
+    pub(super) fn new(client: Client, origin: &Origin) -> Self {
+        let message = sql::literal(&serde_json::json!({ "origin": origin }).to_string());
+        let origin_sql =
+            format!("SELECT pg_logical_emit_message(true, '{MESSAGES}', {message}::text)");
+        Self { client, origin_sql, work_tables: HashSet::new() }
+    }
+
+    /// Runs statements of DDL as one transaction.
+    pub(super) async fn run_ddl(&mut self, statements: &str) -> Result<()> {
+        self.client.run(&format!("{}; {statements}", self.origin_sql)).await
+    }
+
+    /// Opens a transaction and runs an update in it, in one round trip. Returns the update's row
+    /// count.
+    pub(super) async fn begin_with(&mut self, update: &str) -> Result<usize> {
+        let sql = format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}; {update}", self.origin_sql);
+        let outcomes = self.client.run_with(&sql, None).await?;
+        Ok(outcomes.last().map_or(0, |outcome| outcome.count))
+    }
+
+    /// Runs statements whose last ends the transaction.
+    pub(super) async fn end_transaction(&mut self, sql: &str) -> Result<()> {
+        if self.client.is_pooled() {
+            self.work_tables.clear();
+        }
+        self.client.run(sql).await
+    }
+
+    pub(super) async fn rollback(&mut self) -> Result<()> {
+        // The work tables that the transaction has created go with it.
+        self.work_tables.clear();
+        self.client.run("ROLLBACK").await
+    }
+
+    /// Runs a script. If its work table is missing, the first round trip creates that too.
+    pub(super) async fn run_script(&mut self, script: &Script) -> Result<ScriptResult> {
+        let mut create_sql =
+            script.work_table.as_ref().and_then(|table| self.create_once_sql(table));
+        let mut result = ScriptResult::default();
+        for round_trip in &script.round_trips {
+            let create = create_sql.take();
+            let mut statements = Vec::from_iter(create.as_deref());
+            let added_statements = statements.len();
+            statements.extend(round_trip.statements.iter().map(|statement| statement.sql.as_str()));
+            let copy_input = round_trip.copy_input.as_ref();
+            let outcomes = self.client.run_with(&statements.join("; "), copy_input).await?;
+
+            let outcomes = outcomes.into_iter().skip(added_statements);
+            for (statement, outcome) in round_trip.statements.iter().zip(outcomes) {
+                match statement.count_kind {
+                    CountKind::Ignored => {}
+                    CountKind::Written => result.counts.written += outcome.count,
+                    CountKind::Deleted => result.counts.deleted += outcome.count,
+                    CountKind::PreImageKeys => result.counts.pre_image_keys = Some(outcome.count),
+                }
+                result.rows.extend(outcome.rows);
+            }
+        }
+        Ok(result)
+    }
+
+    /// Runs a script that changes no table, within a transaction or outside one.
+    pub(super) async fn run_lookup(&mut self, script: &Script) -> Result<ScriptResult> {
+        // Behind a pooler, only a transaction keeps its round trips in one session.
+        let needs_transaction = self.client.is_pooled() && !self.client.is_in_transaction();
+        if !needs_transaction {
+            return self.run_script(script).await;
+        }
+        self.client.run("BEGIN").await?;
+        let result = self.run_script(script).await;
+        self.end_transaction("ROLLBACK").await?;
+        result
+    }
+
+    /// The statement that creates a work table, unless it exists. From now on it counts as
+    /// existing.
+    fn create_once_sql(&mut self, work_table: &WorkTable) -> Option<String> {
+        let is_new = self.work_tables.insert(work_table.name.clone());
+        if !is_new {
+            return None;
+        }
+        // Behind a pooler, a temporary table would be left to another client.
+        let lifetime = if self.client.is_pooled() { " ON COMMIT DROP" } else { "" };
+        Some(format!("{}{lifetime}", work_table.create_sql))
+    }
+}
