@@ -302,7 +302,7 @@ impl Transactional for PostgresTarget {
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
         let state = sql::literal(&StoredCheckpoint::state(checkpoint)?);
         let update = self.checkpoint_row.store_sql(id, &state);
-        self.session.lock().await.end_transaction(&format!("{update}; COMMIT")).await
+        self.session.lock().await.commit_with(&update).await
     }
 
     async fn rollback(&self) -> Result<()> {

@@ -2,13 +2,18 @@
 
 use std::collections::HashSet;
 
-use piste_connector::RowCounts;
-use piste_model::{Origin, Result};
+use piste_connector::{CheckpointRow, RowCounts};
+use piste_model::{Error, Origin, Result};
 
 use super::script::{CountKind, Script, WorkTable};
 use crate::client::{Cells, Client};
 use crate::source::MESSAGES;
 use crate::sql;
+
+/// The name of a setting that does not exist. Reading it is how plain SQL can raise an error that
+/// nothing else would.
+const CHECKPOINT_MOVED: &str = "piste_checkpoint_has_moved";
+const UNDEFINED_OBJECT: &str = "42704";
 
 /// A connection that remembers which work tables it has.
 pub(super) struct TargetSession {
@@ -49,8 +54,24 @@ impl TargetSession {
         Ok(outcomes.last().map_or(0, |outcome| outcome.count))
     }
 
+    /// Runs the checkpoint's update and commits, in one round trip. If the update finds no row, it
+    /// fails as transient and does not commit.
+    pub(super) async fn commit_with(&mut self, update: &str) -> Result<()> {
+        // The row count would arrive only after the COMMIT, so the server has to check it. An error
+        // skips the rest of the round trip.
+        let sql = format!(
+            "WITH updated AS ({update} RETURNING 1) \
+             SELECT current_setting('{CHECKPOINT_MOVED}') WHERE NOT EXISTS (SELECT FROM updated); \
+             COMMIT"
+        );
+        match self.end_transaction(&sql).await {
+            Err(error) if is_checkpoint_moved(&error) => Err(CheckpointRow::moved_error()),
+            outcome => outcome,
+        }
+    }
+
     /// Runs statements whose last ends the transaction.
-    pub(super) async fn end_transaction(&mut self, sql: &str) -> Result<()> {
+    async fn end_transaction(&mut self, sql: &str) -> Result<()> {
         if self.client.is_pooled() {
             self.work_tables.clear();
         }
@@ -114,4 +135,8 @@ impl TargetSession {
         let lifetime = if self.client.is_pooled() { " ON COMMIT DROP" } else { "" };
         Some(format!("{}{lifetime}", work_table.create_sql))
     }
+}
+
+fn is_checkpoint_moved(error: &Error) -> bool {
+    error.has_code(UNDEFINED_OBJECT) && error.to_string().contains(CHECKPOINT_MOVED)
 }
