@@ -16,10 +16,18 @@ Usage: cargo xtask TASK [ARGUMENTS]
   test [PYTEST ARGS]    Run every test; with arguments, only those end-to-end tests
   conformance [--short] Test on the oldest and newest PostgreSQL, with failover, PgBouncer
                         and pg_upgrade; other arguments go to pytest
+  sim [--seed S] [--seeds N]
+                        Run the capture and apply loops against simulated faults
+  mutants               Plant bugs one by one, and check that the simulator finds each
   lint                  Check formatting, lints, types and licences
   chaos [--seed N]      Inject faults into running pipelines, and check every row
   bench [NAME...]       Measure the release build against its peers
   dist                  Pack the release build as a tarball";
+
+/// The simulator would turn on tokio's paused time in the programs too.
+const PRODUCT: &str = "--workspace --exclude piste-sim";
+/// As many seeds as a debug build runs in about a minute on two cores.
+const SEEDS_IN_TEST: &str = "400";
 
 fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;
@@ -32,10 +40,15 @@ fn main() -> Result<()> {
     match task.as_str() {
         "test" => return project.test(arguments),
         "lint" => return project.lint(),
-        "sandbox" => {}
+        "sim" => {
+            return run(project.cargo("run --quiet --release -p piste-sim --").args(arguments));
+        }
+        "sandbox" | "mutants" => {}
         "demo" | "chaos" | "conformance" => run(&mut project.cargo("build --workspace"))?,
-        "dist" => run(&mut project.cargo("build --release --locked --workspace"))?,
-        "bench" => run(&mut project.cargo("build --release --workspace --bins --examples"))?,
+        "dist" => run(&mut project.cargo(&format!("build --release --locked {PRODUCT}")))?,
+        "bench" => {
+            run(&mut project.cargo(&format!("build --release {PRODUCT} --bins --examples")))?
+        }
         _ => bail!(USAGE),
     }
     // Python takes this process's place, so that signals reach it.
@@ -94,6 +107,7 @@ impl Project<'_> {
         run(&mut self.cargo("build --workspace"))?;
         if arguments.is_empty() {
             run(&mut self.cargo("test --workspace"))?;
+            run(Command::new(self.target.join("debug/piste-sim")).args(["--seeds", SEEDS_IN_TEST]))?;
         }
         run(self
             .python("pytest")?

@@ -111,6 +111,8 @@ impl RetryState {
                 self.tables.entry(id).or_default().conflicts_after_lookup = Some(0);
             }
         }
+        // A table that was to be skipped may not be in the batch after all.
+        self.forget_skips();
         self.failed_uploads = 0;
         UsedHints(used)
     }
@@ -146,7 +148,7 @@ impl RetryState {
         }
     }
 
-    /// The checkpoint may have moved past the batch that was to be skipped, so tables are tried again.
+    /// Has every table tried again, as the checkpoint may be past the batch that was to be skipped.
     fn forget_skips(&mut self) {
         for hints in self.tables.values_mut() {
             hints.skipped_for = None;

@@ -1,9 +1,11 @@
 //! Judges a target against the source's history. It compares rows, and knows nothing of netting.
 
+use std::collections::BTreeMap;
+
 use piste_model::{Checkpoint, TableState};
 
 use crate::source::{Row, SourceDatabase, SourceTable, lsn_of};
-use crate::target::{INJECTED, TargetDatabase, TargetTable};
+use crate::target::{INJECTED, TargetDatabase, TargetTable, current_rows};
 
 /// An error says what is wrong.
 type Verdict = Result<(), String>;
@@ -85,6 +87,7 @@ pub(crate) fn check_commit(
 }
 
 fn check_live_table(source: &SourceDatabase, table: &TargetTable, lsn: usize) -> Verdict {
+    let table = &current_rows(table)?;
     let Some(expected) = source.table_at(table.object, lsn) else {
         // It was dropped, and that DDL comes next.
         return Ok(());
@@ -113,28 +116,31 @@ pub(crate) fn check_converged(
         }
     }
     for expected in source.tables() {
-        let name = &expected.name;
-        let found = contents.tables.get(name).ok_or_else(|| format!("{name} is missing"))?;
-        let columns = |columns: &[piste_model::Column]| {
-            let mut names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
-            names.sort();
-            names
-        };
-        if columns(&expected.columns) != columns(&found.columns) {
-            return Err(format!("{name} has the columns {:?}", columns(&found.columns)));
+        let name = target.rule.table_name(&expected.name);
+        let found = contents.tables.get(&name).ok_or_else(|| format!("{name} is missing"))?;
+        let mut found = current_rows(found)?;
+        let mut wanted = BTreeMap::new();
+        for column in &expected.columns {
+            if let Some(name) = target.rule.column_name(&column.name) {
+                wanted.insert(name, column.id);
+            }
         }
-        // By name this time, as a reader of the target would compare.
-        let mut by_name = found.clone();
-        for column in &mut by_name.columns {
-            let namesake = expected.columns.iter().find(|other| other.name == column.name);
-            column.id = namesake.map_or(column.id, |namesake| namesake.id);
+        // Columns go by name this time, as a reader of the target would compare.
+        for column in &mut found.columns {
+            let id = wanted.remove(column.name.as_str());
+            column.id = id.ok_or_else(|| format!("{name} has the column {}", column.name))?;
         }
-        compare_rows(expected, &by_name)?;
+        if let Some(column) = wanted.keys().next() {
+            return Err(format!("{name} lacks the column {column}"));
+        }
+        compare_rows(expected, &found)?;
     }
     for (name, table) in &contents.tables {
         let Some(id) = table.owner else { continue };
         let may_be_left = target.may_skip && target.refused_tables.contains(&id);
-        if !may_be_left && source.tables().all(|expected| expected.name != *name) {
+        if !may_be_left
+            && source.tables().all(|expected| target.rule.table_name(&expected.name) != *name)
+        {
             return Err(format!("{name} is left over"));
         }
     }

@@ -90,6 +90,7 @@ impl Disk for SimulatedMachine {
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
+        self.world.check_for_busy_loop()?;
         Ok(self.disk.lock().list(&self.locate(directory)))
     }
 

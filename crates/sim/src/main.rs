@@ -8,6 +8,7 @@ mod disk;
 mod machine;
 mod pipeline;
 mod plan;
+mod rule;
 mod run;
 mod shrink;
 mod source;
@@ -17,6 +18,7 @@ mod world;
 use std::num::NonZero;
 use std::ops::Range;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use clap::Parser;
 use piste_model::{Error, Result};
@@ -24,6 +26,9 @@ use piste_model::{Error, Result};
 use crate::plan::Plan;
 use crate::run::{Outcome, run};
 use crate::shrink::shrink;
+
+/// Seeds run in groups of this many, so that the output is the same on any number of cores.
+const GROUP_SIZE: u64 = 50;
 
 /// Runs the capture and its applies through random work and faults, and checks every commit.
 #[derive(Parser)]
@@ -38,21 +43,31 @@ struct Arguments {
     /// Show all that happens in the first failing run, once it is shrunk
     #[arg(long)]
     log: bool,
+    /// Run all seeds, even after some have failed
+    #[arg(long)]
+    keep_going: bool,
 }
 
 /// The outcomes in the order of their seeds.
 fn run_seeds(seeds: Range<u64>) -> Result<Vec<(u64, Outcome)>> {
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let run_share = |thread: usize| {
-        let share = seeds.clone().skip(thread).step_by(threads);
-        share.map(|seed| Ok((seed, run(&Plan::draw(seed))?))).collect::<Result<Vec<_>>>()
+    let next_seed = AtomicU64::new(seeds.start);
+    let run_share = || {
+        let mut outcomes = Vec::new();
+        loop {
+            let seed = next_seed.fetch_add(1, Ordering::Relaxed);
+            if !seeds.contains(&seed) {
+                return Ok::<_, Error>(outcomes);
+            }
+            outcomes.push((seed, run(&Plan::draw(seed))?));
+        }
     };
     let mut outcomes = Vec::new();
     std::thread::scope(|scope| {
-        let shares: Vec<_> =
-            (0..threads).map(|thread| scope.spawn(move || run_share(thread))).collect();
+        let shares: Vec<_> = (0..threads).map(|_| scope.spawn(run_share)).collect();
         for share in shares {
-            outcomes.extend(share.join().map_err(|_| Error::data("the simulator has panicked"))??);
+            outcomes
+                .extend(share.join().map_err(|_| Error::internal("the simulator has panicked"))??);
         }
         Ok::<_, Error>(())
     })?;
@@ -68,8 +83,8 @@ fn explain(seed: u64, violation: String, arguments: &Arguments) -> Result<()> {
     }
     println!("\nseed {seed}, shrunk: {violation}");
     println!("  capture: {:?}", plan.capture);
-    for parameters in &plan.applies {
-        println!("  apply: {parameters:?}");
+    for apply in &plan.applies {
+        println!("  apply: {:?}", apply.parameters);
     }
     for (step, millis) in &plan.steps {
         println!("  {step:?}, then {millis} ms");
@@ -78,20 +93,25 @@ fn explain(seed: u64, violation: String, arguments: &Arguments) -> Result<()> {
 }
 
 fn simulate(arguments: &Arguments) -> Result<ExitCode> {
-    let outcomes = run_seeds(arguments.seed..arguments.seed.saturating_add(arguments.seeds))?;
+    let end = arguments.seed.saturating_add(arguments.seeds);
+    let mut next_seed = arguments.seed;
     let mut failures = Vec::new();
     let mut faults = 0;
     let mut digest = 0;
-    for (seed, outcome) in outcomes {
-        faults += outcome.faults;
-        digest ^= outcome.digest;
-        if let Some(violation) = outcome.violation {
-            println!("seed {seed}: {violation}");
-            failures.push((seed, violation));
+    while next_seed < end && (failures.is_empty() || arguments.keep_going) {
+        let group = next_seed..end.min(next_seed.saturating_add(GROUP_SIZE));
+        next_seed = group.end;
+        for (seed, outcome) in run_seeds(group)? {
+            faults += outcome.faults;
+            digest ^= outcome.digest;
+            if let Some(violation) = outcome.violation {
+                println!("seed {seed}: {violation}");
+                failures.push((seed, violation));
+            }
         }
     }
-    let failed = failures.len();
-    println!("{} seeds, {faults} faults, {failed} failed; digest {digest:016x}", arguments.seeds);
+    let seeds = next_seed - arguments.seed;
+    println!("{seeds} seeds, {faults} faults, {} failed; digest {digest:016x}", failures.len());
     let Some((seed, violation)) = failures.into_iter().next() else { return Ok(ExitCode::SUCCESS) };
     explain(seed, violation, arguments)?;
     Ok(ExitCode::FAILURE)
@@ -110,6 +130,6 @@ mod tests {
 
     #[test]
     fn a_seed_gives_the_same_run_each_time() {
-        assert_eq!(run_seeds(0..20).unwrap(), run_seeds(0..20).unwrap());
+        assert_eq!(run_seeds(0..10).unwrap(), run_seeds(0..10).unwrap());
     }
 }

@@ -22,7 +22,10 @@ use crate::world::{Shared, World};
 
 pub(crate) const CAPTURE_ID: u32 = 1;
 const RESTART_DELAY: Duration = Duration::from_secs(1);
-const CONNECTION: &str = "dbtype = 'postgres'\nserver = 'localhost'\ndbname = 'x'\nuser = 'x'\n";
+/// Settings must name a database, though nothing connects to it.
+const POSTGRES: &str = "dbtype = 'postgres'\nserver = 'localhost'\ndbname = 'x'\nuser = 'x'\n";
+const SNOWFLAKE: &str = "dbtype = 'snowflake'\naccount = 'x'\nwarehouse = 'x'\ndbname = 'x'\n\
+    user = 'x'\npassword = 'x'\nidentifiers = 'preserve'\n";
 const CAPTURE_MASKS: &str = "dmlinclude = '%.%'\nddlinclude = '%.%'\nloadinclude = '%.%'\n";
 
 /// The apply that writes the target at this index.
@@ -48,13 +51,14 @@ impl Environment {
         let machine =
             SimulatedMachine { world: world.clone(), disk: disk.clone(), private_folder: None };
         let home = Home::locate(Some(folder.to_owned()))?.on(Arc::new(machine));
-        let capture = format!("name = 'main'\n{CAPTURE_MASKS}");
+        let capture = format!("{POSTGRES}name = 'main'\n{CAPTURE_MASKS}");
         write_configuration(&home, Process::capture(CAPTURE_ID), &capture, &plan.capture)?;
         let mut targets = Vec::new();
-        for (index, parameters) in plan.applies.iter().enumerate() {
-            write_configuration(&home, apply_process(index), "capturename = 'main'\n", parameters)?;
-            let may_skip = parameters.contains(&("ontableerror", "log"));
-            targets.push(Shared::new(TargetDatabase::new(world.clone(), may_skip)));
+        for (index, setup) in plan.applies.iter().enumerate() {
+            let connection = if setup.is_staging() { SNOWFLAKE } else { POSTGRES };
+            let apply = format!("{connection}capturename = 'main'\n");
+            write_configuration(&home, apply_process(index), &apply, &setup.parameters)?;
+            targets.push(Shared::new(TargetDatabase::new(world.clone(), setup)));
         }
         let source = Shared::new(SourceDatabase::new(world.clone()));
         Ok(Self { world, home, disk, source, targets })
@@ -93,9 +97,10 @@ fn write_configuration(
     fixed: &str,
     drawn: &Parameters,
 ) -> Result<()> {
-    let mut text = format!("{CONNECTION}{fixed}");
+    let mut text = fixed.to_owned();
     for (name, value) in drawn {
-        text.push_str(&format!("{name} = '{value}'\n"));
+        let value = if *name == "map" { format!("['{value}']") } else { format!("'{value}'") };
+        text.push_str(&format!("{name} = {value}\n"));
     }
     let path = home.config_file(process);
     let folder = path.parent().unwrap_or(home.root());

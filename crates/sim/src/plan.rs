@@ -4,6 +4,7 @@ use fastrand::Rng;
 use piste_model::LoadOption;
 
 use crate::disk::DiskFault;
+use crate::rule::Rule;
 use crate::source::Ddl;
 use crate::target::TargetFault;
 
@@ -19,9 +20,27 @@ pub(crate) type Parameters = Vec<(&'static str, &'static str)>;
 pub(crate) struct Plan {
     pub(crate) seed: u64,
     pub(crate) capture: Parameters,
-    pub(crate) applies: Vec<Parameters>,
+    pub(crate) applies: Vec<ApplySetup>,
     /// Each with the milliseconds that pass after it.
     pub(crate) steps: Vec<(Step, u64)>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct ApplySetup {
+    pub(crate) parameters: Parameters,
+    /// The rule that the target's tables go through, whether the capture or the apply has it.
+    pub(crate) rule: Rule,
+}
+
+impl ApplySetup {
+    /// Whether its policies go on without what the target refuses.
+    pub(crate) fn may_skip(&self) -> bool {
+        ["log", "ignore"].iter().any(|policy| self.parameters.contains(&("ontableerror", policy)))
+    }
+
+    pub(crate) fn is_staging(&self) -> bool {
+        self.parameters.contains(&("applymode", "staging"))
+    }
 }
 
 /// A step means the same whatever steps come before it, so that any of them can be left out.
@@ -103,13 +122,28 @@ impl Plan {
         ];
         kinds.retain(|_| random.bool());
         kinds.extend(vec![Kind::Transaction; kinds.len() + 1]);
-        let capture = draw_parameters(
+        let mut capture = draw_parameters(
             &mut random,
             &[("segmentbytes", &["1024", "8192", "16777216"]), ("loadparallel", &["1", "4"])],
         );
-        let keeps_trail = kinds.contains(&Kind::Restore);
-        let applies: Vec<_> =
-            (0..random.usize(1..=2)).map(|_| draw_apply(&mut random, keeps_trail)).collect();
+        let capture_rule = if random.u32(..4) == 0 { draw_rule(&mut random) } else { Rule::None };
+        capture.extend(capture_rule.text().map(|rule| ("map", rule)));
+        let has_only_keyed_tables = random.u32(..3) == 0;
+        let mut applies = Vec::new();
+        for _ in 0..random.usize(1..=2) {
+            let mut parameters = draw_apply(&mut random, &kinds);
+            // These need a key.
+            if has_only_keyed_tables {
+                let choices = [("applymode", "staging"), ("mergetables", "shop.a,shop.b")];
+                parameters.push(pick(&mut random, &choices));
+            }
+            let mut rule = capture_rule;
+            if rule == Rule::None {
+                rule = draw_rule(&mut random);
+                parameters.extend(rule.text().map(|rule| ("map", rule)));
+            }
+            applies.push(ApplySetup { parameters, rule });
+        }
 
         let mut steps = Vec::new();
         for name in &NAMES[..3] {
@@ -123,6 +157,15 @@ impl Plan {
             let most_millis = pick(&mut random, &[0, 10, 10, 50, 50, 300, 1500]);
             steps.push((step, random.u64(..=most_millis)));
         }
+        for (step, _) in &mut steps {
+            if let Step::Ddl(Ddl::Create { is_keyed, .. }) = step {
+                *is_keyed |= has_only_keyed_tables;
+            }
+        }
+        // A rename into or out of a rule's reach changes what is replicated, and needs an operator.
+        if applies.iter().any(|apply| apply.rule == Rule::ExcludeAdded) {
+            steps.retain(|(step, _)| !matches!(step, Step::Ddl(Ddl::SwapColumnNames(_))));
+        }
         Self { seed, capture, applies, steps }
     }
 
@@ -133,7 +176,11 @@ impl Plan {
     }
 }
 
-fn draw_apply(random: &mut Rng, keeps_trail: bool) -> Parameters {
+fn draw_rule(random: &mut Rng) -> Rule {
+    pick(random, &[Rule::None, Rule::None, Rule::MoveSchema, Rule::RenameKey, Rule::ExcludeAdded])
+}
+
+fn draw_apply(random: &mut Rng, kinds: &[Kind]) -> Parameters {
     let mut parameters = draw_parameters(
         random,
         &[
@@ -145,9 +192,10 @@ fn draw_apply(random: &mut Rng, keeps_trail: bool) -> Parameters {
             ("bulkthreshold", &["0", "10"]),
         ],
     );
-    let policy = pick(random, &["suspend", "suspend", "log"]);
+    let policy = pick(random, &["suspend", "suspend", "suspend", "log", "log", "ignore", "stop"]);
     parameters.push(("ontableerror", policy));
     parameters.push(("onbadvalue", policy));
+    let keeps_trail = kinds.contains(&Kind::Restore);
     parameters.push(("cleanuptrail", if keeps_trail { "-1" } else { "0" }));
     parameters
 }

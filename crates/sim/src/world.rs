@@ -1,6 +1,7 @@
 //! What all parts of one run share: the random numbers, the clock and the verdict.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -9,6 +10,8 @@ use tokio::time::Instant;
 
 /// The simulated day starts at 2026-01-01 00:00:00 UTC.
 const START_SECONDS: i64 = 1_767_225_600;
+
+const MAX_READS_AT_ONCE: u32 = 50_000;
 
 /// State that several tasks use. A run has one thread, so the lock only satisfies `Send`.
 #[derive(Debug, Default)]
@@ -42,6 +45,8 @@ struct State {
     digest: DefaultHasher,
     violation: Option<String>,
     faults: u64,
+    /// How often the disk has been read since time last passed.
+    reads_at_once: (Duration, u32),
 }
 
 impl World {
@@ -53,6 +58,7 @@ impl World {
             digest: DefaultHasher::new(),
             violation: None,
             faults: 0,
+            reads_at_once: (Duration::ZERO, 0),
         }))
     }
 
@@ -88,6 +94,20 @@ impl World {
 
     pub(crate) fn jump_clock(&self, by: TimeDelta) {
         self.0.lock().clock_error += by;
+    }
+
+    /// Paused time passes only while every task waits, so a busy loop would never let the run end.
+    /// Each loop of the product reads the disk, and this fails it there.
+    pub(crate) fn check_for_busy_loop(&self) -> io::Result<()> {
+        let now = self.elapsed();
+        let (since, reads) = self.0.lock().reads_at_once;
+        let reads = if since == now { reads + 1 } else { 0 };
+        self.0.lock().reads_at_once = (now, reads);
+        if reads < MAX_READS_AT_ONCE {
+            return Ok(());
+        }
+        self.violate("a process is in a busy loop".into());
+        Err(io::Error::other("busy loop"))
     }
 
     /// Notes something that has happened.

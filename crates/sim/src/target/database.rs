@@ -9,6 +9,8 @@ use piste_model::{
 };
 
 use super::table::TargetTable;
+use crate::plan::ApplySetup;
+use crate::rule::Rule;
 use crate::source::{REFUSED_VALUE, Row, SCHEMA};
 use crate::world::World;
 
@@ -60,10 +62,12 @@ pub(crate) struct TargetDatabase {
     pub(crate) refused_writes: usize,
     /// Whether the apply is set to go on without what is refused.
     pub(crate) may_skip: bool,
+    /// The rule that its tables have gone through, on the capture or on the apply.
+    pub(crate) rule: Rule,
 }
 
 impl TargetDatabase {
-    pub(crate) fn new(world: World, may_skip: bool) -> Self {
+    pub(crate) fn new(world: World, setup: &ApplySetup) -> Self {
         let committed = Contents {
             tables: BTreeMap::new(),
             scratch: BTreeMap::new(),
@@ -80,13 +84,14 @@ impl TargetDatabase {
             has_constraint: false,
             refused_tables: BTreeSet::new(),
             refused_writes: 0,
-            may_skip,
+            may_skip: setup.may_skip(),
+            rule: setup.rule,
         }
     }
 
     /// Creates a table that is not piste's.
     pub(crate) fn create_foreign(&mut self, name: &str) {
-        let name = TableName::new(SCHEMA, name);
+        let name = self.rule.table_name(&TableName::new(SCHEMA, name));
         let columns = vec![Column::new(0, "note", LogicalType::TEXT, "text", true)];
         let table = TableDef::new(0, name.clone(), columns, Vec::new());
         self.committed.tables.insert(name, TargetTable::new(&table, None));
@@ -216,11 +221,15 @@ impl Contents {
                 let scratch = self.destination(world, table, Destination::Scratch)?;
                 let rows = std::mem::take(&mut scratch.rows);
                 let found = self.destination(world, table, Destination::Table)?;
-                if option.replaces_rows() {
+                if option.replaces_rows() && !table.is_staging() {
                     found.rows.clear();
                 }
                 for row in rows {
-                    found.upsert(table, &row)?;
+                    if table.is_staging() {
+                        found.insert(table, &row)?;
+                    } else {
+                        found.upsert(table, &row)?;
+                    }
                 }
             }
             Action::Change(rows) => {
