@@ -7,42 +7,54 @@ use std::sync::Arc;
 
 use piste_connector::{ReadPosition, reload_command};
 use piste_home::{Home, Process, RequestKind};
-use piste_model::{Error, ErrorClass, ErrorScope, Result, TableDef};
+use piste_model::{Error, ErrorClass, ErrorScope, Result, SourcePoint, TableDef};
 use piste_trail::{CaptureState, Definition, Pause, Progress, Record, Tables, Writer};
 
-use crate::plan::not_reloaded;
+use crate::reloads::not_reloaded;
+
+/// The point through which the trail has every transaction. It is the default one until the
+/// source has first been started.
+pub(crate) fn trail_end(state: &CaptureState) -> SourcePoint {
+    state.point.clone().unwrap_or_default()
+}
 
 /// What the source needs to prove that it continues this trail.
 pub fn read_position(state: &CaptureState) -> ReadPosition {
     ReadPosition {
         identity: state.source.clone().unwrap_or_default(),
-        point: state.point.clone().unwrap_or_default(),
+        point: trail_end(state),
         last_commit: state.last_commit.clone(),
         last_change: state.last_change.clone(),
         notes: state.source_notes.clone(),
     }
 }
 
+/// The gap that the trail records, if any, as the error that first reported it.
 pub fn stored_gap(state: &CaptureState) -> Option<Error> {
     state.gap.as_ref().map(|message| Error::data(message).within(ErrorScope::Gap))
 }
 
-/// Adds the way out to an error that says that a lost trail cannot be continued.
+/// Replaces the advice of an error that says that a lost trail cannot be continued.
 pub fn advise_recovery_by_reload(error: Error, capture: u32) -> Error {
     if error.class != ErrorClass::Data {
         return error;
     }
     // Without a trail, `piste reload` would start another one, which no target follows.
     let message = error.to_string();
-    let cause = message.trim_end_matches(&format!(". Run {}", reload_command(capture, None)));
+    let usual_advice = format!(". Run {}", reload_command(capture, None));
+    let cause = message.trim_end_matches(&usual_advice);
     Error::data(cause)
         .advice(format!("To reload every table, run piste recover id={capture} reload=1"))
 }
 
-/// Whether the reloads that are asked for replace the rows of every table, for every apply.
+/// Whether the requested reloads replace the rows of every table, for every apply.
 pub fn is_full_reload_requested(home: &Home, capture: u32, state: &CaptureState) -> Result<bool> {
     let requests = home.requests(Process::capture(capture))?;
-    Ok(is_reload_requested(home, capture)? && not_reloaded(state, |_| true, &requests)?.is_empty())
+    if !is_reload_requested(home, capture)? {
+        return Ok(false);
+    }
+    let left_out = not_reloaded(state, |_name| true, &requests)?;
+    Ok(left_out.is_empty())
 }
 
 pub(crate) fn is_reload_requested(home: &Home, capture: u32) -> Result<bool> {
@@ -50,9 +62,10 @@ pub(crate) fn is_reload_requested(home: &Home, capture: u32) -> Result<bool> {
     Ok(requests.iter().any(|request| matches!(request.action, RequestKind::Reload { .. })))
 }
 
+/// Records the gap in the trail, durably.
 pub(crate) fn store(writer: &mut Writer, gap: &Error) -> Result<()> {
     let progress = Progress {
-        point: writer.state().point.clone().unwrap_or_default(),
+        point: trail_end(writer.state()),
         gap: Some(gap.to_string()),
         ..Progress::default()
     };

@@ -1,16 +1,35 @@
 //! The capture loop: from a [`Source`] to a trail. It knows no database.
 //!
 //! The trail is its only checkpoint. After any failure it recovers the trail and goes on from there.
+//!
+//! `session` is the loop, and the place to start reading. It owns the other parts and lends them
+//! to each other: the `recorder` holds the source and the trail's writer, `discovery` compares the
+//! source's tables with the trail's, the `executor` acts on the differences, and `loads` copies
+//! whole tables. `plan`, `define`, `drift`, `reloads` and `table_records` decide, and do no I/O.
+//!
+//! A *watermark* is an id that the capture commits in the source. When it arrives in the change
+//! stream, all that was committed before it has been read.
 
+mod barriers;
 mod define;
+mod discovery;
+mod disk_space;
+mod drift;
+mod executor;
 mod findings;
+#[cfg(test)]
+mod fixtures;
+mod follow;
 mod gap;
 mod loads;
 mod plan;
+mod projector;
+mod recorder;
+mod reloads;
+mod schema_changes;
 mod session;
-mod start;
-mod survey;
-mod tables;
+mod startup;
+mod table_records;
 
 pub use define::{projections, tracked};
 pub use gap::{advise_recovery_by_reload, is_full_reload_requested, read_position, stored_gap};
@@ -23,49 +42,49 @@ pub use plan::first_tables_to_capture;
 use uuid::Uuid;
 
 use crate::gap::is_reload_requested;
-use crate::session::Session;
-use crate::start::LastAttempt;
+use crate::session::CaptureSession;
+use crate::startup::LastAttempt;
 
-/// `connect` is given the trail's identity.
+/// Captures until the worker is stopped, or with `--once` until it has caught up. It connects
+/// again after a transient error. `connect` is given the trail's identity.
 pub async fn run<S: Source>(
     worker: &Worker,
     config: &CaptureConfig,
     connect: impl AsyncFn(Uuid) -> Result<S>,
 ) -> Result<()> {
     let trail = worker.home.trail(config.id);
-    let session = async |last_attempt| {
+    let run_session = async |last_attempt| {
         let writer = Writer::open(&trail, config.segment_bytes)?;
         let source = connect(writer.trail_id()).await?;
-        Session::start(worker, config, source, writer, last_attempt).await?.run().await
+        let session = CaptureSession::start(worker, config, source, writer, last_attempt).await?;
+        session.run().await
     };
     let mut last_attempt = LastAttempt::Other;
-    let mut problems = Vec::new();
+    let mut remaining_problems = Vec::new();
     let attempt = async || loop {
-        let error = match worker.unless_stopped(session(last_attempt)).await {
-            Ok(left) => {
-                problems = left.unwrap_or_default();
+        let error = match worker.unless_stopped(run_session(last_attempt)).await {
+            Ok(Some(problems)) => {
+                remaining_problems = problems;
                 return Ok(());
             }
+            Ok(None) => return Ok(()),
             Err(error) => error,
         };
-        last_attempt = if error.scope == ErrorScope::Log {
-            LastAttempt::StuckInLog
-        } else {
-            LastAttempt::Other
-        };
+        last_attempt = LastAttempt::ended_by(&error);
         if error.scope != ErrorScope::Gap {
             return Err(error);
         }
         // Opening the trail again cuts off a transaction that the failure has left unfinished.
         let mut writer = Writer::open(&trail, config.segment_bytes)?;
-        let is_new = writer.state().gap.is_none();
-        if is_new {
-            gap::store(&mut writer, &error)?;
+        if writer.state().gap.is_some() {
+            return Err(error);
         }
-        if !is_new || !is_reload_requested(&worker.home, config.id)? {
+        gap::store(&mut writer, &error)?;
+        // A reload that is already requested may get the next session past the gap.
+        if !is_reload_requested(&worker.home, config.id)? {
             return Err(error);
         }
     };
     worker.retry(attempt).await?;
-    Error::all(problems)
+    Error::all(remaining_problems)
 }

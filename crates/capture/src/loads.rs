@@ -1,4 +1,4 @@
-//! Loads, which run beside the change stream.
+//! Loads: copies of whole tables into the trail, which run beside the change stream.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, reload_command};
 use piste_home::{CaptureConfig, Home};
-use piste_model::{Error, Position, Result, TableDef, TableId};
+use piste_model::{Error, Position, Result, Rows, TableDef, TableId};
 use piste_ops::{LoadBar, Reporter, Worker};
 use piste_rules::{Mapping, Projection};
 use piste_trail::{CaptureState, LoadBegin, LoadEnd, LoadPhase, LoadRows, Record, Writer};
@@ -16,121 +16,143 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use crate::define::{projections, tracked};
+use crate::gap::trail_end;
 
 /// A load that has failed is tried again after this long, and then after twice as long each time.
-const FIRST_RETRY: Duration = Duration::from_secs(30);
-const MAX_RETRY: Duration = Duration::from_secs(3600);
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(30);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(3600);
 
+/// What a load's task reports, after the watermark that identifies the load.
+pub(crate) type LoadMessage = (Uuid, LoadEvent);
+
+/// Runs the loads that the trail has planned, each in a task, and writes their rows to the trail.
 pub(crate) struct Loads<L> {
-    /// The id of the capture process, for the way out in messages.
+    /// The id of the capture process, for the advice in messages.
     capture: u32,
     /// Dropped with its connections once every table has been read.
     loader: Option<Arc<L>>,
     mapping: Mapping,
-    parallel: usize,
+    /// How many tables may be read at once.
+    max_parallel: usize,
     rate_limiter: Option<Arc<RateLimiter>>,
-    waiting: bool,
-    begun: BTreeMap<TableId, Load>,
-    failed: BTreeMap<TableId, Failure>,
+    /// Some loads wait for their turn. That is assumed until the trail has first been looked at.
+    has_queued: bool,
+    active: BTreeMap<TableId, ActiveLoad>,
+    postponed: BTreeMap<TableId, PostponedLoad>,
     tasks: JoinSet<()>,
-    sender: mpsc::Sender<(Uuid, LoadEvent)>,
-    events: mpsc::Receiver<(Uuid, LoadEvent)>,
+    sender: mpsc::Sender<LoadMessage>,
+    messages: mpsc::Receiver<LoadMessage>,
     home: Home,
     reporter: Reporter,
 }
 
-/// A load ends when its rows are read and its mark has come through the change stream.
-struct Load {
+/// A load that has begun. It ends when its rows are read and its watermark has arrived.
+struct ActiveLoad {
+    /// As the trail defines it.
     table: Arc<TableDef>,
     projections: Vec<Projection>,
     task: AbortHandle,
     watermark: Uuid,
-    marked_at: Option<Position>,
-    read: Option<Loaded>,
+    /// Present once the watermark has arrived.
+    watermark_position: Option<Position>,
+    /// Present once all its rows are read.
+    loaded: Option<Loaded>,
     rows: u64,
-    bar: Option<LoadBar>,
+    progress_bar: Option<LoadBar>,
 }
 
-/// A load that failed for a reason of its table's own. The other tables go on.
-struct Failure {
+/// A load's failure that a retry will not fix, but that a schema change might explain.
+pub(crate) struct LoadFailure {
+    table: TableId,
+    /// The version of the table that was being read.
     version: u32,
     error: Error,
-    pause: Duration,
+}
+
+/// A load that failed for a reason of its table's own, and waits for a retry. The others go on.
+struct PostponedLoad {
+    failure: LoadFailure,
+    delay: Duration,
     retry_at: Instant,
 }
 
 impl<L: Loader> Loads<L> {
     pub(crate) fn new(config: &CaptureConfig, worker: &Worker) -> Self {
-        let (sender, events) = mpsc::channel(config.load_parallel);
+        let (sender, messages) = mpsc::channel(config.load_parallel);
         Self {
             capture: config.id,
             loader: None,
             mapping: config.mapping.clone(),
-            parallel: config.load_parallel,
+            max_parallel: config.load_parallel,
             rate_limiter: config.load_rate.map(|rate| Arc::new(RateLimiter::new(rate))),
-            waiting: true,
-            begun: BTreeMap::new(),
-            failed: BTreeMap::new(),
+            has_queued: true,
+            active: BTreeMap::new(),
+            postponed: BTreeMap::new(),
             tasks: JoinSet::new(),
             sender,
-            events,
+            messages,
             home: worker.home.clone(),
             reporter: worker.reporter.clone(),
         }
     }
 
+    /// Whether no load is active or queued. Postponed ones do not count.
     pub(crate) fn are_done(&self) -> bool {
-        !self.waiting && self.begun.is_empty()
+        !self.has_queued && self.active.is_empty()
+    }
+
+    /// Why each postponed load failed.
+    pub(crate) fn failures(&self) -> impl Iterator<Item = Error> {
+        self.postponed.values().map(|postponed| postponed.failure.error.clone())
     }
 
     /// Gives up the loads that a schema change or a moved row has overtaken.
     fn drop_outdated(&mut self, state: &CaptureState) {
-        self.begun.retain(|id, load| {
-            let current = state
-                .tables
-                .get(id)
-                .is_some_and(|table| matches!(table.load, LoadPhase::Reading { .. }));
-            if !current {
+        self.active.retain(|&id, load| {
+            let phase = state.tables.get(&id).map(|table| &table.load);
+            let is_current = matches!(phase, Some(LoadPhase::Reading { .. }));
+            if !is_current {
                 load.task.abort();
-                self.reporter.forget_load(*id);
+                self.reporter.forget_load(id);
             }
-            current
+            is_current
         });
-        self.failed.retain(|id, failure| {
+        self.postponed.retain(|id, postponed| {
             state.tables.get(id).is_some_and(|table| {
-                table.definition.table.version == failure.version && table.load != LoadPhase::Idle
+                let is_same_version = table.definition.table.version == postponed.failure.version;
+                is_same_version && table.load != LoadPhase::Idle
             })
         });
     }
 
-    /// Sets a load aside until its retry, unless its table has been defined anew meanwhile.
-    pub(crate) fn fail(&mut self, id: TableId, version: u32, error: Error, state: &CaptureState) {
+    /// Sets a failed load aside until its retry, unless its table has been defined anew meanwhile.
+    pub(crate) fn postpone(&mut self, mut failure: LoadFailure, state: &CaptureState) {
+        let id = failure.table;
         let Some(table) = state.tables.get(&id) else { return };
-        if table.definition.table.version != version {
+        if table.definition.table.version != failure.version {
             return;
         }
-        self.begun.remove(&id);
+        self.active.remove(&id);
         self.reporter.forget_load(id);
         let reload = reload_command(self.capture, Some(&table.definition.shape().name));
-        let error = error.advice(format!(
+        failure.error = failure.error.advice(format!(
             "The other tables go on. Once that is corrected, restart the capture or run {reload}"
         ));
-        let pause = self.failed.get(&id).map_or(FIRST_RETRY, |last| MAX_RETRY.min(2 * last.pause));
-        self.failed.insert(id, Failure { version, error, pause, retry_at: Instant::now() + pause });
-    }
-
-    pub(crate) fn failures(&self) -> impl Iterator<Item = Error> {
-        self.failed.values().map(|failure| failure.error.clone())
+        let delay = match self.postponed.get(&id) {
+            Some(last) => MAX_RETRY_DELAY.min(2 * last.delay),
+            None => FIRST_RETRY_DELAY,
+        };
+        let retry_at = Instant::now() + delay;
+        self.postponed.insert(id, PostponedLoad { failure, delay, retry_at });
     }
 
     /// Voids the rows of all unfinished loads, which then begin again.
-    pub(crate) fn start_again(&mut self, writer: &mut Writer) -> Result<()> {
-        for (id, load) in std::mem::take(&mut self.begun) {
+    pub(crate) fn restart_unfinished(&mut self, writer: &mut Writer) -> Result<()> {
+        for (id, load) in std::mem::take(&mut self.active) {
             load.task.abort();
             self.reporter.forget_load(id);
         }
         let state = writer.state();
-        let position = state.point.clone().unwrap_or_default().position;
         let mut records = Vec::new();
         for (&id, table) in &state.tables {
             if let LoadPhase::Reading { snapshot, last_key: Some(_), .. } = table.load {
@@ -138,9 +160,12 @@ impl<L: Loader> Loads<L> {
                     "the load of {} starts again, as the source has restarted or failed over",
                     table.definition.table.name
                 );
-                let generation = table.generation + 1;
-                let position = position.clone();
-                records.push(LoadBegin { table: id, generation, position, snapshot });
+                records.push(LoadBegin {
+                    table: id,
+                    generation: table.generation + 1,
+                    position: trail_end(state).position,
+                    snapshot,
+                });
             }
         }
         for begin in records {
@@ -149,117 +174,145 @@ impl<L: Loader> Loads<L> {
         Ok(())
     }
 
-    /// Begins loads until `parallel` tables are being read.
+    /// Begins loads until `loadparallel` tables are being read.
     pub(crate) fn begin_due(
         &mut self,
         writer: &mut Writer,
-        loader: impl FnOnce() -> L,
+        new_loader: impl FnOnce() -> L,
     ) -> Result<()> {
         self.drop_outdated(writer.state());
-        let is_set_aside =
-            |id| self.failed.get(id).is_some_and(|failure| Instant::now() < failure.retry_at);
-        let due = writer.state().tables.iter().filter(|(id, table)| {
-            table.load != LoadPhase::Idle && !self.begun.contains_key(id) && !is_set_aside(*id)
-        });
-        // Interrupted loads go first: applies hold the trail for them.
-        let mut due: Vec<_> =
-            due.map(|(&id, table)| (table.load == LoadPhase::Planned, id)).collect();
-        due.sort_unstable();
-        let reading = self.begun.values().filter(|load| load.read.is_none()).count();
-        self.waiting = reading + due.len() > self.parallel;
-        if reading + due.len() == 0 {
+        let due = self.due_tables(writer.state());
+        let reading = self.active.values().filter(|load| load.loaded.is_none()).count();
+        self.has_queued = reading + due.len() > self.max_parallel;
+        if reading == 0 && due.is_empty() {
             self.loader = None;
             return Ok(());
         }
-        let loader = self.loader.get_or_insert_with(|| Arc::new(loader())).clone();
-        due.into_iter()
-            .take(self.parallel.saturating_sub(reading))
-            .try_for_each(|(_, id)| self.begin(id, writer, loader.clone()))
+        let loader = self.loader.get_or_insert_with(|| Arc::new(new_loader())).clone();
+        let free_turns = self.max_parallel.saturating_sub(reading);
+        for id in due.into_iter().take(free_turns) {
+            self.begin(id, writer, loader.clone())?;
+        }
+        Ok(())
     }
 
+    /// The tables whose loads could begin now. Interrupted ones come first, because applies hold
+    /// the trail for them.
+    fn due_tables(&self, state: &CaptureState) -> Vec<TableId> {
+        let is_postponed =
+            |id| self.postponed.get(&id).is_some_and(|load| Instant::now() < load.retry_at);
+        let mut interrupted = Vec::new();
+        let mut planned = Vec::new();
+        for (&id, table) in &state.tables {
+            if table.load == LoadPhase::Idle || self.active.contains_key(&id) || is_postponed(id) {
+                continue;
+            }
+            if table.load == LoadPhase::Planned {
+                planned.push(id);
+            } else {
+                interrupted.push(id);
+            }
+        }
+        interrupted.append(&mut planned);
+        interrupted
+    }
+
+    /// Spawns a table's load. It goes on after the last key in the trail, if there is one, and
+    /// otherwise begins a new generation.
     fn begin(&mut self, id: TableId, writer: &mut Writer, loader: Arc<L>) -> Result<()> {
         let state = writer.state();
-        let Some(captured) = state.tables.get(&id) else { return Ok(()) };
-        let (source, table) = (tracked(&captured.definition), captured.definition.table.clone());
+        let Some(captured) = state.tables.get(&id) else {
+            return Err(Error::internal(format!(
+                "table {id} is due to load, but not in the trail"
+            )));
+        };
+        let followed = tracked(&captured.definition);
+        let table = captured.definition.table.clone();
         let projections = projections(&self.mapping, &captured.definition)?;
-        let name = source.table.name.to_string();
-        let snapshot = matches!(
+        let name = followed.table.name.to_string();
+        let needs_snapshot = matches!(
             captured.load,
             LoadPhase::NeedsSnapshot | LoadPhase::Reading { snapshot: true, .. }
         );
         let (rows, last_key) = match captured.load.clone() {
-            LoadPhase::Reading { rows, last_key: last_key @ Some(_), .. } => {
+            LoadPhase::Reading { rows, last_key: Some(last_key), .. } => {
                 tracing::info!("resuming the load of {name} after {rows} rows");
-                (rows, last_key)
+                (rows, Some(last_key))
             }
             _ => {
-                tracing::info!(
-                    "loading {name}{}",
-                    if snapshot { " again, from one snapshot" } else { "" }
-                );
-                let position = state.point.clone().unwrap_or_default().position;
-                let snapshot = snapshot || source.table.is_keyless();
+                let manner = if needs_snapshot { " again, from one snapshot" } else { "" };
+                tracing::info!("loading {name}{manner}");
                 writer.append(Record::LoadBegin(LoadBegin {
                     table: id,
                     generation: captured.generation + 1,
-                    position,
-                    snapshot,
+                    position: trail_end(state).position,
+                    snapshot: needs_snapshot || followed.table.is_keyless(),
                 }))?;
                 (0, None)
             }
         };
-        let (watermark, bar) =
-            (self.home.machine().new_id(), Some(LoadBar::new("loading", name.clone(), rows)));
-        // Replaying changes as upserts needs a key in the trail too.
-        let snapshot = snapshot || table.is_keyless();
+        let watermark = self.home.machine().new_id();
+        let progress_bar = Some(LoadBar::new("loading", name.clone(), rows));
         let job = LoadJob {
-            table: source,
+            table: followed,
             last_key,
-            snapshot,
+            // Replaying changes as upserts needs a key in the trail too.
+            snapshot: needs_snapshot || table.is_keyless(),
             watermark,
             rate_limiter: self.rate_limiter.clone(),
             events: self.sender.clone(),
         };
         let task = self.tasks.spawn(async move {
-            let outcome = loader.load(&job).await.map_err(|e| e.context(format!("loading {name}")));
+            let outcome = loader.load(&job).await;
+            let outcome = outcome.map_err(|error| error.context(format!("loading {name}")));
             // It fails only when nobody is left to tell.
             let _ = job.send(LoadEvent::Done(outcome)).await;
         });
-        self.begun.insert(
-            id,
-            Load { table, projections, task, watermark, marked_at: None, read: None, rows, bar },
-        );
+        let load = ActiveLoad {
+            table,
+            projections,
+            task,
+            watermark,
+            watermark_position: None,
+            loaded: None,
+            rows,
+            progress_bar,
+        };
+        self.active.insert(id, load);
         Ok(())
     }
 
     /// Waits for a load to report. Safe to cancel.
-    pub(crate) async fn next_event(&mut self) -> Result<(Uuid, LoadEvent)> {
+    pub(crate) async fn next_message(&mut self) -> Result<LoadMessage> {
         loop {
-            tokio::select! {
+            let joined = tokio::select! {
                 biased;
-                Some(event) = self.events.recv() => return Ok(event),
-                Some(ended) = self.tasks.join_next() => if let Some(panic) = ended.err().filter(|error| error.is_panic()) {
-                    return Err(Error::data(panic));
-                },
+                Some(message) = self.messages.recv() => return Ok(message),
+                Some(joined) = self.tasks.join_next() => joined,
+            };
+            if let Err(error) = joined
+                && error.is_panic()
+            {
+                return Err(Error::internal(error));
             }
         }
     }
 
-    /// Returns a failure that a schema change might explain, with its table and version.
-    pub(crate) fn record(
+    /// Acts on what a load has reported. If it has failed for good, returns that failure, which
+    /// the caller passes to [`Self::postpone`] once it is clear that no schema change explains it.
+    pub(crate) fn handle(
         &mut self,
-        watermark: Uuid,
-        event: LoadEvent,
+        (watermark, event): LoadMessage,
         writer: &mut Writer,
-    ) -> Result<Option<(TableId, u32, Error)>> {
+    ) -> Result<Option<LoadFailure>> {
         self.drop_outdated(writer.state());
-        let Some((&id, load)) = self.begun.iter_mut().find(|(_, load)| load.watermark == watermark)
-        else {
-            return Ok(None);
-        };
+        let sender = self.active.iter_mut().find(|(_, load)| load.watermark == watermark);
+        let Some((&id, load)) = sender else { return Ok(None) };
         match event {
             LoadEvent::Estimate(estimated_rows) => {
-                load.bar.iter().for_each(|bar| bar.expect_rows(estimated_rows));
+                if let Some(bar) = &load.progress_bar {
+                    bar.expect_rows(estimated_rows);
+                }
                 self.reporter.set_load_estimate(id, estimated_rows);
             }
             LoadEvent::Waiting(reason) => {
@@ -269,59 +322,82 @@ impl<L: Loader> Loads<L> {
                 self.reporter.set_load_wait(id, reason);
             }
             LoadEvent::Rows { rows, last_key } => {
-                let count = rows.len() as u64;
-                // The last key must not reach the trail if the rules hide it.
-                let last_key = last_key.filter(|_| {
-                    load.projections
-                        .iter()
-                        .all(|step| step.source.key.iter().all(|&key| step.reveals(key)))
-                });
-                let rows = load.projections.iter().fold(rows, |rows, step| step.rows(&rows));
-                writer.append(Record::LoadRows(
-                    LoadRows { table: id, version: load.table.version, last_key },
-                    rows,
-                ))?;
-                load.rows += count;
-                self.reporter.record(|activity| activity.of(&load.table).loaded += count);
-                load.bar.iter_mut().for_each(|bar| bar.add_rows(count));
+                load.write_rows(rows, last_key, writer, &self.reporter)?;
             }
-            LoadEvent::Done(Err(error)) if !error.is_transient() => {
-                return Ok(Some((id, load.table.version, error)));
+            LoadEvent::Done(Err(error)) if error.is_transient() => return Err(error),
+            LoadEvent::Done(Err(error)) => {
+                return Ok(Some(LoadFailure { table: id, version: load.table.version, error }));
             }
-            LoadEvent::Done(outcome) => {
-                (load.read, load.bar) = (Some(outcome?), None);
-                self.end_due(writer)?;
+            LoadEvent::Done(Ok(loaded)) => {
+                load.loaded = Some(loaded);
+                load.progress_bar = None;
+                self.end_complete(writer)?;
             }
         }
         Ok(None)
     }
 
-    /// Notes marks that the trail has passed.
-    pub(crate) fn passed(
+    /// Notes the watermarks that the trail has passed, and ends the loads that waited for them.
+    pub(crate) fn note_watermarks(
         &mut self,
-        watermarks: &[(Uuid, Position)],
+        arrived: &[(Uuid, Position)],
         writer: &mut Writer,
     ) -> Result<()> {
         self.drop_outdated(writer.state());
-        for (watermark, position) in watermarks {
-            if let Some(load) = self.begun.values_mut().find(|load| load.watermark == *watermark) {
-                load.marked_at = Some(position.clone());
+        for (watermark, position) in arrived {
+            if let Some(load) = self.active.values_mut().find(|load| load.watermark == *watermark) {
+                load.watermark_position = Some(position.clone());
             }
         }
-        self.end_due(writer)
+        self.end_complete(writer)
     }
 
-    fn end_due(&mut self, writer: &mut Writer) -> Result<()> {
-        let ended = |_: &TableId, load: &mut Load| load.read.is_some() && load.marked_at.is_some();
-        for (id, load) in self.begun.extract_if(.., ended) {
-            let snapshot = match load.read {
+    /// Writes the end of each load that has both its rows and its watermark.
+    fn end_complete(&mut self, writer: &mut Writer) -> Result<()> {
+        for (id, load) in self.active.extract_if(.., |_, load| load.is_complete()) {
+            let snapshot = match load.loaded {
                 Some(Loaded::At(position)) => Some(position),
-                Some(Loaded::AtWatermark) => load.marked_at,
+                Some(Loaded::AtWatermark) => load.watermark_position,
                 _ => None,
             };
             writer.append(Record::LoadEnd(LoadEnd { table: id, snapshot }))?;
             self.reporter.forget_load(id);
             tracing::info!("loaded {}: {} rows", load.table.name, load.rows);
+        }
+        Ok(())
+    }
+}
+
+impl ActiveLoad {
+    fn is_complete(&self) -> bool {
+        self.loaded.is_some() && self.watermark_position.is_some()
+    }
+
+    /// Whether the rules let every column of the key into the trail as it is.
+    fn reveals_key(&self) -> bool {
+        self.projections.iter().all(|step| step.source.key.iter().all(|&key| step.reveals(key)))
+    }
+
+    /// Applies the rules to rows that were read, appends them to the trail, and counts them.
+    fn write_rows(
+        &mut self,
+        mut rows: Rows,
+        last_key: Option<Vec<String>>,
+        writer: &mut Writer,
+        reporter: &Reporter,
+    ) -> Result<()> {
+        let count = rows.len() as u64;
+        // The last key must not reach the trail if the rules hide it.
+        let last_key = if self.reveals_key() { last_key } else { None };
+        for step in &self.projections {
+            rows = step.rows(&rows);
+        }
+        let header = LoadRows { table: self.table.id, version: self.table.version, last_key };
+        writer.append(Record::LoadRows(header, rows))?;
+        self.rows += count;
+        reporter.record(|activity| activity.of(&self.table).loaded += count);
+        if let Some(bar) = &mut self.progress_bar {
+            bar.add_rows(count);
         }
         Ok(())
     }

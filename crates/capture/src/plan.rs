@@ -1,129 +1,74 @@
-//! Compares the source's tables with the trail's, the masks and the operator's requests. No I/O.
+//! Compares the source's tables with the trail's, the masks and the operator's requests, and
+//! decides what has to change. No I/O.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use piste_connector::{
     Audit, FollowedTable, ListedTable, SchemaChange, SchemaChangeKind, TableToCapture,
+    reload_command,
 };
-use piste_home::{CaptureConfig, Request, RequestKind, Selection};
-use piste_model::{Error, LoadOption, LoadPlan, Result, TableId, TableName};
+use piste_home::{CaptureConfig, Request, Selection};
+use piste_model::{Error, LoadOption, LoadPlan, Position, Result, TableDef, TableId};
 use piste_rules::Masks;
-use piste_trail::{CaptureState, CapturedTable, Pause};
+use piste_trail::{CaptureState, Definition, Pause};
 use uuid::Uuid;
 
-use crate::define::{leaves_schema, renamed, tracked};
+use crate::define::{REBUILT, known_names, leaves_schema, tracked};
+use crate::reloads::Reloads;
 
-const MASKS: [&str; 4] = ["dmlinclude", "dmlexclude", "ddlinclude", "ddlexclude"];
+/// The parameters that select tables. The trail records them, to tell when they have changed.
+const MASK_PARAMETERS: [&str; 4] = ["dmlinclude", "dmlexclude", "ddlinclude", "ddlexclude"];
 
-/// A table that the source starts, or starts over, to follow.
-pub(crate) struct Intake {
-    pub(crate) adoption: TableToCapture,
-    pub(crate) schema_fingerprint: String,
-    pub(crate) load: Option<LoadPlan>,
-    pub(crate) created: bool,
-    /// An operator has asked for its load.
-    pub(crate) requested: bool,
-    /// Why it reloads by itself.
-    pub(crate) reason: Option<String>,
-}
-
+/// What has to change for the trail's tables to be in line with the source's.
 #[derive(Default)]
 pub(crate) struct Plan {
+    /// Schema changes that the change stream has not reported.
     pub(crate) changes: Vec<SchemaChange>,
-    pub(crate) intakes: Vec<Intake>,
-    /// Loads for some applies. The others go on, so the source must leave no gap.
-    pub(crate) loads: Vec<(TableId, LoadPlan)>,
+    pub(crate) to_enable: Vec<TableToEnable>,
+    /// Loads for only some applies. The others go on, so the source must leave no gap.
+    pub(crate) partial_loads: Vec<(TableId, LoadPlan)>,
+    /// New source states of tables whose definitions stay as they are.
     pub(crate) source_states: BTreeMap<TableId, serde_json::Value>,
+    /// The reload requests that this plan carries out.
     pub(crate) requests: Vec<Uuid>,
-    /// The masks, if the trail knows others.
-    pub(crate) parameters: BTreeMap<String, Vec<String>>,
+    /// The mask parameters whose values differ from those in the trail.
+    pub(crate) changed_masks: BTreeMap<String, Vec<String>>,
     pub(crate) notices: Vec<String>,
 }
 
-/// What a capture with an empty trail would follow.
+/// A table whose capture is to be enabled: for the first time, or to start over with it.
+pub(crate) struct TableToEnable {
+    pub(crate) table: TableToCapture,
+    pub(crate) schema_fingerprint: String,
+    pub(crate) load: Option<LoadPlan>,
+    pub(crate) reason: EnableReason,
+}
+
+/// Why a table's capture is to be enabled.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum EnableReason {
+    /// The masks select it, or its first load, and the trail is not up to date with that.
+    Selected,
+    /// It was created while the DDL masks selected it.
+    Created,
+    /// An operator has requested its load.
+    Requested,
+    /// It reloads by itself, for this reason.
+    AutoReload(String),
+}
+
+/// The tables that a capture with an empty trail would follow.
 pub fn first_tables_to_capture(
     config: &CaptureConfig,
     listing: &[ListedTable],
 ) -> Result<Vec<TableToCapture>> {
     let plan = Plan::new(config, &CaptureState::default(), listing, &[])?;
-    Ok(plan.intakes.into_iter().map(|intake| intake.adoption).collect())
-}
-
-/// The tables that are followed, that the source still has by their names, and whose rows the
-/// requests do not replace for every apply.
-pub(crate) fn not_reloaded(
-    state: &CaptureState,
-    is_present: impl Fn(&TableName) -> bool,
-    requests: &[Request],
-) -> Result<Vec<TableName>> {
-    let reloads = Reloads::new(state, requests)?;
-    let mut left_out = Vec::new();
-    for definition in state.tables.values().map(|table| &table.definition) {
-        let names = [&definition.shape().name, &definition.source().name];
-        let replaced = reloads
-            .plan_for(&names)
-            .is_some_and(|plan| plan.applies.is_none() && plan.option.replaces_rows());
-        if definition.has_changes() && !replaced && names.iter().any(|name| is_present(name)) {
-            left_out.push(definition.shape().name.clone());
-        }
-    }
-    Ok(left_out)
-}
-
-/// The reloads that operators have asked for and the trail has not carried out, oldest first.
-struct Reloads(Vec<(Uuid, Masks, LoadPlan)>);
-
-impl Reloads {
-    fn new(state: &CaptureState, requests: &[Request]) -> Result<Self> {
-        let mut reloads = Vec::new();
-        for request in requests.iter().filter(|request| !state.requests.contains(&request.id)) {
-            if let RequestKind::Reload { tables, option, apply } = &request.action {
-                let load = LoadPlan { option: *option, applies: apply.map(|apply| vec![apply]) };
-                reloads.push((request.id, tables.parse().map_err(Error::config)?, load));
-            }
-        }
-        Ok(Self(reloads))
-    }
-
-    /// The last request's option, for all the applies that any request names.
-    fn plan_for(&self, names: &[&TableName]) -> Option<LoadPlan> {
-        let matching =
-            self.0.iter().filter(|(_, masks, _)| names.iter().any(|name| masks.matches(name)));
-        matching.map(|(.., plan)| plan.clone()).reduce(|old, new| LoadPlan {
-            applies: old.applies.zip(new.applies).map(|(a, b)| [a, b].concat()),
-            ..new
-        })
-    }
+    Ok(plan.to_enable.into_iter().map(|new| new.table).collect())
 }
 
 impl Plan {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.changes.is_empty()
-            && self.intakes.is_empty()
-            && self.source_states.is_empty()
-            && self.requests.is_empty()
-            && self.parameters.is_empty()
-    }
-
-    /// No table needs the changes since the trail's position, so reading may start from now.
-    pub(crate) fn replaces_all(&self, state: &CaptureState) -> bool {
-        let replaced = |id| {
-            self.intakes.iter().any(|i| {
-                i.adoption.id == id
-                    && i.load.as_ref().is_some_and(|plan| plan.option.replaces_rows())
-            })
-        };
-        let dropped = |id| {
-            self.changes.iter().any(|change| {
-                change.table == id && matches!(change.change_kind, SchemaChangeKind::Dropped)
-            })
-        };
-        state
-            .tables
-            .iter()
-            .all(|(&id, table)| !table.definition.has_changes() || replaced(id) || dropped(id))
-    }
-
+    /// Plans for each of the trail's tables, and then for the selected tables that are left.
     pub(crate) fn new(
         config: &CaptureConfig,
         state: &CaptureState,
@@ -131,207 +76,295 @@ impl Plan {
         requests: &[Request],
     ) -> Result<Self> {
         let reloads = Reloads::new(state, requests)?;
-        let requests = reloads.0.iter().map(|(id, ..)| *id).collect();
-        let mut planner =
-            Planner { config, state, reloads, plan: Self { requests, ..Self::default() } };
-        let by_object: HashMap<_, _> =
-            listing.iter().map(|listed| (listed.object, listed)).collect();
-        let mut claimed: HashSet<_> =
-            state.tables.values().map(|table| table.definition.source().object).collect();
-        let unclaimed = listing.iter().filter(|listed| !claimed.contains(&listed.object));
-        let by_name: HashMap<_, _> = unclaimed.map(|listed| (&listed.name, listed)).collect();
-        for table in state.tables.values() {
-            let same = by_object.get(&table.definition.source().object).copied();
-            let names = [&table.definition.shape().name, &table.definition.source().name];
-            let namesake = names.iter().find_map(|name| by_name.get(name)).copied();
-            claimed.extend(planner.known(table, same, namesake));
-        }
-        let earlier = planner.earlier_masks()?;
+        let plan = Self {
+            requests: reloads.request_ids(),
+            changed_masks: changed_masks(config, state),
+            ..Self::default()
+        };
+        let mut planner = TablePlanner { config, state, reloads, plan };
+        let claimed_objects = planner.plan_known_tables(listing);
+        let recorded_masks = RecordedMasks::of(state)?;
         let mut id = state.last_table_id;
-        for listed in listing
-            .iter()
-            .filter(|listed| !claimed.contains(&listed.object) && config.selects(&listed.name))
-        {
-            id += 1;
-            planner.unknown(id, listed, &earlier);
+        for listed in listing {
+            if !claimed_objects.contains(&listed.object) && config.selects(&listed.name) {
+                id += 1;
+                planner.plan_unknown_table(id, listed, &recorded_masks);
+            }
         }
-        let now = MASKS.map(|name| {
-            (name.to_owned(), Vec::from_iter(config.settings.get(name).map(str::to_owned)))
-        });
-        planner.plan.parameters = now
-            .into_iter()
-            .filter(|(name, masks)| state.parameters.get(name) != Some(masks))
-            .collect();
         Ok(planner.plan)
+    }
+
+    /// Whether there is nothing to execute. Partial loads come only with requests.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+            && self.to_enable.is_empty()
+            && self.source_states.is_empty()
+            && self.requests.is_empty()
+            && self.changed_masks.is_empty()
+    }
+
+    /// Has the tables take their changes from this position on, in place of a load.
+    pub(crate) fn start_at(&mut self, position: &Position) {
+        for new in &mut self.to_enable {
+            new.table.since = Some(position.clone());
+            new.load = None;
+        }
+    }
+
+    /// Whether every followed table is reloaded or dropped. Then none needs the changes since the
+    /// trail's position, and reading may start from now.
+    pub(crate) fn replaces_all(&self, state: &CaptureState) -> bool {
+        let mut followed = state.tables.iter().filter(|(_, table)| table.definition.has_changes());
+        followed.all(|(&id, _)| self.replaces_rows_of(id) || self.drops(id))
+    }
+
+    fn replaces_rows_of(&self, table: TableId) -> bool {
+        self.to_enable.iter().any(|new| {
+            let replaces_rows = new.load.as_ref().is_some_and(|load| load.option.replaces_rows());
+            new.table.id == table && replaces_rows
+        })
+    }
+
+    fn drops(&self, table: TableId) -> bool {
+        self.changes.iter().any(|change| {
+            change.table == table && matches!(change.change_kind, SchemaChangeKind::Dropped)
+        })
     }
 }
 
-struct Planner<'a> {
+fn changed_masks(config: &CaptureConfig, state: &CaptureState) -> BTreeMap<String, Vec<String>> {
+    let mut changed = BTreeMap::new();
+    for name in MASK_PARAMETERS {
+        let values = match config.settings.get(name) {
+            Some(masks) => vec![masks.to_owned()],
+            None => Vec::new(),
+        };
+        if state.parameters.get(name) != Some(&values) {
+            changed.insert(name.to_owned(), values);
+        }
+    }
+    changed
+}
+
+/// The masks that the trail's tables were last brought in line with. A new trail's select nothing.
+struct RecordedMasks {
+    dml: Selection,
+    ddl: Selection,
+}
+
+impl RecordedMasks {
+    fn of(state: &CaptureState) -> Result<Self> {
+        let masks = |name: &str| -> Result<Masks> {
+            let text = state.parameters.get(name).map(|values| values.concat());
+            text.unwrap_or_default().parse().map_err(Error::config)
+        };
+        Ok(Self {
+            dml: Selection { include: masks("dmlinclude")?, exclude: masks("dmlexclude")? },
+            ddl: Selection { include: masks("ddlinclude")?, exclude: masks("ddlexclude")? },
+        })
+    }
+}
+
+/// Builds a [`Plan`], table by table.
+struct TablePlanner<'a> {
     config: &'a CaptureConfig,
     state: &'a CaptureState,
     reloads: Reloads,
     plan: Plan,
 }
 
-impl Planner<'_> {
-    fn earlier_masks(&self) -> Result<[Selection; 2]> {
-        let masks = |name: &str| {
-            self.state
-                .parameters
-                .get(name)
-                .map(|masks| masks.concat())
-                .unwrap_or_default()
-                .parse()
-                .map_err(Error::config)
-        };
-        let selection = |include, exclude| {
-            Ok::<_, Error>(Selection { include: masks(include)?, exclude: masks(exclude)? })
-        };
-        Ok([selection(MASKS[0], MASKS[1])?, selection(MASKS[2], MASKS[3])?])
+impl TablePlanner<'_> {
+    /// Plans for each of the trail's tables. Returns the objects that they have or go on with.
+    fn plan_known_tables(&mut self, listing: &[ListedTable]) -> HashSet<i64> {
+        let definitions = || self.state.tables.values().map(|table| &table.definition);
+        let mut claimed: HashSet<_> = definitions().map(|known| known.source().object).collect();
+        let by_object: HashMap<_, _> =
+            listing.iter().map(|listed| (listed.object, listed)).collect();
+        let unclaimed = listing.iter().filter(|listed| !claimed.contains(&listed.object));
+        let unclaimed_by_name: HashMap<_, _> =
+            unclaimed.map(|listed| (&listed.name, listed)).collect();
+        for definition in definitions() {
+            let same_object = by_object.get(&definition.source().object).copied();
+            let names = known_names(definition);
+            let same_name = names.iter().find_map(|name| unclaimed_by_name.get(name)).copied();
+            if let Some(object) = self.plan_known_table(definition, same_object, same_name) {
+                claimed.insert(object);
+            }
+        }
+        claimed
     }
 
-    fn take_in(
+    /// Plans for one of the trail's tables, and returns the object that it goes on with.
+    /// `same_object` is the table itself, and `same_name` an unknown one that has its name.
+    fn plan_known_table(
+        &mut self,
+        definition: &Definition,
+        same_object: Option<&ListedTable>,
+        same_name: Option<&ListedTable>,
+    ) -> Option<i64> {
+        let id = definition.table.id;
+        let pause = definition.metadata.pause;
+        let requested = self.reloads.load_for(&known_names(definition));
+        // A paused table has missed changes, so every apply needs its load.
+        let reloads_for_all =
+            requested.as_ref().is_some_and(|load| load.applies.is_none() || pause.is_some());
+        let has_left_schema = same_object
+            .is_some_and(|same| leaves_schema(self.config, &definition.shape().name, &same.name));
+        let goes_by_name = reloads_for_all || has_left_schema || pause.is_some();
+        let listed =
+            if goes_by_name { same_name.or(same_object) } else { same_object.or(same_name) };
+        let Some(listed) = listed else {
+            if pause != Some(Pause::Gone) {
+                self.add_change(id, SchemaChangeKind::Dropped);
+            }
+            return None;
+        };
+        if definition.metadata.schema_only {
+            self.plan_schema_only_table(definition, listed);
+        } else if reloads_for_all {
+            self.enable(id, listed, requested.map(|load| load.option), EnableReason::Requested);
+        } else if pause == Some(Pause::Released) {
+            // The user's migration is under way.
+        } else {
+            self.plan_table_with_rows(definition, listed, requested);
+        }
+        Some(listed.object)
+    }
+
+    /// A table whose DDL alone is captured is defined anew whenever anything about it has changed.
+    fn plan_schema_only_table(&mut self, definition: &Definition, listed: &ListedTable) {
+        let is_stale = unlogged_change(definition, listed).is_some()
+            || definition.metadata.needs_reload.is_some();
+        let is_renamed = listed.name != definition.source().name;
+        let rows_are_selected = self.config.dml.has(&definition.shape().name);
+        if is_stale || is_renamed || rows_are_selected {
+            let load = self.first_load(definition);
+            self.enable(definition.table.id, listed, load, EnableReason::Selected);
+        }
+    }
+
+    /// Plans for a table whose rows are replicated. `partial_load` is requested for some applies.
+    fn plan_table_with_rows(
+        &mut self,
+        definition: &Definition,
+        listed: &ListedTable,
+        partial_load: Option<LoadPlan>,
+    ) {
+        let id = definition.table.id;
+        let metadata = &definition.metadata;
+        let unlogged = unlogged_change(definition, listed);
+        let limit = self.config.auto_reload_rows;
+        let may_auto_reload = limit > 0 && listed.rows <= limit;
+        if may_auto_reload && let Some(reason) = metadata.needs_reload.as_deref().or(unlogged) {
+            let reason = EnableReason::AutoReload(reason.to_owned());
+            self.enable(id, listed, Some(LoadOption::Truncate), reason);
+            return;
+        }
+        if let Some(reason) = unlogged
+            && metadata.pause != Some(Pause::UntilReloaded)
+        {
+            self.add_change(id, SchemaChangeKind::Lost(reason.to_owned()));
+            return;
+        }
+        let source = definition.source();
+        let is_renamed = listed.object == source.object && listed.name != source.name;
+        if is_renamed {
+            self.add_change(id, rename(definition, listed));
+        } else if metadata.pause.is_none() {
+            if let Some(option) = self.first_load(definition) {
+                self.enable(id, listed, Some(option), EnableReason::Selected);
+                return;
+            }
+            if let Audit::SourceStateChanged(source_state) = &listed.audit {
+                self.plan.source_states.insert(id, source_state.clone());
+            }
+        }
+        if let Some(load) = partial_load {
+            self.plan.partial_loads.push((id, load));
+        }
+    }
+
+    /// The load that `loadinclude` asks for, unless the table has had one.
+    fn first_load(&self, definition: &Definition) -> Option<LoadOption> {
+        if definition.metadata.loaded {
+            return None;
+        }
+        self.config.load_option(&definition.shape().name)
+    }
+
+    /// Plans for a table that the masks select and the trail does not have.
+    fn plan_unknown_table(&mut self, id: TableId, listed: &ListedTable, recorded: &RecordedMasks) {
+        let config = self.config;
+        let name = &listed.name;
+        let dml_has_widened = config.dml.has(name) && !recorded.dml.has(name);
+        let ddl_has_widened = config.ddl.has(name) && !recorded.ddl.has(name);
+        // If the masks would have selected it before, it was created since.
+        let is_created = recorded.dml.has(name) || !(dml_has_widened || ddl_has_widened);
+        if let Some(load) = self.reloads.load_for(&[name]) {
+            self.enable(id, listed, Some(load.option), EnableReason::Requested);
+        } else if !is_created {
+            self.enable(id, listed, config.load_option(name), EnableReason::Selected);
+        } else if config.ddl.has(name) {
+            self.enable(id, listed, Some(LoadOption::Unstated), EnableReason::Created);
+        } else {
+            let reload = reload_command(config.id, Some(name));
+            self.plan.notices.push(format!(
+                "{name} is new and outside the DDL masks, so it is not replicated. \
+                 To add it, run {reload}"
+            ));
+        }
+    }
+
+    /// Plans to enable a table's capture. It is loaded only if its rows are replicated.
+    fn enable(
         &mut self,
         id: TableId,
         listed: &ListedTable,
-        option: Option<LoadOption>,
-        created: bool,
+        load_option: Option<LoadOption>,
+        reason: EnableReason,
     ) {
-        let load = option.filter(|_| {
-            self.config.dml.has(&listed.name)
-                || self.state.tables.get(&id).is_some_and(|t| !t.definition.metadata.schema_only)
-        });
-        let adoption = TableToCapture {
+        let known = self.state.tables.get(&id);
+        let had_rows = known.is_some_and(|table| !table.definition.metadata.schema_only);
+        let has_rows = had_rows || self.config.dml.has(&listed.name);
+        let load = match load_option {
+            Some(option) if has_rows => Some(LoadPlan { option, applies: None }),
+            _ => None,
+        };
+        let table = TableToCapture {
             id,
             name: listed.name.clone(),
             object: listed.object,
             keyless: false,
             since: None,
         };
-        self.plan.intakes.push(Intake {
-            adoption,
-            schema_fingerprint: listed.schema_fingerprint.clone(),
-            load: load.map(|option| LoadPlan { option, applies: None }),
-            created,
-            requested: false,
-            reason: None,
-        });
+        let schema_fingerprint = listed.schema_fingerprint.clone();
+        self.plan.to_enable.push(TableToEnable { table, schema_fingerprint, load, reason });
     }
 
-    fn take_in_on_request(
-        &mut self,
-        id: TableId,
-        listed: &ListedTable,
-        option: Option<LoadOption>,
-    ) {
-        self.take_in(id, listed, option, false);
-        if let Some(intake) = self.plan.intakes.last_mut() {
-            intake.requested = true;
-        }
-    }
-
-    fn change(&mut self, table: TableId, change_kind: SchemaChangeKind) {
+    fn add_change(&mut self, table: TableId, change_kind: SchemaChangeKind) {
         self.plan.changes.push(SchemaChange { table, statements: Vec::new(), change_kind });
     }
-
-    /// `same` is the table's own object, and `namesake` an unknown one that has its name.
-    /// Returns the object that it goes on with.
-    fn known(
-        &mut self,
-        table: &CapturedTable,
-        same: Option<&ListedTable>,
-        namesake: Option<&ListedTable>,
-    ) -> Option<i64> {
-        let (definition, config) = (&table.definition, self.config);
-        let (id, metadata, name) =
-            (definition.table.id, &definition.metadata, &definition.shape().name);
-        let requested = self.reloads.plan_for(&[name, &definition.source().name]);
-        let for_all = requested
-            .as_ref()
-            .is_some_and(|plan| plan.applies.is_none() || metadata.pause.is_some());
-        let has_left = same.is_some_and(|same| leaves_schema(config, name, &same.name));
-        let Some(listed) = namesake
-            .filter(|_| for_all || has_left || metadata.pause.is_some())
-            .or(same)
-            .or(namesake)
-        else {
-            if metadata.pause != Some(Pause::Gone) {
-                self.change(id, SchemaChangeKind::Dropped);
-            }
-            return None;
-        };
-        let rebuilt = listed.object != definition.source().object;
-        let restamped = metadata
-            .schema_fingerprint
-            .as_ref()
-            .is_some_and(|schema_fingerprint| *schema_fingerprint != listed.schema_fingerprint);
-        let lost = match &listed.audit {
-            _ if rebuilt => Some("it was rebuilt"),
-            Audit::Lost(reason) => Some(reason.as_str()),
-            _ if restamped => Some("its definition changed at an unknown place"),
-            _ => None,
-        };
-        let stale = lost.is_some() || metadata.needs_reload.is_some();
-        let first_load = config.load_option(name).filter(|_| !metadata.loaded);
-        if metadata.schema_only {
-            if stale || listed.name != definition.source().name || config.dml.has(name) {
-                self.take_in(id, listed, first_load, false);
-            }
-        } else if for_all {
-            self.take_in_on_request(id, listed, requested.map(|plan| plan.option));
-        } else if metadata.pause == Some(Pause::Released) {
-            // The user's migration is under way.
-        } else if stale && listed.rows <= config.auto_reload_rows && config.auto_reload_rows > 0 {
-            self.take_in(id, listed, Some(LoadOption::Truncate), false);
-            if let Some(intake) = self.plan.intakes.last_mut() {
-                intake.reason = metadata.needs_reload.clone().or(lost.map(str::to_owned));
-            }
-        } else if let Some(reason) = lost.filter(|_| metadata.pause != Some(Pause::UntilReloaded)) {
-            self.change(id, SchemaChangeKind::Lost(reason.to_owned()));
-        } else if listed.name != definition.source().name && !rebuilt {
-            let now = FollowedTable {
-                table: renamed(definition.source(), &listed.name),
-                ..tracked(definition)
-            };
-            self.change(
-                id,
-                SchemaChangeKind::Altered {
-                    now,
-                    complete: false,
-                    fills: BTreeMap::new(),
-                    unlogged: None,
-                },
-            );
-            self.plan.loads.extend(requested.map(|plan| (id, plan)));
-        } else if first_load.is_some() && metadata.pause.is_none() {
-            self.take_in(id, listed, first_load, false);
-        } else {
-            self.plan.loads.extend(requested.map(|plan| (id, plan)));
-            if let (Audit::SourceStateChanged(source_state), None) = (&listed.audit, metadata.pause)
-            {
-                self.plan.source_states.insert(id, source_state.clone());
-            }
-        }
-        Some(listed.object)
-    }
-
-    fn unknown(&mut self, id: TableId, listed: &ListedTable, earlier: &[Selection; 2]) {
-        let (config, name) = (self.config, &listed.name);
-        let widened = [&config.dml, &config.ddl]
-            .iter()
-            .zip(earlier)
-            .any(|(now, earlier)| now.has(name) && !earlier.has(name));
-        match self.reloads.plan_for(&[name]) {
-            Some(plan) => self.take_in_on_request(id, listed, Some(plan.option)),
-            // The masks would have selected it before, so it was created since.
-            None if earlier[0].has(name) || !widened => match config.ddl.has(name) {
-                true => self.take_in(id, listed, Some(LoadOption::Unstated), true),
-                false => self.plan.notices.push(format!(
-                    "{name} is new and outside the DDL masks, so it is not replicated. To add it, run {}",
-                    piste_connector::reload_command(config.id, Some(name))
-                )),
-            },
-            None => self.take_in(id, listed, config.load_option(name), false),
-        }
-    }
 }
+
+/// Why the table may have changed in ways that the change stream has not shown.
+fn unlogged_change<'a>(definition: &Definition, listed: &'a ListedTable) -> Option<&'a str> {
+    if listed.object != definition.source().object {
+        return Some(REBUILT);
+    }
+    if let Audit::Lost(reason) = &listed.audit {
+        return Some(reason);
+    }
+    let recorded = definition.metadata.schema_fingerprint.as_ref();
+    let is_redefined = recorded.is_some_and(|recorded| *recorded != listed.schema_fingerprint);
+    is_redefined.then_some("its definition changed at an unknown place")
+}
+
+/// The schema change that gives the table its listed name, and changes nothing else.
+fn rename(definition: &Definition, listed: &ListedTable) -> SchemaChangeKind {
+    let table = TableDef { name: listed.name.clone(), ..TableDef::clone(definition.source()) };
+    let now = FollowedTable { table: Arc::new(table), ..tracked(definition) };
+    SchemaChangeKind::Altered { now, complete: false, fills: BTreeMap::new(), unlogged: None }
+}
+
+#[cfg(test)]
+mod tests;

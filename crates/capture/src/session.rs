@@ -1,74 +1,67 @@
-//! One connection's worth of capturing.
+//! The capture's loop, for as long as one connection to the source lasts.
 
-use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use piste_connector::{Confirmed, Event, Source};
-use piste_home::{CaptureConfig, Process, RequestKind};
-use piste_model::{Changes, Error, Position, Result, SourcePoint, TableId};
-use piste_ops::{Phase, Worker, describe_retention_holds, free_bytes};
-use piste_rules::Projection;
-use piste_trail::{Progress, Record, Writer};
+use piste_connector::{Confirmed, Event, ListedTable, Source};
+use piste_home::{CaptureConfig, RequestKind};
+use piste_model::{Changes, Error, Position, Result};
+use piste_ops::{Phase, Worker};
+use piste_rules::Masks;
+use piste_trail::Writer;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
-use crate::define::projections;
-use crate::loads::Loads;
-use crate::start::LastAttempt;
-use crate::survey::{Survey, SurveyStep};
+use crate::barriers::{Barriers, Waiter};
+use crate::discovery::{Discovered, Discovery, DiscoveryStep};
+use crate::executor::{Creation, PlanExecutor};
+use crate::findings::Findings;
+use crate::follow::follow;
+use crate::gap::trail_end;
+use crate::loads::{LoadMessage, Loads};
+use crate::projector::Projector;
+use crate::recorder::Recorder;
+use crate::startup::{LastAttempt, Startup};
+use crate::table_records::record_for_release;
+use crate::{disk_space, schema_changes};
 
 /// While there is a backlog of changes, loads get the trail for this long between two reads.
 const LOAD_TURN: Duration = Duration::from_millis(50);
-/// While a mark is awaited, polls are at most this far apart.
+/// While a watermark is awaited, polls are at most this far apart.
 const EAGER_POLL: Duration = Duration::from_millis(200);
 /// An idle source is polled no more often than this, whatever `poolingdelay` says.
 const MIN_POLL: Duration = Duration::from_millis(1);
 /// How often the position is recorded and confirmed, and requests are looked for.
-const CHORE_INTERVAL: Duration = Duration::from_millis(500);
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(500);
+/// After this many rounds of table discovery have found a table locked, barriers stop waiting for it.
+const MAX_DELAYED_ROUNDS: u32 = 4;
 
-/// Work that waits until all that was committed at some moment is in the trail, new tables too.
-pub(crate) struct Barrier {
-    /// `None` once it has come through.
-    pub(crate) watermark: Option<Uuid>,
-    /// A survey has begun since.
-    pub(crate) surveyed: bool,
-    purpose: Purpose,
+/// Whether the source has more changes to give right now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Backlog {
+    Remaining,
+    CaughtUp,
 }
 
-enum Purpose {
-    Once,
-    /// The last step of `--once`: what the source has written of its own is to be confirmed too.
-    Note,
-    Request(Uuid, RequestKind),
-    /// A load has failed. That stands unless its table's definition turns out to have changed.
-    Failure(TableId, u32, Error),
-}
-
-/// What the source has said, and the trail does not say yet.
-#[derive(Default)]
-pub(crate) struct Unrecorded {
-    /// How far it has been read, and the last transaction up to there.
-    point: Option<(SourcePoint, Option<SourcePoint>)>,
-    pub(crate) source_states: BTreeMap<TableId, serde_json::Value>,
-}
-
-pub(crate) struct Session<'a, S: Source> {
-    pub(crate) worker: &'a Worker,
-    pub(crate) config: &'a CaptureConfig,
-    pub(crate) source: S,
-    pub(crate) writer: Writer,
-    pub(crate) survey: Survey<S::Catalog>,
-    pub(crate) barriers: Vec<Barrier>,
-    pub(crate) loads: Loads<S::Loader>,
-    pub(crate) unrecorded: Unrecorded,
-    /// By table: the version that they are for, and what turns the source's rows into the trail's.
-    projections: HashMap<TableId, (u32, Vec<Projection>)>,
+/// Reads the source into the trail, and gives table discovery and the loads their turns.
+pub(crate) struct CaptureSession<'a, S: Source> {
+    recorder: Recorder<'a, S>,
+    discovery: Discovery<S::Catalog>,
+    executor: PlanExecutor,
+    findings: Findings,
+    barriers: Barriers,
+    loads: Loads<S::Loader>,
+    projector: Projector,
+    /// The requests that were on disk at the last housekeeping, and are being dealt with.
     seen_requests: Vec<Uuid>,
-    chores_due: Instant,
-    has_unconfirmed_note: bool,
+    housekeeping_due: Instant,
+    /// A round of table discovery has run to its end on this connection.
+    has_discovered_tables: bool,
+    /// Confirming a position has written to the source's log. See [`Confirmed::AllButOwnNote`].
+    confirming_has_written: bool,
 }
 
-impl<'a, S: Source> Session<'a, S> {
+impl<'a, S: Source> CaptureSession<'a, S> {
+    /// Works out where to read from, and starts the change stream there.
     pub(crate) async fn start(
         worker: &'a Worker,
         config: &'a CaptureConfig,
@@ -77,348 +70,361 @@ impl<'a, S: Source> Session<'a, S> {
         last_attempt: LastAttempt,
     ) -> Result<Self> {
         let mut session = Self {
-            worker,
-            config,
-            survey: Survey::new(source.catalog()),
-            source,
-            writer,
-            barriers: Vec::new(),
+            discovery: Discovery::new(source.catalog()),
+            recorder: Recorder::new(worker, config, source, writer),
+            executor: PlanExecutor::default(),
+            findings: Findings::default(),
+            barriers: Barriers::default(),
             loads: Loads::new(config, worker),
-            unrecorded: Unrecorded::default(),
-            projections: HashMap::new(),
+            projector: Projector::default(),
             seen_requests: Vec::new(),
-            chores_due: Instant::now(),
-            has_unconfirmed_note: false,
+            housekeeping_due: Instant::now(),
+            has_discovered_tables: false,
+            confirming_has_written: false,
         };
-        let begun = session.begin(last_attempt).await;
+        let startup = Startup {
+            recorder: &mut session.recorder,
+            discovery: &session.discovery,
+            executor: &mut session.executor,
+            findings: &mut session.findings,
+            loads: &mut session.loads,
+        };
+        let started = startup.run(last_attempt).await;
         // The state of the slot matters most when the capture cannot start.
-        if let Some(slot) = session.source.health().slot {
+        if let Some(slot) = session.recorder.source.health().slot {
             worker.reporter.set_source_log(None, Some(slot));
         }
-        begun?;
-        let state = session.writer.state();
-        tracing::info!(
-            "capturing {} tables after {}",
-            state.tables.len(),
-            state.point.clone().unwrap_or_default().position
-        );
+        started?;
+        let state = session.recorder.state();
+        let position = trail_end(state).position;
+        tracing::info!("capturing {} tables after {position}", state.tables.len());
         worker.reporter.starts_at(state.point.clone());
         if worker.once {
-            session.await_all(Purpose::Once).await?;
+            session.add_barrier(Waiter::Once).await?;
         }
         Ok(session)
     }
 
-    /// Returns only with `--once`, and then with the problems that are left.
+    /// The loop. It returns only with `--once`, and then with the problems that are left.
     pub(crate) async fn run(mut self) -> Result<Vec<Error>> {
-        self.chores().await?;
-        let mut is_last_round = false;
+        let worker = self.recorder.worker;
+        self.do_housekeeping().await?;
+        let mut is_last_confirmation = false;
         loop {
-            let caught_up = self.read_source().await?;
-            if self.survey().await? == SurveyStep::Ended {
-                self.lift_barriers().await?;
-            }
-            self.loads.begin_due(&mut self.writer, || self.source.loader())?;
-            let awaiting =
-                !self.barriers.is_empty() || !self.loads.are_done() || self.survey.is_under_way();
-            if self.worker.once && !awaiting && !self.survey.is_due() {
-                self.chores().await?;
-                if self.has_unconfirmed_note && !is_last_round {
-                    is_last_round = true;
-                    self.await_all(Purpose::Note).await?;
+            let backlog = self.read_source().await?;
+            self.advance_discovery().await?;
+            self.begin_due_loads()?;
+            if worker.once && !self.has_work_under_way() && !self.discovery.is_due() {
+                self.do_housekeeping().await?;
+                if self.confirming_has_written && !is_last_confirmation {
+                    is_last_confirmation = true;
+                    self.add_barrier(Waiter::LastConfirmation).await?;
                     continue;
                 }
-                self.worker.reporter.set_caught_up(true);
-                return Ok(self.problems());
+                worker.reporter.set_caught_up(true);
+                return Ok(self.findings.problems(&self.recorder.source, &self.loads));
             }
-            let pause = match (caught_up, awaiting || self.worker.once) {
-                (false, _) if self.loads.are_done() => Duration::ZERO,
-                (false, _) => LOAD_TURN,
-                (true, true) => self.config.poll_delay.clamp(MIN_POLL, EAGER_POLL),
-                (true, false) => self.config.poll_delay.max(MIN_POLL),
-            };
-            self.pause_for(pause, caught_up).await?;
+            self.pause_between_reads(backlog).await?;
         }
     }
 
-    pub(crate) async fn watermark(&mut self) -> Result<Uuid> {
-        let watermark = self.worker.home.machine().new_id();
-        self.source.watermark(watermark).await.map(|()| watermark)
+    fn has_work_under_way(&self) -> bool {
+        !self.barriers.is_empty() || !self.loads.are_done() || self.discovery.is_under_way()
     }
 
-    async fn await_all(&mut self, purpose: Purpose) -> Result<()> {
-        let watermark = Some(self.watermark().await?);
-        self.barriers.push(Barrier { watermark, surveyed: false, purpose });
-        Ok(())
-    }
-
-    async fn lift_barriers(&mut self) -> Result<()> {
-        for barrier in self.barriers.extract_if(.., |barrier| barrier.surveyed).collect::<Vec<_>>()
-        {
-            match barrier.purpose {
-                Purpose::Once | Purpose::Note => {}
-                Purpose::Request(id, RequestKind::Release { tables }) => {
-                    self.release(id, &tables).await?
-                }
-                Purpose::Request(id, _) => {
-                    self.worker.home.discard_request(Process::capture(self.config.id), id)?
-                }
-                Purpose::Failure(table, version, error) => {
-                    self.loads.fail(table, version, error, self.writer.state());
-                }
-            }
-        }
-        if self.barriers.iter().any(|barrier| barrier.watermark.is_none()) {
-            self.survey.schedule(Duration::ZERO);
-        }
-        Ok(())
-    }
-
-    /// Reads up to the next end of a transaction that the source reports. True if caught up.
-    async fn read_source(&mut self) -> Result<bool> {
-        let reporter = &self.worker.reporter;
+    /// Reads up to the next end of a transaction that the source reports.
+    async fn read_source(&mut self) -> Result<Backlog> {
         let mut has_schema_changes = false;
         loop {
-            match self.source.next().await? {
-                Event::Changes(changes) => {
-                    self.unrecorded.point = None;
-                    let changes = self.project(changes)?;
-                    tracing::debug!(
-                        "read {} changes in {} transactions",
-                        changes.count(),
-                        changes.transactions.len()
-                    );
-                    self.writer.append(Record::Changes(changes))?;
-                    self.writer.sync()?;
-                    // A transaction that fails halfway is read again, and so is no progress.
-                    if !self.writer.is_open() {
-                        reporter.progressed();
-                    }
-                    reporter.set_caught_up(false);
-                }
+            match self.recorder.source.next().await? {
+                Event::Changes(changes) => self.write_changes(changes)?,
                 Event::Schema(changes) => {
                     has_schema_changes = true;
-                    self.schema_changed(changes).await?;
+                    schema_changes::record(&mut self.recorder, changes).await?;
+                    self.discovery.schedule_now();
                 }
                 Event::SourceStateChanged { table, source_state } => {
-                    self.unrecorded.source_states.insert(table, source_state);
+                    self.recorder.note_source_state(table, source_state);
                 }
                 Event::Noticed { object, schema_fingerprint, created_by } => {
-                    self.survey.creations.extend(
-                        created_by.map(|statement| (object, (schema_fingerprint, statement))),
-                    );
-                    self.survey.schedule(Duration::ZERO);
+                    if let Some(statement) = created_by {
+                        let creation = Creation { statement, schema_fingerprint };
+                        self.executor.note_creation(object, creation);
+                    }
+                    self.discovery.schedule_now();
                 }
                 Event::Reached { point, last_commit, watermarks, caught_up } => {
-                    let known = self.writer.state().point.as_ref().map(|known| &known.position);
-                    let advanced = known < Some(&point.position);
-                    if advanced || self.writer.is_open() {
-                        self.unrecorded.point = Some((point, last_commit));
+                    let recorded = self.recorder.state().point.as_ref();
+                    let has_advanced = recorded.is_none_or(|was| was.position < point.position);
+                    if has_advanced || self.recorder.writer.is_open() {
+                        self.recorder.note_point(point, last_commit);
                     }
-                    self.reached(&watermarks)?;
+                    self.end_transaction(&watermarks)?;
                     if has_schema_changes {
-                        self.settle_schema().await?;
+                        schema_changes::finish_transaction(&mut self.recorder, &mut self.loads)
+                            .await?;
                     }
-                    if advanced || caught_up {
-                        self.report_reading(caught_up);
+                    let backlog = if caught_up { Backlog::CaughtUp } else { Backlog::Remaining };
+                    if has_advanced || caught_up {
+                        self.report_running(backlog);
                     }
-                    return Ok(caught_up);
+                    return Ok(backlog);
                 }
-                Event::Idle { trouble: None } => {
-                    self.report_reading(true);
-                    return Ok(true);
-                }
-                Event::Idle { trouble: Some(trouble) } => {
-                    return self.stall(trouble).map(|()| true);
+                Event::Idle { trouble } => {
+                    match trouble {
+                        Some(cause) => self.recorder.stall(cause)?,
+                        None => self.report_running(Backlog::CaughtUp),
+                    }
+                    return Ok(Backlog::CaughtUp);
                 }
             }
         }
     }
 
+    fn write_changes(&mut self, changes: Changes) -> Result<()> {
+        let recorder = &mut self.recorder;
+        let reporter = &recorder.worker.reporter;
+        recorder.forget_point();
+        let changes =
+            self.projector.project(changes, recorder.config, recorder.state(), reporter)?;
+        tracing::debug!(
+            "read {} changes in {} transactions",
+            changes.count(),
+            changes.transactions.len()
+        );
+        recorder.write_changes(changes)?;
+        // A transaction that fails halfway is read again, and so is no progress.
+        if !recorder.writer.is_open() {
+            reporter.progressed();
+        }
+        reporter.set_caught_up(false);
+        Ok(())
+    }
+
+    /// Closes the trail's open transaction, if any, and hands out the watermarks that have arrived.
+    fn end_transaction(&mut self, watermarks: &[(Uuid, Position)]) -> Result<()> {
+        // The end of a load must not be in the trail before the watermark that covers its rows.
+        if self.recorder.writer.is_open()
+            || !watermarks.is_empty()
+            || self.recorder.has_pending_source_states()
+        {
+            self.recorder.record_progress()?;
+        }
+        self.discovery.note_watermarks(watermarks);
+        let advanced_barriers = self.barriers.note_watermarks(watermarks);
+        if advanced_barriers > 0 {
+            self.discovery.schedule_now();
+        }
+        self.loads.note_watermarks(watermarks, &mut self.recorder.writer)?;
+        self.recorder.sync()
+    }
+
+    /// Reports that the capture is reading.
+    ///
     /// Earlier failures are forgotten only once all of a connection's work has succeeded.
     /// Otherwise one that comes a moment after each start would never count as repeated.
-    fn report_reading(&self, caught_up: bool) {
-        let reporter = &self.worker.reporter;
-        if caught_up && self.survey.has_ended_once {
+    fn report_running(&self, backlog: Backlog) {
+        let reporter = &self.recorder.worker.reporter;
+        let is_caught_up = backlog == Backlog::CaughtUp;
+        if is_caught_up && self.has_discovered_tables {
             reporter.progressed();
         }
         reporter.set_phase(Phase::Running, None);
-        reporter.set_caught_up(caught_up);
+        reporter.set_caught_up(is_caught_up);
     }
 
-    fn project(&mut self, mut changes: Changes) -> Result<Changes> {
-        let skipped = |transaction: &piste_model::Transaction| {
-            self.config.skip_applies.made(transaction.origin.as_ref())
-        };
-        if changes.transactions.iter().any(skipped) {
-            changes = changes.without(skipped)?;
-        }
-        for table in &mut changes.tables {
-            let definition =
-                self.writer.state().tables.get(&table.table).map(|table| &table.definition);
-            let definition = definition.ok_or_else(|| {
-                Error::data(format!("the trail does not define table {}", table.table))
-            })?;
-            let (version, steps) = self.projections.entry(table.table).or_default();
-            if *version != definition.table.version {
-                (*version, *steps) =
-                    (definition.table.version, projections(&self.config.mapping, definition)?);
+    /// Takes table discovery a step further, and acts on what it finds.
+    async fn advance_discovery(&mut self) -> Result<()> {
+        match self.discovery.advance(&mut self.recorder).await? {
+            DiscoveryStep::Waiting => {}
+            DiscoveryStep::RoundBegun => self.barriers.note_discovery_start(),
+            DiscoveryStep::UpToDate(Discovered { plan, listing }) => {
+                self.findings.clear_enable_failures();
+                self.report_tables(&listing, plan.notices);
+                self.end_discovery_round().await?;
             }
-            steps.iter().for_each(|step| table.rows = step.rows(&table.rows));
-            table.version = *version;
-            self.worker.reporter.record(|activity| activity.add_changes(&definition.table, table));
-        }
-        Ok(changes)
-    }
-
-    fn reached(&mut self, watermarks: &[(Uuid, Position)]) -> Result<()> {
-        // The end of a load must not be in the trail before the mark that vouches for its rows.
-        if self.writer.is_open()
-            || !watermarks.is_empty()
-            || !self.unrecorded.source_states.is_empty()
-        {
-            self.record_progress()?;
-        }
-        let has_come =
-            |awaited: &mut Uuid| watermarks.iter().any(|(watermark, _)| watermark == awaited);
-        self.survey.note_marks(has_come);
-        self.barriers.retain_mut(|barrier| {
-            !matches!(barrier.purpose, Purpose::Note)
-                || barrier.watermark.take_if(has_come).is_none()
-        });
-        for barrier in &mut self.barriers {
-            if barrier.watermark.take_if(has_come).is_some() {
-                self.survey.schedule(Duration::ZERO);
-            }
-        }
-        self.loads.passed(watermarks, &mut self.writer)?;
-        Ok(self.writer.sync().map(drop)?)
-    }
-
-    /// A worker waits for the trouble to be mended; `--once` could wait for ever.
-    fn stall(&self, trouble: Error) -> Result<()> {
-        if self.worker.once {
-            return Err(trouble);
-        }
-        if self.worker.reporter.set_phase(Phase::Stalled, Some(trouble.to_string())) {
-            tracing::error!("{trouble}");
+            DiscoveryStep::PlanReady(discovered) => self.execute_plan(discovered).await?,
         }
         Ok(())
     }
 
-    /// An idle position moves on too, or the source's cleanup would overtake it.
-    pub(crate) fn record_progress(&mut self) -> Result<()> {
-        let state = self.writer.state();
-        let Unrecorded { point, source_states } = std::mem::take(&mut self.unrecorded);
-        let notes = self.source.notes();
-        let source_notes = (!notes.is_null() && notes != state.source_notes).then_some(notes);
-        if point.is_some() || !source_states.is_empty() || source_notes.is_some() {
-            let recorded = || (state.point.clone().unwrap_or_default(), state.last_commit.clone());
-            let (point, last_commit) = point.unwrap_or_else(recorded);
-            let progress = Progress { point, last_commit, source_notes, source_states, gap: None };
-            self.writer.append(Record::Progress(progress))?;
+    /// Executes a round's plan. If that changes tables, or finds one locked, another round follows
+    /// before any barrier is passed.
+    async fn execute_plan(&mut self, Discovered { plan, listing }: Discovered) -> Result<()> {
+        let notices = plan.notices.clone();
+        self.recorder.record_progress()?;
+        let tables_at = self.recorder.state().tables_at;
+        self.executor.execute(plan, &mut self.recorder, &mut self.findings).await?;
+        follow(&mut self.recorder, &mut self.loads).await?;
+        if self.recorder.state().tables_at != tables_at {
+            self.discovery.schedule_now();
+            return Ok(());
         }
-        Ok(self.writer.sync().map(drop)?)
+        let delayed_rounds = self.findings.count_round();
+        self.report_tables(&listing, notices);
+        if (1..MAX_DELAYED_ROUNDS).contains(&delayed_rounds) {
+            self.discovery.schedule(Duration::from_millis(500 << delayed_rounds));
+            return Ok(());
+        }
+        self.end_discovery_round().await
     }
 
-    async fn chores(&mut self) -> Result<()> {
-        self.record_progress()?;
-        let state = self.writer.state();
-        let position = state.point.clone().unwrap_or_default().position;
-        let confirmed = self.source.confirm(&position, state.last_change.as_ref()).await?;
-        self.has_unconfirmed_note |= confirmed == Confirmed::AllButOwnNote;
-        let requests = self.requests()?;
-        let seen = std::mem::replace(
-            &mut self.seen_requests,
-            requests.iter().map(|request| request.id).collect(),
-        );
-        for request in requests.into_iter().filter(|request| !seen.contains(&request.id)) {
+    fn report_tables(&mut self, listing: &[ListedTable], plan_notices: Vec<String>) {
+        let recorder = &self.recorder;
+        self.findings.review_tables(recorder.config, recorder.state(), listing, plan_notices);
+        self.findings.report(recorder, &self.loads);
+    }
+
+    /// Does the work that has waited for the trail's tables to be in line with the source's, as
+    /// far as they can be.
+    async fn end_discovery_round(&mut self) -> Result<()> {
+        self.has_discovered_tables = true;
+        for waiter in self.barriers.take_passed() {
+            match waiter {
+                Waiter::Once | Waiter::LastConfirmation => {}
+                Waiter::Request { id, kind } => {
+                    if let RequestKind::Release { tables } = kind {
+                        self.release(&tables).await?;
+                    }
+                    self.recorder.discard_request(id)?;
+                }
+                Waiter::FailedLoad(failure) => self.loads.postpone(failure, self.recorder.state()),
+            }
+        }
+        if self.barriers.need_discovery() {
+            self.discovery.schedule_now();
+        }
+        Ok(())
+    }
+
+    async fn add_barrier(&mut self, waiter: Waiter) -> Result<()> {
+        let watermark = self.recorder.commit_watermark().await?;
+        self.barriers.add(watermark, waiter);
+        Ok(())
+    }
+
+    /// Carries out `piste release`. The tables' changes are all in the trail by now, so the source
+    /// may stop logging them.
+    async fn release(&mut self, masks: &str) -> Result<()> {
+        let masks: Masks = masks.parse().map_err(Error::config)?;
+        let recorder = &mut self.recorder;
+        recorder.record_progress()?;
+        recorder.write_tables(record_for_release(recorder.config, recorder.state(), &masks)?)?;
+        follow(recorder, &mut self.loads).await?;
+        recorder.disable_unused_capture().await?;
+        self.discovery.schedule_now();
+        Ok(())
+    }
+
+    fn begin_due_loads(&mut self) -> Result<()> {
+        let Recorder { source, writer, .. } = &mut self.recorder;
+        self.loads.begin_due(writer, || source.loader())
+    }
+
+    async fn handle_load_message(&mut self, message: LoadMessage) -> Result<()> {
+        if let Some(failure) = self.loads.handle(message, &mut self.recorder.writer)? {
+            self.add_barrier(Waiter::FailedLoad(failure)).await?;
+        }
+        self.begin_due_loads()
+    }
+
+    /// Records and confirms the position, takes up new requests, and reports. While the disk is
+    /// nearly full, it does not return.
+    async fn do_housekeeping(&mut self) -> Result<()> {
+        self.recorder.record_progress()?;
+        if self.recorder.confirm().await? == Confirmed::AllButOwnNote {
+            self.confirming_has_written = true;
+        }
+        self.take_up_new_requests().await?;
+        self.findings.report(&self.recorder, &self.loads);
+        self.wait_for_disk_space().await?;
+        self.housekeeping_due = Instant::now() + HOUSEKEEPING_INTERVAL;
+        Ok(())
+    }
+
+    async fn do_housekeeping_if_due(&mut self) -> Result<()> {
+        if Instant::now() >= self.housekeeping_due {
+            self.do_housekeeping().await?;
+        }
+        Ok(())
+    }
+
+    async fn take_up_new_requests(&mut self) -> Result<()> {
+        let requests = self.recorder.requests()?;
+        let on_disk = requests.iter().map(|request| request.id).collect();
+        let seen_before = std::mem::replace(&mut self.seen_requests, on_disk);
+        for request in requests {
+            if seen_before.contains(&request.id) {
+                continue;
+            }
             match request.action {
-                RequestKind::Reload { .. } => self.survey.schedule(Duration::ZERO),
-                wish => self.await_all(Purpose::Request(request.id, wish)).await?,
+                RequestKind::Reload { .. } => self.discovery.schedule_now(),
+                kind => self.add_barrier(Waiter::Request { id: request.id, kind }).await?,
             }
         }
-        self.report();
-        self.wait_for_disk().await?;
-        self.chores_due = Instant::now() + CHORE_INTERVAL;
         Ok(())
     }
 
-    async fn wait_for_disk(&mut self) -> Result<()> {
-        let mut paused = false;
-        while let Some(shortage) = self.shortage()? {
-            self.source.pause();
-            paused = true;
-            self.stall(shortage)?;
-            self.report();
-            sleep(CHORE_INTERVAL).await;
+    async fn wait_for_disk_space(&mut self) -> Result<()> {
+        let mut has_paused = false;
+        while let Some(shortage) = disk_space::shortage(&mut self.recorder)? {
+            self.recorder.source.pause();
+            has_paused = true;
+            self.recorder.stall(shortage)?;
+            self.findings.report(&self.recorder, &self.loads);
+            sleep(HOUSEKEEPING_INTERVAL).await;
         }
-        if paused { self.follow().await } else { Ok(()) }
+        if has_paused {
+            follow(&mut self.recorder, &mut self.loads).await?;
+        }
+        Ok(())
     }
 
-    fn shortage(&mut self) -> Result<Option<Error>> {
-        let (home, config) = (&self.worker.home, self.config);
-        let free = free_bytes(home, config.id)?;
-        self.worker.reporter.set_spare_bytes(free.saturating_sub(config.least_free_bytes));
-        if free >= config.least_free_bytes {
-            return Ok(None);
+    /// The longest that the next read of the source may be put off.
+    fn pause_length(&self, backlog: Backlog) -> Duration {
+        let poll_delay = self.recorder.config.poll_delay;
+        match backlog {
+            Backlog::Remaining if self.loads.are_done() => Duration::ZERO,
+            Backlog::Remaining => LOAD_TURN,
+            Backlog::CaughtUp if self.has_work_under_way() || self.recorder.worker.once => {
+                poll_delay.clamp(MIN_POLL, EAGER_POLL)
+            }
+            Backlog::CaughtUp => poll_delay.max(MIN_POLL),
         }
-        let holders = describe_retention_holds(home, config.id, &self.writer.sync()?)?;
-        let holders = holders.map_or("No apply holds old trail files".into(), |holders| {
-            format!("The trail is held by {holders}")
-        });
-        let since = self.writer.state().point.clone().unwrap_or_default().time;
-        let purge = match self.source.health().retention {
-            Some(retention) => format!(
-                "may purge the changes that are still needed from {} UTC on",
-                (since + retention).format("%F %T")
-            ),
-            None => "keeps its log meanwhile, until its own disk or its limit for that is reached"
-                .to_owned(),
-        };
-        Ok(Some(Error::transient(format!(
-            "paused, because the trail's disk has less than minfreebytes={} free. {holders}. The source {purge}",
-            config.least_free_bytes
-        ))))
     }
 
-    /// Writes load rows for this long, or until an idle source or the survey has something new.
-    async fn pause_for(&mut self, pause: Duration, idle: bool) -> Result<()> {
-        if Instant::now() >= self.chores_due {
-            self.chores().await?;
-        }
+    /// Writes the loads' rows until the next read is due, or until an idle source or table
+    /// discovery has something new.
+    async fn pause_between_reads(&mut self, backlog: Backlog) -> Result<()> {
+        let pause = self.pause_length(backlog);
+        self.do_housekeeping_if_due().await?;
         let deadline = Instant::now() + pause;
         // However short the pause, loads get a turn in it.
-        let mut waits = !pause.is_zero();
-        while waits && !(self.survey.is_due() && self.loads.are_done()) {
+        let mut has_time_left = !pause.is_zero();
+        while has_time_left {
+            if self.discovery.is_due() && self.loads.are_done() {
+                break;
+            }
             tokio::select! {
                 biased;
-                event = self.loads.next_event() => {
-                    let (watermark, event) = event?;
-                    if let Some((table, version, error)) = self.loads.record(watermark, event, &mut self.writer)? {
-                        self.await_all(Purpose::Failure(table, version, error)).await?;
-                    }
-                    self.loads.begin_due(&mut self.writer, || self.source.loader())?;
-                }
-                () = self.source.wait(), if idle => break,
-                () = self.survey.listed() => break,
-                () = sleep_until(deadline.min(self.chores_due)) => {}
+                message = self.loads.next_message() => self.handle_load_message(message?).await?,
+                () = self.recorder.source.wait(), if backlog == Backlog::CaughtUp => break,
+                () = self.discovery.wait_for_listing() => break,
+                () = sleep_until(deadline.min(self.housekeeping_due)) => {}
             }
-            if Instant::now() >= self.chores_due {
-                self.chores().await?;
-            }
-            waits = Instant::now() < deadline;
+            self.do_housekeeping_if_due().await?;
+            has_time_left = Instant::now() < deadline;
         }
-        Ok(self.writer.sync().map(drop)?)
+        self.recorder.sync()
     }
 }
 
-impl<S: Source> Drop for Session<'_, S> {
-    /// On a signal, what was read is published and need not be read again.
+impl<S: Source> Drop for CaptureSession<'_, S> {
+    /// On a signal, publishes how far the source was read, so that it need not be read again.
     fn drop(&mut self) {
-        if self.worker.is_stopping()
-            && !self.writer.is_open()
-            && let Err(error) = self.record_progress()
+        if self.recorder.worker.is_stopping()
+            && !self.recorder.writer.is_open()
+            && let Err(error) = self.recorder.record_progress()
         {
             tracing::warn!("{error}");
         }
