@@ -215,3 +215,18 @@ pub async fn prepare_target(host: &Host, print: bool) -> Result<Vec<String>> {
     let client = &mut Client::connect(host, "piste", Purpose::Target).await?;
     carry_out(client, host, &target_steps()).await
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn source_script() {
+        insta::assert_snapshot!(script(&source_steps(), "Some User").join("\n"));
+    }
+
+    #[test]
+    fn target_script() {
+        insta::assert_snapshot!(script(&target_steps(), "Some User").join("\n"));
+    }
+}

@@ -82,3 +82,34 @@ impl KeyOrder {
         format!("SELECT * FROM ({}) AS t {order}", parts.join(" UNION ALL "))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// A key of two columns, whose operators are in these schemas.
+    fn key_order(operator_schemas: [&str; 2]) -> KeyOrder {
+        let column = |(name, schema): (&str, &str)| {
+            let operators = ["<", "=", ">"].map(|sign| format!("OPERATOR({schema}.{sign})"));
+            let column = json!({"name": name, "base": "varchar", "compared_as": "text", "operators": operators});
+            serde_json::from_value(column).unwrap()
+        };
+        KeyOrder(["a", "b"].into_iter().zip(operator_schemas).map(column).collect())
+    }
+
+    #[test]
+    fn ranges() {
+        let select = "SELECT * FROM orders AS t";
+        let after = ["'x'".to_owned(), "'y'".to_owned()];
+        let built_in = key_order(["pg_catalog", "pg_catalog"]);
+        let mixed = key_order(["pg_catalog", "extension"]);
+        let statements = [
+            built_in.range(select, None, 10),
+            built_in.range(select, Some(&after), 10),
+            mixed.range(select, Some(&after), 10),
+        ];
+        insta::assert_snapshot!(statements.join("\n\n"));
+    }
+}

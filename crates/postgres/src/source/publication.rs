@@ -193,3 +193,28 @@ impl Publication {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn statements() {
+        let publication = Publication { name: "piste_1".to_owned() };
+        let table = TableName::new("shop", "Orders");
+        let member = |entry| Member { name: sql::table(&table), entry };
+        assert_eq!(publication.add_sql(&table, Some(&member(Some(7)))), "");
+        let statements = [
+            publication.create_sql(17),
+            publication.create_sql(18),
+            publication.reset_sql(17),
+            publication.reset_sql(18),
+            publication.publish_generated_sql(),
+            publication.add_sql(&table, None),
+            publication.add_sql(&table, Some(&member(None))),
+            publication.entry_sql(),
+            publication.members_sql(),
+        ];
+        insta::assert_snapshot!(statements.join("\n\n"));
+    }
+}
