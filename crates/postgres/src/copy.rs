@@ -1,4 +1,4 @@
-//! COPY's text format, in both directions.
+//! COPY's text format, in both directions: a line for each row, with tabs between its cells.
 
 use arrow_array::Array;
 use piste_connector::WriteBatch;
@@ -8,11 +8,15 @@ use piste_model::{
 
 use crate::sql;
 
+const NULL_CELL: &str = "\\N";
 const MAX_VALUE_BYTES: usize = 512 << 20;
+/// What a message says of a value that is over [`MAX_VALUE_BYTES`].
 pub(crate) const TOO_LARGE: &str = "is larger than 512 MiB, which is the most piste reads";
 pub(crate) const NOT_UTF8: &str = "is not valid UTF-8";
+/// A message shows at most this much of each cell of a key.
+const MAX_SHOWN_BYTES: usize = 60;
 
-/// A parcel's rows, with only some of their columns.
+/// The data of a COPY FROM STDIN: a write batch's rows, with only some of their columns.
 pub(crate) struct Input {
     types: Vec<LogicalType>,
     pieces: Vec<Rows>,
@@ -20,58 +24,41 @@ pub(crate) struct Input {
 }
 
 impl Input {
-    pub(crate) fn new(parcel: &WriteBatch, columns: &[usize]) -> Self {
-        Self {
-            types: parcel.types.clone(),
-            pieces: parcel.pieces.clone(),
-            columns: columns.to_vec(),
-        }
+    pub(crate) fn new(batch: &WriteBatch, columns: &[usize]) -> Self {
+        Self { types: batch.types.clone(), pieces: batch.pieces.clone(), columns: columns.to_vec() }
     }
 
-    /// A piece at a time, so that a batch is never in memory as text too.
+    /// Encodes the rows a piece at a time, so that a batch is never in memory as text too.
     pub(crate) fn encoded(&self) -> impl Iterator<Item = Vec<u8>> + Send {
         self.pieces.iter().map(|rows| encode(rows, &self.types, &self.columns))
     }
 }
 
+/// The lines for these columns of the rows.
 fn encode(rows: &Rows, types: &[LogicalType], columns: &[usize]) -> Vec<u8> {
-    let (mut out, mut cell) = (String::new(), String::new());
-    let writers: Vec<_> = columns
-        .iter()
-        .map(|&index| {
-            (
-                index,
-                types[index],
-                rows.columns[index].nulls(),
-                text::writer(types[index], &rows.columns[index]),
-            )
-        })
-        .collect();
+    let mut writers = Vec::with_capacity(columns.len());
+    for &index in columns {
+        let array = &rows.columns[index];
+        writers.push((index, types[index], array.nulls(), text::writer(types[index], array)));
+    }
+    let mut out = String::new();
+    let mut unescaped = String::new();
     for row in 0..rows.len() {
         for (index, logical, nulls, write) in &writers {
-            match logical {
-                _ if nulls.is_some_and(|nulls| nulls.is_null(row)) => {
-                    match rows.cell_state(row, *index) {
-                        Some(CellState::Raw(raw)) => escape(raw, &mut out),
-                        _ => out.push_str("\\N"),
-                    }
+            if nulls.is_some_and(|nulls| nulls.is_null(row)) {
+                match rows.cell_state(row, *index) {
+                    Some(CellState::Raw(raw)) => escape(raw, &mut out),
+                    _ => out.push_str(NULL_CELL),
                 }
-                LogicalType::Text { .. }
-                | LogicalType::Json
-                | LogicalType::Variant
-                | LogicalType::Array { .. } => {
-                    cell.clear();
-                    write(row, &mut cell);
-                    escape(&cell, &mut out);
+            } else if may_need_escaping(logical) {
+                unescaped.clear();
+                write(row, &mut unescaped);
+                escape(&unescaped, &mut out);
+            } else {
+                if matches!(logical, LogicalType::Binary { .. }) {
+                    out.push_str("\\\\x");
                 }
-                _ => {
-                    out.push_str(if matches!(logical, LogicalType::Binary { .. }) {
-                        "\\\\x"
-                    } else {
-                        ""
-                    });
-                    write(row, &mut out);
-                }
+                write(row, &mut out);
             }
             out.push('\t');
         }
@@ -81,9 +68,14 @@ fn encode(rows: &Rows, types: &[LogicalType], columns: &[usize]) -> Vec<u8> {
     out.into_bytes()
 }
 
+fn may_need_escaping(logical: &LogicalType) -> bool {
+    use LogicalType::*;
+    matches!(logical, Text { .. } | Json | Variant | Array { .. })
+}
+
 fn escape(mut text: &str, out: &mut String) {
-    while let Some(at) = text.bytes().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r'))
-    {
+    let is_special = |byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r');
+    while let Some(at) = text.bytes().position(is_special) {
         out.push_str(&text[..at]);
         out.push_str(match text.as_bytes()[at] {
             b'\\' => "\\\\",
@@ -96,12 +88,37 @@ fn escape(mut text: &str, out: &mut String) {
     out.push_str(text);
 }
 
+fn unescape(cell: &str) -> String {
+    let mut text = String::with_capacity(cell.len());
+    let mut characters = cell.chars();
+    while let Some(character) = characters.next() {
+        if character != '\\' {
+            text.push(character);
+        } else if let Some(escaped) = characters.next() {
+            text.push(match escaped {
+                'b' => '\u{8}',
+                'f' => '\u{c}',
+                'n' => '\n',
+                'r' => '\r',
+                't' => '\t',
+                'v' => '\u{b}',
+                other => other,
+            });
+        }
+    }
+    text
+}
+
+/// Whether the value that this text stands for is over [`MAX_VALUE_BYTES`].
 pub(crate) fn is_too_large(column: &Column, text: &str) -> bool {
     if text.len() <= MAX_VALUE_BYTES {
         return false;
     }
-    // Bytes come as `\x` and two digits each.
-    !matches!(column.logical, LogicalType::Binary { .. }) || text.len() / 2 - 1 > MAX_VALUE_BYTES
+    match column.logical {
+        // Bytes come as `\x` and two digits each.
+        LogicalType::Binary { .. } => text.len() / 2 - 1 > MAX_VALUE_BYTES,
+        _ => true,
+    }
 }
 
 /// Appends one line's row. After an error the builder is of no further use.
@@ -109,52 +126,80 @@ pub(crate) fn decode(line: &[u8], table: &TableDef, rows: &mut RowsBuilder) -> R
     let line = line.strip_suffix(b"\n").unwrap_or(line);
     let text = str::from_utf8(line).map_err(|cause| {
         let column = line[..cause.valid_up_to()].iter().filter(|&&byte| byte == b'\t').count();
-        unreadable(line, table, column, NOT_UTF8)
+        unreadable_value(line, table, column, NOT_UTF8)
     })?;
     let mut cells = text.split('\t');
     for (index, column) in table.columns.iter().enumerate() {
-        let cell = cells.next().filter(|&cell| cell != "\\N");
-        let unescaped = cell.filter(|cell| cell.contains('\\')).map(unescape);
-        let cell = unescaped.as_deref().or(cell);
-        if cell.is_some_and(|cell| is_too_large(column, cell)) {
-            return Err(unreadable(line, table, index, TOO_LARGE));
+        let unescaped;
+        let value = match cells.next() {
+            None | Some(NULL_CELL) => None,
+            Some(cell) if cell.contains('\\') => {
+                unescaped = unescape(cell);
+                Some(unescaped.as_str())
+            }
+            Some(cell) => Some(cell),
+        };
+        if value.is_some_and(|value| is_too_large(column, value)) {
+            return Err(unreadable_value(line, table, index, TOO_LARGE));
         }
-        rows.push_text(index, cell);
+        rows.push_text(index, value);
     }
     rows.end_row();
     Ok(())
 }
 
-/// Names the value by its row's key and its column.
-fn unreadable(line: &[u8], table: &TableDef, column: usize, problem: &str) -> Error {
-    const MAX_SHOWN_BYTES: usize = 60;
+/// The error for a value that cannot be read. It names the value by its row's key and its column.
+fn unreadable_value(line: &[u8], table: &TableDef, column: usize, problem: &str) -> Error {
     let cells: Vec<_> = line.split(|&byte| byte == b'\t').collect();
     let shown = |&index: &usize| {
         let cell = cells.get(index).copied().unwrap_or_default();
         let start = String::from_utf8_lossy(&cell[..cell.len().min(MAX_SHOWN_BYTES)]);
         format!("{}={start}", table.columns[index].name)
     };
-    let row = match table.is_keyless() {
-        true => "a row".to_owned(),
-        false => format!("row {}", sql::list(table.key.iter().map(shown))),
+    let row = if table.is_keyless() {
+        "a row".to_owned()
+    } else {
+        format!("row {}", sql::list(table.key.iter().map(shown)))
     };
     let name = table.columns.get(column).map_or("?", |column| &column.name);
     Error::data(format!("{row} has a value in column {name} that {problem}"))
 }
 
-fn unescape(cell: &str) -> String {
-    let mut characters = cell.chars();
-    let next = || {
-        let character = characters.next()?;
-        Some(match if character == '\\' { characters.next()? } else { return Some(character) } {
-            'b' => '\u{8}',
-            'f' => '\u{c}',
-            'n' => '\n',
-            'r' => '\r',
-            't' => '\t',
-            'v' => '\u{b}',
-            other => other,
-        })
-    };
-    std::iter::from_fn(next).collect()
+#[cfg(test)]
+mod tests {
+    use piste_model::TableName;
+
+    use super::*;
+
+    const TYPES: [LogicalType; 3] =
+        [LogicalType::Int32, LogicalType::TEXT, LogicalType::Binary { max_bytes: None }];
+
+    fn table() -> TableDef {
+        let column = |(id, logical)| Column::new(id, &format!("c{id}"), logical, "", true);
+        let columns = (1..).zip(TYPES).map(column).collect();
+        TableDef::new(1, TableName::new("s", "t"), columns, vec![0])
+    }
+
+    #[test]
+    fn lines_survive_decoding_and_encoding() {
+        let lines = ["1\ta\\tb\\nc\\\\N\t\\\\x00ff\n", "2\t\\N\t\\N\n"];
+        let table = table();
+        let mut builder = RowsBuilder::new(&table.columns);
+        for line in lines {
+            decode(line.as_bytes(), &table, &mut builder).unwrap();
+        }
+        let rows = builder.finish();
+        assert_eq!(rows.text(LogicalType::TEXT, 0, 1).as_deref(), Some("a\tb\nc\\N"));
+        assert_eq!(rows.text(LogicalType::TEXT, 1, 1), None);
+        let encoded = String::from_utf8(encode(&rows, &TYPES, &[0, 1, 2])).unwrap();
+        assert_eq!(encoded.to_lowercase(), lines.concat().to_lowercase());
+    }
+
+    #[test]
+    fn a_value_that_is_not_utf8_is_named_by_its_key_and_column() {
+        let table = table();
+        let mut builder = RowsBuilder::new(&table.columns);
+        let error = decode(b"7\t\xff\t\\N\n", &table, &mut builder).unwrap_err();
+        assert_eq!(error.to_string(), "row c1=7 has a value in column c2 that is not valid UTF-8");
+    }
 }

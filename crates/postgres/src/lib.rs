@@ -1,20 +1,28 @@
 //! PostgreSQL as a source, through logical replication with pgoutput, and as a target.
+//!
+//! `source` and `target` implement the connector traits, over the connections of `client`.
+//! `prepare`, `check` and `remove` serve the commands that set a database up, validate it, and take
+//! piste out of it again.
 
 mod catalog;
 mod check;
 mod client;
 mod copy;
-mod install;
+mod event_trigger;
 mod prepare;
 mod remove;
+mod requirements;
+mod setup_steps;
 mod source;
 mod sql;
-mod standbys;
 mod target;
 mod types;
+mod versions;
 
 pub use check::{check_history, check_source, check_target, slot_status, source_warnings};
 pub use prepare::{prepare_source, prepare_target};
 pub use remove::{Removal, remove_source, remove_target};
-pub use source::{PostgresServer, PostgresSource, slot_name};
+pub use source::PostgresSource;
+pub use source::server::PostgresServer;
+pub use source::slot::slot_name;
 pub use target::PostgresTarget;

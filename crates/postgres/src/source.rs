@@ -1,25 +1,33 @@
-//! The source: a publication and a slot, both named after the trail.
+//! The source: a publication and a replication slot, both named after the trail.
+//!
+//! `stream_start` and `history` prove that the server continues the trail. `stream` then reads the
+//! slot, and `decoder` turns its messages into events. `enable` puts tables into the publication.
+//! Beside the stream, on connections of their own, run `listing`, `load` and `monitor`.
 
-mod adoption;
 mod currency;
+mod ddl_event;
 mod decoder;
+mod enable;
 mod fields;
-mod following;
-mod history;
+pub(crate) mod history;
 mod key_order;
 mod listing;
 mod load;
+mod lsn;
+mod messages;
 mod monitor;
 mod overlap;
 pub(crate) mod publication;
-mod schema;
+pub(crate) mod server;
 mod shared;
 pub(crate) mod slot;
 mod source_state;
+pub(crate) mod standbys;
 mod stream;
+mod stream_start;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use chrono::Utc;
@@ -27,120 +35,62 @@ use piste_connector::{
     Confirmed, Continuity, Event, FollowedTable, Health, Inspection, ReadPosition, Source,
     TableToCapture,
 };
-use piste_home::{CaptureConfig, Host};
+use piste_home::CaptureConfig;
 use piste_model::{Error, ErrorScope, Position, Result, SourcePoint, TableName};
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
+use self::enable::CaptureEnabler;
 use self::listing::PostgresCatalog;
 use self::load::TableLoader;
+pub(crate) use self::messages::MESSAGES;
+use self::messages::commit_watermark;
 use self::publication::Publication;
-use self::shared::Shared;
+use self::server::PostgresServer;
+use self::shared::SharedContext;
 use self::slot::Slot;
-use self::stream::Stream;
-use crate::check::{all_at_once, server_problems, version_problem};
+use self::stream::ReplicationStream;
+use self::stream_start::{StreamStarter, classify_stream_failure, continuity};
 use crate::client::{Client, Purpose};
-use crate::install::Trigger;
+use crate::event_trigger::TriggerState;
+use crate::requirements::{check_version, fail_with_all, server_problems};
 use crate::sql;
 
-/// The prefix of the logical messages that carry marks and origins.
-pub(crate) const MESSAGES: &str = "piste";
-
-/// A position is the place in the log before which every commit that it covers starts.
-fn position(lsn: u64) -> Position {
-    Position(lsn.to_be_bytes().to_vec())
-}
-
-fn lsn(position: &Position) -> Result<u64> {
-    position.0[..]
-        .try_into()
-        .map(u64::from_be_bytes)
-        .map_err(|_| Error::config(format!("{position} is no PostgreSQL position")))
-}
-
-fn lsn_text(position: &Position) -> Result<String> {
-    lsn(position).map(|lsn| format!("{:X}/{:X}", lsn >> 32, lsn as u32))
-}
-
-fn parse_lsn(text: &str) -> Result<Position> {
-    text.parse().map_err(Error::data)
-}
-
-/// The name of a trail's slot and publication.
-pub fn slot_name(trail: Uuid) -> String {
-    format!("piste_{}", trail.simple())
-}
-
-async fn commit_watermark(client: &mut Client, watermark: Uuid) -> Result<()> {
-    client
-        .run(&format!(
-            "SELECT pg_logical_emit_message(true, '{MESSAGES}', '{{\"mark\":\"{watermark}\"}}'::text)"
-        ))
-        .await
-}
-
-/// Why the server can no longer continue the trail, as far as that shows without reading its log.
-pub(crate) async fn visible_gap(
-    client: &mut Client,
-    trail: Uuid,
-    position: &ReadPosition,
-) -> Result<Option<String>> {
-    let publication = Publication { name: slot_name(trail) };
-    Ok(history::check(client, &publication, position).await?.err())
-}
-
-/// A source's hosts, and what one connection to them has to tell the next.
-#[derive(Clone)]
-pub struct PostgresServer {
-    host: Host,
-    /// The commit of a transaction that the server has failed to send as text.
-    unreadable: Arc<Mutex<Option<Position>>>,
-}
-
-impl PostgresServer {
-    pub fn new(host: &Host) -> Self {
-        Self { host: host.clone(), unreadable: Arc::default() }
-    }
-
-    fn unreadable(&self) -> Option<Position> {
-        self.unreadable.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    fn set_unreadable(&self, commit: Option<Position>) {
-        *self.unreadable.lock().unwrap_or_else(PoisonError::into_inner) = commit;
-    }
-}
-
+/// A connection to a PostgreSQL primary, on behalf of one trail.
 pub struct PostgresSource {
     server: PostgresServer,
-    shared: Arc<Shared>,
+    shared: Arc<SharedContext>,
     trail: Uuid,
+    /// For queries. The stream has a connection of its own.
     client: Client,
-    stream: Option<Stream>,
+    stream: Option<ReplicationStream>,
+    /// The monitor's task, once a stream has started.
     monitor: JoinSet<()>,
-    /// What `piste.trails` says.
+    /// The last change that this connection has written to `piste.trails`.
     noted_change: Option<Position>,
 }
 
 impl PostgresSource {
+    /// Connects to the primary among the server's hosts. It changes nothing there.
     pub async fn connect(
         server: &PostgresServer,
         config: &CaptureConfig,
         trail: Uuid,
     ) -> Result<Self> {
-        let client = Client::connect(&server.host, "piste", Purpose::Query).await?;
-        version_problem(&client).map_or(Ok(()), Err)?;
+        let client = Client::connect(server.hosts(), "piste", Purpose::Query).await?;
+        check_version(&client)?;
         if client.is_standby {
             // It may be about to be promoted.
             return Err(Error::transient(format!(
-                "{}:{} is a standby, and a capture reads the primary. List every host in server, and piste finds it",
+                "{}:{} is a standby, and a capture reads the primary. \
+                 List every host in server, and piste finds it",
                 client.host.server, client.host.port
             )));
         }
-        let publication = Publication { name: slot_name(trail) };
+        let shared = SharedContext::new(config, client.host.clone(), Publication::of_trail(trail));
         Ok(Self {
             server: server.clone(),
-            shared: Arc::new(Shared::new(config, client.host.clone(), publication)),
+            shared: Arc::new(shared),
             trail,
             client,
             stream: None,
@@ -151,49 +101,108 @@ impl PostgresSource {
 
     /// Checks that the slot has all changes after `at`, and returns where to go on.
     async fn start_at(&mut self, at: &Position) -> Result<Position> {
+        let client = &mut self.client;
         let publication = &self.shared.publication;
-        let slot = Slot::named(&mut self.client, &publication.name).await?;
-        let confirmed = slot.map(|slot| slot.position()).transpose()?.and_then(Result::ok);
-        let confirmed = confirmed.ok_or_else(|| {
-            Error::config("PostgreSQL keeps no changes from before a capture's own slot, so it cannot start at a position. Use startlsn=now")
-        })?;
+        let confirmed = match Slot::named(client, &publication.name).await? {
+            Some(slot) => slot.confirmed_position()?.ok(),
+            None => None,
+        };
+        let Some(confirmed) = confirmed else {
+            return Err(Error::config(
+                "PostgreSQL keeps no changes from before a capture's own slot, \
+                 so it cannot start at a position. Use startlsn=now",
+            ));
+        };
         // The slot is confirmed past the trail's last change only once that is noted.
-        if history::had_change_after(&mut self.client, publication, at).await? {
+        if history::had_change_after(client, publication, at).await? {
             return Err(Error::data(format!(
-                "the source no longer has all changes after {at}: the lost trail held some that no target got"
+                "the source no longer has all changes after {at}: \
+                 the lost trail held some that no target got"
             )));
         }
-        if let Some(doubt) = history::doubt_without_trail(&mut self.client, publication).await? {
+        if let Some(doubt) = history::doubt_without_trail(client, publication).await? {
             return Err(Error::data(doubt));
         }
         Ok(confirmed.max(at.clone()))
     }
 
-    /// Makes a new slot, and returns its position.
+    /// Makes a new slot in place of any old one, and returns its position.
     async fn start_now(&mut self) -> Result<Position> {
-        let (shared, client) = (&self.shared, &mut self.client);
+        let shared = &self.shared;
+        let client = &mut self.client;
         let name = &shared.publication.name;
         self.stream = None;
-        self.server.set_unreadable(None);
+        self.server.set_unreadable_commit(None);
         shared.with(|state| state.notes = None);
         slot::drop(client, name).await?;
         let mut problems = server_problems(client, 1).await?;
-        if !client.is_true("SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'piste' AND tablename = 'trails')").await? {
-            problems.push(Error::config("the database lacks piste's tables. Run piste prepare database=source"));
+        let is_prepared = "SELECT EXISTS (SELECT FROM pg_tables \
+                           WHERE schemaname = 'piste' AND tablename = 'trails')";
+        if !client.is_true(is_prepared).await? {
+            problems.push(Error::config(
+                "the database lacks piste's tables. Run piste prepare database=source",
+            ));
         }
-        all_at_once(problems)?;
+        fail_with_all(problems)?;
         // Nothing is left behind for a server that cannot be streamed from.
         Client::connect(&shared.host, "piste", Purpose::Replication).await?;
         // Decoding looks the publication up as of each change, so it must be older than the slot.
         shared.publication.ensure(client).await?;
-        monitor::look(shared, client).await?;
-        client.run(&format!("DELETE FROM piste.trails WHERE trail = '{}'", self.trail)).await?;
-        let tell = async |reason| {
+        monitor::check_server(shared, client).await?;
+        history::forget_last_change(client, self.trail).await?;
+        let report_wait = async |reason| {
             tracing::warn!("the new replication slot waits for {reason}");
             Ok(())
         };
-        let words = format!("{name} LOGICAL pgoutput NOEXPORT_SNAPSHOT");
-        Ok(slot::create(&shared.host, &words, client, tell).await?.position)
+        let arguments = format!("{name} LOGICAL pgoutput NOEXPORT_SNAPSHOT");
+        let created = slot::create(&shared.host, &arguments, client, report_wait).await?;
+        Ok(created.position)
+    }
+
+    /// Starts the stream and the monitor, once the server is proved to continue the trail.
+    async fn start_stream(
+        &mut self,
+        trail: &ReadPosition,
+        tables: &[FollowedTable],
+    ) -> Result<Continuity> {
+        let starter =
+            StreamStarter { client: &mut self.client, shared: &self.shared, server: &self.server };
+        let (stream, notes) = starter.start(trail, tables).await?;
+        self.stream = Some(stream);
+        if trail.last_commit.is_none() {
+            // It gives the next proof a transaction to look for.
+            commit_watermark(&mut self.client, Uuid::new_v4()).await?;
+        }
+        let continuity = continuity(trail, &notes, tables)?;
+        self.shared.with(|state| state.notes = Some(notes));
+        if self.monitor.is_empty() {
+            self.monitor.spawn(monitor::run(self.shared.clone()));
+        }
+        Ok(continuity)
+    }
+
+    /// Once the trail has passed a transaction that could not be read, moves the slot past it too,
+    /// and ends this connection, which reads no values, with a transient error.
+    async fn skip_unreadable(&mut self, confirmed: &Position) -> Result<()> {
+        let stream_is_past =
+            self.stream.as_ref().is_some_and(|stream| stream.decoder.is_past_unreadable());
+        let trail_is_past =
+            self.server.unreadable_commit().is_some_and(|commit| commit <= *confirmed);
+        if !stream_is_past || !trail_is_past {
+            return Ok(());
+        }
+        self.stream = None;
+        slot::advance(&mut self.client, &self.shared.publication.name, confirmed).await?;
+        self.server.set_unreadable_commit(None);
+        Err(Error::transient("the capture has passed the transaction that could not be read"))
+    }
+
+    fn enabler(&mut self) -> CaptureEnabler<'_> {
+        CaptureEnabler {
+            client: &mut self.client,
+            shared: &self.shared,
+            decoder: self.stream.as_ref().map(|stream| &stream.decoder),
+        }
     }
 }
 
@@ -225,40 +234,35 @@ impl Source for PostgresSource {
     }
 
     async fn inspect(&mut self, tables: &[TableToCapture]) -> Result<Vec<Result<Inspection>>> {
-        self.inspect_tables(tables).await
+        self.enabler().inspect(tables).await
     }
 
     async fn enable_capture(
         &mut self,
         tables: &[TableToCapture],
     ) -> Result<Vec<Result<FollowedTable>>> {
-        self.adopt_tables(tables).await
+        self.enabler().enable(tables).await
     }
 
     async fn script(&mut self, tables: &[TableToCapture]) -> Result<Vec<String>> {
-        self.script_for(tables).await
+        self.enabler().script(tables).await
     }
 
     async fn keep_only(&mut self, tables: &[FollowedTable]) -> Result<()> {
-        self.unpublish_others(tables).await
+        self.enabler().disable_all_but(tables).await
     }
 
     async fn remove(&mut self) -> Result<()> {
-        let (client, name) = (&mut self.client, &self.shared.publication.name);
+        let client = &mut self.client;
+        let publication = &self.shared.publication;
         self.stream = None;
-        slot::drop(client, name).await?;
-        let drop = format!("DROP PUBLICATION IF EXISTS {name};");
-        let dropped = client.run(&drop).await;
-        dropped.map_err(|error| error.config_advice(format!("Have a DBA run: {drop}")))?;
-        if Trigger::of(client).await?.takes_registrations() {
-            client
-                .run(&format!(
-                    "SELECT piste.register('{name}'::name, '{{}}'::text[], '{{}}'::text[])"
-                ))
-                .await?;
+        slot::drop(client, &publication.name).await?;
+        publication.drop(client).await?;
+        if TriggerState::of(client).await?.takes_registrations() {
+            publication.unregister(client).await?;
         }
-        match client.run(&format!("DELETE FROM piste.trails WHERE trail = '{}'", self.trail)).await
-        {
+        match history::forget_last_change(client, self.trail).await {
+            // The table `piste.trails` may be gone already.
             Err(error) if error.scope == ErrorScope::Table => Ok(()),
             outcome => outcome,
         }
@@ -269,13 +273,13 @@ impl Source for PostgresSource {
         from: &ReadPosition,
         tables: &[FollowedTable],
     ) -> Result<Continuity> {
-        match &mut self.stream {
-            Some(stream) => stream.decoder.follow(tables).map(|()| Continuity::default()),
-            None => self.start_stream(from, tables).await,
-        }
+        let Some(stream) = &mut self.stream else { return self.start_stream(from, tables).await };
+        stream.decoder.follow(tables)?;
+        Ok(Continuity::default())
     }
 
-    /// A server that shuts down waits until each sender's client has confirmed all that was sent.
+    /// Closes the stream. A server that shuts down waits until each sender's client has confirmed
+    /// all that was sent.
     fn pause(&mut self) {
         self.stream = None;
     }
@@ -285,12 +289,14 @@ impl Source for PostgresSource {
     }
 
     async fn next(&mut self) -> Result<Event> {
-        let stream =
-            self.stream.as_mut().ok_or_else(|| Error::data("no table is being followed"))?;
+        let Some(stream) = &mut self.stream else {
+            return Err(Error::internal("no table is being followed"));
+        };
         let held_back = self.shared.with(|state| state.held_back.clone());
-        let event = stream.next(held_back).await;
-        let commit = stream.decoder.open_commit().filter(|_| event.is_err()).cloned();
-        event.map_err(|error| self.explain(error, commit.as_ref()))
+        stream.next(held_back).await.map_err(|error| {
+            let commit = stream.decoder.open_commit();
+            classify_stream_failure(error, commit, &self.shared, &self.server)
+        })
     }
 
     async fn wait(&mut self) {
@@ -306,15 +312,16 @@ impl Source for PostgresSource {
         last_change: Option<&Position>,
     ) -> Result<Confirmed> {
         let mut confirmed = Confirmed::All;
-        if let Some(last) = last_change.filter(|&last| self.noted_change.as_ref() != Some(last)) {
-            let (trail, last_text) = (self.trail, lsn_text(last)?);
-            self.client.run(&format!("INSERT INTO piste.trails VALUES ('{trail}', '{last_text}') ON CONFLICT (trail) DO UPDATE SET last_change = excluded.last_change WHERE trails.last_change < excluded.last_change")).await?;
-            self.noted_change = Some(last.clone());
+        if let Some(last_change) = last_change
+            && self.noted_change.as_ref() != Some(last_change)
+        {
+            history::note_last_change(&mut self.client, self.trail, last_change).await?;
+            self.noted_change = Some(last_change.clone());
             confirmed = Confirmed::AllButOwnNote;
         }
-        self.leave_unreadable(point).await?;
+        self.skip_unreadable(point).await?;
         if let Some(stream) = &self.stream {
-            stream.confirm(lsn(point)?).await?;
+            stream.confirm(lsn::from_position(point)?).await?;
         }
         Ok(confirmed)
     }
@@ -328,7 +335,7 @@ impl Source for PostgresSource {
     }
 
     fn catalog(&self) -> PostgresCatalog {
-        PostgresCatalog(self.shared.clone())
+        PostgresCatalog::new(self.shared.clone())
     }
 
     fn loader(&self) -> TableLoader {

@@ -3,6 +3,7 @@
 use piste_model::{LogicalType, TableName};
 pub(crate) use postgres_protocol::escape::{escape_identifier as name, escape_literal as literal};
 
+/// A table's quoted name, with its schema.
 pub(crate) fn table(table: &TableName) -> String {
     format!("{}.{}", name(&table.schema), name(&table.table))
 }
@@ -16,6 +17,8 @@ pub(crate) fn value(logical: LogicalType, text: &str) -> String {
     }
 }
 
+/// The items, separated by commas.
 pub(crate) fn list<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.as_ref().to_owned()).collect::<Vec<_>>().join(", ")
+    let items: Vec<_> = items.into_iter().map(|item| item.as_ref().to_owned()).collect();
+    items.join(", ")
 }

@@ -3,30 +3,24 @@
 use piste_home::POSTGRES;
 use piste_model::{Column, Element, LogicalType, TableDef};
 
+/// The greatest length that `character varying` can be declared with.
 const MAX_VARCHAR: u32 = 10_485_760;
+/// The most digits that PostgreSQL keeps of a fraction of a second, and also its default.
+const MAX_SECOND_DIGITS: u8 = 6;
 
-/// `spelled` is as `format_type` gives it. What is not known here travels as its text.
+/// The logical type of a PostgreSQL type, spelled as `format_type` gives it. What is not known
+/// here travels as its text.
 pub(crate) fn logical(spelled: &str) -> LogicalType {
     use LogicalType::*;
     if let Some(element) = spelled.strip_suffix("[]") {
-        let element = match logical(element) {
-            // Its elements are separated by semicolons.
-            _ if element == "box" => return LogicalType::TEXT,
-            Boolean => Element::Boolean,
-            Int16 | Int32 | Int64 | Decimal { .. } | Number | Float32 | Float64 => Element::Number,
-            _ => Element::Text,
-        };
-        return Array { element };
+        return array_of(element);
     }
-    let mut parts = spelled.split(['(', ')']);
-    let (head, sizes, tail) = (
-        parts.next().unwrap_or_default(),
-        parts.next().unwrap_or_default(),
-        parts.next().unwrap_or_default(),
-    );
-    let sizes: Vec<i64> = sizes.split(',').filter_map(|size| size.parse().ok()).collect();
-    let digits = sizes.first().map_or(6, |&digits| digits.min(6) as u8);
-    match (format!("{head}{tail}").as_str(), &sizes[..]) {
+    let (name, sizes) = split_sizes(spelled);
+    let digits = match sizes.first() {
+        Some(&digits) => digits.min(MAX_SECOND_DIGITS.into()) as u8,
+        None => MAX_SECOND_DIGITS,
+    };
+    match (name.as_str(), &sizes[..]) {
         ("boolean", _) => Boolean,
         ("smallint", _) => Int16,
         ("integer", _) => Int32,
@@ -49,17 +43,43 @@ pub(crate) fn logical(spelled: &str) -> LogicalType {
     }
 }
 
-/// The first major version that has the type, for one that not every version has.
-pub(crate) fn first_version(spelled: &str) -> u32 {
-    let sizes = spelled.strip_prefix("numeric(").and_then(|rest| rest.split(')').next());
-    let sizes = sizes.and_then(|sizes| sizes.split_once(','));
-    match sizes.map(|(precision, scale)| (precision.parse::<i32>(), scale.parse::<i32>())) {
-        Some((Ok(precision), Ok(scale))) if !(0..=precision).contains(&scale) => 15,
-        _ => 0,
+fn array_of(spelled_element: &str) -> LogicalType {
+    use LogicalType::*;
+    // The elements of this one are separated by semicolons.
+    if spelled_element == "box" {
+        return LogicalType::TEXT;
     }
+    let element = match logical(spelled_element) {
+        Boolean => Element::Boolean,
+        Int16 | Int32 | Int64 | Decimal { .. } | Number | Float32 | Float64 => Element::Number,
+        _ => Element::Text,
+    };
+    Array { element }
 }
 
-/// The type for values that come from anywhere.
+/// A type's name without its sizes, and those. They may stand in the middle, as in
+/// `time(3) without time zone`.
+fn split_sizes(spelled: &str) -> (String, Vec<i64>) {
+    let mut parts = spelled.split(['(', ')']);
+    let before = parts.next().unwrap_or_default();
+    let within = parts.next().unwrap_or_default();
+    let after = parts.next().unwrap_or_default();
+    let sizes = within.split(',').filter_map(|size| size.parse().ok()).collect();
+    (format!("{before}{after}"), sizes)
+}
+
+/// The first major version that has the type, or zero if every version has it.
+pub(crate) fn first_version(spelled: &str) -> u32 {
+    if spelled.starts_with("numeric(")
+        && let [precision, scale] = split_sizes(spelled).1[..]
+        && !(0..=precision).contains(&scale)
+    {
+        return 15;
+    }
+    0
+}
+
+/// The PostgreSQL type for a logical type, whatever database its values come from.
 pub(crate) fn plain(logical: LogicalType) -> String {
     use LogicalType::*;
     match logical {
@@ -72,10 +92,12 @@ pub(crate) fn plain(logical: LogicalType) -> String {
         Float32 => "real".into(),
         Float64 => "double precision".into(),
         Date => "date".into(),
-        Time { digits } => format!("time({}) without time zone", digits.min(6)),
-        Timestamp { digits } => format!("timestamp({}) without time zone", digits.min(6)),
+        Time { digits } => format!("time({}) without time zone", digits.min(MAX_SECOND_DIGITS)),
+        Timestamp { digits } => {
+            format!("timestamp({}) without time zone", digits.min(MAX_SECOND_DIGITS))
+        }
         Instant { digits } | TimestampOffset { digits } => {
-            format!("timestamp({}) with time zone", digits.min(6))
+            format!("timestamp({}) with time zone", digits.min(MAX_SECOND_DIGITS))
         }
         Text { max_chars: Some(length @ ..=MAX_VARCHAR) } => {
             format!("character varying({length})")
@@ -87,11 +109,34 @@ pub(crate) fn plain(logical: LogicalType) -> String {
     }
 }
 
-/// The type of a created column.
+/// The type of a column that piste creates: the source's own, if that is PostgreSQL too.
 pub(crate) fn created(table: &TableDef, column: &Column) -> String {
     if table.dialect == POSTGRES && !column.retyped {
         column.native.clone()
     } else {
         plain(column.logical)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_wherever_they_stand() {
+        assert_eq!(logical("time(3) without time zone"), LogicalType::Time { digits: 3 });
+        assert_eq!(logical("timestamp with time zone"), LogicalType::Instant { digits: 6 });
+        assert_eq!(logical("numeric(38,9)"), LogicalType::Decimal { precision: 38, scale: 9 });
+        assert_eq!(logical("numeric(39,9)"), LogicalType::Number);
+        assert_eq!(logical("numeric(5,2)[]"), LogicalType::Array { element: Element::Number });
+        assert_eq!(logical("box[]"), LogicalType::TEXT);
+    }
+
+    #[test]
+    fn a_scale_outside_the_precision_needs_version_15() {
+        assert_eq!(first_version("numeric(5,-2)"), 15);
+        assert_eq!(first_version("numeric(2,5)[]"), 15);
+        assert_eq!(first_version("numeric(5,5)"), 0);
+        assert_eq!(first_version("numeric"), 0);
     }
 }

@@ -1,6 +1,9 @@
 //! SQL expressions about the table `c` of `pg_class`. None locks a table that is not locked already.
+//!
+//! A *leaf* is a table that holds rows: a plain table itself, or a partition of a partitioned one.
 
-use crate::{install, sql};
+use crate::sql;
+use crate::versions::LOGS_GENERATED_COLUMNS;
 
 /// Joins `b.spelled`, the type under any domains of the attribute `a`.
 pub(crate) const BASE_TYPE: &str = "CROSS JOIN LATERAL (
@@ -22,7 +25,19 @@ pub(crate) const LEAVES: &str =
 /// The first object id that is not built in.
 const FIRST_OWN_OID: u32 = 16_384;
 
-/// An expression that may use [`LEAVES`], as one that stands alone.
+/// The names of piste's event triggers, as an SQL list.
+pub(crate) const TRIGGERS: &str = "'piste_create', 'piste_ddl', 'piste_drop', 'piste_rewrite'";
+
+/// An expression that changes whenever one of piste's event triggers is turned off. It is NULL
+/// while one is off or missing.
+pub(crate) fn trigger_state() -> String {
+    format!(
+        "(SELECT left(md5(string_agg(oid || ' ' || xmin, ',' ORDER BY oid)), 8) FROM pg_catalog.pg_event_trigger
+    WHERE evtname IN ({TRIGGERS}) AND evtenabled = 'A' HAVING count(*) = 4)"
+    )
+}
+
+/// Wraps an expression that uses [`LEAVES`], so that it can stand alone.
 pub(crate) fn with_tree(expression: &str) -> String {
     format!("(SELECT {expression} FROM (SELECT {TREE} AS ids OFFSET 0) tree)")
 }
@@ -36,15 +51,15 @@ fn sequence(table: &str, column: &str) -> String {
     )
 }
 
-/// The index `i` that is the key of the table.
+/// The condition that the index `i` is the key of the table.
 pub(crate) const KEY_INDEX: &str = "i.indrelid = c.oid AND i.indimmediate AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END";
 
-/// The index `r` that is the replica identity of the leaf `l`.
+/// The condition that the index `r` is the replica identity of the leaf `l`.
 const IDENTITY_INDEX: &str = "r.indrelid = l.oid AND r.indimmediate AND CASE l.relreplident WHEN 'd' THEN r.indisprimary WHEN 'i' THEN r.indisreplident END";
 
-/// The table's definition. A change of it is a change of the table.
+/// The table's definition, as JSON. A change of it is a change of the table.
 ///
-/// Its MD5 is the stamp that trails store, so every release must give the same JSON.
+/// Its MD5 is the schema fingerprint that trails store, so every release must give the same JSON.
 pub(crate) fn definition() -> String {
     format!(
         "jsonb_build_object(
@@ -60,9 +75,9 @@ pub(crate) fn definition() -> String {
     )
 }
 
-/// All that [`super::evidence::Evidence`] reads.
+/// The JSON that [`super::evidence::Evidence`] is read from.
 pub(crate) fn evidence() -> String {
-    let trigger = install::trigger_state_sql();
+    let trigger = trigger_state();
     format!(
         "jsonb_build_object(
   'version', current_setting('server_version_num')::int / 10000,
@@ -104,10 +119,11 @@ fn comparable_expression(row: &str) -> String {
     )
 }
 
-/// All that [`super::Described`] reads. `is_locked` is SQL that says whether the session has
-/// locked the table.
+/// The JSON that [`super::description::TableDescription`] is read from. `is_locked` is SQL that says
+/// whether the session has locked the table.
 pub(crate) fn description(is_locked: &str) -> String {
-    let (definition, evidence) = (definition(), evidence());
+    let definition = definition();
+    let evidence = evidence();
     let own = sequence("c.oid", "a.attnum");
     let referenced = sequence("k.confrelid", "k.confkey[array_position(k.conkey, a.attnum)]");
     let own_expression = comparable_expression("g");
@@ -154,11 +170,11 @@ pub(crate) fn blocks_writes() -> String {
         WHERE a.attrelid = l.oid AND NOT a.attisdropped AND (a.attgenerated = 'v' OR a.attgenerated = 's' AND to_jsonb(p) ->> 'pubgencols' <> 's')
           AND (l.relreplident = 'f' OR EXISTS (SELECT FROM pg_catalog.pg_index r
             WHERE {IDENTITY_INDEX} AND a.attnum = ANY ((r.indkey::int2[])[0:r.indnkeyatts - 1]))) OFFSET 0)))",
-        version = super::LOGS_GENERATED_COLUMNS
+        version = LOGS_GENERATED_COLUMNS
     ))
 }
 
-/// An array of object ids.
+/// An SQL array of object ids.
 pub(crate) fn oids(objects: impl IntoIterator<Item = i64>) -> String {
     // An id that a gap has made void is negative.
     let real = objects.into_iter().filter(|&object| object > 0);

@@ -5,7 +5,8 @@ use piste_model::{Error, Result};
 
 use crate::client::Client;
 
-/// As [`piste_model::Column::money_digits`]: `None` for dollars and cents.
+/// Reads how many digits the database's money has after the point. As in
+/// [`piste_model::Column::money_digits`], that is `None` for dollars and cents.
 ///
 /// The database's setting counts, or else the server's. A setting of piste's own role says nothing
 /// about the application. It hides the server's, which is then taken to be the database's locale.
@@ -18,5 +19,8 @@ pub(super) async fn money_digits(client: &mut Client) -> Result<Option<u8>> {
         FROM pg_database d WHERE datname = current_database();
         SELECT 1::money::text = '$1.00', scale(1::money::numeric)";
     let [is_dollars, digits] = client.row(sql).await?;
-    if is_dollars == "t" { Ok(None) } else { digits.parse().map(Some).map_err(Error::data) }
+    if is_dollars == "t" {
+        return Ok(None);
+    }
+    Ok(Some(digits.parse().map_err(Error::internal)?))
 }

@@ -1,427 +1,425 @@
-//! From pgoutput's messages to events. No I/O.
+//! From pgoutput's messages to the events that the capture loop reads. No I/O.
 
-mod rows;
+mod pgoutput;
+mod table_buffer;
 
 use std::collections::{HashMap, VecDeque};
 
-use chrono::TimeDelta;
+use chrono::{DateTime, TimeDelta, Utc};
 use piste_connector::{Event, FollowedTable, SchemaChange, SchemaChangeKind};
-use piste_model::{Changes, Origin, Position, Result, SourcePoint, Transaction};
-use serde::Deserialize;
+use piste_model::{Changes, Position, Result, SourcePoint, Transaction};
 use uuid::Uuid;
 
-use self::rows::{Change, Followed, Relation};
-use super::fields::{Cell, Fields, malformed};
+use self::pgoutput::{ContentKind, RowChange, StreamMessage};
+use self::table_buffer::{KnownRelation, Pushed, TableBuffer};
+use super::ddl_event::{DdlEffect, DdlEvent};
+use super::fields::{Cell, FieldReader, malformed};
+use super::messages::OwnMessage;
 use super::overlap::Overlap;
-use super::schema::{Ddl, Effect};
 use super::source_state::SourceState;
-use super::{MESSAGES, position};
 
 /// A commit that is sent later than this is part of a backlog.
-const BACKLOG: TimeDelta = TimeDelta::seconds(1);
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Note {
-    #[serde(rename = "mark")]
-    Watermark(Uuid),
-    Origin(Origin),
-}
+const BACKLOG_DELAY: TimeDelta = TimeDelta::seconds(1);
 
 /// Whether the server's log is known to contain what the trail holds.
-pub(super) enum Proof {
+pub(super) enum HistoryProof {
     Pending(Overlap),
     Done,
     /// How the two differ.
     Failed(String),
 }
 
+/// Whether the server has more to send right now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Backlog {
+    Remaining,
+    CaughtUp,
+}
+
+/// Gathers the stream's changes by table, until [`Self::flush`] turns them into events.
 pub(super) struct Decoder {
-    tables: Vec<Followed>,
-    /// By the table that holds rows: the index in `tables`.
-    leaves: HashMap<u32, usize>,
-    relations: HashMap<u32, Relation>,
-    pub(super) proof: Proof,
+    tables: Vec<TableBuffer>,
+    /// By the object id of a table that holds rows: the index in `tables`.
+    table_of_leaf: HashMap<u32, usize>,
+    /// By object id.
+    relations: HashMap<u32, KnownRelation>,
+    proof: HistoryProof,
     /// The transactions through here come in a form that is not read. Their tables are reloaded.
     unreadable_through: Option<Position>,
-    /// Its `changes` count those that are not yet in an event.
+    /// The transaction that is being read. Its `changes` count those that are not yet in an event.
     open: Option<Transaction>,
     /// The open transaction has a change or a message. Only some versions send empty ones.
-    has_content: bool,
+    open_has_content: bool,
+    /// The whole transactions with changes that are not yet in an event.
     committed: Vec<Transaction>,
     watermarks: Vec<(Uuid, Position)>,
+    /// Every transaction through here has been decoded.
     reached: SourcePoint,
-    last_commit: Option<SourcePoint>,
     /// `reached` has moved since the last event that said so.
-    moved: bool,
-    behind: bool,
-    seq: u64,
-    bytes: usize,
+    reached_has_moved: bool,
+    /// The last transaction that had content.
+    last_commit: Option<SourcePoint>,
+    /// The last transaction was part of a backlog.
+    is_behind: bool,
+    /// How many changes are not yet in an event, and their size.
+    buffered_changes: u64,
+    buffered_bytes: usize,
     events: VecDeque<Event>,
 }
 
 impl Decoder {
-    /// It passes over the transactions through `reached`, which only serve the proof.
+    /// A decoder that passes over the transactions through `reached`, which only serve the proof.
     pub(super) fn new(
         reached: SourcePoint,
         last_commit: Option<SourcePoint>,
-        proof: Proof,
+        proof: HistoryProof,
         unreadable_through: Option<Position>,
     ) -> Self {
         Self {
             tables: Vec::new(),
-            leaves: HashMap::new(),
+            table_of_leaf: HashMap::new(),
             relations: HashMap::new(),
             proof,
             unreadable_through,
             open: None,
-            has_content: false,
+            open_has_content: false,
             committed: Vec::new(),
             watermarks: Vec::new(),
             reached,
+            reached_has_moved: false,
             last_commit,
-            moved: false,
-            behind: false,
-            seq: 0,
-            bytes: 0,
+            is_behind: false,
+            buffered_changes: 0,
+            buffered_bytes: 0,
             events: VecDeque::new(),
         }
     }
 
-    /// No change may be waiting for [`Self::flush`].
+    /// Replaces the followed tables. No change may be waiting for [`Self::flush`].
     pub(super) fn follow(&mut self, tables: &[FollowedTable]) -> Result<()> {
-        self.tables = tables.iter().map(Followed::new).collect::<Result<_>>()?;
+        self.tables = tables.iter().map(TableBuffer::new).collect::<Result<_>>()?;
         self.index_leaves();
         Ok(())
     }
 
     fn index_leaves(&mut self) {
-        self.leaves.clear();
+        self.table_of_leaf.clear();
         for (index, table) in self.tables.iter().enumerate() {
             for &leaf in &table.source_state.leaves {
                 // The rows of a table that has become a partition belong to its new parent.
-                if i64::from(leaf) == table.tracked.table.object {
-                    self.leaves.entry(leaf).or_insert(index);
+                if i64::from(leaf) == table.object() {
+                    self.table_of_leaf.entry(leaf).or_insert(index);
                 } else {
-                    self.leaves.insert(leaf, index);
+                    self.table_of_leaf.insert(leaf, index);
                 }
             }
         }
-        self.relations.values_mut().for_each(Relation::forget_table);
+        for relation in self.relations.values_mut() {
+            relation.forget_mapping();
+        }
     }
 
-    /// The binding of the table, if it is followed with this stamp.
-    pub(super) fn source_state(
-        &self,
-        object: i64,
-        schema_fingerprint: &str,
-    ) -> Option<&SourceState> {
-        let same = |table: &&Followed| {
-            table.tracked.table.object == object
-                && table.tracked.schema_fingerprint.as_deref() == Some(schema_fingerprint)
-        };
-        self.tables.iter().find(same).map(|table| &table.source_state)
+    /// The source state of a table, if it is followed with this schema fingerprint.
+    pub(super) fn source_state(&self, object: i64, fingerprint: &str) -> Option<&SourceState> {
+        let table = self.tables.iter().find(|table| {
+            table.object() == object
+                && table.followed.schema_fingerprint.as_deref() == Some(fingerprint)
+        })?;
+        Some(&table.source_state)
     }
 
+    pub(super) fn proof(&self) -> &HistoryProof {
+        &self.proof
+    }
+
+    /// The position at which the transaction that is being read commits.
     pub(super) fn open_commit(&self) -> Option<&Position> {
         self.open.as_ref().map(|open| &open.commit.position)
     }
 
-    /// All that it was to pass over unread is behind it, and it must be given no more.
+    /// Whether all that it was to pass over unread is behind it. Then it must be given no more.
     pub(super) fn is_past_unreadable(&self) -> bool {
-        let is_past = |last: &Position| self.reached.position >= *last && self.open.is_none();
-        self.unreadable_through.as_ref().is_some_and(is_past)
-    }
-
-    pub(super) fn reached_event(&mut self, caught_up: bool) -> Event {
-        Event::Reached {
-            point: self.reached.clone(),
-            last_commit: self.last_commit.clone(),
-            watermarks: std::mem::take(&mut self.watermarks),
-            caught_up,
-        }
+        let Some(last) = &self.unreadable_through else { return false };
+        self.reached.position >= *last && self.open.is_none()
     }
 
     pub(super) fn reached(&self) -> &SourcePoint {
         &self.reached
     }
 
-    pub(super) fn bytes(&self) -> usize {
-        self.bytes
+    pub(super) fn buffered_bytes(&self) -> usize {
+        self.buffered_bytes
     }
 
     pub(super) fn is_within_transaction(&self) -> bool {
         self.open.is_some()
     }
 
-    pub(super) fn has_just_committed(&self) -> bool {
-        self.open.is_none() && self.moved
+    /// Whether it is between transactions, at a position that no event has reported yet.
+    pub(super) fn has_new_position(&self) -> bool {
+        self.open.is_none() && self.reached_has_moved
     }
 
     pub(super) fn is_behind(&self) -> bool {
-        self.behind
+        self.is_behind
     }
 
     pub(super) fn take_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
 
+    /// The event that says how far it has read. It takes the watermarks that have arrived.
+    pub(super) fn reached_event(&mut self, backlog: Backlog) -> Event {
+        Event::Reached {
+            point: self.reached.clone(),
+            last_commit: self.last_commit.clone(),
+            watermarks: std::mem::take(&mut self.watermarks),
+            caught_up: backlog == Backlog::CaughtUp,
+        }
+    }
+
     /// Turns what has been decoded into events.
-    pub(super) fn flush(&mut self, caught_up: bool) {
-        let unfinished = self
-            .open
-            .as_mut()
-            .filter(|open| open.changes > 0)
-            .map(|open| Transaction { changes: std::mem::take(&mut open.changes), ..open.clone() });
-        let open = unfinished.is_some();
-        let transactions: Vec<_> = self.committed.drain(..).chain(unfinished).collect();
+    pub(super) fn flush(&mut self, backlog: Backlog) {
+        let mut transactions: Vec<_> = self.committed.drain(..).collect();
+        let mut ends_open = false;
+        if let Some(open) = &mut self.open
+            && open.changes > 0
+        {
+            transactions.push(open.clone());
+            open.changes = 0;
+            ends_open = true;
+        }
         if !transactions.is_empty() {
-            let tables = self.tables.iter_mut().filter_map(Followed::take_changes).collect();
-            let changes = Changes { first_seq: 0, transactions, open, tables };
+            let tables = self.tables.iter_mut().filter_map(TableBuffer::take_changes).collect();
+            let changes = Changes { first_seq: 0, transactions, open: ends_open, tables };
             self.events.push_back(Event::Changes(changes));
         }
-        self.seq = 0;
-        self.bytes = 0;
-        self.behind &= !caught_up;
-        if self.open.is_none() && std::mem::take(&mut self.moved) {
-            let reached = self.reached_event(caught_up);
+        self.buffered_changes = 0;
+        self.buffered_bytes = 0;
+        if backlog == Backlog::CaughtUp {
+            self.is_behind = false;
+        }
+        if self.has_new_position() {
+            self.reached_has_moved = false;
+            let reached = self.reached_event(backlog);
             self.events.push_back(reached);
         }
     }
 
     /// Takes the content of one CopyData message.
     pub(super) fn decode(&mut self, message: &[u8]) -> Result<()> {
-        let fields = &mut Fields(message);
-        if fields.byte()? == b'k' {
-            return self.keepalive(fields);
-        }
-        let sent = fields.take(16).and(fields.time())?;
-        match fields.byte()? {
-            b'B' => {
-                let commit = SourcePoint {
-                    position: position(fields.number::<8>()?.saturating_add(1)),
-                    time: fields.time()?,
-                };
-                if commit.position > self.reached.position {
-                    self.end_overlap();
-                }
-                self.behind = sent - commit.time > BACKLOG;
-                self.open = Some(Transaction { changes: 0, commit, origin: None });
-                self.has_content = false;
+        match StreamMessage::read(message)? {
+            StreamMessage::Keepalive { log_end, sent_at } => self.on_keepalive(log_end, sent_at),
+            StreamMessage::Begin { commit, sent_at } => self.on_begin(commit, sent_at),
+            StreamMessage::Commit => self.on_commit()?,
+            StreamMessage::Relation { object, relation } => {
+                self.relations.insert(object, KnownRelation::new(relation));
             }
-            b'C' => self.commit()?,
-            b'R' => {
-                let (object, relation) = Relation::read(fields)?;
-                self.relations.insert(object, relation);
-            }
-            b'O' | b'Y' => {}
-            kind @ (b'I' | b'U' | b'D' | b'T' | b'M') => {
-                self.has_content = true;
-                match kind {
-                    _ if !matches!(self.proof, Proof::Done) => {}
-                    b'T' => self.truncate(fields)?,
-                    b'M' => self.message(fields)?,
-                    _ => self.change(kind, fields)?,
-                }
-            }
-            _ => return Err(malformed()),
+            StreamMessage::Content(kind, mut fields) => self.on_content(kind, &mut fields)?,
+            StreamMessage::Ignored => {}
         }
         Ok(())
     }
 
-    /// It says how far the server has read, also where nothing was published.
-    fn keepalive(&mut self, fields: &mut Fields<'_>) -> Result<()> {
-        let end = position(fields.number::<8>()?);
-        let now = fields.time()?;
-        if self.open.is_some() || end < self.reached.position {
-            return Ok(());
+    fn on_keepalive(&mut self, log_end: Position, sent_at: DateTime<Utc>) {
+        if self.open.is_some() || log_end < self.reached.position {
+            return;
         }
-        self.end_overlap();
-        if end > self.reached.position {
-            let time = if self.behind { self.reached.time } else { now };
-            self.reached = SourcePoint { position: end, time };
-            self.moved = true;
+        self.conclude_proof();
+        if log_end > self.reached.position {
+            let time = if self.is_behind { self.reached.time } else { sent_at };
+            self.reached = SourcePoint { position: log_end, time };
+            self.reached_has_moved = true;
         }
-        Ok(())
     }
 
-    fn commit(&mut self) -> Result<()> {
+    fn on_begin(&mut self, commit: SourcePoint, sent_at: DateTime<Utc>) {
+        if commit.position > self.reached.position {
+            self.conclude_proof();
+        }
+        self.is_behind = sent_at - commit.time > BACKLOG_DELAY;
+        self.open = Some(Transaction { changes: 0, commit, origin: None });
+        self.open_has_content = false;
+    }
+
+    fn on_commit(&mut self) -> Result<()> {
         let transaction = self.open.take().ok_or_else(malformed)?;
-        if self.has_content {
+        if self.open_has_content {
             self.last_commit = Some(transaction.commit.clone());
         }
-        if let Proof::Pending(overlap) = &mut self.proof {
-            if self.has_content {
-                overlap.saw(transaction.commit.clone());
+        if let HistoryProof::Pending(overlap) = &mut self.proof {
+            if self.open_has_content {
+                overlap.note_commit(transaction.commit.clone());
             }
             if transaction.commit.position == self.reached.position {
-                self.end_overlap();
+                self.conclude_proof();
             }
             return Ok(());
         }
         self.reached = transaction.commit.clone();
-        self.moved = true;
+        self.reached_has_moved = true;
         if transaction.changes > 0 {
             self.committed.push(transaction);
         }
         Ok(())
     }
 
-    fn end_overlap(&mut self) {
-        if let Proof::Pending(overlap) = &self.proof {
-            self.proof = overlap.difference().map_or(Proof::Done, Proof::Failed);
+    /// Decides a pending proof, once the stream has reached the trail's end.
+    fn conclude_proof(&mut self) {
+        if let HistoryProof::Pending(overlap) = &self.proof {
+            self.proof = overlap.difference().map_or(HistoryProof::Done, HistoryProof::Failed);
         }
     }
 
-    fn message(&mut self, fields: &mut Fields<'_>) -> Result<()> {
-        let prefix = fields.take(9).and(fields.name())?;
-        let content = fields.sized()?;
-        let note = serde_json::from_slice(content).ok().filter(|_| prefix == MESSAGES);
-        match (note, &mut self.open) {
-            (Some(Note::Watermark(watermark)), Some(open)) => {
-                self.watermarks.push((watermark, open.commit.position.clone()));
+    fn on_content(&mut self, kind: ContentKind, fields: &mut FieldReader<'_>) -> Result<()> {
+        self.open_has_content = true;
+        if !matches!(self.proof, HistoryProof::Done) {
+            return Ok(());
+        }
+        match kind {
+            ContentKind::RowChange(op) => self.on_row_change(RowChange::read(op, fields)?),
+            ContentKind::Truncate => self.on_truncate(pgoutput::read_truncated_leaves(fields)?),
+            ContentKind::LogicalMessage => {
+                if let Some(message) = pgoutput::read_own_message(fields)? {
+                    self.on_own_message(message);
+                }
+                Ok(())
             }
-            (Some(Note::Origin(origin)), Some(open)) => open.origin = Some(origin),
-            _ => {}
         }
-        Ok(())
     }
 
-    /// The followed table that has its rows in this one, if the open transaction counts for it.
-    fn followed(&self, leaf: u32) -> Option<usize> {
-        let index = *self.leaves.get(&leaf)?;
-        (*self.open_commit()? > self.tables[index].source_state.from).then_some(index)
+    fn on_own_message(&mut self, message: OwnMessage) {
+        let Some(open) = &mut self.open else { return };
+        match message {
+            OwnMessage::Watermark(id) => self.watermarks.push((id, open.commit.position.clone())),
+            OwnMessage::Origin(origin) => open.origin = Some(origin),
+        }
     }
 
-    fn change(&mut self, kind: u8, fields: &mut Fields<'_>) -> Result<()> {
-        let (leaf, change) = Change::read(kind, fields)?;
-        let index = self.followed(leaf);
-        let relation = self.relations.get_mut(&leaf).ok_or_else(malformed)?;
-        if relation.is_events {
-            return self.event(change.inserted());
+    /// The index of the followed table that has its rows in this leaf, if the open transaction
+    /// counts for it.
+    fn table_index(&self, leaf: u32) -> Option<usize> {
+        let index = *self.table_of_leaf.get(&leaf)?;
+        let counts = *self.open_commit()? > self.tables[index].source_state.from;
+        counts.then_some(index)
+    }
+
+    fn on_row_change(&mut self, change: RowChange<'_>) -> Result<()> {
+        let index = self.table_index(change.leaf);
+        let known = self.relations.get_mut(&change.leaf).ok_or_else(malformed)?;
+        if known.relation.is_events {
+            let Some(row) = change.inserted() else { return Ok(()) };
+            return self.on_events_row(row);
         }
         let Some(index) = index else { return Ok(()) };
         if self.unreadable_through.is_some() {
-            return self.lose(
-                index,
-                "the server could not send a transaction that changed it: some value there has no form in UTF-8, or is too large",
-            );
+            let reason = "the server could not send a transaction that changed it: \
+                          some value there has no form in UTF-8, or is too large";
+            return self.lose_table(index, reason.to_owned());
         }
-        match self.tables[index].push(relation, change, self.seq)? {
-            Ok(bytes) => {
-                self.bytes += bytes;
+        match self.tables[index].push(known, change, self.buffered_changes)? {
+            Pushed::Added { bytes } => {
+                self.buffered_bytes += bytes;
                 self.count_change();
                 Ok(())
             }
-            Err(reason) => self.lose(index, &reason),
+            Pushed::TableLost { reason } => self.lose_table(index, reason),
         }
     }
 
     fn count_change(&mut self) {
-        self.seq += 1;
+        self.buffered_changes += 1;
         if let Some(open) = &mut self.open {
             open.changes += 1;
         }
     }
 
-    fn truncate(&mut self, fields: &mut Fields<'_>) -> Result<()> {
-        let (count, _options) = (fields.oid()?, fields.byte()?);
-        let mut leaves = (0..count).map(|_| fields.oid()).collect::<Result<Vec<_>>>()?;
-        while let Some(leaf) = leaves.last().copied() {
-            let Some(index) = self.followed(leaf) else {
+    /// Adds one truncate for each followed table whose leaves are all among these.
+    fn on_truncate(&mut self, mut leaves: Vec<u32>) -> Result<()> {
+        while let Some(&leaf) = leaves.last() {
+            let Some(index) = self.table_index(leaf) else {
                 leaves.pop();
                 continue;
             };
             let table = &mut self.tables[index];
-            if leaves.extract_if(.., |leaf| table.source_state.leaves.contains(leaf)).count()
-                < table.source_state.leaves.len()
-            {
-                self.lose(index, "some of its partitions were truncated")?;
-                continue;
+            let own_leaves = &table.source_state.leaves;
+            let count_before = leaves.len();
+            leaves.retain(|leaf| !own_leaves.contains(leaf));
+            let truncated_leaves = count_before - leaves.len();
+            if truncated_leaves < own_leaves.len() {
+                self.lose_table(index, "some of its partitions were truncated".to_owned())?;
+            } else {
+                table.push_truncate(self.buffered_changes);
+                self.count_change();
             }
-            table.push_truncate(self.seq);
-            self.count_change();
         }
         Ok(())
     }
 
-    fn lose(&mut self, index: usize, reason: &str) -> Result<()> {
-        self.schema_changed(vec![(index, SchemaChangeKind::Lost(reason.to_owned()))], None)
+    /// Takes a new row of `piste.events`. One that cannot be read counts as none, and the next round
+    /// of table discovery finds what it changed.
+    fn on_events_row(&mut self, row: &[Cell<'_>]) -> Result<()> {
+        if let [_id, Cell::Text(body)] = row
+            && let Ok(ddl) = serde_json::from_str(body)
+        {
+            return self.on_ddl(&ddl);
+        }
+        tracing::warn!("an event in piste.events cannot be read; what it changed is reloaded");
+        Ok(())
     }
 
-    /// An event that cannot be read counts as none, and the next survey finds what it changed.
-    fn event(&mut self, row: Option<&[Cell<'_>]>) -> Result<()> {
-        let ddl = match row {
-            Some([_, Cell::Text(body)]) => serde_json::from_str(body).ok(),
-            Some(_) => None,
-            None => return Ok(()),
-        };
-        let Some(ddl) = ddl else {
-            tracing::warn!("an event in piste.events cannot be read; what it changed is reloaded");
-            return Ok(());
-        };
-        self.ddl(&ddl)
-    }
-
-    fn ddl(&mut self, ddl: &Ddl) -> Result<()> {
-        let now = self.open_commit().ok_or_else(malformed)?.clone();
-        let mut fates = Vec::new();
+    fn on_ddl(&mut self, ddl: &DdlEvent) -> Result<()> {
+        let commit = self.open_commit().ok_or_else(malformed)?.clone();
+        let mut changed = Vec::new();
         for (index, table) in self.tables.iter_mut().enumerate() {
-            if now <= table.source_state.from {
+            if commit <= table.source_state.from {
                 continue;
             }
-            match ddl.effect(&table.tracked, &table.source_state)? {
-                Effect::None => {}
-                Effect::Changed(change_kind) => fates.push((index, change_kind)),
-                Effect::SourceStateChanged(rebound) => {
-                    let source_state = rebound.to_json()?;
-                    table.tracked.source_state = source_state.clone();
-                    table.source_state = rebound;
-                    self.events.push_back(Event::SourceStateChanged {
-                        table: table.tracked.table.id,
-                        source_state,
-                    });
+            match ddl.effect_on(&table.followed, &table.source_state)? {
+                DdlEffect::None => {}
+                DdlEffect::SchemaChanged(change_kind) => changed.push((index, change_kind)),
+                DdlEffect::SourceStateChanged(new_state) => {
+                    let source_state = new_state.to_json()?;
+                    table.followed.source_state = source_state.clone();
+                    table.source_state = new_state;
+                    let table = table.followed.table.id;
+                    self.events.push_back(Event::SourceStateChanged { table, source_state });
                 }
             }
         }
-        let unknown = ddl.tables.iter().filter(|described| {
-            !self.tables.iter().any(|table| table.tracked.table.object == described.object)
-        });
-        let created_by = ddl.statement().filter(|_| ddl.tag == "CREATE TABLE");
-        let noticed: Vec<_> = unknown
-            .map(|described| Event::Noticed {
-                object: described.object,
-                schema_fingerprint: described.schema_fingerprint.clone(),
-                created_by: created_by.map(str::to_owned),
-            })
-            .collect();
-        if !fates.is_empty() {
-            self.schema_changed(fates, ddl.statement())?;
+        let noticed = ddl.noticed_events(|object| self.tables.iter().any(|t| t.object() == object));
+        if !changed.is_empty() {
+            self.change_schemas(changed, ddl.statement())?;
         }
         self.events.extend(noticed);
         Ok(())
     }
 
-    fn schema_changed(
+    /// Stops following a table, which then waits for a reload.
+    fn lose_table(&mut self, index: usize, reason: String) -> Result<()> {
+        self.change_schemas(vec![(index, SchemaChangeKind::Lost(reason))], None)
+    }
+
+    /// Reports schema changes, after the row changes so far, and goes on with the new definitions.
+    /// Each change comes with its table's index in `tables`.
+    fn change_schemas(
         &mut self,
-        fates: Vec<(usize, SchemaChangeKind)>,
+        changed: Vec<(usize, SchemaChangeKind)>,
         statement: Option<&str>,
     ) -> Result<()> {
-        self.flush(false);
+        self.flush(Backlog::Remaining);
+        // A table that ends leaves a hole, so that the other indices stay valid.
         let mut tables: Vec<_> = self.tables.drain(..).map(Some).collect();
         let mut changes = Vec::new();
-        for (index, change_kind) in fates {
-            let now = match &change_kind {
-                SchemaChangeKind::Altered { now, .. } => Some(Followed::new(now)?),
+        for (index, change_kind) in changed {
+            let successor = match &change_kind {
+                SchemaChangeKind::Altered { now, .. } => Some(TableBuffer::new(now)?),
                 SchemaChangeKind::Lost(_) | SchemaChangeKind::Dropped => None,
             };
-            if let Some(earlier) = std::mem::replace(&mut tables[index], now) {
-                let statements = Vec::from_iter(statement.map(str::to_owned));
-                changes.push(SchemaChange {
-                    table: earlier.tracked.table.id,
-                    statements,
-                    change_kind,
-                });
+            if let Some(earlier) = std::mem::replace(&mut tables[index], successor) {
+                let table = earlier.followed.table.id;
+                let statements = statement.map_or_else(Vec::new, |sql| vec![sql.to_owned()]);
+                changes.push(SchemaChange { table, statements, change_kind });
             }
         }
         self.events.push_back(Event::Schema(changes));

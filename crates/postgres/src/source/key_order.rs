@@ -10,6 +10,7 @@ use crate::catalog::queries::{BASE_TYPE, KEY_INDEX};
 use crate::client::Client;
 use crate::sql;
 
+/// The columns of a table's key, with how each is compared.
 pub(super) struct KeyOrder(Vec<KeyColumn>);
 
 #[derive(Deserialize)]
@@ -19,22 +20,31 @@ struct KeyColumn {
     base: String,
     /// The type that the operators take.
     compared_as: String,
-    /// Less, equal and greater.
-    operators: [String; 3],
+    operators: Operators,
+}
+
+/// The operators of a B-tree, as SQL. They come as a JSON array, in this order.
+#[derive(Deserialize)]
+struct Operators {
+    less: String,
+    equal: String,
+    greater: String,
 }
 
 impl KeyColumn {
+    /// The column of the row `t`, as the operators take it.
     fn value(&self) -> String {
         format!("t.{}::{}", sql::name(&self.name), self.compared_as)
     }
 
+    /// A value of the column, as the operators take it.
     fn bound(&self, literal: &str) -> String {
         format!("{literal}::{}::{}", self.base, self.compared_as)
     }
 }
 
 impl KeyOrder {
-    /// `None` unless the key has a B-tree in the collations of its columns.
+    /// Looks the order up. `None` unless the key has a B-tree in the collations of its columns.
     pub(super) async fn of(client: &mut Client, table: &TableDef) -> Result<Option<Self>> {
         let sql = format!(
             "SELECT jsonb_build_object('name', a.attname, 'base', b.spelled,
@@ -55,30 +65,31 @@ impl KeyOrder {
         Ok(is_key.then_some(Self(columns)))
     }
 
-    /// The first `limit` rows of `select` whose key follows the literals `after`.
+    /// A query for the first `limit` rows of `select` whose key follows the literals `after`.
     pub(super) fn range(&self, select: &str, after: Option<&[String]>, limit: usize) -> String {
+        let columns = &self.0;
         let ascending =
-            |column: &KeyColumn| format!("{} USING {}", column.value(), column.operators[0]);
-        let order = format!("ORDER BY {} LIMIT {limit}", sql::list(self.0.iter().map(ascending)));
+            |column: &KeyColumn| format!("{} USING {}", column.value(), column.operators.less);
+        let order = format!("ORDER BY {} LIMIT {limit}", sql::list(columns.iter().map(ascending)));
         let Some(after) = after else { return format!("{select} {order}") };
         let bounds: Vec<_> =
-            self.0.iter().zip(after).map(|(column, literal)| column.bound(literal)).collect();
-        let greater = &self.0[0].operators[2];
-        if self.0.iter().all(|column| column.operators[2] == *greater) {
-            let values = sql::list(self.0.iter().map(KeyColumn::value));
+            columns.iter().zip(after).map(|(column, literal)| column.bound(literal)).collect();
+        let greater = &columns[0].operators.greater;
+        if columns.iter().all(|column| column.operators.greater == *greater) {
+            let values = sql::list(columns.iter().map(KeyColumn::value));
             return format!("{select} WHERE ({values}) {greater} ({}) {order}", sql::list(bounds));
         }
         // A comparison of rows takes one operator. So each column gets a query in which it decides.
-        let decided_by = |decisive: usize| {
-            let test = |(index, (column, bound)): (usize, (&KeyColumn, &String))| {
-                let operator = &column.operators[if index == decisive { 2 } else { 1 }];
-                format!("{} {operator} {bound}", column.value())
-            };
-            let tests: Vec<_> =
-                self.0.iter().zip(&bounds).enumerate().take(decisive + 1).map(test).collect();
-            format!("({select} WHERE {} {order})", tests.join(" AND "))
-        };
-        let parts: Vec<_> = (0..self.0.len()).map(decided_by).collect();
+        let mut parts = Vec::new();
+        let mut earlier_are_equal = String::new();
+        for (column, bound) in columns.iter().zip(&bounds) {
+            let value = column.value();
+            let Operators { equal, greater, .. } = &column.operators;
+            parts.push(format!(
+                "({select} WHERE {earlier_are_equal}{value} {greater} {bound} {order})"
+            ));
+            earlier_are_equal += &format!("{value} {equal} {bound} AND ");
+        }
         format!("SELECT * FROM ({}) AS t {order}", parts.join(" UNION ALL "))
     }
 }

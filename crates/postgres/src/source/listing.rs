@@ -8,76 +8,106 @@ use piste_connector::{Audit, Catalog, FollowedTable, ListedTable};
 use piste_model::{Result, TableName};
 use serde::Deserialize;
 
-use super::shared::Shared;
-use super::source_state::SourceState;
+use super::shared::SharedContext;
+use super::source_state::{Observation, SourceState};
 use super::{currency, history};
 use crate::catalog::evidence::Evidence;
 use crate::catalog::queries::{self, LEAVES, TREE};
 use crate::client::Client;
 
-pub struct PostgresCatalog(pub(super) Arc<Shared>);
+/// The arguments of `jsonb_build_object` that give a [`NamedTable`].
+const NAMED: &str = "'schema', n.nspname, 'table', c.relname, 'object', c.oid::int8";
+const TABLES: &str = "pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace";
 
+/// Lists the tables for table discovery, on the source's spare connection.
+pub struct PostgresCatalog {
+    shared: Arc<SharedContext>,
+}
+
+/// What is read of every table.
 #[derive(Deserialize)]
-struct Named {
+struct NamedTable {
     schema: String,
     table: String,
     object: i64,
 }
 
+/// What is read of a table that is known or selected.
 #[derive(Deserialize)]
-struct Details {
+struct DetailedTable {
     #[serde(flatten)]
-    named: Named,
+    named: NamedTable,
+    /// Estimates. A partitioned table without partitions has none.
     rows: Option<u64>,
     bytes: Option<u64>,
     #[serde(rename = "stamp")]
     schema_fingerprint: String,
-    entry: Option<u32>,
+    #[serde(rename = "entry")]
+    publication_entry: Option<u32>,
+    /// Only a known table has it.
     evidence: Option<Evidence>,
     has_money: bool,
 }
 
-const NAMED: &str = "'schema', n.nspname, 'table', c.relname, 'object', c.oid::int8";
-const TABLES: &str = "pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace";
-
 #[async_trait]
 impl Catalog for PostgresCatalog {
     async fn tables(&self, known: &[FollowedTable]) -> Result<Vec<ListedTable>> {
-        let mut client = self.0.take_connection().await?;
+        let mut client = self.shared.take_connection().await?;
         let listing = self.list(&mut client, known).await?;
         // Last, so that a dropped publication does not pass for tables that were taken out of it.
         self.check_publication(&mut client).await?;
-        self.0.give_back(client);
+        self.shared.give_back(client);
         Ok(listing)
     }
 }
 
 impl PostgresCatalog {
+    pub(super) fn new(shared: Arc<SharedContext>) -> Self {
+        Self { shared }
+    }
+
+    /// Fails with a gap if the publication was edited since it was last noted, and notes it anew.
     async fn check_publication(&self, client: &mut Client) -> Result<()> {
-        let Some(mut notes) = self.0.with(|state| state.notes.clone()) else { return Ok(()) };
+        let shared = &self.shared;
+        let Some(mut notes) = shared.with(|state| state.notes.clone()) else { return Ok(()) };
         let earlier = Some(&notes.publication);
-        let version = history::check_publication(client, &self.0.publication, earlier).await?;
-        notes.publication = version.map_err(|cause| self.0.gap(cause))?;
-        self.0.with(|state| state.notes = Some(notes));
+        let version = history::check_publication(client, &shared.publication, earlier).await?;
+        notes.publication = version.map_err(|cause| shared.gap(cause))?;
+        shared.with(|state| state.notes = Some(notes));
         Ok(())
     }
 
     async fn list(&self, client: &mut Client, known: &[FollowedTable]) -> Result<Vec<ListedTable>> {
         let known: HashMap<_, _> = known.iter().map(|known| (known.table.object, known)).collect();
         let known_sql = queries::oids(known.keys().copied());
-        // A known table stays one when it joins an extension, or a parent that is not replicated.
-        let sql = format!(
-            "SELECT jsonb_build_object({NAMED}) FROM {TABLES}
-             WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND n.nspname NOT IN ('pg_catalog', 'information_schema')
-               AND CASE WHEN c.oid = ANY ({known_sql})
-                 THEN NOT EXISTS (SELECT FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid AND relid = ANY ({known_sql}))
-                 WHEN c.relispartition THEN false
-                 ELSE NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e' OFFSET 0) END"
-        );
-        let (chosen, others): (Vec<Named>, _) =
-            client.json(&sql).await?.into_iter().partition(|table: &Named| {
-                known.contains_key(&table.object) || self.0.config.selects(&table.name())
-            });
+        let mut listing = Vec::new();
+        let mut chosen = Vec::new();
+        for table in read_names(client, &known_sql).await? {
+            if known.contains_key(&table.object) || self.shared.config.selects(&table.name()) {
+                chosen.push(table.object);
+            } else {
+                listing.push(table.to_listed());
+            }
+        }
+        let details = self.read_details(client, chosen, &known_sql).await?;
+        let some_have_money = details.iter().any(|table| table.has_money);
+        let money_digits =
+            if some_have_money { currency::money_digits(client).await? } else { None };
+        for table in details {
+            let followed = known.get(&table.named.object).copied();
+            listing.push(table.into_listed(followed, money_digits)?);
+        }
+        listing.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(listing)
+    }
+
+    /// Reads the chosen tables. `known_sql` is an SQL array of those that the trail has.
+    async fn read_details(
+        &self,
+        client: &mut Client,
+        chosen: Vec<i64>,
+        known_sql: &str,
+    ) -> Result<Vec<DetailedTable>> {
         let sql = format!(
             "SELECT jsonb_build_object({NAMED}, 'stamp', md5({definition}::text), 'entry', {entry},
                'evidence', CASE WHEN c.oid = ANY ({known_sql}) THEN {evidence} END,
@@ -86,56 +116,71 @@ impl PostgresCatalog {
                'has_money', EXISTS (SELECT FROM pg_attribute a {base} WHERE a.attrelid = c.oid AND b.spelled IN ('money', 'money[]')))
              FROM {TABLES} CROSS JOIN LATERAL (SELECT {TREE} AS ids OFFSET 0) tree WHERE c.oid = ANY ({chosen})",
             definition = queries::definition(),
-            entry = self.0.publication.entry_sql(),
+            entry = self.shared.publication.entry_sql(),
             evidence = queries::evidence(),
             base = queries::BASE_TYPE,
-            chosen = queries::oids(chosen.iter().map(|table| table.object)),
+            chosen = queries::oids(chosen),
         );
-        let details: Vec<Details> = client.json(&sql).await?;
-        let money_digits = match details.iter().any(|table| table.has_money) {
-            true => currency::money_digits(client).await?,
-            false => None,
-        };
-        let mut listing: Vec<_> = others.into_iter().map(Named::listed).collect();
-        for table in details {
-            let known =
-                known.get(&table.named.object).filter(|known| !known.source_state.is_null());
-            let audit = match (known, table.evidence) {
-                (Some(known), Some(evidence)) => {
-                    let money_digits = table.has_money.then_some(money_digits);
-                    SourceState::of(known)?.audit(table.entry, evidence, money_digits)?
-                }
-                _ => Audit::Unchanged,
-            };
-            // Taking a table out of the publication silences it as surely as any DDL.
-            let suffix = if table.entry.is_some() { "" } else { ", unpublished" };
-            listing.push(ListedTable {
-                rows: table.rows.unwrap_or(0),
-                bytes: table.bytes.unwrap_or(0),
-                schema_fingerprint: table.schema_fingerprint + suffix,
-                audit,
-                ..table.named.listed()
-            });
-        }
-        listing.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(listing)
+        client.json(&sql).await
     }
 }
 
-impl Named {
+/// Reads all the application's tables. `known_sql` is an SQL array of those that the trail has.
+async fn read_names(client: &mut Client, known_sql: &str) -> Result<Vec<NamedTable>> {
+    // A known table stays one when it joins an extension, or a parent that is not replicated.
+    let sql = format!(
+        "SELECT jsonb_build_object({NAMED}) FROM {TABLES}
+             WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND n.nspname NOT IN ('pg_catalog', 'information_schema')
+               AND CASE WHEN c.oid = ANY ({known_sql})
+                 THEN NOT EXISTS (SELECT FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid AND relid = ANY ({known_sql}))
+                 WHEN c.relispartition THEN false
+                 ELSE NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e' OFFSET 0) END"
+    );
+    client.json(&sql).await
+}
+
+impl NamedTable {
     fn name(&self) -> TableName {
         TableName::new(&self.schema, &self.table)
     }
 
-    fn listed(self) -> ListedTable {
-        let (name, object) = (self.name(), self.object);
+    /// The table with no size, schema fingerprint or audit.
+    fn to_listed(&self) -> ListedTable {
         ListedTable {
-            name,
-            object,
+            name: self.name(),
+            object: self.object,
             rows: 0,
             bytes: 0,
             schema_fingerprint: String::new(),
             audit: Audit::Unchanged,
         }
+    }
+}
+
+impl DetailedTable {
+    /// The table with its audit. `followed` is what the trail has of it, if anything.
+    fn into_listed(
+        self,
+        followed: Option<&FollowedTable>,
+        money_digits: Option<u8>,
+    ) -> Result<ListedTable> {
+        let Self { publication_entry, has_money, .. } = self;
+        let audit = match (followed, self.evidence) {
+            // A table whose DDL alone is captured has no source state.
+            (Some(followed), Some(evidence)) if !followed.source_state.is_null() => {
+                let now = Observation { publication_entry, evidence, has_money, money_digits };
+                SourceState::of(followed)?.audit(now)?
+            }
+            _ => Audit::Unchanged,
+        };
+        // Taking a table out of the publication silences it as surely as any DDL.
+        let suffix = if publication_entry.is_some() { "" } else { ", unpublished" };
+        Ok(ListedTable {
+            rows: self.rows.unwrap_or(0),
+            bytes: self.bytes.unwrap_or(0),
+            schema_fingerprint: self.schema_fingerprint + suffix,
+            audit,
+            ..self.named.to_listed()
+        })
     }
 }

@@ -9,10 +9,11 @@
 use piste_connector::ReadPosition;
 use piste_model::{Position, SourcePoint};
 
+/// The part of the stream that the trail has already, from the slot's position to the trail's end.
 pub(super) struct Overlap {
     /// The slot's position. The server sends no transaction up to here.
     start: Position,
-    /// Absent in a trail that an earlier release has written.
+    /// The trail's last transaction. Absent in a trail that an earlier release has written.
     expected: Option<SourcePoint>,
     /// For such a trail: its last change, until that has come by.
     awaited_change: Option<Position>,
@@ -26,8 +27,10 @@ impl Overlap {
     }
 
     /// Notes a transaction that is not empty, and not beyond the trail's end.
-    pub(super) fn saw(&mut self, commit: SourcePoint) {
-        self.awaited_change.take_if(|change| *change == commit.position);
+    pub(super) fn note_commit(&mut self, commit: SourcePoint) {
+        if self.awaited_change.as_ref() == Some(&commit.position) {
+            self.awaited_change = None;
+        }
         self.last_seen = Some(commit);
     }
 
@@ -35,19 +38,21 @@ impl Overlap {
     pub(super) fn difference(&self) -> Option<String> {
         let lacks =
             |position| format!("it lacks the transaction at {position}, which the trail has");
-        let Some(expected) = &self.expected else { return self.awaited_change.as_ref().map(lacks) };
-        let expected = (expected.position > self.start).then_some(expected);
-        match (expected, self.last_seen.as_ref()) {
-            (expected, seen) if expected == seen => None,
-            (Some(expected), seen)
-                if seen.is_none_or(|seen| seen.position <= expected.position) =>
-            {
-                Some(lacks(&expected.position))
-            }
-            (_, seen) => seen.map(|seen| {
-                format!("it has a transaction at {}, which the trail lacks", seen.position)
-            }),
+        let Some(trail_last) = &self.expected else {
+            return self.awaited_change.as_ref().map(lacks);
+        };
+        // If the slot is past the trail's last transaction, the stream should have had none.
+        let expected = (trail_last.position > self.start).then_some(trail_last);
+        let seen = self.last_seen.as_ref();
+        if seen == expected {
+            return None;
         }
+        if let Some(expected) = expected
+            && seen.is_none_or(|seen| seen.position <= expected.position)
+        {
+            return Some(lacks(&expected.position));
+        }
+        Some(format!("it has a transaction at {}, which the trail lacks", seen?.position))
     }
 }
 
@@ -56,18 +61,20 @@ mod tests {
     use chrono::DateTime;
 
     use super::*;
-    use crate::source::position;
+    use crate::source::lsn::to_position;
 
     fn commit(lsn: u64, micros: i64) -> SourcePoint {
         SourcePoint {
-            position: position(lsn),
+            position: to_position(lsn),
             time: DateTime::from_timestamp_micros(micros).unwrap(),
         }
     }
 
     fn differs(slot: u64, trail: &ReadPosition, sent: &[SourcePoint]) -> bool {
-        let mut overlap = Overlap::new(position(slot), trail);
-        sent.iter().for_each(|commit| overlap.saw(commit.clone()));
+        let mut overlap = Overlap::new(to_position(slot), trail);
+        for commit in sent {
+            overlap.note_commit(commit.clone());
+        }
         overlap.difference().is_some()
     }
 
@@ -84,7 +91,7 @@ mod tests {
 
     #[test]
     fn an_older_trail_is_checked_by_its_last_change() {
-        let trail = ReadPosition { last_change: Some(position(20)), ..ReadPosition::default() };
+        let trail = ReadPosition { last_change: Some(to_position(20)), ..ReadPosition::default() };
         assert!(!differs(5, &trail, &[commit(20, 2), commit(30, 3)]));
         assert!(differs(5, &trail, &[commit(30, 3)]));
         assert!(!differs(20, &trail, &[]));

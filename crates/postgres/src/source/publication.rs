@@ -1,16 +1,21 @@
-//! A capture's publication, which has the name of its slot.
+//! A capture's publication: the set of tables whose changes the server sends.
 
 use std::collections::HashMap;
 
 use piste_home::Selection;
 use piste_model::{Error, ErrorClass, Result, TableName};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use crate::catalog::{LOGS_GENERATED_COLUMNS, queries};
+use super::slot::slot_name;
+use crate::catalog::queries;
+use crate::client::sqlstate::{UNDEFINED_OBJECT, UNDEFINED_TABLE};
 use crate::client::{Client, is_lock_failure};
-use crate::install::Trigger;
+use crate::event_trigger::TriggerState;
 use crate::sql;
+use crate::versions::LOGS_GENERATED_COLUMNS;
 
+/// One of piste's publications, which need not exist. It has the name of its capture's slot.
 #[derive(Clone, Debug)]
 pub(crate) struct Publication {
     pub(crate) name: String,
@@ -18,7 +23,7 @@ pub(crate) struct Publication {
 
 /// The publication's own row in the catalogue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Version {
+pub(super) struct PublicationVersion {
     id: u32,
     /// The transaction that last changed its name, owner or options.
     xmin: u32,
@@ -28,11 +33,11 @@ pub(super) struct Version {
     pub(super) has_generated_columns: bool,
 }
 
-impl Version {
+impl PublicationVersion {
     /// How it was edited since `earlier`, if changes may have gone unpublished.
     pub(super) fn edit_since(&self, earlier: &Self) -> Option<&'static str> {
-        let is_harmless = self.owner != earlier.owner
-            || (self.has_generated_columns && !earlier.has_generated_columns);
+        let gained_generated_columns = self.has_generated_columns && !earlier.has_generated_columns;
+        let is_harmless = self.owner != earlier.owner || gained_generated_columns;
         if self.id != earlier.id {
             Some("was dropped and created again")
         } else if self.xmin != earlier.xmin && !is_harmless {
@@ -43,15 +48,34 @@ impl Version {
     }
 }
 
-/// A table's entry in the publication.
+/// A table in the publication.
 pub(super) struct Member {
+    /// Quoted.
     pub(super) name: String,
-    /// The entry's id. Absent if it has a row filter or a column list, and so leaves changes out.
+    /// The id of its row in `pg_publication_rel`. Absent if that has a row filter or a column list,
+    /// and so leaves changes out.
     pub(super) entry: Option<u32>,
 }
 
+/// How a try at taking a table out of the publication has ended.
+pub(super) enum Unpublished {
+    Done,
+    /// It would have had to wait for a lock.
+    Locked,
+}
+
 impl Publication {
-    pub(super) async fn version(&self, client: &mut Client) -> Result<Option<Version>> {
+    pub(crate) fn of_trail(trail: Uuid) -> Self {
+        Self { name: slot_name(trail) }
+    }
+
+    /// The id of its trail, in hexadecimal digits.
+    pub(super) fn trail_id(&self) -> &str {
+        self.name.trim_start_matches("piste_")
+    }
+
+    /// Its row in the catalogue, if it exists.
+    pub(super) async fn version(&self, client: &mut Client) -> Result<Option<PublicationVersion>> {
         let sql = format!(
             "SELECT jsonb_build_object('id', oid::int8, 'xmin', xmin::text::int8, 'owner', pubowner::int8,
                'is_complete', pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot,
@@ -75,76 +99,84 @@ impl Publication {
     /// The application's tables in it, by object id.
     pub(super) async fn members(&self, client: &mut Client) -> Result<HashMap<i64, Member>> {
         let sql = format!(
-            "SELECT c.oid::int8, c.oid::regclass, {} FROM {} AND c.oid::regclass::text <> 'piste.events'",
+            "SELECT c.oid::int8, c.oid::regclass, {} FROM {} \
+             AND c.oid::regclass::text <> 'piste.events'",
             self.entry_sql(),
             self.members_sql()
         );
-        let member = |[object, name, entry]: [String; 3]| {
-            Ok((object.parse().map_err(Error::data)?, Member { name, entry: entry.parse().ok() }))
-        };
-        client.texts(&sql).await?.into_iter().map(member).collect()
+        let mut members = HashMap::new();
+        for [object, name, entry] in client.texts(&sql).await? {
+            let object = object.parse().map_err(Error::internal)?;
+            members.insert(object, Member { name, entry: entry.parse().ok() });
+        }
+        Ok(members)
     }
 
-    /// Its tables as `c`, and itself as `p`.
+    /// What follows FROM in a query of its tables as `c`, and itself as `p`. It ends in a condition.
     pub(crate) fn members_sql(&self) -> String {
         format!(
-            "pg_publication p JOIN pg_publication_rel m ON m.prpubid = p.oid JOIN pg_class c ON c.oid = m.prrelid WHERE p.pubname = '{}'",
+            "pg_publication p JOIN pg_publication_rel m ON m.prpubid = p.oid \
+             JOIN pg_class c ON c.oid = m.prrelid WHERE p.pubname = '{}'",
             self.name
         )
     }
 
-    fn options(version: u32) -> String {
-        let generated = ", publish_generated_columns = stored";
-        format!(
-            "(publish = 'insert, update, delete, truncate', publish_via_partition_root = false{})",
-            if version >= LOGS_GENERATED_COLUMNS { generated } else { "" }
-        )
+    fn create_sql(&self, server_version: u32) -> String {
+        let options = options_sql(server_version);
+        format!("CREATE PUBLICATION {} FOR TABLE piste.events WITH {options};", self.name)
     }
 
-    pub(super) fn create_sql(&self, version: u32) -> String {
-        format!(
-            "CREATE PUBLICATION {} FOR TABLE piste.events WITH {};",
-            self.name,
-            Self::options(version)
-        )
-    }
-
-    pub(super) fn reset_sql(&self, version: u32) -> String {
-        format!("ALTER PUBLICATION {} SET {};", self.name, Self::options(version))
+    fn reset_sql(&self, server_version: u32) -> String {
+        format!("ALTER PUBLICATION {} SET {};", self.name, options_sql(server_version))
     }
 
     pub(crate) fn publish_generated_sql(&self) -> String {
         format!("ALTER PUBLICATION {} SET (publish_generated_columns = stored);", self.name)
     }
 
-    /// `member` is what it has of the table now. Empty if that will do.
+    /// The SQL that has it publish all of a table's changes. `member` is what it has of the table
+    /// now, and the SQL is empty if that will do.
     pub(super) fn add_sql(&self, table: &TableName, member: Option<&Member>) -> String {
         let add = format!("ALTER PUBLICATION {} ADD TABLE ONLY {};", self.name, sql::table(table));
         match member {
             None => add,
-            Some(Member { entry: None, name }) => format!("{} {add}", self.drop_sql(name)),
+            Some(Member { entry: None, name }) => format!("{} {add}", self.drop_table_sql(name)),
             Some(_) => String::new(),
         }
     }
 
-    pub(super) fn drop_sql(&self, quoted_table: &str) -> String {
+    pub(super) fn drop_table_sql(&self, quoted_table: &str) -> String {
         format!("ALTER PUBLICATION {} DROP TABLE ONLY {quoted_table};", self.name)
+    }
+
+    /// The statement with which a DBA creates it, or gives it back the options that it needs.
+    /// `None` if it is as it should be.
+    pub(super) async fn ensure_sql(&self, client: &mut Client) -> Result<Option<String>> {
+        Ok(match self.version(client).await? {
+            Some(version) if version.is_complete => None,
+            Some(_) => Some(self.reset_sql(client.version)),
+            None => Some(self.create_sql(client.version)),
+        })
     }
 
     /// Creates it, or gives it back the options that it needs.
     pub(super) async fn ensure(&self, client: &mut Client) -> Result<()> {
-        let for_dba = match self.version(client).await? {
-            Some(version) if version.is_complete => return Ok(()),
-            Some(_) => self.reset_sql(client.version),
-            None => self.create_sql(client.version),
-        };
+        let Some(for_dba) = self.ensure_sql(client).await? else { return Ok(()) };
         // Only its owner may publish piste.events, so the registration does that.
-        let own = match Trigger::of(client).await?.takes_registrations() {
-            true => for_dba.replace(" FOR TABLE piste.events", ""),
-            false => for_dba.clone(),
+        let for_piste = if TriggerState::of(client).await?.takes_registrations() {
+            for_dba.replace(" FOR TABLE piste.events", "")
+        } else {
+            for_dba.clone()
         };
-        let outcome = client.run(&own).await;
+        let outcome = client.run(&for_piste).await;
         outcome.map_err(|error| error.config_advice(format!("Have a DBA run: {for_dba}")))
+    }
+
+    /// Drops it, if it exists.
+    pub(super) async fn drop(&self, client: &mut Client) -> Result<()> {
+        let statement = format!("DROP PUBLICATION IF EXISTS {};", self.name);
+        let outcome = client.run(&statement).await;
+        outcome.map_err(|error| error.config_advice(format!("Have a DBA run: {statement}")))
     }
 
     /// Tells the event trigger which new tables to report, unless it knows.
@@ -153,7 +185,8 @@ impl Publication {
             let patterns = masks.iter().map(|mask| sql::literal(&mask.like_patterns().join("\n")));
             format!("ARRAY[{}]::text[]", sql::list(patterns))
         });
-        let (name, members) = (&self.name, self.members_sql());
+        let name = &self.name;
+        let members = self.members_sql();
         let sql = format!(
             "SELECT piste.register('{name}'::name, {included}, {excluded}) FROM pg_publication WHERE pubname = '{name}' AND NOT (
                EXISTS (SELECT FROM piste.masks WHERE publication = '{name}' AND included = {included} AND excluded = {excluded})
@@ -162,29 +195,47 @@ impl Publication {
         client.run(&sql).await
     }
 
+    /// Tells the event trigger to report no new tables for it.
+    pub(super) async fn unregister(&self, client: &mut Client) -> Result<()> {
+        let name = &self.name;
+        let sql = format!("SELECT piste.register('{name}'::name, '{{}}'::text[], '{{}}'::text[])");
+        client.run(&sql).await
+    }
+
     /// Its tables whose UPDATEs and DELETEs the server refuses because of it: ids and quoted names.
-    /// `only` is an SQL array of the tables to look at.
+    /// `only` is an SQL array of the tables to look at, if not all.
     pub(super) async fn blocked_tables(
         &self,
         client: &mut Client,
         only: Option<&str>,
     ) -> Result<Vec<(i64, String)>> {
-        let only = only.map(|objects| format!(" AND c.oid = ANY ({objects})")).unwrap_or_default();
-        let (members, blocks_writes) = (self.members_sql(), queries::blocks_writes());
+        let members = self.members_sql();
+        let only = match only {
+            Some(objects) => format!(" AND c.oid = ANY ({objects})"),
+            None => String::new(),
+        };
+        let blocks_writes = queries::blocks_writes();
         let sql = format!(
-            "SELECT jsonb_build_array(c.oid::int8, c.oid::regclass::text) FROM {members}{only} AND {blocks_writes}"
+            "SELECT jsonb_build_array(c.oid::int8, c.oid::regclass::text) \
+             FROM {members}{only} AND {blocks_writes}"
         );
         client.json(&sql).await
     }
 
-    /// Takes a table out. False if that would have to wait for a lock.
-    pub(super) async fn drop_table(&self, client: &mut Client, quoted_table: &str) -> Result<bool> {
-        let statement = self.drop_sql(quoted_table);
+    /// Takes a table out, unless that would have to wait for a lock.
+    pub(super) async fn unpublish(
+        &self,
+        client: &mut Client,
+        quoted_table: &str,
+    ) -> Result<Unpublished> {
+        let statement = self.drop_table_sql(quoted_table);
         match client.run(&format!("SET LOCAL lock_timeout = '1ms'; {statement}")).await {
-            Ok(()) => Ok(true),
-            Err(error) if is_lock_failure(&error) => Ok(false),
+            Ok(()) => Ok(Unpublished::Done),
+            Err(error) if is_lock_failure(&error) => Ok(Unpublished::Locked),
             // Someone else has dropped the table, or taken it out.
-            Err(error) if error.has_code("42P01") || error.has_code("42704") => Ok(true),
+            Err(error) if error.has_code(UNDEFINED_TABLE) || error.has_code(UNDEFINED_OBJECT) => {
+                Ok(Unpublished::Done)
+            }
             Err(error) if error.is_transient() => Err(error),
             Err(error) => Err(error
                 .with_class(ErrorClass::Config)
@@ -192,6 +243,19 @@ impl Publication {
                 .advice(format!("Have a DBA run: {statement}"))),
         }
     }
+}
+
+/// The options that a publication needs on a server of this major version.
+fn options_sql(server_version: u32) -> String {
+    let generated = if server_version >= LOGS_GENERATED_COLUMNS {
+        ", publish_generated_columns = stored"
+    } else {
+        ""
+    };
+    format!(
+        "(publish = 'insert, update, delete, truncate', \
+         publish_via_partition_root = false{generated})"
+    )
 }
 
 #[cfg(test)]

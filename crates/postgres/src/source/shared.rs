@@ -11,18 +11,20 @@ use super::history::ServerNotes;
 use super::publication::Publication;
 use crate::client::{Client, Purpose};
 
-pub(super) struct Shared {
+/// A source's settings, a spare connection, and the state that its tasks exchange.
+pub(super) struct SharedContext {
     pub(super) config: CaptureConfig,
     /// The one server that the source is connected to.
     pub(super) host: Host,
     pub(super) publication: Publication,
-    /// The connection for that work, while it is idle.
-    idle: Mutex<Option<Client>>,
-    state: Mutex<State>,
+    /// The connection for the listing and the monitor, while neither has it.
+    idle_connection: Mutex<Option<Client>>,
+    state: Mutex<SharedState>,
 }
 
+/// What the source, the listing and the monitor tell each other.
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct SharedState {
     /// Present once the server is known to continue the trail.
     pub(super) notes: Option<ServerNotes>,
     pub(super) health: Health,
@@ -34,24 +36,25 @@ pub(super) struct State {
     pub(super) to_unpublish: BTreeMap<i64, String>,
 }
 
-impl Shared {
+impl SharedContext {
     pub(super) fn new(config: &CaptureConfig, host: Host, publication: Publication) -> Self {
         Self {
             config: config.clone(),
             host,
             publication,
-            idle: Mutex::default(),
+            idle_connection: Mutex::default(),
             state: Mutex::default(),
         }
     }
 
-    pub(super) fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        change(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner))
+    /// Reads or changes the state, under its lock.
+    pub(super) fn with<T>(&self, access: impl FnOnce(&mut SharedState) -> T) -> T {
+        access(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Give it back only if its work has succeeded.
+    /// Takes the idle connection, or makes a new one. Give it back only if its work has succeeded.
     pub(super) async fn take_connection(&self) -> Result<Client> {
-        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let idle = self.idle_connection.lock().unwrap_or_else(PoisonError::into_inner).take();
         match idle {
             Some(client) => Ok(client),
             None => Client::connect(&self.host, "piste", Purpose::Query).await,
@@ -59,9 +62,10 @@ impl Shared {
     }
 
     pub(super) fn give_back(&self, client: Client) {
-        *self.idle.lock().unwrap_or_else(PoisonError::into_inner) = Some(client);
+        *self.idle_connection.lock().unwrap_or_else(PoisonError::into_inner) = Some(client);
     }
 
+    /// The error for a server that does not continue this capture's trail.
     pub(super) fn gap(&self, cause: impl std::fmt::Display) -> Error {
         piste_connector::gap(self.config.id, format!("changes were missed: {cause}"))
     }

@@ -9,6 +9,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::*;
+use crate::source::lsn::to_position;
 use crate::types::logical;
 
 const TABLE: [u8; 4] = 16_384_u32.to_be_bytes();
@@ -42,14 +43,18 @@ fn table() -> TableDef {
     TableDef::new(1, TableName::new("s", "t"), (0..).zip(COLUMNS).map(column).collect(), vec![0])
 }
 
+/// A pgoutput message, behind the header that the stream gives each.
 fn message(parts: &[&[u8]]) -> Vec<u8> {
     [&b"w"[..], &[0; 24], &parts.concat()].concat()
 }
 
 fn change((kind, present): &Change) -> Vec<u8> {
-    let cell = |((.., text), &present): (&(&str, u32, &str), &bool)| match present {
-        true => [&b"t"[..], &(text.len() as u32).to_be_bytes(), text.as_bytes()].concat(),
-        false => b"n".to_vec(),
+    let cell = |((.., text), &present): (&(&str, u32, &str), &bool)| {
+        if present {
+            [&b"t"[..], &(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()
+        } else {
+            b"n".to_vec()
+        }
     };
     let cells: Vec<_> =
         COLUMNS.iter().zip([&true].into_iter().chain(present)).flat_map(cell).collect();
@@ -60,6 +65,7 @@ fn change((kind, present): &Change) -> Vec<u8> {
     }
 }
 
+/// The table's description, and then the transactions.
 fn stream(transactions: &[Vec<Change>]) -> Vec<Vec<u8>> {
     let column = |(id, (_, oid, _)): (u8, (&str, u32, &str))| {
         [&[u8::from(id == 0)][..], format!("c{id}\0").as_bytes(), &oid.to_be_bytes(), &[255; 4]]
@@ -78,22 +84,29 @@ fn stream(transactions: &[Vec<Change>]) -> Vec<Vec<u8>> {
 
 fn decode(messages: &[Vec<u8>]) -> Result<Vec<Changes>> {
     let source_state = json!({
-        "from": position(0),
+        "from": to_position(0),
         "leaves": [u32::from_be_bytes(TABLE)],
         "types": COLUMNS.map(|(_, oid, _)| (oid, -1)),
         "last_column": COLUMNS.len(),
         "keyless": false,
     });
-    let mut decoder = Decoder::new(SourcePoint::default(), None, Proof::Done, None);
+    let mut decoder = Decoder::new(SourcePoint::default(), None, HistoryProof::Done, None);
     decoder.follow(&[FollowedTable {
         table: table().into(),
         source_state,
         schema_fingerprint: None,
     }])?;
-    messages.iter().try_for_each(|message| decoder.decode(message))?;
-    decoder.flush(true);
-    let changes = |event| if let Event::Changes(changes) = event { Some(changes) } else { None };
-    Ok(std::iter::from_fn(|| decoder.take_event()).filter_map(changes).collect())
+    for message in messages {
+        decoder.decode(message)?;
+    }
+    decoder.flush(Backlog::CaughtUp);
+    let mut all_changes = Vec::new();
+    while let Some(event) = decoder.take_event() {
+        if let Event::Changes(changes) = event {
+            all_changes.push(changes);
+        }
+    }
+    Ok(all_changes)
 }
 
 proptest! {
@@ -114,13 +127,13 @@ proptest! {
     }
 
     #[test]
-    fn a_harmed_stream_is_refused_or_gives_sound_rows(
+    fn a_damaged_stream_is_refused_or_gives_sound_rows(
         sent in transactions(),
-        harms in vec((any::<Index>(), any::<Index>(), option::weighted(0.9, any::<u8>())), 0..4),
+        damage in vec((any::<Index>(), any::<Index>(), option::weighted(0.9, any::<u8>())), 0..4),
         swap in option::of(any::<(Index, Index)>()),
     ) {
         let mut messages = stream(&sent);
-        for (message, place, byte) in harms {
+        for (message, place, byte) in damage {
             let message = message.get_mut(&mut messages);
             match byte {
                 Some(byte) => *place.get_mut(message) = byte,
