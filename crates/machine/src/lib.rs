@@ -48,5 +48,5 @@ pub async fn run_blocking<T: Send + 'static>(
         // It fails only when nobody waits for the result any more.
         let _ = sender.send(work());
     }));
-    receiver.await.map_err(|_| Error::data("a worker thread has panicked"))
+    receiver.await.map_err(|_| Error::internal("a worker thread has panicked"))
 }

@@ -43,6 +43,9 @@ struct Arguments {
     /// Show all that happens in the first failing run, once it is shrunk
     #[arg(long)]
     log: bool,
+    /// Do not shrink the first failing run
+    #[arg(long)]
+    no_shrink: bool,
     /// Run all seeds, even after some have failed
     #[arg(long)]
     keep_going: bool,
@@ -113,7 +116,9 @@ fn simulate(arguments: &Arguments) -> Result<ExitCode> {
     let seeds = next_seed - arguments.seed;
     println!("{seeds} seeds, {faults} faults, {} failed; digest {digest:016x}", failures.len());
     let Some((seed, violation)) = failures.into_iter().next() else { return Ok(ExitCode::SUCCESS) };
-    explain(seed, violation, arguments)?;
+    if !arguments.no_shrink {
+        explain(seed, violation, arguments)?;
+    }
     Ok(ExitCode::FAILURE)
 }
 

@@ -25,6 +25,8 @@ const ACCEPTS_TLS: u8 = b'S';
 pub(super) async fn open_socket(host: &Host) -> Result<Box<dyn Socket>> {
     let address = (host.server.as_str(), host.port);
     let mut socket = TcpStream::connect(address).await.map_err(connection_failed)?;
+    // The receive buffer keeps its default size. One of 64 KiB speeds up a stream of small rows
+    // without TLS by a third, and slows one of 8 KB rows six to twelve times.
     socket.set_nodelay(true).map_err(connection_failed)?;
     let verifier: Arc<dyn ServerCertVerifier> = match &host.tls {
         Tls::Off => return Ok(Box::new(socket)),

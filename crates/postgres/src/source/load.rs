@@ -14,7 +14,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
 
-use super::commit_watermark;
+use super::messages::commit_watermark;
 use super::key_order::KeyOrder;
 use super::slot::{self, WAIT_INTERVAL};
 use crate::catalog::queries::{self, LEAVES, TREE};

@@ -142,7 +142,7 @@ pub(super) fn classify_stream_failure(
     shared: &SharedContext,
     server: &PostgresServer,
 ) -> Error {
-    if error.is_transient() || error.class == ErrorClass::Config {
+    if error.is_transient() || matches!(error.class, ErrorClass::Config | ErrorClass::Internal) {
         return error;
     }
     // A publication is looked up as it was at each change, so creating it again does not help.
