@@ -8,6 +8,8 @@ mod catalog;
 mod controller;
 mod definition;
 mod deploy;
+#[cfg(test)]
+mod fixtures;
 mod housekeeping;
 mod merging;
 mod names;
@@ -17,6 +19,8 @@ mod schedule;
 mod settings;
 mod shape;
 mod sources;
+#[cfg(test)]
+mod sql_tests;
 mod staging;
 mod tables;
 

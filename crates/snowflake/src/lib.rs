@@ -9,6 +9,8 @@ mod parquet_file;
 mod plan;
 mod prepare;
 pub mod sql;
+#[cfg(test)]
+mod sql_tests;
 pub mod staging;
 mod statements;
 mod target;

@@ -1,0 +1,259 @@
+//! Snapshots of the whole statements that piste sends for each kind of write, lookup and DDL.
+
+use std::sync::Arc;
+
+use piste_connector::{Action, InlineLimits, TableBinding, TargetSchema, Write, WriteBatch};
+use piste_home::Naming;
+use piste_model::{
+    CellState, Column, Destination, LoadOption, LogicalType, Role, Rows, RowsBuilder, TableDef,
+    TableName, Term,
+};
+use piste_netchange::{NetOp, NetRows};
+
+use crate::names::Names;
+use crate::plan::plan;
+use crate::statements::TableSql;
+
+/// In a test's rows: a cell that the source did not send again.
+const UNCHANGED: &str = "<unchanged>";
+
+fn names() -> Names {
+    Names::new("dwh", 1, "shop", Naming::Fold)
+}
+
+fn table(name: &str, columns: &[(&str, LogicalType)], key: &[usize]) -> TableDef {
+    let mut definitions = Vec::new();
+    for (index, &(name, logical)) in columns.iter().enumerate() {
+        let nullable = !key.contains(&index);
+        definitions.push(Column::new(index as u32 + 1, name, logical, "", nullable));
+    }
+    TableDef::new(7, TableName::new("dbo", name), definitions, key.to_vec())
+}
+
+fn orders() -> TableDef {
+    let columns = [
+        ("id", LogicalType::Int32),
+        ("the \"note\"", LogicalType::Text { max_chars: Some(40) }),
+        ("photo", LogicalType::Binary { max_bytes: None }),
+    ];
+    table("orders", &columns, &[0])
+}
+
+fn keyless_events() -> TableDef {
+    let columns = [("at", LogicalType::TimestampOffset { digits: 7 }), ("body", LogicalType::Json)];
+    table("events", &columns, &[])
+}
+
+fn rows(columns: &[Column], cells: &[&[&str]]) -> Rows {
+    let mut builder = RowsBuilder::new(columns);
+    for row in cells {
+        for (column, &cell) in row.iter().enumerate() {
+            match cell {
+                UNCHANGED => builder.push_cell_state(column, CellState::Unchanged),
+                "NULL" => builder.push_text(column, None),
+                text => builder.push_text(column, Some(text)),
+            }
+        }
+        builder.end_row();
+    }
+    builder.finish()
+}
+
+fn net_rows(table: &TableDef, changes: &[(NetOp, &[&str])]) -> NetRows {
+    let cells: Vec<_> = changes.iter().map(|(_, cells)| *cells).collect();
+    NetRows {
+        ops: changes.iter().map(|(op, _)| *op).collect(),
+        seqs: vec![0; changes.len()],
+        rows: rows(&table.columns, &cells),
+        pre_image_keys: None,
+    }
+}
+
+fn one_of_each_op() -> WriteBatch {
+    let changes: [(NetOp, &[&str]); 3] = [
+        (NetOp::Insert, &["10", r"it's a \", "00FF"]),
+        (NetOp::Update, &["9", "NULL", "NULL"]),
+        (NetOp::Delete, &["-2", "NULL", "NULL"]),
+    ];
+    WriteBatch::changes(&orders(), &[net_rows(&orders(), &changes)])
+}
+
+/// An update of order 5 without its photo, whose key was `pre_image_key` before the batch.
+fn update_with_unchanged_cell(pre_image_key: &str) -> WriteBatch {
+    let table = orders();
+    let mut changes = net_rows(&table, &[(NetOp::Upsert, &["5", "new", UNCHANGED])]);
+    changes.pre_image_keys = Some(rows(&table.columns[..1], &[&[pre_image_key]]));
+    WriteBatch::changes(&table, &[changes])
+}
+
+fn two_loaded_orders() -> WriteBatch {
+    let table = orders();
+    let piece = rows(&table.columns, &[&["1", "a", "NULL"], &["2", "b", "AB"]]);
+    WriteBatch::plain(&table, vec![piece])
+}
+
+fn inline(batch: WriteBatch, rows_per_statement: usize) -> WriteBatch {
+    let limits = InlineLimits { rows: rows_per_statement, bytes: 1 << 20 };
+    WriteBatch { inline: Some(limits), ..batch }
+}
+
+/// Replaces what differs between runs or compilers: tokens, hashes and UUIDs.
+fn without_random_parts(sql: &str) -> String {
+    let is_hex = |character: char| character.is_ascii_hexdigit() || character == '-';
+    let mut stable = sql.to_owned();
+    for run in sql.split(|character| !is_hex(character)) {
+        if run.len() == 16 || run.len() == 36 {
+            stable = stable.replace(run, "[random]");
+        }
+    }
+    stable
+}
+
+fn script(statements: impl IntoIterator<Item = String>) -> String {
+    let statements: Vec<_> = statements.into_iter().map(|sql| format!("{sql};")).collect();
+    without_random_parts(&statements.join("\n\n"))
+}
+
+/// The statements that carry out these actions on a table.
+fn planned(table: TableDef, actions: impl IntoIterator<Item = Action>) -> String {
+    let table = Arc::new(table);
+    let binding =
+        Arc::new(TableBinding { table, existing: TargetSchema::default(), columns: Vec::new() });
+    let mut statements = Vec::new();
+    for action in actions {
+        let prepared = plan(&Write { shape: binding.clone(), action }, &names()).unwrap();
+        statements.extend(prepared.statements.into_iter().map(|(sql, _)| sql));
+    }
+    script(statements)
+}
+
+#[test]
+fn changes_in_bulk() {
+    insta::assert_snapshot!(planned(orders(), [Action::Change(one_of_each_op())]));
+}
+
+#[test]
+fn changes_inline() {
+    insta::assert_snapshot!(planned(orders(), [Action::Change(inline(one_of_each_op(), 2))]));
+}
+
+#[test]
+fn unchanged_cells_under_the_same_key() {
+    let change = Action::Change(inline(update_with_unchanged_cell("5"), 10));
+    insta::assert_snapshot!(planned(orders(), [change]));
+}
+
+#[test]
+fn unchanged_cells_under_a_changed_key() {
+    let change = Action::Change(inline(update_with_unchanged_cell("4"), 10));
+    insta::assert_snapshot!(planned(orders(), [change]));
+}
+
+#[test]
+fn key_ranges_only_for_columns_that_sort_alike() {
+    let columns = [
+        ("day", LogicalType::Date),
+        ("any_number", LogicalType::Number),
+        ("ratio", LogicalType::Float32),
+        ("optional", LogicalType::Uint8),
+    ];
+    let mut table = table("readings", &columns, &[0, 1, 2, 3]);
+    table.columns[3].nullable = true;
+    let first = net_rows(&table, &[(NetOp::Purge, &["2024-03-01", "10", "0.5", "1"])]);
+    let second = net_rows(&table, &[(NetOp::Purge, &["2023-12-31", "9", "1.5", "NULL"])]);
+    let batch = WriteBatch::changes(&table, &[first, second]);
+    insta::assert_snapshot!(planned(table, [Action::Change(batch)]));
+}
+
+#[test]
+fn changes_of_a_keyless_table() {
+    let table = keyless_events();
+    let changes = net_rows(&table, &[(NetOp::Delete, &["NULL", "{}"])]);
+    let batch = WriteBatch::changes(&table, &[changes]);
+    insta::assert_snapshot!(planned(table, [Action::Change(batch)]));
+}
+
+#[test]
+fn loads() {
+    let actions = [
+        Action::Empty(Destination::Table),
+        Action::Append(Destination::Table, two_loaded_orders()),
+        Action::Append(Destination::Table, inline(two_loaded_orders(), 1)),
+        Action::Empty(Destination::Scratch),
+        Action::Append(Destination::Scratch, two_loaded_orders()),
+    ];
+    insta::assert_snapshot!(planned(orders(), actions));
+}
+
+#[test]
+fn publishing_a_keyed_table() {
+    let options = [LoadOption::Append, LoadOption::Delete, LoadOption::Truncate];
+    insta::assert_snapshot!(planned(orders(), options.map(Action::Publish)));
+}
+
+#[test]
+fn publishing_a_keyless_table() {
+    insta::assert_snapshot!(planned(keyless_events(), [Action::Publish(LoadOption::Append)]));
+}
+
+#[test]
+fn publishing_a_staging_table() {
+    let table = piste_model::staging::extend(&orders());
+    insta::assert_snapshot!(planned(table, [Action::Publish(LoadOption::Truncate)]));
+}
+
+#[test]
+fn lookups() {
+    let mut table = orders();
+    table.columns[1].role = Role::Formula(vec![Term::Sql("'#' || ".into()), Term::Input(1)]);
+    table.columns[2].role = Role::Formula(vec![Term::Sql("NULL".into())]);
+    let sql = TableSql::new(&names(), &table);
+    insta::assert_snapshot!(script([
+        sql.matches("WORK"),
+        sql.holds("WORK", &one_of_each_op().op_counts, "id > 3"),
+        sql.holds("WORK", &update_with_unchanged_cell("4").op_counts, "id > 3"),
+        sql.formulas("WORK"),
+    ]));
+}
+
+#[test]
+fn creating_tables() {
+    let mut nullable_key = orders();
+    nullable_key.columns[0].nullable = true;
+    let staging = piste_model::staging::extend(&orders());
+    insta::assert_snapshot!(script([
+        TableSql::new(&names(), &orders()).create_target(false),
+        TableSql::new(&names(), &nullable_key).create_target(true),
+        TableSql::new(&names(), &keyless_events()).create_target(false),
+        TableSql::new(&names(), &staging).create_target(false),
+        TableSql::new(&names(), &orders()).create_holding("TEMPORARY", &names().work(&orders())),
+        TableSql::new(&names(), &orders()).create_holding("TRANSIENT", &names().scratch(7)),
+    ]));
+}
+
+#[test]
+fn every_type() {
+    let columns = [
+        ("boolean", LogicalType::Boolean),
+        ("uint8", LogicalType::Uint8),
+        ("int16", LogicalType::Int16),
+        ("int64", LogicalType::Int64),
+        ("decimal", LogicalType::Decimal { precision: 12, scale: 2 }),
+        ("fraction", LogicalType::Decimal { precision: 38, scale: 38 }),
+        ("number", LogicalType::Number),
+        ("float", LogicalType::Float32),
+        ("date", LogicalType::Date),
+        ("time", LogicalType::Time { digits: 3 }),
+        ("timestamp", LogicalType::Timestamp { digits: 7 }),
+        ("instant", LogicalType::Instant { digits: 6 }),
+        ("binary", LogicalType::Binary { max_bytes: Some(8) }),
+        ("uuid", LogicalType::Uuid),
+        ("json", LogicalType::Json),
+    ];
+    let mut table = table("types", &columns, &[]);
+    for column in &mut table.columns {
+        column.role = Role::Formula(vec![Term::Sql("x".into())]);
+    }
+    let sql = TableSql::new(&names(), &table);
+    insta::assert_snapshot!(script([sql.create_target(false), sql.formulas("WORK")]));
+}
