@@ -1,5 +1,7 @@
+//! The command line. The doc comments on commands and arguments are the help text.
+
 use clap::{Args, Parser, Subcommand};
-use piste_merge_controller::{ObjectKind, Scope, SourceName};
+use piste_merge_controller::{ObjectKind, SchemaName, SettingsScope};
 use piste_model::Result;
 use piste_ops::WorkerArgs;
 
@@ -26,51 +28,57 @@ pub(crate) struct Arguments {
     pub(crate) command: Option<Command>,
 }
 
+/// The arguments that name a source.
 #[derive(Args)]
-pub(crate) struct Source {
+pub(crate) struct SourceArgs {
     database: String,
     /// The schema that holds the staging tables
     source: String,
 }
 
-impl Source {
-    pub(crate) fn name(&self) -> Result<SourceName> {
-        SourceName::typed(&self.database, &self.source)
+impl SourceArgs {
+    pub(crate) fn name(&self) -> Result<SchemaName> {
+        SchemaName::from_typed(&self.database, &self.source)
     }
 }
 
+/// The arguments that name one staging table.
 #[derive(Args)]
-pub(crate) struct Table {
+pub(crate) struct TableArgs {
     #[command(flatten)]
-    pub(crate) source: Source,
+    pub(crate) source: SourceArgs,
     pub(crate) table: String,
 }
 
+/// The arguments that name a staging table and give its columns.
 #[derive(Args)]
-pub(crate) struct Defined {
+pub(crate) struct DefinitionArgs {
     #[command(flatten)]
-    pub(crate) source: Source,
+    pub(crate) source: SourceArgs,
     pub(crate) table: String,
     /// JSON: [{"fieldname": NAME, "type": TYPE, "key": BOOL, "cluster": BOOL, "comment": TEXT}, ...]
     pub(crate) definition: String,
 }
 
+/// The arguments that name some or all of a source's staging tables.
 #[derive(Args)]
-pub(crate) struct Tables {
+pub(crate) struct TablesArgs {
     #[command(flatten)]
-    pub(crate) source: Source,
+    pub(crate) source: SourceArgs,
     /// [default: all]
     pub(crate) tables: Vec<String>,
 }
 
+/// The arguments that give new settings for a scope.
 #[derive(Args)]
-pub(crate) struct Change {
+pub(crate) struct SettingsArgs {
     /// APP, DEFAULT or DATABASE.SOURCE
-    pub(crate) scope: Scope,
+    pub(crate) scope: SettingsScope,
     /// A JSON object
     pub(crate) settings: String,
 }
 
+/// The example at the end of a command's help.
 macro_rules! example {
     ($words:literal) => {
         concat!("Example:\n  piste-merge --id 1 ", $words)
@@ -80,19 +88,19 @@ macro_rules! example {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     #[command(flatten)]
-    Call(Call),
+    InSnowflake(SnowflakeCommand),
     /// Print the settings of a scope
     #[command(alias = "get_settings", after_help = example!("get-settings DWH.SALES"))]
     GetSettings {
         /// APP, DEFAULT or DATABASE.SOURCE
-        scope: Scope,
+        scope: SettingsScope,
     },
     /// Overwrite some settings, and keep the rest
     #[command(aliases = ["update_settings", "update_merge"], after_help = example!(r#"update-settings DWH.SALES '{"delete_type": "soft"}'"#))]
-    UpdateSettings(Change),
+    UpdateSettings(SettingsArgs),
     /// Replace all settings; those that are not given take their defaults
     #[command(alias = "set_settings", after_help = example!("set-settings DEFAULT settings.json"))]
-    SetSettings(Change),
+    SetSettings(SettingsArgs),
     /// Let housekeeping run again
     #[command(alias = "resume_housekeeping", after_help = example!("resume-housekeeping"))]
     ResumeHousekeeping,
@@ -114,25 +122,25 @@ pub(crate) enum Command {
 
 /// The commands that change something in Snowflake.
 #[derive(Subcommand)]
-pub(crate) enum Call {
+pub(crate) enum SnowflakeCommand {
     /// Create a schema if it is missing, and look after its staging tables
     #[command(alias = "register_source", after_help = example!("register-source DWH SALES"))]
-    RegisterSource(Source),
+    RegisterSource(SourceArgs),
     /// Drop a source's tasks, views and streams, and forget it; its tables stay
     #[command(alias = "remove_source", after_help = example!("remove-source DWH SALES"))]
-    RemoveSource(Source),
+    RemoveSource(SourceArgs),
     /// Create a staging table and its merge objects
     #[command(alias = "create_glue_table", after_help = example!("create-table DWH SALES ORDERS orders.json"))]
-    CreateTable(Defined),
+    CreateTable(DefinitionArgs),
     /// Alter a staging table and its merge objects to a definition
     #[command(alias = "alter_glue_table", after_help = example!("alter-table DWH SALES ORDERS - < orders.json"))]
-    AlterTable(Defined),
+    AlterTable(DefinitionArgs),
     /// Merge, back up the merge table, then drop the staging table and its merge objects
     #[command(alias = "drop_glue_table", after_help = example!("drop-table DWH SALES ORDERS"))]
-    DropTable(Table),
+    DropTable(TableArgs),
     /// Merge, back up the merge table, then empty it and the staging table
     #[command(alias = "truncate_glue_table", after_help = example!("truncate-table DWH SALES ORDERS"))]
-    TruncateTable(Table),
+    TruncateTable(TableArgs),
     /// Copy a table into a source as a staging table; the original stays
     #[command(alias = "copy_external_table", after_help = example!("copy-external-table OLD PUBLIC ORDERS DWH SALES"))]
     CopyExternalTable {
@@ -140,23 +148,23 @@ pub(crate) enum Call {
         from_schema: String,
         table: String,
         #[command(flatten)]
-        to: Source,
+        to: SourceArgs,
         /// The key's columns, if not those of the table's primary key
         #[arg(long, value_delimiter = ',', value_name = "COLUMN")]
         key: Vec<String>,
     },
     /// Merge now
     #[command(after_help = example!("merge DWH SALES ORDERS"))]
-    Merge(Tables),
+    Merge(TablesArgs),
     /// Merge on the schedule again
     #[command(aliases = ["resume_merge", "resume"], after_help = example!("resume-merge DWH SALES"))]
-    ResumeMerge(Tables),
+    ResumeMerge(TablesArgs),
     /// Stop merging on the schedule and by delta size
     #[command(aliases = ["suspend_merge", "suspend"], after_help = example!("suspend-merge DWH SALES ORDERS ITEMS"))]
-    SuspendMerge(Tables),
+    SuspendMerge(TablesArgs),
     /// Give tasks the schedule that the source's settings have now
     #[command(aliases = ["alter_merge_schedule", "alter-schedule"], after_help = example!("alter-merge-schedule DWH SALES"))]
-    AlterMergeSchedule(Tables),
+    AlterMergeSchedule(TablesArgs),
     /// Deploy merge objects with the settings as they are now: all, or of a database, source or table
     #[command(aliases = ["deploy_merge", "deploy-merge"], after_help = example!("deploy DWH SALES"))]
     Deploy { database: Option<String>, source: Option<String>, table: Option<String> },
@@ -178,7 +186,7 @@ pub(crate) enum Call {
     #[command(alias = "drop_glue_object", after_help = example!("drop-object DWH SALES view ORDERS_VIEW"))]
     DropObject {
         #[command(flatten)]
-        source: Source,
+        source: SourceArgs,
         /// view, stream or task
         #[arg(value_name = "TYPE")]
         kind: Option<ObjectKind>,
@@ -186,11 +194,11 @@ pub(crate) enum Call {
     },
     /// Drop a source's tasks, until the next deploy
     #[command(alias = "drop_glue_tasks", after_help = example!("drop-tasks DWH SALES"))]
-    DropTasks(Source),
+    DropTasks(SourceArgs),
     /// Drop a source's views, until the next deploy
     #[command(alias = "drop_glue_views", after_help = example!("drop-views DWH SALES"))]
-    DropViews(Source),
+    DropViews(SourceArgs),
     /// Drop a source's streams, until the next deploy
     #[command(alias = "drop_glue_streams", after_help = example!("drop-streams DWH SALES"))]
-    DropStreams(Source),
+    DropStreams(SourceArgs),
 }

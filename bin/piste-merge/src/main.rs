@@ -1,29 +1,41 @@
+//! The program `piste-merge`: the merge controller, or one command for it.
+
 mod arguments;
-mod commands;
+mod dispatch;
 
 use std::process::ExitCode;
 
 use piste_home::{Home, ProcessKind};
-use piste_model::Error;
+use piste_merge_controller::{Commands, RunMode};
+use piste_model::{Error, Result};
 use piste_ops::output::Output;
 
 use crate::arguments::Arguments;
-use crate::commands::Invocation;
 
 fn main() -> ExitCode {
-    let Arguments { worker, dry_run, json, command } = piste_ops::parse_arguments();
-    if command.is_none() && !dry_run && !json {
-        return worker.run(ProcessKind::Merge, piste_merge_controller::run);
+    let arguments: Arguments = piste_ops::parse_arguments();
+    let runs_controller = arguments.command.is_none() && !arguments.dry_run && !arguments.json;
+    if runs_controller {
+        return arguments.worker.run(ProcessKind::Merge, piste_merge_controller::run);
     }
     piste_ops::start_command();
-    let mut output = Output::new(json);
-    let outcome = match command {
-        None => Err(Error::usage("--dry-run and --json need a command")),
-        Some(_) if worker.once || worker.log_file => Err(Error::usage(
-            "--once and --log-file are for the controller, which runs without a command",
-        )),
-        Some(command) => Home::locate(worker.home)
-            .and_then(|home| Invocation { home, id: worker.id, dry_run }.run(command, &mut output)),
-    };
+    let mut output = Output::new(arguments.json);
+    let outcome = run_command(arguments, &mut output);
     output.conclude("piste-merge", outcome)
+}
+
+fn run_command(arguments: Arguments, output: &mut Output) -> Result<()> {
+    let Arguments { worker, dry_run, command, .. } = arguments;
+    let Some(command) = command else {
+        return Err(Error::usage("--dry-run and --json need a command"));
+    };
+    if worker.once || worker.log_file {
+        return Err(Error::usage(
+            "--once and --log-file are for the controller, which runs without a command",
+        ));
+    }
+    let mode = if dry_run { RunMode::DryRun } else { RunMode::Live };
+    let commands = Commands::new(Home::locate(worker.home)?, worker.id, mode);
+    let result = dispatch::run(&commands, command)?;
+    output.result(&result.json, &result.text)
 }

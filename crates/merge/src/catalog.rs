@@ -1,196 +1,186 @@
-//! What Snowflake lists in a schema, and the comments by which piste knows its own objects.
-//! Nothing here needs a warehouse.
+//! Lists the objects in Snowflake's schemas, and caches the listings. None of it needs a warehouse.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use piste_model::{Error, Result};
-use piste_snowflake::catalog::MAX_SHOWN;
-use piste_snowflake::{Session, sql};
-use serde::{Deserialize, Serialize};
+use piste_snowflake::catalog::{MAX_SHOW_ROWS, describe_table};
+use piste_snowflake::{Row, SnowflakeSession};
 
-use crate::names::{Object, ObjectKind, SourceName};
-use crate::staging::Field;
+use crate::deployment::TaskState;
+use crate::field::Field;
+use crate::label::{LABEL_VERSION, Label, LastMerge};
+use crate::names::{ObjectKind, ObjectName, SchemaName};
 
-/// The format of the labels, and of the objects that bear them.
-const LABEL_VERSION: u32 = 1;
-
-/// The comment on an object of piste's.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Label {
-    #[serde(rename = "piste")]
-    pub(crate) version: u32,
-    pub(crate) app: String,
-    /// The staging table that it serves.
-    pub(crate) of: String,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) backup: bool,
-    /// On a stream: what the last merge found. Absent until the rows from before it are merged.
-    #[serde(flatten)]
-    pub(crate) tally: Option<Tally>,
+/// What SHOW says about one object.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ListedObject {
+    /// `None` if the object is not piste's.
+    pub(crate) label: Option<Label>,
+    /// For a table: its number of rows.
+    pub(crate) rows: u64,
+    /// For a stream: it was not read for so long that Snowflake has lost its changes.
+    pub(crate) is_stale: bool,
+    /// For a task: whether it runs.
+    pub(crate) task_state: TaskState,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Tally {
-    /// The rows in staging.
-    pub(crate) staged: u64,
-    /// Those that have an unknown flag or no timestamp.
-    pub(crate) rejected: u64,
-    pub(crate) merged_at: Option<String>,
-}
+impl ListedObject {
+    /// An object that piste has just created or labelled.
+    pub(crate) fn with_label(label: Label) -> Self {
+        Self { label: Some(label), ..Self::default() }
+    }
 
-impl Label {
-    pub(crate) fn new(app: &str, staging: &Object) -> Self {
+    fn from_row(row: Row<'_>) -> Self {
+        let has = |column, value: &str| {
+            row.get(column).is_some_and(|text| text.eq_ignore_ascii_case(value))
+        };
+        let is_started = has("state", "started");
         Self {
-            version: LABEL_VERSION,
-            app: app.to_owned(),
-            of: staging.to_string(),
-            ..Self::default()
+            label: row.get("comment").and_then(|comment| serde_json::from_str(comment).ok()),
+            rows: row.number("rows").unwrap_or(0),
+            is_stale: has("stale", "true"),
+            task_state: if is_started { TaskState::Started } else { TaskState::Suspended },
         }
     }
 
-    pub(crate) fn literal(&self) -> String {
-        sql::literal(&serde_json::json!(self).to_string())
+    /// Whether it is one of the merge objects of this staging table. A backup is not.
+    pub(crate) fn belongs_to(&self, staging_table: &ObjectName) -> bool {
+        let Some(label) = &self.label else { return false };
+        !label.is_backup && label.staging_table == staging_table.to_string()
     }
 
-    pub(crate) fn set_on(&self, kind: ObjectKind, object: &Object) -> String {
-        format!("ALTER {} {} SET COMMENT = {}", kind.keyword(), object.sql(), self.literal())
+    pub(crate) fn is_backup(&self) -> bool {
+        self.label.as_ref().is_some_and(|label| label.is_backup)
     }
 
-    pub(crate) fn listed(self) -> Option<Listed> {
-        Some(Listed { label: Some(self), ..Listed::default() })
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Listed {
-    pub(crate) label: Option<Label>,
-    pub(crate) rows: u64,
-    pub(crate) stale: bool,
-    pub(crate) started: bool,
-}
-
-impl Listed {
-    pub(crate) fn serves(&self, staging: &Object) -> bool {
-        self.label.as_ref().is_some_and(|label| !label.backup && label.of == staging.to_string())
-    }
-
-    /// Whether this stream and its merge table together have every row of staging.
+    /// Whether this stream and its merge table together have every row of the staging table.
     pub(crate) fn is_caught_up(&self) -> bool {
-        !self.stale && self.label.as_ref().is_some_and(|label| label.tally.is_some())
+        !self.is_stale && self.label.as_ref().is_some_and(|label| label.last_merge.is_some())
     }
 
-    pub(crate) fn tally(&self) -> Tally {
-        self.label.as_ref().and_then(|label| label.tally.clone()).unwrap_or_default()
+    /// What this stream's label says about the last merge. The counts are zero before the first.
+    pub(crate) fn last_merge(&self) -> LastMerge {
+        self.label.as_ref().and_then(|label| label.last_merge.clone()).unwrap_or_default()
     }
 }
 
-pub(crate) type Listing = BTreeMap<String, Listed>;
+/// The objects of one kind in one schema, by name.
+pub(crate) type Listing = BTreeMap<String, ListedObject>;
 
-/// Asks for each listing once, and keeps it up with what piste does meanwhile.
+/// Asks Snowflake for each listing once. Whoever then changes an object must report that here.
 pub(crate) struct Catalog<'a> {
-    session: &'a Session,
-    listings: BTreeMap<(ObjectKind, SourceName), Listing>,
+    session: &'a SnowflakeSession,
+    listings: BTreeMap<(ObjectKind, SchemaName), Listing>,
 }
 
 impl<'a> Catalog<'a> {
-    pub(crate) fn new(session: &'a Session) -> Self {
+    pub(crate) fn new(session: &'a SnowflakeSession) -> Self {
         Self { session, listings: BTreeMap::new() }
     }
 
-    pub(crate) async fn has_schema(&self, schema: &SourceName) -> Result<bool> {
-        Ok(self
-            .session
-            .run_if_exists(&format!("DESCRIBE SCHEMA {}", schema.sql()))
-            .await?
-            .is_some())
+    /// Whether a schema exists and this role may use it. Not cached.
+    pub(crate) async fn has_schema(&self, schema: &SchemaName) -> Result<bool> {
+        let describe = format!("DESCRIBE SCHEMA {}", schema.sql());
+        Ok(self.session.query_if_exists(&describe).await?.is_some())
     }
 
-    pub(crate) async fn require_schema(&self, source: &SourceName) -> Result<()> {
-        let missing = || {
-            Error::config(format!(
-                "the source {source} does not exist, or this role may not use it. Grant it USAGE, or run piste-merge remove-source"
-            ))
-        };
-        self.has_schema(source).await?.then_some(()).ok_or_else(missing)
+    /// Fails unless a source's schema can be used.
+    pub(crate) async fn require_source(&self, source: &SchemaName) -> Result<()> {
+        if !self.has_schema(source).await? {
+            return Err(Error::config(format!(
+                "the source {source} does not exist, or this role may not use it. \
+                 Grant it USAGE, or run piste-merge remove-source"
+            )));
+        }
+        Ok(())
     }
 
+    /// Reads a table's columns. `None` if there is no such table. Not cached.
+    pub(crate) async fn fields(&self, table: &ObjectName) -> Result<Option<Vec<Field>>> {
+        let described = describe_table(self.session, &table.sql()).await?;
+        Ok(described.map(Field::all_of))
+    }
+
+    /// Reads the columns of a table that must exist.
+    pub(crate) async fn require_fields(&self, table: &ObjectName) -> Result<Vec<Field>> {
+        self.fields(table).await?.ok_or_else(|| {
+            Error::config(format!("{table} does not exist, or this role may not use it"))
+        })
+    }
+
+    /// The objects of one kind in a schema. Empty if the schema is missing.
     pub(crate) async fn list(
         &mut self,
         kind: ObjectKind,
-        schema: &SourceName,
+        schema: &SchemaName,
     ) -> Result<&mut Listing> {
-        let key = (kind, schema.clone());
-        if !self.listings.contains_key(&key) {
-            self.listings.insert(key.clone(), self.show(kind, schema).await?);
+        match self.listings.entry((kind, schema.clone())) {
+            Entry::Occupied(cached) => Ok(cached.into_mut()),
+            Entry::Vacant(entry) => Ok(entry.insert(show(self.session, kind, schema).await?)),
         }
-        Ok(self.listings.entry(key).or_default())
-    }
-
-    async fn show(&self, kind: ObjectKind, schema: &SourceName) -> Result<Listing> {
-        let answer = self
-            .session
-            .run_if_exists(&format!("SHOW {}S IN SCHEMA {}", kind.keyword(), schema.sql()))
-            .await?
-            .unwrap_or_default();
-        let mut listing = Listing::new();
-        for row in answer.rows() {
-            let label: Option<Label> =
-                row.get("comment").and_then(|comment| serde_json::from_str(comment).ok());
-            let is = |column, value: &str| {
-                row.get(column).is_some_and(|text| text.eq_ignore_ascii_case(value))
-            };
-            let (name, rows) = (row.text("name")?, row.number("rows").unwrap_or(0));
-            if label.as_ref().is_some_and(|label| label.version > LABEL_VERSION) {
-                return Err(Error::config(format!(
-                    "a newer piste has deployed {}: upgrade piste",
-                    schema.object(name)
-                )));
-            }
-            listing.insert(
-                name.to_owned(),
-                Listed { label, rows, stale: is("stale", "true"), started: is("state", "started") },
-            );
-        }
-        if listing.len() >= MAX_SHOWN {
-            return Err(Error::config(format!(
-                "{schema} has more than the {MAX_SHOWN} objects of a type that Snowflake lists"
-            )));
-        }
-        Ok(listing)
     }
 
     pub(crate) async fn find(
         &mut self,
         kind: ObjectKind,
-        object: &Object,
-    ) -> Result<Option<Listed>> {
-        Ok(self.list(kind, &object.within).await?.get(&object.name).cloned())
+        object: &ObjectName,
+    ) -> Result<Option<ListedObject>> {
+        let listing = self.list(kind, &object.parent).await?;
+        Ok(listing.get(&object.name).cloned())
     }
 
-    /// Takes note of an object that was created, changed or, with `None`, dropped.
-    pub(crate) async fn note(
+    /// Updates the cache for an object that was created or changed.
+    pub(crate) async fn insert(
         &mut self,
         kind: ObjectKind,
-        object: &Object,
-        listed: Option<Listed>,
+        object: &ObjectName,
+        listed: ListedObject,
     ) -> Result<()> {
-        let listing = self.list(kind, &object.within).await?;
-        match listed {
-            Some(listed) => listing.insert(object.name.clone(), listed),
-            None => listing.remove(&object.name),
-        };
+        self.list(kind, &object.parent).await?.insert(object.name.clone(), listed);
         Ok(())
     }
 
-    pub(crate) fn forget_listing(&mut self, kind: ObjectKind, schema: &SourceName) {
+    /// Updates the cache for an object that was dropped or renamed.
+    pub(crate) async fn remove(&mut self, kind: ObjectKind, object: &ObjectName) -> Result<()> {
+        self.list(kind, &object.parent).await?.remove(&object.name);
+        Ok(())
+    }
+
+    /// Forgets one listing, so that it is read again when it is next needed.
+    pub(crate) fn invalidate(&mut self, kind: ObjectKind, schema: &SchemaName) {
         self.listings.remove(&(kind, schema.clone()));
     }
 
-    pub(crate) fn forget(&mut self) {
+    pub(crate) fn invalidate_all(&mut self) {
         self.listings.clear();
     }
+}
 
-    pub(crate) async fn fields(&self, table: &Object) -> Result<Option<Vec<Field>>> {
-        Ok(piste_snowflake::catalog::describe(self.session, &table.sql()).await?.map(Field::all))
+/// Runs SHOW. Refuses a listing that may be cut off, or that has an object of a newer piste's.
+async fn show(
+    session: &SnowflakeSession,
+    kind: ObjectKind,
+    schema: &SchemaName,
+) -> Result<Listing> {
+    let mut listing = Listing::new();
+    let show = format!("SHOW {}S IN SCHEMA {}", kind.keyword(), schema.sql());
+    let Some(result) = session.query_if_exists(&show).await? else { return Ok(listing) };
+    for row in result.rows() {
+        let name = row.text("name")?;
+        let listed = ListedObject::from_row(row);
+        if listed.label.as_ref().is_some_and(|label| label.version > LABEL_VERSION) {
+            let object = schema.object(name);
+            return Err(Error::config(format!(
+                "a newer piste has deployed {object}: upgrade piste"
+            )));
+        }
+        listing.insert(name.to_owned(), listed);
     }
+    if listing.len() >= MAX_SHOW_ROWS {
+        return Err(Error::config(format!(
+            "{schema} has more than the {MAX_SHOW_ROWS} objects of a type that Snowflake lists"
+        )));
+    }
+    Ok(listing)
 }

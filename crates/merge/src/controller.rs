@@ -1,4 +1,5 @@
-//! The loop that looks after each source once per controller period.
+//! The controller's loop. It makes one pass over each source per controller period, in which it
+//! reconciles the source's objects, merges by delta size and reports the status.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,179 +8,223 @@ use piste_model::{Error, Result};
 use piste_ops::{MergeStatus, Worker};
 use tokio::time::{Instant, sleep};
 
-use crate::merging::{Trigger, rejection};
-use crate::names::{ObjectKind, SourceName};
-use crate::registry::{Deployed, Registry, Store};
-use crate::{Link, Manager, value};
+use crate::connection::MergeConnection;
+use crate::deployment::Deployment;
+use crate::label::Label;
+use crate::locked_registry::{LockedRegistry, RunMode};
+use crate::manager::{Manager, TableProblems};
+use crate::names::SchemaName;
+use crate::registry::{RegisteredSource, Registry};
+use crate::script::MergeTrigger;
 
-/// How soon a new source or a shorter period is noticed.
-const TICK: Duration = Duration::from_millis(500);
+/// How often the registry is read, and so how soon a new source or a shorter period is noticed.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What the last look at a source found.
-struct Look {
-    at: Instant,
+/// Runs the controller until it is stopped. After a transient error it logs in again.
+pub async fn run(worker: &Worker) -> Result<()> {
+    worker.retry(async || connect_and_run(worker).await).await
+}
+
+async fn connect_and_run(worker: &Worker) -> Result<()> {
+    let connecting = MergeConnection::open(&worker.home, worker.process.id, RunMode::Live);
+    let Some(connection) = worker.unless_stopped(connecting).await? else { return Ok(()) };
+    let controller = Controller {
+        worker,
+        connection: &connection,
+        last_passes: BTreeMap::new(),
+        housekeeping_error: None,
+    };
+    let outcome = worker.unless_stopped(controller.run()).await;
+    connection.close().await;
+    outcome?;
+    Ok(())
+}
+
+/// What one pass over a source has found.
+struct SourcePass {
+    started_at: Instant,
     tables: Vec<MergeStatus>,
     problems: Vec<Error>,
 }
 
-pub async fn run(worker: &Worker) -> Result<()> {
-    let attempt = async || {
-        let Some(link) =
-            worker.unless_stopped(Link::open(&worker.home, worker.process.id, false)).await?
-        else {
-            return Ok(());
-        };
-        let outcome = worker.unless_stopped(Controller { worker, link: &link }.run()).await;
-        link.close().await;
-        outcome.map(drop)
-    };
-    worker.retry(attempt).await
+/// A merge that is due because `delta_size` rows are waiting.
+struct DueMerge {
+    deployment: Deployment,
+    label: Label,
 }
 
+/// The state of the loop, for the life of one connection.
 struct Controller<'a> {
     worker: &'a Worker,
-    link: &'a Link,
+    connection: &'a MergeConnection,
+    last_passes: BTreeMap<SchemaName, SourcePass>,
+    /// Why the last housekeeping failed, if it did.
+    housekeeping_error: Option<Error>,
 }
 
-impl Controller<'_> {
-    async fn manage(&self) -> Result<Manager<'_>> {
-        let (home, id) = (self.worker.home.clone(), self.worker.process.id);
-        let store = tokio::task::spawn_blocking(move || Store::open(&home, id, false))
-            .await
-            .map_err(Error::transient)?;
-        Ok(self.link.manage(store?))
-    }
-
-    async fn run(&self) -> Result<()> {
-        let (mut looks, mut untidy, reporter) =
-            (BTreeMap::<SourceName, Look>::new(), None, &self.worker.reporter);
+impl<'a> Controller<'a> {
+    async fn run(mut self) -> Result<()> {
         loop {
-            let (sources, mut looked) =
-                (Registry::read(&self.worker.home, self.worker.process.id)?.sources, false);
-            looks.retain(|name, _| sources.iter().any(|source| source.name == *name));
-            for source in &sources {
-                let period = Duration::from_secs(source.settings.controller_period_seconds.into());
-                if looks.get(&source.name).is_none_or(|look| look.at.elapsed() >= period) {
-                    let (at, mut tables) = (Instant::now(), Vec::new());
-                    let problems = match self.look_after(&source.name, &mut tables).await {
-                        Err(error) if error.is_transient() => return Err(error),
-                        outcome => outcome.unwrap_or_else(|error| vec![error]),
-                    };
-                    looks.insert(source.name.clone(), Look { at, tables, problems });
-                    looked = true;
+            let registry = Registry::read(&self.worker.home, self.worker.process.id)?;
+            self.last_passes.retain(|name, _| registry.has_source(name));
+            let mut made_a_pass = false;
+            for source in &registry.sources {
+                if self.is_due(source) {
+                    let pass = self.make_pass(&source.name).await?;
+                    self.last_passes.insert(source.name.clone(), pass);
+                    made_a_pass = true;
                 }
             }
-            if looked && self.manage().await?.housekeeping_is_due().await? {
-                let outcome = self.manage().await?.housekeeping().await;
-                outcome.iter().flatten().for_each(|line| tracing::info!("housekeeping {line}"));
-                untidy = outcome.err().map(|error| error.context("housekeeping"));
+            if made_a_pass {
+                self.run_housekeeping_if_due().await?;
             }
-            let (passing, lasting): (Vec<_>, Vec<_>) = looks
-                .values()
-                .flat_map(|look| &look.problems)
-                .chain(&untidy)
-                .partition(|error| error.is_transient());
-            let idle = sources
-                .is_empty()
-                .then(|| "no source is registered: run piste-merge register-source".to_owned());
-            reporter.set_findings(
-                lasting.iter().map(ToString::to_string).collect(),
-                passing.iter().map(ToString::to_string).chain(idle).collect(),
-            );
-            reporter.set_merges(looks.values().flat_map(|look| look.tables.clone()).collect());
-            reporter.progressed();
+            self.report(&registry);
             if self.worker.once {
-                return Error::all(lasting.into_iter().cloned());
+                return Error::all(self.problems().filter(|error| !error.is_transient()).cloned());
             }
-            sleep(TICK).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
+    fn is_due(&self, source: &RegisteredSource) -> bool {
+        let period = Duration::from_secs(source.settings.controller_period_seconds.into());
+        self.last_passes.get(&source.name).is_none_or(|pass| pass.started_at.elapsed() >= period)
+    }
+
+    /// Waits for the registry's lock, which commands then wait for until the manager is dropped.
+    async fn lock_registry(&self) -> Result<Manager<'a>> {
+        let home = self.worker.home.clone();
+        let id = self.worker.process.id;
+        let locking =
+            tokio::task::spawn_blocking(move || LockedRegistry::open(&home, id, RunMode::Live));
+        let registry = locking.await.map_err(Error::internal)??;
+        Ok(Manager::new(self.connection, registry))
+    }
+
+    /// Makes one pass over a source. Only a transient error fails it. Any other becomes the pass's
+    /// problem, so that the other sources are still looked after.
+    async fn make_pass(&self, source: &SchemaName) -> Result<SourcePass> {
+        let started_at = Instant::now();
+        let mut tables = Vec::new();
+        let problems = match self.look_after(source, &mut tables).await {
+            Ok(problems) => problems.into_values().collect(),
+            Err(error) if error.is_transient() => return Err(error),
+            Err(error) => vec![error],
+        };
+        Ok(SourcePass { started_at, tables, problems })
+    }
+
+    /// Reconciles a source, runs its merges that are due, and adds each table's status to `tables`.
     async fn look_after(
         &self,
-        source: &SourceName,
+        source: &SchemaName,
         tables: &mut Vec<MergeStatus>,
-    ) -> Result<Vec<Error>> {
-        let mut manager = self.manage().await?;
+    ) -> Result<TableProblems> {
+        let mut manager = self.lock_registry().await?;
         let mut problems = manager.reconcile(source).await?;
-        let (settings, mut due) =
-            (manager.store.registry.source(source)?.settings.clone(), Vec::new());
-        for deployed in manager.store.registry.chosen(source, &[])? {
-            let name = &deployed.staging.table;
-            let may_merge = settings.delta_size_merge
-                && !deployed.suspended
-                && !problems.contains_key(&name.name);
-            if may_merge
-                && manager.status(&deployed).await?.0.pending_rows >= Some(settings.delta_size)
-            {
-                due.push((manager.label(name), deployed));
-            }
-        }
-        if !due.is_empty() {
-            // Commands need not wait for a long merge.
+
+        let due_merges = find_due_merges(&mut manager, source, &problems).await?;
+        if !due_merges.is_empty() {
+            // The lock is released, so that commands need not wait for a long merge.
             drop(manager);
-            let mut failed = Vec::new();
-            for (label, deployed) in due {
-                tracing::info!("merging {}, which has reached delta_size", deployed.staging.table);
-                let outcome = self.link.merge(&deployed, &label, Trigger::DeltaSize).await;
-                failed.extend(outcome.err().map(|error| (deployed.staging, error)));
-            }
-            manager = self.manage().await?;
-            for (staging, error) in failed {
-                let problem = manager.unless_overtaken(&staging, error).await?;
-                problems.insert(staging.table.name, problem);
+            let failures = self.run_merges(due_merges).await;
+            manager = self.lock_registry().await?;
+            for (deployment, error) in failures {
+                let problem = manager.explain_failure(&deployment.staging, error).await?;
+                problems.insert(deployment.table().name.clone(), problem);
             }
         }
-        for deployed in manager.store.registry.chosen(source, &[])? {
-            let (status, problem) = manager.status(&deployed).await?;
-            tables.push(status);
-            problem.into_iter().for_each(|problem| {
-                _ = problems.entry(deployed.staging.table.name.clone()).or_insert(problem)
-            });
+
+        for deployment in manager.registry.deployments(source)? {
+            let health = manager.table_health(&deployment).await?;
+            tables.push(health.status);
+            if let Some(problem) = health.problem {
+                problems.entry(deployment.table().name.clone()).or_insert(problem);
+            }
         }
-        Ok(problems.into_values().collect())
+        Ok(problems)
+    }
+
+    /// Runs each merge, and returns those that failed with their errors.
+    async fn run_merges(&self, merges: Vec<DueMerge>) -> Vec<(Deployment, Error)> {
+        let mut failures = Vec::new();
+        for DueMerge { deployment, label } in merges {
+            tracing::info!("merging {}, which has reached delta_size", deployment.table());
+            let outcome = self.connection.merge(&deployment, &label, MergeTrigger::DeltaSize).await;
+            if let Err(error) = outcome {
+                failures.push((deployment, error));
+            }
+        }
+        failures
+    }
+
+    async fn run_housekeeping_if_due(&mut self) -> Result<()> {
+        let mut manager = self.lock_registry().await?;
+        if !manager.housekeeping_is_due().await? {
+            return Ok(());
+        }
+        match manager.housekeeping().await {
+            Ok(outcome) => {
+                for action in &outcome.objects {
+                    tracing::info!("housekeeping {action}");
+                }
+                self.housekeeping_error = None;
+            }
+            Err(error) => self.housekeeping_error = Some(error.context("housekeeping")),
+        }
+        Ok(())
+    }
+
+    /// All that was wrong in the last pass over each source, and in the last housekeeping.
+    fn problems(&self) -> impl Iterator<Item = &Error> {
+        let in_sources = self.last_passes.values().flat_map(|pass| &pass.problems);
+        in_sources.chain(&self.housekeeping_error)
+    }
+
+    /// Publishes what `piste status` shows. A transient error is only a warning there.
+    fn report(&self, registry: &Registry) {
+        let mut problems = Vec::new();
+        let mut warnings = Vec::new();
+        for error in self.problems() {
+            if error.is_transient() {
+                warnings.push(error.to_string());
+            } else {
+                problems.push(error.to_string());
+            }
+        }
+        if registry.sources.is_empty() {
+            warnings.push("no source is registered: run piste-merge register-source".to_owned());
+        }
+        let tables = self.last_passes.values().flat_map(|pass| pass.tables.clone()).collect();
+        let reporter = &self.worker.reporter;
+        reporter.set_findings(problems, warnings);
+        reporter.set_merges(tables);
+        reporter.progressed();
     }
 }
 
-impl Manager<'_> {
-    /// From metadata alone. Also gives what needs an operator.
-    async fn status(&mut self, deployed: &Deployed) -> Result<(MergeStatus, Option<Error>)> {
-        let (table, stream) = (
-            &deployed.staging.table,
-            self.own(deployed, ObjectKind::Stream).await?.filter(|stream| !stream.stale),
-        );
-        let (rows, tally) = (
-            self.catalog.find(ObjectKind::Table, table).await?.unwrap_or_default().rows,
-            stream.clone().unwrap_or_default().tally(),
-        );
-        let pending_rows = match stream {
-            None => None,
-            Some(_) if rows == tally.staged => Some(0),
-            // The counts also differ if a row arrived as the merge began, or a loader has deleted rows.
-            Some(_) => Some(
-                match value(&self.link.session, &format!("IFF({}, 1, 0)", deployed.has_data()))
-                    .await?
-                    .as_deref()
-                {
-                    Some("0") => 0,
-                    _ => rows.checked_sub(tally.staged).unwrap_or(rows),
-                },
-            ),
-        };
-        let halted = deployed.merges_by_itself()
-            && self.own(deployed, ObjectKind::Task).await?.is_some_and(|task| !task.started);
-        let problem = rejection(deployed, tally.rejected).or(halted.then(|| Error::data(format!(
-            "the task {} is suspended, as Snowflake does after ten failures. Run piste-merge merge to see the cause, then resume-merge",
-            deployed.object(ObjectKind::Task)
-        ))));
-        Ok((
-            MergeStatus {
-                table: table.to_string(),
-                pending_rows,
-                last_merge: tally.merged_at,
-                suspended: !deployed.merges_by_itself(),
-            },
-            problem,
-        ))
+/// Finds a source's tables in which `delta_size` rows are waiting, other than those that are
+/// suspended or have a problem.
+async fn find_due_merges(
+    manager: &mut Manager<'_>,
+    source: &SchemaName,
+    problems: &TableProblems,
+) -> Result<Vec<DueMerge>> {
+    let settings = &manager.registry.source(source)?.settings;
+    if !settings.delta_size_merge {
+        return Ok(Vec::new());
     }
+    let delta_size = settings.delta_size;
+    let mut due = Vec::new();
+    for deployment in manager.registry.deployments(source)? {
+        if deployment.suspended || problems.contains_key(&deployment.table().name) {
+            continue;
+        }
+        let pending_rows = manager.table_health(&deployment).await?.status.pending_rows;
+        if pending_rows.is_some_and(|rows| rows >= delta_size) {
+            let label = manager.label_for(deployment.table());
+            due.push(DueMerge { deployment, label });
+        }
+    }
+    Ok(due)
 }

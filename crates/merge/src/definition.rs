@@ -1,130 +1,169 @@
-//! A table definition, as users give it in JSON. No I/O.
+//! A staging table's definition, as users give it in JSON to `create-table` and `alter-table`.
+
+use std::collections::HashSet;
+use std::fmt::Display;
 
 use piste_home::nearest;
 use piste_model::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::names::checked;
-use crate::settings::truth;
-use crate::staging::Field;
+use crate::data_type;
+use crate::field::Field;
+use crate::input::{parse_bool, read_json_argument};
+use crate::names::parse_name;
 
 const MAX_COLUMNS: usize = 10_000;
 const PROPERTIES: [&str; 5] = ["fieldname", "type", "key", "cluster", "comment"];
 
+/// The columns that a staging table is to have.
+#[derive(Debug)]
 pub struct Definition {
     pub(crate) fields: Vec<Field>,
-    pub(crate) cluster: Vec<String>,
-}
-
-/// A type as DESCRIBE spells it.
-fn spelled(typed: &str) -> Option<String> {
-    let typed = typed.trim().to_uppercase();
-    let (name, sizes) = match typed.split_once('(') {
-        Some((name, rest)) => (
-            name.trim(),
-            rest.strip_suffix(')')?
-                .split(',')
-                .map(|size| size.trim().parse().ok())
-                .collect::<Option<Vec<u32>>>()?,
-        ),
-        None => (typed.as_str(), Vec::new()),
-    };
-    let sized = |name: &str, default: u32, range: std::ops::RangeInclusive<u32>| match sizes[..] {
-        [] => Some(format!("{name}({default})")),
-        [size] if range.contains(&size) => Some(format!("{name}({size})")),
-        _ => None,
-    };
-    let bare = |name: &str| sizes.is_empty().then(|| name.to_owned());
-    match name {
-        "NUMBER" | "DECIMAL" | "DEC" | "NUMERIC" => {
-            let (precision, scale) = (*sizes.first().unwrap_or(&38), *sizes.get(1).unwrap_or(&0));
-            (sizes.len() <= 2 && (1..=38).contains(&precision) && scale <= precision.min(37))
-                .then(|| format!("NUMBER({precision},{scale})"))
-        }
-        "INT" | "INTEGER" | "BIGINT" | "SMALLINT" | "TINYINT" | "BYTEINT" => bare("NUMBER(38,0)"),
-        "FLOAT" | "FLOAT4" | "FLOAT8" | "DOUBLE" | "DOUBLE PRECISION" | "REAL" => bare("FLOAT"),
-        "VARCHAR" | "STRING" | "TEXT" | "NVARCHAR" | "NVARCHAR2" | "CHAR VARYING" => {
-            sized("VARCHAR", 16_777_216, 1..=134_217_728)
-        }
-        "CHAR" | "CHARACTER" | "NCHAR" => sized("VARCHAR", 1, 1..=134_217_728),
-        "BINARY" | "VARBINARY" => sized("BINARY", 8_388_608, 1..=67_108_864),
-        "TIMESTAMP" | "DATETIME" => sized("TIMESTAMP_NTZ", 9, 0..=9),
-        "TIME" | "TIMESTAMP_NTZ" | "TIMESTAMP_TZ" | "TIMESTAMP_LTZ" => sized(name, 9, 0..=9),
-        "BOOLEAN" | "DATE" | "VARIANT" | "OBJECT" | "ARRAY" | "GEOGRAPHY" | "GEOMETRY" => {
-            bare(name)
-        }
-        _ => None,
-    }
-}
-
-/// The field, and whether it is part of the cluster key.
-fn field(entry: &Value) -> Result<(Field, bool), String> {
-    let entry = entry.as_object().ok_or("must be an object with fieldname and type")?;
-    let entry: Map<_, _> = entry
-        .iter()
-        .filter(|(_, value)| !value.is_null())
-        .map(|(key, value)| (key.trim().to_lowercase(), value.clone()))
-        .collect();
-    if let Some(key) = entry.keys().find(|key| !PROPERTIES.contains(&key.as_str())) {
-        return Err(format!(
-            "has the unknown property {key}: did you mean {}?",
-            nearest(key, PROPERTIES).unwrap_or_default()
-        ));
-    }
-    let text = |key: &str| {
-        entry
-            .get(key)
-            .map(|value| value.as_str().ok_or(format!("must have text as its {key}")))
-            .transpose()
-    };
-    let switch = |key: &str| {
-        entry.get(key).map_or(Ok(false), |value| {
-            truth(value).ok_or(format!("must have true or false as its {key}"))
-        })
-    };
-    let kind = text("type")?.ok_or("has no type")?;
-    let field = Field {
-        name: checked("its fieldname", text("fieldname")?.ok_or("has no fieldname")?)
-            .map_err(|cause| format!("is refused: {cause}"))?,
-        kind: spelled(kind)
-            .ok_or(format!("has the type '{kind}', which is no type of Snowflake's"))?,
-        key: switch("key")?,
-        collation: None,
-        comment: text("comment")?.filter(|comment| !comment.is_empty()).map(str::to_owned),
-    };
-    match switch("cluster")? {
-        true if !field.key => Err("is in the cluster key, so it must have key too".to_owned()),
-        cluster => Ok((field, cluster)),
-    }
+    /// The names of the fields that have `"cluster": true`.
+    pub(crate) cluster_key: Vec<String>,
 }
 
 impl Definition {
-    pub fn parse(json: &Value) -> Result<Self> {
-        let refused = |problem: String| {
-            Error::usage(format!("the table definition {problem}. Nothing was changed"))
+    /// Reads a definition from a command's argument: inline JSON, a file's path, or `-` for stdin.
+    pub fn from_argument(argument: &str) -> Result<Self> {
+        Self::parse(&read_json_argument(argument)?)
+    }
+
+    fn parse(json: &Value) -> Result<Self> {
+        let entries = match json.as_array() {
+            Some(entries) if (1..=MAX_COLUMNS).contains(&entries.len()) => entries,
+            _ => return Err(refused(format!("must be a JSON array of 1 to {MAX_COLUMNS} fields"))),
         };
-        let entries = json.as_array().filter(|entries| (1..=MAX_COLUMNS).contains(&entries.len()));
-        let entries = entries
-            .ok_or_else(|| refused(format!("must be a JSON array of 1 to {MAX_COLUMNS} fields")))?;
-        let (mut definition, mut seen) =
-            (Self { fields: Vec::new(), cluster: Vec::new() }, std::collections::HashSet::new());
-        for (entry, number) in entries.iter().zip(1..) {
-            let name =
-                entry["fieldname"].as_str().map(|name| format!(" ({name})")).unwrap_or_default();
-            let (field, cluster) = field(entry)
-                .map_err(|problem| refused(format!("is wrong: field {number}{name} {problem}")))?;
-            if !seen.insert(field.name.clone()) {
+        let mut definition = Self { fields: Vec::new(), cluster_key: Vec::new() };
+        let mut names = HashSet::new();
+        for (index, entry) in entries.iter().enumerate() {
+            let DefinedField { field, in_cluster_key } = parse_field(entry).map_err(|problem| {
+                refused(format!("is wrong: {} {problem}", describe_entry(index, entry)))
+            })?;
+            let is_new = names.insert(field.name.clone());
+            if !is_new {
                 return Err(refused(format!("has the field {} twice", field.name)));
             }
-            definition.cluster.extend(cluster.then(|| field.name.clone()));
+            if in_cluster_key {
+                definition.cluster_key.push(field.name.clone());
+            }
             definition.fields.push(field);
         }
-        match definition.fields.iter().any(|field| field.key) {
-            true => Ok(definition),
-            false => Err(refused(
-                "has no field with \"key\": true, and a table without a key cannot be merged"
-                    .into(),
-            )),
+        if !definition.fields.iter().any(|field| field.is_key) {
+            return Err(refused(
+                "has no field with \"key\": true, and a table without a key cannot be merged",
+            ));
+        }
+        Ok(definition)
+    }
+}
+
+fn refused(problem: impl Display) -> Error {
+    Error::usage(format!("the table definition {problem}. Nothing was changed"))
+}
+
+/// Names an entry for a message, as `field 2 (NOTE)`.
+fn describe_entry(index: usize, entry: &Value) -> String {
+    let number = index + 1;
+    match entry["fieldname"].as_str() {
+        Some(name) => format!("field {number} ({name})"),
+        None => format!("field {number}"),
+    }
+}
+
+/// One entry of a definition.
+struct DefinedField {
+    field: Field,
+    in_cluster_key: bool,
+}
+
+/// Reads one entry. An error ends a sentence that starts with the entry's name.
+fn parse_field(entry: &Value) -> Result<DefinedField, String> {
+    let properties = Properties::parse(entry)?;
+    let typed_type = properties.text("type")?.ok_or("has no type")?;
+    let typed_name = properties.text("fieldname")?.ok_or("has no fieldname")?;
+    let name =
+        parse_name("its fieldname", typed_name).map_err(|cause| format!("is refused: {cause}"))?;
+    let data_type = data_type::normalize(typed_type)
+        .ok_or_else(|| format!("has the type '{typed_type}', which is no type of Snowflake's"))?;
+    let is_key = properties.switch("key")?;
+    let comment = properties.text("comment")?.filter(|text| !text.is_empty()).map(str::to_owned);
+    let in_cluster_key = properties.switch("cluster")?;
+    if in_cluster_key && !is_key {
+        return Err("is in the cluster key, so it must have key too".to_owned());
+    }
+    let field = Field { name, data_type, is_key, collation: None, comment };
+    Ok(DefinedField { field, in_cluster_key })
+}
+
+/// An entry's properties, with their keys in lower case and without those that are null.
+struct Properties(Map<String, Value>);
+
+impl Properties {
+    fn parse(entry: &Value) -> Result<Self, String> {
+        let entry = entry.as_object().ok_or("must be an object with fieldname and type")?;
+        let mut properties = Map::new();
+        for (typed_key, value) in entry {
+            if value.is_null() {
+                continue;
+            }
+            let key = typed_key.trim().to_lowercase();
+            if !PROPERTIES.contains(&key.as_str()) {
+                let suggestion = nearest(&key, PROPERTIES).unwrap_or_default();
+                return Err(format!("has the unknown property {key}: did you mean {suggestion}?"));
+            }
+            properties.insert(key, value.clone());
+        }
+        Ok(Self(properties))
+    }
+
+    fn text(&self, key: &str) -> Result<Option<&str>, String> {
+        match self.0.get(key) {
+            None => Ok(None),
+            Some(Value::String(text)) => Ok(Some(text)),
+            Some(_) => Err(format!("must have text as its {key}")),
+        }
+    }
+
+    /// A property that is true or false. False if it is absent.
+    fn switch(&self, key: &str) -> Result<bool, String> {
+        let Some(value) = self.0.get(key) else { return Ok(false) };
+        parse_bool(value).ok_or_else(|| format!("must have true or false as its {key}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn properties_are_read_in_any_case() {
+        let definition = Definition::parse(&json!([
+            { "FieldName": "id", "TYPE": "int", "key": "yes", "cluster": true, "comment": null },
+            { "fieldname": "\"note\"", "type": "text(5)", "comment": "it's short" },
+        ]))
+        .unwrap();
+        let declarations: Vec<_> = definition.fields.iter().map(Field::declaration).collect();
+        assert_eq!(
+            declarations,
+            [r#""ID" NUMBER(38,0)"#, r#""note" VARCHAR(5) COLLATE '' COMMENT 'it''s short'"#]
+        );
+        assert_eq!(definition.cluster_key, ["ID"]);
+    }
+
+    #[test]
+    fn a_refusal_names_the_field_and_the_problem() {
+        let key = json!({ "fieldname": "id", "type": "int", "key": true });
+        for (second, problem) in [
+            (json!({ "fieldname": "ID", "type": "int" }), "has the field ID twice"),
+            (json!({ "fieldname": "a" }), "field 2 (a) has no type"),
+            (json!({ "fieldnam": "a", "type": "int" }), "did you mean fieldname?"),
+            (json!({ "fieldname": "a", "type": "int", "cluster": 1 }), "must have key too"),
+        ] {
+            let error = Definition::parse(&json!([key, second])).unwrap_err();
+            assert!(error.to_string().contains(problem), "{error}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::registry::Deployed;
+use crate::deployment::Deployment;
 
 fn field(name: &str, data_type: &str) -> Value {
     json!({ "name": name, "type": data_type, "key": false })
@@ -18,7 +18,7 @@ fn tagged_field(name: &str, data_type: &str) -> Value {
     json!({ "name": name, "type": data_type, "key": false, "comment": tag.to_string() })
 }
 
-fn deployment(fields: Vec<Value>, settings: Value) -> Deployed {
+fn deployment(fields: Vec<Value>, settings: Value) -> Deployment {
     let table = json!({ "database": "DWH", "schema": "SALES", "name": "ORDERS" });
     let stored = json!({
         "staging": { "table": table, "fields": fields },
@@ -33,7 +33,7 @@ fn deployment(fields: Vec<Value>, settings: Value) -> Deployed {
 }
 
 /// A staging table that another writer than piste fills.
-pub(crate) fn external_table(settings: Value) -> Deployed {
+pub(crate) fn external_table(settings: Value) -> Deployment {
     let fields = vec![
         key_field("ID", "NUMBER(10,0)"),
         key_field("LINE", "NUMBER(5,0)"),
@@ -58,12 +58,12 @@ fn fields_of_an_apply() -> Vec<Value> {
 }
 
 /// A staging table that an apply fills.
-pub(crate) fn apply_table(settings: Value) -> Deployed {
+pub(crate) fn apply_table(settings: Value) -> Deployment {
     deployment(fields_of_an_apply(), settings)
 }
 
 /// A staging table that an apply fills, whose source may leave `NOTE` out of an update.
-pub(crate) fn apply_table_with_unchanged_cells(settings: Value) -> Deployed {
+pub(crate) fn apply_table_with_unchanged_cells(settings: Value) -> Deployment {
     let mut fields = fields_of_an_apply();
     fields.push(tagged_field("NOTE$UNCHANGED", "BOOLEAN"));
     deployment(fields, settings)

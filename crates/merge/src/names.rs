@@ -1,75 +1,105 @@
+//! The names of schemas and objects in Snowflake, and the kinds of merge object.
+
 use std::fmt;
+use std::str::FromStr;
 
 use piste_model::{Error, Result};
-use piste_snowflake::{sql, typed_name};
+use piste_snowflake::parse_identifier;
+use piste_snowflake::sql::identifier;
 use serde::{Deserialize, Serialize};
 
-/// A schema, as Snowflake's catalogue spells it.
+pub(crate) const MAX_NAME_CHARS: usize = 255;
+
+/// Turns a name as a user typed it into the name in Snowflake's catalogue. It is folded, unless it
+/// is in double quotes or could not do without them. `what` says in an error which name is meant.
+pub(crate) fn parse_name(what: &str, typed: &str) -> Result<String> {
+    let name = parse_identifier(typed.trim());
+    if !(1..=MAX_NAME_CHARS).contains(&name.chars().count()) {
+        return Err(Error::usage(format!(
+            "{what} must be a name of 1 to {MAX_NAME_CHARS} characters"
+        )));
+    }
+    Ok(name)
+}
+
+/// [`parse_name`] for each of a list.
+pub(crate) fn parse_names(what: &str, typed: &[String]) -> Result<Vec<String>> {
+    typed.iter().map(|name| parse_name(what, name)).collect()
+}
+
+/// A schema and its database, as Snowflake's catalogue spells them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct SourceName {
-    pub database: String,
-    pub schema: String,
+pub struct SchemaName {
+    pub(crate) database: String,
+    pub(crate) schema: String,
 }
 
-impl SourceName {
-    pub fn typed(database: &str, schema: &str) -> Result<Self> {
-        Ok(Self { database: checked("database", database)?, schema: checked("source", schema)? })
+impl SchemaName {
+    /// Reads the two names as a user typed them.
+    pub fn from_typed(database: &str, schema: &str) -> Result<Self> {
+        let database = parse_name("database", database)?;
+        let schema = parse_name("source", schema)?;
+        Ok(Self { database, schema })
     }
 
-    /// From `D.S`, where a part that holds a dot is in double quotes.
+    /// Reads `DATABASE.SCHEMA`, where a part that holds a dot is in double quotes.
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        let dot = text
-            .match_indices('.')
-            .map(|(at, _)| at)
-            .find(|&at| text[..at].matches('"').count().is_multiple_of(2))?;
-        Self::typed(&text[..dot], &text[dot + 1..]).ok()
+        let mut in_quotes = false;
+        for (index, character) in text.char_indices() {
+            if character == '"' {
+                in_quotes = !in_quotes;
+            } else if character == '.' && !in_quotes {
+                return Self::from_typed(&text[..index], &text[index + 1..]).ok();
+            }
+        }
+        None
     }
 
+    /// The full name, quoted.
     pub(crate) fn sql(&self) -> String {
-        format!("{}.{}", sql::name(&self.database), sql::name(&self.schema))
+        format!("{}.{}", identifier(&self.database), identifier(&self.schema))
     }
 
-    pub(crate) fn object(&self, name: &str) -> Object {
-        Object { within: self.clone(), name: name.to_owned() }
+    /// Another schema in the same database.
+    pub(crate) fn sibling(&self, schema: String) -> Self {
+        Self { database: self.database.clone(), schema }
+    }
+
+    /// An object in this schema.
+    pub(crate) fn object(&self, name: &str) -> ObjectName {
+        ObjectName { parent: self.clone(), name: name.to_owned() }
     }
 }
 
-impl fmt::Display for SourceName {
+impl fmt::Display for SchemaName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.database, self.schema)
     }
 }
 
-pub(crate) const LONGEST_NAME: usize = 255;
-
-/// A name as a user typed it: folded, unless it is in double quotes or could not do without.
-pub(crate) fn checked(what: &str, typed: &str) -> Result<String> {
-    let name = typed_name(typed.trim());
-    match name.chars().count() {
-        1..=LONGEST_NAME => Ok(name),
-        _ => Err(Error::usage(format!("{what} must be a name of 1 to {LONGEST_NAME} characters"))),
-    }
-}
-
+/// The full name of a table, stream, view or task.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Object {
+pub(crate) struct ObjectName {
+    /// The schema that holds it.
     #[serde(flatten)]
-    pub(crate) within: SourceName,
+    pub(crate) parent: SchemaName,
     pub(crate) name: String,
 }
 
-impl Object {
+impl ObjectName {
+    /// The full name, quoted.
     pub(crate) fn sql(&self) -> String {
-        format!("{}.{}", self.within.sql(), sql::name(&self.name))
+        format!("{}.{}", self.parent.sql(), identifier(&self.name))
     }
 }
 
-impl fmt::Display for Object {
+impl fmt::Display for ObjectName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.within, self.name)
+        write!(f, "{}.{}", self.parent, self.name)
     }
 }
 
+/// A type of object in Snowflake. Each staging table gets one merge object of each type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ObjectKind {
@@ -81,9 +111,10 @@ pub enum ObjectKind {
 
 impl ObjectKind {
     pub(crate) const ALL: [Self; 4] = [Self::Table, Self::Stream, Self::View, Self::Task];
-    /// Those that hold no data, in the order in which they are dropped.
-    pub const DERIVED: [Self; 3] = [Self::Task, Self::View, Self::Stream];
+    /// The kinds that hold no data, in the order in which they are dropped.
+    pub(crate) const WITHOUT_DATA: [Self; 3] = [Self::Task, Self::View, Self::Stream];
 
+    /// Its name in SQL.
     pub(crate) fn keyword(self) -> &'static str {
         match self {
             Self::Task => "TASK",
@@ -94,12 +125,26 @@ impl ObjectKind {
     }
 }
 
-impl std::str::FromStr for ObjectKind {
+/// Reads the kinds that an operator may drop, which a table is not.
+impl FromStr for ObjectKind {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let found =
-            Self::DERIVED.into_iter().find(|kind| kind.keyword().eq_ignore_ascii_case(text.trim()));
-        found.ok_or_else(|| "write view, stream or task".to_owned())
+        let is_named = |kind: &Self| kind.keyword().eq_ignore_ascii_case(text.trim());
+        let kind = Self::WITHOUT_DATA.into_iter().find(is_named);
+        kind.ok_or_else(|| "write view, stream or task".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dot_in_quotes_does_not_end_the_database() {
+        let name = SchemaName::parse(r#""my.dwh".sales"#).unwrap();
+        assert_eq!(name.sql(), r#""my.dwh"."SALES""#);
+        assert_eq!(SchemaName::parse(r#""my.dwh""#), None);
+        assert_eq!(SchemaName::parse("dwh."), None);
     }
 }

@@ -1,132 +1,58 @@
-//! The tasks that merge on a schedule.
+//! Works out when a table's task runs.
 
-use piste_model::Result;
-use piste_snowflake::sql;
+use crate::settings::SourceSettings;
 
-use crate::Manager;
-use crate::catalog::Listed;
-use crate::merging::Trigger;
-use crate::names::{ObjectKind, SourceName};
-use crate::registry::Deployed;
-
-/// A task gets the account's session parameters, and not those that piste logs in with.
-const TASK_PARAMETERS: &str =
-    "AUTOCOMMIT = TRUE, QUOTED_IDENTIFIERS_IGNORE_CASE = FALSE, TIMEZONE = 'UTC'";
-
-impl Deployed {
-    /// As a literal. With a step, each table's merges start that much after those of the one before it.
-    fn schedule(&self) -> String {
-        let settings = &self.settings;
-        if settings.merge_schedule_step == 0 {
-            return format!("'{} MINUTES'", settings.minutes());
-        }
-        let offset = u64::from(self.slot) * u64::from(settings.merge_schedule_step)
-            % u64::from(settings.minutes());
-        let hours: Vec<_> = (offset / 60..24)
-            .step_by(settings.merge_schedule_time as usize)
-            .map(|hour| hour.to_string())
-            .collect();
-        format!("'USING CRON {} {} * * * UTC'", offset % 60, hours.join(","))
+/// The value of a task's SCHEDULE, as a string literal.
+///
+/// Without `merge_schedule_step` it is a plain interval. With one it is a cron expression, and the
+/// table in each `slot` starts that many minutes after the table in the slot before.
+pub(crate) fn task_schedule(settings: &SourceSettings, slot: u32) -> String {
+    let interval_minutes = settings.merge_interval_minutes();
+    if settings.merge_schedule_step == 0 {
+        return format!("'{interval_minutes} MINUTES'");
     }
-
-    pub(crate) fn has_data(&self) -> String {
-        format!("SYSTEM$STREAM_HAS_DATA({})", sql::literal(&self.object(ObjectKind::Stream).sql()))
-    }
-
-    pub(crate) fn merges_by_itself(&self) -> bool {
-        !self.suspended && self.has(ObjectKind::Task)
-    }
+    let delay_minutes = u64::from(slot) * u64::from(settings.merge_schedule_step);
+    let first_run = delay_minutes % u64::from(interval_minutes);
+    let minute = first_run % 60;
+    let first_hour = first_run / 60;
+    // The settings allow a step only if the interval is in hours, and divides a day.
+    let interval_hours = settings.merge_schedule_time as usize;
+    let hours: Vec<_> =
+        (first_hour..24).step_by(interval_hours).map(|hour| hour.to_string()).collect();
+    format!("'USING CRON {minute} {} * * * UTC'", hours.join(","))
 }
 
-impl Manager<'_> {
-    pub(crate) async fn deploy_task(&mut self, deployed: &Deployed) -> Result<()> {
-        if !deployed.has(ObjectKind::Task) {
-            return Ok(());
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::ScheduleUnit;
+
+    fn every(time: u32, unit: ScheduleUnit, step: u32) -> SourceSettings {
+        SourceSettings {
+            merge_schedule_time: time,
+            merge_schedule_type: unit,
+            merge_schedule_step: step,
+            ..SourceSettings::default()
         }
-        let (warehouse, schedule) = (self.link.warehouse_of(deployed), deployed.schedule());
-        let merge = self.link.merge_script(
-            deployed,
-            &self.label(&deployed.staging.table),
-            Trigger::Schedule,
-        );
-        let rest = |label: &str| {
-            format!(
-                "WAREHOUSE = {warehouse} SCHEDULE = {schedule} {TASK_PARAMETERS} COMMENT = {label} WHEN {} AS {merge}",
-                deployed.has_data()
-            )
-        };
-        self.create(deployed, ObjectKind::Task, rest).await?;
-        self.set_task_running(deployed, deployed.merges_by_itself()).await
     }
 
-    pub(crate) async fn set_task_running(
-        &mut self,
-        deployed: &Deployed,
-        started: bool,
-    ) -> Result<()> {
-        let Some(listed) =
-            self.own(deployed, ObjectKind::Task).await?.filter(|task| task.started != started)
-        else {
-            return Ok(());
-        };
-        let task = deployed.object(ObjectKind::Task);
-        let altered = self
-            .link
-            .run(format!(
-                "ALTER TASK {} {}",
-                task.sql(),
-                if started { "RESUME" } else { "SUSPEND" }
-            ))
-            .await;
-        altered
-            .map_err(|error| error.config_advice("Grant this role EXECUTE TASK on the account"))?;
-        self.catalog.note(ObjectKind::Task, &task, Some(Listed { started, ..listed })).await
+    #[test]
+    fn without_a_step_every_slot_has_the_same_interval() {
+        assert_eq!(task_schedule(&every(5, ScheduleUnit::Minutes, 0), 0), "'5 MINUTES'");
+        assert_eq!(task_schedule(&every(2, ScheduleUnit::Hours, 0), 3), "'120 MINUTES'");
     }
 
-    /// Without `tables`, for the whole source and the tables that will join it.
-    pub async fn set_suspended(
-        &mut self,
-        source: &SourceName,
-        tables: &[String],
-        suspended: bool,
-    ) -> Result<Vec<String>> {
-        let (chosen, mut done) = (self.store.registry.chosen(source, tables)?, Vec::new());
-        if tables.is_empty() {
-            self.store.registry.source_mut(source)?.suspended = suspended;
-        }
-        for deployed in chosen.into_iter().map(|deployed| Deployed { suspended, ..deployed }) {
-            self.set_task_running(&deployed, deployed.merges_by_itself()).await?;
-            self.record(&deployed)?;
-            done.push(deployed.staging.table.to_string());
-        }
-        self.store.save().map(|()| done)
+    #[test]
+    fn a_step_delays_each_slot_further() {
+        let settings = every(6, ScheduleUnit::Hours, 50);
+        assert_eq!(task_schedule(&settings, 0), "'USING CRON 0 0,6,12,18 * * * UTC'");
+        assert_eq!(task_schedule(&settings, 1), "'USING CRON 50 0,6,12,18 * * * UTC'");
+        assert_eq!(task_schedule(&settings, 2), "'USING CRON 40 1,7,13,19 * * * UTC'");
     }
 
-    /// Gives the tasks the schedule that the source's settings have now.
-    pub async fn reschedule(
-        &mut self,
-        source: &SourceName,
-        tables: &[String],
-    ) -> Result<Vec<String>> {
-        let (now, mut done) = (self.store.registry.source(source)?.settings.clone(), Vec::new());
-        for mut deployed in self.store.registry.chosen(source, tables)? {
-            deployed.settings.merge_schedule_time = now.merge_schedule_time;
-            deployed.settings.merge_schedule_type = now.merge_schedule_type;
-            deployed.settings.merge_schedule_step = now.merge_schedule_step;
-            if self.own(&deployed, ObjectKind::Task).await?.is_some() {
-                self.set_task_running(&deployed, false).await?;
-                self.link
-                    .run(format!(
-                        "ALTER TASK {} SET SCHEDULE = {}",
-                        deployed.object(ObjectKind::Task).sql(),
-                        deployed.schedule()
-                    ))
-                    .await?;
-                self.set_task_running(&deployed, deployed.merges_by_itself()).await?;
-            }
-            self.record(&deployed)?;
-            done.push(deployed.staging.table.to_string());
-        }
-        Ok(done)
+    #[test]
+    fn a_delay_beyond_the_interval_wraps_round() {
+        let settings = every(6, ScheduleUnit::Hours, 50);
+        assert_eq!(task_schedule(&settings, 8), "'USING CRON 40 0,6,12,18 * * * UTC'");
     }
 }

@@ -1,45 +1,49 @@
-//! The settings of the application and of each source, and what they may be.
+//! The settings of the application and of each source. No I/O.
+//!
+//! Each field's name is the setting's key, and `docs/merge-controller.md` describes them all.
 
-use std::collections::BTreeSet;
+pub(crate) mod overwrite;
+mod validate;
 
-use piste_home::nearest;
-use piste_model::{Error, Result};
-use piste_snowflake::typed_name;
-use serde::de::DeserializeOwned;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use piste_model::Error;
+use piste_snowflake::parse_identifier;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
 
-use crate::names::{LONGEST_NAME, Object, ObjectKind, SourceName};
+use crate::names::{ObjectKind, ObjectName, SchemaName};
 
-/// Snowflake's longest interval for a task.
-const MAX_MINUTES: u32 = 11_520;
+/// The least number of days for which merged rows stay in a staging table, and also the default.
 const MIN_STAGING_DAYS: u32 = 30;
-const MAX_DAYS: u32 = 36_500;
 
+/// Which set of settings a command reads or changes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum SettingsScope {
     App,
+    /// The settings with which a new source starts.
     Default,
-    Source(SourceName),
+    Source(SchemaName),
 }
 
-impl std::str::FromStr for Scope {
+impl FromStr for SettingsScope {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.trim().to_uppercase().as_str() {
             "APP" => Ok(Self::App),
             "DEFAULT" => Ok(Self::Default),
-            _ => SourceName::parse(text)
+            _ => SchemaName::parse(text)
                 .map(Self::Source)
                 .ok_or_else(|| "write APP, DEFAULT or DATABASE.SCHEMA".to_owned()),
         }
     }
 }
 
+/// The settings that hold for all sources. Each preview turns on a feature that is otherwise off.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct App {
+pub(crate) struct AppSettings {
     pub(crate) app_name: String,
     pub(crate) preview_stream_staleness: bool,
     pub(crate) preview_cluster_delete: bool,
@@ -47,7 +51,7 @@ pub(crate) struct App {
     pub(crate) preview_timestamps: bool,
 }
 
-impl Default for App {
+impl Default for AppSettings {
     fn default() -> Self {
         Self {
             app_name: "piste".into(),
@@ -59,32 +63,42 @@ impl Default for App {
     }
 }
 
+/// The unit of `merge_schedule_time`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Unit {
+pub(crate) enum ScheduleUnit {
     #[serde(alias = "minute")]
     Minutes,
     #[serde(alias = "hour")]
     Hours,
 }
 
+/// What a delete does to its row in the merge table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum DeleteType {
+    /// The row is removed.
     Hard,
+    /// The row stays, with the flag of a delete.
     Soft,
 }
 
+/// The settings of one source, or the defaults for new ones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Settings {
+pub(crate) struct SourceSettings {
     pub(crate) controller_period_seconds: u32,
+    /// Days to keep backups.
     pub(crate) retention_period: u32,
     pub(crate) clean_up_staging: bool,
+    /// Days to keep merged rows in a staging table, if `clean_up_staging` is on.
     pub(crate) staging_retention: u32,
+    /// Days to keep statistics.
     pub(crate) statistics_retention: u32,
     pub(crate) prevent_stream_staleness: bool,
+    /// Empty for the process's own warehouse.
     pub(crate) warehouse: String,
+    /// "Historical table" is the settings' name for the merge table.
     pub(crate) historical_tab_suffix: String,
     pub(crate) view_suffix: String,
     pub(crate) stream_suffix: String,
@@ -94,14 +108,19 @@ pub(crate) struct Settings {
     pub(crate) stream_schema: String,
     pub(crate) task_schema: String,
     pub(crate) merge_schedule_time: u32,
-    pub(crate) merge_schedule_type: Unit,
+    pub(crate) merge_schedule_type: ScheduleUnit,
+    /// Minutes by which the tables' merges are staggered.
     pub(crate) merge_schedule_step: u32,
     pub(crate) delete_type: DeleteType,
     pub(crate) show_soft_deletes: bool,
+    /// Whether the controller also merges as soon as `delta_size` rows are waiting.
     pub(crate) delta_size_merge: bool,
     pub(crate) delta_size: u64,
+    /// Whether rows with the same cluster key replace each other as a group.
     pub(crate) cluster_delete: bool,
+    /// Whether a soft delete overwrites the whole row. If not, the row keeps its values.
     pub(crate) update_entire_line: bool,
+    /// This and the settings below describe an external writer's tables.
     pub(crate) metadata_timestamp_field: String,
     pub(crate) metadata_change_field: String,
     pub(crate) insert_flag: String,
@@ -109,7 +128,7 @@ pub(crate) struct Settings {
     pub(crate) delete_flag: String,
 }
 
-impl Default for Settings {
+impl Default for SourceSettings {
     fn default() -> Self {
         Self {
             controller_period_seconds: 60,
@@ -128,7 +147,7 @@ impl Default for Settings {
             stream_schema: String::new(),
             task_schema: String::new(),
             merge_schedule_time: 1,
-            merge_schedule_type: Unit::Hours,
+            merge_schedule_type: ScheduleUnit::Hours,
             merge_schedule_step: 0,
             delete_type: DeleteType::Hard,
             show_soft_deletes: false,
@@ -145,112 +164,80 @@ impl Default for Settings {
     }
 }
 
-fn invalid(key: &str, problem: impl std::fmt::Display) -> Error {
-    Error::usage(format!("setting {key} {problem}. Nothing was changed"))
+/// The settings that say what the merge objects of one kind are called.
+struct NamingSettings<'a> {
+    /// What the keys of the two settings have before `_suffix` and `_schema`.
+    key_prefix: &'static str,
+    suffix: &'a str,
+    /// Empty for the staging table's own schema.
+    schema: &'a str,
 }
 
-/// The values in a list of flags.
-pub(crate) fn flags(list: &str) -> Vec<String> {
-    let flag = |flag: &str| {
-        if flag.eq_ignore_ascii_case("<empty>") { String::new() } else { flag.to_owned() }
-    };
-    list.split(',').map(str::trim).filter(|flag| !flag.is_empty()).map(flag).collect()
+/// A schema other than the source's own that is to hold some of its merge objects.
+pub(crate) struct CustomSchema {
+    /// The key of the setting that names it.
+    pub(crate) setting: String,
+    pub(crate) name: String,
 }
 
-/// A yes or no as people write it.
-pub(crate) fn truth(value: &Value) -> Option<bool> {
-    match value.as_str().map_or_else(|| value.to_string(), str::to_lowercase).trim() {
-        "true" | "on" | "yes" | "1" => Some(true),
-        "false" | "off" | "no" | "0" => Some(false),
-        _ => None,
-    }
-}
-
-/// `base` with the given keys overwritten. Null gives a key its default.
-pub(crate) fn overwritten<T: Default + Serialize + DeserializeOwned>(
-    base: &T,
-    given: &Map<String, Value>,
-) -> Result<T> {
-    let (mut all, defaults, mut seen) = (json!(base), json!(T::default()), BTreeSet::new());
-    for (typed, value) in given {
-        let key = typed.trim().to_lowercase();
-        let Some(default) = defaults.get(&key) else {
-            let near = nearest(
-                &key,
-                defaults.as_object().into_iter().flat_map(Map::keys).map(String::as_str),
-            );
-            return Err(invalid(
-                typed,
-                format!("is unknown in this scope: did you mean {}?", near.unwrap_or_default()),
-            ));
-        };
-        if !seen.insert(key.clone()) {
-            return Err(invalid(&key, "is given twice"));
+impl SourceSettings {
+    /// The time between two scheduled merges of a table.
+    pub(crate) fn merge_interval_minutes(&self) -> u32 {
+        match self.merge_schedule_type {
+            ScheduleUnit::Minutes => self.merge_schedule_time,
+            ScheduleUnit::Hours => self.merge_schedule_time.saturating_mul(60),
         }
-        let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
-        all[&key] = match default {
-            _ if value.is_null() => default.clone(),
-            Value::Bool(_) => truth(value)
-                .ok_or_else(|| invalid(&key, format!("must be true or false, not {value}")))?
-                .into(),
-            Value::Number(_) => text
-                .parse::<u32>()
-                .map_err(|_| invalid(&key, format!("must be a whole number, not {value}")))?
-                .into(),
-            _ if !value.is_string() || text.chars().count() > LONGEST_NAME => {
-                return Err(invalid(
-                    &key,
-                    format!("must be text of up to {LONGEST_NAME} characters"),
-                ));
-            }
-            _ if key.ends_with("_type") => text.to_lowercase().into(),
-            _ => text.into(),
-        };
-        serde_json::from_value::<T>(all.clone())
-            .map_err(|cause| invalid(&key, format!("is wrong: {cause}")))?;
-    }
-    serde_json::from_value(all).map_err(Error::usage)
-}
-
-impl Settings {
-    pub(crate) fn minutes(&self) -> u32 {
-        self.merge_schedule_time.saturating_mul(if self.merge_schedule_type == Unit::Hours {
-            60
-        } else {
-            1
-        })
     }
 
-    /// The start of its keys, its suffix, and its custom schema.
-    fn placement(&self, kind: ObjectKind) -> (&'static str, &str, &str) {
-        match kind {
+    /// The flags with which an external writer marks an insert, and then those for an update.
+    pub(crate) fn write_flags(&self) -> Vec<String> {
+        [parse_flags(&self.insert_flag), parse_flags(&self.update_flag)].concat()
+    }
+
+    /// The flags with which an external writer marks a delete.
+    pub(crate) fn delete_flags(&self) -> Vec<String> {
+        parse_flags(&self.delete_flag)
+    }
+
+    fn naming(&self, kind: ObjectKind) -> NamingSettings<'_> {
+        let (key_prefix, suffix, schema) = match kind {
             ObjectKind::Table => {
                 ("historical_tab", &self.historical_tab_suffix, &self.historical_tab_schema)
             }
             ObjectKind::View => ("view", &self.view_suffix, &self.view_schema),
             ObjectKind::Stream => ("stream", &self.stream_suffix, &self.stream_schema),
             ObjectKind::Task => ("task", &self.task_suffix, &self.task_schema),
+        };
+        NamingSettings { key_prefix, suffix, schema }
+    }
+
+    /// The name of one of a staging table's merge objects.
+    pub(crate) fn object_name(&self, kind: ObjectKind, staging_table: &ObjectName) -> ObjectName {
+        let naming = self.naming(kind);
+        let name = format!("{}{}", staging_table.name, naming.suffix.to_uppercase());
+        if naming.schema.is_empty() {
+            staging_table.parent.object(&name)
+        } else {
+            staging_table.parent.sibling(parse_identifier(naming.schema)).object(&name)
         }
     }
 
-    pub(crate) fn object(&self, kind: ObjectKind, staging: &Object) -> Object {
-        let ((_, suffix, schema), mut within) = (self.placement(kind), staging.within.clone());
-        if !schema.is_empty() {
-            within.schema = typed_name(schema);
+    pub(crate) fn custom_schemas(&self) -> Vec<CustomSchema> {
+        let mut schemas = Vec::new();
+        for kind in ObjectKind::ALL {
+            let naming = self.naming(kind);
+            if !naming.schema.is_empty() {
+                schemas.push(CustomSchema {
+                    setting: format!("{}_schema", naming.key_prefix),
+                    name: parse_identifier(naming.schema),
+                });
+            }
         }
-        within.object(&format!("{}{}", staging.name, suffix.to_uppercase()))
+        schemas
     }
 
-    /// Each with its key.
-    pub(crate) fn custom_schemas(&self) -> impl Iterator<Item = (String, String)> {
-        let placements = ObjectKind::ALL.into_iter().map(|kind| self.placement(kind));
-        placements
-            .filter(|(_, _, schema)| !schema.is_empty())
-            .map(|(key, _, schema)| (format!("{key}_schema"), typed_name(schema)))
-    }
-
-    /// The same, with the previews that the application lacks turned off.
-    pub(crate) fn within(&self, app: &App) -> Self {
+    /// The settings as they take effect: without the features whose preview is off.
+    pub(crate) fn effective(&self, app: &AppSettings) -> Self {
         Self {
             prevent_stream_staleness: self.prevent_stream_staleness && app.preview_stream_staleness,
             cluster_delete: self.cluster_delete && app.preview_cluster_delete,
@@ -258,67 +245,58 @@ impl Settings {
             ..self.clone()
         }
     }
+}
 
-    pub(crate) fn check(&self) -> Result<()> {
-        let ranges = [
-            ("controller_period_seconds", self.controller_period_seconds, 1, 86_400),
-            ("retention_period", self.retention_period, 1, MAX_DAYS),
-            ("staging_retention", self.staging_retention, MIN_STAGING_DAYS, MAX_DAYS),
-            ("statistics_retention", self.statistics_retention, 1, MAX_DAYS),
-            ("merge_schedule_step", self.merge_schedule_step, 0, 1440),
-        ];
-        if let Some((key, _, least, most)) =
-            ranges.iter().find(|(_, value, least, most)| !(least..=most).contains(&value))
-        {
-            return Err(invalid(key, format!("must be at least {least} and at most {most}")));
+/// Splits a list of flags at its commas. `<empty>` stands for the empty flag.
+fn parse_flags(list: &str) -> Vec<String> {
+    let mut flags = Vec::new();
+    for flag in list.split(',').map(str::trim) {
+        if flag.eq_ignore_ascii_case("<empty>") {
+            flags.push(String::new());
+        } else if !flag.is_empty() {
+            flags.push(flag.to_owned());
         }
-        let (stepped, deletes) = (self.merge_schedule_step > 0, flags(&self.delete_flag));
-        let writes = [flags(&self.insert_flag), flags(&self.update_flag)].concat();
-        let (timestamp, change) =
-            (typed_name(&self.metadata_timestamp_field), typed_name(&self.metadata_change_field));
-        let rules = [
-            (
-                (1..=MAX_MINUTES).contains(&self.minutes()),
-                "merge_schedule_time",
-                "must be from 1 minute to 192 hours",
-            ),
-            (
-                !stepped || self.merge_schedule_type == Unit::Hours,
-                "merge_schedule_step",
-                "needs merge_schedule_type hours",
-            ),
-            (
-                !stepped || 24_u32.is_multiple_of(self.merge_schedule_time),
-                "merge_schedule_time",
-                "must divide 24 hours when there is a step",
-            ),
-            (self.delta_size > 0, "delta_size", "must be at least 1"),
-            (!timestamp.is_empty(), "metadata_timestamp_field", "must name a column"),
-            (
-                !change.is_empty() && change != timestamp,
-                "metadata_change_field",
-                "must name a column of its own",
-            ),
-            (!flags(&self.insert_flag).is_empty(), "insert_flag", "must have a value"),
-            (!deletes.is_empty(), "delete_flag", "must have a value"),
-            (
-                !deletes.iter().any(|flag| writes.contains(flag)),
-                "delete_flag",
-                "shares a value with insert_flag or update_flag",
-            ),
-        ];
-        if let Some((_, key, problem)) = rules.iter().find(|(holds, ..)| !holds) {
-            return Err(invalid(key, problem));
-        }
-        let staging = SourceName { database: String::new(), schema: String::new() }.object("");
-        let mut taken = BTreeSet::from([staging.clone()]);
-        let clash =
-            ObjectKind::ALL.into_iter().find(|&kind| !taken.insert(self.object(kind, &staging)));
-        clash.map_or(Ok(()), |kind| {
-            Err(invalid(
-                &format!("{}_suffix", self.placement(kind).0),
-                "would give two objects in one schema the same name",
-            ))
-        })
+    }
+    flags
+}
+
+fn invalid_setting(key: &str, problem: impl Display) -> Error {
+    Error::usage(format!("setting {key} {problem}. Nothing was changed"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_word_empty_gives_an_empty_flag() {
+        assert_eq!(parse_flags(" I, ,<EMPTY>,,n "), ["I", "", "n"]);
+    }
+
+    #[test]
+    fn objects_take_their_suffix_and_schema() {
+        let settings = SourceSettings {
+            view_suffix: "_now".into(),
+            view_schema: "reports".into(),
+            ..SourceSettings::default()
+        };
+        let orders = SchemaName::parse("dwh.sales").unwrap().object("ORDERS");
+        let name = |kind| settings.object_name(kind, &orders).to_string();
+        assert_eq!(name(ObjectKind::View), "DWH.REPORTS.ORDERS_NOW");
+        assert_eq!(name(ObjectKind::Table), "DWH.SALES.ORDERS_MERGE");
+    }
+
+    #[test]
+    fn a_feature_needs_both_its_setting_and_its_preview() {
+        let app = AppSettings {
+            preview_cluster_delete: true,
+            preview_update_entire_line: true,
+            ..AppSettings::default()
+        };
+        let settings = SourceSettings { update_entire_line: false, ..SourceSettings::default() };
+        let effective = settings.effective(&app);
+        assert!(effective.cluster_delete);
+        assert!(!effective.update_entire_line);
+        assert!(!effective.prevent_stream_staleness);
     }
 }

@@ -2,13 +2,15 @@
 
 use serde_json::json;
 
+use crate::deployment::Deployment;
 use crate::fixtures::{apply_table, apply_table_with_unchanged_cells, external_table};
-use crate::query::{Pending, Query};
-use crate::registry::Deployed;
+use crate::label::Label;
+use crate::query::{MergeQuery, PendingRows};
+use crate::script::{MergeTrigger, merge_script};
 
-fn statements(deployment: &Deployed) -> String {
-    let query = Query::new(deployment);
-    let merge = query.merge(Pending::Stream);
+fn statements(deployment: &Deployment) -> String {
+    let query = MergeQuery::new(deployment).unwrap();
+    let merge = query.merge(PendingRows::Stream);
     let view = query.view();
     let cleanup = query.clean_up("<expired>");
     format!("-- merge\n{merge}\n\n-- view\n{view}\n\n-- cleanup\n{cleanup}")
@@ -29,8 +31,8 @@ fn external_table_with_soft_deletes_that_keep_values() {
 #[test]
 fn external_table_with_a_cluster_key_and_timestamps() {
     let mut deployment = external_table(json!({}));
-    deployment.cluster = vec!["ID".to_owned()];
-    deployment.timestamps = true;
+    deployment.cluster_key = vec!["ID".to_owned()];
+    deployment.has_timestamps = true;
     insta::assert_snapshot!(statements(&deployment));
 }
 
@@ -51,5 +53,14 @@ fn apply_table_that_inherits_unchanged_cells() {
 
 #[test]
 fn first_merge_over_all_of_staging() {
-    insta::assert_snapshot!(Query::new(&apply_table(json!({}))).merge(Pending::Staging));
+    let deployment = apply_table(json!({}));
+    insta::assert_snapshot!(MergeQuery::new(&deployment).unwrap().merge(PendingRows::WholeTable));
+}
+
+#[test]
+fn script_of_a_scheduled_merge() {
+    let deployment = external_table(json!({}));
+    let label = Label::new("Ann's app", deployment.table());
+    let script = merge_script(&deployment, &label, MergeTrigger::Schedule, "STATISTICS");
+    insta::assert_snapshot!(script.unwrap());
 }

@@ -1,165 +1,189 @@
 //! A staging table, and which of its columns describe the change. No I/O.
+//!
+//! A staging table is written either by an apply, in the layout of [`piste_model::staging`], or by
+//! an *external writer*, whose metadata columns the settings name.
 
-use piste_connector::TargetSchema;
+use std::collections::BTreeSet;
+
 use piste_model::staging::{DELETE, INSERT, OLD, OPERATION, ORDER, UNCHANGED, UPDATE};
 use piste_model::{Error, Result};
-use piste_snowflake::staging::{CHANGING_MARKER, STEADY_MARKER, Tag};
-use piste_snowflake::{sql, typed_name};
+use piste_snowflake::parse_identifier;
+use piste_snowflake::staging::{CHANGING_MARKER_PREFIX, STABLE_MARKER_PREFIX};
 use serde::{Deserialize, Serialize};
 
-use crate::names::Object;
-use crate::settings::{Settings, flags};
+use crate::field::{Field, find_field};
+use crate::names::ObjectName;
+use crate::settings::SourceSettings;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Field {
-    pub(crate) name: String,
-    #[serde(rename = "type")]
-    pub(crate) kind: String,
-    pub(crate) key: bool,
-    pub(crate) collation: Option<String>,
-    pub(crate) comment: Option<String>,
-}
-
-impl Field {
-    pub(crate) fn plain(name: &str, kind: &str) -> Self {
-        Self { name: name.to_owned(), kind: kind.to_owned(), ..Self::default() }
-    }
-
-    pub(crate) fn sql(&self) -> String {
-        sql::name(&self.name)
-    }
-
-    pub(crate) fn declared(&self) -> String {
-        let text = self.kind.starts_with("VARCHAR");
-        let collation = text.then(|| {
-            format!(" COLLATE {}", sql::literal(self.collation.as_deref().unwrap_or_default()))
-        });
-        let comment =
-            self.comment.as_deref().map(|comment| format!(" COMMENT {}", sql::literal(comment)));
-        format!(
-            "{} {}{}{}",
-            self.sql(),
-            self.kind,
-            collation.unwrap_or_default(),
-            comment.unwrap_or_default()
-        )
-    }
-
-    pub(crate) fn tag(&self) -> Option<Tag> {
-        Tag::parse(self.comment.as_deref()?)
-    }
-
-    pub(crate) fn all((existing, comments): (TargetSchema, Vec<Option<String>>)) -> Vec<Self> {
-        let field = |(column, comment): (piste_connector::TargetColumn, Option<String>)| Self {
-            key: existing.key.contains(&column.name),
-            name: column.name,
-            kind: column.spelled,
-            collation: column.collation,
-            comment: comment.filter(|comment| !comment.is_empty()),
-        };
-        existing.columns.into_iter().zip(comments).map(field).collect()
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Staging {
-    pub(crate) table: Object,
-    pub(crate) fields: Vec<Field>,
-}
-
-/// The columns that describe a change, and the flags of each operation.
+/// The two columns that describe each change, and the values that stand for the operations.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Metadata {
+pub(crate) struct MetadataColumns {
+    /// The column by which changes are ordered.
     pub(crate) order: String,
+    /// The column that holds the operation.
     pub(crate) flag: String,
-    pub(crate) writes: Vec<String>,
-    pub(crate) deletes: Vec<String>,
+    /// The values of `flag` for an insert, and then those for an update.
+    pub(crate) write_flags: Vec<String>,
+    pub(crate) delete_flags: Vec<String>,
 }
 
-impl Metadata {
-    pub(crate) fn of_loader(settings: &Settings) -> Self {
+impl MetadataColumns {
+    fn of_apply() -> Self {
         Self {
-            order: typed_name(&settings.metadata_timestamp_field),
-            flag: typed_name(&settings.metadata_change_field),
-            writes: [flags(&settings.insert_flag), flags(&settings.update_flag)].concat(),
-            deletes: flags(&settings.delete_flag),
+            order: ORDER.into(),
+            flag: OPERATION.into(),
+            write_flags: vec![INSERT.into(), UPDATE.into()],
+            delete_flags: vec![DELETE.into()],
+        }
+    }
+
+    pub(crate) fn of_external_writer(settings: &SourceSettings) -> Self {
+        Self {
+            order: parse_identifier(&settings.metadata_timestamp_field),
+            flag: parse_identifier(&settings.metadata_change_field),
+            write_flags: settings.write_flags(),
+            delete_flags: settings.delete_flags(),
         }
     }
 }
 
-impl Staging {
+/// A table to which changes are appended, with all its columns.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct StagingTable {
+    #[serde(rename = "table")]
+    pub(crate) name: ObjectName,
+    pub(crate) fields: Vec<Field>,
+}
+
+impl StagingTable {
     pub(crate) fn field(&self, name: &str) -> Option<&Field> {
-        self.fields.iter().find(|field| field.name == name)
+        find_field(&self.fields, name)
     }
 
-    /// What identifies a table that an apply fills, whatever it is called.
+    /// The id that a table of an apply's keeps through renames: the token of its order column.
+    /// `None` for an external writer's table.
     pub(crate) fn token(&self) -> Option<String> {
         Some(self.field(ORDER)?.tag()?.token)
     }
 
-    pub(crate) fn is_fed_by_apply(&self) -> bool {
+    pub(crate) fn is_written_by_apply(&self) -> bool {
         self.token().is_some()
     }
 
-    pub(crate) fn metadata(&self, settings: &Settings) -> Metadata {
-        match self.is_fed_by_apply() {
-            true => Metadata {
-                order: ORDER.into(),
-                flag: OPERATION.into(),
-                writes: vec![INSERT.into(), UPDATE.into()],
-                deletes: vec![DELETE.into()],
-            },
-            false => Metadata::of_loader(settings),
+    pub(crate) fn metadata_columns(&self, settings: &SourceSettings) -> MetadataColumns {
+        if self.is_written_by_apply() {
+            MetadataColumns::of_apply()
+        } else {
+            MetadataColumns::of_external_writer(settings)
         }
     }
 
-    /// The column that goes with `field` in a table that an apply fills.
-    pub(crate) fn twin(&self, field: &Field, suffix: &str) -> Option<&Field> {
-        self.field(&format!("{}{suffix}", field.name)).filter(|twin| twin.tag().is_some())
+    /// The column that an apply keeps beside `field`, named with [`OLD`] or [`UNCHANGED`].
+    pub(crate) fn companion(&self, field: &Field, suffix: &str) -> Option<&Field> {
+        let companion = self.field(&format!("{}{suffix}", field.name));
+        companion.filter(|companion| companion.tag().is_some())
     }
 
+    fn is_companion(&self, field: &Field) -> bool {
+        [OLD, UNCHANGED].iter().any(|suffix| {
+            field.name.strip_suffix(suffix).is_some_and(|name| self.field(name).is_some())
+        })
+    }
+
+    /// The marker column of an apply's table, unless DDL is under way.
     pub(crate) fn marker(&self) -> Option<&Field> {
-        self.fields.iter().find(|field| field.name.starts_with(STEADY_MARKER))
+        self.fields.iter().find(|field| field.name.starts_with(STABLE_MARKER_PREFIX))
     }
 
-    pub(crate) fn is_changing(&self) -> bool {
-        self.fields.iter().any(|field| field.name.starts_with(CHANGING_MARKER))
+    /// Whether its apply has begun DDL on it, and not finished.
+    pub(crate) fn is_being_altered(&self) -> bool {
+        self.fields.iter().any(|field| field.name.starts_with(CHANGING_MARKER_PREFIX))
     }
 
-    /// The columns that the merge table has too.
+    /// The columns that the merge table has too. An apply's table declares no key, so there the
+    /// key is the columns that have an old value beside them.
     pub(crate) fn merged_fields(&self) -> Vec<Field> {
-        if !self.is_fed_by_apply() {
+        if !self.is_written_by_apply() {
             return self.fields.clone();
         }
-        let is_twin = |field: &Field| {
-            [OLD, UNCHANGED].iter().any(|suffix| {
-                field.name.strip_suffix(suffix).is_some_and(|name| self.field(name).is_some())
-            })
-        };
-        let own = self.fields.iter().filter(|field| field.tag().is_some() && !is_twin(field));
-        own.map(|field| Field { key: self.twin(field, OLD).is_some(), ..field.clone() }).collect()
+        let mut merged = Vec::new();
+        for field in &self.fields {
+            if field.tag().is_some() && !self.is_companion(field) {
+                let is_key = self.companion(field, OLD).is_some();
+                merged.push(Field { is_key, ..field.clone() });
+            }
+        }
+        merged
     }
 
-    /// The metadata column that it lacks to be a staging table.
-    pub(crate) fn lacks(&self, settings: &Settings) -> Option<String> {
-        let Metadata { order, flag, .. } = self.metadata(settings);
+    /// Identifies the key's columns: by token where they have one, so that a rename is no new key.
+    pub(crate) fn key_identity(&self) -> BTreeSet<String> {
+        let key = self.merged_fields().into_iter().filter(|field| field.is_key);
+        key.map(|field| field.tag().map_or(field.name, |tag| tag.token)).collect()
+    }
+
+    /// Whether these columns have the same names and types as its own, in the same order.
+    pub(crate) fn has_columns<'a>(
+        &'a self,
+        names_and_types: impl Iterator<Item = (&'a str, &'a str)>,
+    ) -> bool {
+        let own = self.fields.iter().map(|field| (field.name.as_str(), field.data_type.as_str()));
+        own.eq(names_and_types)
+    }
+
+    /// A metadata column that it would need to be a staging table, and lacks.
+    pub(crate) fn missing_metadata_column(&self, settings: &SourceSettings) -> Option<String> {
+        let MetadataColumns { order, flag, .. } = self.metadata_columns(settings);
         [order, flag].into_iter().find(|name| self.field(name).is_none())
     }
 
-    /// Leaves its metadata columns out of its key, and refuses it if it cannot be merged.
-    pub(crate) fn checked(mut self, settings: &Settings) -> Result<Self> {
-        let Metadata { order, flag, .. } = self.metadata(settings);
-        self.fields
-            .iter_mut()
-            .for_each(|field| field.key &= field.name != order && field.name != flag);
-        let problem = match self.lacks(settings) {
-            Some(name) => format!("has no column {name}, which the metadata settings name"),
-            None if !self.merged_fields().iter().any(|field| field.key) => {
-                "has no key to merge by. Declare its primary key, which Snowflake does not enforce"
-                    .to_owned()
+    /// Takes the metadata columns out of the key, and refuses the table if it cannot be merged.
+    pub(crate) fn validated(mut self, settings: &SourceSettings) -> Result<Self> {
+        if let Some(column) = self.missing_metadata_column(settings) {
+            return Err(Error::config(format!(
+                "{} has no column {column}, which the metadata settings name",
+                self.name
+            )));
+        }
+        let metadata = self.metadata_columns(settings);
+        for field in &mut self.fields {
+            if field.name == metadata.order || field.name == metadata.flag {
+                field.is_key = false;
             }
-            None => return Ok(self),
-        };
-        Err(Error::config(format!("{} {problem}", self.table)))
+        }
+        if !self.merged_fields().iter().any(|field| field.is_key) {
+            return Err(Error::config(format!(
+                "{} has no key to merge by. \
+                 Declare its primary key, which Snowflake does not enforce",
+                self.name
+            )));
+        }
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::{apply_table_with_unchanged_cells, external_table};
+
+    #[test]
+    fn a_merge_table_lacks_the_companions_and_the_marker() {
+        let fields = apply_table_with_unchanged_cells(json!({})).staging.merged_fields();
+        let names: Vec<_> = fields.iter().map(|field| field.name.as_str()).collect();
+        assert_eq!(names, ["ID", "NOTE", "PISTE_OPERATION", "PISTE_ORDER", "PISTE_COMMITTED"]);
+        assert_eq!(crate::field::key_names(&fields), BTreeSet::from([r#""ID""#.to_owned()]));
+    }
+
+    #[test]
+    fn a_key_of_metadata_columns_alone_is_no_key() {
+        let mut staging = external_table(json!({})).staging;
+        for field in &mut staging.fields {
+            field.is_key = field.name == "GLCHANGETIME";
+        }
+        let error = staging.validated(&SourceSettings::default()).unwrap_err();
+        assert!(error.to_string().contains("has no key to merge by"), "{error}");
     }
 }

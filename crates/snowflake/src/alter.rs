@@ -1,145 +1,145 @@
-//! DDL on a table that exists. Snowflake commits each statement, so each case can pick up halfway.
+//! Runs one step of DDL on a table that exists.
+//!
+//! Snowflake commits each statement by itself, so a step of several statements is built to finish
+//! when it is repeated after a kill.
 
 use piste_connector::{Alteration, TargetSchema};
-use piste_model::{ErrorClass, Result, TableDef};
+use piste_model::{Error, ErrorClass, Result, TableDef};
 
-use crate::client::Session;
-use crate::names::Names;
-use crate::staging::{CHANGING_MARKER, STEADY_MARKER, turn_marker};
+use crate::client::SnowflakeSession;
+use crate::names::ObjectNames;
+use crate::retype::{OnCastFailure, retype_column};
+use crate::sql::{identifier, list, literal};
+use crate::staging;
 use crate::statements::TableSql;
 use crate::types::ColumnType;
-use crate::{catalog, sql};
+
+/// How an alteration is carried out.
+pub(crate) enum AlterPlan {
+    /// Run these in order.
+    Statements(Vec<String>),
+    /// Run the first, and the second if Snowflake refuses that. DESCRIBE marks the columns of both
+    /// kinds of key alike, so it is not known which one the table has.
+    DropKey { drop_primary_key: String, drop_unique_key: String },
+    /// Change a column's type. The statements depend on how far an earlier attempt has got.
+    Retype { column: String, new_type: ColumnType, on_cast_failure: OnCastFailure },
+}
 
 pub(crate) async fn alter(
-    session: &Session,
-    names: &Names,
+    session: &SnowflakeSession,
+    names: &ObjectNames,
     table: &TableDef,
     existing: &TargetSchema,
     alteration: &Alteration,
 ) -> Result<()> {
-    let sql = TableSql::new(names, table);
-    let (target, quoted) = (&sql.target, |name: &str| sql::name(&names.target_name(name)));
-    let alter = async |action: String| {
-        session.run(&format!("ALTER TABLE {target} {action}")).await.map(drop)
-    };
+    let target = names.table(&table.name);
     if table.is_staging() && *alteration != Alteration::Drop {
-        turn_marker(session, target, STEADY_MARKER, CHANGING_MARKER).await?;
+        staging::begin_schema_change(session, &target).await?;
     }
-    match alteration {
-        Alteration::Drop => session.run(&format!("DROP TABLE IF EXISTS {target}")).await.map(drop),
-        Alteration::Rename(new) => alter(format!("RENAME TO {}", names.table(new))).await,
-        Alteration::AddColumn(index, fill) => {
-            let (name, kind) =
-                (&sql.columns[*index], ColumnType::of(table.columns[*index].logical));
-            if !existing.columns.iter().any(|column| sql::name(&column.name) == *name) {
-                alter(format!("ADD COLUMN {name} {}{}", kind.declared(), sql.tag(fill.as_ref())))
-                    .await?;
+    match plan_alteration(names, table, existing, alteration)? {
+        AlterPlan::Statements(statements) => {
+            for statement in &statements {
+                session.execute(statement).await?;
             }
-            let Some(fill) = fill else { return Ok(()) };
-            session
-                .run(&format!(
-                    "UPDATE {target} SET {name} = {} WHERE {name} IS NULL",
-                    kind.convert(&sql::literal(fill))
-                ))
-                .await
-                .map(drop)
-        }
-        Alteration::DropColumn(name) => alter(format!("DROP COLUMN {}", quoted(name))).await,
-        Alteration::RenameColumn(from, to) => {
-            alter(format!("RENAME COLUMN {} TO {}", quoted(from), quoted(to))).await
-        }
-        &Alteration::Retype { column, keeping } => {
-            let column = &table.columns[column];
-            retype(
-                session,
-                target,
-                &names.target_name(&column.name),
-                &ColumnType::of(column.logical).to_string(),
-                keeping,
-            )
-            .await
-        }
-        // Snowflake allows that only while the table is empty.
-        &Alteration::Nullable(index, false)
-            if ColumnType::of(table.columns[index].logical) == ColumnType::Variant =>
-        {
             Ok(())
         }
-        Alteration::Nullable(index, nullable) => {
-            alter(format!(
-                "ALTER COLUMN {} {} NOT NULL",
-                sql.columns[*index],
-                if *nullable { "DROP" } else { "SET" }
-            ))
-            .await
-        }
-        Alteration::DropKey => match alter("DROP PRIMARY KEY".into()).await {
-            // DESCRIBE marks the columns of both kinds of key alike.
-            Err(error) if error.class == ErrorClass::Data => {
-                alter(format!(
-                    "DROP UNIQUE ({})",
-                    sql::list(existing.key.iter().map(|name| sql::name(name)))
-                ))
-                .await
+        AlterPlan::DropKey { drop_primary_key, drop_unique_key } => {
+            match session.execute(&drop_primary_key).await {
+                Err(error) if error.class == ErrorClass::Data => {
+                    session.execute(&drop_unique_key).await
+                }
+                outcome => outcome,
             }
-            outcome => outcome,
-        },
-        Alteration::AddKey => {
-            alter(format!("ADD {}", sql.key_constraint().unwrap_or_default())).await
         }
-        Alteration::AddGenerated(_) | Alteration::DropGenerated { .. } => Ok(()),
+        AlterPlan::Retype { column, new_type, on_cast_failure } => {
+            retype_column(session, &target, &column, &new_type.to_string(), on_cast_failure).await
+        }
     }
 }
 
-/// What ALTER COLUMN cannot do is done by adding a column, copying, dropping and renaming.
-/// It keeps the column's comment. Unless `keeping`, values that cannot be cast may be lost.
-pub async fn retype(
-    session: &Session,
-    table: &str,
-    name: &str,
-    kind: &str,
-    keeping: bool,
-) -> Result<()> {
-    let (existing, comments) = catalog::describe(session, table).await?.unwrap_or_default();
-    let comment = existing
-        .columns
-        .iter()
-        .zip(comments)
-        .find(|(column, _)| column.name == name)
-        .and_then(|(_, comment)| comment);
-    let comment =
-        comment.map(|comment| format!(" COMMENT {}", sql::literal(&comment))).unwrap_or_default();
-    let known = ColumnType::parse(kind);
-    let declared = known.map_or(kind.to_owned(), ColumnType::declared);
-    let interim = format!("{name}$PISTE");
-    let find = |name: &str| existing.columns.iter().find(|column| column.name == name);
-    let (old, begun) = (find(name), find(&interim).is_some());
-    let (name, interim) = (sql::name(name), sql::name(&interim));
-    let alter = async |action: String| {
-        session.run(&format!("ALTER TABLE {table} {action}")).await.map(drop)
-    };
-    if let Some(old) = old {
-        let was = ColumnType::parse(&old.spelled);
-        if !begun
-            && old.collation.is_none()
-            && known.zip(was).is_some_and(|(kind, was)| kind.grows_from(was))
-        {
-            return alter(format!("ALTER COLUMN {name} SET DATA TYPE {declared}")).await;
+/// Builds the SQL for an alteration. No I/O.
+pub(crate) fn plan_alteration(
+    names: &ObjectNames,
+    table: &TableDef,
+    existing: &TargetSchema,
+    alteration: &Alteration,
+) -> Result<AlterPlan> {
+    let sql = TableSql::new(names, table);
+    let target = &sql.target;
+    let statements = match alteration {
+        Alteration::Drop => vec![format!("DROP TABLE IF EXISTS {target}")],
+        Alteration::Rename(new_name) => {
+            vec![format!("ALTER TABLE {target} RENAME TO {}", names.table(new_name))]
         }
-        if !begun {
-            alter(format!("ADD COLUMN {interim} {declared}{comment}")).await?;
+        Alteration::AddColumn(column, fill) => add_column(&sql, existing, *column, fill.as_deref()),
+        Alteration::DropColumn(name) => {
+            vec![format!("ALTER TABLE {target} DROP COLUMN {}", names.quoted(name))]
         }
-        match session.run(&format!("UPDATE {table} SET {interim} = {name}::{kind}")).await {
-            Err(error) if !keeping && error.class == ErrorClass::Data => {
-                tracing::warn!("column {name} of {table} is NULL until its reload ends")
+        Alteration::RenameColumn(from, to) => {
+            let from = names.quoted(from);
+            let to = names.quoted(to);
+            vec![format!("ALTER TABLE {target} RENAME COLUMN {from} TO {to}")]
+        }
+        &Alteration::Retype { column, keeping } => {
+            let on_cast_failure =
+                if keeping { OnCastFailure::Fail } else { OnCastFailure::LeaveNull };
+            return Ok(AlterPlan::Retype {
+                column: names.fold(&table.columns[column].name),
+                new_type: sql.column_type(column),
+                on_cast_failure,
+            });
+        }
+        &Alteration::Nullable(column, nullable) => {
+            let name = &sql.columns[column];
+            if nullable {
+                vec![format!("ALTER TABLE {target} ALTER COLUMN {name} DROP NOT NULL")]
+            } else if sql.column_type(column) == ColumnType::Variant {
+                // Snowflake sets NOT NULL on a VARIANT only while the table is empty.
+                Vec::new()
+            } else {
+                vec![format!("ALTER TABLE {target} ALTER COLUMN {name} SET NOT NULL")]
             }
-            outcome => drop(outcome?),
         }
-        alter(format!("DROP COLUMN {name}")).await?;
+        Alteration::DropKey => {
+            let key = list(existing.key.iter().map(|name| identifier(name)));
+            return Ok(AlterPlan::DropKey {
+                drop_primary_key: format!("ALTER TABLE {target} DROP PRIMARY KEY"),
+                drop_unique_key: format!("ALTER TABLE {target} DROP UNIQUE ({key})"),
+            });
+        }
+        Alteration::AddKey => {
+            let constraint = sql
+                .key_constraint()
+                .ok_or_else(|| Error::internal(format!("{target} declares no key to add")))?;
+            vec![format!("ALTER TABLE {target} ADD {constraint}")]
+        }
+        // Snowflake does not compute a source's generated columns.
+        Alteration::AddGenerated(_) | Alteration::DropGenerated { .. } => Vec::new(),
+    };
+    Ok(AlterPlan::Statements(statements))
+}
+
+/// Adds a column unless an earlier attempt has, and gives the existing rows the value `fill`.
+fn add_column(
+    sql: &TableSql<'_>,
+    existing: &TargetSchema,
+    column: usize,
+    fill: Option<&str>,
+) -> Vec<String> {
+    let target = &sql.target;
+    let name = &sql.columns[column];
+    let column_type = sql.column_type(column);
+    let mut statements = Vec::new();
+
+    let exists = existing.columns.iter().any(|column| identifier(&column.name) == *name);
+    if !exists {
+        let declaration = column_type.declaration();
+        let comment = sql.new_column_comment(fill);
+        statements.push(format!("ALTER TABLE {target} ADD COLUMN {name} {declaration}{comment}"));
     }
-    if old.is_some() || begun {
-        alter(format!("RENAME COLUMN {interim} TO {name}")).await
-    } else {
-        Ok(())
+    if let Some(fill) = fill {
+        let value = column_type.cast(&literal(fill));
+        statements.push(format!("UPDATE {target} SET {name} = {value} WHERE {name} IS NULL"));
     }
+    statements
 }

@@ -1,4 +1,4 @@
-//! What Snowflake says about tables. None of it needs a warehouse.
+//! Reads the definitions of tables from Snowflake. None of it needs a warehouse.
 
 use std::collections::HashMap;
 
@@ -6,96 +6,129 @@ use piste_connector::{TargetColumn, TargetSchema};
 use piste_model::{Error, Result, TableName};
 use serde::Deserialize;
 
-use crate::client::{NO_SUCH_OBJECT, Session};
-use crate::names::Names;
+use crate::client::{NO_SUCH_OBJECT, ResultSet, SnowflakeSession};
+use crate::names::ObjectNames;
 use crate::types::ColumnType;
 
-/// For more tables than this, one statement lists their whole schema.
-const MAX_DESCRIBED: usize = 8;
-/// SHOW cuts its answer off here.
-pub const MAX_SHOWN: usize = 10_000;
-/// Some accounts refuse a longer listing, and others cut it off.
+/// The most tables of one schema to describe one by one. For more, one SHOW lists the schema.
+const MAX_SINGLE_DESCRIBES: usize = 8;
+/// The number of rows at which SHOW cuts its result off.
+pub const MAX_SHOW_ROWS: usize = 10_000;
+/// The error code with which some accounts refuse a longer listing, where others cut it off.
 const TOO_MANY_TO_SHOW: &str = "090153";
 
-fn column(name: &str, spelled: &str, nullable: bool, collation: Option<&str>) -> TargetColumn {
-    TargetColumn {
-        name: name.to_owned(),
-        spelled: spelled.to_owned(),
-        holds: ColumnType::parse(spelled).map(ColumnType::holds),
-        nullable,
-        collation: collation
-            .map(|name| name.trim_matches('\'').to_owned())
-            .filter(|name| !name.is_empty()),
-        ..TargetColumn::default()
+/// The result of `DESCRIBE TABLE`.
+#[derive(Debug, Default)]
+pub struct DescribedTable {
+    pub schema: TargetSchema,
+    /// The comment on each of the schema's columns, in the same order.
+    pub comments: Vec<Option<String>>,
+}
+
+impl DescribedTable {
+    pub(crate) fn column(&self, name: &str) -> Option<&TargetColumn> {
+        self.schema.columns.iter().find(|column| column.name == name)
+    }
+
+    pub(crate) fn comment(&self, column_name: &str) -> Option<&str> {
+        let index = self.schema.columns.iter().position(|column| column.name == column_name)?;
+        self.comments[index].as_deref()
     }
 }
 
-/// `None` only if Snowflake says that there is no such table. Also gives each column's comment.
-pub async fn describe(
-    session: &Session,
+/// Reads a table's columns and key. `None` only if Snowflake says that there is no such table.
+pub async fn describe_table(
+    session: &SnowflakeSession,
     table: &str,
-) -> Result<Option<(TargetSchema, Vec<Option<String>>)>> {
-    let Some(answer) = session.run_if_exists(&format!("DESCRIBE TABLE {table}")).await? else {
+) -> Result<Option<DescribedTable>> {
+    let Some(result) = session.query_if_exists(&format!("DESCRIBE TABLE {table}")).await? else {
         return Ok(None);
     };
-    let (mut existing, mut comments) = (TargetSchema::default(), Vec::new());
-    for row in answer.rows() {
-        let described = row.text("type")?;
-        let (spelled, collation) = described
-            .split_once(" COLLATE ")
-            .map_or((described, None), |(kind, collation)| (kind, Some(collation)));
-        existing.columns.push(column(
-            row.text("name")?,
-            spelled,
-            row.text("null?")? == "Y",
-            collation,
-        ));
-        comments.push(row.get("comment").map(str::to_owned));
+    let mut described = DescribedTable::default();
+    for row in result.rows() {
+        let declaration = row.text("type")?;
+        let (data_type, collation) = match declaration.split_once(" COLLATE ") {
+            Some((data_type, collation)) => (data_type, Some(collation)),
+            None => (declaration, None),
+        };
+        let name = row.text("name")?;
+        let nullable = row.text("null?")? == "Y";
+        described.schema.columns.push(target_column(name, data_type, nullable, collation));
+        described.comments.push(row.get("comment").map(str::to_owned));
     }
-    let marked = |kind| {
-        answer
-            .rows()
-            .filter(|row| row.get(kind) == Some("Y"))
-            .filter_map(|row| row.get("name").map(str::to_owned))
-            .collect::<Vec<_>>()
-    };
-    existing.key = Some(marked("primary key"))
-        .filter(|key| !key.is_empty())
-        .unwrap_or_else(|| marked("unique key"));
-    Ok(Some((existing, comments)))
+    described.schema.key = columns_flagged(&result, "primary key");
+    if described.schema.key.is_empty() {
+        described.schema.key = columns_flagged(&result, "unique key");
+    }
+    Ok(Some(described))
 }
 
-/// With many tables, keys are left out.
-pub(crate) async fn describe_all(
-    session: &Session,
-    names: &Names,
+/// The names of the columns for which DESCRIBE has `Y` under this heading.
+fn columns_flagged(description: &ResultSet, heading: &str) -> Vec<String> {
+    let flagged = description.rows().filter(|row| row.get(heading) == Some("Y"));
+    flagged.filter_map(|row| row.get("name")).map(str::to_owned).collect()
+}
+
+/// Describes each of these tables. If many are in one schema, their keys are left out.
+pub(crate) async fn describe_tables(
+    session: &SnowflakeSession,
+    names: &ObjectNames,
     tables: &[&TableName],
 ) -> Result<Vec<Option<TargetSchema>>> {
-    let mut schemas: HashMap<&str, HashMap<String, TargetSchema>> = HashMap::new();
+    let mut listings: HashMap<&str, HashMap<String, TargetSchema>> = HashMap::new();
     let mut described = Vec::new();
     for table in tables {
-        if !schemas.contains_key(table.schema.as_str())
-            && tables.iter().filter(|other| other.schema == table.schema).count() > MAX_DESCRIBED
-        {
-            schemas.insert(&table.schema, list(session, &names.schema(table)).await?);
+        let schema = table.schema.as_str();
+        if !listings.contains_key(schema) {
+            let tables_in_schema = tables.iter().filter(|other| other.schema == schema).count();
+            if tables_in_schema > MAX_SINGLE_DESCRIBES {
+                listings.insert(schema, list_columns(session, &names.schema(table)).await?);
+            }
         }
-        described.push(
-            match schemas
-                .get(table.schema.as_str())
-                .and_then(|listed| listed.get(&names.target_name(&table.table)))
-            {
-                Some(existing) => Some(existing.clone()),
-                None => describe(session, &names.table(table)).await?.map(|(existing, _)| existing),
-            },
-        );
+        let listed =
+            listings.get(schema).and_then(|listing| listing.get(&names.fold(&table.table)));
+        if let Some(listed) = listed {
+            described.push(Some(listed.clone()));
+        } else {
+            let found = describe_table(session, &names.table(table)).await?;
+            described.push(found.map(|table| table.schema));
+        }
     }
     Ok(described)
 }
 
+/// Reads the columns of every table in a schema, by table name and without keys. The result is
+/// empty if the schema is missing or has too many columns to list.
+pub async fn list_columns(
+    session: &SnowflakeSession,
+    schema: &str,
+) -> Result<HashMap<String, TargetSchema>> {
+    let result = match session.try_query(&format!("SHOW COLUMNS IN SCHEMA {schema}")).await? {
+        Ok(result) => result,
+        Err(refusal) if refusal.has_code(&NO_SUCH_OBJECT) => return Ok(HashMap::new()),
+        Err(refusal) if refusal.has_code(&[TOO_MANY_TO_SHOW]) => return Ok(HashMap::new()),
+        Err(refusal) => return Err(refusal.into()),
+    };
+    if result.rows().len() >= MAX_SHOW_ROWS {
+        return Ok(HashMap::new());
+    }
+    let mut tables: HashMap<String, TargetSchema> = HashMap::new();
+    for row in result.rows() {
+        let shown: ShownType =
+            serde_json::from_str(row.text("data_type")?).map_err(Error::transient)?;
+        let table = tables.entry(row.text("table_name")?.to_owned()).or_default();
+        let name = row.text("column_name")?;
+        let collation = shown.collation.as_deref();
+        table.columns.push(target_column(name, &shown.as_described(), shown.nullable, collation));
+    }
+    Ok(tables)
+}
+
+/// A column's type as `SHOW COLUMNS` gives it, in JSON.
 #[derive(Deserialize)]
-struct DataType {
+struct ShownType {
     #[serde(rename = "type")]
-    kind: String,
+    name: String,
     nullable: bool,
     precision: Option<u32>,
     scale: Option<u32>,
@@ -103,37 +136,37 @@ struct DataType {
     collation: Option<String>,
 }
 
-/// By table, without keys. Empty if the schema has too many columns to list.
-pub async fn list(session: &Session, schema: &str) -> Result<HashMap<String, TargetSchema>> {
-    let answer = match session.try_run(&format!("SHOW COLUMNS IN SCHEMA {schema}")).await? {
-        Err(refusal)
-            if refusal.has_code(&NO_SUCH_OBJECT) || refusal.has_code(&[TOO_MANY_TO_SHOW]) =>
-        {
-            Default::default()
-        }
-        outcome => outcome?,
-    };
-    let mut tables: HashMap<String, TargetSchema> = HashMap::new();
-    for row in answer.rows().take_while(|_| answer.rows().size_hint().0 < MAX_SHOWN) {
-        let DataType { kind, nullable, precision, scale, length, collation } =
-            serde_json::from_str(row.text("data_type")?).map_err(Error::transient)?;
-        let (precision, scale, length) =
-            (precision.unwrap_or(0), scale.unwrap_or(0), length.unwrap_or(0));
-        let spelled = match kind.as_str() {
+impl ShownType {
+    /// The same type as `DESCRIBE TABLE` spells it.
+    fn as_described(&self) -> String {
+        let precision = self.precision.unwrap_or(0);
+        let scale = self.scale.unwrap_or(0);
+        let length = self.length.unwrap_or(0);
+        match self.name.as_str() {
             "FIXED" => format!("NUMBER({precision},{scale})"),
             "REAL" => "FLOAT".to_owned(),
             "TEXT" => format!("VARCHAR({length})"),
             "BINARY" => format!("BINARY({length})"),
-            _ if kind.starts_with("TIME") => format!("{kind}({scale})"),
-            _ => kind,
-        };
-        let table = tables.entry(row.text("table_name")?.to_owned()).or_default();
-        table.columns.push(column(
-            row.text("column_name")?,
-            &spelled,
-            nullable,
-            collation.as_deref(),
-        ));
+            name if name.starts_with("TIME") => format!("{name}({scale})"),
+            name => name.to_owned(),
+        }
     }
-    Ok(tables)
+}
+
+fn target_column(
+    name: &str,
+    data_type: &str,
+    nullable: bool,
+    collation: Option<&str>,
+) -> TargetColumn {
+    let collation = collation.map(|quoted| quoted.trim_matches('\''));
+    TargetColumn {
+        name: name.to_owned(),
+        spelled: data_type.to_owned(),
+        holds: ColumnType::parse(data_type).map(ColumnType::logical),
+        nullable,
+        // The empty collation compares bytes, as no collation does.
+        collation: collation.filter(|name| !name.is_empty()).map(str::to_owned),
+        ..TargetColumn::default()
+    }
 }

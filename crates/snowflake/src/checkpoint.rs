@@ -7,80 +7,97 @@
 use piste_connector::{CHECKPOINT_VERSION, StoredCheckpoint};
 use piste_model::{Checkpoint, CommitId, Error, Result};
 
-use crate::client::Session;
-use crate::names::Names;
+use crate::client::SnowflakeSession;
+use crate::names::{ObjectNames, PREPARE_ADVICE};
 use crate::sql;
 
-pub(crate) const NOT_PREPARED: &str = "Run piste prepare database=target, and grant this role USAGE and CREATE TABLE on schema PISTE \
-     and READ and WRITE on its stage FILES";
-
-pub(crate) async fn read(session: &Session, names: &Names) -> Result<StoredCheckpoint> {
-    let table = names.checkpoint();
+/// Reads the checkpoint, and first creates its table if that is missing.
+pub(crate) async fn read(
+    session: &SnowflakeSession,
+    names: &ObjectNames,
+) -> Result<StoredCheckpoint> {
+    let table = names.checkpoint_table();
     let select = format!("SELECT FORMAT_VERSION, EPOCH, COMMIT_NUMBER, STATE FROM {table}");
-    let answer = match session.run_if_exists(&select).await? {
-        Some(answer) => answer,
+    let result = match session.query_if_exists(&select).await? {
+        Some(result) => result,
         None => {
-            // Created with its row, so that two first starts cannot each add one.
-            let create = format!(
-                "CREATE TABLE IF NOT EXISTS {table} AS SELECT {CHECKPOINT_VERSION}::NUMBER(9,0) AS FORMAT_VERSION, \
-                 0::NUMBER(18,0) AS EPOCH, 0::NUMBER(18,0) AS COMMIT_NUMBER, NULL::VARCHAR(16777216) AS STATE"
-            );
-            session.run(&create).await.map_err(|error| {
-                error.context(format!("cannot create {table}")).config_advice(NOT_PREPARED)
-            })?;
-            session.run(&select).await?
+            create_table(session, &table).await?;
+            session.query(&select).await?
         }
     };
-    let rows: Vec<_> = answer.rows().collect();
+    let rows: Vec<_> = result.rows().collect();
     let [row] = &rows[..] else {
         return Err(Error::data(format!(
-            "the checkpoint table {table} is damaged: it has {} rows. Restore it with its target tables",
+            "the checkpoint table {table} is damaged: it has {} rows. \
+             Restore it with its target tables",
             rows.len()
         )));
     };
-    StoredCheckpoint::parse(
-        &table,
-        ["FORMAT_VERSION", "EPOCH", "COMMIT_NUMBER", "STATE"].map(|column| row.get(column)),
-    )
+    let cells = ["FORMAT_VERSION", "EPOCH", "COMMIT_NUMBER", "STATE"].map(|column| row.get(column));
+    StoredCheckpoint::parse(&table, cells)
 }
 
-/// Snowflake answers MAX of a number from its metadata, without a warehouse.
-pub(crate) async fn is_at(session: &Session, names: &Names, id: CommitId) -> Result<bool> {
-    let sql = format!("SELECT MAX(COMMIT_NUMBER) AS COMMIT_NUMBER FROM {}", names.checkpoint());
-    let answer = session.run_if_exists(&sql).await?;
-    Ok(answer.is_some_and(|answer| {
-        answer.rows().any(|row| row.number("COMMIT_NUMBER").ok() == Some(id.number))
-    }))
+/// Creates the table and its row in one statement, so that two first starts cannot each add a row.
+async fn create_table(session: &SnowflakeSession, table: &str) -> Result<()> {
+    let create = format!(
+        "CREATE TABLE IF NOT EXISTS {table} AS \
+         SELECT {CHECKPOINT_VERSION}::NUMBER(9,0) AS FORMAT_VERSION, 0::NUMBER(18,0) AS EPOCH, \
+         0::NUMBER(18,0) AS COMMIT_NUMBER, NULL::VARCHAR(16777216) AS STATE"
+    );
+    let created = session.execute(&create).await;
+    created.map_err(|error| {
+        error.context(format!("cannot create {table}")).config_advice(PREPARE_ADVICE)
+    })
 }
 
+/// Whether the stored commit number is that of `id`. This wakes no warehouse, since Snowflake
+/// takes the MAX of a number from its metadata.
+pub(crate) async fn is_at(
+    session: &SnowflakeSession,
+    names: &ObjectNames,
+    id: CommitId,
+) -> Result<bool> {
+    let table = names.checkpoint_table();
+    let select = format!("SELECT MAX(COMMIT_NUMBER) AS COMMIT_NUMBER FROM {table}");
+    let Some(result) = session.query_if_exists(&select).await? else { return Ok(false) };
+    Ok(result.rows().any(|row| row.number("COMMIT_NUMBER").is_ok_and(|stored| stored == id.number)))
+}
+
+/// A transaction's first update: moves the checkpoint's id on, if it is still `from`.
 pub(crate) async fn fence(
-    session: &Session,
-    names: &Names,
+    session: &SnowflakeSession,
+    names: &ObjectNames,
     from: CommitId,
     to: CommitId,
 ) -> Result<()> {
-    update(session, names, &format!("EPOCH = {}, COMMIT_NUMBER = {}", to.epoch, to.number), from)
-        .await
+    let assignments = format!("EPOCH = {}, COMMIT_NUMBER = {}", to.epoch, to.number);
+    update_if_at(session, names, &assignments, from).await
 }
 
+/// A transaction's last update: stores the checkpoint under the id that [`fence`] has set.
 pub(crate) async fn store(
-    session: &Session,
-    names: &Names,
+    session: &SnowflakeSession,
+    names: &ObjectNames,
     id: CommitId,
     checkpoint: &Checkpoint,
 ) -> Result<()> {
     let state = StoredCheckpoint::state(checkpoint)?;
-    update(session, names, &format!("STATE = {}", sql::literal(&state)), id).await
+    let assignment = format!("STATE = {}", sql::literal(&state));
+    update_if_at(session, names, &assignment, id).await
 }
 
-async fn update(session: &Session, names: &Names, set: &str, at: CommitId) -> Result<()> {
-    let table = names.checkpoint();
-    let sql = format!(
-        "UPDATE {table} SET {set} WHERE EPOCH = {} AND COMMIT_NUMBER = {}",
-        at.epoch, at.number
+/// Updates the row. Fails as transient if it has another id than `expected`.
+async fn update_if_at(
+    session: &SnowflakeSession,
+    names: &ObjectNames,
+    assignments: &str,
+    expected: CommitId,
+) -> Result<()> {
+    let table = names.checkpoint_table();
+    let update = format!(
+        "UPDATE {table} SET {assignments} WHERE EPOCH = {} AND COMMIT_NUMBER = {}",
+        expected.epoch, expected.number
     );
-    StoredCheckpoint::fenced(
-        &table,
-        session.run(&sql).await?.total("number of rows updated")? as usize,
-    )
+    let updated_rows = session.query(&update).await?.sum("number of rows updated")?;
+    StoredCheckpoint::fenced(&table, updated_rows as usize)
 }

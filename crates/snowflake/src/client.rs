@@ -1,12 +1,16 @@
 //! A thin client for the protocol that Snowflake's own drivers speak.
+//!
+//! From the bottom up: `http` retries requests, `connection` logs in and keeps the tokens fresh,
+//! `session` runs statements, and `result_set` reads their results.
 
-mod answer;
+mod connection;
 mod endpoint;
 pub(crate) mod http;
 mod login;
+mod reply;
+mod result_set;
 mod session;
 
-pub(crate) use answer::Pages;
-pub use answer::{Answer, Row};
-pub(crate) use session::NO_SUCH_OBJECT;
-pub use session::Session;
+pub(crate) use reply::NO_SUCH_OBJECT;
+pub use result_set::{ResultSet, Row};
+pub use session::SnowflakeSession;

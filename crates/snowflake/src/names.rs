@@ -6,92 +6,134 @@ use piste_connector::WorkTableLayout;
 use piste_home::Naming;
 use piste_model::{TableDef, TableId, TableName};
 
-use crate::sql;
+use crate::sql::{identifier, literal};
 
-const OWN_SCHEMA: &str = "PISTE";
+/// The schema that holds piste's own objects in each target database.
+pub const OWN_SCHEMA: &str = "PISTE";
 
-/// A database, warehouse or role as a user typed it: folded, unless it is in double quotes.
-pub fn typed_name(typed: &str) -> String {
-    let quoted = typed.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    quoted.map_or_else(|| Naming::Fold.spell(typed), |inner| inner.replace("\"\"", "\""))
+/// What to tell an operator if piste's own schema or stage is missing or cannot be used.
+pub(crate) const PREPARE_ADVICE: &str = "Run piste prepare database=target, and grant this role \
+    USAGE and CREATE TABLE on schema PISTE and READ and WRITE on its stage FILES";
+
+/// Turns a name as a user typed it into the name in Snowflake's catalogue. It is folded to upper
+/// case, unless it is in double quotes or could not be written without them.
+pub fn parse_identifier(typed: &str) -> String {
+    match typed.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(between_quotes) => between_quotes.replace("\"\"", "\""),
+        None => Naming::Fold.spell(typed),
+    }
+}
+
+/// Quotes a name from the settings, such as a database, warehouse or role.
+pub(crate) fn quote_setting(typed: &str) -> String {
+    identifier(&parse_identifier(typed))
 }
 
 /// piste's own schema in the database, quoted.
 pub fn own_schema(database: &str) -> String {
-    format!("{}.{}", sql::name(&typed_name(database)), sql::name(OWN_SCHEMA))
+    format!("{}.{}", quote_setting(database), identifier(OWN_SCHEMA))
 }
 
-pub(crate) fn stage(database: &str) -> String {
+/// The stage to which piste uploads its files, quoted.
+pub(crate) fn own_stage(database: &str) -> String {
     format!("{}.\"FILES\"", own_schema(database))
 }
 
+/// The names of all that one apply uses. They are quoted for SQL unless a method says otherwise.
 #[derive(Clone, Debug)]
-pub(crate) struct Names {
+pub(crate) struct ObjectNames {
+    /// As it is typed in the settings.
     database: String,
     /// Tells this apply's objects from those of others that write to the database.
-    apply: String,
+    apply_name: String,
     naming: Naming,
 }
 
-impl Names {
-    pub(crate) fn new(database: &str, apply: u32, capture_name: &str, naming: Naming) -> Self {
-        let apply = format!("APPLY_{apply}_{}", capture_name.to_ascii_uppercase());
-        Self { database: database.to_owned(), apply, naming }
+impl ObjectNames {
+    pub(crate) fn new(database: &str, apply_id: u32, capture_name: &str, naming: Naming) -> Self {
+        let apply_name = format!("APPLY_{apply_id}_{}", capture_name.to_ascii_uppercase());
+        Self { database: database.to_owned(), apply_name, naming }
     }
 
-    pub(crate) fn target_name(&self, name: &str) -> String {
+    /// What a name from the source becomes in Snowflake's catalogue. Not quoted.
+    pub(crate) fn fold(&self, name: &str) -> String {
         self.naming.spell(name)
     }
 
-    pub(crate) fn schema(&self, table: &TableName) -> String {
-        let database = sql::name(&typed_name(&self.database));
-        format!("{database}.{}", sql::name(&self.target_name(&table.schema)))
+    /// Folds and quotes a name from the source.
+    pub(crate) fn quoted(&self, name: &str) -> String {
+        identifier(&self.fold(name))
     }
 
+    /// The schema of a target table, with its database.
+    pub(crate) fn schema(&self, table: &TableName) -> String {
+        format!("{}.{}", quote_setting(&self.database), self.quoted(&table.schema))
+    }
+
+    /// A target table, with its database and schema.
     pub(crate) fn table(&self, table: &TableName) -> String {
-        format!("{}.{}", self.schema(table), sql::name(&self.target_name(&table.table)))
+        format!("{}.{}", self.schema(table), self.quoted(&table.table))
     }
 
     pub(crate) fn columns(&self, table: &TableDef) -> Vec<String> {
-        table.columns.iter().map(|column| sql::name(&self.target_name(&column.name))).collect()
+        table.columns.iter().map(|column| self.quoted(&column.name)).collect()
     }
 
     pub(crate) fn own_schema(&self) -> String {
         own_schema(&self.database)
     }
 
-    pub(crate) fn own(&self, name: &str) -> String {
-        format!("{}.{}", self.own_schema(), sql::name(name))
+    fn in_own_schema(&self, name: &str) -> String {
+        format!("{}.{}", self.own_schema(), identifier(name))
     }
 
-    /// Each apply has its own, since Snowflake locks whole tables.
-    pub(crate) fn checkpoint(&self) -> String {
-        self.own(&self.apply)
+    /// The table that holds the checkpoint. Each apply has its own, since Snowflake locks whole
+    /// tables.
+    pub(crate) fn checkpoint_table(&self) -> String {
+        self.in_own_schema(&self.apply_name)
     }
 
-    /// Transaction names are seen across the account, so this one includes the database.
+    /// The name of this apply's transactions, not quoted. Transaction names are seen across the
+    /// account, so it includes the database.
     pub(crate) fn transaction(&self) -> String {
-        format!("PISTE_{}_{}", self.apply, typed_name(&self.database))
+        format!("PISTE_{}_{}", self.apply_name, parse_identifier(&self.database))
     }
 
-    /// `$` cannot occur in a capture's name, so no other apply's objects start like this.
+    /// How the names of this apply's scratch tables start, not quoted. `$` cannot occur in a
+    /// capture's name, so no other apply's objects start like this.
     pub(crate) fn scratch_prefix(&self) -> String {
-        format!("{}$LOAD_", self.apply)
+        format!("{}$LOAD_", self.apply_name)
     }
 
-    pub(crate) fn scratch(&self, table: TableId) -> String {
-        self.own(&format!("{}{table}", self.scratch_prefix()))
+    /// The table that collects a load's rows until they are published.
+    pub(crate) fn scratch_table(&self, table: TableId) -> String {
+        self.in_own_schema(&format!("{}{table}", self.scratch_prefix()))
     }
 
-    /// A temporary table, which only its session sees. Tables with the same types share one.
-    pub(crate) fn work(&self, table: &TableDef) -> String {
+    /// The temporary table that holds a batch's rows while they are merged. Only its session sees
+    /// it. Tables with the same column types share one.
+    pub(crate) fn work_table(&self, table: &TableDef) -> String {
         let mut hasher = DefaultHasher::new();
-        WorkTableLayout::columns(table).for_each(|(logical, _)| logical.hash(&mut hasher));
-        self.own(&format!("WORK_{:016X}", hasher.finish()))
+        for (logical, _) in WorkTableLayout::columns(table) {
+            logical.hash(&mut hasher);
+        }
+        self.in_own_schema(&format!("WORK_{:016X}", hasher.finish()))
     }
 
-    /// A folder of this apply's in the stage, as a literal.
-    pub(crate) fn staged(&self, folder: &str) -> String {
-        sql::literal(&format!("@{}/{}/{folder}", stage(&self.database), self.apply))
+    /// A folder of this apply's in the stage, as a string literal.
+    pub(crate) fn stage_folder(&self, folder: &str) -> String {
+        literal(&format!("@{}/{}/{folder}", own_stage(&self.database), self.apply_name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_plain_unquoted_names_are_folded() {
+        assert_eq!(parse_identifier("dwh_1"), "DWH_1");
+        assert_eq!(parse_identifier("my dwh"), "my dwh");
+        assert_eq!(parse_identifier(r#""d""wh""#), r#"d"wh"#);
     }
 }

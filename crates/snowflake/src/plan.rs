@@ -1,206 +1,291 @@
-//! Turns each write into statements and files.
+//! Turns each write into the statements to run and the files to upload for it. No I/O.
 
 use std::sync::Arc;
 
 use arrow_row::{RowConverter, SortField};
 use bytes::Bytes;
 use piste_connector::{Action, Write, WriteBatch};
-use piste_model::{Destination, LoadOption, Result, TableDef, text};
+use piste_model::{Column, Destination, LoadOption, LogicalType, Result, TableDef, text};
 use uuid::Uuid;
 
-use crate::names::Names;
-use crate::statements::{Into, TableSql};
+use crate::names::ObjectNames;
+use crate::statements::{InsertTarget, KeyRange, TableSql};
 use crate::types::ColumnType;
 use crate::{parquet_file, sql, wire};
 
-/// What a statement's row counts mean.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Counted {
-    Nothing,
-    /// So many rows must arrive: in the write's own table, or in a work table.
-    Arrivals {
-        rows: usize,
-        written: bool,
-    },
-    Changes,
-    Donors,
-    /// Twins that a keyless delete takes out and puts back.
-    Twins,
-}
-
-/// A write that is ready to be carried out.
-pub struct Staged {
+/// A write whose statements are built. It can run once its files are uploaded.
+pub struct PreparedWrite {
     pub(crate) table: Arc<TableDef>,
-    /// The statements use the table's temporary work table.
+    pub(crate) statements: Vec<Statement>,
+    /// The files that are still to be uploaded.
+    pub(crate) files: Vec<PendingFile>,
+    /// The statements use the table's work table, which must exist before the transaction opens.
     pub(crate) needs_work_table: bool,
-    pub(crate) statements: Vec<(String, Counted)>,
-    /// The scratch table has served its purpose once this is committed.
-    pub(crate) publishes: bool,
-    /// Files to upload first, each with its folder in the stage.
-    pub(crate) files: Vec<(String, Bytes)>,
+    /// The statements publish the table's scratch table, which can be dropped after the commit.
+    pub(crate) publishes_scratch_table: bool,
 }
 
-pub(crate) struct Planner<'a> {
-    names: &'a Names,
+/// A Parquet file, and the folder in the stage from which a COPY will load it.
+pub(crate) struct PendingFile {
+    pub(crate) folder: String,
+    pub(crate) contents: Bytes,
+}
+
+/// One statement of a write.
+pub(crate) struct Statement {
+    pub(crate) sql: String,
+    pub(crate) effect: Effect,
+}
+
+/// What a statement does, which says how to read the row counts in its result.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Effect {
+    /// Its counts are of no interest.
+    Uncounted,
+    /// It must insert exactly this many rows.
+    Inserts { rows: usize, purpose: InsertPurpose },
+    /// It inserts, updates or deletes rows of the target.
+    ChangesTarget,
+    /// It updates each row of the work table whose pre-image it finds in the target.
+    FillsUnchangedCells,
+    /// It saves the duplicates that a keyless delete takes out and puts back.
+    SavesDuplicates,
+}
+
+/// Why a batch's rows are inserted into a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum InsertPurpose {
+    /// They stay in the target or scratch table, and count as written.
+    Append,
+    /// They are the input of later statements.
+    FillWorkTable,
+}
+
+pub(crate) fn plan_write(write: &Write, names: &ObjectNames) -> Result<PreparedWrite> {
+    let table = &write.shape.table;
+    let scratch_table = names.scratch_table(table.id);
+    let table_sql = TableSql::new(names, table);
+    let mut planner = WritePlanner::new(&table_sql, table, names);
+    match &write.action {
+        Action::Empty(Destination::Table) => planner.delete_all_rows(),
+        Action::Empty(Destination::Scratch) => planner.truncate(&scratch_table),
+        Action::Append(destination, batch) => {
+            let into = match destination {
+                Destination::Table => table_sql.insert_target(),
+                Destination::Scratch => InsertTarget::numbered(&scratch_table, batch.types.len()),
+            };
+            planner.insert(&into, batch, InsertPurpose::Append)?;
+        }
+        Action::Publish(option) => planner.publish(&scratch_table, *option),
+        Action::Change(batch) if table.is_keyless() => planner.change_keyless(batch)?,
+        Action::Change(batch) => planner.change_keyed(batch)?,
+    }
+    Ok(planner.prepared)
+}
+
+/// How a lookup's query gets at a batch's rows.
+pub(crate) struct LookupInput {
+    /// Runs first. It fills the work table, unless the rows are inline.
+    pub(crate) setup: PreparedWrite,
+    /// Tables or subqueries that together have the batch's rows.
+    pub(crate) sources: Vec<String>,
+}
+
+pub(crate) fn plan_lookup(
+    table_sql: &TableSql<'_>,
+    table: &Arc<TableDef>,
+    batch: &WriteBatch,
+    names: &ObjectNames,
+) -> Result<LookupInput> {
+    let mut planner = WritePlanner::new(table_sql, table, names);
+    let sources = planner.row_sources(batch)?;
+    Ok(LookupInput { setup: planner.prepared, sources })
+}
+
+/// A query over inline values.
+struct InlineQuery {
+    sql: String,
+    rows: usize,
+}
+
+/// Collects the statements and files of one write.
+struct WritePlanner<'a> {
+    names: &'a ObjectNames,
     table: &'a TableDef,
-    pub(crate) sql: TableSql<'a>,
-    pub(crate) staged: Staged,
+    sql: &'a TableSql<'a>,
+    prepared: PreparedWrite,
 }
 
-pub(crate) fn plan(Write { shape, action }: &Write, names: &Names) -> Result<Staged> {
-    let mut planner = Planner::new(names, &shape.table);
-    let scratch = names.scratch(shape.table.id);
-    match action {
-        Action::Empty(Destination::Table) => planner.clear_target("DELETE FROM"),
-        Action::Empty(Destination::Scratch) => {
-            planner.run(format!("TRUNCATE TABLE {scratch}"), Counted::Nothing)
-        }
-        Action::Append(Destination::Table, parcel) => {
-            planner.append(&planner.sql.target_columns(), parcel, true)?
-        }
-        Action::Append(Destination::Scratch, parcel) => {
-            planner.append(&Into::holding(&scratch, parcel.types.len()), parcel, true)?
-        }
-        Action::Publish(option) => planner.publish(&scratch, *option),
-        Action::Change(parcel) => planner.change(parcel)?,
-    }
-    Ok(planner.staged)
-}
-
-impl<'a> Planner<'a> {
-    pub(crate) fn new(names: &'a Names, table: &'a Arc<TableDef>) -> Self {
-        let staged = Staged {
+impl<'a> WritePlanner<'a> {
+    fn new(sql: &'a TableSql<'a>, table: &'a Arc<TableDef>, names: &'a ObjectNames) -> Self {
+        let prepared = PreparedWrite {
             table: table.clone(),
-            needs_work_table: false,
             statements: Vec::new(),
-            publishes: false,
             files: Vec::new(),
+            needs_work_table: false,
+            publishes_scratch_table: false,
         };
-        Self { names, table, sql: TableSql::new(names, table), staged }
+        Self { names, table, sql, prepared }
     }
 
-    fn run(&mut self, sql: String, counted: Counted) {
-        self.staged.statements.push((sql, counted));
+    fn push(&mut self, sql: String, effect: Effect) {
+        self.prepared.statements.push(Statement { sql, effect });
     }
 
-    fn clear_target(&mut self, verb: &str) {
-        self.run(format!("{verb} {}", self.sql.target), Counted::Nothing);
+    fn delete_all_rows(&mut self) {
+        self.push(format!("DELETE FROM {}", self.sql.target), Effect::Uncounted);
     }
 
-    fn publish(&mut self, scratch: &str, option: LoadOption) {
-        let adds_only = self.table.is_staging();
-        if option.replaces_rows() && !adds_only {
-            self.clear_target(if option == LoadOption::Delete {
-                "DELETE FROM"
-            } else {
-                "TRUNCATE TABLE"
-            });
+    fn truncate(&mut self, table: &str) {
+        self.push(format!("TRUNCATE TABLE {table}"), Effect::Uncounted);
+    }
+
+    /// Moves a finished load from its scratch table into the target.
+    fn publish(&mut self, scratch_table: &str, option: LoadOption) {
+        let is_append_only = self.table.is_staging();
+        if option.replaces_rows() && !is_append_only {
+            match option {
+                LoadOption::Delete => self.delete_all_rows(),
+                _ => self.truncate(&self.sql.target),
+            }
         }
-        let (upserts, op_counts) = self.sql.layout.upserts(scratch);
-        let sql = if option.replaces_rows() || self.table.is_keyless() || adds_only {
-            self.sql.insert_held(scratch)
+        let sql = if option.replaces_rows() || self.table.is_keyless() || is_append_only {
+            self.sql.insert_from(scratch_table)
         } else {
+            let (upserts, op_counts) = self.sql.layout.upserts(scratch_table);
             self.sql.merge(&upserts, &[], &op_counts)
         };
-        self.run(sql, Counted::Nothing);
-        self.staged.publishes = true;
+        self.push(sql, Effect::Uncounted);
+        self.prepared.publishes_scratch_table = true;
     }
 
-    fn change(&mut self, parcel: &WriteBatch) -> Result<()> {
-        if self.table.is_keyless() {
-            let work = self.fill_work_table(parcel)?;
-            let [save_twins, delete] = self.sql.delete_keyless(&work);
-            self.run(save_twins, Counted::Twins);
-            self.run(delete, Counted::Changes);
-            self.run(self.sql.insert_held(&work), Counted::Changes);
-            return Ok(());
-        }
-        let sources = if parcel.op_counts.moved {
-            vec![self.fill_work_table(parcel)?]
+    fn change_keyless(&mut self, batch: &WriteBatch) -> Result<()> {
+        let work_table = self.fill_work_table(batch)?;
+        let statements = self.sql.delete_keyless(&work_table);
+        self.push(statements.save_duplicates, Effect::SavesDuplicates);
+        self.push(statements.delete, Effect::ChangesTarget);
+        self.push(self.sql.insert_from(&work_table), Effect::ChangesTarget);
+        Ok(())
+    }
+
+    fn change_keyed(&mut self, batch: &WriteBatch) -> Result<()> {
+        let op_counts = &batch.op_counts;
+        let sources = if op_counts.moved {
+            // The MERGE sees only the row with the new key, so it cannot fill these cells itself.
+            let work_table = self.fill_work_table(batch)?;
+            let fill = self.sql.fill_unchanged_cells(&work_table, op_counts);
+            self.push(fill, Effect::FillsUnchangedCells);
+            vec![work_table]
         } else {
-            self.sources(parcel)?
+            self.row_sources(batch)?
         };
-        if parcel.op_counts.moved {
-            self.run(self.sql.inherit(&sources[0], &parcel.op_counts), Counted::Donors);
+        let key_ranges = key_ranges(self.table, batch)?;
+        for source in &sources {
+            self.push(self.sql.merge(source, &key_ranges, op_counts), Effect::ChangesTarget);
         }
-        let bounds = self.key_bounds(parcel)?;
-        sources.iter().for_each(|source| {
-            self.run(self.sql.merge(source, &bounds, &parcel.op_counts), Counted::Changes)
-        });
         Ok(())
     }
 
-    /// Things to select from that together give the parcel's rows.
-    pub(crate) fn sources(&mut self, parcel: &WriteBatch) -> Result<Vec<String>> {
-        match self.inline(parcel) {
+    /// Makes the batch's rows available to a query. Returns the tables or subqueries that together
+    /// have them.
+    fn row_sources(&mut self, batch: &WriteBatch) -> Result<Vec<String>> {
+        match self.inline_queries(batch) {
             Some(queries) => {
-                Ok(queries.into_iter().map(|(query, _)| format!("({query})")).collect())
+                Ok(queries.into_iter().map(|query| format!("({})", query.sql)).collect())
             }
-            None => Ok(vec![self.fill_work_table(parcel)?]),
+            None => Ok(vec![self.fill_work_table(batch)?]),
         }
     }
 
-    fn fill_work_table(&mut self, parcel: &WriteBatch) -> Result<String> {
-        let work = self.names.work(self.table);
-        self.staged.needs_work_table = true;
-        self.run(format!("TRUNCATE TABLE {work}"), Counted::Nothing);
-        self.append(&Into::holding(&work, parcel.types.len()), parcel, false).map(|()| work)
+    /// Replaces the work table's rows with the batch's. Returns that table's name.
+    fn fill_work_table(&mut self, batch: &WriteBatch) -> Result<String> {
+        let work_table = self.names.work_table(self.table);
+        self.prepared.needs_work_table = true;
+        self.truncate(&work_table);
+        let into = InsertTarget::numbered(&work_table, batch.types.len());
+        self.insert(&into, batch, InsertPurpose::FillWorkTable)?;
+        Ok(work_table)
     }
 
-    fn append(&mut self, into: &Into, parcel: &WriteBatch, written: bool) -> Result<()> {
-        if let Some(queries) = self.inline(parcel) {
-            queries.into_iter().for_each(|(query, rows)| {
-                self.run(into.insert(&query), Counted::Arrivals { rows, written })
-            });
+    /// Inserts the batch's rows, as inline values or by a COPY of Parquet files.
+    fn insert(
+        &mut self,
+        into: &InsertTarget,
+        batch: &WriteBatch,
+        purpose: InsertPurpose,
+    ) -> Result<()> {
+        if let Some(queries) = self.inline_queries(batch) {
+            for query in queries {
+                self.push(into.insert(&query.sql), Effect::Inserts { rows: query.rows, purpose });
+            }
             return Ok(());
         }
-        let folder = self.names.staged(&format!("{}/", Uuid::new_v4()));
-        self.staged
-            .files
-            .extend(parquet_file::encode(parcel)?.into_iter().map(|file| (folder.clone(), file)));
-        self.run(self.sql.copy(into, &folder), Counted::Arrivals { rows: parcel.rows(), written });
+        let folder = self.names.stage_folder(&format!("{}/", Uuid::new_v4()));
+        for contents in parquet_file::encode(batch)? {
+            self.prepared.files.push(PendingFile { folder: folder.clone(), contents });
+        }
+        self.push(self.sql.copy(into, &folder), Effect::Inserts { rows: batch.rows(), purpose });
         Ok(())
     }
 
-    /// The rows as queries over inline values, each with its number of rows; `None` if they go in bulk.
-    fn inline(&self, parcel: &WriteBatch) -> Option<Vec<(String, usize)>> {
-        let limits = parcel.inline?;
-        let tuples = parcel.tuples(|_, text| sql::literal(text));
-        let query = |tuples: &[String]| (self.sql.values(tuples, parcel.types.len()), tuples.len());
-        Some(limits.chunks(&tuples, String::len).into_iter().map(query).collect())
+    /// The batch's rows as queries that each fit in a statement. `None` if they go in bulk.
+    fn inline_queries(&self, batch: &WriteBatch) -> Option<Vec<InlineQuery>> {
+        let limits = batch.inline?;
+        let tuples = batch.tuples(|_, text| sql::literal(text));
+        let queries = limits.chunks(&tuples, String::len).into_iter().map(|chunk| InlineQuery {
+            sql: self.sql.select_values(chunk, batch.types.len()),
+            rows: chunk.len(),
+        });
+        Some(queries.collect())
     }
+}
 
-    /// The lowest and highest value of each key column that Snowflake orders as Arrow does.
-    fn key_bounds(&self, parcel: &WriteBatch) -> Result<Vec<(usize, String, String)>> {
-        let mut bounds = Vec::new();
-        for &index in &self.table.key {
-            use ColumnType::*;
-            let column = &self.table.columns[index];
-            let ordered = matches!(
-                ColumnType::of(column.logical),
-                Number { .. } | Date | Time(_) | TimestampNtz(_) | Varchar(_)
-            );
-            // A number that travels as text may land in a NUMBER column, which orders it otherwise.
-            if column.nullable || !ordered || column.logical == piste_model::LogicalType::Number {
-                continue;
-            }
-            let converted: Vec<_> = parcel
-                .pieces
-                .iter()
-                .map(|rows| wire::convert(column.logical, &rows.columns[index]))
-                .collect();
-            let Some(&(logical, _)) = converted.first() else { continue };
-            let converter = RowConverter::new(vec![SortField::new(logical.arrow())])?;
-            let mut keys = converter.empty_rows(0, 0);
-            for (_, array) in &converted {
-                converter.append(&mut keys, std::slice::from_ref(array))?;
-            }
-            let extremes =
-                converter.convert_rows(keys.iter().min().into_iter().chain(keys.iter().max()))?;
-            let literal =
-                |row| sql::literal(&text::cell(logical, &extremes[0], row).unwrap_or_default());
-            bounds.push((index, literal(0), literal(1)));
+/// The range of the batch's values in each key column that can narrow a MERGE.
+fn key_ranges(table: &TableDef, batch: &WriteBatch) -> Result<Vec<KeyRange>> {
+    let mut ranges = Vec::new();
+    for &index in &table.key {
+        let column = &table.columns[index];
+        if column.nullable || !sorts_as_in_arrow(column) {
+            continue;
         }
-        Ok(bounds)
+        if let Some(range) = key_range(batch, index, column.logical)? {
+            ranges.push(range);
+        }
     }
+    Ok(ranges)
+}
+
+/// Whether Snowflake orders a column's values as Arrow orders them in the form that is sent.
+fn sorts_as_in_arrow(column: &Column) -> bool {
+    // A number that is sent as text may land in a NUMBER column, which orders it otherwise.
+    if column.logical == LogicalType::Number {
+        return false;
+    }
+    matches!(
+        ColumnType::of(column.logical),
+        ColumnType::Number { .. }
+            | ColumnType::Date
+            | ColumnType::Time(_)
+            | ColumnType::TimestampNtz(_)
+            | ColumnType::Varchar(_)
+    )
+}
+
+/// Finds the lowest and highest value in one column of a batch. `None` if it is empty.
+fn key_range(batch: &WriteBatch, column: usize, logical: LogicalType) -> Result<Option<KeyRange>> {
+    let pieces: Vec<_> =
+        batch.pieces.iter().map(|rows| wire::convert(logical, &rows.columns[column])).collect();
+    let Some(first_piece) = pieces.first() else { return Ok(None) };
+    let wire_type = first_piece.logical;
+
+    // Arrow's row format makes values of any type comparable.
+    let converter = RowConverter::new(vec![SortField::new(wire_type.arrow())])?;
+    let mut keys = converter.empty_rows(0, 0);
+    for piece in &pieces {
+        converter.append(&mut keys, std::slice::from_ref(&piece.values))?;
+    }
+    let (Some(min), Some(max)) = (keys.iter().min(), keys.iter().max()) else { return Ok(None) };
+    let extremes = converter.convert_rows([min, max])?;
+    let literal = |row| sql::literal(&text::cell(wire_type, &extremes[0], row).unwrap_or_default());
+    Ok(Some(KeyRange { column, min: literal(0), max: literal(1) }))
 }

@@ -1,9 +1,11 @@
 //! The one place where names and values are quoted for Snowflake.
 
-pub fn name(name: &str) -> String {
+/// Puts a name in double quotes, which keeps its case.
+pub fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
+/// Writes text as a string literal. Snowflake reads backslashes in those as escapes.
 pub fn literal(text: &str) -> String {
     let mut quoted = String::with_capacity(text.len() + 2);
     quoted.push('\'');
@@ -19,6 +21,23 @@ pub fn literal(text: &str) -> String {
     quoted
 }
 
+/// Joins items with commas.
 pub fn list(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().collect::<Vec<_>>().join(", ")
+}
+
+/// Joins conditions with AND.
+pub fn all_of(conditions: impl IntoIterator<Item = String>) -> String {
+    conditions.into_iter().collect::<Vec<_>>().join(" AND ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_character_ends_a_quotation_early() {
+        assert_eq!(identifier(r#"a"b"#), r#""a""b""#);
+        assert_eq!(literal("a'b\\c\0"), r"'a''b\\c\u0000'");
+    }
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use piste_connector::{Action, InlineLimits, TableBinding, TargetSchema, Write, WriteBatch};
+use piste_connector::{
+    Action, Alteration, IfExists, InlineLimits, TableBinding, TargetColumn, TargetSchema, Write,
+    WriteBatch,
+};
 use piste_home::Naming;
 use piste_model::{
     CellState, Column, Destination, LoadOption, LogicalType, Role, Rows, RowsBuilder, TableDef,
@@ -10,15 +13,19 @@ use piste_model::{
 };
 use piste_netchange::{NetOp, NetRows};
 
-use crate::names::Names;
-use crate::plan::plan;
+use crate::alter::{AlterPlan, plan_alteration};
+use crate::catalog::DescribedTable;
+use crate::names::ObjectNames;
+use crate::plan::plan_write;
+use crate::retype::{RetypeStep, plan_retype};
+use crate::setup::setup_script;
 use crate::statements::TableSql;
 
 /// In a test's rows: a cell that the source did not send again.
 const UNCHANGED: &str = "<unchanged>";
 
-fn names() -> Names {
-    Names::new("dwh", 1, "shop", Naming::Fold)
+fn names() -> ObjectNames {
+    ObjectNames::new("dwh", 1, "shop", Naming::Fold)
 }
 
 fn table(name: &str, columns: &[(&str, LogicalType)], key: &[usize]) -> TableDef {
@@ -121,8 +128,8 @@ fn planned(table: TableDef, actions: impl IntoIterator<Item = Action>) -> String
         Arc::new(TableBinding { table, existing: TargetSchema::default(), columns: Vec::new() });
     let mut statements = Vec::new();
     for action in actions {
-        let prepared = plan(&Write { shape: binding.clone(), action }, &names()).unwrap();
-        statements.extend(prepared.statements.into_iter().map(|(sql, _)| sql));
+        let prepared = plan_write(&Write { shape: binding.clone(), action }, &names()).unwrap();
+        statements.extend(prepared.statements.into_iter().map(|statement| statement.sql));
     }
     script(statements)
 }
@@ -209,10 +216,10 @@ fn lookups() {
     table.columns[2].role = Role::Formula(vec![Term::Sql("NULL".into())]);
     let sql = TableSql::new(&names(), &table);
     insta::assert_snapshot!(script([
-        sql.matches("WORK"),
-        sql.holds("WORK", &one_of_each_op().op_counts, "id > 3"),
-        sql.holds("WORK", &update_with_unchanged_cell("4").op_counts, "id > 3"),
-        sql.formulas("WORK"),
+        sql.count_matches("WORK"),
+        sql.evaluate_predicate("WORK", &one_of_each_op().op_counts, "id > 3"),
+        sql.evaluate_predicate("WORK", &update_with_unchanged_cell("4").op_counts, "id > 3"),
+        sql.evaluate_formulas("WORK"),
     ]));
 }
 
@@ -222,12 +229,12 @@ fn creating_tables() {
     nullable_key.columns[0].nullable = true;
     let staging = piste_model::staging::extend(&orders());
     insta::assert_snapshot!(script([
-        TableSql::new(&names(), &orders()).create_target(false),
-        TableSql::new(&names(), &nullable_key).create_target(true),
-        TableSql::new(&names(), &keyless_events()).create_target(false),
-        TableSql::new(&names(), &staging).create_target(false),
-        TableSql::new(&names(), &orders()).create_holding("TEMPORARY", &names().work(&orders())),
-        TableSql::new(&names(), &orders()).create_holding("TRANSIENT", &names().scratch(7)),
+        TableSql::new(&names(), &orders()).create_target(IfExists::Keep),
+        TableSql::new(&names(), &nullable_key).create_target(IfExists::Replace),
+        TableSql::new(&names(), &keyless_events()).create_target(IfExists::Keep),
+        TableSql::new(&names(), &staging).create_target(IfExists::Keep),
+        TableSql::new(&names(), &orders()).create_work_table(&names().work_table(&orders())),
+        TableSql::new(&names(), &orders()).create_scratch_table(&names().scratch_table(7)),
     ]));
 }
 
@@ -255,5 +262,99 @@ fn every_type() {
         column.role = Role::Formula(vec![Term::Sql("x".into())]);
     }
     let sql = TableSql::new(&names(), &table);
-    insta::assert_snapshot!(script([sql.create_target(false), sql.formulas("WORK")]));
+    insta::assert_snapshot!(script([
+        sql.create_target(IfExists::Keep),
+        sql.evaluate_formulas("WORK")
+    ]));
+}
+
+fn existing_column(name: &str, data_type: &str) -> TargetColumn {
+    TargetColumn { name: name.into(), spelled: data_type.into(), ..TargetColumn::default() }
+}
+
+/// The statements for these alterations, each after a comment that names it.
+fn altered(table: &TableDef, alterations: &[Alteration]) -> String {
+    let existing = TargetSchema {
+        columns: vec![existing_column("ID", "NUMBER(10,0)")],
+        key: vec!["ID".into()],
+        ..TargetSchema::default()
+    };
+    let mut sections = Vec::new();
+    for alteration in alterations {
+        let sql = match plan_alteration(&names(), table, &existing, alteration).unwrap() {
+            AlterPlan::Statements(statements) => script(statements),
+            AlterPlan::DropKey { drop_primary_key, drop_unique_key } => {
+                format!("{drop_primary_key};\n-- or else\n{drop_unique_key};")
+            }
+            AlterPlan::Retype { column, new_type, on_cast_failure } => {
+                format!("-- {column} becomes {new_type}; if a cast fails: {on_cast_failure:?}")
+            }
+        };
+        sections.push(format!("-- {}\n{sql}", alteration.describe(table)));
+    }
+    sections.join("\n\n")
+}
+
+#[test]
+fn altering_a_table() {
+    let alterations = [
+        Alteration::Drop,
+        Alteration::Rename(TableName::new("archive", "old orders")),
+        Alteration::AddColumn(1, None),
+        Alteration::AddColumn(2, Some("00FF".into())),
+        // This column exists already, so only its fill is left to do.
+        Alteration::AddColumn(0, Some("1".into())),
+        Alteration::DropColumn("price".into()),
+        Alteration::RenameColumn("picture".into(), "photo".into()),
+        Alteration::Retype { column: 0, keeping: true },
+        Alteration::Retype { column: 1, keeping: false },
+        Alteration::Nullable(2, true),
+        Alteration::Nullable(2, false),
+        Alteration::DropKey,
+        Alteration::AddKey,
+    ];
+    insta::assert_snapshot!(altered(&orders(), &alterations));
+}
+
+#[test]
+fn a_variant_is_never_set_to_not_null() {
+    let alterations = [Alteration::Nullable(1, false), Alteration::Nullable(1, true)];
+    insta::assert_snapshot!(altered(&keyless_events(), &alterations));
+}
+
+#[test]
+fn a_new_column_of_a_staging_table_is_tagged_with_its_fill() {
+    let table = piste_model::staging::extend(&orders());
+    insta::assert_snapshot!(altered(&table, &[Alteration::AddColumn(1, Some("it's".into()))]));
+}
+
+#[test]
+fn retyping_a_column() {
+    let old = existing_column("N", "NUMBER(5,0)");
+    let interim = existing_column("N$PISTE", "NUMBER(9,2)");
+    let collated =
+        TargetColumn { collation: Some("en-ci".into()), ..existing_column("N", "VARCHAR(5)") };
+    let cases = [
+        ("in place", vec![old.clone()], "NUMBER(9,0)"),
+        ("by copying", vec![old.clone()], "NUMBER(9,2)"),
+        ("by copying, to lose a collation", vec![collated], "VARCHAR(9)"),
+        ("after a kill with both columns", vec![old, interim.clone()], "NUMBER(9,2)"),
+        ("after a kill with only the interim column", vec![interim], "NUMBER(9,2)"),
+    ];
+    let mut sections = Vec::new();
+    for (case, columns, new_type) in cases {
+        let comments = vec![Some("a comment".to_owned()); columns.len()];
+        let schema = TargetSchema { columns, ..TargetSchema::default() };
+        let steps = plan_retype(&DescribedTable { schema, comments }, "T", "N", new_type);
+        let statements = steps.into_iter().map(|step| match step {
+            RetypeStep::Alter(sql) | RetypeStep::CopyValues(sql) => sql,
+        });
+        sections.push(format!("-- {case}\n{}", script(statements)));
+    }
+    insta::assert_snapshot!(sections.join("\n\n"));
+}
+
+#[test]
+fn preparing_a_database() {
+    insta::assert_snapshot!(setup_script("dwh", Some("small"), Some("loader")).join("\n"));
 }

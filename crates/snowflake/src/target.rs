@@ -1,3 +1,5 @@
+//! Snowflake's implementation of the target traits.
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -16,63 +18,86 @@ use piste_model::{
 };
 use tokio::sync::{Mutex, OnceCell, mpsc};
 
-use crate::checkpoint::NOT_PREPARED;
-use crate::client::Session;
-use crate::names::Names;
-use crate::plan::{Counted, Planner, Staged, plan};
-use crate::staging::{CHANGING_MARKER, STEADY_MARKER, turn_marker};
+use crate::client::SnowflakeSession;
+use crate::names::{ObjectNames, PREPARE_ADVICE};
+use crate::plan::{PreparedWrite, plan_lookup, plan_write};
 use crate::statements::TableSql;
 use crate::types::ColumnType;
-use crate::{alter, catalog, checkpoint, sql, upload};
+use crate::{alter, catalog, checkpoint, execute, sql, staging, upload};
 
+/// One apply's connection to Snowflake.
 pub struct SnowflakeTarget {
     settings: Snowflake,
-    names: Names,
+    names: ObjectNames,
     /// Runs the transactions, and DDL between them.
-    writer: Session,
-    /// Uploads and describes meanwhile.
-    helper: OnceCell<Session>,
+    writer: SnowflakeSession,
+    /// Uploads, describes and scans while the writer may be busy. It logs in when first needed.
+    side_session: OnceCell<SnowflakeSession>,
+    /// The work tables that the writer's session has created.
     work_tables: Mutex<HashSet<String>>,
     /// The tables whose scratch tables the open transaction has published.
-    published: Mutex<Vec<TableId>>,
+    published_tables: Mutex<Vec<TableId>>,
 }
 
 impl SnowflakeTarget {
     pub async fn connect(settings: &Snowflake, config: &ApplyConfig) -> Result<Self> {
+        let names =
+            ObjectNames::new(&settings.database, config.id, &config.capture_name, config.naming);
         Ok(Self {
             settings: settings.clone(),
-            names: Names::new(&settings.database, config.id, &config.capture_name, config.naming),
-            writer: Session::login(settings).await?,
-            helper: OnceCell::new(),
+            names,
+            writer: SnowflakeSession::login(settings).await?,
+            side_session: OnceCell::new(),
             work_tables: Mutex::default(),
-            published: Mutex::default(),
+            published_tables: Mutex::default(),
         })
     }
 
-    async fn helper(&self) -> Result<&Session> {
-        self.helper.get_or_try_init(|| Session::login(&self.settings)).await
+    async fn side_session(&self) -> Result<&SnowflakeSession> {
+        self.side_session.get_or_try_init(|| SnowflakeSession::login(&self.settings)).await
     }
 
-    async fn upload(&self, mut staged: Staged) -> Result<Staged> {
-        for (number, (folder, file)) in staged.files.drain(..).enumerate() {
-            let uploaded =
-                upload::put(self.helper().await?, &folder, &format!("{number}.parquet"), file)
-                    .await;
-            uploaded.map_err(|error| {
+    /// Puts a write's files in the stage, and frees their memory.
+    async fn upload_files(&self, prepared: &mut PreparedWrite) -> Result<()> {
+        for (number, file) in prepared.files.drain(..).enumerate() {
+            let session = self.side_session().await?;
+            let name = format!("{number}.parquet");
+            upload::put(session, &file.folder, &name, file.contents).await.map_err(|error| {
                 error
                     .context("cannot upload to the stage")
-                    .config_advice(NOT_PREPARED)
+                    .config_advice(PREPARE_ADVICE)
                     .within(ErrorScope::Bulk)
             })?;
         }
-        Ok(staged)
+        Ok(())
     }
 
-    async fn drop_scratch(&self, table: TableId) -> Result<()> {
-        self.writer
-            .run(&format!("DROP TABLE IF EXISTS {}", self.names.scratch(table)))
-            .await
-            .map(drop)
+    /// Creates the table's work table, unless this session has it already.
+    async fn ensure_work_table(&self, table: &TableDef) -> Result<()> {
+        let name = self.names.work_table(table);
+        let is_new = self.work_tables.lock().await.insert(name.clone());
+        if is_new {
+            let create = TableSql::new(&self.names, table).create_work_table(&name);
+            self.writer.execute(&create).await?;
+        }
+        Ok(())
+    }
+
+    /// The tables for which this apply has a scratch table.
+    async fn list_scratch_tables(&self) -> Result<Vec<TableId>> {
+        let prefix = self.names.scratch_prefix();
+        let pattern = sql::literal(&format!("{prefix}%"));
+        let show = format!("SHOW TABLES LIKE {pattern} IN SCHEMA {}", self.names.own_schema());
+        let Some(listing) = self.writer.query_if_exists(&show).await? else {
+            return Ok(Vec::new());
+        };
+        let table_id = |name: &str| name.strip_prefix(&prefix)?.parse().ok();
+        Ok(listing.rows().filter_map(|row| table_id(row.get("name")?)).collect())
+    }
+
+    async fn drop_scratch_table(&self, table: TableId) -> Result<()> {
+        let name = self.names.scratch_table(table);
+        self.writer.execute(&format!("DROP TABLE IF EXISTS {name}")).await
     }
 }
 
@@ -84,7 +109,7 @@ impl TargetDialect for SnowflakeTarget {
     }
 
     fn fold(&self, name: &str) -> String {
-        self.names.target_name(name)
+        self.names.fold(name)
     }
 
     fn fold_existing(&self, name: &str) -> String {
@@ -92,13 +117,15 @@ impl TargetDialect for SnowflakeTarget {
     }
 
     fn column_type(table: &TableDef, column: usize) -> (String, LogicalType) {
-        let kind = ColumnType::of(table.columns[column].logical);
-        (kind.to_string(), kind.holds())
+        let column_type = ColumnType::of(table.columns[column].logical);
+        (column_type.to_string(), column_type.logical())
     }
 
     fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
-        let collation =
-            target.collation.as_ref().filter(|_| table.identifying_columns().contains(&column))?;
+        let collation = target.collation.as_ref()?;
+        if !table.identifying_columns().contains(&column) {
+            return None;
+        }
         Some(format!(
             "has the collation {collation}, under which different keys would pass for one"
         ))
@@ -121,16 +148,17 @@ impl CheckpointStore for SnowflakeTarget {
         checkpoint::read(&self.writer, &self.names).await
     }
 
-    /// A dead client's transaction keeps its locks for minutes, or for hours.
+    /// Aborts the open transactions that have this apply's name. A dead client's transaction would
+    /// keep its locks for minutes, or for hours.
     async fn abort_predecessor(&self) -> Result<()> {
-        let (open, own) = (self.writer.run("SHOW TRANSACTIONS").await?, self.names.transaction());
-        for row in open.rows().filter(|row| row.get("name") == Some(&own)) {
+        let own_name = self.names.transaction();
+        let transactions = self.writer.query("SHOW TRANSACTIONS").await?;
+        for row in transactions.rows().filter(|row| row.get("name") == Some(&own_name)) {
             let id = row.number("id")?;
             tracing::info!("aborting transaction {id}, which an earlier run left open");
+            let abort = format!("SELECT SYSTEM$ABORT_TRANSACTION({id})");
             // It may have ended by itself since.
-            if let Err(refusal) =
-                self.writer.try_run(&format!("SELECT SYSTEM$ABORT_TRANSACTION({id})")).await?
-            {
+            if let Err(refusal) = self.writer.try_query(&abort).await? {
                 tracing::warn!("{}", Error::from(refusal));
             }
         }
@@ -138,19 +166,13 @@ impl CheckpointStore for SnowflakeTarget {
     }
 
     async fn sweep(&self, loading: &[TableId]) -> Result<()> {
-        // A stage that cannot be used holds nothing of this apply's.
-        drop(self.writer.try_run(&format!("REMOVE {}", self.names.staged(""))).await?);
-        let prefix = self.names.scratch_prefix();
-        let sql = format!(
-            "SHOW TABLES LIKE {} IN SCHEMA {}",
-            sql::literal(&format!("{prefix}%")),
-            self.names.own_schema()
-        );
-        let tables = self.writer.run_if_exists(&sql).await?.unwrap_or_default();
-        let scratch =
-            tables.rows().filter_map(|row| row.get("name")?.strip_prefix(&prefix)?.parse().ok());
-        for id in scratch.filter(|id| !loading.contains(id)).collect::<Vec<_>>() {
-            self.drop_scratch(id).await?;
+        let remove_files = format!("REMOVE {}", self.names.stage_folder(""));
+        // A refusal is ignored: a stage that cannot be used holds nothing of this apply's.
+        let _ = self.writer.try_query(&remove_files).await?;
+        for table in self.list_scratch_tables().await? {
+            if !loading.contains(&table) {
+                self.drop_scratch_table(table).await?;
+            }
         }
         Ok(())
     }
@@ -160,30 +182,25 @@ impl CheckpointStore for SnowflakeTarget {
 impl SchemaEditor for SnowflakeTarget {
     async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
         if tables.is_empty() {
-            Ok(Vec::new())
-        } else {
-            catalog::describe_all(self.helper().await?, &self.names, tables).await
+            return Ok(Vec::new());
         }
+        catalog::describe_tables(self.side_session().await?, &self.names, tables).await
     }
 
     async fn has_rows(&self, table: &TableName) -> Result<bool> {
-        Ok(self
-            .writer
-            .run(&format!("SELECT COUNT(*) AS N FROM {}", self.names.table(table)))
-            .await?
-            .total("N")?
-            > 0)
+        let count = format!("SELECT COUNT(*) AS N FROM {}", self.names.table(table));
+        let rows = self.writer.query(&count).await?.sum("N")?;
+        Ok(rows > 0)
     }
 
     async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
-        let replace = if_exists == IfExists::Replace;
-        self.writer.run(&TableSql::new(&self.names, table).create_target(replace)).await.map(drop)
+        self.writer.execute(&TableSql::new(&self.names, table).create_target(if_exists)).await
     }
 
-    async fn create_scratch(&self, shape: &TableBinding) -> Result<()> {
-        let sql = TableSql::new(&self.names, &shape.table)
-            .create_holding("TRANSIENT", &self.names.scratch(shape.table.id));
-        self.writer.run(&sql).await.map(drop).map_err(|error| error.config_advice(NOT_PREPARED))
+    async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
+        let name = self.names.scratch_table(binding.table.id);
+        let create = TableSql::new(&self.names, &binding.table).create_scratch_table(&name);
+        self.writer.execute(&create).await.map_err(|error| error.config_advice(PREPARE_ADVICE))
     }
 
     async fn alter(
@@ -194,23 +211,18 @@ impl SchemaEditor for SnowflakeTarget {
     ) -> Result<()> {
         self.writer.set_autocommit(true).await?;
         let outcome = alter::alter(&self.writer, &self.names, table, existing, alteration).await;
-        self.writer.set_autocommit(false).await.and(outcome)
+        self.writer.set_autocommit(false).await?;
+        outcome
     }
 
     async fn finish_alterations(&self, table: &TableDef) -> Result<()> {
         if table.is_staging() {
-            turn_marker(
-                &self.writer,
-                &self.names.table(&table.name),
-                CHANGING_MARKER,
-                STEADY_MARKER,
-            )
-            .await?;
+            staging::finish_schema_change(&self.writer, &self.names.table(&table.name)).await?;
         }
         Ok(())
     }
 
-    /// No source speaks Snowflake's SQL.
+    /// Runs nothing, since no source speaks Snowflake's SQL.
     async fn run_native_ddl(&self, _: &TableName, _: &str) -> Result<NativeDdl> {
         Ok(NativeDdl::NotRunnable)
     }
@@ -218,19 +230,17 @@ impl SchemaEditor for SnowflakeTarget {
 
 #[async_trait]
 impl WritePreparer for SnowflakeTarget {
-    /// Each file has a fixed cost in warehouse time.
+    /// Loads go in large files, since each file has a fixed cost in warehouse time.
     const MIN_LOAD_BYTES: usize = 128 << 20;
 
-    type Prepared = Staged;
+    type Prepared = PreparedWrite;
 
-    async fn prepare(&self, write: Write) -> Result<Staged> {
+    async fn prepare(&self, write: Write) -> Result<PreparedWrite> {
         let names = self.names.clone();
-        self.upload(
-            tokio::task::spawn_blocking(move || plan(&write, &names))
-                .await
-                .map_err(Error::data)??,
-        )
-        .await
+        let planning = tokio::task::spawn_blocking(move || plan_write(&write, &names));
+        let mut prepared = planning.await.map_err(Error::internal)??;
+        self.upload_files(&mut prepared).await?;
+        Ok(prepared)
     }
 }
 
@@ -240,101 +250,69 @@ impl Transactional for SnowflakeTarget {
         &self,
         fence: CommitId,
         next: CommitId,
-        staged: &[&Staged],
+        prepared: &[&PreparedWrite],
         later: &[Arc<TableDef>],
     ) -> Result<()> {
-        // Any DDL would commit the transaction, so it comes first.
-        for table in staged
-            .iter()
-            .filter(|staged| staged.needs_work_table)
-            .map(|staged| &staged.table)
-            .chain(later)
-        {
-            let work = self.names.work(table);
-            if self.work_tables.lock().await.insert(work.clone()) {
-                self.writer
-                    .run(&TableSql::new(&self.names, table).create_holding("TEMPORARY", &work))
-                    .await?;
+        // Any DDL would commit the transaction, so the work tables come first.
+        for write in prepared {
+            if write.needs_work_table {
+                self.ensure_work_table(&write.table).await?;
             }
         }
-        self.published.lock().await.clear();
-        self.writer
-            .run(&format!("BEGIN TRANSACTION NAME {}", sql::name(&self.names.transaction())))
-            .await?;
+        for table in later {
+            self.ensure_work_table(table).await?;
+        }
+        self.published_tables.lock().await.clear();
+        let name = sql::identifier(&self.names.transaction());
+        self.writer.execute(&format!("BEGIN TRANSACTION NAME {name}")).await?;
         checkpoint::fence(&self.writer, &self.names, fence, next).await
     }
 
-    async fn write(&self, staged: &Staged) -> Result<RowCounts> {
-        let (mut counts, mut twins) = (RowCounts::default(), 0);
-        for (sql, counted) in &staged.statements {
-            let answer = self.writer.run(sql).await?;
-            let count = |column| answer.total(column).map(|count| count as usize);
-            let (inserted, updated) = (
-                count("number of rows inserted")? + count("rows_loaded")?,
-                count("number of rows updated")?,
-            );
-            match *counted {
-                Counted::Nothing => {}
-                // The usual cause is a file that went missing from the stage, which COPY does not report.
-                Counted::Arrivals { rows, .. } if inserted != rows => {
-                    return Err(Error::transient(format!(
-                        "{inserted} rows arrived instead of {rows}, so nothing was written"
-                    )));
-                }
-                Counted::Arrivals { rows, written } => {
-                    counts.written += if written { rows } else { 0 }
-                }
-                Counted::Changes => {
-                    (counts.written, counts.deleted) = (
-                        counts.written + inserted + updated,
-                        counts.deleted + count("number of rows deleted")?,
-                    )
-                }
-                Counted::Donors => counts.pre_image_keys = Some(updated),
-                Counted::Twins => twins = inserted,
-            }
+    async fn write(&self, prepared: &PreparedWrite) -> Result<RowCounts> {
+        let counts = execute::run_statements(&self.writer, &prepared.statements).await?;
+        if prepared.publishes_scratch_table {
+            self.published_tables.lock().await.push(prepared.table.id);
         }
-        self.published.lock().await.extend(staged.publishes.then_some(staged.table.id));
-        Ok(RowCounts {
-            written: counts.written.saturating_sub(twins),
-            deleted: counts.deleted.saturating_sub(twins),
-            ..counts
-        })
+        Ok(counts)
     }
 
-    async fn look_up(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
-        let table = match question {
-            Lookup::Matches(shape) | Lookup::Predicate(shape, _) => shape.table.clone(),
+    async fn look_up(&self, lookup: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
+        let table = match lookup {
+            Lookup::Matches(binding) | Lookup::Predicate(binding, _) => binding.table.clone(),
             Lookup::Formulas(table) => Arc::new(table.clone()),
         };
-        let mut planner = Planner::new(&self.names, &table);
-        let sources = planner.sources(&rows)?;
-        self.write(&self.upload(planner.staged).await?).await?;
-        let mut answers = Vec::new();
-        for source in &sources {
-            let sql = match question {
-                Lookup::Matches(_) => planner.sql.matches(source),
+        let table_sql = TableSql::new(&self.names, &table);
+        let mut input = plan_lookup(&table_sql, &table, &rows, &self.names)?;
+        self.upload_files(&mut input.setup).await?;
+        self.write(&input.setup).await?;
+
+        let mut found = Vec::new();
+        for source in &input.sources {
+            let query = match lookup {
+                Lookup::Matches(_) => table_sql.count_matches(source),
                 Lookup::Predicate(_, condition) => {
-                    planner.sql.holds(source, &rows.op_counts, condition)
+                    table_sql.evaluate_predicate(source, &rows.op_counts, condition)
                 }
-                Lookup::Formulas(_) => planner.sql.formulas(source),
+                Lookup::Formulas(_) => table_sql.evaluate_formulas(source),
             };
-            answers.extend(parse_lookup_result(self.writer.run(&sql).await?.into_cells())?);
+            let result = self.writer.query(&query).await?;
+            found.extend(parse_lookup_result(result.into_rows())?);
         }
-        Ok(answers)
+        Ok(found)
     }
 
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
         checkpoint::store(&self.writer, &self.names, id, checkpoint).await?;
-        self.writer.run("COMMIT").await?;
-        for table in std::mem::take(&mut *self.published.lock().await) {
-            self.drop_scratch(table).await?;
+        self.writer.execute("COMMIT").await?;
+        let published_tables = std::mem::take(&mut *self.published_tables.lock().await);
+        for table in published_tables {
+            self.drop_scratch_table(table).await?;
         }
         Ok(())
     }
 
     async fn rollback(&self) -> Result<()> {
-        self.writer.run("ROLLBACK").await.map(drop)
+        self.writer.execute("ROLLBACK").await
     }
 }
 
@@ -342,29 +320,22 @@ impl Transactional for SnowflakeTarget {
 impl TargetAdmin for SnowflakeTarget {
     async fn scan(
         &self,
-        shape: &TableBinding,
+        binding: &TableBinding,
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {
-        let value = |column: &TargetColumn| {
-            ColumnType::parse(&column.spelled)
-                .unwrap_or(ColumnType::Boolean)
-                .as_text(&sql::name(&column.name))
-        };
-        let sql = format!(
-            "SELECT {} FROM {}",
-            sql::list(shape.columns.iter().map(value)),
-            Subset::of(
-                subset,
-                &self.names.table(&shape.table.name),
-                |index| sql::name(&shape.columns[index].name),
-                sql::literal
-            )
-        );
-        let mut pages = self.helper().await?.pages(&sql).await?;
+        let columns = sql::list(binding.columns.iter().map(column_as_text));
+        let table = self.names.table(&binding.table.name);
+        let column_name = |index: usize| sql::identifier(&binding.columns[index].name);
+        let source = Subset::of(subset, &table, column_name, sql::literal);
+        let query = format!("SELECT {columns} FROM {source}");
+
+        let mut pages = self.side_session().await?.query_pages(&query).await?;
         while let Some(page) = pages.next().await? {
-            let mut rows = RowsBuilder::new(&shape.table.columns);
-            page.iter().for_each(|cells| rows.push_texts(cells.iter().map(Option::as_deref)));
+            let mut rows = RowsBuilder::new(&binding.table.columns);
+            for cells in &page {
+                rows.push_texts(cells.iter().map(Option::as_deref));
+            }
             pieces.send(rows.finish()).await.map_err(Error::transient)?;
         }
         Ok(())
@@ -377,18 +348,30 @@ impl TargetAdmin for SnowflakeTarget {
     async fn remove(&self) -> Result<()> {
         self.abort_predecessor().await?;
         self.sweep(&[]).await?;
-        self.writer
-            .run_if_exists(&format!("DROP TABLE IF EXISTS {}", self.names.checkpoint()))
-            .await
-            .map(drop)
+        // The schema may be missing too, which IF EXISTS does not cover.
+        let drop_checkpoint = format!("DROP TABLE IF EXISTS {}", self.names.checkpoint_table());
+        self.writer.query_if_exists(&drop_checkpoint).await?;
+        Ok(())
     }
 }
 
 #[async_trait]
 impl Target for SnowflakeTarget {
     async fn close(&self) {
-        let helper =
-            futures_util::future::OptionFuture::from(self.helper.get().map(Session::close));
-        tokio::join!(self.writer.close(), helper);
+        let close_side_session = async {
+            if let Some(session) = self.side_session.get() {
+                session.close().await;
+            }
+        };
+        tokio::join!(self.writer.close(), close_side_session);
+    }
+}
+
+/// SQL that reads a column of the target as text.
+fn column_as_text(column: &TargetColumn) -> String {
+    let name = sql::identifier(&column.name);
+    match ColumnType::parse(&column.spelled) {
+        Some(column_type) => column_type.to_text(&name),
+        None => format!("{name}::VARCHAR"),
     }
 }

@@ -1,12 +1,18 @@
-//! The Snowflake type of each logical type, and whether an existing column can take it.
+//! Snowflake's column types: which one each logical type gets, and the SQL that converts values.
+
+use std::fmt;
 
 use piste_model::LogicalType;
 
-const MAX_TEXT: u32 = 134_217_728;
-const MAX_BINARY: u32 = 67_108_864;
+const MAX_TEXT_CHARS: u32 = 134_217_728;
+const MAX_BINARY_BYTES: u32 = 67_108_864;
+/// The most digits that a NUMBER has after the point.
 const MAX_SCALE: u8 = 37;
+/// The length of a decimal with 38 digits after the point: a sign, "0." and the digits.
+const LONG_FRACTION_CHARS: u32 = 41;
+const UUID_CHARS: u32 = 36;
 
-/// A column type as `DESCRIBE TABLE` spells it.
+/// A column type. It is displayed as `DESCRIBE TABLE` spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ColumnType {
     Boolean,
@@ -22,6 +28,7 @@ pub enum ColumnType {
 }
 
 impl ColumnType {
+    /// The type that piste gives a column for these values.
     pub(crate) fn of(logical: LogicalType) -> Self {
         let integer = |precision| Self::Number { precision, scale: 0 };
         match logical {
@@ -30,11 +37,10 @@ impl ColumnType {
             LogicalType::Int16 => integer(5),
             LogicalType::Int32 => integer(10),
             LogicalType::Int64 => integer(19),
-            LogicalType::Decimal { precision, scale: scale @ ..=MAX_SCALE } => {
+            LogicalType::Decimal { precision, scale } if scale <= MAX_SCALE => {
                 Self::Number { precision, scale }
             }
-            // No NUMBER has 38 digits after the point: a sign, "0." and the digits.
-            LogicalType::Decimal { .. } => Self::Varchar(41),
+            LogicalType::Decimal { .. } => Self::Varchar(LONG_FRACTION_CHARS),
             LogicalType::Float32 | LogicalType::Float64 => Self::Float,
             LogicalType::Date => Self::Date,
             LogicalType::Time { digits } => Self::Time(digits),
@@ -43,39 +49,42 @@ impl ColumnType {
                 Self::TimestampTz(digits)
             }
             LogicalType::Text { max_chars } => {
-                Self::Varchar(max_chars.unwrap_or(MAX_TEXT).min(MAX_TEXT))
+                Self::Varchar(max_chars.unwrap_or(MAX_TEXT_CHARS).min(MAX_TEXT_CHARS))
             }
-            LogicalType::Binary { max_bytes } => Self::Binary(max_bytes.unwrap_or(MAX_BINARY)),
-            LogicalType::Uuid => Self::Varchar(36),
+            LogicalType::Binary { max_bytes } => {
+                Self::Binary(max_bytes.unwrap_or(MAX_BINARY_BYTES))
+            }
+            LogicalType::Uuid => Self::Varchar(UUID_CHARS),
             LogicalType::Json => Self::Variant,
             // No NUMBER holds every value of a number without a limit.
             LogicalType::Number | LogicalType::Variant | LogicalType::Array { .. } => {
-                Self::Varchar(MAX_TEXT)
+                Self::Varchar(MAX_TEXT_CHARS)
             }
         }
     }
 
-    /// `None` for a type that piste never writes.
+    /// Reads a type as `DESCRIBE TABLE` spells it. `None` for a type that piste never writes.
     pub fn parse(described: &str) -> Option<Self> {
         let mut parts = described.split(['(', ',', ')', ' ']);
         let name = parts.next()?;
-        let mut number = || parts.next()?.parse::<u32>().ok();
+        let mut next_size = || parts.next()?.parse::<u32>().ok();
         Some(match name {
             "BOOLEAN" => Self::Boolean,
-            "NUMBER" => Self::Number { precision: number()? as u8, scale: number()? as u8 },
+            "NUMBER" => Self::Number { precision: next_size()? as u8, scale: next_size()? as u8 },
             "FLOAT" => Self::Float,
             "DATE" => Self::Date,
-            "TIME" => Self::Time(number()? as u8),
-            "TIMESTAMP_NTZ" => Self::TimestampNtz(number()? as u8),
-            "TIMESTAMP_TZ" => Self::TimestampTz(number()? as u8),
-            "VARCHAR" => Self::Varchar(number()?),
-            "BINARY" => Self::Binary(number()?),
+            "TIME" => Self::Time(next_size()? as u8),
+            "TIMESTAMP_NTZ" => Self::TimestampNtz(next_size()? as u8),
+            "TIMESTAMP_TZ" => Self::TimestampTz(next_size()? as u8),
+            "VARCHAR" => Self::Varchar(next_size()?),
+            "BINARY" => Self::Binary(next_size()?),
             "VARIANT" => Self::Variant,
             _ => return None,
         })
     }
 
-    pub(crate) fn holds(self) -> LogicalType {
+    /// The logical type whose values a column of this type holds.
+    pub(crate) fn logical(self) -> LogicalType {
         match self {
             Self::Boolean => LogicalType::Boolean,
             Self::Number { precision, scale } => LogicalType::Decimal { precision, scale },
@@ -84,31 +93,36 @@ impl ColumnType {
             Self::Time(digits) => LogicalType::Time { digits },
             Self::TimestampNtz(digits) => LogicalType::Timestamp { digits },
             Self::TimestampTz(digits) => LogicalType::TimestampOffset { digits },
-            Self::Varchar(most) => LogicalType::Text { max_chars: Some(most) },
-            Self::Binary(most) => LogicalType::Binary { max_bytes: Some(most) },
+            Self::Varchar(length) => LogicalType::Text { max_chars: Some(length) },
+            Self::Binary(length) => LogicalType::Binary { max_bytes: Some(length) },
             Self::Variant => LogicalType::Json,
         }
     }
 
-    /// As a column is declared. A default collation of the schema would make different keys equal.
-    pub(crate) fn declared(self) -> String {
-        format!("{self}{}", if matches!(self, Self::Varchar(_)) { " COLLATE ''" } else { "" })
+    /// The type as it is written in a column's definition. Text gets the empty collation, since a
+    /// default collation of the schema would make different keys equal.
+    pub(crate) fn declaration(self) -> String {
+        match self {
+            Self::Varchar(_) => format!("{self} COLLATE ''"),
+            _ => self.to_string(),
+        }
     }
 
-    /// Whether ALTER COLUMN can make this change.
-    pub(crate) fn grows_from(self, old: Self) -> bool {
+    /// Whether ALTER COLUMN can change a column from `old` to this type.
+    pub(crate) fn can_alter_from(self, old: Self) -> bool {
         match (self, old) {
-            (Self::Varchar(new), Self::Varchar(old)) => new >= old,
+            (Self::Varchar(length), Self::Varchar(old_length)) => length >= old_length,
             (
                 Self::Number { precision, scale },
-                Self::Number { precision: old, scale: old_scale },
-            ) => scale == old_scale && precision >= old,
+                Self::Number { precision: old_precision, scale: old_scale },
+            ) => scale == old_scale && precision >= old_precision,
             _ => false,
         }
     }
 
-    /// A value of this type with all its digits. Floats stay floats, since their text is rounded.
-    pub(crate) fn as_text(self, value: &str) -> String {
+    /// SQL that gives a value of this type as text, with all its digits. Floats stay floats, since
+    /// Snowflake rounds their text.
+    pub(crate) fn to_text(self, value: &str) -> String {
         let formatted = |format| format!("TO_CHAR({value}, '{format}')");
         match self {
             Self::Float | Self::Varchar(_) => value.to_owned(),
@@ -122,18 +136,18 @@ impl ColumnType {
         }
     }
 
-    /// Turns a value as it travels, in a file or inline, into this type.
-    pub fn convert(self, value: &str) -> String {
+    /// SQL that turns a value as piste sends it, in a file or inline, into this type.
+    pub fn cast(self, value: &str) -> String {
         match self {
-            Self::Binary(_) => format!("TO_BINARY({value}::VARCHAR({MAX_TEXT}), 'HEX')"),
-            Self::Variant => format!("PARSE_JSON({value}::VARCHAR({MAX_TEXT}))"),
+            Self::Binary(_) => format!("TO_BINARY({value}::VARCHAR({MAX_TEXT_CHARS}), 'HEX')"),
+            Self::Variant => format!("PARSE_JSON({value}::VARCHAR({MAX_TEXT_CHARS}))"),
             _ => format!("{value}::{self}"),
         }
     }
 }
 
-impl std::fmt::Display for ColumnType {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for ColumnType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Boolean => write!(f, "BOOLEAN"),
             Self::Number { precision, scale } => write!(f, "NUMBER({precision},{scale})"),

@@ -1,85 +1,93 @@
-//! PUT: Snowflake says where a file goes, and the bytes go straight to the cloud's storage.
+//! Uploads a file to the stage.
+//!
+//! The PUT statement only makes Snowflake say where the file goes, with which credentials and
+//! which encryption. The bytes then go straight to the cloud's storage.
 
 mod cloud;
 mod encryption;
+mod payload;
 
 use std::time::Duration;
 
-use aws_lc_rs::digest::{SHA256, digest};
-use base64::prelude::*;
 use bytes::Bytes;
 use piste_model::{Error, Result};
+use reqwest::StatusCode;
 use serde::Deserialize;
 
 use self::cloud::StageInfo;
-use self::encryption::{Envelope, Material};
-use crate::client::{Session, http};
+use self::encryption::EncryptionMaterial;
+use self::payload::Payload;
+use crate::client::{SnowflakeSession, http};
 use crate::sql;
 
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
+/// The `data` of the reply to a PUT statement.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Instructions {
+struct UploadInstructions {
     stage_info: StageInfo,
     encryption_material: Option<OneOrMany>,
 }
 
+/// The two forms in which the reply may give its encryption material.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum OneOrMany {
-    One(Material),
-    Many(Vec<Option<Material>>),
+    One(EncryptionMaterial),
+    Many(Vec<Option<EncryptionMaterial>>),
 }
 
-/// A file as it is stored.
-struct Payload {
-    body: Bytes,
-    /// Of the plain text, in base64.
-    digest: String,
-    envelope: Option<Envelope>,
-}
-
-pub(crate) async fn put(session: &Session, folder: &str, name: &str, file: Bytes) -> Result<()> {
-    let source = sql::literal(&format!("file:///piste/{name}"));
-    let statement = format!("PUT {source} {folder} AUTO_COMPRESS = FALSE OVERWRITE = TRUE");
-    let mut renewed = false;
-    loop {
-        // The error of a malformed reply could quote credentials.
-        let instructions: Instructions = serde_json::from_value(session.put(&statement).await?)
-            .map_err(|_| {
-                Error::data("Snowflake's reply to PUT has an unknown form. Try another clientid")
-            })?;
-        let material = instructions.encryption_material.and_then(|material| match material {
-            OneOrMany::One(material) => Some(material),
-            OneOrMany::Many(materials) => materials.into_iter().flatten().next(),
-        });
-        let plain = file.clone();
-        let payload = tokio::task::spawn_blocking(move || payload(plain, material))
-            .await
-            .map_err(Error::data)??;
-        let stage = instructions.stage_info;
-        let request =
-            |_| Ok(stage.request(session.http(), name, &payload)?.timeout(UPLOAD_TIMEOUT));
-        match http::send(http::RETRIES, request).await? {
-            (status, _) if status.is_success() => return Ok(()),
-            // Each cloud has its own status for expired credentials; a new PUT brings fresh ones.
-            (status, _) if status.is_client_error() && !renewed => renewed = true,
-            (status, _) => {
-                return Err(Error::transient(format!("the stage's storage answered {status}")));
-            }
+impl OneOrMany {
+    fn into_first(self) -> Option<EncryptionMaterial> {
+        match self {
+            Self::One(material) => Some(material),
+            Self::Many(materials) => materials.into_iter().flatten().next(),
         }
     }
 }
 
-/// With encryption material, the stage takes nothing in plain text.
-fn payload(plain: Bytes, material: Option<Material>) -> Result<Payload> {
-    let digest = BASE64_STANDARD.encode(digest(&SHA256, &plain));
-    let Some(material) = material else {
-        return Ok(Payload { body: plain, digest, envelope: None });
+/// Stores a file under `name` in a folder of the stage, which is given as a string literal.
+pub(crate) async fn put(
+    session: &SnowflakeSession,
+    folder: &str,
+    name: &str,
+    contents: Bytes,
+) -> Result<()> {
+    let source = sql::literal(&format!("file:///piste/{name}"));
+    let statement = format!("PUT {source} {folder} AUTO_COMPRESS = FALSE OVERWRITE = TRUE");
+    let mut status = try_put(session, &statement, name, contents.clone()).await?;
+    if status.is_client_error() {
+        // Each cloud has its own status for expired credentials. A new PUT brings fresh ones.
+        status = try_put(session, &statement, name, contents).await?;
+    }
+    if !status.is_success() {
+        return Err(Error::transient(format!("the stage's storage answered {status}")));
+    }
+    Ok(())
+}
+
+/// Runs the PUT statement and sends the file as that says. Returns the storage's answer.
+async fn try_put(
+    session: &SnowflakeSession,
+    statement: &str,
+    name: &str,
+    contents: Bytes,
+) -> Result<StatusCode> {
+    let reply = session.request_upload(statement).await?;
+    // The parser's own error is left out, since it could quote credentials.
+    let instructions: UploadInstructions = serde_json::from_value(reply).map_err(|_| {
+        Error::data("Snowflake's reply to PUT has an unknown form. Try another clientid")
+    })?;
+    let material = instructions.encryption_material.and_then(OneOrMany::into_first);
+    let encrypting = tokio::task::spawn_blocking(move || Payload::new(contents, material));
+    let payload = encrypting.await.map_err(Error::internal)??;
+
+    let stage = instructions.stage_info;
+    let build = |_attempt| {
+        let request = stage.upload_request(session.http(), name, &payload)?;
+        Ok(request.timeout(UPLOAD_TIMEOUT))
     };
-    let (body, envelope) = material
-        .encrypt(&plain)
-        .ok_or_else(|| Error::data("the stage's master key is unusable"))?;
-    Ok(Payload { body: body.into(), digest, envelope: Some(envelope) })
+    let response = http::send(http::RETRIES, build).await?;
+    Ok(response.status)
 }

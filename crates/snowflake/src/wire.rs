@@ -1,7 +1,8 @@
-//! Values as they travel to Snowflake, in a Parquet file or inline: one conversion for both.
+//! Converts values to the form in which they are sent to Snowflake.
 //!
-//! Numbers travel as numbers. Dates and times travel as text, since Parquet has no type for seven
-//! digits over 9,999 years or for an offset, and binary as hex, since COPY may take it for text.
+//! Numbers are sent as numbers. Dates and times are sent as text, since Parquet has no type for
+//! seven digits over 9,999 years or for an offset. Binary is sent as hex, since COPY may take it
+//! for text. Inline values have the same text, so one cast serves for files and inline values.
 
 use std::sync::Arc;
 
@@ -12,20 +13,29 @@ use piste_model::{LogicalType, text};
 
 use crate::types::ColumnType;
 
-/// The column as it travels, and the logical type that it then has.
-pub(crate) fn convert(logical: LogicalType, array: &ArrayRef) -> (LogicalType, ArrayRef) {
+/// A column's values as they are sent.
+pub(crate) struct WireColumn {
+    /// The type that the values have after the conversion.
+    pub(crate) logical: LogicalType,
+    pub(crate) values: ArrayRef,
+}
+
+pub(crate) fn convert(logical: LogicalType, values: &ArrayRef) -> WireColumn {
     match (logical, ColumnType::of(logical)) {
         (LogicalType::Uint8, _) => {
-            let widened = array.as_primitive::<UInt8Type>().unary::<_, Int16Type>(i16::from);
-            (LogicalType::Int16, Arc::new(widened))
+            let widened = values.as_primitive::<UInt8Type>().unary::<_, Int16Type>(i16::from);
+            WireColumn { logical: LogicalType::Int16, values: Arc::new(widened) }
         }
         (LogicalType::Float32, _) => {
-            let widened = array.as_primitive::<Float32Type>().unary::<_, Float64Type>(f64::from);
-            (LogicalType::Float64, Arc::new(widened))
+            let widened = values.as_primitive::<Float32Type>().unary::<_, Float64Type>(f64::from);
+            WireColumn { logical: LogicalType::Float64, values: Arc::new(widened) }
         }
         (_, ColumnType::Boolean | ColumnType::Number { .. } | ColumnType::Float) => {
-            (logical, array.clone())
+            WireColumn { logical, values: values.clone() }
         }
-        _ => (LogicalType::TEXT, Arc::new(text::column(logical, array))),
+        _ => {
+            let texts = text::column(logical, values);
+            WireColumn { logical: LogicalType::TEXT, values: Arc::new(texts) }
+        }
     }
 }

@@ -1,33 +1,48 @@
+//! Works out Snowflake's address from the settings `account`, `region` and `url`.
+
 use piste_home::{Snowflake, Tls};
 use piste_model::{Error, Result};
 use reqwest::Url;
 
-/// The account as people paste it, less scheme and domain: `name` or `name.region`.
-fn bare_account(account: &str) -> String {
-    let account = account.to_ascii_lowercase();
-    let account = account.strip_prefix("https://").unwrap_or(&account);
-    account.split(".snowflakecomputing.").next().unwrap_or(account).to_owned()
+/// An account identifier, in lower case.
+struct Account {
+    name: String,
+    region: Option<String>,
 }
 
-/// The account's name in a login: without its region.
-pub(super) fn account_name(account: &str) -> String {
-    bare_account(account).split('.').next().unwrap_or_default().to_ascii_uppercase()
-}
-
-fn host(account: &str, region: Option<&str>) -> Result<String> {
-    let account = bare_account(account);
-    let (name, own_region) =
-        account.split_once('.').map_or((&*account, None), |(n, r)| (n, Some(r)));
-    let region = region.map(str::to_ascii_lowercase);
-    let region = match (own_region, region.as_deref()) {
-        (Some(one), Some(other)) if one != other => {
-            return Err(Error::config(format!(
-                "account names region {one}, and region names {other}"
-            )));
+impl Account {
+    /// Reads an account as people paste it: `name` or `name.region`, or either as a whole URL.
+    fn parse(setting: &str) -> Self {
+        let setting = setting.to_ascii_lowercase();
+        let host = setting.strip_prefix("https://").unwrap_or(&setting);
+        let account = host.split_once(".snowflakecomputing.").map_or(host, |(account, _)| account);
+        match account.split_once('.') {
+            Some((name, region)) => Self { name: name.to_owned(), region: Some(region.to_owned()) },
+            None => Self { name: account.to_owned(), region: None },
         }
-        (one, other) => one.or(other),
-    };
-    let host = match region {
+    }
+}
+
+/// The account's name as a login gives it: in upper case, and without its region.
+pub(super) fn account_name(account: &str) -> String {
+    Account::parse(account).name.to_ascii_uppercase()
+}
+
+/// The host that serves an account. Its region may be given in either setting.
+fn host(account: &str, region: Option<&str>) -> Result<String> {
+    let account = Account::parse(account);
+    let region_setting = region.map(str::to_ascii_lowercase);
+    if let Some(in_account) = &account.region
+        && let Some(in_setting) = &region_setting
+        && in_account != in_setting
+    {
+        return Err(Error::config(format!(
+            "account names region {in_account}, and region names {in_setting}"
+        )));
+    }
+    let name = account.name;
+    let region = account.region.or(region_setting);
+    let host = match region.as_deref() {
         None | Some("us-west-2") => format!("{name}.snowflakecomputing.com"),
         Some(region) if region.starts_with("cn-") => {
             format!("{name}.{region}.snowflakecomputing.cn")
@@ -43,6 +58,7 @@ fn host(account: &str, region: Option<&str>) -> Result<String> {
     Ok(host.replace('_', "-"))
 }
 
+/// The address to which all requests go: the setting `url`, or else the account's host.
 pub(super) fn base_url(settings: &Snowflake) -> Result<Url> {
     let url = match &settings.url {
         Some(url) if url.contains("://") => url.clone(),

@@ -1,4 +1,4 @@
-//! The body of a login request.
+//! Builds the body of a login request: credentials and session parameters.
 
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::encoding::AsDer;
@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use super::endpoint::account_name;
 
-const JWT_SECONDS: u64 = 60;
+const JWT_LIFETIME_SECONDS: u64 = 60;
 
+/// The JSON to post for a login. It holds the password or token.
 pub(super) fn body(settings: &Snowflake) -> Result<Value> {
     let account = account_name(&settings.account);
     let (client, version) = settings.client_id.split_once('/').unwrap_or((&settings.client_id, ""));
@@ -46,14 +47,14 @@ pub(super) fn body(settings: &Snowflake) -> Result<Value> {
         }
         Login::KeyPair(key) => {
             data["AUTHENTICATOR"] = "SNOWFLAKE_JWT".into();
-            data["TOKEN"] =
-                jwt(&format!("{account}.{}", settings.user.to_uppercase()), key)?.into();
+            let subject = format!("{account}.{}", settings.user.to_uppercase());
+            data["TOKEN"] = signed_jwt(&subject, key)?.into();
         }
     }
     Ok(json!({ "data": data }))
 }
 
-/// What to look at after a rejected login.
+/// Tells the operator which settings to check after a rejected login.
 pub(super) fn advice(settings: &Snowflake) -> String {
     let user = &settings.user;
     match &settings.login {
@@ -69,7 +70,8 @@ pub(super) fn advice(settings: &Snowflake) -> String {
     }
 }
 
-fn jwt(subject: &str, secret: &Secret) -> Result<String> {
+/// Signs a short-lived token with the user's private key. `subject` is `ACCOUNT.USER`.
+fn signed_jwt(subject: &str, secret: &Secret) -> Result<String> {
     // A key that went through an environment file often has its line ends written as \n.
     let pem = secret.reveal()?.replace(r"\n", "\n");
     if pem.contains("ENCRYPTED PRIVATE KEY") || pem.contains(",ENCRYPTED") {
@@ -81,20 +83,21 @@ fn jwt(subject: &str, secret: &Secret) -> Result<String> {
     }
     let unusable = || {
         Error::config(format!(
-            "{} is no RSA private key of 2048 bits or more in PEM (BEGIN PRIVATE KEY or BEGIN RSA PRIVATE KEY)",
+            "{} is no RSA private key of 2048 bits or more in PEM \
+             (BEGIN PRIVATE KEY or BEGIN RSA PRIVATE KEY)",
             secret.origin()
         ))
     };
     let key = EncodingKey::from_rsa_pem(pem.as_bytes()).map_err(|_| unusable())?;
-    let pair = RsaKeyPair::from_der(key.as_bytes()).map_err(|_| unusable())?;
-    let public = pair.public_key().as_der().map_err(|_| unusable())?;
-    let fingerprint = BASE64_STANDARD.encode(digest(&SHA256, public.as_ref()));
+    let key_pair = RsaKeyPair::from_der(key.as_bytes()).map_err(|_| unusable())?;
+    let public_key = key_pair.public_key().as_der().map_err(|_| unusable())?;
+    let fingerprint = BASE64_STANDARD.encode(digest(&SHA256, public_key.as_ref()));
     let now = jsonwebtoken::get_current_timestamp();
     let claims = json!({
         "iss": format!("{subject}.SHA256:{fingerprint}"),
         "sub": subject,
         "iat": now,
-        "exp": now + JWT_SECONDS,
+        "exp": now + JWT_LIFETIME_SECONDS,
     });
     jsonwebtoken::encode(&Header::new(Algorithm::RS256), &claims, &key).map_err(|_| unusable())
 }

@@ -1,4 +1,4 @@
-//! The one HTTP PUT that stores a file in S3, Azure Blob Storage or Google Cloud Storage.
+//! Builds the one HTTP PUT that stores a file in S3, Azure Blob Storage or Google Cloud Storage.
 
 use std::collections::HashMap;
 
@@ -9,8 +9,21 @@ use piste_model::{Error, Result};
 use reqwest::{Client, RequestBuilder, Url};
 use serde::Deserialize;
 
-use super::Payload;
+use super::payload::Payload;
 
+/// The storage service behind a stage.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cloud {
+    S3,
+    Azure,
+    Gcs,
+}
+
+/// An HTTP header's name and value.
+type Header = (String, String);
+
+/// Where a stage keeps its files, and temporary credentials for it, as the reply to a PUT
+/// statement gives them. Which fields are set depends on the cloud.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(super) struct StageInfo {
@@ -27,132 +40,174 @@ pub(super) struct StageInfo {
     creds: Option<HashMap<String, Option<String>>>,
 }
 
-fn given(field: Option<&String>) -> Option<&str> {
-    field.map(String::as_str).filter(|text| !text.is_empty())
-}
-
 impl StageInfo {
-    fn credential(&self, name: &str) -> Option<&str> {
-        given(self.creds.as_ref()?.get(name)?.as_ref())
-    }
-
-    fn url(&self, name: &str) -> Result<Url> {
-        let (bucket, prefix) = self.location.split_once('/').unwrap_or((&self.location, ""));
-        let region = given(self.region.as_ref()).unwrap_or_default().to_ascii_lowercase();
-        let regional = self.use_regional_url == Some(true);
-        let endpoint = given(self.end_point.as_ref())
-            .map(|e| e.trim_start_matches("https://").trim_end_matches('/'));
-        let virtual_host = self.use_virtual_url == Some(true);
-        let root = match (self.location_type.as_str(), endpoint) {
-            ("S3", Some(endpoint)) => format!("{bucket}.{endpoint}"),
-            ("S3", None) if region.starts_with("cn-") => {
-                format!("{bucket}.s3.{region}.amazonaws.com.cn")
-            }
-            ("S3", None) if regional || self.use_s3_regional_url == Some(true) => {
-                format!("{bucket}.s3.{region}.amazonaws.com")
-            }
-            ("S3", None) => format!("{bucket}.s3.amazonaws.com"),
-            ("AZURE", endpoint) => {
-                let endpoint = endpoint.unwrap_or("core.windows.net").trim_start_matches("blob.");
-                format!(
-                    "{}.blob.{endpoint}/{bucket}",
-                    given(self.storage_account.as_ref()).unwrap_or_default()
-                )
-            }
-            ("GCS", Some(endpoint)) if virtual_host => endpoint.to_owned(),
-            ("GCS", Some(endpoint)) => format!("{endpoint}/{bucket}"),
-            ("GCS", None) if virtual_host => format!("{bucket}.storage.googleapis.com"),
-            ("GCS", None) if regional || region == "me-central2" => {
-                format!("storage.{region}.rep.googleapis.com/{bucket}")
-            }
-            ("GCS", None) => format!("storage.googleapis.com/{bucket}"),
-            (other, _) => {
-                return Err(Error::data(format!("piste cannot upload to a stage in '{other}'")));
-            }
-        };
-        let mut url = Url::parse(&format!("https://{root}"))
-            .map_err(|cause| Error::data(format!("the stage's address: {cause}")))?;
-        if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty()
-                .extend(prefix.split('/').filter(|part| !part.is_empty()))
-                .push(name);
-        }
-        Ok(url)
-    }
-
-    fn metadata(&self, payload: &Payload) -> Vec<(String, String)> {
-        let (prefix, digest_name) = match self.location_type.as_str() {
-            "S3" => ("x-amz-meta-", "sfc-digest"),
-            "AZURE" => ("x-ms-meta-", "sfcdigest"),
-            _ => ("x-goog-meta-", "sfc-digest"),
-        };
-        let mut metadata = vec![(digest_name, payload.digest.clone())];
-        match &payload.envelope {
-            Some(envelope) if self.location_type == "S3" => metadata.extend([
-                ("x-amz-key", envelope.wrapped_key.clone()),
-                ("x-amz-iv", envelope.iv.clone()),
-                ("x-amz-matdesc", envelope.description.clone()),
-            ]),
-            Some(envelope) => metadata.extend([
-                ("encryptiondata", envelope.encryption_data()),
-                ("matdesc", envelope.description.clone()),
-            ]),
-            None => {}
-        }
-        metadata.into_iter().map(|(name, value)| (format!("{prefix}{name}"), value)).collect()
-    }
-
-    pub(super) fn request(
+    /// The authenticated request that stores a file under `name`.
+    pub(super) fn upload_request(
         &self,
         client: &Client,
         name: &str,
         payload: &Payload,
     ) -> Result<RequestBuilder> {
+        let cloud = self.cloud()?;
         let mut url = self.url(name)?;
-        let metadata = self.metadata(payload);
-        let plain = |url: &str| {
-            metadata.iter().fold(client.put(url), |r, (name, value)| r.header(name, value))
-        };
-        let request = match (self.location_type.as_str(), self.credential("GCS_ACCESS_TOKEN")) {
-            ("S3", _) => client.put(url.as_str()).headers(self.sign(&url, &metadata, payload)?),
-            ("AZURE", _) => {
-                url.set_query(
-                    self.credential("AZURE_SAS_TOKEN").map(|token| token.trim_start_matches('?')),
-                );
-                plain(url.as_str()).header("x-ms-blob-type", "BlockBlob")
+        let metadata = metadata_headers(cloud, payload);
+        let put_with_metadata = |url: &str| {
+            let mut request = client.put(url);
+            for (name, value) in &metadata {
+                request = request.header(name, value);
             }
-            (_, Some(token)) => plain(url.as_str()).bearer_auth(token),
-            (_, None) => plain(given(self.presigned_url.as_ref()).ok_or_else(no_credentials)?),
+            request
+        };
+        let request = match cloud {
+            Cloud::S3 => {
+                let headers = self.signed_s3_headers(&url, &metadata, payload)?;
+                client.put(url.as_str()).headers(headers)
+            }
+            Cloud::Azure => {
+                let token = self.credential("AZURE_SAS_TOKEN");
+                url.set_query(token.map(|token| token.trim_start_matches('?')));
+                put_with_metadata(url.as_str()).header("x-ms-blob-type", "BlockBlob")
+            }
+            Cloud::Gcs => match self.credential("GCS_ACCESS_TOKEN") {
+                Some(token) => put_with_metadata(url.as_str()).bearer_auth(token),
+                None => {
+                    let presigned_url =
+                        non_empty(&self.presigned_url).ok_or_else(no_credentials)?;
+                    put_with_metadata(presigned_url)
+                }
+            },
         };
         Ok(request.body(payload.body.clone()))
     }
 
-    fn sign(
+    fn cloud(&self) -> Result<Cloud> {
+        match self.location_type.as_str() {
+            "S3" => Ok(Cloud::S3),
+            "AZURE" => Ok(Cloud::Azure),
+            "GCS" => Ok(Cloud::Gcs),
+            other => Err(Error::data(format!("piste cannot upload to a stage in '{other}'"))),
+        }
+    }
+
+    fn credential(&self, name: &str) -> Option<&str> {
+        non_empty(self.creds.as_ref()?.get(name)?)
+    }
+
+    /// The host that Snowflake names in place of the cloud's usual one, if any.
+    fn endpoint(&self) -> Option<&str> {
+        let endpoint = non_empty(&self.end_point)?;
+        Some(endpoint.trim_start_matches("https://").trim_end_matches('/'))
+    }
+
+    fn lowercase_region(&self) -> String {
+        self.region.as_deref().unwrap_or_default().to_ascii_lowercase()
+    }
+
+    /// The address of a file in the stage.
+    fn url(&self, name: &str) -> Result<Url> {
+        let (bucket, prefix) = self.location.split_once('/').unwrap_or((&self.location, ""));
+        let bucket_address = match self.cloud()? {
+            Cloud::S3 => self.s3_address(bucket),
+            Cloud::Azure => self.azure_address(bucket),
+            Cloud::Gcs => self.gcs_address(bucket),
+        };
+        let mut url = Url::parse(&format!("https://{bucket_address}"))
+            .map_err(|cause| Error::data(format!("the stage's address: {cause}")))?;
+        if let Ok(mut path) = url.path_segments_mut() {
+            let folders = prefix.split('/').filter(|folder| !folder.is_empty());
+            path.pop_if_empty().extend(folders).push(name);
+        }
+        Ok(url)
+    }
+
+    fn s3_address(&self, bucket: &str) -> String {
+        if let Some(endpoint) = self.endpoint() {
+            return format!("{bucket}.{endpoint}");
+        }
+        let region = self.lowercase_region();
+        if region.starts_with("cn-") {
+            format!("{bucket}.s3.{region}.amazonaws.com.cn")
+        } else if self.use_regional_url == Some(true) || self.use_s3_regional_url == Some(true) {
+            format!("{bucket}.s3.{region}.amazonaws.com")
+        } else {
+            format!("{bucket}.s3.amazonaws.com")
+        }
+    }
+
+    fn azure_address(&self, container: &str) -> String {
+        let account = self.storage_account.as_deref().unwrap_or_default();
+        let domain = self.endpoint().unwrap_or("core.windows.net").trim_start_matches("blob.");
+        format!("{account}.blob.{domain}/{container}")
+    }
+
+    fn gcs_address(&self, bucket: &str) -> String {
+        let host_names_bucket = self.use_virtual_url == Some(true);
+        let region = self.lowercase_region();
+        let is_regional = self.use_regional_url == Some(true) || region == "me-central2";
+        match self.endpoint() {
+            Some(endpoint) if host_names_bucket => endpoint.to_owned(),
+            Some(endpoint) => format!("{endpoint}/{bucket}"),
+            None if host_names_bucket => format!("{bucket}.storage.googleapis.com"),
+            None if is_regional => format!("storage.{region}.rep.googleapis.com/{bucket}"),
+            None => format!("storage.googleapis.com/{bucket}"),
+        }
+    }
+
+    /// The metadata headers together with AWS's signature over them and the body.
+    fn signed_s3_headers(
         &self,
         url: &Url,
-        metadata: &[(String, String)],
+        metadata: &[Header],
         payload: &Payload,
     ) -> Result<http::HeaderMap> {
-        let required = |name| self.credential(name).map(str::to_owned).ok_or_else(no_credentials);
+        let credential = |name| self.credential(name).map(str::to_owned);
         let credential = AwsCredential {
-            key_id: required("AWS_KEY_ID")?,
-            secret_key: required("AWS_SECRET_KEY")?,
-            token: required("AWS_TOKEN").ok(),
+            key_id: credential("AWS_KEY_ID").ok_or_else(no_credentials)?,
+            secret_key: credential("AWS_SECRET_KEY").ok_or_else(no_credentials)?,
+            token: credential("AWS_TOKEN"),
         };
-        let request = metadata
-            .iter()
-            .fold(http::Request::put(url.as_str()), |r, (name, value)| r.header(name, value));
-        let mut request = request.body(HttpRequestBody::empty()).map_err(Error::data)?;
-        let authorizer = AwsAuthorizer::new(
-            &credential,
-            "s3",
-            given(self.region.as_ref()).unwrap_or("us-east-1"),
-        );
-        authorizer
-            .try_authorize(&mut request, Some(digest(&SHA256, &payload.body).as_ref()))
+        // The signer takes a request of its own kind, and only the hash of the real body.
+        let mut builder = http::Request::put(url.as_str());
+        for (name, value) in metadata {
+            builder = builder.header(name, value);
+        }
+        let mut request = builder.body(HttpRequestBody::empty()).map_err(Error::data)?;
+        let body_hash = digest(&SHA256, &payload.body);
+        let region = non_empty(&self.region).unwrap_or("us-east-1");
+        AwsAuthorizer::new(&credential, "s3", region)
+            .try_authorize(&mut request, Some(body_hash.as_ref()))
             .map_err(Error::data)?;
-        Ok(request.into_parts().0.headers)
+        let (head, _) = request.into_parts();
+        Ok(head.headers)
     }
+}
+
+/// The headers that store the file's digest and envelope as its metadata, where Snowflake looks.
+fn metadata_headers(cloud: Cloud, payload: &Payload) -> Vec<Header> {
+    let prefix = match cloud {
+        Cloud::S3 => "x-amz-meta-",
+        Cloud::Azure => "x-ms-meta-",
+        Cloud::Gcs => "x-goog-meta-",
+    };
+    let header = |name: &str, value: String| (format!("{prefix}{name}"), value);
+    let digest_name = if cloud == Cloud::Azure { "sfcdigest" } else { "sfc-digest" };
+    let mut headers = vec![header(digest_name, payload.digest.clone())];
+
+    let Some(envelope) = &payload.envelope else { return headers };
+    if cloud == Cloud::S3 {
+        headers.push(header("x-amz-key", envelope.wrapped_key.clone()));
+        headers.push(header("x-amz-iv", envelope.iv.clone()));
+        headers.push(header("x-amz-matdesc", envelope.material_description.clone()));
+    } else {
+        headers.push(header("encryptiondata", envelope.encryption_data()));
+        headers.push(header("matdesc", envelope.material_description.clone()));
+    }
+    headers
+}
+
+/// A field's text, unless it is null or empty. Snowflake uses both for "not set".
+fn non_empty(field: &Option<String>) -> Option<&str> {
+    field.as_deref().filter(|text| !text.is_empty())
 }
 
 fn no_credentials() -> Error {
@@ -160,33 +215,42 @@ fn no_credentials() -> Error {
 }
 
 #[cfg(test)]
-#[test]
-fn each_kind_of_stage_has_its_address() {
+mod tests {
     use serde_json::json;
-    for (mut info, expected) in [
-        (json!({"locationType": "S3", "region": "eu-west-1"}), "b.s3.amazonaws.com"),
-        (
-            json!({"locationType": "S3", "region": "eu-west-1", "useS3RegionalUrl": true}),
-            "b.s3.eu-west-1.amazonaws.com",
-        ),
-        (
-            json!({"locationType": "S3", "region": "cn-north-1", "endPoint": null}),
-            "b.s3.cn-north-1.amazonaws.com.cn",
-        ),
-        (json!({"locationType": "S3", "endPoint": "s3-fips.example"}), "b.s3-fips.example"),
-        (
-            json!({"locationType": "AZURE", "storageAccount": "a", "endPoint": "blob.core.windows.net"}),
-            "a.blob.core.windows.net/b",
-        ),
-        (json!({"locationType": "GCS", "endPoint": ""}), "storage.googleapis.com/b"),
-        (json!({"locationType": "GCS", "useVirtualUrl": true}), "b.storage.googleapis.com"),
-        (
-            json!({"locationType": "GCS", "region": "US-EAST4", "useRegionalUrl": true}),
-            "storage.us-east4.rep.googleapis.com/b",
-        ),
-    ] {
-        info["location"] = "b/p q/".into();
-        let url = serde_json::from_value::<StageInfo>(info).unwrap().url("0.parquet").unwrap();
-        assert_eq!(url.as_str(), format!("https://{expected}/p%20q/0.parquet"));
+
+    use super::*;
+
+    #[test]
+    fn each_kind_of_stage_has_its_address() {
+        for (mut info, expected) in [
+            (json!({"locationType": "S3", "region": "eu-west-1"}), "b.s3.amazonaws.com"),
+            (
+                json!({"locationType": "S3", "region": "eu-west-1", "useS3RegionalUrl": true}),
+                "b.s3.eu-west-1.amazonaws.com",
+            ),
+            (
+                json!({"locationType": "S3", "region": "cn-north-1", "endPoint": null}),
+                "b.s3.cn-north-1.amazonaws.com.cn",
+            ),
+            (json!({"locationType": "S3", "endPoint": "s3-fips.example"}), "b.s3-fips.example"),
+            (
+                json!({
+                    "locationType": "AZURE",
+                    "storageAccount": "a",
+                    "endPoint": "blob.core.windows.net",
+                }),
+                "a.blob.core.windows.net/b",
+            ),
+            (json!({"locationType": "GCS", "endPoint": ""}), "storage.googleapis.com/b"),
+            (json!({"locationType": "GCS", "useVirtualUrl": true}), "b.storage.googleapis.com"),
+            (
+                json!({"locationType": "GCS", "region": "US-EAST4", "useRegionalUrl": true}),
+                "storage.us-east4.rep.googleapis.com/b",
+            ),
+        ] {
+            info["location"] = "b/p q/".into();
+            let url = serde_json::from_value::<StageInfo>(info).unwrap().url("0.parquet").unwrap();
+            assert_eq!(url.as_str(), format!("https://{expected}/p%20q/0.parquet"));
+        }
     }
 }

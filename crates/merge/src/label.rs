@@ -1,0 +1,77 @@
+//! The comments by which piste knows its own objects in Snowflake. No I/O.
+
+use piste_snowflake::sql::literal;
+use serde::{Deserialize, Serialize};
+
+use crate::names::{ObjectKind, ObjectName};
+
+/// The format of the labels, and of the objects that bear them.
+pub(crate) const LABEL_VERSION: u32 = 1;
+
+/// The comment on a merge object or a backup, stored as JSON.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Label {
+    #[serde(rename = "piste")]
+    pub(crate) version: u32,
+    #[serde(rename = "app")]
+    pub(crate) app_name: String,
+    /// The full name of the staging table that the object belongs to.
+    #[serde(rename = "of")]
+    pub(crate) staging_table: String,
+    #[serde(rename = "backup", default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_backup: bool,
+    /// Only on a stream. Absent until the rows from before the stream are merged.
+    #[serde(flatten)]
+    pub(crate) last_merge: Option<LastMerge>,
+}
+
+/// What the last merge of a table found. The merge's script writes these fields too.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LastMerge {
+    /// The number of rows in the staging table.
+    #[serde(rename = "staged")]
+    pub(crate) staging_rows: u64,
+    /// How many of those have an unknown flag or no timestamp.
+    #[serde(rename = "rejected")]
+    pub(crate) rejected_rows: u64,
+    /// In UTC. Absent if the table was empty when its stream was created, and has had no merge.
+    pub(crate) merged_at: Option<String>,
+}
+
+impl Label {
+    pub(crate) fn new(app_name: &str, staging_table: &ObjectName) -> Self {
+        Self {
+            version: LABEL_VERSION,
+            app_name: app_name.to_owned(),
+            staging_table: staging_table.to_string(),
+            is_backup: false,
+            last_merge: None,
+        }
+    }
+
+    /// The label as a string literal, for a COMMENT clause.
+    pub(crate) fn literal(&self) -> String {
+        literal(&serde_json::json!(self).to_string())
+    }
+
+    /// The statement that makes this the comment of an object.
+    pub(crate) fn set_on(&self, kind: ObjectKind, object: &ObjectName) -> String {
+        format!("ALTER {} {} SET COMMENT = {}", kind.keyword(), object.sql(), self.literal())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_labels_are_read_and_written_back_unchanged() {
+        let of_backup = r#"{"piste":1,"app":"a","of":"D.S.T","backup":true}"#;
+        let of_stream =
+            r#"{"piste":1,"app":"a","of":"D.S.T","staged":5,"rejected":2,"merged_at":null}"#;
+        for stored in [of_backup, of_stream] {
+            let label: Label = serde_json::from_str(stored).unwrap();
+            assert_eq!(label.literal(), format!("'{stored}'"));
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Creates, checks and removes piste's own objects in a target database.
+
+use piste_connector::{IfExists, exceptions_table};
+use piste_home::{Naming, Snowflake};
+use piste_model::{Error, Result};
+
+use crate::client::SnowflakeSession;
+use crate::names::{ObjectNames, PREPARE_ADVICE, own_schema, own_stage, quote_setting};
+use crate::sql::identifier;
+use crate::statements::TableSql;
+use crate::target::SnowflakeTarget;
+
+/// Stands for the role in SQL for an operator, if the settings name none.
+const ROLE_PLACEHOLDER: &str = "<role>";
+
+/// An object that all applies of a database share.
+struct SharedObject {
+    /// Its type in SQL, such as `STAGE`.
+    keyword: &'static str,
+    name: String,
+    create: String,
+    /// What holds it, in words for a message.
+    container: &'static str,
+    /// What an apply's role needs on it.
+    privileges: &'static str,
+}
+
+/// The schema, stage and table of exceptions, in the order in which they are created.
+fn shared_objects(database: &str) -> [SharedObject; 3] {
+    let schema = own_schema(database);
+    let stage = own_stage(database);
+    let exceptions = exceptions_table::<SnowflakeTarget>();
+    // The table belongs to no one apply, so the apply's id and the capture's name play no part.
+    let names = ObjectNames::new(database, 0, "", Naming::Fold);
+    let exceptions = TableSql::new(&names, &exceptions);
+    [
+        SharedObject {
+            keyword: "SCHEMA",
+            create: format!("CREATE SCHEMA IF NOT EXISTS {schema}"),
+            name: schema,
+            container: "the database",
+            privileges: "USAGE, CREATE TABLE",
+        },
+        SharedObject {
+            keyword: "STAGE",
+            create: format!("CREATE STAGE IF NOT EXISTS {stage}"),
+            name: stage,
+            container: "schema PISTE",
+            privileges: "READ, WRITE",
+        },
+        SharedObject {
+            keyword: "TABLE",
+            create: exceptions.create_target(IfExists::Keep),
+            name: exceptions.target,
+            container: "schema PISTE",
+            privileges: "INSERT",
+        },
+    ]
+}
+
+/// Creates those of piste's objects that are missing, and returns what it did. With `script_only`
+/// it does not connect, and returns the SQL for an administrator to run.
+pub async fn prepare_target(settings: &Snowflake, script_only: bool) -> Result<Vec<String>> {
+    if script_only {
+        let warehouse = settings.warehouse.as_deref();
+        return Ok(setup_script(&settings.database, warehouse, settings.role.as_deref()));
+    }
+    let session = SnowflakeSession::login(settings).await?;
+    let actions = create_missing_objects(&session, &settings.database).await;
+    session.close().await;
+    actions
+}
+
+/// The SQL that creates piste's objects and lets an apply's role use them.
+pub(crate) fn setup_script(
+    database: &str,
+    warehouse: Option<&str>,
+    role: Option<&str>,
+) -> Vec<String> {
+    let role = role.map_or(ROLE_PLACEHOLDER.to_owned(), quote_setting);
+    let mut script = Vec::new();
+    script.push(format!("GRANT USAGE ON DATABASE {} TO ROLE {role};", quote_setting(database)));
+    if let Some(warehouse) = warehouse {
+        let warehouse = quote_setting(warehouse);
+        script.push(format!("GRANT USAGE ON WAREHOUSE {warehouse} TO ROLE {role};"));
+    }
+    for SharedObject { keyword, name, create, privileges, .. } in shared_objects(database) {
+        script.push(format!("{create};"));
+        script.push(format!("GRANT {privileges} ON {keyword} {name} TO ROLE {role};"));
+    }
+    script.push(format!(
+        "-- For each target schema: GRANT USAGE, CREATE TABLE ON SCHEMA <schema> TO ROLE {role};"
+    ));
+    script
+}
+
+async fn create_missing_objects(session: &SnowflakeSession, database: &str) -> Result<Vec<String>> {
+    let mut actions = Vec::new();
+    for SharedObject { keyword, name, create, container, .. } in shared_objects(database) {
+        // Looking first means that a role that only repeats this needs no right to create.
+        if session.query_if_exists(&format!("DESCRIBE {keyword} {name}")).await?.is_some() {
+            continue;
+        }
+        session.execute(&create).await.map_err(|error| {
+            error.config_advice(format!("Grant this role CREATE {keyword} on {container}"))
+        })?;
+        actions.push(format!("created {} {name}", keyword.to_lowercase()));
+    }
+    Ok(actions)
+}
+
+/// Drops what piste has made in schema PISTE, and returns the statements that it ran. The schema
+/// stays, since dropping it would take everything else in it too.
+pub async fn remove_target(settings: &Snowflake) -> Result<Vec<String>> {
+    let session = SnowflakeSession::login(settings).await?;
+    let statements = drop_own_objects(&session, &settings.database).await;
+    session.close().await;
+    statements
+}
+
+async fn drop_own_objects(session: &SnowflakeSession, database: &str) -> Result<Vec<String>> {
+    let schema = own_schema(database);
+    let show = format!("SHOW TABLES IN SCHEMA {schema}");
+    let Some(tables) = session.query_if_exists(&show).await? else { return Ok(Vec::new()) };
+
+    let mut statements = Vec::new();
+    for name in tables.rows().filter_map(|row| row.get("name")) {
+        if name.starts_with("APPLY_") || name == "EXCEPTIONS" || name == "MERGE_STATISTICS" {
+            statements.push(format!("DROP TABLE {schema}.{}", identifier(name)));
+        }
+    }
+    statements.push(format!("DROP STAGE IF EXISTS {}", own_stage(database)));
+    for statement in &statements {
+        session.execute(statement).await?;
+    }
+    Ok(statements)
+}
+
+/// Lists all that keeps an apply from starting, and from creating tables in these schemas.
+pub async fn check_target(settings: &Snowflake, schemas: &[&str]) -> Result<Vec<Error>> {
+    let session = SnowflakeSession::login(settings).await?;
+    let mut problems = Vec::new();
+
+    let stage = format!("STAGE {}", own_stage(&settings.database));
+    if let Err(problem) = require_usable(&session, &stage, PREPARE_ADVICE).await {
+        problems.push(problem);
+    }
+    let database = quote_setting(&settings.database);
+    let role = settings.role.as_deref().unwrap_or(ROLE_PLACEHOLDER);
+    for name in schemas {
+        let schema = format!("SCHEMA {database}.{}", identifier(name));
+        let advice =
+            format!("Run CREATE {schema}; GRANT USAGE, CREATE TABLE ON {schema} TO ROLE {role};");
+        if let Err(problem) = require_usable(&session, &schema, &advice).await {
+            problems.push(problem);
+        }
+    }
+    session.close().await;
+    Ok(problems)
+}
+
+/// Fails unless this role can see the object, which is given as its type and name.
+async fn require_usable(session: &SnowflakeSession, object: &str, advice: &str) -> Result<()> {
+    if session.query_if_exists(&format!("DESCRIBE {object}")).await?.is_none() {
+        let problem = format!("{object} does not exist, or this role may not use it");
+        return Err(Error::config(problem).advice(advice));
+    }
+    Ok(())
+}

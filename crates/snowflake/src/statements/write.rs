@@ -1,0 +1,100 @@
+//! The statements that bring rows into Snowflake and apply them to a table.
+
+use piste_connector::{INSERTS, OpCounts, REMOVALS, UPDATES};
+
+use super::{InsertTarget, KeyRange, TableSql};
+use crate::sql::list;
+
+impl TableSql<'_> {
+    /// Loads the Parquet files in a folder of the stage, and deletes them.
+    pub(crate) fn copy(&self, into: &InsertTarget, folder: &str) -> String {
+        let types = self.work_column_types().take(into.columns.len()).enumerate();
+        let values =
+            list(types.map(|(index, column_type)| column_type.cast(&format!("$1:C{index}"))));
+        let table = &into.table;
+        let columns = into.columns.join(", ");
+        // FORCE, because names never repeat and a rolled-back load must not be remembered.
+        format!(
+            "COPY INTO {table} ({columns}) FROM (SELECT {values} FROM {folder}) \
+             FILE_FORMAT = (TYPE = PARQUET USE_VECTORIZED_SCANNER = TRUE NULL_IF = ()) \
+             ON_ERROR = ABORT_STATEMENT FORCE = TRUE PURGE = TRUE"
+        )
+    }
+
+    /// A query that gives inline rows. Each tuple has the work table's first `width` columns.
+    pub(crate) fn select_values(&self, tuples: &[String], width: usize) -> String {
+        let types = self.work_column_types().take(width).enumerate();
+        let columns = list(types.map(|(index, column_type)| {
+            // Snowflake calls the columns of VALUES `COLUMN1`, `COLUMN2`…
+            let value = column_type.cast(&format!("COLUMN{}", index + 1));
+            format!("{value} AS C{index}")
+        }));
+        format!("SELECT {columns} FROM VALUES {}", tuples.join(", "))
+    }
+
+    /// Copies the rows of a work or scratch table into the target, other than deletes.
+    pub(crate) fn insert_from(&self, source: &str) -> String {
+        let columns = self.incoming_columns();
+        let has_no_op = format!("S.C{} IS NULL", self.layout.flag);
+        let is_insert = self.layout.is(INSERTS);
+        let query = format!("SELECT {columns} FROM {source} AS S WHERE {has_no_op} OR {is_insert}");
+        self.insert_target().insert(&query)
+    }
+
+    /// Copies the values of unchanged cells from the target into the work table. It runs before
+    /// the MERGE, which may delete the rows that hold them.
+    pub(crate) fn fill_unchanged_cells(&self, work_table: &str, op_counts: &OpCounts) -> String {
+        let assignment =
+            |&index: &usize| format!("C{index} = {}", self.new_value(index, op_counts));
+        let assignments = list(op_counts.kept.iter().map(assignment));
+        let unchanged_list = self.layout.kept;
+        let target = &self.target;
+        let is_pre_image = self.is_pre_image();
+        format!(
+            "UPDATE {work_table} AS S SET {assignments}, C{unchanged_list} = NULL \
+             FROM {target} AS T WHERE {is_pre_image}"
+        )
+    }
+
+    /// Applies the deletes, updates and inserts in `source`, which has one row per key.
+    /// With `key_ranges` Snowflake skips the parts of the target that the batch cannot touch.
+    pub(crate) fn merge(
+        &self,
+        source: &str,
+        key_ranges: &[KeyRange],
+        op_counts: &OpCounts,
+    ) -> String {
+        let is_same_row = self.is_same_row();
+        let mut sql =
+            format!("MERGE INTO {} AS T USING {source} AS S ON {is_same_row}", self.target);
+        for range in key_ranges {
+            let column_type = self.column_type(range.column);
+            let min = column_type.cast(&range.min);
+            let max = column_type.cast(&range.max);
+            sql += &format!(" AND T.{} BETWEEN {min} AND {max}", self.columns[range.column]);
+        }
+        if op_counts.has(REMOVALS) {
+            sql += &format!(" WHEN MATCHED AND {} THEN DELETE", self.layout.is(REMOVALS));
+        }
+        if op_counts.has(UPDATES) {
+            let is_update = self.layout.is(UPDATES);
+            // Key columns are set too: a timestamp's offset can change while its key stays equal.
+            let assignments = list(
+                self.columns
+                    .iter()
+                    .enumerate()
+                    .map(|(index, name)| format!("{name} = {}", self.new_value(index, op_counts))),
+            );
+            sql += &format!(" WHEN MATCHED AND {is_update} THEN UPDATE SET {assignments}");
+        }
+        if op_counts.has(INSERTS) {
+            let is_insert = self.layout.insertable(op_counts);
+            let columns = self.columns.join(", ");
+            let values = self.incoming_columns();
+            sql += &format!(
+                " WHEN NOT MATCHED AND {is_insert} THEN INSERT ({columns}) VALUES ({values})"
+            );
+        }
+        sql
+    }
+}
