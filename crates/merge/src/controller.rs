@@ -181,23 +181,23 @@ impl<'a> Controller<'a> {
         in_sources.chain(&self.housekeeping_error)
     }
 
-    /// Publishes what `piste status` shows. A transient error is only a warning there.
+    /// Publishes what `piste status` shows. A transient error is only a notice there.
     fn report(&self, registry: &Registry) {
         let mut problems = Vec::new();
-        let mut warnings = Vec::new();
+        let mut notices = Vec::new();
         for error in self.problems() {
             if error.is_transient() {
-                warnings.push(error.to_string());
+                notices.push(error.to_string());
             } else {
                 problems.push(error.to_string());
             }
         }
         if registry.sources.is_empty() {
-            warnings.push("no source is registered: run piste-merge register-source".to_owned());
+            notices.push("no source is registered: run piste-merge register-source".to_owned());
         }
         let tables = self.last_passes.values().flat_map(|pass| pass.tables.clone()).collect();
         let reporter = &self.worker.reporter;
-        reporter.set_findings(problems, warnings);
+        reporter.set_findings(problems, notices);
         reporter.set_merges(tables);
         reporter.progressed();
     }
