@@ -1,3 +1,5 @@
+//! The `piste-apply` program: runs the apply loop on the target that its settings name.
+
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -17,10 +19,13 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    piste_ops::parse_arguments::<Arguments>().worker.run(ProcessKind::Apply, async |worker| {
+    let arguments: Arguments = piste_ops::parse_arguments();
+    arguments.worker.run(ProcessKind::Apply, async |worker| {
         let config = worker.home.apply_config(worker.process.id)?;
         let capture = worker.home.capture_named(&config.capture_name)?;
         worker.home.check_apply(&config)?;
-        with_target!(worker.home, &config, connect => piste_apply_loop::run(worker, &config, capture, connect).await)
+        with_target!(worker.home, &config, connect => {
+            piste_apply_loop::run(worker, &config, capture, connect).await
+        })
     })
 }

@@ -1,3 +1,5 @@
+//! The `piste-capture` program: runs the capture loop on the source that its settings name.
+
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -17,7 +19,8 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    piste_ops::parse_arguments::<Arguments>().worker.run(ProcessKind::Capture, async |worker| {
+    let arguments: Arguments = piste_ops::parse_arguments();
+    arguments.worker.run(ProcessKind::Capture, async |worker| {
         let config = worker.home.capture_config(worker.process.id)?;
         with_source!(&config, connect => piste_capture_loop::run(worker, &config, connect).await)
     })

@@ -1,6 +1,6 @@
 //! `prepare`, `alter`, `show`, `remove` and `test` for a notification channel.
 
-use piste_home::{Home, Settings, Subject};
+use piste_home::{Home, Subject};
 use piste_model::{Error, Result};
 use piste_ops::channels::{self, Event, Notification};
 use piste_ops::output::Output;
@@ -30,7 +30,7 @@ pub(crate) fn run(
                 "channel {id} exists already. Change it with piste alter channel id={id}"
             )));
         }
-        Verb::Prepare => Settings::new(Subject::Channel),
+        Verb::Prepare => home.new_settings(Subject::Channel),
         _ => home.channel_settings(id)?,
     };
     if matches!(verb, Verb::Prepare | Verb::Alter) {

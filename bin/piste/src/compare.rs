@@ -57,7 +57,7 @@ pub(crate) fn run(
         with_target!(home, apply, connect => {
             let target = connect().await?;
             let comparison = Comparison { home, capture, apply, loader: loader.as_ref(), target: &target, view_of: &view_of, options };
-            (comparison.run(flags.resume).await, target.close().await).0
+            (comparison.run(if flags.resume { piste_compare::Start::WhereStopped } else { piste_compare::Start::FromFirstTable }).await, target.close().await).0
         })
     };
     let reports = Signals::catch()?.unless_caught(compare).ok_or_else(|| {

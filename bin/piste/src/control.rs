@@ -8,7 +8,7 @@ use std::time::Duration;
 use piste_home::{Flag, Home, Process, ProcessKind};
 use piste_model::{Error, Result};
 use piste_ops::output::{Output, block_on};
-use piste_ops::{ProcessStatus, Signals, State, Watch, control, metrics};
+use piste_ops::{ProcessStatus, Signals, State, Supervisor, control, metrics};
 use serde_json::json;
 
 use crate::parameters::{Parameters, duration};
@@ -59,7 +59,7 @@ pub(crate) fn run(home: &Home, parameters: Parameters, output: &mut Output) -> R
 
 pub(crate) fn stop(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
     let processes = parameters.into_processes(home)?;
-    processes.iter().try_for_each(|&process| home.set_flag(process, Flag::Stopped, true))?;
+    processes.iter().try_for_each(|&process| home.set_flag(process, Flag::Stopped))?;
     let stopped = |process| match control::stop(home, process) {
         Ok(()) => (process, "stopped", Vec::new()),
         Err(error) => (process, "still running", vec![error]),
@@ -111,7 +111,7 @@ pub(crate) fn supervise(home: &Home, options: &Supervision) -> Result<()> {
     // A worker gives up its lock a moment before it exits.
     let running =
         children.keys().copied().filter(|&process| home.is_running(process).unwrap_or(true));
-    let noted = Watch::open(home, None).and_then(|mut watch| watch.note_shutdown(running));
+    let noted = Supervisor::open(home, None).and_then(|mut watch| watch.record_shutdown(running));
     control::terminate(children.into_values().collect());
     noted
 }
@@ -121,7 +121,7 @@ fn check(
     options: &Supervision,
     children: &mut BTreeMap<Process, Child>,
 ) -> Result<()> {
-    let (mut watch, processes) = (Watch::open(home, options.max_lag)?, home.processes()?);
+    let (mut watch, processes) = (Supervisor::open(home, options.max_lag)?, home.processes()?);
     let mut errors =
         Vec::from_iter(processes.is_empty().then(|| {
             Error::config(format!("no process is prepared in {}", home.root().display()))
@@ -150,8 +150,8 @@ fn look_at_slot(home: &Home, process: Process) -> Result<()> {
     let Some(end) = home.trail(process.id).end()? else { return Ok(()) };
     let connection = home.capture_config(process.id)?.connection;
     let slot = block_on(async {
-        let look = piste_databases::slot_status(&connection, end.trail);
+        let look = piste_databases::Database::of(&connection)?.slot_status(end.trail);
         tokio::time::timeout(SLOT_PATIENCE, look).await.map_err(Error::transient)?
     })?;
-    piste_ops::note_slot(home, process, slot)
+    piste_ops::save_slot_status(home, process, slot)
 }

@@ -9,7 +9,10 @@ use crate::parameters::Parameters;
 use piste_ops::output::{Output, block_on};
 
 /// The role as it is printed, and as a type; and the connection's settings.
-pub(crate) fn database(mut parameters: Parameters) -> Result<(String, Role, Settings)> {
+pub(crate) fn database(
+    home: &piste_home::Home,
+    mut parameters: Parameters,
+) -> Result<(String, Role, Settings)> {
     let name = parameters.take("database").unwrap_or_default().to_lowercase();
     let (role, subject) = match name.as_str() {
         _ if parameters.has("process") => {
@@ -23,7 +26,7 @@ pub(crate) fn database(mut parameters: Parameters) -> Result<(String, Role, Sett
             )));
         }
     };
-    let mut settings = Settings::new(subject);
+    let mut settings = home.new_settings(subject);
     parameters.apply_to(&mut settings).map(|()| (name, role, settings))
 }
 
@@ -31,10 +34,21 @@ pub(crate) fn print_script(statements: &[String], output: &mut Output) -> Result
     output.result(&json!({ "script": statements }), statements.join("\n"))
 }
 
-pub(crate) fn prepare(mut parameters: Parameters, output: &mut Output) -> Result<()> {
+pub(crate) fn prepare(
+    home: &piste_home::Home,
+    mut parameters: Parameters,
+    output: &mut Output,
+) -> Result<()> {
     let script = parameters.take_switch("script")?;
-    let (role_name, role, settings) = database(parameters)?;
-    let actions = block_on(piste_databases::prepare(&settings.connection()?, role, script))?;
+    let (role_name, role, settings) = database(home, parameters)?;
+    let actions = block_on(piste_databases::Database::of(&settings.connection()?)?.prepare(
+        role,
+        if script {
+            piste_databases::PrepareMode::Script
+        } else {
+            piste_databases::PrepareMode::Execute
+        },
+    ))?;
     if script {
         return print_script(&actions, output);
     }
@@ -47,18 +61,27 @@ pub(crate) fn prepare(mut parameters: Parameters, output: &mut Output) -> Result
     )
 }
 
-pub(crate) fn remove(mut parameters: Parameters, output: &mut Output) -> Result<()> {
+pub(crate) fn remove(
+    home: &piste_home::Home,
+    mut parameters: Parameters,
+    output: &mut Output,
+) -> Result<()> {
     let removal = match (parameters.take_switch("script")?, parameters.take_switch("force")?) {
         (true, true) => return Err(Error::usage("give script or force, not both")),
         (true, false) => Removal::Script,
         (false, true) => Removal::Forced,
         (false, false) => Removal::Careful,
     };
-    let (role_name, role, settings) = database(parameters)?;
+    let (role_name, role, settings) = database(home, parameters)?;
     if removal == Removal::Forced && role == Role::Target {
         return Err(Error::usage("force has no effect with database=target"));
     }
-    let actions = block_on(piste_databases::remove(&settings.connection()?, role, removal))?;
+    settings.connection()?;
+    if removal != Removal::Careful && !settings.database_type()?.has_removal_options {
+        return Err(Error::usage("remove takes script and force only with dbtype=postgres"));
+    }
+    let actions =
+        block_on(piste_databases::Database::of(&settings.connection()?)?.remove(role, removal))?;
     if removal == Removal::Script {
         return print_script(&actions, output);
     }

@@ -53,7 +53,7 @@ pub(crate) fn promote(home: &Home, parameters: Parameters, output: &mut Output) 
         .iter()
         .map(|route| route.table.clone())
         .collect();
-    home.set_flag(process, Flag::Promoted, true)?;
+    home.set_flag(process, Flag::Promoted)?;
     let actions = block_on(async {
         with_target!(home, config, connect => connect().await?.promote(&tables).await)
     })?;

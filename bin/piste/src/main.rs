@@ -163,7 +163,11 @@ fn main() -> ExitCode {
     let arguments: Arguments = piste_ops::parse_arguments();
     match &arguments.command {
         Command::Supervise(options) if !options.once || arguments.json => {
-            piste_ops::start_service(arguments.json)
+            piste_ops::start_service(if arguments.json {
+                piste_ops::LogFormat::Json
+            } else {
+                piste_ops::LogFormat::Text
+            })
         }
         _ => piste_ops::start_command(),
     }
@@ -196,11 +200,13 @@ fn run(command: Command, home: &Home, output: &mut Output) -> Result<()> {
         Command::Compare { words, flags } => compare::run(home, parse(words)?, &flags, output),
         Command::Help { topic } => help(&topic, output),
         Command::Prepare(words) => match parse(words)? {
-            parameters if parameters.has("database") => databases::prepare(parameters, output),
+            parameters if parameters.has("database") => {
+                databases::prepare(home, parameters, output)
+            }
             parameters => processes::prepare(home, parameters, output),
         },
         Command::Remove(words) => match parse(words)? {
-            parameters if parameters.has("database") => databases::remove(parameters, output),
+            parameters if parameters.has("database") => databases::remove(home, parameters, output),
             parameters => processes::remove(home, parameters, output),
         },
         Command::Alter(words) => processes::alter(home, parse(words)?, output),

@@ -8,7 +8,7 @@ use piste_apply_loop::{Route, Routes};
 use piste_capture_loop::first_tables_to_capture;
 use piste_connector::{Catalog, Inspection, ListedTable, Source, Target};
 use piste_databases::{Role, with_source, with_target};
-use piste_home::{ApplyConfig, CaptureConfig, Connection, Home, Process, ProcessKind, Settings};
+use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind, Settings};
 use piste_model::{Error, Result, TableDef, TableName};
 use piste_trail::Writer;
 use serde_json::{Value, json};
@@ -50,9 +50,11 @@ pub(crate) fn trail_tables(home: &Home, config: &ApplyConfig) -> Result<Vec<Arc<
 /// Refuses what would do harm or cannot work, and warns of what will have no effect.
 pub(crate) fn check(home: &Home, process: Process, settings: &Settings) -> Result<()> {
     let complete = match process.kind {
-        ProcessKind::Capture => settings.capture(process.id).map(|config| check_capture(&config)),
+        ProcessKind::Capture => {
+            settings.capture_config(process.id).map(|config| check_capture(&config))
+        }
         ProcessKind::Apply => {
-            settings.apply(process.id).map(|config| check_apply(home, &config, settings))
+            settings.apply_config(process.id).map(|config| check_apply(home, &config, settings))
         }
         ProcessKind::Merge => settings.connection().map(|_| Ok(())),
     };
@@ -63,7 +65,13 @@ pub(crate) fn check(home: &Home, process: Process, settings: &Settings) -> Resul
 }
 
 fn check_capture(config: &CaptureConfig) -> Result<()> {
-    if !matches!(config.connection, Connection::SqlServer(_)) {
+    if !config
+        .settings
+        .database_type()?
+        .source
+        .as_ref()
+        .is_some_and(|source| source.checks_side_effects_on_prepare)
+    {
         return Ok(());
     }
     let inspected = block_on(async {
@@ -91,14 +99,16 @@ fn check_apply(home: &Home, config: &ApplyConfig, settings: &Settings) -> Result
 /// All the SQL that a DBA has to run for the process.
 pub(crate) fn script(home: &Home, process: Process, settings: &Settings) -> Result<Vec<String>> {
     if process.kind != ProcessKind::Capture {
-        let mut script =
-            block_on(piste_databases::prepare(&settings.connection()?, Role::Target, true))?;
+        let mut script = block_on(
+            piste_databases::Database::of(&settings.connection()?)?
+                .prepare(Role::Target, piste_databases::PrepareMode::Script),
+        )?;
         script.extend(
             (process.kind == ProcessKind::Merge).then(|| piste_merge_controller::GRANTS.to_owned()),
         );
         return Ok(script);
     }
-    let (config, trail) = (&settings.capture(process.id)?, home.trail(process.id));
+    let (config, trail) = (&settings.capture_config(process.id)?, home.trail(process.id));
     // Some of the source's objects are named after the trail.
     let id = match trail.end()? {
         Some(end) => end.trail,
@@ -113,8 +123,13 @@ pub(crate) fn script(home: &Home, process: Process, settings: &Settings) -> Resu
             adoptions.retain(|adoption| config.dml.has(&adoption.name));
             source.script(&adoptions).await
         });
-        Ok([piste_databases::prepare(&config.connection, Role::Source, true).await?, tables?]
-            .concat())
+        Ok([
+            piste_databases::Database::of(&config.connection)?
+                .prepare(Role::Source, piste_databases::PrepareMode::Script)
+                .await?,
+            tables?,
+        ]
+        .concat())
     })
 }
 
@@ -125,8 +140,8 @@ pub(crate) fn print(
     output: &mut Output,
 ) -> Result<()> {
     let (result, text) = match process.kind {
-        ProcessKind::Capture => of_capture(&settings.capture(process.id)?)?,
-        ProcessKind::Apply => of_apply(home, &settings.apply(process.id)?)?,
+        ProcessKind::Capture => of_capture(&settings.capture_config(process.id)?)?,
+        ProcessKind::Apply => of_apply(home, &settings.apply_config(process.id)?)?,
         ProcessKind::Merge => {
             return Err(Error::usage("a merge process has no preview: give piste-merge --dry-run"));
         }
@@ -172,8 +187,12 @@ fn of_capture(config: &CaptureConfig) -> Result<(Value, String)> {
         ]);
         metadata.extend(refusal.map(|refusal| format!("Cannot be captured: {refusal}")));
     }
-    let effects =
-        piste_databases::effects_of_capturing(config.settings.get("dbtype").unwrap_or_default());
+    let effects = config
+        .settings
+        .database_type()?
+        .source
+        .as_ref()
+        .map_or(&[][..], |source| source.effects_of_capturing);
     metadata.push(format!(
         "The load needs up to {} of trail disk, until every apply has taken it.",
         HumanBytes(load_bytes)

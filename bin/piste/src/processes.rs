@@ -57,7 +57,7 @@ fn change(
     let (previewed, scripted) =
         (parameters.take_switch("preview")?, parameters.take_switch("script")?);
     let mut settings =
-        before.clone().unwrap_or_else(|| Settings::new(Subject::Process(process.kind)));
+        before.clone().unwrap_or_else(|| home.new_settings(Subject::Process(process.kind)));
     parameters.apply_to(&mut settings)?;
     for name in ["name", "capturename"] {
         if let Some(fixed) = before
@@ -91,7 +91,10 @@ fn change(
     );
     if process.kind == ProcessKind::Apply && settings.get("dbtype") == Some(SNOWFLAKE) {
         let interval = settings.seconds("flushinterval")?;
-        let hours = (piste_databases::hours_awake_per_day(interval) * 100.0).round() / 100.0;
+        let hours = (piste_databases::warehouse_hours_per_day(SNOWFLAKE, interval).unwrap_or(0.0)
+            * 100.0)
+            .round()
+            / 100.0;
         result["warehouse_hours_per_day"] = hours.into();
         text += &format!(
             "\nWith flushinterval={}, steady changes can keep the warehouse awake for {hours} hours a day: \
@@ -155,7 +158,9 @@ fn slot_of(home: &Home, process: Process) -> Option<String> {
         return None;
     }
     let end = home.trail(process.id).end().ok()??;
-    piste_databases::slot_name(&home.capture_config(process.id).ok()?.connection, end.trail)
+    piste_databases::Database::of(&home.capture_config(process.id).ok()?.connection)
+        .ok()?
+        .slot_name(end.trail)
 }
 
 /// A slot that is left behind makes the source keep its WAL until its disk is full, and once the

@@ -116,7 +116,7 @@ pub(crate) fn release(
             output,
         );
     }
-    control::carry_out(home, process, RequestKind::Release { tables: tables.clone() })?;
+    control::request_and_wait(home, process, RequestKind::Release { tables: tables.clone() })?;
     let text = format!(
         "Released {}. After the migration, run piste release end id={} 'table={tables}'",
         names(&found).join(", "),
@@ -130,7 +130,7 @@ pub(crate) fn resume(home: &Home, parameters: Parameters, output: &mut Output) -
     let (given, process) =
         (parameters.take_tables()?, parameters.take_prepared(home, ProcessKind::Apply)?);
     if given.is_none() && home.has_flag(process, Flag::Promoted) {
-        home.set_flag(process, Flag::Promoted, false)?;
+        home.clear_flag(process, Flag::Promoted)?;
         return output.result(
             &result_for(process, json!({ "tables": [] })),
             format!("{process} may write to its promoted target again"),

@@ -6,7 +6,7 @@ use indicatif::{HumanBytes, HumanCount};
 use piste_home::{Home, Process};
 use piste_model::{Error, Result};
 use piste_ops::output::{Output, table};
-use piste_ops::{ProcessStatus, Status, TableLoad, Watch, metrics};
+use piste_ops::{ProcessStatus, Status, Supervisor, TableLoad, metrics};
 
 use crate::parameters::Parameters;
 
@@ -60,7 +60,7 @@ pub(crate) fn print(
         output.flush()?;
         output.negative = options.check && !status.healthy;
         if options.notify {
-            let mut watch = Watch::open(home, options.max_lag)?;
+            let mut watch = Supervisor::open(home, options.max_lag)?;
             Error::all(status.processes.iter().filter_map(|process| watch.notify(process).err()))?;
         }
         if !options.watch {

@@ -50,7 +50,8 @@ async fn of_capture(home: &Home, config: &CaptureConfig) -> Result<Vec<Error>> {
             tables.into_iter().filter_map(|(_, found)| found.refusal.or(found.side_effect)),
         );
     }
-    let mut found = piste_databases::check(&config.connection, Role::Source, &selected).await?;
+    let mut found =
+        piste_databases::Database::of(&config.connection)?.check(Role::Source, &selected).await?;
     // A reload that has been asked for is the way past a gap, and the capture must start for it.
     let state = capture_state(home, config.id)?;
     if !first && found.is_empty() && !is_full_reload_requested(home, config.id, &state)? {
@@ -65,8 +66,9 @@ async fn gap(home: &Home, config: &CaptureConfig) -> Result<Option<Error>> {
         return Ok(stored_gap(&state));
     };
     let position = read_position(&state);
-    let gap =
-        piste_databases::check_history(&config.connection, config.id, trail, &position).await?;
+    let gap = piste_databases::Database::of(&config.connection)?
+        .check_history(config.id, trail, &position)
+        .await?;
     // A running capture may have confirmed more meanwhile, and it finds a gap by itself.
     let has_moved = capture_state(home, config.id)?.point != state.point;
     Ok(gap.filter(|_| !has_moved))
@@ -86,7 +88,9 @@ fn warnings(home: &Home, process: Process) -> Vec<String> {
     }
     let found = block_on(async {
         let connection = home.capture_config(process.id)?.connection;
-        piste_databases::source_warnings(&connection, started_trail(home, process.id)?).await
+        piste_databases::Database::of(&connection)?
+            .source_warnings(started_trail(home, process.id)?)
+            .await
     });
     found.unwrap_or_else(|error| vec![format!("not everything could be checked: {error}")])
 }
@@ -118,7 +122,11 @@ async fn of_apply(home: &Home, config: &ApplyConfig) -> Result<Vec<Error>> {
         with_target!(home, config, connect => survey(connect().await?, &tables).await)?;
     let names: Vec<_> = missing.iter().map(|table| routes.spelled(&table.name)).collect();
     unfit.iter().for_each(|error| tracing::warn!("{error}"));
-    Ok([problems, piste_databases::check(&config.connection, Role::Target, &names).await?].concat())
+    Ok([
+        problems,
+        piste_databases::Database::of(&config.connection)?.check(Role::Target, &names).await?,
+    ]
+    .concat())
 }
 
 /// The tables that the target lacks, and why others would not do unless a load replaces them.
@@ -179,12 +187,12 @@ fn verdict(
 pub(crate) fn print(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
     let mut findings = Vec::new();
     if parameters.has("database") {
-        let (name, role, settings) = database(parameters)?;
+        let (name, role, settings) = database(home, parameters)?;
         let connection = settings.connection()?;
-        let found = block_on(piste_databases::check(&connection, role, &[]))?;
+        let found = block_on(piste_databases::Database::of(&connection)?.check(role, &[]))?;
         let warnings = match role {
             Role::Source if found.is_empty() => {
-                block_on(piste_databases::source_warnings(&connection, None))?
+                block_on(piste_databases::Database::of(&connection)?.source_warnings(None))?
             }
             _ => Vec::new(),
         };

@@ -1,10 +1,18 @@
+//! What a comparison has found in one table. The fields are those of `piste compare --json`.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// A value in the text of a difference is cut off after this many characters.
+const MAX_VALUE_CHARS: usize = 60;
+
+/// The result of comparing one table.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TableReport {
+    /// Its name in the trail.
     pub table: String,
+    /// The table or view that was read in the target.
     pub target: String,
     /// The source's rows that were compared.
     pub rows: u64,
@@ -14,51 +22,73 @@ pub struct TableReport {
     /// Rows whose changes a stopped apply has not written yet.
     pub behind: u64,
     pub repaired: u64,
+    /// How the table's columns differ, in words.
     pub structure: Vec<String>,
+    /// Why its rows were not compared, if they were not.
     pub not_judged: Option<String>,
+    /// The computed columns, whose values were not compared.
     pub columns_not_judged: Vec<String>,
+    /// The first of the rows that differ.
     pub differences: Vec<Difference>,
 }
 
 impl TableReport {
     pub fn differs(&self) -> bool {
-        self.missing + self.extra + self.different > 0 || !self.structure.is_empty()
+        self.differing_rows() > 0 || !self.structure.is_empty()
+    }
+
+    pub(crate) fn differing_rows(&self) -> u64 {
+        self.missing + self.extra + self.different
+    }
+
+    pub(crate) fn count(&mut self, kind: DifferenceKind, rows: u64) {
+        match kind {
+            DifferenceKind::Missing => self.missing += rows,
+            DifferenceKind::Extra => self.extra += rows,
+            DifferenceKind::Different => self.different += rows,
+        }
     }
 }
 
+/// What is wrong with a row in the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum DifferenceKind {
     Missing,
     Extra,
+    /// Both ends have it, with other values.
     Different,
 }
 
+/// One row that differs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Difference {
-    pub kind: Kind,
-    /// Of a keyless row, all its values.
+    pub kind: DifferenceKind,
+    /// The key's values by column name. Of a keyless row, all its values.
     pub key: serde_json::Map<String, serde_json::Value>,
-    /// How many such rows.
+    /// How many such rows there are.
     pub count: u64,
+    /// The columns whose values differ.
     pub columns: Vec<String>,
 }
 
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const MAX_CHARS: usize = 60;
-        let cell = |(name, value): (&String, &serde_json::Value)| {
-            format!(
-                "{name}={}",
-                value.as_str().unwrap_or("NULL").escape_debug().take(MAX_CHARS).collect::<String>()
-            )
-        };
-        let key = self.key.iter().map(cell).collect::<Vec<_>>().join(", ");
+        let mut cells = Vec::new();
+        for (name, value) in &self.key {
+            let text = value.as_str().unwrap_or("NULL");
+            let shortened: String = text.escape_debug().take(MAX_VALUE_CHARS).collect();
+            cells.push(format!("{name}={shortened}"));
+        }
+        write!(f, "row {} ", cells.join(", "))?;
         match self.kind {
-            Kind::Different => write!(f, "row {key} differs in {}", self.columns.join(", ")),
-            Kind::Missing => write!(f, "row {key} is missing"),
-            Kind::Extra => write!(f, "row {key} is extra"),
-        }?;
-        if self.count > 1 { write!(f, " {} times", self.count) } else { Ok(()) }
+            DifferenceKind::Different => write!(f, "differs in {}", self.columns.join(", "))?,
+            DifferenceKind::Missing => write!(f, "is missing")?,
+            DifferenceKind::Extra => write!(f, "is extra")?,
+        }
+        if self.count > 1 {
+            write!(f, " {} times", self.count)?;
+        }
+        Ok(())
     }
 }

@@ -6,91 +6,131 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-const FILES: usize = 64;
+use piste_model::{Error, Result};
+
+const PARTITIONS: usize = 64;
 /// A larger file is split again before it is read into memory.
-const MAX_BYTES: u64 = 8 << 20;
-/// One key's entries cannot be split, however many they are.
+const MAX_PARTITION_BYTES: u64 = 8 << 20;
+/// Splitting ends at this depth, since one key's entries cannot be split, however many they are.
 const MAX_DEPTH: usize = 4;
 
+/// Entries in temporary files, partitioned by the hash of their key.
 pub(crate) struct Spill {
     folder: PathBuf,
-    /// They have no name, so nothing is left of them after a kill.
-    files: Vec<BufWriter<File>>,
+    /// The files have no name, so nothing is left of them after a kill.
+    partitions: Vec<BufWriter<File>>,
     hasher: RandomState,
-    most_bytes: u64,
+    max_partition_bytes: u64,
+    /// How many splits have led to this one.
     depth: usize,
 }
 
-type Visit<'a> = dyn FnMut(&[u8], &[Vec<u8>]) + 'a;
-
-fn read_part(from: &mut impl Read) -> io::Result<Vec<u8>> {
-    let mut length = [0; 4];
-    from.read_exact(&mut length)?;
-    let mut part = vec![0; u32::from_le_bytes(length) as usize];
-    from.read_exact(&mut part).map(|()| part)
-}
+/// Takes a key and all its entries.
+type GroupVisitor<'a> = dyn FnMut(&[u8], &[Vec<u8>]) -> Result<()> + 'a;
 
 impl Spill {
-    pub(crate) fn new(folder: &Path) -> io::Result<Self> {
-        let files = (0..FILES)
-            .map(|_| tempfile::tempfile_in(folder).map(BufWriter::new))
-            .collect::<io::Result<_>>()?;
-        Ok(Self {
-            folder: folder.to_owned(),
-            files,
-            hasher: RandomState::new(),
-            most_bytes: MAX_BYTES,
-            depth: 0,
-        })
+    pub(crate) fn new(folder: &Path) -> Result<Self> {
+        Self::at_depth(folder, MAX_PARTITION_BYTES, 0)
     }
 
-    pub(crate) fn push(&mut self, key: &[u8], entry: &[u8]) -> io::Result<()> {
-        let file = &mut self.files[self.hasher.hash_one(key) as usize % FILES];
-        [key, entry].into_iter().try_for_each(|part| {
-            file.write_all(&(part.len() as u32).to_le_bytes())?;
-            file.write_all(part)
-        })
+    fn at_depth(folder: &Path, max_partition_bytes: u64, depth: usize) -> Result<Self> {
+        let mut partitions = Vec::new();
+        for _ in 0..PARTITIONS {
+            partitions.push(BufWriter::new(tempfile::tempfile_in(folder).map_err(disk_error)?));
+        }
+        let hasher = RandomState::new();
+        Ok(Self { folder: folder.to_owned(), partitions, hasher, max_partition_bytes, depth })
     }
 
-    /// Visits each key with its entries, in the order in which they came. More may be pushed afterwards.
-    pub(crate) fn for_each(&mut self, visit: &mut Visit) -> io::Result<()> {
-        for writer in &mut self.files {
-            writer.flush()?;
-            let (size, mut groups) =
-                (writer.get_mut().stream_position()?, HashMap::<_, Vec<_>>::new());
-            let splits = size > self.most_bytes && self.depth < MAX_DEPTH;
-            let mut finer = splits
-                .then(|| Self::new(&self.folder))
-                .transpose()?
-                .map(|finer| Self { depth: self.depth + 1, most_bytes: self.most_bytes, ..finer });
-            let mut reader = BufReader::new(writer.get_mut());
-            reader.rewind()?;
-            while !reader.fill_buf()?.is_empty() {
-                let (key, entry) = (read_part(&mut reader)?, read_part(&mut reader)?);
-                match &mut finer {
-                    Some(finer) => finer.push(&key, &entry)?,
-                    None => groups.entry(key).or_default().push(entry),
-                }
+    pub(crate) fn push(&mut self, key: &[u8], entry: &[u8]) -> Result<()> {
+        let file = &mut self.partitions[self.hasher.hash_one(key) as usize % PARTITIONS];
+        write_with_length(file, key).map_err(disk_error)?;
+        write_with_length(file, entry).map_err(disk_error)
+    }
+
+    /// Visits each key with its entries, in the order in which those were pushed. More may be
+    /// pushed afterwards.
+    pub(crate) fn for_each_group(&mut self, visit: &mut GroupVisitor) -> Result<()> {
+        for partition in &mut self.partitions {
+            partition.flush().map_err(disk_error)?;
+            let file = partition.get_mut();
+            let bytes = file.stream_position().map_err(disk_error)?;
+            if bytes > self.max_partition_bytes && self.depth < MAX_DEPTH {
+                let mut finer =
+                    Self::at_depth(&self.folder, self.max_partition_bytes, self.depth + 1)?;
+                read_entries(file, |key, entry| finer.push(&key, &entry))?;
+                finer.for_each_group(visit)?;
+            } else {
+                visit_in_memory(file, visit)?;
             }
-            groups.iter().for_each(|(key, entries)| visit(key, entries));
-            finer.iter_mut().try_for_each(|finer| finer.for_each(visit))?;
         }
         Ok(())
     }
 }
 
+fn visit_in_memory(file: &mut File, visit: &mut GroupVisitor) -> Result<()> {
+    let mut groups = HashMap::<Vec<u8>, Vec<Vec<u8>>>::new();
+    read_entries(file, |key, entry| {
+        groups.entry(key).or_default().push(entry);
+        Ok(())
+    })?;
+    for (key, entries) in &groups {
+        visit(key, entries)?;
+    }
+    Ok(())
+}
+
+/// Reads a file's keys and entries from its start. That leaves it at its end, ready for more.
+fn read_entries(
+    file: &mut File,
+    mut take: impl FnMut(Vec<u8>, Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    let mut reader = BufReader::new(file);
+    reader.rewind().map_err(disk_error)?;
+    while !reader.fill_buf().map_err(disk_error)?.is_empty() {
+        let key = read_with_length(&mut reader).map_err(disk_error)?;
+        let entry = read_with_length(&mut reader).map_err(disk_error)?;
+        take(key, entry)?;
+    }
+    Ok(())
+}
+
+fn write_with_length(file: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
+    file.write_all(&(bytes.len() as u32).to_le_bytes())?;
+    file.write_all(bytes)
+}
+
+fn read_with_length(file: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut length = [0; 4];
+    file.read_exact(&mut length)?;
+    let mut bytes = vec![0; u32::from_le_bytes(length) as usize];
+    file.read_exact(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn disk_error(cause: io::Error) -> Error {
+    Error::transient(format!("cannot use the comparison's files in the home folder: {cause}"))
+}
+
 #[cfg(test)]
-#[test]
-fn files_that_are_too_large_are_split_and_keep_each_key_whole_and_in_order() {
-    let mut spill = Spill { most_bytes: 2000, ..Spill::new(&std::env::temp_dir()).unwrap() };
-    for round in 0..2_u8 {
-        (0..10_000_u32).for_each(|key| spill.push(&key.to_le_bytes(), &[round]).unwrap());
-        let mut keys = 0;
-        let mut visit = |_: &[u8], entries: &[Vec<u8>]| {
-            assert_eq!(entries.concat(), (0..=round).collect::<Vec<_>>());
-            keys += 1;
-        };
-        spill.for_each(&mut visit).unwrap();
-        assert_eq!(keys, 10_000);
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_that_are_too_large_are_split_and_keep_each_key_whole_and_in_order() {
+        let mut spill = Spill::at_depth(&std::env::temp_dir(), 2000, 0).unwrap();
+        for round in 0..2_u8 {
+            for key in 0..10_000_u32 {
+                spill.push(&key.to_le_bytes(), &[round]).unwrap();
+            }
+            let mut keys = 0;
+            let mut visit = |_: &[u8], entries: &[Vec<u8>]| {
+                assert_eq!(entries.concat(), (0..=round).collect::<Vec<_>>());
+                keys += 1;
+                Ok(())
+            };
+            spill.for_each_group(&mut visit).unwrap();
+            assert_eq!(keys, 10_000);
+        }
     }
 }

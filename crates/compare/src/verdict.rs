@@ -1,175 +1,218 @@
-//! Judges one key from all that was seen of it. No I/O.
+//! Decides whether the target is right about one key, from all that was seen of it. No I/O.
 
-use piste_model::{Op, Seq};
+use piste_model::Seq;
 
-use crate::report::Kind;
+use crate::observation::{Observation, SeenIn};
+use crate::report::DifferenceKind;
 
-pub(crate) type Cells = Vec<Option<String>>;
-
-/// In place of the digest of a cell that a change does not repeat.
-pub(crate) const NOT_GIVEN: u64 = 0;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Side {
-    Source,
-    Target,
-    Change { seq: Seq, exists: bool },
-}
-
-impl Side {
-    pub(crate) fn change(seq: Seq, op: u8) -> Self {
-        Self::Change { seq, exists: op == Op::Insert as u8 || op == Op::Update as u8 }
-    }
-}
-
-/// One sighting of a row, as it lies in a file.
-pub(crate) struct Entry<'a> {
-    pub(crate) side: Side,
-    digests: &'a [[u8; 8]],
-    /// For a repair: the source's row, as JSON.
-    pub(crate) row: &'a [u8],
-}
-
-impl<'a> Entry<'a> {
-    pub(crate) fn encode(side: Side, digests: &[u64], row: &[u8]) -> Vec<u8> {
-        let head = match side {
-            Side::Source => 0,
-            Side::Target => 1,
-            Side::Change { seq, exists } => seq * 2 + u64::from(exists),
-        };
-        std::iter::once(&head)
-            .chain(digests)
-            .flat_map(|word| word.to_le_bytes())
-            .chain(row.iter().copied())
-            .collect()
-    }
-
-    pub(crate) fn decode(bytes: &'a [u8], columns: usize) -> Option<Self> {
-        let (words, row) = bytes.split_at_checked(8 * (columns + 1))?;
-        let (head, digests) = words.as_chunks().0.split_first()?;
-        let side = match u64::from_le_bytes(*head) {
-            0 => Side::Source,
-            1 => Side::Target,
-            head => Side::Change { seq: head / 2, exists: head % 2 == 1 },
-        };
-        Some(Self { side, digests, row })
-    }
-
-    fn gives(&self, column: usize) -> bool {
-        self.digests[column] != NOT_GIVEN.to_le_bytes()
-    }
-
-    pub(crate) fn seq(&self) -> Option<Seq> {
-        if let Side::Change { seq, .. } = self.side { Some(seq) } else { None }
-    }
-}
-
+/// What a comparison finds for one key.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Equal,
-    /// The apply may only be behind.
+    /// The ends differ, but the apply may only be behind.
     InFlight,
-    /// With how many rows it concerns, and which columns.
-    Differs(Kind, u64, Vec<usize>),
+    Differs(Mismatch),
 }
 
-/// The target was read at or after sequence number `applied`, and the changes cover all that either
-/// end may have seen since. Unless this is the `last` look, doubt is left for the next.
-pub(crate) fn judge(entries: &[Entry<'_>], keyless: bool, applied: Seq, last: bool) -> Verdict {
-    let on = |side| entries.iter().filter(move |entry| entry.side == side);
-    let (source, targets): (_, Vec<_>) = (on(Side::Source).next(), on(Side::Target).collect());
-    let surplus = targets.len() as i64 - on(Side::Source).count() as i64;
-    let differing = source.zip(targets.first()).map(|(source, target)| {
-        (0..source.digests.len())
-            .filter(|&index| source.digests[index] != target.digests[index])
-            .collect::<Vec<_>>()
-    });
-    let differs = match (surplus, differing.unwrap_or_default()) {
-        (0, columns) if columns.is_empty() => return Verdict::Equal,
-        (0, columns) => Verdict::Differs(Kind::Different, 1, columns),
-        (1.., _) => Verdict::Differs(Kind::Extra, surplus.unsigned_abs(), Vec::new()),
-        _ => Verdict::Differs(Kind::Missing, surplus.unsigned_abs(), Vec::new()),
-    };
-    let changes: Vec<_> = entries.iter().filter(|entry| entry.seq().is_some()).collect();
-    let settled = changes.partition_point(|change| change.seq() <= Some(applied));
-    if settled == changes.len() {
-        return differs;
-    } else if !last {
-        return Verdict::InFlight;
+/// How the target's rows of one key differ from the source's.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Mismatch {
+    pub(crate) kind: DifferenceKind,
+    /// How many rows it concerns.
+    pub(crate) rows: u64,
+    /// The judged columns whose values differ, if the row is at both ends.
+    pub(crate) columns: Vec<usize>,
+}
+
+/// What to do with a key that differs while it has changes that the apply may not have written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ChangingRows {
+    /// Call it [`Verdict::InFlight`], for a later reading to decide.
+    Defer,
+    /// Call it equal if the target has a state that the source had meanwhile.
+    Decide,
+}
+
+/// What holds for all keys of one reading.
+pub(crate) struct VerdictRules {
+    pub(crate) keyless: bool,
+    /// The target was read when it had every change through this number, and perhaps more.
+    pub(crate) applied: Seq,
+    pub(crate) changing_rows: ChangingRows,
+}
+
+impl VerdictRules {
+    /// Judges one key. Its observations include, in order, every change that either end may have
+    /// seen since `applied`.
+    pub(crate) fn judge(&self, observations: &[Observation<'_>]) -> Verdict {
+        let Some(mismatch) = find_mismatch(observations) else { return Verdict::Equal };
+        let changes: Vec<_> = observations.iter().filter(|seen| seen.seq().is_some()).collect();
+        let applied_count = changes.partition_point(|change| !change.is_change_after(self.applied));
+        if applied_count == changes.len() {
+            return Verdict::Differs(mismatch);
+        }
+        if self.changing_rows == ChangingRows::Defer {
+            return Verdict::InFlight;
+        }
+        let is_explained = if self.keyless {
+            surplus(observations).abs() <= range_of_count(&changes[applied_count..])
+        } else {
+            target_has_possible_state(observations, &changes, applied_count)
+        };
+        if is_explained { Verdict::Equal } else { Verdict::Differs(mismatch) }
     }
-    let exists = |change: &Entry<'_>| matches!(change.side, Side::Change { exists: true, .. });
-    let possible = if keyless {
-        // Each end may have seen any number of the changes.
-        let counts = changes[settled..].iter().scan(0, |count, change| {
-            *count += if exists(change) { 1 } else { -1 };
-            Some(*count)
-        });
-        let (least, most) = counts
-            .fold((0, 0), |(least, most): (i64, i64), count| (least.min(count), most.max(count)));
-        surplus.abs() <= most - least
-    } else {
-        // A cell that no change gives has been the same all along, unless another row took the key.
-        let constant = |column| {
-            source.filter(|_| changes.iter().all(|change| exists(change) && !change.gives(column)))
-        };
-        let shows = |state: &Entry<'_>, target: &Entry<'_>| {
-            (0..target.digests.len()).all(|column| {
-                Some(state)
-                    .filter(|state| state.gives(column))
-                    .or(constant(column))
-                    .is_none_or(|known| known.digests[column] == target.digests[column])
-            })
-        };
-        let states = &changes[settled.saturating_sub(1)..];
-        match targets[..] {
-            [] => states.iter().any(|state| !exists(state)),
-            _ => {
-                targets
-                    .iter()
-                    .all(|target| states.iter().any(|state| exists(state) && shows(state, target)))
-                    && (targets.len() == 1 || states.iter().any(|state| !exists(state)))
-            }
+}
+
+fn seen_in<'a, 'b>(
+    observations: &'a [Observation<'b>],
+    place: SeenIn,
+) -> impl Iterator<Item = &'a Observation<'b>> {
+    observations.iter().filter(move |seen| seen.seen_in == place)
+}
+
+/// How many more rows of the key the target has than the source.
+fn surplus(observations: &[Observation<'_>]) -> i64 {
+    let in_target = seen_in(observations, SeenIn::Target).count() as i64;
+    let in_source = seen_in(observations, SeenIn::Source).count() as i64;
+    in_target - in_source
+}
+
+/// Compares the two ends as they were read, with no regard to the trail.
+pub(crate) fn find_mismatch(observations: &[Observation<'_>]) -> Option<Mismatch> {
+    let surplus = surplus(observations);
+    if surplus != 0 {
+        let kind = if surplus > 0 { DifferenceKind::Extra } else { DifferenceKind::Missing };
+        return Some(Mismatch { kind, rows: surplus.unsigned_abs(), columns: Vec::new() });
+    }
+    let source = seen_in(observations, SeenIn::Source).next()?;
+    let target = seen_in(observations, SeenIn::Target).next()?;
+    let columns: Vec<_> = (0..source.digests.len())
+        .filter(|&column| source.digests[column] != target.digests[column])
+        .collect();
+    if columns.is_empty() {
+        return None;
+    }
+    Some(Mismatch { kind: DifferenceKind::Different, rows: 1, columns })
+}
+
+/// How far these changes move the count of a keyless row, from its lowest to its highest.
+///
+/// Each end may have seen any number of them, so the two counts may differ by that much.
+fn range_of_count(changes: &[&Observation<'_>]) -> i64 {
+    let mut count: i64 = 0;
+    let mut lowest = 0;
+    let mut highest = 0;
+    for change in changes {
+        count += if change.leaves_row() { 1 } else { -1 };
+        lowest = lowest.min(count);
+        highest = highest.max(count);
+    }
+    highest - lowest
+}
+
+/// Whether the target has the key as it was after the last applied change or some later one.
+///
+/// The first `applied_count` of `changes` are known to be in the target.
+fn target_has_possible_state(
+    observations: &[Observation<'_>],
+    changes: &[&Observation<'_>],
+    applied_count: usize,
+) -> bool {
+    let states = &changes[applied_count.saturating_sub(1)..];
+    let was_ever_absent = states.iter().any(|state| !state.leaves_row());
+    // Only a key that was gone for a time can be read in the target twice, or not at all.
+    if seen_in(observations, SeenIn::Target).count() != 1 && !was_ever_absent {
+        return false;
+    }
+    let source = seen_in(observations, SeenIn::Source).next();
+    // A cell that no change gives has been the same all along, unless another row took the key.
+    let is_constant =
+        |column| changes.iter().all(|change| change.leaves_row() && !change.gives(column));
+    let cell_agrees = |state: &Observation<'_>, target: &Observation<'_>, column: usize| {
+        if state.gives(column) {
+            return state.digests[column] == target.digests[column];
+        }
+        match source {
+            Some(source) if is_constant(column) => source.digests[column] == target.digests[column],
+            _ => true,
         }
     };
-    if possible { Verdict::Equal } else { differs }
+    let row_agrees = |state: &Observation<'_>, target: &Observation<'_>| {
+        state.leaves_row()
+            && (0..target.digests.len()).all(|column| cell_agrees(state, target, column))
+    };
+    seen_in(observations, SeenIn::Target)
+        .all(|target| states.iter().any(|state| row_agrees(state, target)))
 }
 
 #[cfg(test)]
-#[test]
-fn a_busy_row_must_be_in_a_state_that_it_has_had_since_the_apply_passed_it() {
-    let verdict =
-        |target: &[[u64; 2]], last| {
-            let mut seen = vec![Entry::encode(Side::Source, &[4, 9], &[])];
-            seen.extend(target.iter().map(|row| Entry::encode(Side::Target, row, &[])));
-            seen.extend((1..=4).map(|seq| {
-                Entry::encode(Side::Change { seq, exists: true }, &[seq, NOT_GIVEN], &[])
-            }));
-            judge(
-                &seen.iter().map(|bytes| Entry::decode(bytes, 2).unwrap()).collect::<Vec<_>>(),
-                false,
-                2,
-                last,
-            )
+mod tests {
+    use super::*;
+    use crate::observation::NOT_GIVEN;
+    use crate::report::DifferenceKind::{Different, Extra, Missing};
+
+    /// A row of two columns, and where it was seen.
+    type Row = (SeenIn, [u64; 2]);
+
+    const DECIDE: VerdictRules =
+        VerdictRules { keyless: false, applied: 2, changing_rows: ChangingRows::Decide };
+
+    fn judge(rules: &VerdictRules, rows: &[Row]) -> Verdict {
+        let encoded: Vec<_> =
+            rows.iter().map(|(place, digests)| Observation::encode(*place, digests, &[])).collect();
+        let observations: Vec<_> =
+            encoded.iter().map(|bytes| Observation::decode(bytes, 2).unwrap()).collect();
+        rules.judge(&observations)
+    }
+
+    /// A change that sets the first column to its sequence number, and does not give the second.
+    fn write(seq: Seq) -> Row {
+        (SeenIn::Trail { seq, exists: true }, [seq, NOT_GIVEN])
+    }
+
+    fn delete(seq: Seq) -> Row {
+        (SeenIn::Trail { seq, exists: false }, [seq, NOT_GIVEN])
+    }
+
+    fn differs(kind: DifferenceKind, rows: u64, columns: &[usize]) -> Verdict {
+        Verdict::Differs(Mismatch { kind, rows, columns: columns.to_vec() })
+    }
+
+    #[test]
+    fn a_busy_row_must_be_in_a_state_that_it_has_had_since_the_apply_passed_it() {
+        let verdict = |rules: &VerdictRules, in_target: &[[u64; 2]]| {
+            let mut rows = vec![(SeenIn::Source, [4, 9])];
+            rows.extend(in_target.iter().map(|&row| (SeenIn::Target, row)));
+            rows.extend((1..=4).map(write));
+            judge(rules, &rows)
         };
-    assert_eq!([2, 3, 4].map(|state| verdict(&[[state, 9]], true)), [const { Verdict::Equal }; 3]);
-    assert_eq!(verdict(&[[1, 9]], false), Verdict::InFlight);
-    assert_eq!(verdict(&[[1, 9]], true), Verdict::Differs(Kind::Different, 1, vec![0]));
-    assert_eq!(verdict(&[[3, 8]], true), Verdict::Differs(Kind::Different, 1, vec![0, 1]));
-    assert_eq!(verdict(&[], true), Verdict::Differs(Kind::Missing, 1, Vec::new()));
-    assert_eq!(verdict(&[[3, 9], [3, 9]], true), Verdict::Differs(Kind::Extra, 1, Vec::new()));
-}
+        for state in [2, 3, 4] {
+            assert_eq!(verdict(&DECIDE, &[[state, 9]]), Verdict::Equal);
+        }
+        let defer = VerdictRules { changing_rows: ChangingRows::Defer, ..DECIDE };
+        assert_eq!(verdict(&defer, &[[1, 9]]), Verdict::InFlight);
+        assert_eq!(verdict(&DECIDE, &[[1, 9]]), differs(Different, 1, &[0]));
+        assert_eq!(verdict(&DECIDE, &[[3, 8]]), differs(Different, 1, &[0, 1]));
+        assert_eq!(verdict(&DECIDE, &[]), differs(Missing, 1, &[]));
+        assert_eq!(verdict(&DECIDE, &[[3, 9], [3, 9]]), differs(Extra, 1, &[]));
+    }
 
-#[cfg(test)]
-#[test]
-fn rows_that_move_to_a_key_in_turn_each_bring_their_own_unchanged_cells() {
-    let change = |seq, exists| Entry::encode(Side::Change { seq, exists }, &[seq, NOT_GIVEN], &[]);
-    let seen = [
-        Entry::encode(Side::Source, &[3, 9], &[]),
-        Entry::encode(Side::Target, &[1, 8], &[]),
-        change(1, true),
-        change(2, false),
-        change(3, true),
-    ];
-    let entries: Vec<_> = seen.iter().map(|bytes| Entry::decode(bytes, 2).unwrap()).collect();
-    assert_eq!(judge(&entries, false, 1, true), Verdict::Equal);
+    #[test]
+    fn rows_that_move_to_a_key_in_turn_each_bring_their_own_unchanged_cells() {
+        let rows =
+            [(SeenIn::Source, [3, 9]), (SeenIn::Target, [1, 8]), write(1), delete(2), write(3)];
+        assert_eq!(judge(&VerdictRules { applied: 1, ..DECIDE }, &rows), Verdict::Equal);
+    }
+
+    #[test]
+    fn the_count_of_a_keyless_row_may_differ_by_as_much_as_it_has_moved() {
+        let keyless = VerdictRules { keyless: true, ..DECIDE };
+        let verdict = |in_source: usize| {
+            let mut rows = vec![(SeenIn::Source, [1, 1]); in_source];
+            rows.extend([write(2), write(3), write(4), delete(5)]);
+            judge(&keyless, &rows)
+        };
+        assert_eq!(verdict(2), Verdict::Equal);
+        assert_eq!(verdict(3), differs(Missing, 3, &[]));
+    }
 }

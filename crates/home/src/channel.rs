@@ -4,45 +4,56 @@ use std::path::PathBuf;
 
 use piste_model::{Error, Result};
 
+use crate::catalog::Subject;
+use crate::connection::Tls;
 use crate::files::if_present;
-use crate::store::{read_settings, write_settings};
-use crate::{Home, Secret, Settings, Subject, Tls};
+use crate::layout::Home;
+use crate::secret::Secret;
+use crate::settings::Settings;
+use crate::settings_file::{read_settings, write_settings};
 
+/// The settings of a notification channel, typed and complete.
 pub enum Channel {
     Email(Mailer),
     Webhook { url: Secret, tls: Tls },
 }
 
+/// An SMTP server, and the addresses of the e-mail that goes through it.
 pub struct Mailer {
     pub server: String,
     pub port: u16,
     pub tls: Tls,
-    /// Otherwise TLS starts with the first byte.
+    /// TLS starts after the STARTTLS command, and not with the first byte.
     pub starttls: bool,
+    /// The user and the password.
     pub login: Option<(String, Secret)>,
     pub from: String,
+    /// Addresses with commas or semicolons between them.
     pub to: String,
 }
 
 impl Settings {
+    /// Converts the settings of a channel. Fails if one that it needs is missing.
     pub fn channel(&self) -> Result<Channel> {
         if self.get("type") == Some("webhook") {
-            return Ok(Channel::Webhook { url: self.secret("url")?, tls: self.tls()? });
+            return Ok(Channel::Webhook { url: self.required_secret("url")?, tls: self.tls()? });
         }
-        let logs_in = self.is_given("user") || self.is_given("password");
         Ok(Channel::Email(Mailer {
             server: self.required("server")?,
             port: self.required("port")?,
             tls: self.tls()?,
-            starttls: self.get("starttls") == Some("1"),
-            login: if logs_in {
-                Some((self.required("user")?, self.secret("password")?))
-            } else {
-                None
-            },
+            starttls: self.is_on("starttls"),
+            login: self.smtp_login()?,
             from: self.required("from")?,
             to: self.required("to")?,
         }))
+    }
+
+    fn smtp_login(&self) -> Result<Option<(String, Secret)>> {
+        if !self.is_given("user") && !self.is_given("password") {
+            return Ok(None);
+        }
+        Ok(Some((self.required("user")?, self.required_secret("password")?)))
     }
 }
 
@@ -58,7 +69,7 @@ impl Home {
                 "there is no channel {id}. Run piste prepare channel id={id} ..."
             )));
         }
-        read_settings(&path, Subject::Channel)
+        read_settings(&path, self.new_settings(Subject::Channel))
     }
 
     pub fn save_channel(&self, id: u32, settings: &Settings) -> Result<()> {

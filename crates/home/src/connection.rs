@@ -1,18 +1,32 @@
+//! The settings that say how to reach a database, typed and complete.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use piste_model::Result;
 
-use crate::parameters::{MSSQL, SNOWFLAKE};
-use crate::{Secret, Settings};
+use crate::database_type::ConnectionKind;
+use crate::host_list::parse_host_list;
+use crate::layout::Home;
+use crate::process::Process;
+use crate::secret::Secret;
+use crate::settings::Settings;
 
+/// How a process reaches its database.
+#[derive(Clone, Debug)]
+pub enum Connection {
+    Host { dbtype: &'static str, host: Host },
+    Snowflake(Snowflake),
+}
+
+/// Whether a connection is encrypted, and whether the server's certificate is checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Tls {
-    /// Against the system's certificate authorities, and those in the file.
-    Verify {
-        authorities: Option<PathBuf>,
-    },
+    /// Checked against the system's certificate authorities, and those in the file.
+    Verify { authorities: Option<PathBuf> },
+    /// Encrypted, with any certificate accepted.
     Trust,
+    /// Not encrypted.
     Off,
 }
 
@@ -31,47 +45,24 @@ pub struct Host {
 }
 
 impl Host {
+    /// One `Host` for each that `server` lists, in its order.
     pub fn each(&self) -> Vec<Self> {
-        let Some(list) = host_list(&self.server) else { return vec![self.clone()] };
-        let one = |(server, port): (&str, Option<u16>)| Self {
-            server: server.to_owned(),
-            port: port.unwrap_or(self.port),
-            ..self.clone()
-        };
-        list.into_iter().map(one).collect()
+        let Some(list) = parse_host_list(&self.server) else { return vec![self.clone()] };
+        let mut hosts = Vec::new();
+        for listed in list {
+            let port = listed.port.unwrap_or(self.port);
+            hosts.push(Self { server: listed.name.to_owned(), port, ..self.clone() });
+        }
+        hosts
     }
 }
 
-/// Reads `one:5433, other, [::1]:5434`. `None` for anything but such a list of two or more.
-pub(crate) fn host_list(text: &str) -> Option<Vec<(&str, Option<u16>)>> {
-    fn entry(text: &str) -> Option<(&str, Option<u16>)> {
-        let (name, port) = match text.rsplit_once(':') {
-            Some((name, port)) if !name.contains(':') || name.ends_with(']') => {
-                (name, Some(port.parse().ok().filter(|&port| port > 0)?))
-            }
-            _ => (text, None),
-        };
-        let name = name.trim_start_matches('[').trim_end_matches(']');
-        // Digits alone are a port after a comma, as SQL Server's tools write it.
-        let is_name =
-            !name.contains(['\\', '/', ' ']) && !name.bytes().all(|byte| byte.is_ascii_digit());
-        is_name.then_some((name, port))
-    }
-    let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-    entries.map(entry).collect::<Option<Vec<_>>>().filter(|list| list.len() > 1)
-}
-
-#[derive(Clone, Debug)]
-pub enum Login {
-    Password(Secret),
-    KeyPair(Secret),
-    AccessToken(Secret),
-}
-
+/// A database in a Snowflake account.
 #[derive(Clone, Debug)]
 pub struct Snowflake {
     pub account: String,
     pub region: Option<String>,
+    /// Replaces the address that follows from the account and the region.
     pub url: Option<String>,
     pub warehouse: Option<String>,
     pub role: Option<String>,
@@ -83,47 +74,71 @@ pub struct Snowflake {
     pub tls: Tls,
 }
 
+/// How a user proves who they are to Snowflake.
 #[derive(Clone, Debug)]
-pub enum Connection {
-    SqlServer(Host),
-    Postgres(Host),
-    Snowflake(Snowflake),
+pub enum Login {
+    Password(Secret),
+    /// The private key, in PEM.
+    KeyPair(Secret),
+    AccessToken(Secret),
 }
 
 impl Settings {
+    /// The connection, of the kind that the type of database declares.
     pub fn connection(&self) -> Result<Connection> {
-        let dbtype: String = self.required("dbtype")?;
-        let tls = self.tls()?;
-        Ok(if dbtype != SNOWFLAKE {
-            let kind = if dbtype == MSSQL { Connection::SqlServer } else { Connection::Postgres };
-            kind(Host {
-                server: self.required("server")?,
-                port: self.required("port")?,
-                database: self.required("dbname")?,
-                user: self.required("user")?,
-                // PostgreSQL may trust the connection without one.
-                password: if dbtype == MSSQL {
-                    self.secret("password")?
-                } else {
-                    Secret::parse("password", self.get("password").unwrap_or_default())
-                },
-                tls,
-                timeout: self.seconds("iotimeout")?,
-            })
-        } else {
-            Connection::Snowflake(Snowflake {
-                account: self.required("account")?,
-                region: self.optional("region")?,
-                url: self.optional("url")?,
-                warehouse: self.optional("warehouse")?,
-                role: self.optional("role")?,
-                database: self.required("dbname")?,
-                user: self.required("user")?,
-                login: self.login()?,
-                client_id: self.required("clientid")?,
-                tls,
-            })
+        let database_type = self.database_type()?;
+        match database_type.connection {
+            ConnectionKind::Host { needs_password, .. } => {
+                let host = self.host()?;
+                if needs_password && !self.is_given("password") {
+                    return Err(self.missing("password"));
+                }
+                Ok(Connection::Host { dbtype: database_type.name, host })
+            }
+            ConnectionKind::Snowflake => Ok(Connection::Snowflake(self.snowflake()?)),
+        }
+    }
+
+    fn host(&self) -> Result<Host> {
+        Ok(Host {
+            server: self.required("server")?,
+            port: self.required("port")?,
+            database: self.required("dbname")?,
+            user: self.required("user")?,
+            password: Secret::parse("password", self.get("password").unwrap_or_default()),
+            tls: self.tls()?,
+            timeout: self.seconds("iotimeout")?,
         })
+    }
+
+    fn snowflake(&self) -> Result<Snowflake> {
+        Ok(Snowflake {
+            account: self.required("account")?,
+            region: self.optional("region")?,
+            url: self.optional("url")?,
+            warehouse: self.optional("warehouse")?,
+            role: self.optional("role")?,
+            database: self.required("dbname")?,
+            user: self.required("user")?,
+            login: self.snowflake_login()?,
+            client_id: self.required("clientid")?,
+            tls: self.tls()?,
+        })
+    }
+
+    fn snowflake_login(&self) -> Result<Login> {
+        Ok(match self.number("authtype")? {
+            0 => Login::Password(self.required_secret("password")?),
+            1 => Login::KeyPair(self.private_key()?),
+            _ => Login::AccessToken(self.required_secret("password")?),
+        })
+    }
+
+    fn private_key(&self) -> Result<Secret> {
+        if let Some(path) = self.optional("privatekeyfile")? {
+            return Ok(Secret::in_file("privatekeyfile", path));
+        }
+        self.required_secret("privatekey").map_err(|_| self.missing("privatekey or privatekeyfile"))
     }
 
     pub(crate) fn tls(&self) -> Result<Tls> {
@@ -133,16 +148,11 @@ impl Settings {
             _ => Tls::Verify { authorities: self.optional("tlsca")? },
         })
     }
+}
 
-    fn login(&self) -> Result<Login> {
-        Ok(match (self.required("authtype")?, self.optional("privatekeyfile")?) {
-            (0, _) => Login::Password(self.secret("password")?),
-            (1, Some(path)) => Login::KeyPair(Secret::in_file("privatekeyfile", path)),
-            (1, None) => Login::KeyPair(
-                self.secret("privatekey")
-                    .map_err(|_| self.missing("privatekey or privatekeyfile"))?,
-            ),
-            _ => Login::AccessToken(self.secret("password")?),
-        })
+impl Home {
+    /// Reads how a prepared process reaches its database.
+    pub fn connection(&self, process: Process) -> Result<Connection> {
+        self.typed_settings(process, Settings::connection)
     }
 }

@@ -6,8 +6,10 @@ use piste_machine::RealMachine;
 use piste_model::Result;
 
 use crate::files::{if_present, replace};
-use crate::{Home, Process};
+use crate::layout::Home;
+use crate::process::Process;
 
+/// A decision about a process, kept as an empty file in its state folder.
 #[derive(Clone, Copy)]
 pub enum Flag {
     /// It is to stop, and no supervisor is to start it.
@@ -28,12 +30,12 @@ impl Home {
         self.flag_file(process, flag).exists()
     }
 
-    pub fn set_flag(&self, process: Process, flag: Flag, raised: bool) -> Result<()> {
+    pub fn set_flag(&self, process: Process, flag: Flag) -> Result<()> {
+        replace(&RealMachine, &self.flag_file(process, flag), b"")
+    }
+
+    pub fn clear_flag(&self, process: Process, flag: Flag) -> Result<()> {
         let path = self.flag_file(process, flag);
-        if raised {
-            replace(&RealMachine, &path, b"")
-        } else {
-            if_present("remove", &path, std::fs::remove_file(&path)).map(drop)
-        }
+        if_present("remove", &path, std::fs::remove_file(&path)).map(drop)
     }
 }

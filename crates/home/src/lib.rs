@@ -1,35 +1,53 @@
 //! The home folder: configuration, secrets, locks, positions and requests.
 //!
 //! Processes share nothing else, so every file here is replaced whole or not at all.
+//!
+//! [`Settings`] hold the parameters of a process as text, each checked against its [`Parameter`].
+//! [`CaptureConfig`] and [`ApplyConfig`] are the same settings, typed and complete. All that is
+//! particular to one type of database is declared in its [`DatabaseType`].
 
+mod apply_config;
+mod capture_config;
+mod catalog;
 mod channel;
-mod config;
 mod connection;
+pub mod database_type;
+mod database_types;
 mod files;
 mod flags;
+mod host_list;
 mod layout;
 mod lock;
+mod parameter;
 mod parameters;
 mod position;
+mod process;
 mod requests;
 mod secret;
 mod settings;
+mod settings_file;
+mod settings_update;
+mod spelling;
 mod store;
 
+pub use apply_config::{ApplyConfig, BatchMode, Naming, Policies, Policy, Retention};
+pub use capture_config::{CaptureConfig, Selection};
+pub use catalog::Subject;
 pub use channel::{Channel, Mailer};
-pub use config::{
-    ApplyConfig, BatchMode, CaptureConfig, Naming, Policies, Policy, Retention, Selection,
-};
 pub use connection::{Connection, Host, Login, Snowflake, Tls};
+pub use database_type::{DatabaseType, DatabaseTypes, MSSQL, POSTGRES, SNOWFLAKE};
 pub use files::{read_json, write_json};
 pub use flags::Flag;
-pub use layout::{Home, Process, ProcessKind};
+pub use layout::Home;
 pub use lock::Lock;
-pub use parameters::{MSSQL, POSTGRES, SNOWFLAKE, Subject, nearest, unknown_parameter};
+pub use parameter::{Parameter, ValueType};
+pub use parameters::is_repeated;
 pub use position::LocalPosition;
+pub use process::{Process, ProcessKind};
 pub use requests::{Repair, Request, RequestKind};
 pub use secret::Secret;
 pub use settings::Settings;
+pub use spelling::{nearest, unknown_parameter};
 
 #[cfg(test)]
 mod tests;

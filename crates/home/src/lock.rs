@@ -1,3 +1,5 @@
+//! File locks: one for each running process, one for a comparison, and one for the configuration.
+
 use std::fs::{File, OpenOptions, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -6,9 +8,15 @@ use piste_machine::{RealMachine, give_to_folder_owner};
 use piste_model::{Error, Result, Seq};
 
 use crate::files::{create_directory, if_present};
-use crate::{Home, Process};
+use crate::layout::Home;
+use crate::process::Process;
 
-/// Held until it is dropped or the process dies.
+/// How long a starting worker tries for its lock. [`Home::is_running`] holds the lock for an
+/// instant, and a killed predecessor a little longer.
+const PROCESS_LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+/// An exclusive lock on a file, held until it is dropped or the process dies.
 #[derive(Debug)]
 pub struct Lock {
     _file: File,
@@ -19,12 +27,11 @@ impl Home {
         self.state_directory(process).join("lock")
     }
 
-    /// Keeps out a second instance of the process.
+    /// Takes the lock that keeps out a second instance of the process.
     pub fn lock_process(&self, process: Process) -> Result<Lock> {
         let path = self.lock_file(process);
         let file = open(&path)?;
-        // `is_running` holds the lock for an instant, and a killed predecessor a little longer.
-        let deadline = Instant::now() + Duration::from_secs(1);
+        let deadline = Instant::now() + PROCESS_LOCK_TIMEOUT;
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(Lock { _file: file }),
@@ -32,17 +39,19 @@ impl Home {
                 Err(TryLockError::WouldBlock) if Instant::now() > deadline => {
                     return Err(Error::transient(format!("{process} is already running")));
                 }
-                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(RETRY_INTERVAL),
             }
         }
     }
 
+    /// Whether something holds the process's lock.
     pub fn is_running(&self, process: Process) -> Result<bool> {
         let path = self.lock_file(process);
-        match if_present("open", &path, File::open(&path))?.map(|file| file.try_lock_shared()) {
-            None | Some(Ok(())) => Ok(false),
-            Some(Err(TryLockError::WouldBlock)) => Ok(true),
-            Some(Err(TryLockError::Error(cause))) => Err(Error::file("lock", &path, &cause)),
+        let Some(file) = if_present("open", &path, File::open(&path))? else { return Ok(false) };
+        match file.try_lock_shared() {
+            Ok(()) => Ok(false),
+            Err(TryLockError::WouldBlock) => Ok(true),
+            Err(TryLockError::Error(cause)) => Err(Error::file("lock", &path, &cause)),
         }
     }
 
@@ -52,7 +61,8 @@ impl Home {
 
     /// Keeps out a second comparison, and keeps the trail after `seq` while the lock lives.
     pub fn hold_for_comparison(&self, apply: u32, seq: Seq) -> Result<Lock> {
-        let (_cleanup, path) = (self.lock_configuration()?, self.comparison_file(apply));
+        let _no_cleanup_meanwhile = self.lock_configuration()?;
+        let path = self.comparison_file(apply);
         let file = open(&path)?;
         file.try_lock()
             .map_err(|_| Error::transient(format!("apply {apply} is being compared already")))?;
@@ -61,23 +71,28 @@ impl Home {
         Ok(Lock { _file: file })
     }
 
+    /// The sequence number after which a running comparison of the apply needs the trail.
     pub fn comparison_hold(&self, apply: u32) -> Result<Option<Seq>> {
         let path = self.comparison_file(apply);
-        let held = if_present("open", &path, File::open(&path))?
-            .filter(|file| file.try_lock_shared().is_err());
-        Ok(held.map(|file| {
-            std::io::read_to_string(file).ok().and_then(|seq| seq.parse().ok()).unwrap_or(0)
-        }))
+        let Some(file) = if_present("open", &path, File::open(&path))? else { return Ok(None) };
+        if file.try_lock_shared().is_ok() {
+            return Ok(None);
+        }
+        // A number that is not written yet, or cannot be read, holds the whole trail.
+        let seq = std::io::read_to_string(file).ok().and_then(|text| text.parse().ok());
+        Ok(Some(seq.unwrap_or(0)))
     }
 
-    /// Held while the set of processes changes, and while trail files are deleted on its strength.
+    /// Waits for the lock that is held while the set of processes changes, and while trail files
+    /// are deleted because none of those processes needs them.
     pub fn lock_configuration(&self) -> Result<Lock> {
         Lock::beside(&self.state_root().join("config"))
     }
 }
 
 impl Lock {
-    /// Waits for the right to change the file, which may be replaced meanwhile.
+    /// Waits for the right to change a file. The lock is on another file beside it, since the
+    /// guarded one is replaced by each change.
     pub fn beside(guarded: &Path) -> Result<Self> {
         let path = guarded.with_extension("lock");
         let file = open(&path)?;
@@ -86,9 +101,11 @@ impl Lock {
     }
 }
 
+/// Opens a lock file, and creates it if need be.
 fn open(path: &Path) -> Result<File> {
     create_directory(&RealMachine, path.parent().unwrap_or(path))?;
-    let file = OpenOptions::new().create(true).append(true).open(path);
-    let file = file.and_then(|file| give_to_folder_owner(&file, path).map(|()| file));
-    file.map_err(|cause| Error::file("open", path, &cause))
+    let cannot_open = |cause| Error::file("open", path, &cause);
+    let file = OpenOptions::new().create(true).append(true).open(path).map_err(cannot_open)?;
+    give_to_folder_owner(&file, path).map_err(cannot_open)?;
+    Ok(file)
 }

@@ -1,43 +1,64 @@
+//! How far each apply has come, and the id by which its home is known in the targets.
+
 use std::path::PathBuf;
 
 use piste_model::{Checkpoint, CommitId, Result};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::files::{if_present, read_json_on, write_json_on};
-use crate::{Home, Process, read_json, write_json};
+use crate::files::{if_present, read_json, read_json_on, write_json, write_json_on};
+use crate::layout::Home;
+use crate::process::Process;
 
 /// An apply's position as cleanup and status see it. The target's checkpoint is the authority.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LocalPosition {
-    /// May run ahead of the target's, over records that needed no write.
+    /// How far the apply has come. This may be ahead of the target's checkpoint, by records that
+    /// needed no write.
     pub checkpoint: Checkpoint,
-    /// The target's checkpoint that this one goes on from. With any other, it is void.
+    /// The target's checkpoint that this one goes on from. If the target has another, this
+    /// position does not count.
     pub extends: CommitId,
 }
 
+/// The content of `home.json`.
 #[derive(Serialize, Deserialize)]
-struct Identity {
+struct HomeIdentity {
     id: Uuid,
 }
 
 impl Home {
-    /// Tells this home's applies from others of the same id, in the transactions that they make.
+    /// The home's unique id, which is drawn on first use.
+    ///
+    /// It tells this home's applies from others of the same id, in the transactions that they make.
     pub fn id(&self) -> Result<Uuid> {
-        let (_lock, path) = (self.lock_configuration()?, self.state_root().join("home.json"));
-        if let Some(Identity { id }) = read_json(&path)? {
+        let _lock = self.lock_configuration()?;
+        let path = self.state_root().join("home.json");
+        if let Some(HomeIdentity { id }) = read_json(&path)? {
             return Ok(id);
         }
         let id = Uuid::new_v4();
-        write_json(&path, &Identity { id }).map(|()| id)
+        write_json(&path, &HomeIdentity { id })?;
+        Ok(id)
     }
 
     fn position_file(&self, apply: u32) -> PathBuf {
         self.state_directory(Process::apply(apply)).join("position.json")
     }
 
+    /// The apply's stored position. `None` if it has stored none.
     pub fn position(&self, apply: u32) -> Result<Option<LocalPosition>> {
         read_json_on(self.disk(), &self.position_file(apply))
+    }
+
+    /// The checkpoint of the apply's stored position, in whichever trail.
+    pub fn checkpoint(&self, apply: u32) -> Result<Option<Checkpoint>> {
+        Ok(self.position(apply)?.map(|position| position.checkpoint))
+    }
+
+    /// The checkpoint of the apply's stored position, unless that is in another trail.
+    pub fn checkpoint_in(&self, apply: u32, trail: Uuid) -> Result<Option<Checkpoint>> {
+        Ok(self.checkpoint(apply)?.filter(|checkpoint| checkpoint.trail == trail))
     }
 
     pub fn forget_position(&self, apply: u32) -> Result<()> {

@@ -1,3 +1,5 @@
+//! Requests to a worker, such as a reload. Each is a file in the worker's state folder.
+
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -6,38 +8,33 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::files::{create_directory, if_present, list, read_json_on, write_json_on};
-use crate::{Home, Process};
+use crate::layout::Home;
+use crate::process::Process;
 
 /// What an operator has asked of a worker. The file goes once the worker has carried it out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub id: Uuid,
+    /// When it was made. Requests are carried out in this order.
     pub made: SystemTime,
     pub action: RequestKind,
 }
 
-/// `tables` are masks, as they were typed.
+/// What a request asks for. Each `tables` holds masks, as they were typed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RequestKind {
-    Reload {
-        tables: String,
-        option: LoadOption,
-        apply: Option<u32>,
-    },
-    /// Drain the tables, and lift their capture at the source.
-    Release {
-        tables: String,
-    },
-    /// Have all that is committed by now in the trail.
+    /// Have a capture load tables again, for one apply or for all.
+    Reload { tables: String, option: LoadOption, apply: Option<u32> },
+    /// Have a capture read the tables' last changes, and then disable their capture at the source.
+    Release { tables: String },
+    /// Have a capture read all that is committed by now, or an apply write what it has gathered.
     CatchUp,
-    Resume {
-        tables: String,
-    },
-    /// Go on with the first transaction at or after this position.
-    Reset {
-        from: Position,
-    },
+    /// Have an apply lift the suspension of tables.
+    Resume { tables: String },
+    /// Have an apply go on with the first transaction at or after this position.
+    Reset { from: Position },
+    /// Have an apply fix the differences that a comparison has found.
     Repair(Repair),
 }
 
@@ -45,11 +42,12 @@ pub enum RequestKind {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Repair {
     pub table: TableId,
+    /// The version of the table's definition that the rows follow.
     pub version: u32,
     pub as_of: Seq,
-    /// Cells as text: the source's rows, as the trail defines them.
+    /// The source's rows to write, with the trail's columns. Cells are text.
     pub write: Vec<Vec<Option<String>>>,
-    /// The target's rows, as the apply's rules define them.
+    /// The target's rows to delete, with the columns that the apply's rules give.
     pub delete: Vec<Vec<Option<String>>>,
 }
 
@@ -61,21 +59,23 @@ impl Home {
     /// Creates the folder that requests will come in, so that it can be watched.
     pub fn open_requests(&self, process: Process) -> Result<PathBuf> {
         let directory = self.requests_directory(process);
-        create_directory(self.disk(), &directory).map(|()| directory)
+        create_directory(self.disk(), &directory)?;
+        Ok(directory)
     }
 
     fn request_file(&self, process: Process, id: Uuid) -> PathBuf {
         self.requests_directory(process).join(format!("{id}.json"))
     }
 
+    /// Leaves a request for the worker, which need not be running. Returns the request's id.
     pub fn request(&self, process: Process, action: RequestKind) -> Result<Uuid> {
         let machine = self.machine();
         let request = Request { id: machine.new_id(), made: machine.now().into(), action };
-        write_json_on(self.disk(), &self.request_file(process, request.id), &request)
-            .map(|()| request.id)
+        write_json_on(self.disk(), &self.request_file(process, request.id), &request)?;
+        Ok(request.id)
     }
 
-    pub fn is_waiting(&self, process: Process, id: Uuid) -> bool {
+    pub fn is_request_pending(&self, process: Process, id: Uuid) -> bool {
         self.request_file(process, id).exists()
     }
 
@@ -83,7 +83,10 @@ impl Home {
     pub fn requests(&self, process: Process) -> Result<Vec<Request>> {
         let mut requests: Vec<Request> = Vec::new();
         for path in list(self.disk(), &self.requests_directory(process), "json")? {
-            requests.extend(read_json_on(self.disk(), &path)?);
+            // It may have been discarded since the listing.
+            if let Some(request) = read_json_on(self.disk(), &path)? {
+                requests.push(request);
+            }
         }
         requests.sort_by_key(|request| request.made);
         Ok(requests)

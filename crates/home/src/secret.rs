@@ -1,3 +1,5 @@
+//! Passwords and keys, which may be given by reference and are never printed.
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -6,50 +8,55 @@ use piste_model::{Error, Result};
 /// A password or key, or where to find it. It prints without its value.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret {
+    /// The parameter that it was given as, for messages.
     parameter: &'static str,
-    place: Place,
+    location: Location,
 }
 
+/// Where the value of a secret is.
 #[derive(Clone, PartialEq, Eq)]
-enum Place {
+enum Location {
     Literal(String),
     Environment(String),
     File(PathBuf),
 }
 
 impl Secret {
+    /// Takes `env:NAME` and `file:PATH` as references, and any other text as the value itself.
     pub(crate) fn parse(parameter: &'static str, text: &str) -> Self {
-        let place = match text.split_once(':') {
+        let location = match text.split_once(':') {
             Some((prefix, name)) if prefix.eq_ignore_ascii_case("env") => {
-                Place::Environment(name.trim().to_owned())
+                Location::Environment(name.trim().to_owned())
             }
             Some((prefix, path)) if prefix.eq_ignore_ascii_case("file") => {
-                Place::File(path.trim().into())
+                Location::File(path.trim().into())
             }
-            _ => Place::Literal(text.to_owned()),
+            _ => Location::Literal(text.to_owned()),
         };
-        Self { parameter, place }
+        Self { parameter, location }
     }
 
     pub(crate) fn in_file(parameter: &'static str, path: PathBuf) -> Self {
-        Self { parameter, place: Place::File(path) }
+        Self { parameter, location: Location::File(path) }
     }
 
-    /// As it is stored, with a file's path taken from `base`.
+    /// The text for a configuration file, with a relative path taken from `base`.
     pub(crate) fn stored(&self, base: &Path) -> String {
-        match &self.place {
-            Place::Literal(value) => value.clone(),
-            Place::Environment(_) => self.to_string(),
-            Place::File(path) => format!("file:{}", base.join(path).display()),
+        match &self.location {
+            Location::Literal(value) => value.clone(),
+            Location::Environment(_) => self.to_string(),
+            Location::File(path) => format!("file:{}", base.join(path).display()),
         }
     }
 
-    /// Names the secret for a message, as `password=env:NAME`.
+    /// Names the secret for a message, such as `password (environment variable NAME)`.
     pub fn origin(&self) -> String {
-        match &self.place {
-            Place::Literal(_) => self.parameter.to_owned(),
-            Place::Environment(name) => format!("{} (environment variable {name})", self.parameter),
-            Place::File(path) => format!("{} ({})", self.parameter, path.display()),
+        match &self.location {
+            Location::Literal(_) => self.parameter.to_owned(),
+            Location::Environment(name) => {
+                format!("{} (environment variable {name})", self.parameter)
+            }
+            Location::File(path) => format!("{} ({})", self.parameter, path.display()),
         }
     }
 
@@ -58,13 +65,13 @@ impl Secret {
         let unreadable = |cause: &dyn fmt::Display| {
             Error::config(format!("cannot read {}: {cause}", self.origin()))
         };
-        match &self.place {
-            Place::Literal(value) => Ok(value.clone()),
+        match &self.location {
+            Location::Literal(value) => Ok(value.clone()),
             // The error for a value that is not Unicode would show the value.
-            Place::Environment(name) => {
+            Location::Environment(name) => {
                 std::env::var(name).map_err(|_| unreadable(&"it is not set"))
             }
-            Place::File(path) => {
+            Location::File(path) => {
                 let text = std::fs::read_to_string(path).map_err(|cause| unreadable(&cause))?;
                 Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
             }
@@ -74,10 +81,10 @@ impl Secret {
 
 impl fmt::Display for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
-            Place::Literal(_) => f.write_str("********"),
-            Place::Environment(name) => write!(f, "env:{name}"),
-            Place::File(path) => write!(f, "file:{}", path.display()),
+        match &self.location {
+            Location::Literal(_) => f.write_str("********"),
+            Location::Environment(name) => write!(f, "env:{name}"),
+            Location::File(path) => write!(f, "file:{}", path.display()),
         }
     }
 }

@@ -1,11 +1,11 @@
-//! What a worker has done to each table, and how fast things change.
+//! Counts of what a worker has done to each table.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
 
 use piste_model::{Op, TableChanges, TableDef};
 use serde::{Deserialize, Serialize};
 
+/// How many operations of each kind one table has had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Operations {
     pub inserts: u64,
@@ -13,62 +13,46 @@ pub struct Operations {
     pub deletes: u64,
     /// Schema changes and truncations.
     pub ddl: u64,
+    /// Rows that loads have brought.
     pub loaded: u64,
 }
 
-/// The source's changes, before any is netted, by table.
+/// The source's changes by table name, counted before any is netted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Activity(pub BTreeMap<String, Operations>);
 
 impl Activity {
+    /// The table's counts, which start at zero.
     pub fn of(&mut self, table: &TableDef) -> &mut Operations {
         self.0.entry(table.name.to_string()).or_default()
     }
 
     pub fn add_changes(&mut self, table: &TableDef, changes: &TableChanges) {
-        let (own, count) = (self.of(table), |op: Op| {
-            changes.ops.values().iter().filter(|&&other| other == op as u8).count() as u64
-        });
-        own.inserts += count(Op::Insert);
-        own.updates += count(Op::Update);
-        own.deletes += count(Op::Delete);
-        own.ddl += count(Op::Truncate);
+        let ops = changes.ops.values();
+        let count = |wanted: Op| ops.iter().filter(|&&op| op == wanted as u8).count() as u64;
+        let counts = self.of(table);
+        counts.inserts += count(Op::Insert);
+        counts.updates += count(Op::Update);
+        counts.deletes += count(Op::Delete);
+        counts.ddl += count(Op::Truncate);
     }
 
     pub fn add(&mut self, other: Self) {
         for (table, more) in other.0 {
-            let own = self.0.entry(table).or_default();
-            own.inserts += more.inserts;
-            own.updates += more.updates;
-            own.deletes += more.deletes;
-            own.ddl += more.ddl;
-            own.loaded += more.loaded;
+            let counts = self.0.entry(table).or_default();
+            counts.inserts += more.inserts;
+            counts.updates += more.updates;
+            counts.deletes += more.deletes;
+            counts.ddl += more.ddl;
+            counts.loaded += more.loaded;
         }
     }
 
+    /// The changed and loaded rows of all tables.
     pub(crate) fn rows(&self) -> u64 {
         self.0
             .values()
             .map(|table| table.inserts + table.updates + table.deletes + table.loaded)
             .sum()
-    }
-}
-
-/// Samples of a quantity, a second or more apart.
-#[derive(Default)]
-pub(crate) struct Trend(VecDeque<(Instant, u64)>);
-
-impl Trend {
-    /// Its change per second within the window that ends with this value.
-    pub(crate) fn slope(&mut self, value: u64, window: Duration) -> Option<f64> {
-        if self.0.back().is_none_or(|(at, _)| at.elapsed() >= Duration::from_secs(1)) {
-            self.0.push_back((Instant::now(), value));
-        }
-        while self.0.front().is_some_and(|(at, _)| at.elapsed() > window) {
-            self.0.pop_front();
-        }
-        let ((first_at, first), (last_at, last)) = (self.0.front()?, self.0.back()?);
-        (last_at > first_at)
-            .then(|| (*last as f64 - *first as f64) / (*last_at - *first_at).as_secs_f64())
     }
 }

@@ -1,24 +1,25 @@
-//! Starts and stops workers, which are the programs beside this one.
+//! Starts and stops workers, whose programs lie in the same folder as the running one.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use piste_home::{Flag, Home, Process};
+use piste_home::{Flag, Home, Process, RequestKind};
 use piste_model::{Error, ErrorClass, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{ProcessStatus, State};
+use crate::state::State;
+use crate::status::ProcessStatus;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
-/// A worker that is still starting after this long is taken to be on its way.
+/// A worker that is still starting after this long is taken to have started well.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-fn command(home: &Home, process: Process) -> Result<Command> {
-    let own = std::env::current_exe()
+fn worker_command(home: &Home, process: Process) -> Result<Command> {
+    let this_program = std::env::current_exe()
         .map_err(|cause| Error::config(format!("cannot find piste's programs: {cause}")))?;
-    let mut command = Command::new(own.with_file_name(format!("piste-{}", process.kind)));
+    let mut command = Command::new(this_program.with_file_name(format!("piste-{}", process.kind)));
     command
         .args(["--id", &process.id.to_string()])
         .arg("--home")
@@ -33,96 +34,121 @@ fn cannot_start(command: &Command, cause: &std::io::Error) -> Error {
         .advice("Install piste's four programs in one folder")
 }
 
-/// Runs the worker with `--once`. Its log goes to stderr.
-pub fn run_once(home: &Home, process: Process) -> Result<()> {
-    let (mut command, stopped) = (command(home, process)?, home.has_flag(process, Flag::Stopped));
-    let status = command.arg("--once").status().map_err(|cause| cannot_start(&command, &cause))?;
-    home.set_flag(process, Flag::Stopped, stopped)?;
-    status
-        .success()
-        .then_some(())
-        .ok_or_else(|| Error::new(class_of(status), format!("{process} did not finish")))
+/// The class of the error that a worker has exited with.
+fn error_class_of(exit: ExitStatus) -> ErrorClass {
+    for class in [ErrorClass::Data, ErrorClass::Config] {
+        if exit.code() == Some(class.exit_code().into()) {
+            return class;
+        }
+    }
+    ErrorClass::Transient
 }
 
-fn class_of(status: std::process::ExitStatus) -> ErrorClass {
-    [ErrorClass::Data, ErrorClass::Config]
-        .into_iter()
-        .find(|class| status.code() == Some(class.exit_code().into()))
-        .unwrap_or(ErrorClass::Transient)
+/// Runs the worker with `--once`, and waits for it. Its log goes to stderr.
+pub fn run_once(home: &Home, process: Process) -> Result<()> {
+    let mut command = worker_command(home, process)?;
+    let was_stopped = home.has_flag(process, Flag::Stopped);
+    let exit = command.arg("--once").status().map_err(|cause| cannot_start(&command, &cause))?;
+    // A worker clears the flag as it starts, but a stopped worker must stay stopped.
+    if was_stopped {
+        home.set_flag(process, Flag::Stopped)?;
+    } else {
+        home.clear_flag(process, Flag::Stopped)?;
+    }
+    if !exit.success() {
+        return Err(Error::new(error_class_of(exit), format!("{process} did not finish")));
+    }
+    Ok(())
 }
 
 /// Starts the worker apart from this terminal, and returns once it holds its lock or has ended.
 pub(crate) fn spawn(home: &Home, process: Process) -> Result<Child> {
-    let (mut command, deadline) = (command(home, process)?, Instant::now() + START_TIMEOUT);
-    let spawned =
-        command.arg("--log-file").stderr(Stdio::null()).current_dir("/").process_group(0).spawn();
-    let mut child = spawned.map_err(|cause| cannot_start(&command, &cause))?;
+    let mut command = worker_command(home, process)?;
+    command.arg("--log-file").stderr(Stdio::null()).current_dir("/").process_group(0);
+    let deadline = Instant::now() + START_TIMEOUT;
+    let mut child = command.spawn().map_err(|cause| cannot_start(&command, &cause))?;
     while ProcessStatus::of(home, process).pid != Some(child.id())
-        && matches!(child.try_wait(), Ok(None))
+        && is_alive(&mut child)
         && Instant::now() < deadline
     {
-        std::thread::sleep(POLL);
+        std::thread::sleep(POLL_INTERVAL);
     }
     Ok(child)
 }
 
+pub fn is_alive(child: &mut Child) -> bool {
+    matches!(child.try_wait(), Ok(None))
+}
+
 /// Starts the worker, and waits a little for it to work or to fail.
 pub fn start(home: &Home, process: Process) -> Result<()> {
-    let (mut child, deadline) = (spawn(home, process)?, Instant::now() + START_TIMEOUT);
+    let mut child = spawn(home, process)?;
+    let deadline = Instant::now() + START_TIMEOUT;
     loop {
-        let (ended, status) =
-            (child.try_wait().map_err(Error::transient)?, ProcessStatus::of(home, process));
-        if let Some(ended) = ended {
-            let reason = status.message.unwrap_or_else(|| {
-                format!("it has ended; see {}", home.log_file(process).display())
-            });
-            return Err(Error::new(class_of(ended), reason));
-        } else if (status.state != State::Starting && status.pid.is_some())
-            || (status.state == State::Starting && status.message.is_some())
-            || Instant::now() > deadline
-        {
+        let exit = child.try_wait().map_err(Error::transient)?;
+        let status = ProcessStatus::of(home, process);
+        if let Some(exit) = exit {
+            let see_log = || format!("it has ended; see {}", home.log_file(process).display());
+            return Err(Error::new(error_class_of(exit), status.message.unwrap_or_else(see_log)));
+        }
+        if has_started(&status) || Instant::now() > deadline {
             return Ok(());
         }
-        std::thread::sleep(POLL);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
-/// Stops workers that this process has started.
-pub fn terminate(mut children: Vec<Child>) {
-    // One that has ended meanwhile needs no signal.
-    children.iter().for_each(|child| _ = kill_process(Pid::from_child(child), Signal::TERM));
-    children.iter_mut().for_each(|child| _ = child.wait());
+/// Whether the worker is past its start, or has said what its start is waiting for.
+fn has_started(status: &ProcessStatus) -> bool {
+    match status.state {
+        State::Starting => status.message.is_some(),
+        _ => status.pid.is_some(),
+    }
 }
 
-/// Returns when it has ended. A file says so, since its id may belong to another host or container.
+/// Stops workers that this process has started, and waits for them.
+pub fn terminate(children: Vec<Child>) {
+    for child in &children {
+        // One that has ended meanwhile needs no signal.
+        let _ = kill_process(Pid::from_child(child), Signal::TERM);
+    }
+    for mut child in children {
+        let _ = child.wait();
+    }
+}
+
+/// Asks a worker to stop, and returns when it has ended.
+///
+/// It is asked through a file, since its process id may belong to another host or container.
 pub fn stop(home: &Home, process: Process) -> Result<()> {
     let deadline = Instant::now() + STOP_TIMEOUT;
     loop {
         if !home.has_flag(process, Flag::Stopped) {
-            home.set_flag(process, Flag::Stopped, true)?;
+            home.set_flag(process, Flag::Stopped)?;
         }
         if !home.is_running(process)? {
             return Ok(());
-        } else if Instant::now() > deadline {
-            return Err(Error::transient(format!(
-                "{process} has not stopped within {} s. It is safe to kill",
-                STOP_TIMEOUT.as_secs()
-            )));
         }
-        std::thread::sleep(POLL);
+        if Instant::now() > deadline {
+            let seconds = STOP_TIMEOUT.as_secs();
+            let problem = format!("{process} has not stopped within {seconds} s");
+            return Err(Error::transient(problem).advice("It is safe to kill"));
+        }
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
-/// Has a worker carry out a request, and starts it for that if it is not running.
-pub fn carry_out(home: &Home, process: Process, wish: piste_home::RequestKind) -> Result<()> {
-    let request = home.request(process, wish)?;
-    while home.is_waiting(process, request) {
+/// Sends a request to a worker, and blocks until it is done. A stopped worker is run once for it.
+pub fn request_and_wait(home: &Home, process: Process, kind: RequestKind) -> Result<()> {
+    let request = home.request(process, kind)?;
+    while home.is_request_pending(process, request) {
         if home.is_running(process)? {
-            std::thread::sleep(POLL);
+            std::thread::sleep(POLL_INTERVAL);
         } else if let Err(error) = run_once(home, process)
-            && home.is_waiting(process, request)
+            && home.is_request_pending(process, request)
         {
-            return home.discard_request(process, request).and(Err(error));
+            home.discard_request(process, request)?;
+            return Err(error);
         }
     }
     Ok(())

@@ -1,25 +1,42 @@
 //! The life of a worker process, and what operators see of it.
+//!
+//! A *worker* is a running capture, apply or merge controller. [`WorkerArgs::run`] starts one, and
+//! its [`Reporter`] keeps a status file up to date. [`ProcessStatus`] joins that file with the
+//! trail and the stored positions. The [`Supervisor`] restarts workers and sends alerts.
 
 mod activity;
+mod alerts;
 pub mod channels;
-mod console;
 pub mod control;
-mod holders;
+mod lag;
+mod logging;
 mod manual;
 pub mod metrics;
 pub mod output;
+mod progress;
 mod report;
+mod reporter;
+mod restart;
+mod retention;
+mod signals;
 mod slot;
+mod state;
 mod status;
-mod watch;
+mod status_reader;
+mod supervisor;
+mod trend;
 mod worker;
 
 pub use activity::Activity;
-pub use console::{LoadBar, start_command, start_service};
-pub use holders::{clean_trail, describe_retention_holds, free_bytes};
+pub use logging::{LogFormat, start_command, start_service};
 pub use manual::parse_arguments;
-pub use report::{MergeStatus, Phase, Reporter, TableCounts};
-pub use slot::note_slot;
-pub use status::{ProcessStatus, State, Status, TableLoad};
-pub use watch::Watch;
-pub use worker::{Signals, Worker, WorkerArgs};
+pub use progress::LoadBar;
+pub use report::{MergeStatus, Phase, TableCounts};
+pub use reporter::Reporter;
+pub use retention::{clean_trail, describe_retention_holds, free_bytes};
+pub use signals::Signals;
+pub use slot::save_slot_status;
+pub use state::State;
+pub use status::{ProcessStatus, Status, TableLoad, TrailStatus};
+pub use supervisor::Supervisor;
+pub use worker::{Worker, WorkerArgs};

@@ -6,7 +6,9 @@ use std::path::Path;
 
 use clap_complete::Shell;
 
-/// As `clap::Parser::parse`. If `PISTE_WRITE_MANUAL` names a folder, fills that instead and exits.
+/// Parses the command line.
+///
+/// If `PISTE_WRITE_MANUAL` names a folder, writes the manual into that instead, and exits.
 pub fn parse_arguments<A: clap::Parser>() -> A {
     if let Some(folder) = std::env::var_os("PISTE_WRITE_MANUAL") {
         match write_manual(A::command(), folder.as_ref()) {
@@ -17,15 +19,16 @@ pub fn parse_arguments<A: clap::Parser>() -> A {
     A::parse()
 }
 
+/// Writes the completions and man pages into `share`, laid out like `/usr/share`.
 fn write_manual(mut command: clap::Command, share: &Path) -> io::Result<()> {
     let name = command.get_name().to_owned();
-    let places = [
+    let completion_files = [
         (Shell::Bash, format!("bash-completion/completions/{name}")),
         (Shell::Zsh, format!("zsh/site-functions/_{name}")),
         (Shell::Fish, format!("fish/vendor_completions.d/{name}.fish")),
     ];
-    for (shell, place) in places {
-        let path = share.join(place);
+    for (shell, file) in completion_files {
+        let path = share.join(file);
         fs::create_dir_all(path.parent().unwrap_or(share))?;
         clap_complete::generate(shell, &mut command, &name, &mut File::create(path)?);
     }

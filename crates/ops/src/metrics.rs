@@ -1,107 +1,184 @@
-//! The status in Prometheus's text format.
+//! Gives the status in Prometheus's text format, and serves it over HTTP.
 
 use std::net::SocketAddr;
 
 use piste_home::Home;
 use piste_model::{Error, Result};
 use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
+use tiny_http::{Header, Response, Server};
 
-use crate::{ProcessStatus, Status};
+use crate::status::{ProcessStatus, Status};
 
-type Reading = fn(&ProcessStatus) -> Option<f64>;
+/// One metric, with a value for each process that has one.
+struct Gauge {
+    name: &'static str,
+    help: &'static str,
+    value: fn(&ProcessStatus) -> Option<f64>,
+}
 
-const GAUGES: [(&str, &str, Reading); 16] = [
-    ("up", "1 if the process is running", |status| Some(status.pid.is_some().into())),
-    ("healthy", "1 if it needs no operator", |status| Some(status.healthy.into())),
-    ("lag_seconds", "Age of the oldest source transaction that may not have arrived", |status| {
-        status.lag_seconds
-    }),
-    ("source_lag_seconds", "The part of the lag before the trail", |status| {
-        status.source_lag_seconds
-    }),
-    ("handling_lag_seconds", "The part of the lag after the trail", |status| {
-        status.handling_lag_seconds
-    }),
-    ("rows_per_second", "Changes and load rows over the last ten seconds", |status| {
-        status.rows_per_second
-    }),
-    ("backlog", "Changes or staged rows that wait", |status| {
-        status.backlog.map(|rows| rows as f64)
-    }),
-    ("sequence", "Its sequence number in the trail", |status| {
-        status.sequence.map(|seq| seq as f64)
-    }),
-    ("suspended_tables", "Tables that stand still", |status| Some(status.suspended.len() as f64)),
-    ("trail_bytes", "Size of the trail", |status| {
-        status.trail.as_ref().map(|trail| trail.bytes as f64)
-    }),
-    ("free_bytes", "Free space on the trail's disk", |status| {
-        status.trail.as_ref().map(|trail| trail.free_bytes as f64)
-    }),
-    ("disk_full_seconds", "Time until the capture pauses for lack of disk", |status| {
-        status.seconds_until_disk_full
-    }),
-    ("purge_seconds", "Time until the source may purge unread changes", |status| {
-        status.seconds_until_purge
-    }),
-    ("slot_retained_bytes", "WAL that the source keeps for the replication slot", |status| {
-        status.slot.as_ref().map(|slot| slot.retained_bytes as f64)
-    }),
-    ("slot_safe_bytes", "WAL that may still be written before the slot is lost", |status| {
-        Some(status.slot.as_ref()?.safe_bytes? as f64)
-    }),
-    ("slot_lost", "1 if the source has given up the replication slot", |status| {
-        status.slot.as_ref().map(|slot| (slot.state == "lost").into())
-    }),
+const GAUGES: &[Gauge] = &[
+    Gauge {
+        name: "up",
+        help: "1 if the process is running",
+        value: |status| Some(status.pid.is_some().into()),
+    },
+    Gauge {
+        name: "healthy",
+        help: "1 if it needs no operator",
+        value: |status| Some(status.healthy.into()),
+    },
+    Gauge {
+        name: "lag_seconds",
+        help: "Age of the oldest source transaction that may not have arrived",
+        value: |status| status.lag_seconds,
+    },
+    Gauge {
+        name: "source_lag_seconds",
+        help: "The part of the lag before the trail",
+        value: |status| status.source_lag_seconds,
+    },
+    Gauge {
+        name: "handling_lag_seconds",
+        help: "The part of the lag after the trail",
+        value: |status| status.handling_lag_seconds,
+    },
+    Gauge {
+        name: "rows_per_second",
+        help: "Changes and load rows over the last ten seconds",
+        value: |status| status.rows_per_second,
+    },
+    Gauge {
+        name: "backlog",
+        help: "Changes or staged rows that wait",
+        value: |status| Some(status.backlog? as f64),
+    },
+    Gauge {
+        name: "sequence",
+        help: "Its sequence number in the trail",
+        value: |status| Some(status.sequence? as f64),
+    },
+    Gauge {
+        name: "suspended_tables",
+        help: "Tables that stand still",
+        value: |status| Some(status.suspended.len() as f64),
+    },
+    Gauge {
+        name: "trail_bytes",
+        help: "Size of the trail",
+        value: |status| Some(status.trail.as_ref()?.bytes as f64),
+    },
+    Gauge {
+        name: "free_bytes",
+        help: "Free space on the trail's disk",
+        value: |status| Some(status.trail.as_ref()?.free_bytes as f64),
+    },
+    Gauge {
+        name: "disk_full_seconds",
+        help: "Time until the capture pauses for lack of disk",
+        value: |status| status.seconds_until_disk_full,
+    },
+    Gauge {
+        name: "purge_seconds",
+        help: "Time until the source may purge unread changes",
+        value: |status| status.seconds_until_purge,
+    },
+    Gauge {
+        name: "slot_retained_bytes",
+        help: "WAL that the source keeps for the replication slot",
+        value: |status| Some(status.slot.as_ref()?.retained_bytes as f64),
+    },
+    Gauge {
+        name: "slot_safe_bytes",
+        help: "WAL that may still be written before the slot is lost",
+        value: |status| Some(status.slot.as_ref()?.safe_bytes? as f64),
+    },
+    Gauge {
+        name: "slot_lost",
+        help: "1 if the source has given up the replication slot",
+        value: |status| Some((status.slot.as_ref()?.state == "lost").into()),
+    },
 ];
 
+/// The metrics of these processes, as Prometheus reads them.
 pub fn text(processes: &[ProcessStatus]) -> Result<String> {
-    let encode = || {
-        let registry = Registry::new();
-        for (name, help, reading) in GAUGES {
-            let gauge = GaugeVec::new(
-                Opts::new(name, help).namespace("piste"),
-                &["process", "id", "name"],
-            )?;
-            for (status, value) in
-                processes.iter().filter_map(|status| Some((status, reading(status)?)))
-            {
-                let labels = [
-                    status.process.kind.to_string(),
-                    status.process.id.to_string(),
-                    status.name.clone().unwrap_or_default(),
-                ];
-                gauge.get_metric_with_label_values(&labels)?.set(value);
-            }
-            registry.register(Box::new(gauge))?;
+    encode(processes).map_err(Error::internal)
+}
+
+fn encode(processes: &[ProcessStatus]) -> prometheus::Result<String> {
+    let registry = Registry::new();
+    for gauge in GAUGES {
+        let options = Opts::new(gauge.name, gauge.help).namespace("piste");
+        let series = GaugeVec::new(options, &["process", "id", "name"])?;
+        for status in processes {
+            let Some(value) = (gauge.value)(status) else { continue };
+            let labels = [
+                status.process.kind.to_string(),
+                status.process.id.to_string(),
+                status.name.clone().unwrap_or_default(),
+            ];
+            series.get_metric_with_label_values(&labels)?.set(value);
         }
-        TextEncoder::new().encode_to_string(&registry.gather())
-    };
-    encode().map_err(Error::data)
+        registry.register(Box::new(series))?;
+    }
+    TextEncoder::new().encode_to_string(&registry.gather())
 }
 
 /// Answers `GET /metrics` on a thread of its own. Returns the address that it listens on.
 pub fn serve(home: &Home, address: SocketAddr) -> Result<String> {
-    let server = tiny_http::Server::http(address)
+    let server = Server::http(address)
         .map_err(|cause| Error::config(format!("--listen: cannot listen on {address}: {cause}")))?;
-    let (home, bound) = (home.clone(), server.server_addr().to_string());
-    let kind = tiny_http::Header::from_bytes("Content-Type", prometheus::TEXT_FORMAT)
-        .map_err(|()| Error::data("bad content type"))?;
+    let bound_address = server.server_addr().to_string();
+    let content_type = Header::from_bytes("Content-Type", prometheus::TEXT_FORMAT)
+        .map_err(|()| Error::internal("the content type of the metrics is not ASCII"))?;
+    let home = home.clone();
     std::thread::spawn(move || {
         for request in server.incoming_requests() {
-            let (code, body) = match request.url().split('?').next() {
-                Some("/metrics") => Status::of(&home, |_| true, None)
-                    .and_then(|status| text(&status.processes))
-                    .map_or_else(|error| (500, error.to_string()), |text| (200, text)),
-                _ => (404, "The metrics are at /metrics\n".to_owned()),
-            };
+            let (code, body) = answer(&home, request.url());
+            let response = Response::from_string(body)
+                .with_status_code(code)
+                .with_header(content_type.clone());
             // A scraper that has gone away will come again.
-            let _ = request.respond(
-                tiny_http::Response::from_string(body)
-                    .with_status_code(code)
-                    .with_header(kind.clone()),
-            );
+            let _ = request.respond(response);
         }
     });
-    Ok(bound)
+    Ok(bound_address)
+}
+
+/// The HTTP status code and the body that answer a request for this URL.
+fn answer(home: &Home, url: &str) -> (u16, String) {
+    if url.split('?').next() != Some("/metrics") {
+        return (404, "The metrics are at /metrics\n".to_owned());
+    }
+    let status = Status::of(home, |_| true, None);
+    match status.and_then(|status| text(&status.processes)) {
+        Ok(metrics) => (200, metrics),
+        Err(error) => (500, error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use piste_home::Process;
+
+    use super::*;
+
+    #[test]
+    fn a_process_has_a_labelled_sample_of_each_value_that_it_knows() {
+        let status = ProcessStatus {
+            process: Process::apply(2),
+            name: Some("shop".into()),
+            pid: Some(77),
+            lag_seconds: Some(1.5),
+            ..ProcessStatus::default()
+        };
+        let text = text(&[status]).unwrap();
+        let samples: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
+        let expected = [
+            r#"piste_healthy{id="2",name="shop",process="apply"} 0"#,
+            r#"piste_lag_seconds{id="2",name="shop",process="apply"} 1.5"#,
+            r#"piste_suspended_tables{id="2",name="shop",process="apply"} 0"#,
+            r#"piste_up{id="2",name="shop",process="apply"} 1"#,
+        ];
+        assert_eq!(samples, expected);
+    }
 }

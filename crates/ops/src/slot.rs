@@ -1,4 +1,4 @@
-//! The state of a capture's replication slot while the capture is not running.
+//! Keeps the status of a capture's replication slot while the capture is not running.
 //!
 //! That is when the slot holds back the most WAL, so the supervisor looks at it then.
 
@@ -9,27 +9,32 @@ use piste_home::{Home, Process, read_json, write_json};
 use piste_model::{Result, SlotStatus};
 use serde::{Deserialize, Serialize};
 
+use crate::report::Report;
+
+/// A capture's `slot.json`: what the supervisor found in the source, and when.
 #[derive(Serialize, Deserialize)]
-struct Observation {
+struct SlotObservation {
     time: DateTime<Utc>,
     slot: Option<SlotStatus>,
 }
 
-fn path(home: &Home, capture: Process) -> PathBuf {
+fn slot_file(home: &Home, capture: Process) -> PathBuf {
     home.state_directory(capture).join("slot.json")
 }
 
-pub fn note_slot(home: &Home, capture: Process, slot: Option<SlotStatus>) -> Result<()> {
-    write_json(&path(home, capture), &Observation { time: Utc::now(), slot })
+/// Stores what the source says of the capture's slot now. `None` means that it has no such slot.
+pub fn save_slot_status(home: &Home, capture: Process, slot: Option<SlotStatus>) -> Result<()> {
+    write_json(&slot_file(home, capture), &SlotObservation { time: Utc::now(), slot })
 }
 
-/// What the supervisor has seen, if that is newer than what the capture has reported.
-pub(crate) fn latest(
+/// The slot as the supervisor or the capture has seen it, whichever is newer.
+pub(crate) fn latest_slot_status(
     home: &Home,
     capture: Process,
-    report: &crate::report::Report,
+    report: &Report,
 ) -> Result<Option<SlotStatus>> {
-    let observation = read_json::<Observation>(&path(home, capture))?;
-    let newer = observation.filter(|observation| observation.time > report.written);
-    Ok(newer.map_or_else(|| report.slot.clone(), |observation| observation.slot))
+    match read_json::<SlotObservation>(&slot_file(home, capture))? {
+        Some(observation) if observation.time > report.written_at => Ok(observation.slot),
+        _ => Ok(report.slot.clone()),
+    }
 }

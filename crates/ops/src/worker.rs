@@ -1,19 +1,27 @@
+//! Runs a capture, apply or merge controller as a process: its log, lock, retries and exit.
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use piste_home::{Flag, Home, Process, ProcessKind, Settings, Subject};
+use piste_home::{Flag, Home, Process, ProcessKind, Subject};
 use piste_model::{Error, Result};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
 
-use crate::console::{Logging, start_worker};
-use crate::{Phase, Reporter};
+use crate::logging::{LogFile, LogFormat, LogSettings, start_worker};
+use crate::report::Phase;
+use crate::reporter::Reporter;
+use crate::signals::stop_on_signal;
 
 /// With `--once`, a failure is retried this often before cron is told of it.
 const RETRIES_WHEN_ONCE: u32 = 3;
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+const FLAG_POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a worker that has ended waits for its tasks that block.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
+// The arguments that every worker takes. clap would show a doc comment here in their help.
 #[derive(clap::Args, Debug)]
 pub struct WorkerArgs {
     /// The id that the process was prepared with
@@ -30,20 +38,18 @@ pub struct WorkerArgs {
     pub log_file: bool,
 }
 
-/// What a running worker knows of its own process.
-pub struct Worker {
-    pub home: Home,
-    pub process: Process,
-    pub once: bool,
-    pub reporter: Reporter,
-    stop: CancellationToken,
-}
-
 impl WorkerArgs {
     /// Takes the process's lock, runs `work`, and leaves its outcome in the status file.
+    ///
+    /// `work` runs on the calling thread and not as a task, so it may block.
     pub fn run(self, kind: ProcessKind, work: impl AsyncFnOnce(&Worker) -> Result<()>) -> ExitCode {
-        start_worker(self.logging(Process { kind, id: self.id }));
-        match self.run_locked(kind, work) {
+        let process = Process { kind, id: self.id };
+        let home = Home::locate(self.home.clone());
+        start_worker(match &home {
+            Ok(home) => self.log_settings(home, process),
+            Err(_) => LogSettings::default(),
+        });
+        match home.and_then(|home| self.run_locked(home, process, work)) {
             Ok(()) => ExitCode::SUCCESS,
             Err(error) => {
                 tracing::error!("{error}");
@@ -52,105 +58,67 @@ impl WorkerArgs {
         }
     }
 
-    /// Settings that cannot be read are reported once there is a log.
-    fn logging(&self, process: Process) -> Logging {
-        let home = Home::locate(self.home.clone()).ok();
-        let settings = home
-            .as_ref()
-            .and_then(|home| home.settings(process).ok())
-            .unwrap_or_else(|| Settings::new(Subject::Process(process.kind)));
+    /// Reads how the process is to log. If its settings cannot be read, the defaults serve, and
+    /// the error is reported once there is a log.
+    fn log_settings(&self, home: &Home, process: Process) -> LogSettings {
+        let defaults = |_| home.new_settings(Subject::Process(process.kind));
+        let settings = home.settings(process).unwrap_or_else(defaults);
         let number = |name| settings.number(name).unwrap_or(0);
-        Logging {
-            debug_level: number("debuglevel") as u8,
-            json: settings.get("logformat") == Some("json"),
-            file: home
-                .filter(|_| self.log_file)
-                .map(|home| (home.log_file(process), number("logbytes") as usize)),
-        }
+        let format = match settings.get("logformat") {
+            Some("json") => LogFormat::Json,
+            _ => LogFormat::Text,
+        };
+        let file = self.log_file.then(|| LogFile {
+            path: home.log_file(process),
+            max_bytes: number("logbytes") as usize,
+        });
+        LogSettings { debug_level: number("debuglevel") as u8, format, file }
     }
 
     fn run_locked(
-        self,
-        kind: ProcessKind,
+        &self,
+        home: Home,
+        process: Process,
         work: impl AsyncFnOnce(&Worker) -> Result<()>,
     ) -> Result<()> {
-        let (home, process) = (Home::locate(self.home)?, Process { kind, id: self.id });
-        let runtime = tokio::runtime::Runtime::new().map_err(Error::transient)?;
-        let stop = runtime.block_on(async { stop_on_signal() }).map_err(Error::transient)?;
+        let runtime = Runtime::new().map_err(Error::transient)?;
+        let stop = stop_on_signal(&runtime)?;
         home.require_prepared(process)?;
         let _lock = home.lock_process(process)?;
-        home.set_flag(process, Flag::Stopped, false)?;
+        home.clear_flag(process, Flag::Stopped)?;
         runtime.spawn(stop_on_flag(home.clone(), process, stop.clone()));
         let worker = Worker { once: self.once, stop, ..Worker::new(home, process) };
         worker.reporter.write();
         runtime.spawn(worker.reporter.clone().keep_writing());
 
-        let mut outcome = runtime.block_on(work(&worker));
-        runtime.shutdown_timeout(Duration::from_secs(1));
-        match &outcome {
-            Ok(()) => worker.reporter.set_phase(Phase::Stopped, None),
-            Err(error) => worker.reporter.set_phase(Phase::Failed, Some(error.to_string())),
-        };
-        if worker.stop.is_cancelled() && !worker.once {
-            worker.reporter.signalled();
+        let outcome = runtime.block_on(work(&worker));
+        runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
+        worker.report_outcome(&outcome);
+        outcome?;
+        if worker.once && worker.is_stopping() {
+            return Err(Error::transient("stopped by a signal before all was done"));
         }
-        worker.reporter.write();
-        if outcome.is_ok() && worker.once && worker.stop.is_cancelled() {
-            outcome = Err(Error::transient("stopped by a signal before all was done"));
-        }
-        outcome
+        Ok(())
     }
 }
 
-fn stop_on_signal() -> std::io::Result<CancellationToken> {
-    let stop = CancellationToken::new();
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signals, stop) = (signal(kind)?, stop.clone());
-        tokio::spawn(async move {
-            signals.recv().await;
-            tracing::info!("stopping");
-            stop.cancel();
-        });
-    }
-    Ok(stop)
-}
-
-/// Lets a command end in good order on SIGTERM and SIGINT.
-pub struct Signals {
-    runtime: Option<tokio::runtime::Runtime>,
-    stop: CancellationToken,
-}
-
-impl Signals {
-    pub fn catch() -> Result<Self> {
-        let runtime = tokio::runtime::Runtime::new().map_err(Error::transient)?;
-        let stop = runtime.block_on(async { stop_on_signal() }).map_err(Error::transient)?;
-        Ok(Self { runtime: Some(runtime), stop })
-    }
-
-    /// `None` if a signal came first.
-    pub fn unless_caught<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.runtime.as_ref()?.block_on(self.stop.run_until_cancelled(work))
-    }
-
-    pub fn came_within(&self, time: Duration) -> bool {
-        self.unless_caught(async { tokio::time::sleep(time).await }).is_none()
-    }
-}
-
-impl Drop for Signals {
-    /// Work that blocks is not waited for.
-    fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
-    }
-}
-
+/// Cancels `stop` once `piste stop` has set the process's flag.
 async fn stop_on_flag(home: Home, process: Process, stop: CancellationToken) {
     while !home.has_flag(process, Flag::Stopped) {
-        tokio::time::sleep(Duration::from_millis(200)).await;
+        tokio::time::sleep(FLAG_POLL_INTERVAL).await;
     }
     tracing::info!("stopping, as an operator has asked");
     stop.cancel();
+}
+
+/// What a running worker knows of its own process.
+pub struct Worker {
+    pub home: Home,
+    pub process: Process,
+    /// It is to do what was committed at its start, and then exit.
+    pub once: bool,
+    pub reporter: Reporter,
+    stop: CancellationToken,
 }
 
 impl Worker {
@@ -160,7 +128,8 @@ impl Worker {
         Self { home, process, once: false, reporter, stop: CancellationToken::new() }
     }
 
-    /// Runs `work` until it ends or a signal comes. All work is safe to cut short.
+    /// Runs `work` to its end, or returns `None` once the worker is to stop. All work is safe to
+    /// cut short.
     pub async fn unless_stopped<T>(
         &self,
         work: impl Future<Output = Result<T>>,
@@ -168,29 +137,58 @@ impl Worker {
         self.stop.run_until_cancelled(work).await.transpose()
     }
 
+    /// Whether a signal or an operator has asked it to stop.
     pub fn is_stopping(&self) -> bool {
         self.stop.is_cancelled()
     }
 
-    /// Runs `attempt` again after each transient failure, waiting longer while none gets anywhere.
+    /// Runs `attempt` again after each transient error. The wait grows until some work succeeds.
     pub async fn retry(&self, mut attempt: impl AsyncFnMut() -> Result<()>) -> Result<()> {
         loop {
             let error = match attempt().await {
                 Err(error) if error.is_transient() => error,
                 outcome => return outcome,
             };
-            let failures = self.reporter.failed();
+            let failures = self.reporter.count_failure();
             if self.once && failures > RETRIES_WHEN_ONCE {
                 return Err(error);
             }
-            let backoff = Duration::from_millis(250 << failures.min(10)).min(LONGEST_BACKOFF);
             // The jitter keeps two owners of one checkpoint from colliding again and again.
-            let backoff = backoff.mul_f64(0.75 + fastrand::f64() / 2.0);
-            tracing::warn!("{error} (trying again in {:.1} s)", backoff.as_secs_f64());
+            let jitter = 0.75 + fastrand::f64() / 2.0;
+            let wait = backoff(failures).mul_f64(jitter);
+            tracing::warn!("{error} (trying again in {:.1} s)", wait.as_secs_f64());
             self.reporter.set_phase(Phase::Retrying, Some(error.to_string()));
-            if self.stop.run_until_cancelled(tokio::time::sleep(backoff)).await.is_none() {
+            if self.stop.run_until_cancelled(tokio::time::sleep(wait)).await.is_none() {
                 return Ok(());
             }
         }
+    }
+
+    /// Writes the last status file of this run.
+    fn report_outcome(&self, outcome: &Result<()>) {
+        match outcome {
+            Ok(()) => self.reporter.set_phase(Phase::Stopped, None),
+            Err(error) => self.reporter.set_phase(Phase::Failed, Some(error.to_string())),
+        };
+        if self.is_stopping() && !self.once {
+            self.reporter.set_stopped_by_signal();
+        }
+        self.reporter.write();
+    }
+}
+
+/// How long to wait after this many failures in a row.
+fn backoff(failures: u32) -> Duration {
+    Duration::from_millis(250 << failures.min(10)).min(MAX_BACKOFF)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_backoff_doubles_from_half_a_second_up_to_a_minute() {
+        let seconds = [1, 2, 7, 8, u32::MAX].map(|failures| backoff(failures).as_secs_f64());
+        assert_eq!(seconds, [0.5, 1.0, 32.0, 60.0, 60.0]);
     }
 }

@@ -1,0 +1,209 @@
+//! Reads one table from the source, the target and the trail, and groups what it sees by key.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use piste_connector::{LoadEvent, LoadJob, RateLimiter, Scan, TargetAdmin};
+use piste_model::{Error, Op, Result, Rows, Seq};
+use piste_ops::LoadBar;
+use piste_trail::{Record, RecordKind};
+use tokio::sync::mpsc;
+use uuid::Uuid;
+
+use crate::compared_table::{ComparedTable, Subsets};
+use crate::comparison::Comparison;
+use crate::key_filter::KeyFilter;
+use crate::observation::{Cells, Observation, SeenIn, encode_cells};
+use crate::spill::Spill;
+
+/// How much of each of the source's rows a reading keeps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SourceDetail {
+    Digests,
+    /// The values too, which a repair writes to the target.
+    WholeRows,
+}
+
+/// What a part of the trail holds for a table.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum TrailContent {
+    OnlyRowChanges,
+    /// The table was truncated, reloaded or redefined there.
+    TableReplaced,
+}
+
+/// The rows of both ends as they were read at one time, and the changes that may explain them.
+pub(crate) struct Reading<'a> {
+    table: &'a ComparedTable,
+    /// Both ends are read at once, in one task.
+    spill: RefCell<Spill>,
+    filter: KeyFilter,
+    /// The target had every change through this number when the reading began.
+    pub(crate) applied: Seq,
+}
+
+impl<'a> Reading<'a> {
+    /// Reads the rows that the filter selects, from the source and the target at once.
+    pub(crate) async fn of_both_ends<T: TargetAdmin>(
+        comparison: &Comparison<'_, T>,
+        table: &'a ComparedTable,
+        filter: KeyFilter,
+        detail: SourceDetail,
+    ) -> Result<Self> {
+        let spill = Spill::new(&comparison.home.state_directory(comparison.apply_process()))?;
+        let subsets = match &filter {
+            KeyFilter::Values(values) => table.subsets(values.iter().cloned().collect()),
+            KeyFilter::AllRows => None,
+        };
+        let (source_subset, target_subset) = match subsets {
+            Some(Subsets { in_source, in_target }) => (Some(in_source), Some(in_target)),
+            None => (None, None),
+        };
+        let applied = comparison.checkpoint()?.seq;
+        let reading = Self { table, spill: RefCell::new(spill), filter, applied };
+
+        let (source_sender, source_receiver) = mpsc::channel(1);
+        let (target_sender, target_receiver) = mpsc::channel(1);
+        let job = LoadJob {
+            table: piste_capture_loop::tracked(&table.definition),
+            last_key: None,
+            snapshot: false,
+            watermark: Uuid::new_v4(),
+            rate_limiter: comparison.capture.load_rate.map(|rate| Arc::new(RateLimiter::new(rate))),
+            events: source_sender,
+        };
+        // The block owns the job, so that its channel closes when the scan ends.
+        let scan_source =
+            async move { comparison.loader.scan(&Scan { job, subset: source_subset }).await };
+        tokio::try_join!(
+            scan_source,
+            reading.receive_source_rows(source_receiver, detail),
+            comparison.target.scan(&table.binding, target_subset.as_ref(), target_sender),
+            reading.receive_target_rows(target_receiver),
+        )
+        .map_err(|error| error.context(format!("reading {}", table.route.name())))?;
+        Ok(reading)
+    }
+
+    async fn receive_source_rows(
+        &self,
+        mut events: mpsc::Receiver<(Uuid, LoadEvent)>,
+        detail: SourceDetail,
+    ) -> Result<()> {
+        let name = self.table.route.name();
+        let mut bar = LoadBar::new("comparing", name.to_string(), 0);
+        while let Some((_, event)) = events.recv().await {
+            match event {
+                LoadEvent::Estimate(rows) => bar.expect_rows(rows),
+                LoadEvent::Rows { rows, .. } => {
+                    let rows = self.table.as_in_trail(rows);
+                    self.add_source_rows(&rows, detail)?;
+                    bar.add_rows(rows.len() as u64);
+                }
+                LoadEvent::Waiting(Some(reason)) => {
+                    tracing::info!("reading {name} waits for {reason}");
+                }
+                LoadEvent::Waiting(None) | LoadEvent::Done(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn add_source_rows(&self, trail_rows: &Rows, detail: SourceDetail) -> Result<()> {
+        self.table.digest_rows(&self.table.as_in_target(trail_rows), |row, key, digests| {
+            let row_json = match detail {
+                SourceDetail::Digests => Vec::new(),
+                SourceDetail::WholeRows => self.row_as_json(trail_rows, row)?,
+            };
+            self.add(&key, SeenIn::Source, digests, &row_json)
+        })
+    }
+
+    fn row_as_json(&self, trail_rows: &Rows, row: usize) -> Result<Vec<u8>> {
+        let mut cells = Cells::new();
+        for (index, column) in self.table.definition.table.columns.iter().enumerate() {
+            cells.push(trail_rows.text(column.logical, row, index));
+        }
+        encode_cells(&cells)
+    }
+
+    async fn receive_target_rows(&self, mut pieces: mpsc::Receiver<Rows>) -> Result<()> {
+        while let Some(rows) = pieces.recv().await {
+            let rows = self.table.without_deleted(rows)?;
+            self.table.digest_rows(&rows, |_, key, digests| {
+                self.add(&key, SeenIn::Target, digests, &[])
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Adds the table's changes in a part of the trail.
+    pub(crate) fn add_changes<T>(
+        &self,
+        comparison: &Comparison<'_, T>,
+        after: Seq,
+        through: Seq,
+    ) -> Result<TrailContent> {
+        visit_changes(comparison, self.table, after, through, |key, seen_in, digests| {
+            self.add(&key, seen_in, digests, &[])
+        })
+    }
+
+    fn add(&self, key: &Cells, seen_in: SeenIn, digests: &[u64], row_json: &[u8]) -> Result<()> {
+        if !self.filter.selects(key) {
+            return Ok(());
+        }
+        let observation = Observation::encode(seen_in, digests, row_json);
+        self.spill.borrow_mut().push(&encode_cells(key)?, &observation)
+    }
+
+    /// Calls `visit` with each key, as JSON, and all that was seen of it.
+    pub(crate) fn for_each_key(
+        &self,
+        mut visit: impl FnMut(&[u8], &[Observation<'_>]) -> Result<()>,
+    ) -> Result<()> {
+        let columns = self.table.judged.len();
+        self.spill.borrow_mut().for_each_group(&mut |key_json, entries| {
+            let mut observations = Vec::with_capacity(entries.len());
+            for entry in entries {
+                let decoded = Observation::decode(entry, columns);
+                observations
+                    .push(decoded.ok_or_else(|| Error::internal("a spilled row is short"))?);
+            }
+            visit(key_json, &observations)
+        })
+    }
+}
+
+/// Calls `visit` with the key and the digests of each change of the table in a part of the trail.
+pub(crate) fn visit_changes<T>(
+    comparison: &Comparison<'_, T>,
+    table: &ComparedTable,
+    after: Seq,
+    through: Seq,
+    mut visit: impl FnMut(Cells, SeenIn, &[u64]) -> Result<()>,
+) -> Result<TrailContent> {
+    let definition = &table.definition.table;
+    let mut reader = comparison.trail().read_after(&comparison.trail_end()?, after)?;
+    let is_relevant = |kind| matches!(kind, RecordKind::Changes | RecordKind::Tables);
+    while let Some(entry) = reader.next_through(through, is_relevant)? {
+        let is_as_compared = reader.state().tables.get(&definition.id).is_some_and(|captured| {
+            captured.definition.table == *definition && captured.defined_at <= after
+        });
+        if !is_as_compared {
+            return Ok(TrailContent::TableReplaced);
+        }
+        let Record::Changes(changes) = entry.record else { continue };
+        for changes in changes.tables.iter().filter(|changes| changes.table == definition.id) {
+            if changes.ops.values().contains(&(Op::Truncate as u8)) {
+                return Ok(TrailContent::TableReplaced);
+            }
+            table.digest_rows(&table.as_in_target(&changes.rows), |row, key, digests| {
+                let seen_in = SeenIn::change(changes.seqs.value(row), changes.ops.value(row));
+                visit(key, seen_in, digests)
+            })?;
+        }
+    }
+    Ok(TrailContent::OnlyRowChanges)
+}

@@ -1,0 +1,209 @@
+//! Runs a comparison: selects the tables, compares each, and records how far it has come.
+
+use std::sync::Arc;
+
+use piste_apply_loop::Routes;
+use piste_connector::TargetAdmin;
+use piste_home::RequestKind;
+use piste_model::{Checkpoint, Error, Result, Seq, TableDef, TableId, TableState};
+use piste_rules::Masks;
+use piste_trail::{CapturedTable, End, TrailError};
+
+use crate::compared_table::ComparedTable;
+use crate::comparison::Comparison;
+use crate::history::ComparisonHistory;
+use crate::report::TableReport;
+use crate::table_pass::{OnDifference, PassOutcome, TablePass};
+
+/// A table that is redefined or truncated while it is read is started over, up to this often.
+const MAX_ATTEMPTS: usize = 3;
+
+/// Where a comparison starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    FromFirstTable,
+    /// At the table that a stopped comparison with the same options was in.
+    WhereStopped,
+}
+
+/// The result of comparing one table.
+struct TableOutcome {
+    report: TableReport,
+    /// The sequence number through which it has been compared, if its rows could be.
+    compared_through: Option<Seq>,
+}
+
+impl TableOutcome {
+    fn not_judged(reason: &str) -> Self {
+        let report = TableReport { not_judged: Some(reason.to_owned()), ..TableReport::default() };
+        Self { report, compared_through: None }
+    }
+}
+
+impl<T: TargetAdmin> Comparison<'_, T> {
+    /// Compares the selected tables, and returns a report on each.
+    pub async fn run(&self, start: Start) -> Result<Vec<TableReport>> {
+        let path = ComparisonHistory::path(self.home, self.apply_process());
+        let mut history = ComparisonHistory::read(&path, self.trail_end()?.trail)?;
+        let mut reports = match start {
+            Start::FromFirstTable => Vec::new(),
+            Start::WhereStopped => self.reports_of_stopped_comparison(&mut history)?,
+        };
+        if self.options.incremental && !history.has_compared_any() {
+            return Err(Error::config(
+                "--incremental needs an earlier comparison. Run one without it first",
+            ));
+        }
+        if self.options.repair {
+            self.wait_for_earlier_repairs().await?;
+        }
+        self.catch_up().await?;
+
+        let routes = Routes::new(self.apply);
+        let tables = self.selected_tables()?;
+        for (index, table) in tables.iter().enumerate() {
+            let name = table.name.to_string();
+            if reports.iter().any(|report| report.table == name) {
+                continue;
+            }
+            history.unfinished = Some((self.options.clone(), reports.clone()));
+            history.write(&path)?;
+            tracing::info!("comparing {name} ({} of {})", index + 1, tables.len());
+            let since =
+                if self.options.incremental { history.compared_through(table.id) } else { None };
+            let outcome = self.compare_and_repair(&routes, table.id, since).await?;
+            if let Some(seq) = outcome.compared_through {
+                history.set_compared_through(table.id, seq);
+            }
+            reports.push(TableReport { table: name, ..outcome.report });
+        }
+        history.unfinished = None;
+        history.write(&path)?;
+        Ok(reports)
+    }
+
+    fn reports_of_stopped_comparison(
+        &self,
+        history: &mut ComparisonHistory,
+    ) -> Result<Vec<TableReport>> {
+        match history.unfinished.take() {
+            Some((options, reports)) if options == self.options => Ok(reports),
+            _ => Err(Error::usage("--resume: no comparison with these options was stopped")),
+        }
+    }
+
+    /// Waits until the apply has no repair left to do, which would otherwise be made twice.
+    async fn wait_for_earlier_repairs(&self) -> Result<()> {
+        loop {
+            let pending = self.home.requests(self.apply_process())?;
+            if !pending.iter().any(|request| matches!(request.action, RequestKind::Repair(_))) {
+                return Ok(());
+            }
+            self.request(self.apply_process(), RequestKind::CatchUp).await?;
+        }
+    }
+
+    /// The trail's tables that the masks match and no rule excludes, by name.
+    fn selected_tables(&self) -> Result<Vec<Arc<TableDef>>> {
+        let masks: Masks = self.options.tables.parse().map_err(Error::usage)?;
+        let mut tables = Vec::new();
+        for captured in self.trail().state(&self.trail_end()?)?.tables.into_values() {
+            let table = captured.definition.table;
+            if masks.matches(&table.name) && self.apply.mapping.excluded_by(&table.name).is_none() {
+                tables.push(table);
+            }
+        }
+        if tables.is_empty() {
+            let masks = &self.options.tables;
+            let apply = self.apply_process();
+            return Err(Error::config(format!("table: {masks} matches no table of {apply}")));
+        }
+        tables.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(tables)
+    }
+
+    /// Compares one table. After a repair it compares again, and reports what is left.
+    async fn compare_and_repair(
+        &self,
+        routes: &Routes,
+        id: TableId,
+        since: Option<Seq>,
+    ) -> Result<TableOutcome> {
+        let needs_trail_after = since.unwrap_or(self.checkpoint()?.seq);
+        let _hold = self.home.hold_for_comparison(self.apply.id, needs_trail_after)?;
+        let on_difference =
+            if self.options.repair { OnDifference::Repair } else { OnDifference::Report };
+        let first = self.compare_table(routes, id, since, on_difference).await?;
+        if first.report.repaired == 0 {
+            return Ok(first);
+        }
+        let mut second = self.compare_table(routes, id, since, OnDifference::Report).await?;
+        let still_differing = second.report.differing_rows();
+        second.report.repaired = first.report.repaired.saturating_sub(still_differing);
+        Ok(second)
+    }
+
+    /// Compares one table's rows, or with `since` those that have changed after that number.
+    async fn compare_table(
+        &self,
+        routes: &Routes,
+        id: TableId,
+        mut since: Option<Seq>,
+        on_difference: OnDifference,
+    ) -> Result<TableOutcome> {
+        for _ in 0..MAX_ATTEMPTS {
+            let end = self.trail_end()?;
+            let checkpoint = self.checkpoint()?;
+            let Some(captured) = self.trail().state(&end)?.tables.remove(&id) else {
+                return Ok(TableOutcome::not_judged("it was dropped meanwhile"));
+            };
+            let Some(route) = routes.of(&captured.definition.table)? else {
+                return Ok(TableOutcome::not_judged("a rule excludes it"));
+            };
+            if let Some(since) = since {
+                self.require_trail_after(&end, since)?;
+            }
+            if let Some(reason) = why_not_live(&captured, &checkpoint) {
+                return Ok(TableOutcome::not_judged(reason));
+            }
+
+            let mut report = TableReport::default();
+            let table = ComparedTable::bind(self, captured.definition, route, &mut report).await?;
+            let Some(table) = table else {
+                return Ok(TableOutcome { report, compared_through: None });
+            };
+            let pass = TablePass { comparison: self, table: &table, since, on_difference };
+            if let PassOutcome::ComparedThrough(seq) = pass.run(&mut report).await? {
+                return Ok(TableOutcome { report, compared_through: Some(seq) });
+            }
+            // The table was replaced, so the next attempt compares all of its rows.
+            since = None;
+            self.catch_up().await?;
+        }
+        Ok(TableOutcome::not_judged("it keeps being truncated or redefined"))
+    }
+
+    fn require_trail_after(&self, end: &End, since: Seq) -> Result<()> {
+        if let Err(TrailError::Gone { .. }) = self.trail().read_after(end, since) {
+            return Err(Error::config(format!(
+                "--incremental needs the trail since the last comparison, and those files are \
+                 deleted. Compare without it, and set cleanuptrail of {} to -1 or to more days \
+                 than lie between comparisons",
+                self.apply_process()
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// Says why the target's table is not being kept up to date, or `None` if it is.
+fn why_not_live(captured: &CapturedTable, checkpoint: &Checkpoint) -> Option<&'static str> {
+    if checkpoint.seq < captured.defined_at {
+        return Some("the apply has not reached its latest definition");
+    }
+    match checkpoint.state(captured.definition.table.id) {
+        TableState::Live { .. } => None,
+        TableState::Suspended(_) => Some("it is suspended"),
+        _ => Some("it is being loaded"),
+    }
+}

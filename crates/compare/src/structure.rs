@@ -1,0 +1,70 @@
+//! Compares the columns of a target's table with those that it should have.
+
+use piste_apply_loop::{Route, column_of};
+use piste_connector::{Target, TargetColumn, TargetSchema};
+use piste_model::{Role, TableDef};
+
+use crate::report::TableReport;
+
+/// The columns whose values can be compared.
+#[derive(Default)]
+pub(crate) struct JudgedColumns {
+    /// Their indices among the route's columns.
+    pub(crate) indices: Vec<usize>,
+    /// The target's column for each.
+    pub(crate) in_target: Vec<TargetColumn>,
+}
+
+/// Adds each difference in structure to the report, and returns the columns that both ends have.
+pub(crate) fn compare_columns<T: Target>(
+    target: &T,
+    route: &Route,
+    existing: &TargetSchema,
+    report: &mut TableReport,
+) -> JudgedColumns {
+    let mut judged = JudgedColumns::default();
+    for (index, column) in route.current.columns.iter().enumerate() {
+        let name = &column.name;
+        let (expected_type, created_logical) = T::column_type(&route.table, index);
+        let Some(found) = column_of(target, existing, name) else {
+            report.structure.push(format!("the target lacks column {name} {expected_type}"));
+            continue;
+        };
+        let only_target_computes = found.generated && !route.current.is_generated(index);
+        if only_target_computes || column.role != Role::Copied {
+            report.columns_not_judged.push(name.clone());
+            continue;
+        }
+        let holds_values = found
+            .holds
+            .is_some_and(|logical| logical.holds(created_logical) || logical.holds(column.logical));
+        if found.spelled != expected_type && !holds_values {
+            let found_type = &found.spelled;
+            report.structure.push(format!(
+                "column {name} is {found_type} in the target, and needs {expected_type}"
+            ));
+        } else if column.nullable && !found.nullable {
+            report.structure.push(format!("column {name} allows NULL only at the source"));
+        }
+        judged.indices.push(index);
+        judged.in_target.push(found.clone());
+    }
+    if !route.table.is_staging() {
+        report_extra_columns(target, &route.table, existing, report);
+    }
+    judged
+}
+
+fn report_extra_columns(
+    target: &impl Target,
+    table: &TableDef,
+    existing: &TargetSchema,
+    report: &mut TableReport,
+) {
+    let expected: Vec<_> = table.columns.iter().map(|column| target.fold(&column.name)).collect();
+    for found in &existing.columns {
+        if !found.generated && !expected.contains(&target.fold_existing(&found.name)) {
+            report.structure.push(format!("the target has the extra column {}", found.name));
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! The settings of an apply, typed and complete.
+
+use std::time::Duration;
+
+use piste_model::{Error, Result, TableName};
+use piste_rules::{ApplyIds, Filter, Mapping, OptionMasks, Place, table_names};
+
+use crate::connection::Connection;
+use crate::flags::Flag;
+use crate::layout::Home;
+use crate::parameters::{ON_CREATE, ON_DROP};
+use crate::process::Process;
+use crate::settings::Settings;
+
+/// What `pollingdelay=0` stands for.
+const DEFAULT_POLL_DELAY: Duration = Duration::from_secs(1);
+
+/// What becomes of the source's names in a target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Naming {
+    /// Upper case if the name could be written without quotes; otherwise as it is.
+    Fold,
+    Preserve,
+}
+
+impl Naming {
+    /// The source's name as the target has it.
+    pub fn spell(self, name: &str) -> String {
+        match self {
+            Self::Fold if needs_no_quotes(name) => name.to_ascii_uppercase(),
+            Self::Fold | Self::Preserve => name.to_owned(),
+        }
+    }
+}
+
+fn needs_no_quotes(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '$')
+}
+
+/// What an apply does about a conflict or an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    /// Skip the change.
+    Ignore,
+    /// Skip the change, and record it in the target's table of exceptions.
+    Log,
+    /// Stop writing the table, while the others go on.
+    Suspend,
+    /// Exit.
+    Stop,
+    /// Write the source's row, and record the conflict.
+    Upsert,
+    /// Add the row beside the one that has its key.
+    Duplicate,
+}
+
+/// An apply's policy for each kind of conflict and error.
+#[derive(Clone, Copy, Debug)]
+pub struct Policies {
+    /// An insert's key is there already.
+    pub insert_conflict: Policy,
+    /// An update finds no row.
+    pub update_missing: Policy,
+    /// A delete finds no row.
+    pub delete_missing: Policy,
+    /// The target cannot hold a value, or refuses a row.
+    pub bad_value: Policy,
+    /// A table is missing or unfit, or too many rows of one batch are refused.
+    pub table_error: Policy,
+}
+
+/// How changes are gathered into the target's transactions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BatchMode {
+    /// Every change, in the source's transactions.
+    Transactions,
+    /// Every change, with many source transactions in one.
+    Grouped,
+    /// One net change per row, with many source transactions in one.
+    Net,
+}
+
+/// How long an apply wants trail files kept after it has applied them. Longer is greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Retention {
+    Days(u16),
+    Forever,
+}
+
+/// All that an apply needs to know of its settings in order to run.
+#[derive(Clone, Debug)]
+pub struct ApplyConfig {
+    pub id: u32,
+    pub capture_name: String,
+    pub connection: Connection,
+    pub naming: Naming,
+    pub mapping: Mapping,
+    pub filters: Vec<Filter>,
+    /// Changes that these applies have made are passed over.
+    pub skip_applies: ApplyIds,
+    /// Changes are appended to staging tables.
+    pub staging: bool,
+    pub batch_mode: BatchMode,
+    /// The target tables whose inserts and load rows become upserts.
+    pub merge_tables: Vec<TableName>,
+    pub policies: Policies,
+    /// Schema changes run as the source's own statements, where they can.
+    pub native_ddl: bool,
+    /// What to do when the source creates a table that the target has.
+    pub on_create: OptionMasks<&'static str>,
+    /// What to do when the source drops a table.
+    pub on_drop: OptionMasks<&'static str>,
+    /// A table with this many net changes goes in bulk. With 0, none does.
+    pub bulk_threshold: usize,
+    /// The most rows in one statement with inline values.
+    pub chunk_rows: usize,
+    /// The most bytes of values in such a statement.
+    pub chunk_bytes: usize,
+    /// The decoded bytes of trail that one read cycle takes.
+    pub read_bytes: usize,
+    /// A larger transaction is written in parts. `None` never splits one.
+    pub max_transaction_bytes: Option<usize>,
+    /// How long changes may gather before a write.
+    pub flush_interval: Duration,
+    /// How many bytes of changes may gather before a write.
+    pub flush_bytes: usize,
+    /// The time between looks at an idle trail.
+    pub poll_delay: Duration,
+}
+
+impl Settings {
+    /// Converts the settings of the apply with this id. Fails if one that it needs is not set.
+    pub fn apply_config(&self, id: u32) -> Result<ApplyConfig> {
+        let merge_tables = self.get("mergetables").unwrap_or_default();
+        let poll_delay = self.seconds("pollingdelay")?;
+        Ok(ApplyConfig {
+            id,
+            capture_name: self.required("capturename")?,
+            connection: self.connection()?,
+            naming: match self.get("identifiers") {
+                Some("fold") => Naming::Fold,
+                _ => Naming::Preserve,
+            },
+            mapping: Mapping::new(self.parse_all("map")?, Place::Apply(self.required("dbtype")?)),
+            filters: self.parse_all("filter")?,
+            skip_applies: self.required("skiploopback")?,
+            staging: self.get("applymode") == Some("staging"),
+            batch_mode: match self.number("batchmode")? {
+                0 => BatchMode::Transactions,
+                1 => BatchMode::Grouped,
+                _ => BatchMode::Net,
+            },
+            merge_tables: table_names(merge_tables).map_err(Error::config)?,
+            policies: Policies {
+                insert_conflict: self.policy("oninsertconflict")?,
+                update_missing: self.policy("onupdatemissing")?,
+                delete_missing: self.policy("ondeletemissing")?,
+                bad_value: self.policy("onbadvalue")?,
+                table_error: self.policy("ontableerror")?,
+            },
+            native_ddl: self.get("ddlprocessing") == Some("native"),
+            on_create: self.option_masks("ddlcreate", ON_CREATE)?,
+            on_drop: self.option_masks("ddldrop", ON_DROP)?,
+            bulk_threshold: self.required("bulkthreshold")?,
+            chunk_rows: self.required("chunkrows")?,
+            chunk_bytes: self.required("chunkbytes")?,
+            read_bytes: self.required("readbytes")?,
+            max_transaction_bytes: self.optional("maxtxbytes")?.filter(|&bytes| bytes > 0),
+            flush_interval: self.seconds("flushinterval")?,
+            flush_bytes: self.required("flushbytes")?,
+            poll_delay: if poll_delay.is_zero() { DEFAULT_POLL_DELAY } else { poll_delay },
+        })
+    }
+
+    fn policy(&self, name: &str) -> Result<Policy> {
+        Ok(match self.get(name) {
+            Some("ignore") => Policy::Ignore,
+            Some("log") => Policy::Log,
+            Some("suspend") => Policy::Suspend,
+            Some("stop") => Policy::Stop,
+            Some("upsert") => Policy::Upsert,
+            Some("duplicate") => Policy::Duplicate,
+            other => return Err(Error::internal(format!("{name} is {other:?}, not a policy"))),
+        })
+    }
+
+    fn option_masks(
+        &self,
+        name: &str,
+        options: &'static [&'static str],
+    ) -> Result<OptionMasks<&'static str>> {
+        OptionMasks::parse(self.get(name).unwrap_or_default(), options).map_err(Error::config)
+    }
+
+    /// An apply's `cleanuptrail`.
+    pub fn retention(&self) -> Result<Retention> {
+        match self.required::<i64>("cleanuptrail")? {
+            -1 => Ok(Retention::Forever),
+            _ => Ok(Retention::Days(self.required("cleanuptrail")?)),
+        }
+    }
+}
+
+impl Home {
+    /// Reads the settings of a prepared apply.
+    pub fn apply_config(&self, id: u32) -> Result<ApplyConfig> {
+        self.typed_settings(Process::apply(id), |settings| settings.apply_config(id))
+    }
+
+    /// Refuses an apply that must not run.
+    pub fn check_apply(&self, config: &ApplyConfig) -> Result<()> {
+        let process = Process::apply(config.id);
+        if self.has_flag(process, Flag::Promoted) {
+            let problem =
+                format!("the target of {process} was promoted, and belongs to the application");
+            let advice = format!("To write to it again, run piste resume id={}", config.id);
+            return Err(Error::config(problem).advice(advice));
+        }
+        self.check_ddl_processing(&self.settings(process)?)
+    }
+
+    /// Refuses an explicit `ddlprocessing=native` between different types of database, since a
+    /// statement suits only its own type.
+    pub fn check_ddl_processing(&self, apply: &Settings) -> Result<()> {
+        let capture_name = apply.get("capturename").unwrap_or_default();
+        let Some(capture_id) = self.find_capture(capture_name)? else { return Ok(()) };
+        let capture = self.settings(Process::capture(capture_id))?;
+        let asks_for_native =
+            apply.is_given("ddlprocessing") && apply.get("ddlprocessing") == Some("native");
+        if asks_for_native
+            && let Some(source) = capture.dbtype()
+            && let Some(target) = apply.dbtype()
+            && source != target
+        {
+            let problem =
+                format!("ddlprocessing=native cannot replay statements of {source} on {target}");
+            return Err(Error::config(problem).advice("Use dictionary or map"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! The parameters and traits of `dbtype=snowflake`.
+
+use crate::database_type::{ConnectionKind, Constraint, DBNAME, PASSWORD, TLS, TLSCA, USER};
+use crate::{DatabaseType, Parameter, SNOWFLAKE, ValueType};
+
+pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
+    name: SNOWFLAKE,
+    title: "Snowflake",
+    connection: ConnectionKind::Snowflake,
+    connection_parameters: &[
+        Parameter::new("account", ValueType::Text),
+        Parameter::new("region", ValueType::Text),
+        Parameter::new("url", ValueType::Text),
+        Parameter::new("warehouse", ValueType::Text),
+        Parameter::new("role", ValueType::Text),
+        DBNAME,
+        USER,
+        PASSWORD,
+        Parameter::new("authtype", ValueType::Integer(0, 2)).default("0"),
+        Parameter::new("privatekey", ValueType::Secret),
+        Parameter::new("privatekeyfile", ValueType::Path),
+        Parameter::new("clientid", ValueType::Text).default("Go/1.17.0"),
+        TLS,
+        TLSCA,
+    ],
+    apply_parameters: &[
+        Parameter::new("identifiers", ValueType::Choice(&["fold", "preserve"])).default("fold"),
+        Parameter::new("applymode", ValueType::Choice(&["direct", "staging"])).default("direct"),
+    ],
+    defaults: &[],
+    constraints: &[
+        Constraint::NotBoth("privatekey", "privatekeyfile"),
+        only_with_key_pair_login("privatekey"),
+        only_with_key_pair_login("privatekeyfile"),
+    ],
+    source: None,
+    can_be_promoted: false,
+    has_merge_controller: true,
+    has_removal_options: false,
+};
+
+const fn only_with_key_pair_login(parameter: &'static str) -> Constraint {
+    Constraint::OnlyWith { parameter, described_as: "a private key", other: "authtype", value: "1" }
+}
