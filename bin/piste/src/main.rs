@@ -1,245 +1,114 @@
-mod channels;
-mod compare;
-mod control;
-mod databases;
-mod handover;
-mod parameters;
-mod preview;
-mod processes;
-mod recover;
-mod report;
-mod requests;
-mod status;
-mod trail;
-mod validate;
+//! The `piste` program: parses the command line, and hands it to one of `piste_commands`.
 
-use std::path::PathBuf;
+mod arguments;
+
 use std::process::ExitCode;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::CommandFactory;
+use piste_commands::{
+    channel, compare, database, prepare, promote, recover, release, reload, remove, report, reset,
+    resume, run, show, status, supervise, trail, validate,
+};
 use piste_home::Home;
 use piste_model::{Error, Result};
-
-use crate::channels::Verb;
-use crate::parameters::Parameters;
+use piste_ops::LogFormat;
 use piste_ops::output::Output;
 
-/// Configures and inspects piste, which replicates SQL Server and PostgreSQL to Snowflake and to each other.
-///
-/// piste-capture, piste-apply and piste-merge do the work.
-#[derive(Parser)]
-#[command(
-    name = "piste",
-    disable_help_subcommand = true,
-    version,
-    after_help = "Example:\n  piste status --json"
-)]
-struct Arguments {
-    #[command(subcommand)]
-    command: Command,
-    /// The folder that holds configuration and state [default: the user's data directory]
-    #[arg(long, global = true, env = "PISTE_HOME", value_name = "FOLDER")]
-    home: Option<PathBuf>,
-    /// Print the result as JSON
-    #[arg(long, global = true)]
-    json: bool,
-}
+use crate::arguments::{Arguments, Command, ReleaseCommand, TrailCommand};
 
-#[derive(Args)]
-struct Words {
-    /// Parameters; names are in any letter case
-    #[arg(value_name = "NAME=VALUE")]
-    words: Vec<String>,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Ready a database, or store a new process or channel
-    #[command(after_help = "Examples:
-  piste prepare database=source dbtype=mssql server=db dbname=shop user=rep password=env:PASSWORD
-  piste prepare process=capture id=1 name=shop dbtype=mssql ... 'dmlinclude=dbo.%' 'loadinclude=dbo.%'
-  piste prepare process=apply id=1 capturename=shop dbtype=snowflake account=acme-prod ...
-  piste prepare channel id=1 type=email server=smtp.example.com from=piste@example.com to=ops@example.com")]
-    Prepare(Words),
-    /// Change a process from its next start on; an empty value unsets a parameter
-    #[command(after_help = "Example:\n  piste alter process=apply id=1 flushinterval=900")]
-    Alter(Words),
-    /// Print the parameters of a process, with defaults and without secrets
-    #[command(after_help = "Example:\n  piste show process=capture id=1")]
-    Show(Words),
-    /// Delete a stopped process with its trail or checkpoint, or take piste's objects out of a database
-    #[command(after_help = "Example:\n  piste remove process=apply id=1")]
-    Remove(Words),
-    /// Have a capture load tables again
-    #[command(
-        after_help = "Example:\n  piste reload process=capture id=1 table=dbo.orders option=T"
-    )]
-    Reload(Words),
-    /// Lift the capture of some tables for a migration, and restore it afterwards
-    #[command(subcommand, after_help = "Example:\n  piste release begin id=1 table=dbo.orders")]
-    Release(ReleaseCommand),
-    /// Have an apply catch up with suspended tables
-    #[command(after_help = "Example:\n  piste resume id=1 table=dbo.orders")]
-    Resume(Words),
-    /// Have an apply go on at (skip=0) or after (skip=1) a source position
-    #[command(
-        after_help = "Example:\n  piste reset process=apply id=1 lsn=0x000000450000007B0004 skip=1"
-    )]
-    Reset(Words),
-    /// Drain the trail into a SQL Server or PostgreSQL copy, and make that fit for the application
-    #[command(after_help = "Example:\n  piste promote id=1")]
-    Promote(Words),
-    /// Rebuild a capture's lost trail from the checkpoints in its targets
-    #[command(after_help = "Examples:\n  piste recover id=1\n  piste recover id=1 reload=1")]
-    Recover(Words),
-    /// Check the databases, then start all processes, one type or one, in the background
-    #[command(after_help = "Example:\n  piste run process=apply id=1")]
-    Run(Words),
-    /// Stop processes; no supervisor starts them until piste run
-    #[command(after_help = "Example:\n  piste stop process=apply")]
-    Stop(Words),
-    /// List all that would keep processes from working, or check a database
-    #[command(after_help = "Example:\n  piste validate process=capture id=1")]
-    Validate(Words),
-    /// Count inserts, updates, deletes, DDL and load rows per table: since a process started, or in a range
-    #[command(
-        after_help = "Example:\n  piste report process=capture id=1 'fromtime=2026-01-31 08:00'"
-    )]
-    Report(Words),
-    /// Start what has autostart=1, restart failures and notify channels; with --json, log as JSON
-    #[command(after_help = "Example:\n  piste supervise --period 1m --listen")]
-    Supervise(control::Supervision),
-    /// Send a test through a notification channel
-    #[command(after_help = "Example:\n  piste test channel id=1")]
-    Test(Words),
-    /// Check an apply's target against the source; exit 1 if they differ
-    #[command(after_help = "Example:\n  piste compare id=1 table=dbo.orders --repair")]
-    Compare {
-        #[command(flatten)]
-        words: Words,
-        #[command(flatten)]
-        flags: compare::Flags,
-    },
-    /// Print the state, position, lag, rate and backlog of all processes, one type or one
-    #[command(after_help = "Example:\n  piste status --check --max-lag 5m")]
-    Status {
-        #[command(flatten)]
-        words: Words,
-        #[command(flatten)]
-        options: status::Options,
-    },
-    /// Print a command's help, or with "parameters" every parameter and its default
-    #[command(after_help = "Example:\n  piste help parameters")]
-    Help { topic: Vec<String> },
-    /// Look into a capture's trail, named by id=N or name=NAME if there are several
-    #[command(subcommand, after_help = "Example:\n  piste trail verify id=1")]
-    Trail(TrailCommand),
-}
-
-#[derive(Subcommand)]
-enum TrailCommand {
-    /// List the segment files
-    #[command(after_help = "Example:\n  piste trail list id=1")]
-    List(Words),
-    /// Print each record, row and change as a line of JSON; from=N starts at a sequence number
-    #[command(after_help = "Example:\n  piste trail dump id=1 from=1000")]
-    Dump(Words),
-    /// Read the whole trail and check it
-    #[command(after_help = "Example:\n  piste trail verify id=1")]
-    Verify(Words),
-}
-
-#[derive(Subcommand)]
-enum ReleaseCommand {
-    /// Capture the tables' last changes, then lift CDC on them
-    #[command(after_help = "Example:\n  piste release begin id=1 table=dbo.orders")]
-    Begin(Words),
-    /// Restore CDC, and reload the tables
-    #[command(after_help = "Example:\n  piste release end id=1 table=dbo.orders")]
-    End(Words),
-}
+const PARAMETERS_MANUAL: &str = include_str!("../../../docs/parameters.md");
 
 fn main() -> ExitCode {
     let arguments: Arguments = piste_ops::parse_arguments();
-    match &arguments.command {
-        Command::Supervise(options) if !options.once || arguments.json => {
-            piste_ops::start_service(if arguments.json {
-                piste_ops::LogFormat::Json
-            } else {
-                piste_ops::LogFormat::Text
-            })
-        }
-        _ => piste_ops::start_command(),
-    }
+    start_log(&arguments);
     let mut output = Output::new(arguments.json);
-    let outcome =
-        Home::locate(arguments.home).and_then(|home| run(arguments.command, &home, &mut output));
+    let outcome = Home::locate(arguments.home)
+        .and_then(|home| dispatch(arguments.command, &home, &mut output));
     output.conclude("piste", outcome)
 }
 
-fn run(command: Command, home: &Home, output: &mut Output) -> Result<()> {
-    let parse = |words: Words| Parameters::parse(&words.words);
-    let is_channel = |words: &Words| {
-        words.words.first().is_some_and(|word| word.trim().eq_ignore_ascii_case("channel"))
-    };
-    let mut channel = |verb, words: Words| {
-        channels::run(home, verb, Parameters::parse(&words.words[1..])?, output)
-    };
-    match command {
-        Command::Prepare(words) if is_channel(&words) => channel(Verb::Prepare, words),
-        Command::Alter(words) if is_channel(&words) => channel(Verb::Alter, words),
-        Command::Show(words) if is_channel(&words) => channel(Verb::Show, words),
-        Command::Remove(words) if is_channel(&words) => channel(Verb::Remove, words),
-        Command::Test(words) if is_channel(&words) => channel(Verb::Test, words),
-        Command::Test(_) => Err(Error::usage("say what to test: piste test channel id=N")),
-        Command::Run(words) => control::run(home, parse(words)?, output),
-        Command::Stop(words) => control::stop(home, parse(words)?, output),
-        Command::Supervise(options) => control::supervise(home, &options),
-        Command::Validate(words) => validate::print(home, parse(words)?, output),
-        Command::Report(words) => report::print(home, &words.words, output),
-        Command::Compare { words, flags } => compare::run(home, parse(words)?, &flags, output),
-        Command::Help { topic } => help(&topic, output),
-        Command::Prepare(words) => match parse(words)? {
-            parameters if parameters.has("database") => {
-                databases::prepare(home, parameters, output)
-            }
-            parameters => processes::prepare(home, parameters, output),
-        },
-        Command::Remove(words) => match parse(words)? {
-            parameters if parameters.has("database") => databases::remove(home, parameters, output),
-            parameters => processes::remove(home, parameters, output),
-        },
-        Command::Alter(words) => processes::alter(home, parse(words)?, output),
-        Command::Show(words) => processes::show(home, parse(words)?, output),
-        Command::Reload(words) => requests::reload(home, parse(words)?, output),
-        Command::Release(ReleaseCommand::Begin(words)) => {
-            requests::release(home, true, parse(words)?, output)
-        }
-        Command::Release(ReleaseCommand::End(words)) => {
-            requests::release(home, false, parse(words)?, output)
-        }
-        Command::Resume(words) => requests::resume(home, parse(words)?, output),
-        Command::Reset(words) => requests::reset(home, parse(words)?, output),
-        Command::Promote(words) => handover::promote(home, parse(words)?, output),
-        Command::Recover(words) => recover::recover(home, parse(words)?, output),
-        Command::Status { words, options } => status::print(home, parse(words)?, &options, output),
-        Command::Trail(TrailCommand::List(words)) => trail::list(home, parse(words)?, output),
-        Command::Trail(TrailCommand::Dump(words)) => trail::dump(home, parse(words)?, output),
-        Command::Trail(TrailCommand::Verify(words)) => trail::verify(home, parse(words)?, output),
+/// Only the supervisor keeps running, and so logs like a service.
+fn start_log(arguments: &Arguments) {
+    match &arguments.command {
+        Command::Supervise(_) if arguments.json => piste_ops::start_service(LogFormat::Json),
+        Command::Supervise(flags) if !flags.once => piste_ops::start_service(LogFormat::Text),
+        _ => piste_ops::start_command(),
     }
 }
 
-fn help(topic: &[String], output: &mut Output) -> Result<()> {
-    if topic.len() == 1 && topic[0].eq_ignore_ascii_case("parameters") {
-        return output.line(include_str!("../../../docs/parameters.md").trim_end());
+fn dispatch(command: Command, home: &Home, output: &mut Output) -> Result<()> {
+    match command {
+        Command::Prepare(words) if words.is_about_channel() => {
+            channel::prepare(home, words.channel_parameters()?, output)
+        }
+        Command::Alter(words) if words.is_about_channel() => {
+            channel::alter(home, words.channel_parameters()?, output)
+        }
+        Command::Show(words) if words.is_about_channel() => {
+            channel::show(home, words.channel_parameters()?, output)
+        }
+        Command::Remove(words) if words.is_about_channel() => {
+            channel::remove(home, words.channel_parameters()?, output)
+        }
+        Command::Test(words) if words.is_about_channel() => {
+            channel::test(home, words.channel_parameters()?, output)
+        }
+        Command::Test(_) => Err(Error::usage("say what to test: piste test channel id=N")),
+
+        Command::Prepare(words) if words.parameters()?.has("database") => {
+            database::prepare(home, words.parameters()?, output)
+        }
+        Command::Remove(words) if words.parameters()?.has("database") => {
+            database::remove(home, words.parameters()?, output)
+        }
+        Command::Validate(words) if words.parameters()?.has("database") => {
+            validate::database(home, words.parameters()?, output)
+        }
+
+        Command::Prepare(words) => prepare::prepare(home, words.parameters()?, output),
+        Command::Alter(words) => prepare::alter(home, words.parameters()?, output),
+        Command::Show(words) => show::run(home, words.parameters()?, output),
+        Command::Remove(words) => remove::run(home, words.parameters()?, output),
+        Command::Validate(words) => validate::processes(home, words.parameters()?, output),
+        Command::Run(words) => run::run(home, words.parameters()?, output),
+        Command::Stop(words) => run::stop(home, words.parameters()?, output),
+        Command::Reload(words) => reload::run(home, words.parameters()?, output),
+        Command::Release(ReleaseCommand::Begin(words)) => {
+            release::begin(home, words.parameters()?, output)
+        }
+        Command::Release(ReleaseCommand::End(words)) => {
+            release::end(home, words.parameters()?, output)
+        }
+        Command::Resume(words) => resume::run(home, words.parameters()?, output),
+        Command::Reset(words) => reset::run(home, words.parameters()?, output),
+        Command::Promote(words) => promote::run(home, words.parameters()?, output),
+        Command::Recover(words) => recover::run(home, words.parameters()?, output),
+        Command::Trail(TrailCommand::List(words)) => trail::list(home, words.parameters()?, output),
+        Command::Trail(TrailCommand::Dump(words)) => trail::dump(home, words.parameters()?, output),
+        Command::Trail(TrailCommand::Verify(words)) => {
+            trail::verify(home, words.parameters()?, output)
+        }
+        Command::Report(words) => report::run(home, &words.words, output),
+        Command::Compare { words, flags } => {
+            compare::run(home, words.parameters()?, &flags, output)
+        }
+        Command::Status { words, flags } => status::run(home, words.parameters()?, &flags, output),
+        Command::Supervise(flags) => supervise::run(home, &flags),
+        Command::Help { topic } => print_help(&topic, output),
     }
+}
+
+/// Prints the help of the command that these words name, or the manual of all parameters.
+fn print_help(topic: &[String], output: &mut Output) -> Result<()> {
+    if topic.len() == 1 && topic[0].eq_ignore_ascii_case("parameters") {
+        return output.line(PARAMETERS_MANUAL.trim_end());
+    }
+    let unknown_topic = || Error::usage(format!("there is no help on '{}'", topic.join(" ")));
     let mut root = Arguments::command();
     root.build();
-    let command =
-        topic.iter().try_fold(&mut root, |command, name| command.find_subcommand_mut(name));
-    output.line(
-        command
-            .ok_or_else(|| Error::usage(format!("there is no help on '{}'", topic.join(" "))))?
-            .render_long_help(),
-    )
+    let mut command = &mut root;
+    for name in topic {
+        command = command.find_subcommand_mut(name).ok_or_else(unknown_topic)?;
+    }
+    output.line(command.render_long_help())
 }

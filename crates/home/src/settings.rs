@@ -8,7 +8,7 @@ use std::time::Duration;
 use piste_model::{Error, Result};
 
 use crate::catalog::{Catalog, Subject};
-use crate::database_type::{DatabaseType, DatabaseTypes};
+use crate::database_type::{DatabaseType, DatabaseTypes, SourceTraits};
 use crate::parameter::{Parameter, ValueType, parse_ids};
 use crate::secret::Secret;
 
@@ -39,6 +39,12 @@ impl Settings {
         let dbtype = self.dbtype().ok_or_else(|| self.missing("dbtype"))?;
         let declared = self.catalog.possible_types(Some(dbtype)).next();
         declared.ok_or_else(|| Error::internal(format!("dbtype={dbtype} was accepted undeclared")))
+    }
+
+    /// What the type of database declares as a source, for the settings of a capture.
+    pub fn source_traits(&self) -> Result<&'static SourceTraits> {
+        let traits = self.database_type()?.source.as_ref();
+        traits.ok_or_else(|| Error::internal("a capture has a dbtype that cannot be a source"))
     }
 
     /// The value that was given, or else the default.

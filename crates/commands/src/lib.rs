@@ -1,0 +1,39 @@
+//! The commands of the `piste` program, one in each public module.
+//!
+//! A command takes the home, the `name=value` words of its command line as [`Parameters`], and the
+//! output to print its result on. One that has flags of its own declares them beside its code.
+
+pub mod channel;
+pub mod compare;
+pub mod database;
+pub mod prepare;
+pub mod promote;
+pub mod recover;
+pub mod release;
+pub mod reload;
+pub mod remove;
+pub mod report;
+pub mod reset;
+pub mod resume;
+pub mod run;
+pub mod show;
+pub mod status;
+pub mod supervise;
+pub mod trail;
+pub mod validate;
+
+mod flag_values;
+mod parameters;
+mod prepare_checks;
+mod preview_apply;
+mod preview_capture;
+mod problems;
+mod request;
+mod results;
+mod script;
+mod status_chart;
+mod status_text;
+mod tables;
+mod trail_dump;
+
+pub use parameters::Parameters;

@@ -1,0 +1,155 @@
+//! `prepare process=` stores a new process, and `alter` changes one.
+
+use piste_home::{Home, Process, ProcessKind, Settings, Subject};
+use piste_model::{Error, Result};
+use piste_ops::output::Output;
+use serde_json::json;
+
+use crate::parameters::Parameters;
+use crate::prepare_checks::check_before_saving;
+use crate::results::{json_about, print_script};
+use crate::script::script_for;
+use crate::{preview_apply, preview_capture};
+
+pub fn prepare(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
+    if !parameters.has("process") {
+        return Err(Error::usage(
+            "say what to prepare: database=source|target, process=capture|apply|merge or channel",
+        ));
+    }
+    let process = parameters.take_process()?;
+    if home.is_prepared(process) && !parameters.has("preview") {
+        return Err(exists_already(process));
+    }
+    change(home, process, None, parameters, output)
+}
+
+pub fn alter(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
+    let process = parameters.take_process()?;
+    let before = home.settings(process)?;
+    change(home, process, Some(&before), parameters, output)
+}
+
+fn exists_already(process: Process) -> Error {
+    Error::config(format!("{process} exists already"))
+        .advice(format!("Change it with piste alter {}", process.selector()))
+}
+
+/// Sets the parameters on top of `before`, which is `None` for a new process. Then stores the
+/// settings, or with `preview=1` only shows what they would do.
+fn change(
+    home: &Home,
+    process: Process,
+    before: Option<&Settings>,
+    mut parameters: Parameters,
+    output: &mut Output,
+) -> Result<()> {
+    let wants_preview = parameters.take_switch("preview")?;
+    let wants_script = parameters.take_switch("script")?;
+    let mut settings = match before {
+        Some(before) => before.clone(),
+        None => home.new_settings(Subject::Process(process.kind)),
+    };
+    parameters.apply_to(&mut settings)?;
+    if let Some(before) = before {
+        require_same_names(before, &settings)?;
+    }
+    home.check_ddl_processing(&settings)?;
+    if wants_preview && wants_script {
+        return Err(Error::usage("give preview or script, not both"));
+    }
+    if wants_preview {
+        return preview(home, process, &settings, output);
+    }
+
+    check_before_saving(home, process, &settings)?;
+    save(home, process, before, &settings)?;
+    if wants_script {
+        tracing::info!("{process} is stored, and can run once a DBA has run this SQL");
+        return print_script(&script_for(home, process, &settings)?, output);
+    }
+    let verb = if before.is_some() { "Altered" } else { "Prepared" };
+    print_saved(home, process, &settings, verb, output)
+}
+
+/// Refuses a change of the names that tie an apply to its capture.
+fn require_same_names(before: &Settings, after: &Settings) -> Result<()> {
+    for name in ["name", "capturename"] {
+        if let Some(fixed) = before.get(name)
+            && after.get(name) != Some(fixed)
+        {
+            return Err(Error::usage(format!("{name} can be set only once, and is {fixed}")));
+        }
+    }
+    Ok(())
+}
+
+fn preview(home: &Home, process: Process, settings: &Settings, output: &mut Output) -> Result<()> {
+    match process.kind {
+        ProcessKind::Capture => {
+            preview_capture::print(&settings.capture_config(process.id)?, output)
+        }
+        ProcessKind::Apply => {
+            preview_apply::print(home, &settings.apply_config(process.id)?, output)
+        }
+        ProcessKind::Merge => {
+            Err(Error::usage("a merge process has no preview: give piste-merge --dry-run"))
+        }
+    }
+}
+
+/// Stores the settings, unless someone else has changed the process since it was read as `before`.
+fn save(
+    home: &Home,
+    process: Process,
+    before: Option<&Settings>,
+    settings: &Settings,
+) -> Result<()> {
+    let _lock = home.lock_configuration()?;
+    let stored = if home.is_prepared(process) { Some(home.settings(process)?) } else { None };
+    if stored.as_ref() != before {
+        return Err(match before {
+            Some(_) => Error::transient(format!("{process} was changed meanwhile")),
+            None => exists_already(process),
+        });
+    }
+    if let Some(name) = settings.get("name")
+        && let Some(other) = home.find_capture(name)?
+        && other != process.id
+    {
+        return Err(Error::config(format!("name: capture {other} is already named {name}")));
+    }
+    if home.is_running(process)? {
+        tracing::info!("{process} is running; the change takes effect when it next starts");
+    }
+    home.save_settings(process, settings)
+}
+
+/// Says where the process is stored, and for an apply what its target's warehouse may cost.
+fn print_saved(
+    home: &Home,
+    process: Process,
+    settings: &Settings,
+    verb: &str,
+    output: &mut Output,
+) -> Result<()> {
+    let file = home.config_file(process);
+    let mut result = json_about(process, json!({ "file": file.to_string_lossy() }));
+    let mut text = format!("{verb} {process} in {}", file.display());
+    if process.kind == ProcessKind::Apply
+        && let Some(dbtype) = settings.get("dbtype")
+    {
+        let flush_interval = settings.seconds("flushinterval")?;
+        if let Some(hours) = piste_databases::warehouse_hours_per_day(dbtype, flush_interval) {
+            let hours = (hours * 100.0).round() / 100.0;
+            result["warehouse_hours_per_day"] = hours.into();
+            text += &format!(
+                "\nWith flushinterval={}, steady changes can keep the warehouse awake for {hours} \
+                 hours a day: each write wakes it for at least a minute. \
+                 A longer flushinterval costs fewer credits.",
+                flush_interval.as_secs_f64()
+            );
+        }
+    }
+    output.result(&result, text)
+}

@@ -1,0 +1,137 @@
+//! `preview=1` on an apply: where each table and column would go, and by which rule.
+
+use std::sync::Arc;
+
+use piste_apply_loop::{Route, Routes};
+use piste_connector::Target;
+use piste_databases::with_target;
+use piste_home::{ApplyConfig, Home, Process};
+use piste_model::{Error, Result, Role, TableDef};
+use piste_ops::output::{Output, table};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::results::json_about;
+use crate::tables::trail_tables;
+
+/// Where one of the trail's tables would go.
+#[derive(Serialize)]
+struct TablePreview {
+    table: String,
+    /// `None` if a rule excludes it.
+    target: Option<String>,
+    /// The id of the rule that decides the table.
+    rule: Option<u32>,
+    /// The ids of its filters. `None` if a rule excludes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    filters: Option<Vec<u32>>,
+    columns: Vec<ColumnPreview>,
+}
+
+/// Where one column would go.
+#[derive(Serialize)]
+struct ColumnPreview {
+    /// `None` if a rule adds it.
+    column: Option<String>,
+    /// `None` if a rule excludes it.
+    target: Option<String>,
+    #[serde(rename = "type")]
+    target_type: Option<String>,
+    rule: Option<u32>,
+}
+
+pub(crate) fn print(home: &Home, config: &ApplyConfig, output: &mut Output) -> Result<()> {
+    let sources = trail_tables(home, config)?;
+    if sources.is_empty() {
+        return Err(Error::config(format!(
+            "a preview reads the trail, and capture {} has not defined any table yet. Run it first",
+            config.capture_name
+        )));
+    }
+    let routes = Routes::new(config);
+    let mut previews = Vec::new();
+    for source in &sources {
+        previews.push(preview_table(home, config, &routes, source)?);
+    }
+    let notices = routes.idle(&sources)?;
+
+    let rows = previews.iter().flat_map(text_rows);
+    let mut lines = vec![table(["SOURCE", "TARGET", "TYPE", "RULE"], rows)];
+    lines.extend(notices.iter().cloned());
+    let result = json!({ "tables": previews, "notices": notices });
+    output.result(&json_about(Process::apply(config.id), result), lines.join("\n"))
+}
+
+fn preview_table(
+    home: &Home,
+    config: &ApplyConfig,
+    routes: &Routes,
+    source: &Arc<TableDef>,
+) -> Result<TablePreview> {
+    let table = source.name.to_string();
+    let Some(route) = routes.of(source)? else {
+        let rule = config.mapping.excluded_by(&source.name);
+        return Ok(TablePreview { table, target: None, rule, filters: None, columns: Vec::new() });
+    };
+    let types = with_target!(home, config, connect => column_types(connect, &route));
+    let mut columns = Vec::new();
+    for (index, (column, target_type)) in route.current.columns.iter().zip(types).enumerate() {
+        let origin = source.columns.iter().find(|origin| origin.id == column.id);
+        columns.push(ColumnPreview {
+            column: origin.map(|origin| origin.name.clone()),
+            target: Some(config.naming.spell(&column.name)),
+            target_type: Some(target_type),
+            rule: route.projection.column_rules[route.stored[index]],
+        });
+    }
+    for (index, column) in source.columns.iter().enumerate() {
+        let is_stored = route.table.columns.iter().any(|stored| stored.id == column.id);
+        if !is_stored && column.role != Role::Input {
+            columns.push(ColumnPreview {
+                column: Some(column.name.clone()),
+                target: None,
+                target_type: None,
+                rule: config.mapping.rule_for(source, index),
+            });
+        }
+    }
+    Ok(TablePreview {
+        table,
+        target: Some(routes.spelled(&route.table.name).to_string()),
+        rule: route.projection.table_rule,
+        filters: Some(route.filters.iter().map(|filter| filter.id).collect()),
+        columns,
+    })
+}
+
+/// The type that the target would create for each column.
+///
+/// The types come from the target's code alone. `_connect` is never called, and only names `T`.
+fn column_types<T: Target>(_connect: impl AsyncFn() -> Result<T>, route: &Route) -> Vec<String> {
+    let mut types = Vec::new();
+    for index in 0..route.table.columns.len() {
+        let (spelled, _) = T::column_type(&route.table, index);
+        types.push(spelled);
+    }
+    types
+}
+
+/// A row for the table, and an indented one for each of its columns.
+fn text_rows(preview: &TablePreview) -> Vec<[String; 4]> {
+    let rule_text = |rule: Option<u32>| rule.map_or("-".to_owned(), |id| format!("map={id}"));
+    let mut rows = vec![[
+        preview.table.clone(),
+        preview.target.as_deref().unwrap_or("(excluded)").to_owned(),
+        String::new(),
+        rule_text(preview.rule),
+    ]];
+    for column in &preview.columns {
+        rows.push([
+            format!("  {}", column.column.as_deref().unwrap_or("(added)")),
+            format!("  {}", column.target.as_deref().unwrap_or("(excluded)")),
+            column.target_type.clone().unwrap_or_default(),
+            rule_text(column.rule),
+        ]);
+    }
+    rows
+}

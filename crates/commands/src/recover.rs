@@ -1,0 +1,219 @@
+//! `recover` rebuilds a capture's lost trail from the checkpoints in its targets.
+
+use piste_capture_loop::advise_recovery_by_reload;
+use piste_connector::{CheckpointStore, ReadPosition, Source, Target, reload_command};
+use piste_databases::{with_source, with_target};
+use piste_home::{CaptureConfig, Home, Process, ProcessKind, RequestKind};
+use piste_model::{Checkpoint, Error, LoadOption, Position, Result, SourcePoint, TableState};
+use piste_ops::output::{Output, block_on};
+use piste_trail::{Record, SourceStart, Writer};
+use serde_json::json;
+use uuid::Uuid;
+
+use crate::parameters::{ALL_TABLES, Parameters};
+use crate::results::json_about;
+use crate::tables::capture_state;
+
+/// The checkpoint that one apply has stored in its target.
+struct ApplyCheckpoint {
+    apply: u32,
+    checkpoint: Checkpoint,
+}
+
+/// How the targets get back in step with the source.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RecoveryMode {
+    /// Each goes on after its own checkpoint.
+    FromCheckpoints,
+    /// Every table is loaded again.
+    ReloadAll,
+}
+
+/// What the checkpoints say about the lost trail.
+struct LostTrail<'a> {
+    id: Uuid,
+    oldest: &'a SourcePoint,
+    newest: &'a SourcePoint,
+    /// The applies whose checkpoint is no place to go on from.
+    applies_without_checkpoint: Vec<u32>,
+}
+
+pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
+    parameters.allow_only(&["process", "id", "reload"])?;
+    let mode = if parameters.take_switch("reload")? {
+        RecoveryMode::ReloadAll
+    } else {
+        RecoveryMode::FromCheckpoints
+    };
+    let process = parameters.take_prepared(home, ProcessKind::Capture)?;
+    let config = home.capture_config(process.id)?;
+    let lock = |process| home.lock_process(process).map_err(|error| error.advice("Stop it first"));
+    let mut locks = vec![lock(process)?];
+    require_no_trail(home, process)?;
+
+    let mut checkpoints = Vec::new();
+    for (apply, _) in home.applies_of(config.settings.get("name").unwrap_or_default())? {
+        locks.push(lock(Process::apply(apply))?);
+        checkpoints.push(ApplyCheckpoint { apply, checkpoint: read_checkpoint(home, apply)? });
+    }
+    let lost = LostTrail::from_checkpoints(process, &checkpoints, mode)?;
+    match mode {
+        RecoveryMode::FromCheckpoints => {
+            let start = block_on(start_after_checkpoints(&config, &lost))
+                .map_err(|error| advise_recovery_by_reload(error, process.id))?;
+            write_trail(home, &config, lost.id, &checkpoints, start)?;
+            let position = &lost.oldest.position;
+            let plan = "each apply after its own checkpoint";
+            print(process, position, plan, &lost.applies_without_checkpoint, output)
+        }
+        RecoveryMode::ReloadAll => {
+            let start = start_anew(&config, lost.id)?;
+            let position = start.point.position.clone();
+            let tables = ALL_TABLES.to_owned();
+            let reload = RequestKind::Reload { tables, option: LoadOption::Truncate, apply: None };
+            home.request(process, reload)?;
+            write_trail(home, &config, lost.id, &checkpoints, start)?;
+            print(process, &position, "reload every table", &[], output)
+        }
+    }
+}
+
+impl<'a> LostTrail<'a> {
+    fn from_checkpoints(
+        capture: Process,
+        checkpoints: &'a [ApplyCheckpoint],
+        mode: RecoveryMode,
+    ) -> Result<Self> {
+        let is_live = |state: &TableState| matches!(state, TableState::Live { .. });
+        let mut points = Vec::new();
+        let mut trail_ids = Vec::new();
+        let mut applies_without_checkpoint = Vec::new();
+        for ApplyCheckpoint { apply, checkpoint } in checkpoints {
+            let tables_can_go_on =
+                mode == RecoveryMode::ReloadAll || checkpoint.tables.values().all(is_live);
+            match &checkpoint.point {
+                Some(point) if tables_can_go_on => {
+                    points.push(point);
+                    trail_ids.push(checkpoint.trail);
+                }
+                _ => applies_without_checkpoint.push(*apply),
+            }
+        }
+        let oldest = points.iter().min_by_key(|point| &point.position);
+        let newest = points.iter().max_by_key(|point| &point.position);
+        let (Some(oldest), Some(newest), Some(&id)) = (oldest, newest, trail_ids.first()) else {
+            return Err(Error::config(format!(
+                "no target of {capture} has a checkpoint with all tables loaded, \
+                 so there is nothing to go on from"
+            )));
+        };
+        if trail_ids.iter().any(|&other| other != id) {
+            return Err(Error::config("the targets' checkpoints belong to different trails"));
+        }
+        Ok(Self { id, oldest, newest, applies_without_checkpoint })
+    }
+}
+
+/// Refuses a capture that still has its trail. A rebuilt trail that has no table yet holds
+/// nothing, and may be rebuilt again.
+fn require_no_trail(home: &Home, process: Process) -> Result<()> {
+    let state = capture_state(home, process.id)?;
+    let is_just_rebuilt = state.rebuilt_at.is_some() && state.last_table_id == 0;
+    if state.source.is_none() || is_just_rebuilt {
+        return Ok(());
+    }
+    Err(Error::config(format!(
+        "{process} has a trail. If that is beyond use, move {} away first",
+        home.trail(process.id).directory().display()
+    )))
+}
+
+/// Reads the checkpoint in the apply's target. It is empty if the apply has stored none.
+fn read_checkpoint(home: &Home, apply: u32) -> Result<Checkpoint> {
+    let config = &home.apply_config(apply)?;
+    let stored = block_on(async {
+        with_target!(home, config, connect => {
+            let target = connect().await?;
+            let stored = target.read_checkpoint().await;
+            target.close().await;
+            stored
+        })
+    })?;
+    Ok(stored.checkpoint.unwrap_or_default())
+}
+
+/// Has the source keep its changes from now on.
+fn start_anew(config: &CaptureConfig, trail: Uuid) -> Result<SourceStart> {
+    let (identity, point) = block_on(async {
+        with_source!(config, connect => connect(trail).await?.start(None).await)
+    })?;
+    Ok(SourceStart { identity, point, rebuilt: false })
+}
+
+/// Checks that the source has every change after the oldest checkpoint, and that its history
+/// contains the newest one.
+async fn start_after_checkpoints(
+    config: &CaptureConfig,
+    lost: &LostTrail<'_>,
+) -> Result<SourceStart> {
+    with_source!(config, connect => {
+        let mut source = connect(lost.id).await?;
+        let (identity, point) = source.start(Some(&lost.oldest.position)).await?;
+        // A source that was confirmed further has been through that checkpoint already.
+        if point.position <= lost.newest.position {
+            let end = ReadPosition {
+                identity: identity.clone(),
+                point: lost.newest.clone(),
+                last_commit: Some(lost.newest.clone()),
+                ..ReadPosition::default()
+            };
+            source.follow(&end, &[]).await?;
+        }
+        Ok(SourceStart { identity, point, rebuilt: true })
+    })
+}
+
+/// Replaces what is left of the trail with one that has the same identity and begins at `start`.
+fn write_trail(
+    home: &Home,
+    config: &CaptureConfig,
+    trail_id: Uuid,
+    checkpoints: &[ApplyCheckpoint],
+    start: SourceStart,
+) -> Result<()> {
+    for stored in checkpoints {
+        home.forget_position(stored.apply)?;
+    }
+    let trail = home.trail(config.id);
+    if trail.directory().exists() {
+        std::fs::remove_dir_all(trail.directory())
+            .map_err(|cause| Error::file("remove", trail.directory(), &cause))?;
+    }
+    // One number is left out, so that no checkpoint passes for a place in the new trail.
+    let last = checkpoints.iter().map(|stored| stored.checkpoint.seq).max().unwrap_or(0);
+    Writer::replace(&trail, trail_id, last + 1)?;
+    let mut writer = Writer::open(&trail, config.segment_bytes)?;
+    writer.append(Record::Source(start))?;
+    writer.sync()?;
+    Ok(())
+}
+
+/// Says where the capture will go on, what else will happen, and which applies need a reload.
+fn print(
+    process: Process,
+    position: &Position,
+    plan: &str,
+    applies_to_reload: &[u32],
+    output: &mut Output,
+) -> Result<()> {
+    let mut text = format!("{process} will go on after {position}, and {plan}");
+    let reload = reload_command(process.id, None);
+    for apply in applies_to_reload {
+        text += &format!(
+            "\nApply {apply} had a table loading or suspended. \
+             Once the capture runs: {reload} apply={apply}"
+        );
+    }
+    let result = json!({ "position": position, "applies_to_reload": applies_to_reload });
+    output.result(&json_about(process, result), text)
+}

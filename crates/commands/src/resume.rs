@@ -1,0 +1,35 @@
+//! `resume` lifts the suspension of an apply's tables, or lets it write to a promoted target again.
+
+use piste_home::{Flag, Home, ProcessKind, RequestKind};
+use piste_model::Result;
+use piste_ops::output::Output;
+use serde_json::json;
+
+use crate::parameters::{ALL_TABLES, Parameters};
+use crate::request::{no_table_matches, print_requested};
+use crate::results::json_about;
+
+pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
+    parameters.allow_only(&["process", "id", "table"])?;
+    let tables = parameters.take_tables()?;
+    let process = parameters.take_prepared(home, ProcessKind::Apply)?;
+    if tables.is_none() && home.has_flag(process, Flag::Promoted) {
+        home.clear_flag(process, Flag::Promoted)?;
+        let text = format!("{process} may write to its promoted target again");
+        return output.result(&json_about(process, json!({ "tables": [] })), text);
+    }
+
+    let checkpoint = home.checkpoint(process.id)?.unwrap_or_default();
+    let mut names = Vec::new();
+    for (_, suspension) in checkpoint.suspended() {
+        if tables.as_ref().is_none_or(|tables| tables.masks.matches(&suspension.name)) {
+            names.push(suspension.name.clone());
+        }
+    }
+    let masks = tables.map_or(ALL_TABLES.to_owned(), |tables| tables.text);
+    if names.is_empty() {
+        return Err(no_table_matches(&masks, process, "suspended"));
+    }
+    home.request(process, RequestKind::Resume { tables: masks })?;
+    print_requested(home, process, "resume", &names, output)
+}

@@ -1,0 +1,116 @@
+//! `supervise` checks the processes at intervals: it starts them, restarts them and sends alerts.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::process::Child;
+use std::time::Duration;
+
+use piste_databases::Database;
+use piste_home::{Home, Process, ProcessKind};
+use piste_model::{Error, Result};
+use piste_ops::output::block_on;
+use piste_ops::{ProcessStatus, Signals, State, Supervisor, control, metrics};
+
+use crate::flag_values::{parse_duration, parse_listen_address};
+
+/// A source that does not answer must not hold up the restarts.
+const SLOT_QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The flags of `piste supervise`.
+#[derive(clap::Args)]
+pub struct SuperviseFlags {
+    /// Check once and exit, for cron; the workers run on
+    #[arg(long, conflicts_with_all = ["listen", "period"])]
+    pub once: bool,
+    /// The time between checks
+    #[arg(long, alias = "interval", value_name = "TIME", default_value = "5m")]
+    #[arg(value_parser = parse_duration)]
+    period: Duration,
+    /// More lag than this is notified [default: 15m plus flushinterval]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    max_lag: Option<Duration>,
+    /// Serve Prometheus metrics at /metrics: on a port of loopback, or on ADDRESS:PORT
+    #[arg(long, value_name = "PORT", num_args = 0..=1, default_missing_value = "9464")]
+    #[arg(value_parser = parse_listen_address)]
+    listen: Option<SocketAddr>,
+}
+
+/// The workers that this supervisor has started.
+type Children = BTreeMap<Process, Child>;
+
+/// Checks until a signal comes. Workers that it has started end with it, unless it ran `--once`.
+pub fn run(home: &Home, flags: &SuperviseFlags) -> Result<()> {
+    let signals = Signals::catch()?;
+    if let Some(address) = flags.listen {
+        let bound_address = metrics::serve(home, address)?;
+        tracing::info!("serving metrics on http://{bound_address}/metrics");
+    }
+    let mut children = Children::new();
+    if flags.once {
+        return check_all(home, flags.max_lag, &mut children);
+    }
+    loop {
+        if let Err(error) = check_all(home, flags.max_lag, &mut children) {
+            tracing::error!("{error}");
+        }
+        let is_stopping = signals.came_within(flags.period);
+        children.retain(|_, child| control::is_alive(child));
+        if is_stopping {
+            return shut_down(home, children);
+        }
+    }
+}
+
+/// Checks each process once. A failure with one does not keep the others from being checked.
+fn check_all(home: &Home, max_lag: Option<Duration>, children: &mut Children) -> Result<()> {
+    let mut supervisor = Supervisor::open(home, max_lag)?;
+    let processes = home.processes()?;
+    if processes.is_empty() {
+        return Err(Error::config(format!("no process is prepared in {}", home.root().display())));
+    }
+    let mut errors = Vec::new();
+    for process in processes {
+        if let Err(error) = refresh_slot_status(home, process) {
+            tracing::warn!("{process}: cannot look at its replication slot: {error}");
+        }
+        match supervisor.supervise(&ProcessStatus::of(home, process)) {
+            Ok(Some(child)) => {
+                children.insert(process, child);
+            }
+            Ok(None) => {}
+            Err(error) => errors.push(error.context(process)),
+        }
+    }
+    Error::all(errors)
+}
+
+/// Stops the workers, and records that the next supervisor is to start them again.
+fn shut_down(home: &Home, children: Children) -> Result<()> {
+    // A worker gives up its lock a moment before it exits.
+    let running =
+        children.keys().copied().filter(|&process| home.is_running(process).unwrap_or(true));
+    let recorded =
+        Supervisor::open(home, None).and_then(|mut supervisor| supervisor.record_shutdown(running));
+    control::terminate(children.into_values().collect());
+    recorded
+}
+
+/// Asks the source about the replication slot of a capture that is stopped or dead.
+///
+/// A running capture reports its slot itself. One that has failed may have had its login rejected.
+fn refresh_slot_status(home: &Home, process: Process) -> Result<()> {
+    if process.kind != ProcessKind::Capture || home.is_running(process)? {
+        return Ok(());
+    }
+    let status = ProcessStatus::of(home, process);
+    if status.slot.is_none() || !matches!(status.state, State::Stopped | State::Dead) {
+        return Ok(());
+    }
+    let Some(end) = home.trail(process.id).end()? else { return Ok(()) };
+    let config = home.capture_config(process.id)?;
+    let query = Database::of(&config.connection)?.slot_status(end.trail);
+    let slot = block_on(async {
+        tokio::time::timeout(SLOT_QUERY_TIMEOUT, query).await.map_err(Error::transient)?
+    })?;
+    piste_ops::save_slot_status(home, process, slot)
+}
