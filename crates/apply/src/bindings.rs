@@ -54,10 +54,10 @@ fn check_column<'a, D: TargetDialect>(
     let Some(found) = found else {
         return Err(format!("it lacks column {} {needed}", column.name));
     };
-    if !found.generated && found.spelled != needed && !found.suits(column, created) {
+    if !found.generated && found.sql_type != needed && !found.suits(column, created) {
         return Err(format!(
             "column {} is {}, which would change values that need {needed}",
-            found.name, found.spelled
+            found.name, found.sql_type
         ));
     }
     match D::incompatibility(table, index, found) {

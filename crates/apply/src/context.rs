@@ -49,11 +49,11 @@ impl<'a> Context<'a> {
     }
 
     /// Has `piste status` name the rules and filters that match none of these tables.
-    pub(crate) fn report_idle_rules(&self, state: &CaptureState) -> Result<()> {
+    pub(crate) fn report_unused_rules(&self, state: &CaptureState) -> Result<()> {
         let tables: Vec<_> =
             state.tables.values().map(|table| table.definition.table.clone()).collect();
         if !tables.is_empty() {
-            self.worker.reporter.set_findings(Vec::new(), self.routes.idle(&tables)?);
+            self.worker.reporter.set_findings(Vec::new(), self.routes.unused_settings(&tables)?);
         }
         Ok(())
     }

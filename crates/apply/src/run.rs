@@ -70,7 +70,7 @@ async fn run_connection<T: Target>(
         let end = context.trail.end()?.filter(|end| end.trail == trail);
         let end = end.ok_or_else(|| Error::data("the trail was removed or replaced"))?;
         let state = context.trail.state(&end)?;
-        context.report_idle_rules(&state)?;
+        context.report_unused_rules(&state)?;
         let committed = writer.committer().checkpoint().clone();
         let checkpoint = starting_checkpoint(context, &end, &state, committed)?;
         writer.start_at(&checkpoint)?;

@@ -147,7 +147,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     async fn define(&mut self, seq: Seq, record: &Tables) -> Result<(), BatchFailure> {
         self.commit_all().await?;
         define_tables(self.context, self.reader, self.writer, seq, record).await?;
-        Ok(self.context.report_idle_rules(self.reader.capture_state())?)
+        Ok(self.context.report_unused_rules(self.reader.capture_state())?)
     }
 
     /// `None` if the turn goes on.

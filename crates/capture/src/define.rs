@@ -26,11 +26,11 @@ pub(crate) const REBUILT: &str = "it was rebuilt";
 /// The tables whose changes the source is to give.
 pub(crate) fn followed_tables(state: &CaptureState) -> Vec<FollowedTable> {
     let definitions = state.tables.values().map(|table| &table.definition);
-    definitions.filter(|definition| definition.has_changes()).map(tracked).collect()
+    definitions.filter(|definition| definition.has_changes()).map(followed_table).collect()
 }
 
 /// What the source needs to know of a table in the trail, to read its changes or its rows.
-pub fn tracked(definition: &Definition) -> FollowedTable {
+pub fn followed_table(definition: &Definition) -> FollowedTable {
     FollowedTable {
         table: definition.source().clone(),
         source_state: definition.metadata.source_state.clone(),
@@ -40,13 +40,13 @@ pub fn tracked(definition: &Definition) -> FollowedTable {
 
 /// The names that a table goes by: the one that targets know, and the one that the source has.
 pub(crate) fn known_names(definition: &Definition) -> [&TableName; 2] {
-    [&definition.shape().name, &definition.source().name]
+    [&definition.unmapped().name, &definition.source().name]
 }
 
 /// What turns the source's rows into the trail's, step by step.
 pub fn projections(mapping: &Mapping, definition: &Definition) -> Result<Vec<Projection>> {
     let source = definition.source();
-    let unmapped = definition.shape();
+    let unmapped = definition.unmapped();
     let kept: Vec<_> =
         unmapped.columns.iter().filter_map(|column| source.counterpart(unmapped, column)).collect();
     let mut steps = vec![Projection::selecting(source.clone(), unmapped.clone(), &kept)];
@@ -162,7 +162,7 @@ fn unmapped_form(
     let is_recreated =
         load.is_some_and(|load| load.option == LoadOption::Recreate && load.applies.is_none());
     match before {
-        Some(before) if !is_recreated && !config.ddl.has(&before.shape().name) => {
+        Some(before) if !is_recreated && !config.ddl.has(&before.unmapped().name) => {
             let mut drift = before.metadata.drift.clone();
             drift.extend(differences(before.source(), source));
             (Arc::new(freeze(before, source)), drift)

@@ -16,7 +16,7 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::define::tracked;
+use crate::define::followed_table;
 use crate::plan::Plan;
 use crate::recorder::Recorder;
 
@@ -210,5 +210,5 @@ impl<C: Catalog> Discovery<C> {
 
 /// All the trail's tables, paused ones too.
 fn known_tables(state: &CaptureState) -> Vec<FollowedTable> {
-    state.tables.values().map(|table| tracked(&table.definition)).collect()
+    state.tables.values().map(|table| followed_table(&table.definition)).collect()
 }

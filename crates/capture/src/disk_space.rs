@@ -11,7 +11,7 @@ use crate::recorder::Recorder;
 pub(crate) fn shortage(recorder: &mut Recorder<'_, impl Source>) -> Result<Option<Error>> {
     let worker = recorder.worker;
     let capture = recorder.config.id;
-    let min_free = recorder.config.least_free_bytes;
+    let min_free = recorder.config.min_free_bytes;
     let free = free_bytes(&worker.home, capture)?;
     worker.reporter.set_spare_bytes(free.saturating_sub(min_free));
     if free >= min_free {

@@ -16,7 +16,7 @@ struct KeptColumn<'a> {
 /// The source's table as targets know it: the columns that they have and that are still there, by
 /// their old names, and any that the key needs.
 pub(crate) fn freeze(before: &Definition, source: &TableDef) -> TableDef {
-    let known = before.shape();
+    let known = before.unmapped();
     let earlier_source = before.source();
     let mut kept = Vec::new();
     for column in &known.columns {

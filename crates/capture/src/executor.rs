@@ -8,7 +8,7 @@ use piste_home::{CaptureConfig, Process, RequestKind};
 use piste_model::{Error, LoadPlan, Result, TableId};
 use piste_trail::{CaptureState, Ddl, Definition, Tables};
 
-use crate::define::{Cause, define, tracked};
+use crate::define::{Cause, define, followed_table};
 use crate::findings::Findings;
 use crate::plan::{EnableReason, Plan, TableToEnable};
 use crate::recorder::Recorder;
@@ -220,8 +220,8 @@ fn record_partial_load(
 ) -> Result<()> {
     let Some(earlier) = state.tables.get(&table) else { return Ok(()) };
     let now = match record.defined.iter().position(|definition| definition.table.id == table) {
-        Some(index) => tracked(&record.defined.remove(index)),
-        None => tracked(&earlier.definition),
+        Some(index) => followed_table(&record.defined.remove(index)),
+        None => followed_table(&earlier.definition),
     };
     let cause = Cause { load: Some(load), ..Cause::default() };
     record.defined.push(define(config, Some(earlier), now, cause)?);
@@ -262,7 +262,7 @@ fn settle_requests(
     for new in waiting {
         let Some(load) = &new.load else { continue };
         let name = match recorder.state().tables.get(&new.table.id) {
-            Some(known) => &known.definition.shape().name,
+            Some(known) => &known.definition.unmapped().name,
             None => &new.table.name,
         };
         let reload = RequestKind::Reload { tables: name.mask(), option: load.option, apply: None };

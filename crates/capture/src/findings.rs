@@ -110,7 +110,7 @@ fn awaited_reload(
         Some(Pause::UntilReloaded) => "it is not replicated",
         Some(Pause::Released | Pause::Gone) => return None,
     };
-    let name = &definition.shape().name;
+    let name = &definition.unmapped().name;
     let problem =
         Error::data(format!("{name} needs a reload, because {reason}; until then {meanwhile}"));
     let listed = listing.iter().find(|listed| listed.object == definition.source().object);
@@ -126,7 +126,7 @@ fn awaited_reload(
 
 /// The notice about a table that is released, or has drifted from what targets know of it.
 fn table_notice(config: &CaptureConfig, definition: &Definition) -> Option<String> {
-    let name = &definition.shape().name;
+    let name = &definition.unmapped().name;
     let metadata = &definition.metadata;
     match metadata.pause {
         Some(Pause::Gone) => Some(format!(
@@ -174,12 +174,12 @@ fn unused_rules(
     listing: &[ListedTable],
 ) -> Vec<String> {
     let mut tables: Vec<_> =
-        state.tables.values().map(|table| table.definition.shape().clone()).collect();
+        state.tables.values().map(|table| table.definition.unmapped().clone()).collect();
     for listed in listing {
         // An excluded table is known only by its name.
         if config.mapping.excluded_by(&listed.name).is_some() {
             tables.push(Arc::new(TableDef::new(0, listed.name.clone(), Vec::new(), Vec::new())));
         }
     }
-    config.mapping.idle_rules(&tables)
+    config.mapping.unused_rules(&tables)
 }

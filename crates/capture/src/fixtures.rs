@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use piste_connector::FollowedTable;
-use piste_home::{CaptureConfig, ProcessKind, Settings, Subject};
+use piste_home::{CaptureConfig, Home, ProcessKind, Settings, Subject};
 use piste_model::{Column, LogicalType, TableDef, TableName};
 use piste_trail::{CapturedTable, Definition, LoadPhase};
 
@@ -23,13 +23,14 @@ pub(crate) fn config(parameters: &[(&str, &str)]) -> CaptureConfig {
         ("password", "unused"),
         ("dmlinclude", "shop.%"),
     ];
-    let mut settings = Settings::new(Subject::Process(ProcessKind::Capture));
+    let home = Home::locate(Some("/".into())).unwrap();
+    let mut settings = Settings::new(Subject::Process(ProcessKind::Capture), home.database_types());
     for pairs in [&basics[..], parameters] {
         let owned: Vec<_> =
             pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         settings.update(&owned, Path::new("/")).unwrap();
     }
-    settings.capture(1).unwrap()
+    settings.capture_config(1).unwrap()
 }
 
 /// Table 1, `shop.orders`, with text columns of these names. The first is its key.

@@ -25,7 +25,7 @@ pub fn read_position(state: &CaptureState) -> ReadPosition {
         point: trail_end(state),
         last_commit: state.last_commit.clone(),
         last_change: state.last_change.clone(),
-        notes: state.source_notes.clone(),
+        server_state: state.server_state.clone(),
     }
 }
 

@@ -31,7 +31,7 @@ mod session;
 mod startup;
 mod table_records;
 
-pub use define::{projections, tracked};
+pub use define::{followed_table, projections};
 pub use gap::{advise_recovery_by_reload, is_full_reload_requested, read_position, stored_gap};
 use piste_connector::Source;
 use piste_home::CaptureConfig;

@@ -15,7 +15,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::define::{projections, tracked};
+use crate::define::{followed_table, projections};
 use crate::gap::trail_end;
 
 /// A load that has failed is tried again after this long, and then after twice as long each time.
@@ -134,7 +134,7 @@ impl<L: Loader> Loads<L> {
         }
         self.active.remove(&id);
         self.reporter.forget_load(id);
-        let reload = reload_command(self.capture, Some(&table.definition.shape().name));
+        let reload = reload_command(self.capture, Some(&table.definition.unmapped().name));
         failure.error = failure.error.advice(format!(
             "The other tables go on. Once that is corrected, restart the capture or run {reload}"
         ));
@@ -226,7 +226,7 @@ impl<L: Loader> Loads<L> {
                 "table {id} is due to load, but not in the trail"
             )));
         };
-        let followed = tracked(&captured.definition);
+        let followed = followed_table(&captured.definition);
         let table = captured.definition.table.clone();
         let projections = projections(&self.mapping, &captured.definition)?;
         let name = followed.table.name.to_string();

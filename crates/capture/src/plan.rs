@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use piste_connector::{
-    Audit, FollowedTable, ListedTable, SchemaChange, SchemaChangeKind, TableToCapture,
+    CatalogFinding, FollowedTable, ListedTable, SchemaChange, SchemaChangeKind, TableToCapture,
     reload_command,
 };
 use piste_home::{CaptureConfig, Request, Selection};
@@ -14,7 +14,7 @@ use piste_rules::Masks;
 use piste_trail::{CaptureState, Definition, Pause};
 use uuid::Uuid;
 
-use crate::define::{REBUILT, known_names, leaves_schema, tracked};
+use crate::define::{REBUILT, followed_table, known_names, leaves_schema};
 use crate::reloads::Reloads;
 
 /// The parameters that select tables. The trail records them, to tell when they have changed.
@@ -208,8 +208,9 @@ impl TablePlanner<'_> {
         // A paused table has missed changes, so every apply needs its load.
         let reloads_for_all =
             requested.as_ref().is_some_and(|load| load.applies.is_none() || pause.is_some());
-        let has_left_schema = same_object
-            .is_some_and(|same| leaves_schema(self.config, &definition.shape().name, &same.name));
+        let has_left_schema = same_object.is_some_and(|same| {
+            leaves_schema(self.config, &definition.unmapped().name, &same.name)
+        });
         let goes_by_name = reloads_for_all || has_left_schema || pause.is_some();
         let listed =
             if goes_by_name { same_name.or(same_object) } else { same_object.or(same_name) };
@@ -236,7 +237,7 @@ impl TablePlanner<'_> {
         let is_stale = unlogged_change(definition, listed).is_some()
             || definition.metadata.needs_reload.is_some();
         let is_renamed = listed.name != definition.source().name;
-        let rows_are_selected = self.config.dml.has(&definition.shape().name);
+        let rows_are_selected = self.config.dml.has(&definition.unmapped().name);
         if is_stale || is_renamed || rows_are_selected {
             let load = self.first_load(definition);
             self.enable(definition.table.id, listed, load, EnableReason::Selected);
@@ -275,7 +276,7 @@ impl TablePlanner<'_> {
                 self.enable(id, listed, Some(option), EnableReason::Selected);
                 return;
             }
-            if let Audit::SourceStateChanged(source_state) = &listed.audit {
+            if let CatalogFinding::SourceStateChanged(source_state) = &listed.audit {
                 self.plan.source_states.insert(id, source_state.clone());
             }
         }
@@ -289,7 +290,7 @@ impl TablePlanner<'_> {
         if definition.metadata.loaded {
             return None;
         }
-        self.config.load_option(&definition.shape().name)
+        self.config.load_option(&definition.unmapped().name)
     }
 
     /// Plans for a table that the masks select and the trail does not have.
@@ -351,7 +352,7 @@ fn unlogged_change<'a>(definition: &Definition, listed: &'a ListedTable) -> Opti
     if listed.object != definition.source().object {
         return Some(REBUILT);
     }
-    if let Audit::Lost(reason) = &listed.audit {
+    if let CatalogFinding::Lost(reason) = &listed.audit {
         return Some(reason);
     }
     let recorded = definition.metadata.schema_fingerprint.as_ref();
@@ -362,7 +363,7 @@ fn unlogged_change<'a>(definition: &Definition, listed: &'a ListedTable) -> Opti
 /// The schema change that gives the table its listed name, and changes nothing else.
 fn rename(definition: &Definition, listed: &ListedTable) -> SchemaChangeKind {
     let table = TableDef { name: listed.name.clone(), ..TableDef::clone(definition.source()) };
-    let now = FollowedTable { table: Arc::new(table), ..tracked(definition) };
+    let now = FollowedTable { table: Arc::new(table), ..followed_table(definition) };
     SchemaChangeKind::Altered { now, complete: false, fills: BTreeMap::new(), unlogged: None }
 }
 

@@ -62,7 +62,7 @@ pub(crate) fn not_reloaded(
             .load_for(&names)
             .is_some_and(|load| load.applies.is_none() && load.option.replaces_rows());
         if definition.has_changes() && !is_replaced && names.iter().any(|name| is_present(name)) {
-            left_out.push(definition.shape().name.clone());
+            left_out.push(definition.unmapped().name.clone());
         }
     }
     Ok(left_out)

@@ -56,7 +56,7 @@ pub(crate) struct CaptureSession<'a, S: Source> {
     housekeeping_due: Instant,
     /// A round of table discovery has run to its end on this connection.
     has_discovered_tables: bool,
-    /// Confirming a position has written to the source's log. See [`Confirmed::AllButOwnNote`].
+    /// Confirming a position has written to the source's log. See [`Confirmed::AllButOwnWrite`].
     confirming_has_written: bool,
 }
 
@@ -332,7 +332,7 @@ impl<'a, S: Source> CaptureSession<'a, S> {
     /// nearly full, it does not return.
     async fn do_housekeeping(&mut self) -> Result<()> {
         self.recorder.record_progress()?;
-        if self.recorder.confirm().await? == Confirmed::AllButOwnNote {
+        if self.recorder.confirm().await? == Confirmed::AllButOwnWrite {
             self.confirming_has_written = true;
         }
         self.take_up_new_requests().await?;

@@ -7,7 +7,7 @@ use piste_model::{Error, Result};
 use piste_rules::{Mapping, Masks, Place};
 use piste_trail::{CaptureState, CapturedTable, Ddl, Definition, Deletion, Pause, Tables};
 
-use crate::define::{Cause, define, tracked};
+use crate::define::{Cause, define, followed_table};
 
 /// The parameter that holds the capture's rules.
 const RULES_PARAMETER: &str = "map";
@@ -21,7 +21,7 @@ pub(crate) fn record_change(
 ) -> Result<()> {
     let SchemaChange { table, statements, change_kind } = change;
     let Some(earlier) = state.tables.get(&table) else { return Ok(()) };
-    let name = &earlier.definition.shape().name;
+    let name = &earlier.definition.unmapped().name;
     let follows_ddl = config.ddl.has(name);
     let mut cause = Cause { ddl: Ddl { statements, ..Ddl::default() }, ..Cause::default() };
     let now = match change_kind {
@@ -36,7 +36,7 @@ pub(crate) fn record_change(
         SchemaChangeKind::Lost(reason) => {
             cause.pause = Some(Pause::UntilReloaded);
             cause.needs_reload = Some(reason);
-            tracked(&earlier.definition)
+            followed_table(&earlier.definition)
         }
         SchemaChangeKind::Dropped if follows_ddl => {
             tracing::info!("{name} was dropped");
@@ -45,7 +45,7 @@ pub(crate) fn record_change(
         }
         SchemaChangeKind::Dropped => {
             cause.pause = Some(Pause::Gone);
-            tracked(&earlier.definition)
+            followed_table(&earlier.definition)
         }
     };
     let definition = define(config, Some(earlier), now, cause)?;
@@ -73,7 +73,7 @@ pub(crate) fn record_for_settings(config: &CaptureConfig, state: &CaptureState) 
     let mut record = Tables::default();
     for (&id, table) in &state.tables {
         if !is_still_selected(config, &table.definition) {
-            tracing::info!("{} is no longer selected", table.definition.shape().name);
+            tracing::info!("{} is no longer selected", table.definition.unmapped().name);
             record.kept_in_targets.push(id);
         } else if rules_have_changed
             && let Some(definition) = define_for_new_rules(config, table, &recorded_mapping)?
@@ -94,7 +94,7 @@ fn parse_rules(rules: &[String]) -> Result<Mapping> {
 
 /// Whether the masks select all that the trail takes of the table.
 fn is_still_selected(config: &CaptureConfig, definition: &Definition) -> bool {
-    let name = &definition.shape().name;
+    let name = &definition.unmapped().name;
     config.selects(name) && (definition.metadata.schema_only || config.dml.has(name))
 }
 
@@ -104,7 +104,7 @@ fn define_for_new_rules(
     table: &CapturedTable,
     old_mapping: &Mapping,
 ) -> Result<Option<Definition>> {
-    let unmapped = table.definition.shape();
+    let unmapped = table.definition.unmapped();
     let Some(projection) = config.mapping.project(unmapped)? else { return Ok(None) };
     if let Ok(Some(old_projection)) = old_mapping.project(unmapped)
         && old_projection.gives_same_rows(&projection)
@@ -118,7 +118,7 @@ fn define_for_new_rules(
     if projection.needs_old_rows {
         cause.pause = Some(Pause::UntilReloaded);
     }
-    define(config, Some(table), tracked(&table.definition), cause).map(Some)
+    define(config, Some(table), followed_table(&table.definition), cause).map(Some)
 }
 
 /// The record that pauses the tables that `piste release` names.
@@ -129,9 +129,14 @@ pub(crate) fn record_for_release(
 ) -> Result<Tables> {
     let mut record = Tables::default();
     for table in state.tables.values() {
-        if masks.matches(&table.definition.shape().name) {
+        if masks.matches(&table.definition.unmapped().name) {
             let cause = Cause { pause: Some(Pause::Released), ..Cause::default() };
-            record.defined.push(define(config, Some(table), tracked(&table.definition), cause)?);
+            record.defined.push(define(
+                config,
+                Some(table),
+                followed_table(&table.definition),
+                cause,
+            )?);
         }
     }
     Ok(record)

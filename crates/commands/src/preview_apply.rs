@@ -53,7 +53,7 @@ pub(crate) fn print(home: &Home, config: &ApplyConfig, output: &mut Output) -> R
     for source in &sources {
         previews.push(preview_table(home, config, &routes, source)?);
     }
-    let notices = routes.idle(&sources)?;
+    let notices = routes.unused_settings(&sources)?;
 
     let rows = previews.iter().flat_map(text_rows);
     let mut lines = vec![table(["SOURCE", "TARGET", "TYPE", "RULE"], rows)];
@@ -97,7 +97,7 @@ fn preview_table(
     }
     Ok(TablePreview {
         table,
-        target: Some(routes.spelled(&route.table.name).to_string()),
+        target: Some(routes.catalog_name(&route.table.name).to_string()),
         rule: route.projection.table_rule,
         filters: Some(route.filters.iter().map(|filter| filter.id).collect()),
         columns,
@@ -110,8 +110,8 @@ fn preview_table(
 fn column_types<T: Target>(_connect: impl AsyncFn() -> Result<T>, route: &Route) -> Vec<String> {
     let mut types = Vec::new();
     for index in 0..route.table.columns.len() {
-        let (spelled, _) = T::column_type(&route.table, index);
-        types.push(spelled);
+        let (sql_type, _) = T::column_type(&route.table, index);
+        types.push(sql_type);
     }
     types
 }

@@ -163,7 +163,7 @@ async fn check_apply(home: &Home, config: &ApplyConfig) -> Result<Vec<Error>> {
     let missing = with_target!(home, config, connect => {
         missing_tables(connect().await?, &target_tables).await?
     });
-    let names: Vec<_> = missing.iter().map(|table| routes.spelled(&table.name)).collect();
+    let names: Vec<_> = missing.iter().map(|table| routes.catalog_name(&table.name)).collect();
     problems.extend(Database::of(&config.connection)?.check(Role::Target, &names).await?);
     Ok(problems)
 }

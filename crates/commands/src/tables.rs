@@ -38,7 +38,7 @@ pub(crate) fn captured_tables(
     let mut names = Vec::new();
     for table in state.tables.values() {
         let definition = &table.definition;
-        let name = &definition.shape().name;
+        let name = &definition.unmapped().name;
         let is_matched = masks.matches(name) || masks.matches(&definition.source().name);
         if is_matched && is_wanted(definition) {
             names.push(name.clone());

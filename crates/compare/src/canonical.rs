@@ -15,9 +15,9 @@ pub(crate) fn canonical<'a>(
     target: &TargetColumn,
     text: &'a str,
 ) -> Cow<'a, str> {
-    match (logical, target.holds) {
+    match (logical, target.logical) {
         // PostgreSQL's `json` keeps the text as it is.
-        (_, Some(LogicalType::Json)) if target.spelled != "json" => {
+        (_, Some(LogicalType::Json)) if target.sql_type != "json" => {
             canonical_json(text).map_or(text.into(), Cow::Owned)
         }
         (LogicalType::Number, Some(LogicalType::Decimal { .. })) if text.contains('.') => {
@@ -59,9 +59,10 @@ mod tests {
     #[test]
     fn the_layout_of_json_counts_only_where_the_target_keeps_it() {
         let text = r#"{"b": [2.0, 2.5], "a": 1e2}"#;
-        let in_column = |spelled: &str| {
-            let holds = Some(LogicalType::Json);
-            let column = TargetColumn { spelled: spelled.into(), holds, ..TargetColumn::default() };
+        let in_column = |sql_type: &str| {
+            let logical = Some(LogicalType::Json);
+            let column =
+                TargetColumn { sql_type: sql_type.into(), logical, ..TargetColumn::default() };
             canonical(LogicalType::Json, &column, text)
         };
         assert_eq!(in_column("jsonb"), r#"{"a":100,"b":[2,2.5]}"#);

@@ -51,7 +51,7 @@ impl ComparedTable {
     ) -> Result<Option<Self>> {
         let target = comparison.target;
         let table = &route.table;
-        let name_in_target = Routes::new(comparison.apply).spelled(&table.name);
+        let name_in_target = Routes::new(comparison.apply).catalog_name(&table.name);
         report.target = name_in_target.to_string();
         for drift in &definition.metadata.drift {
             report.structure.push(format!("at the source, {drift}"));
@@ -123,7 +123,7 @@ impl ComparedTable {
         let in_target = self.key[0];
         let in_source = self.unchanged_source_column(in_target)?;
         let column = &self.binding.table.columns[in_target];
-        let target_logical = self.binding.columns[in_target].holds?;
+        let target_logical = self.binding.columns[in_target].logical?;
         let target_holds_it =
             target_logical.holds(column.logical) || column.logical == LogicalType::Uuid;
         if !can_look_up_by_text(column.logical) || column.retyped || !target_holds_it {

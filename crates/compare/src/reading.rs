@@ -66,7 +66,7 @@ impl<'a> Reading<'a> {
         let (source_sender, source_receiver) = mpsc::channel(1);
         let (target_sender, target_receiver) = mpsc::channel(1);
         let job = LoadJob {
-            table: piste_capture_loop::tracked(&table.definition),
+            table: piste_capture_loop::followed_table(&table.definition),
             last_key: None,
             snapshot: false,
             watermark: Uuid::new_v4(),

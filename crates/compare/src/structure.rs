@@ -36,10 +36,10 @@ pub(crate) fn compare_columns<T: Target>(
             continue;
         }
         let holds_values = found
-            .holds
+            .logical
             .is_some_and(|logical| logical.holds(created_logical) || logical.holds(column.logical));
-        if found.spelled != expected_type && !holds_values {
-            let found_type = &found.spelled;
+        if found.sql_type != expected_type && !holds_values {
+            let found_type = &found.sql_type;
             report.structure.push(format!(
                 "column {name} is {found_type} in the target, and needs {expected_type}"
             ));

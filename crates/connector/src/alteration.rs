@@ -15,11 +15,11 @@ pub enum Alteration {
     DropColumn(String),
     /// Renames a column from the first name to the second.
     RenameColumn(String, String),
-    /// Changes a column's type to the definition's. `keeping` means that its values must be kept.
+    /// Changes a column's type to the definition's. `keeps_values` means that its values must be kept.
     /// Otherwise a load follows, and values that cannot be cast may be lost.
-    Retype { column: usize, keeping: bool },
-    /// Allows NULL in a column if true, and forbids it if false.
-    Nullable(usize, bool),
+    Retype { column: usize, keeps_values: bool },
+    /// Allows or forbids NULL in a column.
+    SetNullable { column: usize, nullable: bool },
     /// Drops the primary key.
     DropKey,
     /// Adds the definition's declared key as the primary key.
@@ -27,8 +27,8 @@ pub enum Alteration {
     /// Adds the generated column at this index of the definition's `generated`, if the target can
     /// compute it.
     AddGenerated(usize),
-    /// Stops computing a column. If `keeping`, it stays with its values. Otherwise it is dropped.
-    DropGenerated { name: String, keeping: bool },
+    /// Stops computing a column. If `keeps_values`, it stays with its values. Otherwise it is dropped.
+    DropGenerated { name: String, keeps_values: bool },
 }
 
 impl Alteration {
@@ -42,8 +42,12 @@ impl Alteration {
             Self::DropColumn(column) => format!("dropping column {column}"),
             Self::RenameColumn(from, to) => format!("renaming column {from} to {to}"),
             Self::Retype { column, .. } => format!("retyping column {}", name(column)),
-            Self::Nullable(column, true) => format!("allowing NULL in column {}", name(column)),
-            Self::Nullable(column, false) => format!("forbidding NULL in column {}", name(column)),
+            Self::SetNullable { column, nullable: true } => {
+                format!("allowing NULL in column {}", name(column))
+            }
+            Self::SetNullable { column, nullable: false } => {
+                format!("forbidding NULL in column {}", name(column))
+            }
             Self::DropKey => "dropping its key".into(),
             Self::AddKey => "adding its key".into(),
             Self::AddGenerated(index) => {

@@ -11,9 +11,9 @@ use piste_model::{Column, LogicalType, TableDef};
 pub struct TargetColumn {
     pub name: String,
     /// Its type in the target's SQL.
-    pub spelled: String,
+    pub sql_type: String,
     /// The type whose values it holds; `None` for one that piste does not know.
-    pub holds: Option<LogicalType>,
+    pub logical: Option<LogicalType>,
     pub nullable: bool,
     /// The server gives it its values, and it cannot be written.
     pub generated: bool,
@@ -29,9 +29,9 @@ pub struct TargetSchema {
     /// The columns of its primary key, or else of a unique one.
     pub key: Vec<String>,
     /// It has another unique index besides `key`.
-    pub other_unique: bool,
+    pub has_other_unique_index: bool,
     /// A foreign key refers to it, so that TRUNCATE would be refused.
-    pub referenced: bool,
+    pub refuses_truncate: bool,
 }
 
 /// A table's definition paired with the target's table, column by column.
@@ -70,8 +70,8 @@ impl TargetColumn {
     /// small enough. `created` is the type that piste would have given this column.
     pub fn suits(&self, column: &Column, created: LogicalType) -> bool {
         use LogicalType::*;
-        let Some(own) = self.holds else {
-            return self.spelled.eq_ignore_ascii_case(&column.native);
+        let Some(own) = self.logical else {
+            return self.sql_type.eq_ignore_ascii_case(&column.native);
         };
         if own.holds(created) || own.holds(column.logical) {
             return true;

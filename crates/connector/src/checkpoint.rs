@@ -47,7 +47,7 @@ impl StoredCheckpoint {
 
     /// Checks the fence: fails as transient unless an update that was conditional on the commit id
     /// has touched exactly one row.
-    pub fn fenced(table: &str, rows: usize) -> Result<()> {
+    pub fn check_fence(table: &str, rows: usize) -> Result<()> {
         if rows == 1 { Ok(()) } else { Err(checkpoint_moved(table)) }
     }
 }

@@ -70,7 +70,7 @@ impl CheckpointRow {
 
     /// Fails with [`Self::moved_error`] unless one of the two updates has found the row.
     pub fn check_fence(updated_rows: usize) -> Result<()> {
-        StoredCheckpoint::fenced(CHECKPOINT_TABLE, updated_rows)
+        StoredCheckpoint::check_fence(CHECKPOINT_TABLE, updated_rows)
     }
 
     /// The transient error for an update that has not found the row.

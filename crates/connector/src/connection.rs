@@ -97,7 +97,7 @@ impl<T: Target> Preparer<T> {
 
     /// Encodes and uploads the rows. Changes no table.
     pub async fn prepare(&self, write: Write) -> Result<PreparedWrite<T>> {
-        let table = write.shape.table.clone();
+        let table = write.binding.table.clone();
         let prepared = self.target.prepare(write).await?;
         Ok(PreparedWrite { table, prepared })
     }

@@ -12,6 +12,7 @@ mod exceptions;
 mod key_ranges;
 mod load;
 mod scratch;
+mod setup;
 mod source;
 mod statement;
 mod target;
@@ -28,9 +29,10 @@ pub use key_ranges::{KeyRangeReader, PieceSender, RowOrder, SentRows, send_key_r
 pub use load::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, Scan, Subset};
 use piste_model::{Error, ErrorScope, TableName};
 pub use scratch::ScratchTables;
+pub use setup::PrepareMode;
 pub use source::{
-    Audit, Catalog, Confirmed, Continuity, Event, FollowedTable, Health, Inspection, ListedTable,
-    ReadPosition, SchemaChange, SchemaChangeKind, Source, TableToCapture,
+    Catalog, CatalogFinding, Confirmed, Continuity, Event, FollowedTable, Health, Inspection,
+    ListedTable, ReadPosition, SchemaChange, SchemaChangeKind, Source, TableToCapture,
 };
 pub use statement::retarget;
 pub use target::{

@@ -25,12 +25,12 @@ pub struct ListedTable {
     pub bytes: u64,
     /// Changes whenever the table's definition does.
     pub schema_fingerprint: String,
-    pub audit: Audit,
+    pub audit: CatalogFinding,
 }
 
 /// What the catalogue shows to have happened to a followed table, other than to its definition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Audit {
+pub enum CatalogFinding {
     #[default]
     Unchanged,
     /// Nothing was missed, and this is its [`FollowedTable::source_state`] from now on.
@@ -144,8 +144,8 @@ pub struct ReadPosition {
     pub last_commit: Option<SourcePoint>,
     /// The last transaction that had changes to replicate.
     pub last_change: Option<Position>,
-    /// The source's state for the server, as [`Source::notes`] last gave it.
-    pub notes: serde_json::Value,
+    /// The source's state for the server, as [`Source::server_state`] last gave it.
+    pub server_state: serde_json::Value,
 }
 
 /// The result of checking that the source continues the trail. Its history contains the trail's,
@@ -164,7 +164,7 @@ pub enum Confirmed {
     All,
     /// Confirming has written to the source's log. Until that is read and confirmed too, the
     /// database sees unread changes, and PostgreSQL refuses an upgrade.
-    AllButOwnNote,
+    AllButOwnWrite,
 }
 
 /// What a source finds out about itself while it is read, for `piste status`.
@@ -233,7 +233,7 @@ pub trait Source: Send {
 
     /// The source's state for the server, which the trail keeps for the next `follow`.
     /// Null if it has nothing new.
-    fn notes(&self) -> serde_json::Value;
+    fn server_state(&self) -> serde_json::Value;
 
     /// The next event. It waits only for the rest of a transaction, and otherwise gives
     /// [`Event::Idle`].

@@ -11,7 +11,7 @@ use crate::{TableBinding, WriteBatch};
 #[derive(Debug)]
 pub struct Write {
     /// The table that it writes to.
-    pub shape: Arc<TableBinding>,
+    pub binding: Arc<TableBinding>,
     pub action: Action,
 }
 
@@ -37,7 +37,7 @@ pub struct RowCounts {
     pub deleted: usize,
     /// How many rows found the row with their pre-image key, if a statement of its own had to look
     /// up their unchanged cells.
-    pub pre_image_keys: Option<usize>,
+    pub pre_images_found: Option<usize>,
 }
 
 /// A query about the rows of a [`WriteBatch`]. Each row of its result starts with the ordinal of

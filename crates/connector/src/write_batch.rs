@@ -83,7 +83,7 @@ impl WriteBatch {
     }
 
     /// The rows for a [`crate::Lookup`]: with every column of the layout, and numbered from zero.
-    pub fn question(table: &TableDef, chunks: &[NetRows]) -> Self {
+    pub fn for_lookup(table: &TableDef, chunks: &[NetRows]) -> Self {
         let mut op_counts = OpCounts::default();
         let mut pieces = Vec::with_capacity(chunks.len());
         let mut next_ordinal = 0;
@@ -161,14 +161,14 @@ fn add_unchanged_cell_columns(
         }
         op_counts.add_unchanged_cells(&unchanged);
         if keys_differ(table, &keys, pre_image_keys, row) {
-            op_counts.moved = true;
+            op_counts.has_key_changes = true;
         }
         lists.append_value(column_list(&unchanged));
     }
     rows.columns.push(Arc::new(lists.finish()));
     rows.columns.extend(pre_image_keys.columns.iter().cloned());
 
-    let first_key_column = WorkTableLayout::of(table).donor;
+    let first_key_column = WorkTableLayout::of(table).pre_image_key;
     rows.cell_states = encode_cell_states(rows.len(), |row, out| {
         for (column, state) in chunk.rows.cell_states_of(row) {
             state.encode(column, out);
@@ -233,7 +233,7 @@ mod tests {
     #[test]
     fn a_lookup_has_every_column_and_numbers_its_rows_across_chunks() {
         let table = table();
-        let batch = WriteBatch::question(&table, &[chunk(&table, "2"), chunk(&table, "9")]);
+        let batch = WriteBatch::for_lookup(&table, &[chunk(&table, "2"), chunk(&table, "9")]);
         assert_eq!(
             batch.tuples(|_, text| format!("'{text}'")),
             [
@@ -250,8 +250,8 @@ mod tests {
         let table = table();
         let counts = WriteBatch::changes(&table, &[chunk(&table, "2")]).op_counts;
         assert_eq!(counts.rows_with_unchanged_cells, 1);
-        assert!(!counts.moved);
-        assert!(WriteBatch::changes(&table, &[chunk(&table, "9")]).op_counts.moved);
+        assert!(!counts.has_key_changes);
+        assert!(WriteBatch::changes(&table, &[chunk(&table, "9")]).op_counts.has_key_changes);
 
         let layout = WorkTableLayout::of(&table);
         assert_eq!(layout.insertable(&counts), "S.C2 IN ('I', 'M') AND S.C3 IS NULL");

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use piste_connector::PrepareMode;
 use piste_model::{Error, Result, TableName};
 use piste_mssql::Server;
 use piste_postgres::Removal;
@@ -25,35 +26,25 @@ impl fmt::Display for Role {
     }
 }
 
-/// Whether preparing a database changes it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum PrepareMode {
-    /// Do what is not done yet, and say what that was.
-    Execute,
-    /// Return the SQL for a DBA, and run none of it.
-    Script,
-}
-
 impl Database<'_> {
     /// Readies the database for its role. Returns what was done, or the SQL that would do it.
     pub async fn prepare(self, role: Role, mode: PrepareMode) -> Result<Vec<String>> {
-        let script_only = mode == PrepareMode::Script;
         match (self, role) {
             (Self::SqlServer(host), Role::Source) => {
-                piste_mssql::prepare_source(&Server::new(host), script_only).await
+                piste_mssql::prepare_source(&Server::new(host), mode).await
             }
             (Self::SqlServer(host), Role::Target) => {
-                piste_mssql::prepare_target(&Server::new(host), script_only).await
+                piste_mssql::prepare_target(&Server::new(host), mode).await
             }
             (Self::Postgres(host), Role::Source) => {
-                piste_postgres::prepare_source(host, script_only).await
+                piste_postgres::prepare_source(host, mode).await
             }
             (Self::Postgres(host), Role::Target) => {
-                piste_postgres::prepare_target(host, script_only).await
+                piste_postgres::prepare_target(host, mode).await
             }
             (Self::Snowflake(_), Role::Source) => Err(not_a_source()),
             (Self::Snowflake(settings), Role::Target) => {
-                piste_snowflake::prepare_target(settings, script_only).await
+                piste_snowflake::prepare_target(settings, mode).await
             }
         }
     }

@@ -7,9 +7,10 @@ mod administration;
 mod connect;
 mod database;
 
-pub use administration::{PrepareMode, Role};
+pub use administration::Role;
 pub use connect::not_a_source;
 pub use database::{Database, warehouse_hours_per_day};
+pub use piste_connector::PrepareMode;
 pub use piste_postgres::Removal;
 
 /// What the macros expand to, so that their callers need not depend on each connector.

@@ -56,7 +56,7 @@ pub struct CaptureConfig {
     /// The size of a trail file.
     pub segment_bytes: u64,
     /// The capture pauses while the trail's disk has less free than this.
-    pub least_free_bytes: u64,
+    pub min_free_bytes: u64,
     /// The operator accepts that writes above SQL Server's `max text repl size` will fail.
     pub accepts_size_limit: bool,
 }
@@ -104,7 +104,7 @@ impl Settings {
             skip_applies: self.required("skipapply")?,
             poll_delay: self.seconds("poolingdelay")?,
             segment_bytes: self.required("segmentbytes")?,
-            least_free_bytes: self.required("minfreebytes")?,
+            min_free_bytes: self.required("minfreebytes")?,
             accepts_size_limit: self.is_on("acceptreplsize"),
         })
     }

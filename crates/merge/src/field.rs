@@ -36,7 +36,7 @@ impl Field {
             fields.push(Self {
                 is_key: table.schema.key.contains(&column.name),
                 name: column.name,
-                data_type: column.spelled,
+                data_type: column.sql_type,
                 collation: column.collation,
                 comment: comment.filter(|comment| !comment.is_empty()),
             });

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use piste_connector::{Audit, ListedTable};
+use piste_connector::{CatalogFinding, ListedTable};
 use piste_model::{Column, Identity, Result, TableName};
 
 use crate::connection::{Connection, Row};
@@ -52,7 +52,7 @@ pub(crate) async fn list_tables(connection: &mut Connection) -> Result<Vec<Liste
             rows: size.rows,
             bytes: size.bytes,
             schema_fingerprint: row.text(3)?,
-            audit: Audit::Unchanged,
+            audit: CatalogFinding::Unchanged,
         });
     }
     Ok(tables)

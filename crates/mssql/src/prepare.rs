@@ -1,6 +1,6 @@
 //! Readies a database to be a source or a target, or prints the SQL with which a DBA does so.
 
-use piste_connector::exceptions_table;
+use piste_connector::{PrepareMode, exceptions_table};
 use piste_model::Result;
 
 use crate::cdc::{self, WATERMARK_INSTANCE};
@@ -36,10 +36,10 @@ struct TargetStep {
     sql: String,
 }
 
-/// Does what a source still lacks, and returns what that was. With `print`, it only returns the
+/// Does what a source still lacks, and returns what that was. For a script, it only returns the
 /// SQL.
-pub async fn prepare_source(server: &Server, print: bool) -> Result<Vec<String>> {
-    if print {
+pub async fn prepare_source(server: &Server, mode: PrepareMode) -> Result<Vec<String>> {
+    if mode == PrepareMode::Script {
         return Ok(source_script(server.database(), server.user()));
     }
     let connection = &mut server.connect().await?;
@@ -62,10 +62,10 @@ pub async fn prepare_source(server: &Server, print: bool) -> Result<Vec<String>>
     Ok(reports)
 }
 
-/// Does what a target still lacks, and returns what that was. With `print`, it only returns the
+/// Does what a target still lacks, and returns what that was. For a script, it only returns the
 /// SQL.
-pub async fn prepare_target(server: &Server, print: bool) -> Result<Vec<String>> {
-    if print {
+pub async fn prepare_target(server: &Server, mode: PrepareMode) -> Result<Vec<String>> {
+    if mode == PrepareMode::Script {
         return Ok(target_script(server.user()));
     }
     let connection = &mut server.connect().await?;

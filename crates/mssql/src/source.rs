@@ -213,7 +213,7 @@ impl Source for CdcSource {
     /// There is nothing to stop: the server never waits for a client that polls.
     fn pause(&mut self) {}
 
-    fn notes(&self) -> serde_json::Value {
+    fn server_state(&self) -> serde_json::Value {
         serde_json::Value::Null
     }
 

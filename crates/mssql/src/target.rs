@@ -65,7 +65,7 @@ pub struct PreparedWrite {
 
 impl PreparedWrite {
     fn new(write: &Write, scratch: &str) -> Self {
-        let binding = &write.shape;
+        let binding = &write.binding;
         let input = match &write.action {
             Action::Append(_, batch) | Action::Change(batch) => {
                 Some((WorkTable::of(&binding.table), EncodedRows::new(batch)))
@@ -126,7 +126,7 @@ impl TargetDialect for SqlServerTarget {
 
     fn column_type(table: &TableDef, column: usize) -> (String, LogicalType) {
         let created = types::created_type(table, column);
-        (created.spelled, created.holds)
+        (created.sql_type, created.logical)
     }
 
     fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String> {
@@ -254,7 +254,7 @@ impl WritePreparer for SqlServerTarget {
     type Prepared = PreparedWrite;
 
     async fn prepare(&self, write: Write) -> Result<PreparedWrite> {
-        let scratch = self.scratch_tables.name(write.shape.table.id);
+        let scratch = self.scratch_tables.name(write.binding.table.id);
         let task = tokio::task::spawn_blocking(move || PreparedWrite::new(&write, &scratch));
         task.await.map_err(Error::internal)
     }
@@ -295,7 +295,7 @@ impl Transactional for SqlServerTarget {
             match kind {
                 CountKind::Written => counts.written += count,
                 CountKind::Deleted => counts.deleted += count,
-                CountKind::PreImageKeys => counts.pre_image_keys = Some(count),
+                CountKind::PreImageKeys => counts.pre_images_found = Some(count),
             }
         }
         Ok(counts)

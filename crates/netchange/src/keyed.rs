@@ -208,12 +208,12 @@ enum Resolution {
 fn net_op(existed: bool, exists: bool, trust: Trust) -> Option<NetOp> {
     match (trust, existed, exists) {
         (Trust::Replay, _, true) => Some(NetOp::Upsert),
-        (Trust::Replay, _, false) => Some(NetOp::Purge),
+        (Trust::Replay, _, false) => Some(NetOp::DeleteIfExists),
         (_, false, true) => Some(NetOp::Insert),
         (_, true, true) => Some(NetOp::Update),
         (_, true, false) => Some(NetOp::Delete),
         // A load may have copied the row between its insert and its delete.
-        (Trust::Inexact, false, false) => Some(NetOp::Purge),
+        (Trust::Inexact, false, false) => Some(NetOp::DeleteIfExists),
         (Trust::Exact, false, false) => None,
     }
 }

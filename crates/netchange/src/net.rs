@@ -17,13 +17,13 @@ pub enum NetOp {
     /// An insert or an update, whichever fits.
     Upsert,
     /// A delete, if the row is there.
-    Purge,
+    DeleteIfExists,
 }
 
 impl NetOp {
     /// Whether the row is gone afterwards.
     pub fn removes(self) -> bool {
-        matches!(self, Self::Delete | Self::Purge)
+        matches!(self, Self::Delete | Self::DeleteIfExists)
     }
 }
 
@@ -74,7 +74,7 @@ impl NetRows {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trust {
     /// The target may show some of the changes already, as after a load that overlaps them.
-    /// They are netted to upserts and purges, so that nothing is a conflict.
+    /// They are netted to upserts and to deletes that may find no row, so nothing is a conflict.
     Replay,
     /// They should match, but the target may hold other keys as well.
     Inexact,

@@ -225,7 +225,7 @@ fn apply_keyed(before: &Table, net: &NetChanges) -> Table {
             let fits = match op {
                 NetOp::Insert => !is_there,
                 NetOp::Update | NetOp::Delete => is_there,
-                NetOp::Upsert | NetOp::Purge => true,
+                NetOp::Upsert | NetOp::DeleteIfExists => true,
             };
             if net.trust == Trust::Exact {
                 assert_eq!(is_there, op != NetOp::Insert, "{op:?} of {key:?} in an exact table");
@@ -333,7 +333,7 @@ proptest! {
 fn an_insert_cancels_against_its_delete_only_in_an_exact_table() {
     let log = [Op::Insert, Op::Delete].map(|op| vec![Change::new(op, [Some(7), Some(1), None])]);
     assert!(net(Key::NotNull, &log, 1, Trust::Exact).is_empty());
-    assert_eq!(net(Key::NotNull, &log, 1, Trust::Inexact).count(NetOp::Purge), 1);
+    assert_eq!(net(Key::NotNull, &log, 1, Trust::Inexact).count(NetOp::DeleteIfExists), 1);
 }
 
 #[test]

@@ -34,7 +34,7 @@ impl UnchangedCells {
 
 /// Last versions that have been copied out of a window.
 pub(crate) struct Chunk {
-    /// Its operations are provisional: an upsert if the key exists in the end, or else a purge.
+    /// Its operations are provisional: an upsert if the key exists in the end, or else a delete.
     pub(crate) rows: NetRows,
     /// The number of each row's key.
     pub(crate) keys: Vec<usize>,
@@ -93,8 +93,9 @@ struct ChunkCopier<'a> {
 
 impl ChunkCopier<'_> {
     fn chunk(&self, versions: &[LastVersion]) -> Result<Chunk> {
-        let provisional_op =
-            |version: &LastVersion| if version.exists { NetOp::Upsert } else { NetOp::Purge };
+        let provisional_op = |version: &LastVersion| {
+            if version.exists { NetOp::Upsert } else { NetOp::DeleteIfExists }
+        };
         let columns = self.columns(versions)?;
         let rows = NetRows {
             ops: versions.iter().map(provisional_op).collect(),

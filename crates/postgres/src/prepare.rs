@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use piste_connector::PrepareMode;
 use piste_home::Host;
 use piste_model::{Error, ErrorClass, Result};
 
@@ -17,9 +18,9 @@ use crate::sql;
 /// out of reach, or the login does not exist.
 const SCRIPT_LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Readies a source, and returns what was left to do. With `print`, returns the SQL instead.
-pub async fn prepare_source(host: &Host, print: bool) -> Result<Vec<String>> {
-    if print {
+/// Readies a source, and returns what was left to do. For a script, returns the SQL instead.
+pub async fn prepare_source(host: &Host, mode: PrepareMode) -> Result<Vec<String>> {
+    if mode == PrepareMode::Script {
         return Ok(source_script(host).await);
     }
     let client = &mut Client::connect(host, "piste", Purpose::Query).await?;
@@ -45,9 +46,9 @@ pub async fn prepare_source(host: &Host, print: bool) -> Result<Vec<String>> {
     Ok(actions)
 }
 
-/// Readies a target, and returns what was left to do. With `print`, returns the SQL instead.
-pub async fn prepare_target(host: &Host, print: bool) -> Result<Vec<String>> {
-    if print {
+/// Readies a target, and returns what was left to do. For a script, returns the SQL instead.
+pub async fn prepare_target(host: &Host, mode: PrepareMode) -> Result<Vec<String>> {
+    if mode == PrepareMode::Script {
         return Ok(target_script(host));
     }
     let client = &mut Client::connect(host, "piste", Purpose::Target).await?;

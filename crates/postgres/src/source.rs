@@ -133,7 +133,7 @@ impl PostgresSource {
         let name = &shared.publication.name;
         self.stream = None;
         self.server.set_unreadable_commit(None);
-        shared.with(|state| state.notes = None);
+        shared.with(|state| state.server_state = None);
         slot::drop(client, name).await?;
         let mut problems = server_problems(client, 1).await?;
         let is_prepared = "SELECT EXISTS (SELECT FROM pg_tables \
@@ -167,14 +167,14 @@ impl PostgresSource {
     ) -> Result<Continuity> {
         let starter =
             StreamStarter { client: &mut self.client, shared: &self.shared, server: &self.server };
-        let (stream, notes) = starter.start(trail, tables).await?;
+        let (stream, server_state) = starter.start(trail, tables).await?;
         self.stream = Some(stream);
         if trail.last_commit.is_none() {
             // It gives the next proof a transaction to look for.
             commit_watermark(&mut self.client, Uuid::new_v4()).await?;
         }
-        let continuity = continuity(trail, &notes, tables)?;
-        self.shared.with(|state| state.notes = Some(notes));
+        let continuity = continuity(trail, &server_state, tables)?;
+        self.shared.with(|state| state.server_state = Some(server_state));
         if self.monitor.is_empty() {
             self.monitor.spawn(monitor::run(self.shared.clone()));
         }
@@ -284,8 +284,8 @@ impl Source for PostgresSource {
         self.stream = None;
     }
 
-    fn notes(&self) -> serde_json::Value {
-        self.shared.with(|state| serde_json::json!(state.notes))
+    fn server_state(&self) -> serde_json::Value {
+        self.shared.with(|state| serde_json::json!(state.server_state))
     }
 
     async fn next(&mut self) -> Result<Event> {
@@ -317,7 +317,7 @@ impl Source for PostgresSource {
         {
             history::note_last_change(&mut self.client, self.trail, last_change).await?;
             self.noted_change = Some(last_change.clone());
-            confirmed = Confirmed::AllButOwnNote;
+            confirmed = Confirmed::AllButOwnWrite;
         }
         self.skip_unreadable(point).await?;
         if let Some(stream) = &self.stream {

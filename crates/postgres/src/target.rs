@@ -141,7 +141,7 @@ impl TargetDialect for PostgresTarget {
     fn takes_raw(table: &TableDef, column: &Column, target: &TargetColumn) -> bool {
         table.dialect == POSTGRES
             && !column.retyped
-            && target.holds.is_some_and(|holds| holds.holds(column.logical))
+            && target.logical.is_some_and(|holds| holds.holds(column.logical))
     }
 }
 
@@ -268,8 +268,8 @@ impl WritePreparer for PostgresTarget {
     type Prepared = Script;
 
     async fn prepare(&self, write: Write) -> Result<Script> {
-        let scratch = self.scratch_tables.name(write.shape.table.id);
-        let build = move || dml::script(&write.shape, &write.action, &scratch);
+        let scratch = self.scratch_tables.name(write.binding.table.id);
+        let build = move || dml::script(&write.binding, &write.action, &scratch);
         tokio::task::spawn_blocking(build).await.map_err(Error::internal)
     }
 }

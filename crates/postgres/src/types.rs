@@ -10,12 +10,12 @@ const MAX_SECOND_DIGITS: u8 = 6;
 
 /// The logical type of a PostgreSQL type, spelled as `format_type` gives it. What is not known
 /// here travels as its text.
-pub(crate) fn logical(spelled: &str) -> LogicalType {
+pub(crate) fn logical(sql_type: &str) -> LogicalType {
     use LogicalType::*;
-    if let Some(element) = spelled.strip_suffix("[]") {
+    if let Some(element) = sql_type.strip_suffix("[]") {
         return array_of(element);
     }
-    let (name, sizes) = split_sizes(spelled);
+    let (name, sizes) = split_sizes(sql_type);
     let digits = match sizes.first() {
         Some(&digits) => digits.min(MAX_SECOND_DIGITS.into()) as u8,
         None => MAX_SECOND_DIGITS,
@@ -59,8 +59,8 @@ fn array_of(spelled_element: &str) -> LogicalType {
 
 /// A type's name without its sizes, and those. They may stand in the middle, as in
 /// `time(3) without time zone`.
-fn split_sizes(spelled: &str) -> (String, Vec<i64>) {
-    let mut parts = spelled.split(['(', ')']);
+fn split_sizes(sql_type: &str) -> (String, Vec<i64>) {
+    let mut parts = sql_type.split(['(', ')']);
     let before = parts.next().unwrap_or_default();
     let within = parts.next().unwrap_or_default();
     let after = parts.next().unwrap_or_default();
@@ -69,9 +69,9 @@ fn split_sizes(spelled: &str) -> (String, Vec<i64>) {
 }
 
 /// The first major version that has the type, or zero if every version has it.
-pub(crate) fn first_version(spelled: &str) -> u32 {
-    if spelled.starts_with("numeric(")
-        && let [precision, scale] = split_sizes(spelled).1[..]
+pub(crate) fn first_version(sql_type: &str) -> u32 {
+    if sql_type.starts_with("numeric(")
+        && let [precision, scale] = split_sizes(sql_type).1[..]
         && !(0..=precision).contains(&scale)
     {
         return 15;

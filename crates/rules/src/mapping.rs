@@ -60,7 +60,7 @@ impl Mapping {
     }
 
     /// A warning for each rule that decides nothing about any of these tables.
-    pub fn idle_rules(&self, tables: &[Arc<TableDef>]) -> Vec<String> {
+    pub fn unused_rules(&self, tables: &[Arc<TableDef>]) -> Vec<String> {
         self.rules.iter().filter_map(|rule| self.why_idle(rule, tables)).collect()
     }
 

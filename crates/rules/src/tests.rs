@@ -141,7 +141,7 @@ fn a_formula_cannot_read_what_the_capture_hides() {
 fn rules_that_decide_nothing_are_reported() {
     let rules = mapping(&["s.%:x.%", "s.t.name:NULL", "other.%:NULL"], Place::Capture);
     assert_eq!(
-        rules.idle_rules(&[table()]),
+        rules.unused_rules(&[table()]),
         ["map=2 is shadowed by map=1: the first matching rule wins", "map=3 matches nothing"]
     );
 }

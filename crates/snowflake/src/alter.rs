@@ -80,16 +80,16 @@ pub(crate) fn plan_alteration(
             let to = names.quoted(to);
             vec![format!("ALTER TABLE {target} RENAME COLUMN {from} TO {to}")]
         }
-        &Alteration::Retype { column, keeping } => {
+        &Alteration::Retype { column, keeps_values } => {
             let on_cast_failure =
-                if keeping { OnCastFailure::Fail } else { OnCastFailure::LeaveNull };
+                if keeps_values { OnCastFailure::Fail } else { OnCastFailure::LeaveNull };
             return Ok(AlterPlan::Retype {
                 column: names.fold(&table.columns[column].name),
                 new_type: sql.column_type(column),
                 on_cast_failure,
             });
         }
-        &Alteration::Nullable(column, nullable) => {
+        &Alteration::SetNullable { column, nullable } => {
             let name = &sql.columns[column];
             if nullable {
                 vec![format!("ALTER TABLE {target} ALTER COLUMN {name} DROP NOT NULL")]

@@ -162,8 +162,8 @@ fn target_column(
     let collation = collation.map(|quoted| quoted.trim_matches('\''));
     TargetColumn {
         name: name.to_owned(),
-        spelled: data_type.to_owned(),
-        holds: ColumnType::parse(data_type).map(ColumnType::logical),
+        sql_type: data_type.to_owned(),
+        logical: ColumnType::parse(data_type).map(ColumnType::logical),
         nullable,
         // The empty collation compares bytes, as no collation does.
         collation: collation.filter(|name| !name.is_empty()).map(str::to_owned),

@@ -99,5 +99,5 @@ async fn update_if_at(
         expected.epoch, expected.number
     );
     let updated_rows = session.query(&update).await?.sum("number of rows updated")?;
-    StoredCheckpoint::fenced(&table, updated_rows as usize)
+    StoredCheckpoint::check_fence(&table, updated_rows as usize)
 }

@@ -46,7 +46,7 @@ pub(crate) async fn run_statements(
                 counts.written += affected.inserted + affected.updated;
                 counts.deleted += affected.deleted;
             }
-            Effect::FillsUnchangedCells => counts.pre_image_keys = Some(affected.updated),
+            Effect::FillsUnchangedCells => counts.pre_images_found = Some(affected.updated),
             Effect::SavesDuplicates => saved_duplicates = affected.inserted,
         }
     }

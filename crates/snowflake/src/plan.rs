@@ -62,7 +62,7 @@ pub(crate) enum InsertPurpose {
 }
 
 pub(crate) fn plan_write(write: &Write, names: &ObjectNames) -> Result<PreparedWrite> {
-    let table = &write.shape.table;
+    let table = &write.binding.table;
     let scratch_table = names.scratch_table(table.id);
     let table_sql = TableSql::new(names, table);
     let mut planner = WritePlanner::new(&table_sql, table, names);
@@ -170,7 +170,7 @@ impl<'a> WritePlanner<'a> {
 
     fn change_keyed(&mut self, batch: &WriteBatch) -> Result<()> {
         let op_counts = &batch.op_counts;
-        let sources = if op_counts.moved {
+        let sources = if op_counts.has_key_changes {
             // The MERGE sees only the row with the new key, so it cannot fill these cells itself.
             let work_table = self.fill_work_table(batch)?;
             let fill = self.sql.fill_unchanged_cells(&work_table, op_counts);

@@ -97,7 +97,7 @@ pub(crate) fn plan_retype(
 }
 
 fn can_alter_in_place(column: &TargetColumn, new_type: &str) -> bool {
-    match (ColumnType::parse(&column.spelled), ColumnType::parse(new_type)) {
+    match (ColumnType::parse(&column.sql_type), ColumnType::parse(new_type)) {
         (Some(old), Some(new)) => column.collation.is_none() && new.can_alter_from(old),
         _ => false,
     }

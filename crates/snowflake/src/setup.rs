@@ -1,6 +1,6 @@
 //! Creates, checks and removes piste's own objects in a target database.
 
-use piste_connector::{IfExists, exceptions_table};
+use piste_connector::{IfExists, PrepareMode, exceptions_table};
 use piste_home::{Naming, Snowflake};
 use piste_model::{Error, Result};
 
@@ -58,10 +58,10 @@ fn shared_objects(database: &str) -> [SharedObject; 3] {
     ]
 }
 
-/// Creates those of piste's objects that are missing, and returns what it did. With `script_only`
+/// Creates those of piste's objects that are missing, and returns what it did. For a script
 /// it does not connect, and returns the SQL for an administrator to run.
-pub async fn prepare_target(settings: &Snowflake, script_only: bool) -> Result<Vec<String>> {
-    if script_only {
+pub async fn prepare_target(settings: &Snowflake, mode: PrepareMode) -> Result<Vec<String>> {
+    if mode == PrepareMode::Script {
         let warehouse = settings.warehouse.as_deref();
         return Ok(setup_script(&settings.database, warehouse, settings.role.as_deref()));
     }

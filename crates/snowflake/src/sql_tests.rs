@@ -128,7 +128,7 @@ fn planned(table: TableDef, actions: impl IntoIterator<Item = Action>) -> String
         Arc::new(TableBinding { table, existing: TargetSchema::default(), columns: Vec::new() });
     let mut statements = Vec::new();
     for action in actions {
-        let prepared = plan_write(&Write { shape: binding.clone(), action }, &names()).unwrap();
+        let prepared = plan_write(&Write { binding: binding.clone(), action }, &names()).unwrap();
         statements.extend(prepared.statements.into_iter().map(|statement| statement.sql));
     }
     script(statements)
@@ -166,8 +166,8 @@ fn key_ranges_only_for_columns_that_sort_alike() {
     ];
     let mut table = table("readings", &columns, &[0, 1, 2, 3]);
     table.columns[3].nullable = true;
-    let first = net_rows(&table, &[(NetOp::Purge, &["2024-03-01", "10", "0.5", "1"])]);
-    let second = net_rows(&table, &[(NetOp::Purge, &["2023-12-31", "9", "1.5", "NULL"])]);
+    let first = net_rows(&table, &[(NetOp::DeleteIfExists, &["2024-03-01", "10", "0.5", "1"])]);
+    let second = net_rows(&table, &[(NetOp::DeleteIfExists, &["2023-12-31", "9", "1.5", "NULL"])]);
     let batch = WriteBatch::changes(&table, &[first, second]);
     insta::assert_snapshot!(planned(table, [Action::Change(batch)]));
 }
@@ -269,7 +269,7 @@ fn every_type() {
 }
 
 fn existing_column(name: &str, data_type: &str) -> TargetColumn {
-    TargetColumn { name: name.into(), spelled: data_type.into(), ..TargetColumn::default() }
+    TargetColumn { name: name.into(), sql_type: data_type.into(), ..TargetColumn::default() }
 }
 
 /// The statements for these alterations, each after a comment that names it.
@@ -306,10 +306,10 @@ fn altering_a_table() {
         Alteration::AddColumn(0, Some("1".into())),
         Alteration::DropColumn("price".into()),
         Alteration::RenameColumn("picture".into(), "photo".into()),
-        Alteration::Retype { column: 0, keeping: true },
-        Alteration::Retype { column: 1, keeping: false },
-        Alteration::Nullable(2, true),
-        Alteration::Nullable(2, false),
+        Alteration::Retype { column: 0, keeps_values: true },
+        Alteration::Retype { column: 1, keeps_values: false },
+        Alteration::SetNullable { column: 2, nullable: true },
+        Alteration::SetNullable { column: 2, nullable: false },
         Alteration::DropKey,
         Alteration::AddKey,
     ];
@@ -318,7 +318,10 @@ fn altering_a_table() {
 
 #[test]
 fn a_variant_is_never_set_to_not_null() {
-    let alterations = [Alteration::Nullable(1, false), Alteration::Nullable(1, true)];
+    let alterations = [
+        Alteration::SetNullable { column: 1, nullable: false },
+        Alteration::SetNullable { column: 1, nullable: true },
+    ];
     insta::assert_snapshot!(altered(&keyless_events(), &alterations));
 }
 

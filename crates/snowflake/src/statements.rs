@@ -108,8 +108,8 @@ impl<'a> TableSql<'a> {
 
     /// A condition that `S` has unchanged cells, and that `T` is the row that holds their values.
     fn is_pre_image(&self) -> String {
-        let has_pre_image_key = self.columns_equal(&self.table.key, self.layout.donor..);
-        format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.kept)
+        let has_pre_image_key = self.columns_equal(&self.table.key, self.layout.pre_image_key..);
+        format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.unchanged_list)
     }
 
     /// A column's value after the change: that of `S`, or that of `T` if the cell is unchanged.

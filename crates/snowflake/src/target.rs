@@ -370,7 +370,7 @@ impl Target for SnowflakeTarget {
 /// SQL that reads a column of the target as text.
 fn column_as_text(column: &TargetColumn) -> String {
     let name = sql::identifier(&column.name);
-    match ColumnType::parse(&column.spelled) {
+    match ColumnType::parse(&column.sql_type) {
         Some(column_type) => column_type.to_text(&name),
         None => format!("{name}::VARCHAR"),
     }

@@ -55,9 +55,10 @@ pub struct Progress {
     /// The last transaction that the source has sent, if it says so.
     #[serde(default, skip_serializing_if = "is_default")]
     pub last_commit: Option<SourcePoint>,
-    /// Replaces [`crate::CaptureState::source_notes`].
+    /// Replaces [`crate::CaptureState::server_state`].
     #[serde(default, skip_serializing_if = "is_default")]
-    pub source_notes: Option<serde_json::Value>,
+    #[serde(rename = "source_notes")]
+    pub server_state: Option<serde_json::Value>,
     /// Replaces [`CaptureMetadata::source_state`] of tables whose definition stays as it is.
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(rename = "bindings")]
@@ -203,7 +204,7 @@ impl Definition {
     }
 
     /// The definition that the capture's rules are applied to: the source's, without any drift.
-    pub fn shape(&self) -> &Arc<TableDef> {
+    pub fn unmapped(&self) -> &Arc<TableDef> {
         self.metadata.frozen.as_ref().unwrap_or(self.source())
     }
 

@@ -34,7 +34,8 @@ pub struct CaptureState {
     pub last_commit: Option<SourcePoint>,
     /// What the source keeps in the trail about its server. Only the source reads this.
     #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
-    pub source_notes: serde_json::Value,
+    #[serde(rename = "source_notes")]
+    pub server_state: serde_json::Value,
     /// Why the source does not continue the trail. Only a new start of the source clears it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gap: Option<String>,
@@ -112,7 +113,7 @@ impl CaptureState {
         }
         self.last_change = None;
         self.last_commit = None;
-        self.source_notes = serde_json::Value::Null;
+        self.server_state = serde_json::Value::Null;
         self.gap = None;
     }
 
@@ -178,8 +179,8 @@ impl CaptureState {
     fn on_progress(&mut self, seq: Seq, progress: &Progress) {
         self.point = Some(progress.point.clone());
         self.last_commit.clone_from(&progress.last_commit);
-        if let Some(source_notes) = &progress.source_notes {
-            self.source_notes = source_notes.clone();
+        if let Some(server_state) = &progress.server_state {
+            self.server_state = server_state.clone();
         }
         for (id, source_state) in &progress.source_states {
             if let Some(table) = self.tables.get_mut(id) {

@@ -23,8 +23,11 @@ impl TableChange<'_> {
         // A generated column stands in the way of any change to its inputs, so it goes first.
         for outdated in self.outdated_generated() {
             let now = new.counterpart(self.old, &outdated.column);
-            let keeping = now.is_some_and(|index| !new.is_generated(index));
-            steps.push(Alteration::DropGenerated { name: outdated.column.name.clone(), keeping });
+            let keeps_values = now.is_some_and(|index| !new.is_generated(index));
+            steps.push(Alteration::DropGenerated {
+                name: outdated.column.name.clone(),
+                keeps_values,
+            });
         }
         steps.extend(self.renames());
         let (generated, ordinary): (Vec<_>, Vec<_>) =
@@ -160,12 +163,12 @@ impl TableChange<'_> {
         };
         let mut steps = Vec::new();
         if self.is_retyped(column) {
-            steps.push(Alteration::Retype { column: index, keeping: column.widens(was) });
+            steps.push(Alteration::Retype { column: index, keeps_values: column.widens(was) });
         }
         // A column that a changed rule has added is missing too, though both definitions have it.
         steps.push(Alteration::AddColumn(index, None));
         if column.nullable && !was.nullable {
-            steps.push(Alteration::Nullable(index, true));
+            steps.push(Alteration::SetNullable { column: index, nullable: true });
         }
         steps
     }
@@ -174,7 +177,8 @@ impl TableChange<'_> {
 /// The steps that give a table its NOT NULL constraints and its key.
 pub(super) fn constraint_steps(table: &TableDef) -> Vec<Alteration> {
     let required = (0..table.columns.len()).filter(|&index| !table.columns[index].nullable);
-    let mut steps: Vec<_> = required.map(|index| Alteration::Nullable(index, false)).collect();
+    let mut steps: Vec<_> =
+        required.map(|index| Alteration::SetNullable { column: index, nullable: false }).collect();
     steps.push(Alteration::AddKey);
     steps
 }
@@ -198,9 +202,9 @@ pub(super) fn is_done<D: TargetDialect>(
             let (wanted, _) = D::column_type(table, *column);
             let has_collation =
                 !is_same_dialect || found.collation == table.columns[*column].collation;
-            found.generated || (found.spelled == wanted && has_collation)
+            found.generated || (found.sql_type == wanted && has_collation)
         }),
-        Alteration::Nullable(index, nullable) => {
+        Alteration::SetNullable { column: index, nullable } => {
             at(*index).is_none_or(|found| found.nullable == *nullable || found.generated)
         }
         Alteration::AddGenerated(_) | Alteration::DropGenerated { .. }
@@ -258,7 +262,7 @@ mod tests {
         let old = table(1, "t");
         let mut new = old.clone();
         new.columns[0] = Column::new(1, "id", LogicalType::Int32, "integer", false);
-        let retype = Alteration::Retype { column: 0, keeping: false };
+        let retype = Alteration::Retype { column: 0, keeps_values: false };
         assert_eq!(steps(&old, &new), [Alteration::DropKey, retype]);
         assert!(TableChange { old: &old, new: &new }.leaves_constraints());
         assert!(!TableChange { old: &old, new: &old }.leaves_constraints());

@@ -273,7 +273,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let table = &self.plan.route.table;
         let name = &table.name;
         if let Err(error) = self.schema().await?.create(table, if_exists).await {
-            let schema = self.context.routes.spelled(name).schema;
+            let schema = self.context.routes.catalog_name(name).schema;
             return Err(self.failure(
                 error.context(format!("cannot create {name}")).config_advice(format!(
                     "piste creates no schemas: create {schema} if it is missing, \

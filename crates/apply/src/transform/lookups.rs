@@ -23,7 +23,7 @@ impl<T: Target> Lookups<'_, T> {
     ) -> Result<LookupResult> {
         let transaction =
             self.transaction.ok_or_else(|| Error::internal("a lookup has no transaction"))?;
-        let rows = self.transfer.apply_to(WriteBatch::question(table, chunks));
+        let rows = self.transfer.apply_to(WriteBatch::for_lookup(table, chunks));
         transaction.look_up(lookup, rows).await
     }
 

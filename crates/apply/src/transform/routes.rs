@@ -71,7 +71,7 @@ impl Routes {
             declared_key: mapped.declared_key.as_deref().map(among_stored),
             ..TableDef::clone(mapped)
         });
-        let upserts = self.merge_tables.contains(&self.spelled(&current.name));
+        let upserts = self.merge_tables.contains(&self.catalog_name(&current.name));
         if upserts && current.is_keyless() {
             return Err(Error::config(format!(
                 "mergetables: {} has no key to merge by. Leave it out, or give it one with a rule",
@@ -86,20 +86,21 @@ impl Routes {
     }
 
     /// The name as the target's catalogue has it.
-    pub fn spelled(&self, table: &TableName) -> TableName {
+    pub fn catalog_name(&self, table: &TableName) -> TableName {
         TableName::new(self.naming.spell(&table.schema), self.naming.spell(&table.table))
     }
 
     /// A line for each rule, filter and entry of `mergetables` that has no effect on these tables.
-    pub fn idle(&self, tables: &[Arc<TableDef>]) -> Result<Vec<String>> {
+    pub fn unused_settings(&self, tables: &[Arc<TableDef>]) -> Result<Vec<String>> {
         let routes = self.all(tables)?;
-        let mut lines = self.mapping.idle_rules(tables);
+        let mut lines = self.mapping.unused_rules(tables);
         for filter in &self.filters {
             if !routes.iter().any(|route| route.filters.contains(filter)) {
                 lines.push(format!("filter={} matches no table", filter.id));
             }
         }
-        let names: Vec<_> = routes.iter().map(|route| self.spelled(&route.table.name)).collect();
+        let names: Vec<_> =
+            routes.iter().map(|route| self.catalog_name(&route.table.name)).collect();
         for entry in self.merge_tables.iter().filter(|entry| !names.contains(entry)) {
             let mut line = format!("mergetables: {entry} matches no table");
             let texts: Vec<_> = names.iter().map(TableName::to_string).collect();

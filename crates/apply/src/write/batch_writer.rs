@@ -392,7 +392,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         };
         let inline_reason = inline_reason.map(str::to_owned);
         let prepared =
-            self.preparer.prepare(Write { shape: self.binding(&step.route)?, action }).await;
+            self.preparer.prepare(Write { binding: self.binding(&step.route)?, action }).await;
         let prepared = prepared.map_err(|error| BatchFailure::in_transfer(&step.route, error))?;
         Ok((prepared, inline_reason))
     }
@@ -419,7 +419,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let now = self.context.machine().now();
         let rows = exception_rows(&table, exceptions, self.context.config.id, &self.commits, now);
         let rows = self.transfer().apply_to(WriteBatch::plain(&table, vec![rows]));
-        let write = Write { shape: binding, action: Action::Append(Destination::Table, rows) };
+        let write = Write { binding, action: Action::Append(Destination::Table, rows) };
         Ok(Some(Job::Exceptions(self.preparer.prepare(write).await?)))
     }
 }

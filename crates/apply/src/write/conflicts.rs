@@ -78,7 +78,7 @@ impl<'a> ConflictResolver<'a> {
             (StepKind::Load(_), _) => "LOAD",
             (_, NetOp::Insert) => "INSERT",
             (_, NetOp::Update | NetOp::Upsert) => "UPDATE",
-            (_, NetOp::Delete | NetOp::Purge) => "DELETE",
+            (_, NetOp::Delete | NetOp::DeleteIfExists) => "DELETE",
         };
         self.exceptions.push(Exception {
             table: table.to_string(),
@@ -105,8 +105,8 @@ impl<'a> ConflictResolver<'a> {
             }
             let mut keep = vec![true; chunk.ops.len()];
             for (row, description) in &bad_rows {
-                // A row that the target cannot hold is not there to be purged.
-                if keep[*row] && chunk.ops[*row] != NetOp::Purge {
+                // A row that the target cannot hold is not there to be deleted.
+                if keep[*row] && chunk.ops[*row] != NetOp::DeleteIfExists {
                     let problem = Problem { policy, description, advice: BAD_VALUE_ADVICE };
                     self.report(step, chunk, *row, &problem)?;
                 }
@@ -157,8 +157,10 @@ impl<'a> ConflictResolver<'a> {
             for (row, presence) in (0..chunk.ops.len()).zip(presence.by_ref()) {
                 let Some(problem) = self.conflict(&chunk, row, presence) else { continue };
                 keep[row] = false;
-                // A replay meets rows that its load has, and a purge may find nothing.
-                if step.kind == StepKind::Change(Trust::Replay) || chunk.ops[row] == NetOp::Purge {
+                // A replay meets rows that its load has, and an optional delete may find nothing.
+                if step.kind == StepKind::Change(Trust::Replay)
+                    || chunk.ops[row] == NetOp::DeleteIfExists
+                {
                     continue;
                 }
                 self.report(step, &chunk, row, &problem)?;
@@ -194,7 +196,7 @@ impl<'a> ConflictResolver<'a> {
             NetOp::Update if !presence.has_row => {
                 (policies.update_missing, "the row to update is missing")
             }
-            NetOp::Delete | NetOp::Purge if !presence.has_row => {
+            NetOp::Delete | NetOp::DeleteIfExists if !presence.has_row => {
                 (policies.delete_missing, "the row to delete is missing")
             }
             _ => return None,

@@ -63,15 +63,19 @@ fn are_as_expected(step: &Step, counts: RowCounts) -> bool {
             counts.written == step.count(|op| !op.removes()) && deletes_fit(step, counts.deleted)
         }
     };
-    rows_fit && counts.pre_image_keys.is_none_or(|found| found == rows_with_unchanged_cells(step))
+    rows_fit && counts.pre_images_found.is_none_or(|found| found == rows_with_unchanged_cells(step))
 }
 
-/// A purge that finds its row could hide a delete that does not, so in a step with both, the
-/// purges must find all their rows or none.
+/// An optional delete that finds its row could hide a plain one that does not. So in a step with
+/// both, the optional ones must find all their rows or none.
 fn deletes_fit(step: &Step, deleted: usize) -> bool {
     let deletes = step.count(|op| op == NetOp::Delete);
-    let purges = step.count(|op| op == NetOp::Purge);
-    if deletes == 0 { deleted <= purges } else { deleted == deletes || deleted == deletes + purges }
+    let optional = step.count(|op| op == NetOp::DeleteIfExists);
+    if deletes == 0 {
+        deleted <= optional
+    } else {
+        deleted == deletes || deleted == deletes + optional
+    }
 }
 
 fn rows_with_unchanged_cells(step: &Step) -> usize {

@@ -27,7 +27,7 @@ fn listed(schema: &str, table: &str, object: i64) -> ListedTable {
         rows: 10,
         bytes: 0,
         schema_fingerprint: FINGERPRINT.to_owned(),
-        audit: Audit::Unchanged,
+        audit: CatalogFinding::Unchanged,
     }
 }
 

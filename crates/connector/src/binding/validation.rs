@@ -64,7 +64,7 @@ impl TableBinding {
             CellState::Raw(_) if T::takes_raw(&self.table, &self.table.columns[index], target) => {
                 None
             }
-            CellState::Raw(_) => Some(format!("{} cannot hold the value", target.spelled)),
+            CellState::Raw(_) => Some(format!("{} cannot hold the value", target.sql_type)),
         }
     }
 }
@@ -76,11 +76,11 @@ fn size_check<'a>(
     array: &'a ArrayRef,
     target: &'a TargetColumn,
 ) -> Option<ValueCheck<'a>> {
-    let target_type = target.holds?;
+    let target_type = target.logical?;
     if target_type.holds(logical) {
         return None;
     }
-    let too_large = move || format!("the value is too large for {}", target.spelled);
+    let too_large = move || format!("the value is too large for {}", target.sql_type);
     match target_type {
         LogicalType::Text { max_chars } => {
             let max_chars = max_chars? as usize;
@@ -105,7 +105,7 @@ fn size_check<'a>(
                 match ColumnBuilder::new(target_type).push_text(values.value(row)) {
                     Some(()) => None,
                     None => {
-                        Some(format!("the value has more digits than {} holds", target.spelled))
+                        Some(format!("the value has more digits than {} holds", target.sql_type))
                     }
                 }
             }))

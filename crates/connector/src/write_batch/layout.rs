@@ -16,11 +16,11 @@ const UNCHANGED_LIST_TYPE: LogicalType = LogicalType::Text { max_chars: Some(16_
 #[derive(Clone, Copy, Debug)]
 pub struct WorkTableLayout {
     /// The column with one letter for the row's [`NetOp`].
-    pub flag: usize,
+    pub op: usize,
     /// The column that lists the indices of the row's unchanged cells, as `,3,5,`. NULL for none.
-    pub kept: usize,
+    pub unchanged_list: usize,
     /// The first column of the pre-image key: the key of the target's row that has those cells.
-    pub donor: usize,
+    pub pre_image_key: usize,
     /// The column that numbers the rows of a lookup.
     pub ordinal: usize,
 }
@@ -28,11 +28,11 @@ pub struct WorkTableLayout {
 impl WorkTableLayout {
     /// The layout of the work table for this table.
     pub fn of(table: &TableDef) -> Self {
-        let flag = table.columns.len();
-        let kept = flag + 1;
-        let donor = kept + 1;
-        let ordinal = donor + table.key.len();
-        Self { flag, kept, donor, ordinal }
+        let op = table.columns.len();
+        let unchanged_list = op + 1;
+        let pre_image_key = unchanged_list + 1;
+        let ordinal = pre_image_key + table.key.len();
+        Self { op, unchanged_list, pre_image_key, ordinal }
     }
 
     /// For each column of the work table: its type, and, if it holds values of one of the table's
@@ -55,31 +55,31 @@ impl WorkTableLayout {
             NetOp::Update => "U",
             NetOp::Delete => "D",
             NetOp::Upsert => "M",
-            NetOp::Purge => "X",
+            NetOp::DeleteIfExists => "X",
         }
     }
 
     /// SQL that is true if the row of `S` has one of these operations.
     pub fn is(self, ops: &[NetOp]) -> String {
         let letters: Vec<_> = ops.iter().map(|&op| format!("'{}'", Self::letter(op))).collect();
-        format!("S.C{} IN ({})", self.flag, letters.join(", "))
+        format!("S.C{} IN ({})", self.op, letters.join(", "))
     }
 
     /// SQL that is true if the row of `S` may be inserted. One that lacks cells may not.
     pub fn insertable(self, op_counts: &OpCounts) -> String {
         let is_insert = self.is(INSERTS);
-        if op_counts.kept.is_empty() {
+        if op_counts.unchanged_columns.is_empty() {
             return is_insert;
         }
-        format!("{is_insert} AND S.C{} IS NULL", self.kept)
+        format!("{is_insert} AND S.C{} IS NULL", self.unchanged_list)
     }
 
     /// A subquery that shows a scratch table as a work table in which every row is an upsert, and
     /// counts that say so.
     pub fn upserts(self, scratch: &str) -> (String, OpCounts) {
-        let own_columns: String = (0..self.flag).map(|index| format!("C{index}, ")).collect();
+        let own_columns: String = (0..self.op).map(|index| format!("C{index}, ")).collect();
         let letter = Self::letter(NetOp::Upsert);
-        let subquery = format!("(SELECT {own_columns}'{letter}' AS C{} FROM {scratch})", self.flag);
+        let subquery = format!("(SELECT {own_columns}'{letter}' AS C{} FROM {scratch})", self.op);
         let mut op_counts = OpCounts::default();
         op_counts.add_row(NetOp::Upsert);
         (subquery, op_counts)
@@ -109,10 +109,10 @@ impl WorkTableLayout {
     /// SQL for a column's value in the row of `S`. Where the cell is unchanged, it is the SQL
     /// `if_unchanged`.
     pub fn value(self, column: usize, op_counts: &OpCounts, if_unchanged: &str) -> String {
-        if !op_counts.kept.contains(&column) {
+        if !op_counts.unchanged_columns.contains(&column) {
             return format!("S.C{column}");
         }
-        let is_unchanged = format!("S.C{} LIKE '%,{column},%'", self.kept);
+        let is_unchanged = format!("S.C{} LIKE '%,{column},%'", self.unchanged_list);
         format!("CASE WHEN {is_unchanged} THEN {if_unchanged} ELSE S.C{column} END")
     }
 }

@@ -3,7 +3,7 @@
 use piste_netchange::NetOp;
 
 /// The operations whose rows a DELETE is for.
-pub const REMOVALS: &[NetOp] = &[NetOp::Delete, NetOp::Purge];
+pub const REMOVALS: &[NetOp] = &[NetOp::Delete, NetOp::DeleteIfExists];
 /// The operations whose rows an UPDATE is for.
 pub const UPDATES: &[NetOp] = &[NetOp::Update, NetOp::Upsert];
 /// The operations whose rows an INSERT is for.
@@ -15,10 +15,10 @@ pub struct OpCounts {
     /// The number of rows for each [`NetOp`].
     counts: [usize; 5],
     /// The indices of the columns that are unchanged in some row, rising.
-    pub kept: Vec<usize>,
+    pub unchanged_columns: Vec<usize>,
     pub rows_with_unchanged_cells: usize,
     /// Some row has changed its key, and so takes its unchanged cells from a row with another.
-    pub moved: bool,
+    pub has_key_changes: bool,
 }
 
 impl OpCounts {
@@ -39,8 +39,8 @@ impl OpCounts {
     /// Records that one row has unchanged cells in these columns.
     pub(super) fn add_unchanged_cells(&mut self, columns: &[usize]) {
         self.rows_with_unchanged_cells += 1;
-        self.kept.extend(columns);
-        self.kept.sort_unstable();
-        self.kept.dedup();
+        self.unchanged_columns.extend(columns);
+        self.unchanged_columns.sort_unstable();
+        self.unchanged_columns.dedup();
     }
 }

@@ -133,5 +133,5 @@ impl Manager<'_> {
 
 fn has_listed_columns(table: &StagingTable, listed: &TargetSchema) -> bool {
     let columns = listed.columns.iter();
-    table.has_columns(columns.map(|column| (column.name.as_str(), column.spelled.as_str())))
+    table.has_columns(columns.map(|column| (column.name.as_str(), column.sql_type.as_str())))
 }

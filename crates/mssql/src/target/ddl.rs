@@ -50,9 +50,9 @@ pub(super) fn drop_sql(table: &TableName) -> String {
 /// The batch that creates an empty scratch table, whose columns have the target's types.
 pub(super) fn create_scratch_sql(binding: &TableBinding, scratch: &str) -> String {
     let declare = |index: usize| {
-        let TargetColumn { spelled, collation, .. } = &binding.columns[index];
-        let spelled = if base_type(spelled) == "vector" { "nvarchar(max)" } else { spelled };
-        format!("C{index} {spelled}{} NULL", sql::collate(collation.as_deref()))
+        let TargetColumn { sql_type, collation, .. } = &binding.columns[index];
+        let sql_type = if base_type(sql_type) == "vector" { "nvarchar(max)" } else { sql_type };
+        format!("C{index} {sql_type}{} NULL", sql::collate(collation.as_deref()))
     };
     let columns = list(binding.written().map(declare));
     format!("DROP TABLE IF EXISTS {scratch}; CREATE TABLE {scratch} ({columns})")
@@ -89,13 +89,13 @@ pub(super) fn plan_alteration(
             [drops, vec![ddl.alter(&format!("DROP COLUMN {}", sql::name(column)))]].concat()
         }
         Alteration::RenameColumn(from, to) => vec![ddl.rename_column(from, to)],
-        Alteration::Retype { column, keeping } => {
-            if !keeping {
+        Alteration::Retype { column, keeps_values } => {
+            if !keeps_values {
                 fallback = Some([drops.clone(), ddl.replace_column(*column)].concat());
             }
             [drops, vec![ddl.retype_column(*column)]].concat()
         }
-        Alteration::Nullable(index, nullable) => {
+        Alteration::SetNullable { column: index, nullable } => {
             vec![ddl.set_nullability(*index, nullability(*nullable))]
         }
         Alteration::DropKey => drops,
@@ -192,9 +192,9 @@ impl TableDdl<'_> {
     /// Allows or forbids NULL in a column. T-SQL has its type repeated, which stays as it is now.
     fn set_nullability(&self, index: usize, nullability: &str) -> String {
         let declaration = match self.existing_column(index) {
-            Some(TargetColumn { spelled, collation, .. }) => {
+            Some(TargetColumn { sql_type, collation, .. }) => {
                 let name = sql::name(&self.table.columns[index].name);
-                format!("{name} {spelled}{}", sql::collate(collation.as_deref()))
+                format!("{name} {sql_type}{}", sql::collate(collation.as_deref()))
             }
             None => declaration(self.table, index),
         };
@@ -215,8 +215,8 @@ fn rename_sql(quoted_name: &str, new_name: &str, object_type: &str) -> String {
 /// A created column's name, type and collation.
 fn declaration(table: &TableDef, index: usize) -> String {
     let name = sql::name(&table.columns[index].name);
-    let spelled = types::created_type(table, index).spelled;
-    format!("{name} {spelled}{}", types::collate_clause(table, index))
+    let sql_type = types::created_type(table, index).sql_type;
+    format!("{name} {sql_type}{}", types::collate_clause(table, index))
 }
 
 fn nullability(nullable: bool) -> &'static str {

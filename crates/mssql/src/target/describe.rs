@@ -42,8 +42,8 @@ fn ids_and_references_sql(names: &[&TableName]) -> String {
 fn target_schema(table: &CatalogTable, references: u32) -> TargetSchema {
     let stored = |column: &Column| TargetColumn {
         name: column.name.clone(),
-        spelled: column.native.clone(),
-        holds: Some(column.logical),
+        sql_type: column.native.clone(),
+        logical: Some(column.logical),
         nullable: column.nullable,
         generated: column.native == "rowversion" || table.generated_columns.contains(&column.id),
         identity: column.identity.is_some(),
@@ -51,7 +51,7 @@ fn target_schema(table: &CatalogTable, references: u32) -> TargetSchema {
     };
     let computed = |name: &String| TargetColumn {
         name: name.clone(),
-        spelled: "nvarchar(max)".into(),
+        sql_type: "nvarchar(max)".into(),
         nullable: true,
         generated: true,
         ..TargetColumn::default()
@@ -62,7 +62,7 @@ fn target_schema(table: &CatalogTable, references: u32) -> TargetSchema {
     TargetSchema {
         columns,
         key: table.best_key().into_iter().map(|index| table.columns[index].name.clone()).collect(),
-        other_unique: table.keys().count() > 1,
-        referenced: refuses_truncate,
+        has_other_unique_index: table.keys().count() > 1,
+        refuses_truncate,
     }
 }

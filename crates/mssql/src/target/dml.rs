@@ -92,7 +92,7 @@ impl ScriptBuilder<'_> {
     fn publish(&mut self, option: LoadOption, scratch: &str) {
         let sql = self.sql;
         if option.replaces_rows() {
-            if option == LoadOption::Delete || sql.binding.existing.referenced {
+            if option == LoadOption::Delete || sql.binding.existing.refuses_truncate {
                 self.delete_all();
             } else {
                 self.truncate(&sql.target);
@@ -113,8 +113,9 @@ impl ScriptBuilder<'_> {
     /// UPDATE.
     fn change(&mut self, op_counts: &OpCounts) {
         let updated_identity = self.updated_identity(op_counts);
-        let reinserts_unchanged_cells = updated_identity.is_some() && !op_counts.kept.is_empty();
-        if op_counts.moved || reinserts_unchanged_cells {
+        let reinserts_unchanged_cells =
+            updated_identity.is_some() && !op_counts.unchanged_columns.is_empty();
+        if op_counts.has_key_changes || reinserts_unchanged_cells {
             self.resolve_unchanged_cells(op_counts);
         }
         if op_counts.has(REMOVALS) {
@@ -150,7 +151,7 @@ impl ScriptBuilder<'_> {
     fn resolve_unchanged_cells(&mut self, op_counts: &OpCounts) {
         let sql = self.sql;
         let joined = sql.join_on(&sql.is_pre_image());
-        for &index in &op_counts.kept {
+        for &index in &op_counts.unchanged_columns {
             let part = sql.work_table.alias(index);
             let transfer_type = types::transfer_type(sql.table.columns[index].logical);
             let value = format!("CAST({} AS {transfer_type})", sql.target_value(index));
@@ -159,7 +160,7 @@ impl ScriptBuilder<'_> {
                 "UPDATE {part} SET C{index} = {value} {joined} WHERE {is_unchanged}"
             ));
         }
-        let mark_resolved = format!("UPDATE S SET C{} = NULL {joined}", sql.layout.kept);
+        let mark_resolved = format!("UPDATE S SET C{} = NULL {joined}", sql.layout.unchanged_list);
         self.script.push_counted(mark_resolved, CountKind::PreImageKeys);
     }
 
@@ -217,7 +218,7 @@ impl ScriptBuilder<'_> {
             sql.incoming_values[identity]
         );
         if op_counts.has(&[NetOp::Update]) {
-            let flag = sql.layout.flag;
+            let flag = sql.layout.op;
             let upsert = WorkTableLayout::letter(NetOp::Upsert);
             self.script.push(format!("UPDATE S SET C{flag} = '{upsert}' {changed_rows}"));
         }

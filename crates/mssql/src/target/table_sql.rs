@@ -55,7 +55,7 @@ impl<'a> TableSql<'a> {
     pub(super) fn reading_scratch(self, scratch: &str) -> Self {
         let columns: String = self.binding.written().map(|index| format!("C{index}, ")).collect();
         let upsert = WorkTableLayout::letter(NetOp::Upsert);
-        let flag = self.layout.flag;
+        let flag = self.layout.op;
         Self {
             incoming_rows: format!("(SELECT {columns}'{upsert}' AS C{flag} FROM {scratch}) AS S"),
             incoming_values: (0..flag).map(|index| format!("S.C{index}")).collect(),
@@ -76,7 +76,7 @@ impl<'a> TableSql<'a> {
     /// A column's value after an update: that of `S`, or that of `T` where `S` leaves it unchanged.
     pub(super) fn new_value(&self, index: usize, op_counts: &OpCounts) -> String {
         let incoming = &self.incoming_values[index];
-        if op_counts.kept.contains(&index) {
+        if op_counts.unchanged_columns.contains(&index) {
             let is_unchanged = self.is_unchanged(index);
             format!(
                 "CASE WHEN {is_unchanged} THEN {} ELSE {incoming} END",
@@ -89,7 +89,7 @@ impl<'a> TableSql<'a> {
 
     /// The condition that the row of `S` leaves a column unchanged.
     pub(super) fn is_unchanged(&self, index: usize) -> String {
-        format!("S.C{} LIKE '%,{index},%'", self.layout.kept)
+        format!("S.C{} LIKE '%,{index},%'", self.layout.unchanged_list)
     }
 
     /// The FROM clause that joins `S` and `T` on a condition.
@@ -108,8 +108,8 @@ impl<'a> TableSql<'a> {
 
     /// The condition that `S` has unchanged cells, and `T` is the row that holds their values.
     pub(super) fn is_pre_image(&self) -> String {
-        let has_pre_image_key = self.key_equals(self.layout.donor..);
-        format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.kept)
+        let has_pre_image_key = self.key_equals(self.layout.pre_image_key..);
+        format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.unchanged_list)
     }
 
     /// Expressions that together identify a keyless row of `T`.
@@ -147,7 +147,7 @@ impl<'a> TableSql<'a> {
         };
         let compares_as_source =
             self.table.dialect == MSSQL && target_column.collation == source_column.collation;
-        if !is_text(&target_column.spelled) || compares_as_source {
+        if !is_text(&target_column.sql_type) || compares_as_source {
             return equal;
         }
         // Keys that the source tells apart must not overwrite each other.
@@ -159,7 +159,7 @@ impl<'a> TableSql<'a> {
 
 /// Whether a work table's value has to be converted for a column. Text needs its collation.
 fn needs_conversion(logical: LogicalType, column: &TargetColumn) -> bool {
-    is_text(&column.spelled) || column.spelled != types::transfer_type(logical)
+    is_text(&column.sql_type) || column.sql_type != types::transfer_type(logical)
 }
 
 /// The condition that two lists of values are equal, with NULL equal to NULL.

@@ -53,7 +53,7 @@ fn batch(table: &TableDef, ops: &[NetOp]) -> WriteBatch {
 /// A batch in which some rows leave the third column unchanged.
 fn batch_with_unchanged_cells(table: &TableDef) -> WriteBatch {
     let mut batch = batch(table, ALL_OPS);
-    batch.op_counts.kept = vec![2];
+    batch.op_counts.unchanged_columns = vec![2];
     batch
 }
 
@@ -103,7 +103,7 @@ fn changes_by_key() {
     let only_key = table(vec![int(1, "a"), int(2, "b")], &[0, 1]);
     assert_snapshot!(sections([
         ("every operation", change_sql(orders(), ALL_OPS)),
-        ("only purges", change_sql(orders(), &[NetOp::Purge])),
+        ("only purges", change_sql(orders(), &[NetOp::DeleteIfExists])),
         ("a key that allows NULL", change_sql(nullable_key.clone(), &[NetOp::Delete])),
         ("a text key from PostgreSQL", change_sql(from_postgres(nullable_key), &[NetOp::Delete])),
         ("a key with an offset", change_sql(offset_key, &[NetOp::Update])),
@@ -122,7 +122,7 @@ fn changes_with_unchanged_cells() {
     let binding = bind(orders());
     let same_key = batch_with_unchanged_cells(&binding.table);
     let mut changed_key = same_key.clone();
-    changed_key.op_counts.moved = true;
+    changed_key.op_counts.has_key_changes = true;
     assert_snapshot!(sections([
         ("under the same key", write_sql(&binding, &Action::Change(same_key))),
         ("under a changed key", write_sql(&binding, &Action::Change(changed_key))),
@@ -148,7 +148,7 @@ fn loads() {
     let keyed = bind(orders());
     let keyless = bind(TableDef { key: Vec::new(), ..orders() });
     let mut referenced = bind(orders());
-    referenced.existing.referenced = true;
+    referenced.existing.refuses_truncate = true;
     let append = |destination| Action::Append(destination, batch(&keyed.table, &[NetOp::Insert]));
     let publish = |binding, option| write_sql(binding, &Action::Publish(option));
     assert_snapshot!(sections([
@@ -235,7 +235,7 @@ fn created_types() {
     let mut lines = vec!["source: native | retyped | foreign | foreign key column".to_owned()];
     for (index, column) in native.columns.iter().enumerate() {
         let created = [&native, &retyped, &foreign, &foreign_key]
-            .map(|table| created_column(table, index).spelled);
+            .map(|table| created_column(table, index).sql_type);
         lines.push(format!("{}: {}", column.native, created.join(" | ")));
     }
     assert_snapshot!(lines.join("\n"));
@@ -260,10 +260,10 @@ fn alterations() {
         Alteration::AddColumn(5, Some("00ff".into())),
         Alteration::DropColumn("a]b".into()),
         Alteration::RenameColumn("name".into(), "title".into()),
-        Alteration::Retype { column: 0, keeping: true },
-        Alteration::Retype { column: 1, keeping: false },
-        Alteration::Nullable(1, false),
-        Alteration::Nullable(3, true),
+        Alteration::Retype { column: 0, keeps_values: true },
+        Alteration::Retype { column: 1, keeps_values: false },
+        Alteration::SetNullable { column: 1, nullable: false },
+        Alteration::SetNullable { column: 3, nullable: true },
         Alteration::DropKey,
         Alteration::AddKey,
     ];

@@ -20,27 +20,27 @@ const EXACT_COLLATION: &str = "Latin1_General_BIN2";
 /// The type that piste gives a column when it creates it.
 pub(super) struct CreatedType {
     /// In T-SQL.
-    pub(super) spelled: String,
+    pub(super) sql_type: String,
     /// The type whose values it holds.
-    pub(super) holds: LogicalType,
+    pub(super) logical: LogicalType,
 }
 
 /// A type's name without its length: `varchar` for `varchar(10)`.
-pub(super) fn base_type(spelled: &str) -> &str {
-    spelled.split_once('(').map_or(spelled, |(name, _)| name)
+pub(super) fn base_type(sql_type: &str) -> &str {
+    sql_type.split_once('(').map_or(sql_type, |(name, _)| name)
 }
 
-pub(super) fn is_text(spelled: &str) -> bool {
-    ["char", "varchar", "text", "nchar", "nvarchar", "ntext"].contains(&base_type(spelled))
+pub(super) fn is_text(sql_type: &str) -> bool {
+    ["char", "varchar", "text", "nchar", "nvarchar", "ntext"].contains(&base_type(sql_type))
 }
 
 pub(super) fn created_type(table: &TableDef, index: usize) -> CreatedType {
     use LogicalType::*;
     let column = &table.columns[index];
     if keeps_native_type(table, column) {
-        return CreatedType { spelled: column.native.clone(), holds: column.logical };
+        return CreatedType { sql_type: column.native.clone(), logical: column.logical };
     }
-    let spelled = match column.logical {
+    let sql_type = match column.logical {
         Boolean => "bit".into(),
         Uint8 => "tinyint".into(),
         Int16 => "smallint".into(),
@@ -58,7 +58,7 @@ pub(super) fn created_type(table: &TableDef, index: usize) -> CreatedType {
         Text { max_chars } => return created_text_type(table, index, max_chars),
         Number | Json | Variant | Array { .. } => return created_text_type(table, index, None),
     };
-    CreatedType { spelled, holds: column.logical }
+    CreatedType { sql_type, logical: column.logical }
 }
 
 /// Whether a column is created with the type that a SQL Server source, or a rule for one, spells.
@@ -81,13 +81,13 @@ fn created_text_type(table: &TableDef, index: usize, max_chars: Option<u32>) -> 
     let chars = match max_chars {
         Some(chars) if chars <= limit => chars,
         _ if in_key => MAX_KEY_CHARS,
-        _ => return CreatedType { spelled: "nvarchar(max)".into(), holds: LogicalType::TEXT },
+        _ => return CreatedType { sql_type: "nvarchar(max)".into(), logical: LogicalType::TEXT },
     };
     // Another database counts a character beyond the first 65,536 once. Here it takes two places.
     let counts_whole_characters = table.dialect != MSSQL && !table.columns[index].retyped;
     let length = if counts_whole_characters { (2 * chars).min(limit) } else { chars };
-    let holds = LogicalType::Text { max_chars: Some(chars) };
-    CreatedType { spelled: format!("nvarchar({length})"), holds }
+    let logical = LogicalType::Text { max_chars: Some(chars) };
+    CreatedType { sql_type: format!("nvarchar({length})"), logical }
 }
 
 fn created_binary_type(table: &TableDef, index: usize, max_bytes: Option<u32>) -> CreatedType {
@@ -96,16 +96,16 @@ fn created_binary_type(table: &TableDef, index: usize, max_bytes: Option<u32>) -
         _ if is_in_key(table, index) => Some(MAX_KEY_BYTES),
         _ => None,
     };
-    let spelled = match max_bytes {
+    let sql_type = match max_bytes {
         Some(bytes) => format!("varbinary({bytes})"),
         None => "varbinary(max)".into(),
     };
-    CreatedType { spelled, holds: LogicalType::Binary { max_bytes } }
+    CreatedType { sql_type, logical: LogicalType::Binary { max_bytes } }
 }
 
 /// The clause that gives a created column its collation, if it needs one.
 pub(super) fn collate_clause(table: &TableDef, index: usize) -> String {
-    let collation = if !is_text(&created_type(table, index).spelled) {
+    let collation = if !is_text(&created_type(table, index).sql_type) {
         None
     } else if table.dialect == MSSQL {
         table.columns[index].collation.as_deref()
@@ -119,21 +119,21 @@ pub(super) fn collate_clause(table: &TableDef, index: usize) -> String {
 
 /// A column's name and type as it would be created.
 pub(super) fn created_column(table: &TableDef, index: usize) -> TargetColumn {
-    let CreatedType { spelled, holds } = created_type(table, index);
+    let CreatedType { sql_type, logical } = created_type(table, index);
     let name = table.columns[index].name.clone();
-    TargetColumn { name, spelled, holds: Some(holds), ..TargetColumn::default() }
+    TargetColumn { name, sql_type, logical: Some(logical), ..TargetColumn::default() }
 }
 
 /// A target's column as a source would define it, so that its values are read as a source's are.
 pub(super) fn as_source_column(column: &TargetColumn) -> Column {
-    let logical = match column.holds {
+    let logical = match column.logical {
         Some(LogicalType::Instant { digits }) => LogicalType::TimestampOffset { digits },
         // Its length may have been doubled, and a formula's value may be too long for it.
         Some(LogicalType::Text { .. }) | None => LogicalType::TEXT,
         Some(other) => other,
     };
     let nullable = true;
-    Column::new(0, &column.name, logical, &column.spelled, nullable)
+    Column::new(0, &column.name, logical, &column.sql_type, nullable)
 }
 
 /// The type in which values travel to a work table. The driver cannot declare the others for a
@@ -157,22 +157,22 @@ pub(super) fn transfer_type(logical: LogicalType) -> &'static str {
 /// Varying text is not cut to the column's length here: the server refuses it later if it is too
 /// long.
 pub(super) fn convert(cell: &str, column: &TargetColumn) -> String {
-    let spelled = column.spelled.as_str();
-    let is_max = spelled.ends_with("(max)");
+    let sql_type = column.sql_type.as_str();
+    let is_max = sql_type.ends_with("(max)");
     let collate = sql::collate(column.collation.as_deref());
     let as_text =
-        |spelled: &str| format!("CAST(CAST({cell} AS nvarchar(max)){collate} AS {spelled})");
-    match base_type(spelled) {
+        |sql_type: &str| format!("CAST(CAST({cell} AS nvarchar(max)){collate} AS {sql_type})");
+    match base_type(sql_type) {
         "text" => as_text("varchar(max)"),
         "ntext" => as_text("nvarchar(max)"),
         "varchar" => as_text(if is_max { "varchar(max)" } else { "varchar(8000)" }),
         "nvarchar" => as_text(if is_max { "nvarchar(max)" } else { "nvarchar(4000)" }),
-        "char" | "nchar" => as_text(spelled),
+        "char" | "nchar" => as_text(sql_type),
         "image" | "clr" | "rowversion" => format!("CAST({cell} AS varbinary(max))"),
         "json" | "vector" => cell.to_owned(),
         spatial_type @ ("geography" | "geometry") => parse_spatial(cell, spatial_type),
         "sql_variant" => parse_variant(cell),
-        _ => format!("CAST({cell} AS {spelled})"),
+        _ => format!("CAST({cell} AS {sql_type})"),
     }
 }
 
@@ -212,8 +212,8 @@ fn parse_variant(cell: &str) -> String {
     for base in CAST_TYPES.split(' ') {
         cases.push(case(has_type(base), format!("CAST({text} AS {base})")));
     }
-    for (base, spelled, style) in CONVERTED_TYPES {
-        cases.push(case(has_type(base), format!("CONVERT({spelled}, {text}, {style})")));
+    for (base, sql_type, style) in CONVERTED_TYPES {
+        cases.push(case(has_type(base), format!("CONVERT({sql_type}, {text}, {style})")));
     }
     // A type's scale has to be a constant, so each scale needs a case of its own.
     let scale = format!("LEN({cell}) - COALESCE(NULLIF(CHARINDEX(N'.', {cell}), 0), LEN({cell}))");

@@ -19,14 +19,14 @@ pub(super) fn incompatibility(
         return is_in_key.then(|| "is generated, so it cannot take the source's keys".to_owned());
     }
     let source = &table.columns[index];
-    let spelled = target.spelled.as_str();
-    let would_round = match spelled {
-        _ if spelled == source.native => false,
+    let sql_type = target.sql_type.as_str();
+    let would_round = match sql_type {
+        _ if sql_type == source.native => false,
         "smalldatetime" => true,
         "datetime" => source.logical != LogicalType::Timestamp { digits: 0 },
         _ => false,
     };
-    would_round.then(|| format!("is {spelled}, which would round values of {}", source.native))
+    would_round.then(|| format!("is {sql_type}, which would round values of {}", source.native))
 }
 
 /// A check for each of these values. `None` if they all fit.
@@ -69,7 +69,7 @@ impl TextEncoding {
             && source.collation == target.collation;
         let is_latin1 = collation.contains("Latin1_General")
             && (!collation.contains("_CP") || collation.contains("_CP1_"));
-        if target.spelled.starts_with('n') {
+        if target.sql_type.starts_with('n') {
             Self::Utf16
         } else if collation.ends_with("_UTF8") {
             Self::Utf8
@@ -108,18 +108,18 @@ fn text_check<'a>(
     target: &'a TargetColumn,
     texts: &'a StringArray,
 ) -> Option<ValueCheck<'a>> {
-    if !is_text(&target.spelled) || texts.value_data().is_ascii() {
+    if !is_text(&target.sql_type) || texts.value_data().is_ascii() {
         return None;
     }
-    let Some(LogicalType::Text { max_chars }) = target.holds else { return None };
+    let Some(LogicalType::Text { max_chars }) = target.logical else { return None };
     let encoding = TextEncoding::of(column, target);
-    let spelled = &target.spelled;
+    let sql_type = &target.sql_type;
     Some(Box::new(move |row| {
         let text = texts.value(row);
         if max_chars.is_some_and(|length| encoding.overflows(text, length)) {
-            Some(format!("the value is too large for {spelled}"))
+            Some(format!("the value is too large for {sql_type}"))
         } else if !encoding.has_all_characters_of(text) {
-            Some(format!("the code page of {spelled} may lack some character of the value"))
+            Some(format!("the code page of {sql_type} may lack some character of the value"))
         } else {
             None
         }
@@ -134,10 +134,10 @@ mod tests {
     use crate::fixtures::nvarchar;
 
     /// Whether a column of this type, two places long, takes a value from an `nvarchar`.
-    fn takes(spelled: &str, collation: &str, text: &str) -> bool {
+    fn takes(sql_type: &str, collation: &str, text: &str) -> bool {
         let target = TargetColumn {
-            spelled: spelled.into(),
-            holds: Some(LogicalType::Text { max_chars: Some(2) }),
+            sql_type: sql_type.into(),
+            logical: Some(LogicalType::Text { max_chars: Some(2) }),
             collation: Some(collation.into()),
             ..TargetColumn::default()
         };

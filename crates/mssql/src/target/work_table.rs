@@ -91,11 +91,11 @@ impl WorkTable {
     /// Statements that create the parts. Send them as a plain batch, or the tables end with them.
     pub(super) fn create_sql(&self) -> String {
         let declare = |column: usize| {
-            let spelled = self.types[column];
+            let sql_type = self.types[column];
             // The default would be the collation of tempdb.
             let collate =
-                if spelled == TEXT_TRANSFER_TYPE { " COLLATE DATABASE_DEFAULT" } else { "" };
-            format!("C{column} {spelled}{collate} NULL")
+                if sql_type == TEXT_TRANSFER_TYPE { " COLLATE DATABASE_DEFAULT" } else { "" };
+            format!("C{column} {sql_type}{collate} NULL")
         };
         let create = |part| {
             let name = self.part_name(part);

@@ -5,7 +5,7 @@
 use crate::sql;
 use crate::versions::LOGS_GENERATED_COLUMNS;
 
-/// Joins `b.spelled`, the type under any domains of the attribute `a`.
+/// Joins `b.sql_type`, the type under any domains of the attribute `a`.
 pub(crate) const BASE_TYPE: &str = "CROSS JOIN LATERAL (
       WITH RECURSIVE chain AS (
         SELECT a.atttypid AS id, a.atttypmod AS size, 0 AS depth

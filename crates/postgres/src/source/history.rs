@@ -15,7 +15,7 @@ const RESTORED: &str = "the source database was restored or replaced";
 
 /// What the trail keeps about the server.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct ServerNotes {
+pub(super) struct ServerState {
     /// As [`identity`] gives it. After pg_upgrade it is no longer the one that the trail began with.
     identity: String,
     /// The major version.
@@ -27,10 +27,10 @@ pub(super) struct ServerNotes {
     upgraded_at: Option<Position>,
 }
 
-impl ServerNotes {
+impl ServerState {
     /// The notes in the trail, if it has any yet.
     pub(super) fn of(trail: &ReadPosition) -> Result<Option<Self>> {
-        Option::deserialize(&trail.notes)
+        Option::deserialize(&trail.server_state)
             .map_err(|_| Error::config("the trail was not captured from PostgreSQL"))
     }
 
@@ -156,7 +156,7 @@ pub(super) async fn check_publication(
 
 /// A server that has passed [`check`]. Only the stream can prove that it continues the trail.
 pub(crate) struct CheckedServer {
-    pub(super) notes: ServerNotes,
+    pub(super) server_state: ServerState,
     pub(super) slot: Slot,
     pub(super) log_end: Position,
 }
@@ -169,11 +169,12 @@ pub(crate) async fn check(
 ) -> Result<OrGap<CheckedServer>> {
     let name = &publication.name;
     let trail_end = &trail.point.position;
-    let earlier = ServerNotes::of(trail)?;
+    let earlier = ServerState::of(trail)?;
     let identity = identity(client).await?;
     let slot = Slot::named(client, name).await?;
 
-    let expected_identity = earlier.as_ref().map_or(&trail.identity, |notes| &notes.identity);
+    let expected_identity =
+        earlier.as_ref().map_or(&trail.identity, |server_state| &server_state.identity);
     let has_new_identity = identity != *expected_identity;
     // Only an upgrade that has lost no change excuses a new identity.
     let is_upgraded = match (&earlier, &slot) {
@@ -209,7 +210,7 @@ pub(crate) async fn check(
 
     // An upgrade writes the publication anew.
     let comparable = if is_upgraded { None } else { earlier.as_ref() };
-    let earlier_publication = comparable.map(|notes| &notes.publication);
+    let earlier_publication = comparable.map(|server_state| &server_state.publication);
     let publication = match check_publication(client, publication, earlier_publication).await? {
         Ok(version) => version,
         Err(cause) => return Ok(Err(cause)),
@@ -218,12 +219,12 @@ pub(crate) async fn check(
     let upgraded_at = if is_upgraded {
         Some(confirmed.clone())
     } else {
-        earlier.and_then(|notes| notes.upgraded_at)
+        earlier.and_then(|server_state| server_state.upgraded_at)
     };
-    let notes =
-        ServerNotes { identity, version: client.version, started, publication, upgraded_at };
-    if let Err(cause) = notes.check_slot(&confirmed, trail) {
+    let server_state =
+        ServerState { identity, version: client.version, started, publication, upgraded_at };
+    if let Err(cause) = server_state.check_slot(&confirmed, trail) {
         return Ok(Err(cause));
     }
-    Ok(Ok(CheckedServer { notes, slot, log_end }))
+    Ok(Ok(CheckedServer { server_state, slot, log_end }))
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use piste_connector::{Audit, Catalog, FollowedTable, ListedTable};
+use piste_connector::{Catalog, CatalogFinding, FollowedTable, ListedTable};
 use piste_model::{Result, TableName};
 use serde::Deserialize;
 
@@ -69,11 +69,13 @@ impl PostgresCatalog {
     /// Fails with a gap if the publication was edited since it was last noted, and notes it anew.
     async fn check_publication(&self, client: &mut Client) -> Result<()> {
         let shared = &self.shared;
-        let Some(mut notes) = shared.with(|state| state.notes.clone()) else { return Ok(()) };
-        let earlier = Some(&notes.publication);
+        let Some(mut server_state) = shared.with(|state| state.server_state.clone()) else {
+            return Ok(());
+        };
+        let earlier = Some(&server_state.publication);
         let version = history::check_publication(client, &shared.publication, earlier).await?;
-        notes.publication = version.map_err(|cause| shared.gap(cause))?;
-        shared.with(|state| state.notes = Some(notes));
+        server_state.publication = version.map_err(|cause| shared.gap(cause))?;
+        shared.with(|state| state.server_state = Some(server_state));
         Ok(())
     }
 
@@ -152,7 +154,7 @@ impl NamedTable {
             rows: 0,
             bytes: 0,
             schema_fingerprint: String::new(),
-            audit: Audit::Unchanged,
+            audit: CatalogFinding::Unchanged,
         }
     }
 }
@@ -171,7 +173,7 @@ impl DetailedTable {
                 let now = Observation { publication_entry, evidence, has_money, money_digits };
                 SourceState::of(followed)?.audit(now)?
             }
-            _ => Audit::Unchanged,
+            _ => CatalogFinding::Unchanged,
         };
         // Taking a table out of the publication silences it as surely as any DDL.
         let suffix = if publication_entry.is_some() { "" } else { ", unpublished" };

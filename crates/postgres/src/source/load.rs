@@ -14,8 +14,8 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
 
-use super::messages::commit_watermark;
 use super::key_order::KeyOrder;
+use super::messages::commit_watermark;
 use super::slot::{self, WAIT_INTERVAL};
 use crate::catalog::queries::{self, LEAVES, TREE};
 use crate::client::{Client, Purpose, is_lock_failure};

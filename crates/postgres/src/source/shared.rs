@@ -7,7 +7,7 @@ use piste_connector::Health;
 use piste_home::{CaptureConfig, Host};
 use piste_model::{Error, Result, TableName};
 
-use super::history::ServerNotes;
+use super::history::ServerState;
 use super::publication::Publication;
 use crate::client::{Client, Purpose};
 
@@ -26,7 +26,7 @@ pub(super) struct SharedContext {
 #[derive(Default)]
 pub(super) struct SharedState {
     /// Present once the server is known to continue the trail.
-    pub(super) notes: Option<ServerNotes>,
+    pub(super) server_state: Option<ServerState>,
     pub(super) health: Health,
     /// Why the server sends nothing, if it waits for a standby.
     pub(super) held_back: Option<Error>,

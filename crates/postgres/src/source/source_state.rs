@@ -1,6 +1,6 @@
 //! What the trail remembers of a published table, beyond its definition.
 
-use piste_connector::{Audit, FollowedTable};
+use piste_connector::{CatalogFinding, FollowedTable};
 use piste_model::{Error, Position, Result, TableId};
 use serde::{Deserialize, Serialize};
 
@@ -99,18 +99,18 @@ impl SourceState {
     }
 
     /// Compares it with what table discovery finds.
-    pub(super) fn audit(self, now: Observation) -> Result<Audit> {
+    pub(super) fn audit(self, now: Observation) -> Result<CatalogFinding> {
         if let Some(reason) = self.doubt(&now) {
-            return Ok(Audit::Lost(reason.to_owned()));
+            return Ok(CatalogFinding::Lost(reason.to_owned()));
         }
         let has_new_evidence =
             self.evidence.as_ref().is_none_or(|was| now.evidence.supersedes(was));
         if self.publication_entry == now.publication_entry && !has_new_evidence {
-            return Ok(Audit::Unchanged);
+            return Ok(CatalogFinding::Unchanged);
         }
         let updated =
             Self { publication_entry: now.publication_entry, evidence: Some(now.evidence), ..self };
-        Ok(Audit::SourceStateChanged(updated.to_json()?))
+        Ok(CatalogFinding::SourceStateChanged(updated.to_json()?))
     }
 
     /// Why the table's rows may have changed in ways that the stream has not shown.
@@ -152,7 +152,7 @@ mod tests {
     }
 
     /// Audits a table that had entry 5 on version 17.
-    fn audit(publication_entry: Option<u32>, version: u32) -> Audit {
+    fn audit(publication_entry: Option<u32>, version: u32) -> CatalogFinding {
         let state: SourceState = serde_json::from_value(stored(5, 17)).unwrap();
         let evidence = serde_json::from_value(evidence(version)).unwrap();
         let now = Observation { publication_entry, evidence, has_money: false, money_digits: None };
@@ -161,9 +161,9 @@ mod tests {
 
     #[test]
     fn only_an_upgrade_explains_a_new_entry_in_the_publication() {
-        assert_eq!(audit(Some(5), 17), Audit::Unchanged);
-        assert!(matches!(audit(Some(6), 17), Audit::Lost(_)));
-        assert!(matches!(audit(None, 18), Audit::Lost(_)));
-        assert_eq!(audit(Some(6), 18), Audit::SourceStateChanged(stored(6, 18)));
+        assert_eq!(audit(Some(5), 17), CatalogFinding::Unchanged);
+        assert!(matches!(audit(Some(6), 17), CatalogFinding::Lost(_)));
+        assert!(matches!(audit(None, 18), CatalogFinding::Lost(_)));
+        assert_eq!(audit(Some(6), 18), CatalogFinding::SourceStateChanged(stored(6, 18)));
     }
 }

@@ -7,7 +7,7 @@ use piste_model::{Error, ErrorClass, ErrorScope, Position, Result};
 use tokio::time::Instant;
 
 use super::decoder::{Decoder, HistoryProof};
-use super::history::{self, CheckedServer, ServerNotes};
+use super::history::{self, CheckedServer, ServerState};
 use super::overlap::Overlap;
 use super::server::PostgresServer;
 use super::shared::SharedContext;
@@ -38,7 +38,7 @@ impl StreamStarter<'_> {
         mut self,
         trail: &ReadPosition,
         tables: &[FollowedTable],
-    ) -> Result<(ReplicationStream, ServerNotes)> {
+    ) -> Result<(ReplicationStream, ServerState)> {
         // The application comes first, even where the capture cannot go on.
         monitor::check_server(self.shared, self.client).await?;
         let checked = history::check(self.client, &self.shared.publication, trail).await?;
@@ -46,7 +46,7 @@ impl StreamStarter<'_> {
         let mut stream = self.open(&checked, trail).await?;
         stream.decoder.follow(tables)?;
         self.prove_history(&mut stream).await?;
-        Ok((stream, checked.notes))
+        Ok((stream, checked.server_state))
     }
 
     async fn open(
@@ -80,7 +80,10 @@ impl StreamStarter<'_> {
             return Err(self.shared.gap(format!("the replication slot {name} is gone")));
         };
         let confirmed = slot.confirmed_position()?.map_err(|cause| self.shared.gap(cause))?;
-        checked.notes.check_slot(&confirmed, trail).map_err(|cause| self.shared.gap(cause))?;
+        checked
+            .server_state
+            .check_slot(&confirmed, trail)
+            .map_err(|cause| self.shared.gap(cause))?;
         let proof = if confirmed < trail.point.position {
             HistoryProof::Pending(Overlap::new(confirmed, trail))
         } else {
@@ -119,10 +122,10 @@ impl StreamStarter<'_> {
 /// What the server may have lost beyond the trail's end, if it has restarted since the trail's notes.
 pub(super) fn continuity(
     trail: &ReadPosition,
-    now: &ServerNotes,
+    now: &ServerState,
     tables: &[FollowedTable],
 ) -> Result<Continuity> {
-    let restarted = ServerNotes::of(trail)?.is_some_and(|was| was.started != now.started);
+    let restarted = ServerState::of(trail)?.is_some_and(|was| was.started != now.started);
     let mut unproved = Vec::new();
     if restarted {
         for followed in tables {

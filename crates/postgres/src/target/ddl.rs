@@ -96,26 +96,26 @@ pub(super) fn plan_alteration(
         Alteration::AddColumn(index, fill) => {
             ddl.add_column(&table.columns[*index], fill.as_deref(), existing)
         }
-        Alteration::DropColumn(name) | Alteration::DropGenerated { name, keeping: false } => {
+        Alteration::DropColumn(name) | Alteration::DropGenerated { name, keeps_values: false } => {
             ddl.alter(&format!("DROP COLUMN {}", sql::name(name)))
         }
         Alteration::RenameColumn(from, to) => {
             ddl.alter(&format!("RENAME COLUMN {} TO {}", sql::name(from), sql::name(to)))
         }
-        Alteration::Retype { column, keeping } => {
+        Alteration::Retype { column, keeps_values } => {
             let column = &table.columns[*column];
-            if !keeping {
+            if !keeps_values {
                 fallback = Some(ddl.retype_and_empty(column));
             }
             ddl.alter(&ddl.retype_clause(column, &sql::name(&column.name)))
         }
-        Alteration::Nullable(index, true) => {
+        Alteration::SetNullable { column: index, nullable: true } => {
             let name = sql::name(&table.columns[*index].name);
             ddl.alter(&format!(
                 "ALTER COLUMN {name} DROP IDENTITY IF EXISTS, ALTER COLUMN {name} DROP NOT NULL"
             ))
         }
-        Alteration::Nullable(index, false) => {
+        Alteration::SetNullable { column: index, nullable: false } => {
             let name = sql::name(&table.columns[*index].name);
             ddl.alter(&format!("ALTER COLUMN {name} SET NOT NULL"))
         }
@@ -130,7 +130,7 @@ pub(super) fn plan_alteration(
             let declaration = ddl.generated_declaration(&table.generated[*index]);
             ddl.alter(&format!("ADD COLUMN IF NOT EXISTS {declaration}"))
         }
-        Alteration::DropGenerated { name, keeping: true } => {
+        Alteration::DropGenerated { name, keeps_values: true } => {
             ddl.alter(&format!("ALTER COLUMN {} DROP EXPRESSION", sql::name(name)))
         }
     };
@@ -252,7 +252,7 @@ impl<'a> TableDdl<'a> {
             Some(present) => format!(
                 "UPDATE {} SET {name} = {fill} \
                  WHERE {name}::text IS DISTINCT FROM {fill}::{}::text",
-                self.target, present.spelled
+                self.target, present.sql_type
             ),
         }
     }
@@ -260,9 +260,9 @@ impl<'a> TableDdl<'a> {
     /// The clause that gives a column its new type, and each row `value` cast to that.
     fn retype_clause(&self, column: &Column, value: &str) -> String {
         let name = sql::name(&column.name);
-        let spelled = self.column_type(column);
+        let sql_type = self.column_type(column);
         let collate = self.collate_clause(column);
-        format!("ALTER COLUMN {name} TYPE {spelled}{collate} USING {value}::{spelled}")
+        format!("ALTER COLUMN {name} TYPE {sql_type}{collate} USING {value}::{sql_type}")
     }
 
     /// Gives a column its new type, with NULL in every row.

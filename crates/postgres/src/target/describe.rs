@@ -35,7 +35,8 @@ struct TableJson {
 #[derive(Deserialize)]
 struct ColumnJson {
     name: String,
-    spelled: String,
+    #[serde(rename = "spelled")]
+    sql_type: String,
     nullable: bool,
     generated: bool,
     identity: bool,
@@ -44,9 +45,9 @@ struct ColumnJson {
 
 impl ColumnJson {
     fn into_column(self) -> TargetColumn {
-        let Self { name, spelled, nullable, generated, identity, collation } = self;
-        let holds = Some(types::logical(&spelled));
-        TargetColumn { name, spelled, holds, nullable, generated, identity, collation }
+        let Self { name, sql_type, nullable, generated, identity, collation } = self;
+        let logical = Some(types::logical(&sql_type));
+        TargetColumn { name, sql_type, logical, nullable, generated, identity, collation }
     }
 }
 
@@ -95,8 +96,8 @@ pub(super) fn parse(json: &str) -> Result<Option<DescribedTable>> {
     let schema = TargetSchema {
         columns: columns.into_iter().map(ColumnJson::into_column).collect(),
         key: table.key.unwrap_or_default(),
-        other_unique: table.unique_indexes > key_indexes,
-        referenced: table.referenced,
+        has_other_unique_index: table.unique_indexes > key_indexes,
+        refuses_truncate: table.referenced,
     };
     Ok(Some(DescribedTable { schema, disable_triggers_sql: table.disable_triggers_sql }))
 }

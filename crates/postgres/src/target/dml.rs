@@ -73,7 +73,7 @@ impl ScriptBuilder<'_> {
     fn publish(&mut self, option: LoadOption, scratch: &str) {
         let sql = self.sql;
         if option.replaces_rows() {
-            if option == LoadOption::Delete || sql.binding.existing.referenced {
+            if option == LoadOption::Delete || sql.binding.existing.refuses_truncate {
                 self.delete_all();
             } else {
                 self.truncate(&sql.target);
@@ -90,7 +90,7 @@ impl ScriptBuilder<'_> {
 
     fn change(&mut self, batch: &WriteBatch) {
         let op_counts = &batch.op_counts;
-        if op_counts.moved {
+        if op_counts.has_key_changes {
             let work_table = self.sql.incoming.fill_work_table(&mut self.script, batch);
             self.resolve_unchanged_cells(&work_table, op_counts);
             self.apply_operations(&work_table, op_counts);
@@ -104,10 +104,10 @@ impl ScriptBuilder<'_> {
     fn resolve_unchanged_cells(&mut self, work_table: &str, op_counts: &OpCounts) {
         let sql = self.sql;
         let assign = |&index: &usize| format!("C{index} = {}", sql.new_value(index, op_counts));
-        let assignments = list(op_counts.kept.iter().map(assign));
+        let assignments = list(op_counts.unchanged_columns.iter().map(assign));
         let update = format!(
             "UPDATE {work_table} AS S SET {assignments}, C{} = NULL FROM {} AS T WHERE {}",
-            sql.layout.kept,
+            sql.layout.unchanged_list,
             sql.target,
             sql.is_pre_image()
         );
@@ -180,7 +180,7 @@ impl ScriptBuilder<'_> {
         let has_same_key = table.key.len() == existing.key.len()
             && table.key.iter().all(|&index| existing.key.contains(&columns[index].name));
         let has_other_key = !existing.key.is_empty() && !has_same_key;
-        let updates_unique_values = existing.other_unique || has_other_key;
+        let updates_unique_values = existing.has_other_unique_index || has_other_key;
         let updated = self.updated_columns();
         let updates_identity = updated.iter().any(|&index| columns[index].identity);
         !updated.is_empty() && !updates_unique_values && !updates_identity

@@ -30,7 +30,7 @@ impl IncomingColumns {
     /// With the target's own types, so that values compare as they are stored.
     pub(super) fn for_target(binding: &TableBinding) -> Self {
         let spell = |(logical, table_column): (LogicalType, Option<usize>)| match table_column {
-            Some(index) => binding.columns[index].spelled.clone(),
+            Some(index) => binding.columns[index].sql_type.clone(),
             None => general_type(logical),
         };
         Self { types: WorkTableLayout::columns(&binding.table).map(spell).collect() }

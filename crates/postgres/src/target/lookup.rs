@@ -45,7 +45,7 @@ fn evaluate_predicate(
         |index| format!("{} AS {}", sql.new_value(index, &batch.op_counts), sql.column_name(index));
     let columns = list((0..sql.table.columns.len()).map(named_value));
     let mut from = format!("{} AS S", sql.incoming.select_source(script, batch));
-    if !batch.op_counts.kept.is_empty() {
+    if !batch.op_counts.unchanged_columns.is_empty() {
         from.push_str(&format!(" LEFT JOIN {} AS T ON {}", sql.target, sql.is_pre_image()));
     }
     let rows = format!("SELECT S.C{} AS piste_row, {columns} FROM {from}", sql.layout.ordinal);

@@ -103,7 +103,7 @@ impl TargetSession {
                     CountKind::Ignored => {}
                     CountKind::Written => result.counts.written += outcome.count,
                     CountKind::Deleted => result.counts.deleted += outcome.count,
-                    CountKind::PreImageKeys => result.counts.pre_image_keys = Some(outcome.count),
+                    CountKind::PreImageKeys => result.counts.pre_images_found = Some(outcome.count),
                 }
                 result.rows.extend(outcome.rows);
             }

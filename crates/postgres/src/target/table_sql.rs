@@ -58,8 +58,8 @@ impl<'a> TableSql<'a> {
 
     /// The condition that `S` has unchanged cells, and `T` is the row that holds their values.
     pub(super) fn is_pre_image(&self) -> String {
-        let has_pre_image_key = self.key_equals(self.layout.donor..);
-        format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.kept)
+        let has_pre_image_key = self.key_equals(self.layout.pre_image_key..);
+        format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.unchanged_list)
     }
 
     /// A keyless row of `T` as one text.

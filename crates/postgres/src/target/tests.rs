@@ -54,8 +54,8 @@ fn doubled_id() -> Generated {
 fn bind(table: TableDef) -> TableBinding {
     let target_column = |column: &Column| TargetColumn {
         name: column.name.clone(),
-        spelled: column.native.clone(),
-        holds: Some(column.logical),
+        sql_type: column.native.clone(),
+        logical: Some(column.logical),
         nullable: column.nullable,
         ..TargetColumn::default()
     };
@@ -85,7 +85,7 @@ fn batch(table: &TableDef, ops: &[NetOp]) -> WriteBatch {
 /// A batch in which some rows leave the third column unchanged.
 fn batch_with_unchanged_cells(table: &TableDef) -> WriteBatch {
     let mut batch = batch(table, ALL_OPS);
-    batch.op_counts.kept = vec![2];
+    batch.op_counts.unchanged_columns = vec![2];
     batch
 }
 
@@ -172,7 +172,7 @@ fn changes_without_a_key() {
 #[test]
 fn updates_that_delete_and_insert() {
     let mut second_index = bind(orders());
-    second_index.existing.other_unique = true;
+    second_index.existing.has_other_unique_index = true;
     let extra = TargetColumn { name: "extra".into(), ..TargetColumn::default() };
     let generated = TargetColumn { name: "generated".into(), generated: true, ..extra.clone() };
     second_index.existing.columns.extend([extra, generated]);
@@ -195,7 +195,7 @@ fn changes_with_unchanged_cells() {
     let binding = bind(orders());
     let same_key = batch_with_unchanged_cells(&binding.table);
     let mut changed_key = same_key.clone();
-    changed_key.op_counts.moved = true;
+    changed_key.op_counts.has_key_changes = true;
     let inline_changed_key = inline(changed_key.clone(), 100, 10_000);
     assert_snapshot!(sections([
         ("under the same key", write_sql(&binding, &Action::Change(same_key))),
@@ -207,7 +207,7 @@ fn changes_with_unchanged_cells() {
 #[test]
 fn inline_values() {
     let binding = bind(orders());
-    let rows = || batch(&binding.table, &[NetOp::Delete, NetOp::Purge]);
+    let rows = || batch(&binding.table, &[NetOp::Delete, NetOp::DeleteIfExists]);
     let change = |batch| write_sql(&binding, &Action::Change(batch));
     let append = Action::Append(Destination::Table, inline(rows(), 1, 10_000));
     assert_snapshot!(sections([
@@ -223,7 +223,7 @@ fn loads() {
     let keyed = bind(orders());
     let keyless = bind(TableDef { key: Vec::new(), ..orders() });
     let mut referenced = bind(orders());
-    referenced.existing.referenced = true;
+    referenced.existing.refuses_truncate = true;
     let append = |destination| Action::Append(destination, batch(&keyed.table, &[NetOp::Insert]));
     let publish = |binding, option| write_sql(binding, &Action::Publish(option));
     assert_snapshot!(sections([
@@ -303,15 +303,15 @@ fn alterations() {
         Alteration::AddColumn(3, Some("00ff".into())),
         Alteration::DropColumn("a\"b".into()),
         Alteration::RenameColumn("name".into(), "title".into()),
-        Alteration::Retype { column: 0, keeping: true },
-        Alteration::Retype { column: 1, keeping: false },
-        Alteration::Nullable(0, true),
-        Alteration::Nullable(1, false),
+        Alteration::Retype { column: 0, keeps_values: true },
+        Alteration::Retype { column: 1, keeps_values: false },
+        Alteration::SetNullable { column: 0, nullable: true },
+        Alteration::SetNullable { column: 1, nullable: false },
         Alteration::DropKey,
         Alteration::AddKey,
         Alteration::AddGenerated(0),
-        Alteration::DropGenerated { name: "doubled".into(), keeping: true },
-        Alteration::DropGenerated { name: "doubled".into(), keeping: false },
+        Alteration::DropGenerated { name: "doubled".into(), keeps_values: true },
+        Alteration::DropGenerated { name: "doubled".into(), keeps_values: false },
     ];
     let case = |alteration: &Alteration| {
         (alteration.describe(&table), alter_sql(&table, &existing, alteration))

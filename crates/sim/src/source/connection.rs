@@ -5,8 +5,8 @@ use std::sync::MutexGuard;
 
 use async_trait::async_trait;
 use piste_connector::{
-    Audit, Catalog, Confirmed, Continuity, Event, FollowedTable, Health, Inspection, ListedTable,
-    ReadPosition, Source, TableToCapture,
+    Catalog, CatalogFinding, Confirmed, Continuity, Event, FollowedTable, Health, Inspection,
+    ListedTable, ReadPosition, Source, TableToCapture,
 };
 use piste_model::{Error, Position, Result, SourcePoint, TableName};
 use uuid::Uuid;
@@ -50,7 +50,7 @@ impl Catalog for SourceSession {
             rows: table.rows.len() as u64,
             bytes: 0,
             schema_fingerprint: table.schema_fingerprint(),
-            audit: Audit::Unchanged,
+            audit: CatalogFinding::Unchanged,
         };
         self.call(|database| database.tables().map(listed).collect()).await
     }
@@ -113,8 +113,8 @@ impl Source for SourceConnection {
             refusal: None,
             side_effect: None,
         };
-        let tracked = self.enable_capture(tables).await?;
-        Ok(tracked.into_iter().map(|table| table.map(inspection)).collect())
+        let followed_table = self.enable_capture(tables).await?;
+        Ok(followed_table.into_iter().map(|table| table.map(inspection)).collect())
     }
 
     /// The log has every table's changes, so this only reads the definitions.
@@ -162,7 +162,7 @@ impl Source for SourceConnection {
         self.stream = None;
     }
 
-    fn notes(&self) -> serde_json::Value {
+    fn server_state(&self) -> serde_json::Value {
         serde_json::Value::Null
     }
 

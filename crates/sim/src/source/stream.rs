@@ -29,7 +29,8 @@ impl Stream {
             self.lsn = lsn;
             match &commit.content {
                 Content::Changes(all) => {
-                    let wanted = all.iter().filter(|change| self.tracked(change.object).is_some());
+                    let wanted =
+                        all.iter().filter(|change| self.followed_table(change.object).is_some());
                     changes.extend(wanted.map(|change| (&commit.point, change)));
                 }
                 Content::Watermark(watermark) => {
@@ -49,7 +50,7 @@ impl Stream {
     }
 
     /// The table, if the commit being read comes after its adoption.
-    fn tracked(&self, object: i64) -> Option<&FollowedTable> {
+    fn followed_table(&self, object: i64) -> Option<&FollowedTable> {
         self.followed
             .get(&object)
             .filter(|table| table.source_state.as_u64() < Some(self.lsn as u64))
@@ -81,7 +82,7 @@ impl Stream {
         let mut changes = Vec::new();
         for (object, event) in events {
             let now = commit.tables.get(object);
-            let Some(known) = self.tracked(*object).cloned() else {
+            let Some(known) = self.followed_table(*object).cloned() else {
                 let schema_fingerprint =
                     now.map(|table| table.schema_fingerprint()).unwrap_or_default();
                 self.events.push_back(Event::Noticed {

@@ -220,8 +220,8 @@ impl SchemaEditor for TargetConnection {
         .await
     }
 
-    async fn create_scratch(&self, shape: &TableBinding) -> Result<()> {
-        let table = &shape.table;
+    async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
+        let table = &binding.table;
         self.run_ddl(format!("create the scratch table of {}", table.name), |database| {
             let scratch =
                 TargetTable { key: Vec::new(), ..TargetTable::new(table, Some(table.id)) };
@@ -267,10 +267,10 @@ impl Transactional for TargetConnection {
         &self,
         fence: CommitId,
         next: CommitId,
-        staged: &[&Write],
+        prepared: &[&Write],
         later: &[Arc<TableDef>],
     ) -> Result<()> {
-        let tables = staged.iter().map(|write| &write.shape.table).chain(later);
+        let tables = prepared.iter().map(|write| &write.binding.table).chain(later);
         let declared = tables.map(|table| table.id).collect();
         self.call(|database| {
             if self.is_in_transaction(database) {
@@ -295,7 +295,7 @@ impl Transactional for TargetConnection {
     }
 
     async fn write(&self, write: &Write) -> Result<RowCounts> {
-        let table = &write.shape.table;
+        let table = &write.binding.table;
         self.call(|database| {
             // The exceptions table needs no work table, and so no declaration.
             if let Action::Append(_, rows) = &write.action

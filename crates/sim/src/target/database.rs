@@ -121,7 +121,7 @@ impl TargetDatabase {
     }
 
     pub(super) fn check_write(&mut self, write: &Write) -> Result<()> {
-        let table = write.shape.table.id;
+        let table = write.binding.table.id;
         if self.take_fault(TargetFault::RefusedWrite) {
             self.refused_tables.insert(table);
             self.refused_writes += 1;
@@ -203,7 +203,7 @@ impl Contents {
     }
 
     pub(super) fn write(&mut self, world: &World, write: &Write) -> Result<RowCounts> {
-        let table = write.shape.table.as_ref();
+        let table = write.binding.table.as_ref();
         let texts = |rows: &WriteBatch| rows.texts().collect::<Vec<_>>();
         let mut counts = RowCounts::default();
         match &write.action {

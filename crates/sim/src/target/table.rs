@@ -51,8 +51,8 @@ impl TargetTable {
     pub(super) fn describe(&self) -> TargetSchema {
         let column = |column: &Column| TargetColumn {
             name: column.name.clone(),
-            spelled: column.native.clone(),
-            holds: Some(column.logical),
+            sql_type: column.native.clone(),
+            logical: Some(column.logical),
             nullable: column.nullable,
             ..TargetColumn::default()
         };
@@ -104,7 +104,7 @@ impl TargetTable {
                 let index = self.index_of(from)?;
                 self.columns[index].name = to.clone();
             }
-            Alteration::Nullable(index, nullable) => {
+            Alteration::SetNullable { column: index, nullable } => {
                 let index = self.index_of(&table.columns[*index].name)?;
                 self.columns[index].nullable = *nullable;
             }
@@ -149,12 +149,12 @@ impl TargetTable {
     /// Takes a row of a work table apart, and looks up its unchanged cells.
     fn resolve<'a>(&self, table: &TableDef, row: &'a Row) -> Result<Change<'a>> {
         let layout = WorkTableLayout::of(table);
-        let letter = row[layout.flag].as_deref().unwrap_or_default();
-        let mut cells = row[..layout.flag].to_vec();
-        let Some(Some(unchanged)) = row.get(layout.kept) else {
+        let letter = row[layout.op].as_deref().unwrap_or_default();
+        let mut cells = row[..layout.op].to_vec();
+        let Some(Some(unchanged)) = row.get(layout.unchanged_list) else {
             return Ok(Change { letter, cells, is_whole: true, has_unchanged_cells: false });
         };
-        let old_rows = self.matches(table, &row[layout.donor..])?;
+        let old_rows = self.matches(table, &row[layout.pre_image_key..])?;
         if let Some(&old) = old_rows.first() {
             let indices = self.indices(table)?;
             for column in unchanged.split(',').filter_map(|column| column.parse::<usize>().ok()) {
@@ -172,7 +172,7 @@ impl TargetTable {
         if changes.iter().any(|change| change.has_unchanged_cells) {
             let found =
                 changes.iter().filter(|change| change.has_unchanged_cells && change.is_whole);
-            counts.pre_image_keys = Some(found.count());
+            counts.pre_images_found = Some(found.count());
         }
         for change in changes.iter().filter(|change| matches!(change.letter, "D" | "X")) {
             if let Some(&row) = self.matches(table, &change.cells)?.first() {

@@ -35,7 +35,7 @@ impl TableSql<'_> {
                 .map(|(index, name)| format!("{} AS {name}", self.new_value(index, op_counts))),
         );
         let mut rows = format!("SELECT S.C{ordinal} AS PISTE_ROW, {columns} FROM {source} AS S");
-        if !op_counts.kept.is_empty() {
+        if !op_counts.unchanged_columns.is_empty() {
             rows += &format!(" LEFT JOIN {} AS T ON {}", self.target, self.is_pre_image());
         }
         format!("SELECT PISTE_ROW FROM ({rows}) AS {} WHERE {condition}", self.alias)

@@ -35,7 +35,7 @@ impl TableSql<'_> {
     /// Copies the rows of a work or scratch table into the target, other than deletes.
     pub(crate) fn insert_from(&self, source: &str) -> String {
         let columns = self.incoming_columns();
-        let has_no_op = format!("S.C{} IS NULL", self.layout.flag);
+        let has_no_op = format!("S.C{} IS NULL", self.layout.op);
         let is_insert = self.layout.is(INSERTS);
         let query = format!("SELECT {columns} FROM {source} AS S WHERE {has_no_op} OR {is_insert}");
         self.insert_target().insert(&query)
@@ -46,8 +46,8 @@ impl TableSql<'_> {
     pub(crate) fn fill_unchanged_cells(&self, work_table: &str, op_counts: &OpCounts) -> String {
         let assignment =
             |&index: &usize| format!("C{index} = {}", self.new_value(index, op_counts));
-        let assignments = list(op_counts.kept.iter().map(assignment));
-        let unchanged_list = self.layout.kept;
+        let assignments = list(op_counts.unchanged_columns.iter().map(assignment));
+        let unchanged_list = self.layout.unchanged_list;
         let target = &self.target;
         let is_pre_image = self.is_pre_image();
         format!(
