@@ -4,6 +4,7 @@ Those two are real servers if the environment names any, unless the test scripts
 """
 
 import contextlib
+import gc
 import os
 import re
 import shlex
@@ -32,6 +33,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker("conformance")
         elif uses_postgres(item):
             item.add_marker("uses_postgres")
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector off the imported modules, and off the stand-ins' short-lived syntax trees."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def wants_tls(request):
+    """Setting TLS up is a large part of what a short run of piste costs, so only marked tests pay for it."""
+    return any(map(request.node.get_closest_marker, ("tls", "conformance")))
 
 
 def real_server(request, variable, standin):
@@ -77,8 +89,8 @@ def start_tds(authority, sent_tsql):
 
 
 @pytest.fixture
-def tds(start_tds):
-    return start_tds()
+def tds(request, start_tds):
+    return start_tds(tls=wants_tls(request))
 
 
 @pytest.fixture
@@ -114,8 +126,8 @@ def own_server(authority):
 
 
 @pytest.fixture
-def target_tds(start_tds):
-    return start_tds()
+def target_tds(request, start_tds):
+    return start_tds(tls=wants_tls(request))
 
 
 @pytest.fixture
@@ -138,7 +150,7 @@ def new_database(request, authority):
         )
         server, name = request.getfixturevalue("postgres_server"), scratch_name()
         ends.callback(server.drop_database, name)
-        return ends.enter_context(contextlib.closing(server.create_database(name)))
+        return ends.enter_context(contextlib.closing(server.create_database(name, tls=wants_tls(request))))
 
     def snowflake(_):
         real = real_server(request, "PISTE_TEST_SNOWFLAKE", "snowflake_standin")

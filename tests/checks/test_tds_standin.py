@@ -54,6 +54,7 @@ def microsoft(tds):
         yield connection
 
 
+@pytest.mark.tls
 def test_both_drivers_read_every_type_alike(source, microsoft):
     for kind, samples in [*TYPES.items(), ("sql_variant", ["42", "N'ж'", "1.5"])]:
         source.run(f"DROP TABLE IF EXISTS t; CREATE TABLE t (n int IDENTITY, v {kind} NULL)")
@@ -66,6 +67,7 @@ def test_both_drivers_read_every_type_alike(source, microsoft):
         assert one[-1] is None and one[0] == EXPECTED.get(kind, one[0]) is not None
 
 
+@pytest.mark.tls
 def test_both_drivers_send_parameters_in_transactions(source, microsoft):
     kinds = [kind for kind in EXPECTED if kind not in ("ntext", "image", "xml", "date", "datetime2(6)")]
     values = [EXPECTED[kind] for kind in kinds]

@@ -113,6 +113,7 @@ def test_an_edited_file_reads_like_a_written_one(home):
     assert "upgrade" in home.once("capture", code=78)
 
 
+@pytest.mark.tls
 def test_wrong_logins_to_sql_server_are_named_and_not_retried(tds, source, home):
     source.run("CREATE LOGIN reader WITH PASSWORD = 'Reader-2-Pw'; CREATE USER reader FOR LOGIN reader")
     for changes, message in [

@@ -68,6 +68,7 @@ def test_a_seventh_digit_is_refused_until_a_rule_cuts_it(pipe):
 
 @on("mssql-mssql", "postgres-mssql")
 @both_paths
+@pytest.mark.tls
 def test_values_over_64_kb(pipe, bulkthreshold):
     pipe.create("dbo.t", "id int PRIMARY KEY, n int, v LONG")
     large = "REPLICATE(CAST(N'ж' AS nvarchar(max)), 90000)" if pipe.source.kind == "mssql" else "repeat('ж', 90000)"

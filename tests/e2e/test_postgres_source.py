@@ -236,6 +236,7 @@ def test_a_huge_transaction_outlasts_the_sender_timeout(own_server, home, new_da
         ({"dbname": "no"}, "dbname"),
     ],
 )
+@pytest.mark.tls
 def test_a_wrong_login_is_named(source, target, home, change, message):
     assert message in home.piste("prepare database=source", code=78, **source.parameters | change)
     assert "Prepared" in home.piste("prepare database=target", **target.parameters | {"tlsca": "", "tls": "trust"})

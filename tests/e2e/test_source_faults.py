@@ -123,6 +123,7 @@ def test_a_table_that_is_gone_outside_the_ddl_masks_stays_in_the_target(simple, 
     assert simple.target.tables() == ["dbo.t", "dbo.u"]
 
 
+@pytest.mark.tls
 def test_cut_connections_in_the_middle_of_a_transaction_lose_nothing(simple, tds):
     simple.source.run("CREATE TABLE dbo.u (v varchar(max))")
     simple.alter("capture", ddlinclude="dbo.%")

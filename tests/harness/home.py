@@ -7,6 +7,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import certifi
+
 from .system import TARGET, wait_for
 
 
@@ -49,6 +51,18 @@ class Home:
         self.environment["PISTE_HOME"] = str(folder / "home")
         self.workers: list[Worker] = []
         folder.mkdir(parents=True, exist_ok=True)
+        self._trust_one_public_authority()
+
+    def _trust_one_public_authority(self) -> None:
+        """Each TLS connection parses the system's authorities, which is slow in a debug build.
+
+        Real servers may need them all.
+        """
+        if not any(name in os.environ for name in ("PISTE_TEST_MSSQL", "PISTE_TEST_SNOWFLAKE")):
+            first, end, _ = Path(certifi.where()).read_text().partition("-----END CERTIFICATE-----\n")
+            (file := self.folder / "public-authority.pem").write_text(first + end)
+            self.environment["SSL_CERT_FILE"] = str(file)
+            self.environment.pop("SSL_CERT_DIR", None)
 
     def path(self, inner: str) -> Path:
         return self.folder / "home" / inner

@@ -16,6 +16,8 @@ class Postgres(Database):
     def __init__(self, **parameters: Any) -> None:
         self.parameters = {"dbtype": "postgres", **parameters}
         login = {name: parameters[name] for name in ("port", "dbname", "user", "password")}
+        # Only piste's use of TLS is under test. "allow" takes it up only where the server insists.
+        login |= {"sslmode": "allow", "gssencmode": "disable"}
         self.connection = psycopg.connect(
             host=parameters["server"], options="-c TimeZone=UTC", autocommit=True, **login
         )

@@ -1,6 +1,9 @@
 """A real PostgreSQL server on a free loopback port, with TLS and SCRAM."""
 
+import base64
 import contextlib
+import hashlib
+import hmac
 import os
 import shutil
 import signal
@@ -19,6 +22,16 @@ from .system import free_port, server_user, wait_for
 SETTINGS = {"wal_level": "logical", "max_replication_slots": 40, "max_wal_senders": 40, "fsync": "off"}
 
 
+def quick_scram_secret(password: str) -> str:
+    """A password as the server stores it, but with 16 rounds of hashing at each login in place of 4,096."""
+    rounds, salt = 16, os.urandom(16)
+    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, rounds)
+    stored_key = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()
+    server_key = hmac.digest(salted, b"Server Key", "sha256")
+    encoded = [base64.b64encode(part).decode() for part in (salt, stored_key, server_key)]
+    return "SCRAM-SHA-256${}:{}${}:{}".format(rounds, *encoded)
+
+
 class PostgresServer:
     def __init__(
         self,
@@ -32,7 +45,7 @@ class PostgresServer:
         self.environment = {name: str(value) for name, value in (environment or {}).items()}
         self.folder, self.port = Path(tempfile.mkdtemp(prefix="piste-postgres-")), settings.get("port") or free_port()
         self.data = self.folder / "data"
-        (self.folder / "password").write_text(PASSWORD)
+        (self.folder / "password").write_text(quick_scram_secret(PASSWORD))
         shutil.copy(authority.server_file, self.folder / "server.pem")
         (self.folder / "server.pem").chmod(0o600)
         for path in [self.folder, *self.folder.iterdir()] if self.owner else []:
@@ -117,10 +130,10 @@ class PostgresServer:
         subprocess.run(["cp", "-a", snapshot, self.data], check=True)
         self.start()
 
-    def connect(self, name: str = "postgres") -> Postgres:
-        return Postgres(
-            server="127.0.0.1", port=self.port, dbname=name, user=USER, password=PASSWORD, tlsca=self.authority.file
-        )
+    def connect(self, name: str = "postgres", tls: bool = True) -> Postgres:
+        """`tls` says how piste connects."""
+        security = {"tlsca": self.authority.file} if tls else {"tls": "off"}
+        return Postgres(server="127.0.0.1", port=self.port, dbname=name, user=USER, password=PASSWORD, **security)
 
     def login(self) -> dict[str, str]:
         """The environment for PostgreSQL's own clients."""
@@ -151,10 +164,10 @@ class PostgresServer:
             lambda: all(self.value(f"SHOW {name}") == value for name, value in settings.items()), f"{settings} to hold"
         )
 
-    def create_database(self, name: str) -> Postgres:
+    def create_database(self, name: str, tls: bool = True) -> Postgres:
         with self.connect().connection as admin:
             admin.execute(f'CREATE DATABASE "{name}"'.encode())
-        return self.connect(name)
+        return self.connect(name, tls)
 
     def drop_database(self, name: str) -> None:
         admin, slots = self.connect(), f"FROM pg_replication_slots WHERE database = '{name}'"

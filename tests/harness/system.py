@@ -24,11 +24,14 @@ class CannotInstall(Exception):
 
 
 def wait_for(condition: Callable[[], T], what: str, seconds: float = 90) -> T:
+    """Looks less and less often, since many conditions start a process or read whole tables."""
     deadline = time.monotonic() + seconds
+    pause = 0.03
     while not (outcome := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.05)
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.25)
     return outcome
 
 

@@ -77,7 +77,7 @@ def _without_downloads() -> FakeSnow:
     connect = duckdb.connect
 
     def offline(database: str, config: dict[str, str]) -> duckdb.DuckDBPyConnection:
-        return connect(database, config={**config, "autoinstall_known_extensions": False, "threads": 2})
+        return connect(database, config={**config, "autoinstall_known_extensions": False, "threads": 1})
 
     with mock.patch("duckdb.connect", offline):
         return FakeSnow()

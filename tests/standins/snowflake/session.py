@@ -56,8 +56,11 @@ class Session:
     def __init__(self, account: Account, database: str | None, schema: str, parameters: dict[str, Any]) -> None:
         self.account, self.database, self.schema = account, database, schema
         self.parameters: dict[str, Any] = {"AUTOCOMMIT": True, "LOCK_TIMEOUT": 43_200} | parameters
-        self.cursor = account.fake.connect(database).cursor()
+        self.cursor = account.fake.connect().cursor()
         self.duck: duckdb.DuckDBPyConnection = self.cursor._duck_conn
+        # Given a database, fakesnow would search the whole catalog for it twice.
+        if database:
+            self.duck.execute(f"USE {quoted((database, 'main'))}")
         self.temporary: dict[Name, Table] = {}
         self.transaction: Transaction | None = None
         # Those of the last statement that was translated.
