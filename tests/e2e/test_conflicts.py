@@ -130,6 +130,20 @@ def test_a_table_that_is_gone_from_the_target(pipe, policy):
 
 
 @postgres
+def test_a_table_error_skips_its_own_batch_and_not_the_next(pipe):
+    # Each transaction is a batch, and the next one is read while it commits.
+    two_tables(pipe, "id int PRIMARY KEY, v varchar(9)", ontableerror="log", readbytes=1, flushbytes=0)
+    pipe.target.run("""CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE undefined_column; END';
+        CREATE TRIGGER fails BEFORE INSERT ON dbo.t FOR EACH ROW WHEN (new.id = 1) EXECUTE FUNCTION fail();
+        ALTER TABLE dbo.t ENABLE ALWAYS TRIGGER fails""")
+    for id in (1, 2, 3):
+        pipe.source.run(f"INSERT INTO dbo.t VALUES ({id}, 'v')")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id") == [(2,), (3,)]
+    assert len(pipe.exceptions()) == 1
+
+
+@postgres
 def test_a_lost_connection_retries_the_batch_in_bulk(simple):
     _, apply = simple.start()
     blocker = simple.target.another()

@@ -100,6 +100,24 @@ def test_a_large_transaction_goes_in_parts_and_commits_as_one(simple, maxtxbytes
     assert simple.target.run("SELECT count(*), count(DISTINCT xmin::text) FROM dbo.t WHERE id > 1") == [(59999, 1)]
 
 
+@on("postgres-snowflake")
+def test_what_follows_a_large_transaction_may_write_other_tables(pipe, edge):
+    """Snowflake makes its work tables when a transaction begins, and dbo.other needs one of its own."""
+    pipe.create("dbo.t", "id int PRIMARY KEY, v text")
+    pipe.create("dbo.other", "id bigint PRIMARY KEY, day date")
+    pipe.source.run("INSERT INTO dbo.other SELECT generate_series(1, 30)")
+    pipe.prepare(maxtxbytes=100_000)
+    pipe.sync()
+    pipe.source.run("INSERT INTO dbo.t SELECT n, repeat('x', 30000) FROM generate_series(1, 100) n")
+    # So that the update is not in the same frame of the trail.
+    pipe.home.once("capture")
+    pipe.source.run("UPDATE dbo.other SET day = '2024-01-01'")
+    pipe.sync()
+    assert sum(sql.startswith('COPY INTO "DWH"."DBO"."T"') for sql, _ in edge.statements) > 1, "it went in one part"
+    pipe.assert_equal("dbo.t", "dbo.other")
+    assert pipe.exceptions() == []
+
+
 @postgres
 def test_row_values_are_logged_only_at_the_highest_levels(simple):
     logs = []

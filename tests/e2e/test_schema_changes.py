@@ -85,6 +85,36 @@ def test_postgresql_renames_truncates_and_rekeys(followed):
     assert_same_tables(followed)
 
 
+@every_target
+def test_ddl_after_a_failed_rename_spares_the_table_that_has_the_name(followed):
+    followed.target.run("CREATE TABLE dbo.t_old (note varchar(20))")
+    followed.target.run("INSERT INTO dbo.t_old VALUES ('not replicated')")
+    followed.source.run("ALTER TABLE dbo.t RENAME TO t_old")
+    followed.source.run("DROP TABLE dbo.t_old")
+    followed.sync()
+    assert followed.target.tables() == ["dbo.other", "dbo.t_old"]
+    assert followed.target.rows("dbo.t_old") == [("not replicated",)]
+
+
+@postgres
+def test_a_table_renamed_while_suspended_spares_a_new_one_that_has_its_interim_name(followed):
+    source, home = followed.source, followed.home
+    followed.target.run("ALTER TABLE dbo.t ADD CONSTRAINT small CHECK (n < 100)")
+    source.run("INSERT INTO dbo.t VALUES (3, 300, 'c')")
+    home.once("capture")
+    home.once("apply", code=65)
+    source.run("ALTER TABLE dbo.t RENAME TO u")
+    source.run("ALTER TABLE dbo.u RENAME TO w")
+    source.run("CREATE TABLE dbo.u (k int PRIMARY KEY, v int); INSERT INTO dbo.u VALUES (7, 7)")
+    home.once("capture")
+    home.once("apply", code=65)
+    followed.assert_equal("dbo.u")
+    followed.target.run("ALTER TABLE dbo.t DROP CONSTRAINT small")
+    home.piste("reload process=capture id=1 table=dbo.w")
+    followed.sync()
+    assert_same_tables(followed)
+
+
 @on("mssql-postgres")
 def test_sql_server_rolls_over_to_a_second_instance_and_waits_for_another_tools(followed):
     source = followed.source
