@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness.matrix import every_pair, every_target, on, postgres
+from harness.matrix import every_database, every_pair, every_target, on, postgres
 from harness.pipeline import Pipeline
 from harness.workload import TABLES, TOTAL, Changes
 from standins.snowflake.errors import Refusal
@@ -33,7 +33,6 @@ def test_random_workloads_under_random_tuning(pipe, seed):
             "chunkrows": [1, 3, 5000],
             "chunkbytes": [1, 500, 128000],
             "readbytes": [1, 2000, 5242880],
-            "maxtxbytes": [0, 1, 5000],
             "flushbytes": [0, 3000, 10**7],
             "mergetables": ["", keyed],
         }
@@ -98,6 +97,21 @@ def test_a_large_transaction_goes_in_parts_and_commits_as_one(simple, maxtxbytes
     simple.source.run("INSERT INTO dbo.t SELECT n, md5(n::text) FROM generate_series(2, 60000) n")
     assert (len(statements(simple, "COPY")) > 1) == parts
     assert simple.target.run("SELECT count(*), count(DISTINCT xmin::text) FROM dbo.t WHERE id > 1") == [(59999, 1)]
+
+
+@every_database
+def test_only_maxtxbytes_sends_rows_that_a_large_transaction_deletes_again(pipe):
+    changes = Changes(pipe, seed=1)
+    pipe.prepare()
+    pipe.sync()
+    for maxtxbytes in (0, 5000):
+        pipe.alter("apply", maxtxbytes=maxtxbytes)
+        changes.run_large()
+        pipe.source.run("INSERT INTO dbo.twins VALUES (1, 'later')")
+        writes = [sql for sql in statements(pipe, "INSERT", "COPY", "DELETE", "MERGE") if "keyed" in sql.lower()]
+        assert bool(writes) == bool(maxtxbytes)
+        pipe.assert_equal(*TABLES)
+    assert pipe.exceptions() == []
 
 
 @on("postgres-snowflake")

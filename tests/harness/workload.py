@@ -58,6 +58,18 @@ class Changes:
             ]
         )
 
+    def run_large(self) -> None:
+        """One transaction that spans frames of the trail, which hold 1 MiB. `maxtxbytes` splits no smaller one.
+
+        `TOTAL` is off between its first change and its last, and its large rows are gone again by then.
+        """
+        mssql = self.source.kind == "mssql"
+        value = "REPLICATE(CAST('x' AS nvarchar(max)), 200000)" if mssql else "repeat('x', 200000)"
+        rows = ", ".join(f"({id}, 0, {value})" for id in range(1000, 1007))
+        self.source.run(f"""BEGIN TRANSACTION; UPDATE dbo.account SET balance = balance + 1 WHERE id = 1;
+            INSERT INTO dbo.keyed VALUES {rows};
+            DELETE FROM dbo.keyed WHERE id >= 1000; UPDATE dbo.bank SET balance = balance - 1; COMMIT""")
+
     def run(self, count: int) -> None:
         for _ in range(count):
             self.source.run(self.transaction())

@@ -118,6 +118,20 @@ class Faults:
         self.world.wait(lambda: "No space left" in self.world.workers[process].log, "a failed write")
         order.unlink()
 
+    def failed_sync(self) -> None:
+        """The capture must write those bytes again, or cut them off, before it goes on."""
+        orders = self.world.orders(CAPTURE)
+        (orders / "failing").touch()
+        self.world.wait(lambda: not (orders / "failing").exists(), "a sync to fail")
+        published = self._durable_end()
+        self.world.wait(lambda: self._durable_end() > published, "the capture to go on")
+        self.world.kill(CAPTURE)
+        inode, start, end = map(int, (orders / "unwritten").read_text().split())
+        (orders / "unwritten").unlink()
+        [segment] = (path for path in self.trail.glob("*.trail") if path.stat().st_ino == inode)
+        if start < min(end, segment.stat().st_size):
+            raise Violation(f"the capture relies on bytes {start} to {end} of {segment.name}, whose sync has failed")
+
     def _durable_end(self) -> tuple[Path, int]:
         end = (self.trail / "end").read_bytes()
         segment, offset = max(struct.unpack_from("<QQ", end, slot + 28) for slot in (0, 512))
@@ -213,6 +227,7 @@ WEIGHTS = {
     Faults.kill_at_upload: 2,
     Faults.power_loss: 3,
     Faults.full_disk: 2,
+    Faults.failed_sync: 2,
     Faults.flipped_byte: 1,
     Faults.cut_connection: 4,
     Faults.stalled_connection: 1,

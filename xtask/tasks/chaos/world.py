@@ -183,6 +183,8 @@ class World:
             self.transactions += 1
             if self.transactions % 5 == 0:
                 self.migrations.write()
+            if self.transactions % 100 == 20:
+                self.changes.run_large()
             if self.transactions % 60 == 0:
                 self.migrations.migrate()
                 # The SQL Server stand-in takes quadratic time to delete from a table without a key.
