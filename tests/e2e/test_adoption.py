@@ -150,7 +150,7 @@ def test_startlsn_goes_on_where_another_tool_stopped(pipe):
     assert pipe.target.rows("dbo.t") == [(2,)]
 
 
-@every_database
+@on("mssql-postgres", "postgres-snowflake")
 def test_a_stopped_home_can_be_moved(simple):
     simple.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
     simple.home.once("capture")

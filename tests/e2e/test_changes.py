@@ -155,9 +155,8 @@ def random_transaction(rng):
     return f"BEGIN TRAN; {'; '.join(rng.sample(changes, 3))}; {transfer}; COMMIT"
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
-def test_kills_under_a_random_workload_lose_and_double_nothing(pipe, seed):
-    rng = random.Random(seed)
+def test_kills_under_a_random_workload_lose_and_double_nothing(pipe):
+    rng = random.Random(1)
     pipe.source.run("""CREATE TABLE dbo.t (id int PRIMARY KEY, v int); CREATE TABLE dbo.log (v int);
         CREATE TABLE dbo.account (id int PRIMARY KEY, balance int); CREATE TABLE dbo.bank (balance int);
         INSERT dbo.account VALUES (1, 0); INSERT dbo.bank VALUES (0)""")

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from harness.matrix import every_database, every_pair, on, postgres
+from harness.matrix import every_database, on, postgres
 from harness.merging import Merging
 from harness.samples import TYPES
 from harness.system import wait_for
@@ -73,7 +73,7 @@ def plant(pipe, rows):
     ]
 
 
-@every_pair
+@every_database
 def test_each_kind_of_difference_is_found_and_repaired_while_a_workload_runs(pipe):
     changes = Changes(pipe, seed=9)
     planted = plant(pipe, 20)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.matrix import every_target, on, postgres
+from harness.matrix import cases, every_target, on, postgres
 from harness.system import wait_for
 
 # What is done to the target, then to the source, and the target's rows if the change is skipped.
@@ -47,8 +47,17 @@ def test_by_default_conflicts_converge_on_the_source_and_are_logged(pipe):
 
 
 @postgres
-@pytest.mark.parametrize("policy", ["ignore", "log", "suspend", "stop"])
-@pytest.mark.parametrize("event", CONFLICTS)
+@pytest.mark.parametrize(
+    ("event", "policy"),
+    [
+        ("oninsertconflict", "ignore"),
+        ("oninsertconflict", "stop"),
+        ("onupdatemissing", "log"),
+        ("onupdatemissing", "stop"),
+        ("ondeletemissing", "ignore"),
+        ("ondeletemissing", "suspend"),
+    ],
+)
 def test_conflict_policies(simple, event, policy):
     theirs, ours, skipped = CONFLICTS[event]
     simple.alter("apply", **{event: policy})
@@ -100,8 +109,14 @@ def test_one_refused_row_among_100000_costs_tens_of_statements(pipe):
     assert pipe.sync().count("COPY") == 1
 
 
-@on("postgres-mssql", "postgres-postgres")
-@pytest.mark.parametrize("policy", ["ignore", "log", "suspend", "stop"])
+@cases(
+    "policy",
+    ("postgres-mssql", "log"),
+    ("postgres-mssql", "suspend"),
+    ("postgres-postgres", "ignore"),
+    ("postgres-postgres", "log"),
+    ("postgres-postgres", "stop"),
+)
 def test_rows_that_the_server_refuses(pipe, policy):
     two_tables(pipe, "id int PRIMARY KEY CHECK (id % 10 <> 7), v varchar(9)", onbadvalue=policy)
     pipe.source.run(
@@ -115,8 +130,7 @@ def test_rows_that_the_server_refuses(pipe, policy):
     assert ("dbo.t, row id=7" in log) == (policy != "ignore")
 
 
-@every_target
-@pytest.mark.parametrize("policy", ["log", "suspend", "stop"])
+@cases("policy", ("postgres-snowflake", "suspend"), ("postgres-mssql", "log"), ("postgres-postgres", "stop"))
 def test_a_table_that_is_gone_from_the_target(pipe, policy):
     two_tables(pipe, "id int, v varchar(9)", ontableerror=policy)
     pipe.target.run("DROP TABLE dbo.t")

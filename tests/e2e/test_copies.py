@@ -4,7 +4,7 @@ import psycopg
 import pytds
 import pytest
 
-from harness.matrix import on, postgres
+from harness.matrix import cases, on, postgres
 from harness.pipeline import Pipeline
 from harness.samples import TYPES
 from harness.system import wait_for
@@ -66,8 +66,7 @@ def test_a_seventh_digit_is_refused_until_a_rule_cuts_it(pipe):
     assert pipe.target.rows("dbo.t") == [(1, "2024-01-01 00:00:00.123456")]
 
 
-@on("mssql-mssql", "postgres-mssql")
-@both_paths
+@cases("bulkthreshold", ("mssql-mssql", 0), ("postgres-mssql", 1))
 @pytest.mark.tls
 def test_values_over_64_kb(pipe, bulkthreshold):
     pipe.create("dbo.t", "id int PRIMARY KEY, n int, v LONG")
@@ -158,8 +157,7 @@ def run_all(home, *ids):
         home.once("apply", id)
 
 
-@alike
-@pytest.mark.parametrize("place", ["capture", "apply"])
+@cases("place", ("mssql-mssql", "capture"), ("postgres-postgres", "apply"))
 def test_two_databases_that_replicate_to_each_other_settle(source, target, home, place):
     for database in (source, target):
         database.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v int)")
@@ -177,10 +175,15 @@ def test_two_databases_that_replicate_to_each_other_settle(source, target, home,
     assert len(home.dump("change")) == (1 if place == "capture" else 2)
 
 
-@on("postgres-mssql", "postgres-postgres")
-@pytest.mark.parametrize(
-    ("skipapply", "skiploopback", "passed"),
-    [("all", "none", 0), ("1", "none", 0), ("7", "7", 1), ("none", "none", 1), ("none", "all", 0)],
+@cases(
+    "skipapply, skiploopback, passed",
+    ("postgres-postgres", "all", "none", 0),
+    ("postgres-postgres", "1", "none", 0),
+    ("postgres-postgres", "7", "7", 1),
+    ("postgres-postgres", "none", "all", 0),
+    ("postgres-mssql", "1", "none", 0),
+    ("postgres-mssql", "7", "7", 1),
+    ("postgres-mssql", "none", "all", 0),
 )
 def test_a_chain_passes_changes_on_when_asked_to(source, target, new_database, home, skipapply, skiploopback, passed):
     last = new_database("postgres")

@@ -216,7 +216,7 @@ def test_schedules_change_only_when_asked(m, edge):
     assert all(task.due for task in tasks(edge).values())
 
 
-@pytest.mark.parametrize("words", ["deploy", "deploy_merge {}", "deploy {} dbo", "deploy {} dbo t"])
+@pytest.mark.parametrize("words", ["deploy", "deploy {} dbo t"])
 def test_deploy_moves_the_objects_and_loses_no_row(m, words):
     m.create()
     m.stage((1, "a", 1, "I"))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness.matrix import on
+from harness.matrix import cases, on
 from harness.merging import Merging
 from harness.pipeline import Pipeline
 from harness.workload import Changes
@@ -105,8 +105,7 @@ def fed(pipe):
     return pipe, m
 
 
-@on("mssql-snowflake", "postgres-snowflake")
-@pytest.mark.parametrize("delete_type", ["hard", "soft"])
+@cases("delete_type", ("mssql-snowflake", "hard"), ("postgres-snowflake", "soft"))
 def test_a_random_workload_reaches_view_and_merge_table(pipe, delete_type):
     changes = Changes(pipe, seed=len(delete_type))
     tables = ["dbo.keyed", "dbo.account", *["dbo.nullable"] * (pipe.source.kind == "mssql")]

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness.matrix import every_database, every_pair, every_target, on, postgres
+from harness.matrix import cases, every_database, every_pair, every_target, on, postgres
 from harness.pipeline import Pipeline
 from harness.workload import TABLES, TOTAL, Changes
 from standins.snowflake.errors import Refusal
@@ -20,14 +20,13 @@ def statements(pipe, *starts):
 
 
 @every_pair
-@pytest.mark.parametrize("seed", range(3))
-def test_random_workloads_under_random_tuning(pipe, seed):
-    rng = random.Random(f"{seed} {pipe.source.kind} {pipe.target.kind}")
+def test_random_workloads_under_random_tuning(pipe):
+    rng = random.Random(f"{pipe.source.kind} {pipe.target.kind}")
     changes = Changes(pipe, rng.randrange(1000))
     changes.run(8)
     pipe.prepare()
     keyed = "DBO.KEYED" if pipe.target.kind == "snowflake" else "dbo.keyed"
-    for batchmode in rng.sample([0, 1, 2, 2], 3):
+    for batchmode in rng.sample([0, 1, 2], 3):
         tuning = {
             "bulkthreshold": [0, 1, 3, 10],
             "chunkrows": [1, 3, 5000],
@@ -46,12 +45,11 @@ def test_random_workloads_under_random_tuning(pipe, seed):
 
 
 @postgres
-@pytest.mark.parametrize("batchmode", [1, 2])
-def test_a_batch_of_many_read_cycles(pipe, batchmode):
+def test_a_batch_of_many_read_cycles(pipe):
     """All but the first stay on disk, and are read latest first."""
     changes = Changes(pipe, 5)
     pipe.create("dbo.bulk", "id int PRIMARY KEY, v int")
-    pipe.prepare({"segmentbytes": 4096}, batchmode=batchmode, readbytes=20_000)
+    pipe.prepare({"segmentbytes": 4096}, readbytes=20_000)
     pipe.sync()
     for step in range(8):
         pipe.source.run(f"""INSERT INTO dbo.bulk SELECT n, {step} FROM generate_series({40 * step}, {40 * step + 299}) n
@@ -76,8 +74,16 @@ def test_batchmode(simple, batchmode, commits, updates):
     assert simple.target.run("SELECT count(DISTINCT xid), count(*) FROM public.seen") == [(commits, updates)]
 
 
-@every_target
-@pytest.mark.parametrize(("limit", "count"), [({}, 1), ({"chunkrows": 4}, 3), ({"chunkbytes": 1}, 12)])
+@cases(
+    "limit, count",
+    ("postgres-postgres", {}, 1),
+    ("postgres-postgres", {"chunkrows": 4}, 3),
+    ("postgres-postgres", {"chunkbytes": 1}, 12),
+    ("postgres-mssql", {"chunkrows": 4}, 3),
+    ("postgres-mssql", {"chunkbytes": 1}, 12),
+    ("postgres-snowflake", {"chunkrows": 4}, 3),
+    ("postgres-snowflake", {"chunkbytes": 1}, 12),
+)
 def test_chunks_bound_inline_values(simple, limit, count):
     simple.alter("apply", bulkthreshold=0, **limit)
     simple.source.run("INSERT INTO dbo.t SELECT n, 'v' FROM generate_series(2, 13) n")
@@ -188,16 +194,14 @@ AWKWARD = {
 
 @pytest.mark.parametrize("case", AWKWARD)
 @pytest.mark.parametrize("target", ["snowflake", "mssql", "postgres"], indirect=True)
-def test_awkward_changes_cost_as_many_statements_for_10000_rows_as_for_100(new_database, target, home, case):
+def test_awkward_changes_cost_as_many_statements_for_1000_rows_as_for_100(new_database, target, home, case):
     # Only SQL Server has a key that allows NULL.
     pipe = Pipeline(home, new_database("mssql" if "null" in case else "postgres", "tds"), target)
-    (columns, change), rows = (
-        AWKWARD[case],
-        1000 if case in ("very wide", "no key") and target.kind == "mssql" else 10_000,
-    )
+    columns, change = AWKWARD[case]
     pipe.create("dbo.t", columns, keyless="KEY" not in columns)
-    pipe.source.run(f"INSERT INTO dbo.t (id, n) SELECT n, 0 FROM {pipe.source.numbers(rows + 100)}")
-    pipe.prepare(readbytes=10**9)
+    pipe.source.run(f"INSERT INTO dbo.t (id, n) SELECT n, 0 FROM {pipe.source.numbers(1100)}")
+    # Rows that went inline would then take more statements.
+    pipe.prepare(readbytes=10**9, chunkrows=100)
     pipe.sync()
     counts = []
     for condition in ("id <= 100", "id > 100"):

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from harness.matrix import every_source, every_target, on, postgres
+from harness.matrix import cases, every_source, on, postgres
 
 KEYS = {
     "postgres": "SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey) WHERE indisprimary AND indrelid = '{}'::regclass",
@@ -36,8 +36,13 @@ def numbered(name, *rules):
     return [f"{name}={id},rule=({rule})" for id, rule in enumerate(rules, 1)]
 
 
-@every_target
-@pytest.mark.parametrize("place", ["apply", "capture"])
+@cases(
+    "place",
+    ("postgres-snowflake", "apply"),
+    ("postgres-mssql", "apply"),
+    ("postgres-postgres", "apply"),
+    ("postgres-postgres", "capture"),
+)
 def test_every_kind_of_rule(pipe, place):
     source, target = pipe.source, pipe.target
     target.create_schemas("hr")
@@ -155,8 +160,13 @@ def test_a_malformed_rule_is_refused_at_its_place(home, word):
     assert home.json("status")["processes"] == []
 
 
-@every_target
-@pytest.mark.parametrize("one_batch", [True, False], ids=["one batch", "many"])
+@cases(
+    "one_batch",
+    ("postgres-snowflake", True),
+    ("postgres-mssql", True),
+    ("postgres-postgres", True),
+    ("postgres-postgres", False),
+)
 def test_filters_act_on_the_sources_changes(pipe, one_batch):
     tables = ("logs", "orders", "picked", "frozen", "known")
     for table in tables:

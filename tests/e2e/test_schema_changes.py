@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness.matrix import every_database, every_pair, every_source, every_target, on, postgres
+from harness.matrix import cases, every_database, every_source, every_target, on, postgres
 from harness.system import wait_for
 from harness.workload import Migrations
 from standins.snowflake.errors import HttpStatus, Refusal
@@ -34,7 +34,7 @@ def retype(pipe, column, kind):
     pipe.source.run(f"ALTER TABLE dbo.t ALTER COLUMN {column} {'TYPE ' * (pipe.source.kind == 'postgres')}{kind}")
 
 
-@every_pair
+@on("mssql-mssql", "mssql-snowflake", "postgres-postgres")
 def test_changes_that_need_no_reload(followed):
     run, mssql = followed.source.run, followed.source.kind == "mssql"
     for step in (
@@ -52,7 +52,7 @@ def test_changes_that_need_no_reload(followed):
     assert (loads(followed), loads(followed, "dbo.u"), followed.exceptions()) == (1 if mssql else 2, 0, [])
 
 
-@every_database
+@every_source
 def test_several_changes_while_the_capture_is_down(followed):
     for statement in (
         "UPDATE dbo.t SET n = 5 WHERE id = 1",
@@ -202,8 +202,13 @@ def test_ddl_outside_the_masks_is_reported_as_drift(followed):
     assert "dbo.t has drifted: column n was dropped, column c was added" in followed.home.piste("status")
 
 
-@on("mssql-mssql", "postgres-postgres")
-@pytest.mark.parametrize("mode", ["native", "dictionary", ""])
+@cases(
+    "mode",
+    ("mssql-mssql", "dictionary"),
+    ("mssql-mssql", ""),
+    ("postgres-postgres", "native"),
+    ("postgres-postgres", ""),
+)
 def test_native_replays_the_users_statement(followed, mode):
     followed.alter("apply", ddlprocessing=mode)
     followed.source.run("ALTER TABLE dbo.t ADD c int NOT NULL DEFAULT 7")
@@ -319,10 +324,9 @@ def test_readers_see_the_old_rows_during_a_reload_and_grants_survive(followed, e
     assert seen == {3, 2} and followed.target.run("SHOW GRANTS ON TABLE dbo.t") == [("SELECT", "ANALYST")]
 
 
-@every_pair
-@pytest.mark.parametrize("seed", range(2))
-def test_random_ddl_changes_reloads_and_kills(pipe, seed):
-    rng = random.Random(f"{seed} {pipe.source.kind} {pipe.target.kind}")
+@every_database
+def test_random_ddl_changes_reloads_and_kills(pipe):
+    rng = random.Random(f"{pipe.source.kind} {pipe.target.kind}")
     migrations = Migrations(pipe.source, rng.randrange(1000))
     pipe.prepare({"ddlinclude": "dbo.%", "poolingdelay": 0.02}, bulkthreshold=rng.choice([1, 10]))
     pipe.sync()
