@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 from unittest import mock
 
 import duckdb
+from fakesnow import macros
 from fakesnow.instance import FakeSnow
 from sqlglot import exp
 
@@ -73,13 +76,23 @@ class Transaction:
     consumed: set[Table] = field(default_factory=set)
 
 
+@contextlib.contextmanager
+def _without_catalog_views() -> Iterator[None]:
+    """fakesnow's are slow to create, and the stand-in answers SHOW and INFORMATION_SCHEMA itself."""
+    with (
+        mock.patch("fakesnow.info_schema.fs_global_creation_sql", lambda: "SELECT 1"),
+        mock.patch("fakesnow.transforms.show.fs_global_creation_sql", lambda: "SELECT 1"),
+    ):
+        yield
+
+
 def _without_downloads() -> FakeSnow:
     connect = duckdb.connect
 
     def offline(database: str, config: dict[str, str]) -> duckdb.DuckDBPyConnection:
         return connect(database, config={**config, "autoinstall_known_extensions": False, "threads": 1})
 
-    with mock.patch("duckdb.connect", offline):
+    with mock.patch("duckdb.connect", offline), _without_catalog_views():
         return FakeSnow()
 
 
@@ -109,8 +122,10 @@ class Account:
         return stream.source not in list(self.tables.values()) or self.now() - stream.read_at > timedelta(days=14)
 
     def create_database(self, name: str) -> None:
-        connection = self.fake.connect(name, "PUBLIC")
-        connection._duck_conn.execute(f"USE {quoted((name, 'main'))}; {MACROS}")
+        duck = self.fake.duck_conn.cursor()
+        duck.execute(f"ATTACH IF NOT EXISTS ':memory:' AS {quoted((name,))}; USE {quoted((name, 'main'))}")
+        duck.execute(macros.creation_sql(quoted((name,))))
+        duck.execute(MACROS)
         self.databases.add(name)
         self.storage = self.storage or (name, "main")
         self.schemas.add((name, "PUBLIC"))
