@@ -26,8 +26,14 @@ from standins.certificates import Authority
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Adds the marks by which `cargo xtask conformance` selects tests, before `-m` looks at them."""
+def pytest_collection_modifyitems(config, items):
+    """Adds the marks by which `cargo xtask conformance` selects tests, before `-m` looks at them.
+
+    Leaves out the slow tests, unless a path, `-k` or `-m` selects what is to run.
+    """
+    if not any(config.getoption(name) for name in ("file_or_dir", "keyword", "markexpr")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     for item in items:
         if item.path.parent.name == "conformance":
             item.add_marker("conformance")

@@ -85,6 +85,7 @@ def test_each_kind_of_difference_is_found_and_repaired_while_a_workload_runs(pip
 
 
 @postgres
+@pytest.mark.slow
 def test_among_a_million_rows(pipe):
     planted, ids = plant(pipe, 1_000_000), iter(range(10, 10**9, 7))
     pipe.start()

@@ -48,6 +48,8 @@ UNLOGGED_CHANGES = {
         "ALTER TABLE public.shape ADD b int",
     ),
 }
+# A change of a table, of its partitions and of a type.
+ONE_OF_EACH_KIND = ["same type", "detached", "enum"]
 
 
 def assert_same_text(pipe):
@@ -56,8 +58,18 @@ def assert_same_text(pipe):
 
 
 @postgres
-@pytest.mark.parametrize("case", UNLOGGED_CHANGES)
-@pytest.mark.parametrize("trigger", ["on", "missing"])
+@pytest.mark.parametrize(
+    ("trigger", "case"),
+    [
+        *(("on", case) for case in UNLOGGED_CHANGES),
+        *(("missing", case) for case in ONE_OF_EACH_KIND),
+        *(
+            pytest.param("missing", case, marks=pytest.mark.slow)
+            for case in UNLOGGED_CHANGES
+            if case not in ONE_OF_EACH_KIND
+        ),
+    ],
+)
 def test_a_change_of_values_inside_a_procedure_reloads_its_table(pipe, case, trigger):
     table, change = UNLOGGED_CHANGES[case]
     if trigger == "missing":

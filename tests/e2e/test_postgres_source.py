@@ -214,6 +214,7 @@ def test_set_up_lists_all_that_is_wrong_at_once(own_server, home):
         assert mend in error
 
 
+@pytest.mark.slow
 def test_a_huge_transaction_outlasts_the_sender_timeout(own_server, home, new_database):
     server = own_server(wal_sender_timeout="3s")
     pipe = Pipeline(home, server.create_database("app"), new_database("postgres"))

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from harness.mssql import Mssql
 from harness.pipeline import Pipeline
 from harness.snowflake import Snowflake
@@ -47,6 +49,7 @@ def test_the_demo_survives_its_kills():
     assert "hold the same rows" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_postgres_demo_never_shows_part_of_a_transaction():
     done = demo("postgres")
     assert done.returncode == 0, done.stderr
