@@ -36,14 +36,14 @@ def test_a_preview_changes_nothing_and_says_what_will_happen(pipe):
     )
 
 
-@pytest.mark.parametrize("way_out", ["accept", "mend"])
+@pytest.mark.parametrize("way_out", ["accept", "fix"])
 def test_max_text_repl_size_stops_prepare(source, home, tds, way_out):
     source.run(
         "EXEC sp_configure 'max text repl size', 65536; RECONFIGURE; CREATE TABLE dbo.t (id int PRIMARY KEY, v nvarchar(max))"
     )
     words = "prepare process=capture id=1 name=test dmlinclude=dbo.%"
     assert "acceptreplsize=1" in home.piste(words, code=78, **source.parameters)
-    source.run("EXEC sp_configure 'max text repl size', -1; RECONFIGURE" if way_out == "mend" else "SELECT 1")
+    source.run("EXEC sp_configure 'max text repl size', -1; RECONFIGURE" if way_out == "fix" else "SELECT 1")
     home.piste(words, acceptreplsize=int(way_out == "accept"), **source.parameters)
 
 

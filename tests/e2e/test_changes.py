@@ -212,7 +212,7 @@ def test_identifiers_can_be_preserved(pipe):
     assert pipe.target.run('SELECT "OrderId" FROM "dbo"."Orders"') == [(1,)]
 
 
-def test_rows_that_someone_else_changed_are_mended_and_reported(simple):
+def test_rows_that_someone_else_changed_are_fixed_and_reported(simple):
     simple.target.run("DELETE FROM dbo.t")
     simple.source.run("UPDATE dbo.t SET v = 'b'")
     assert "dbo.t, row id=1: the row to update is missing" in simple.sync()

@@ -40,7 +40,7 @@ def kill(home, process):
 
 @every_database
 @pytest.mark.tls
-def test_run_lists_all_that_is_wrong_and_then_starts_what_is_mended(pipe):
+def test_run_lists_all_that_is_wrong_and_then_starts_what_is_fixed(pipe):
     home = pipe.home
     pipe.source.create_schemas("sales")
     pipe.create("sales.t", "id int PRIMARY KEY")

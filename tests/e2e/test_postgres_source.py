@@ -147,9 +147,9 @@ def test_a_table_without_a_replica_identity_is_refused_and_stays_writable(pipe, 
     pipe.source.run(f"CREATE TABLE dbo.t (v int); ALTER TABLE dbo.t REPLICA IDENTITY {identity}")
     pipe.source.run("INSERT INTO dbo.t VALUES (1)")
     pipe.prepare()
-    mend = "ALTER TABLE dbo.t REPLICA IDENTITY FULL;"
-    assert mend in pipe.home.once("capture", code=78)
-    pipe.source.run(f"UPDATE dbo.t SET v = 2; {mend}")
+    remedy = "ALTER TABLE dbo.t REPLICA IDENTITY FULL;"
+    assert remedy in pipe.home.once("capture", code=78)
+    pipe.source.run(f"UPDATE dbo.t SET v = 2; {remedy}")
     pipe.sync()
     pipe.assert_equal()
 
@@ -210,8 +210,8 @@ def test_set_up_lists_all_that_is_wrong_at_once(own_server, home):
     admin = own_server(wal_level="replica", max_replication_slots=0).create_database("app")
     admin.run("CREATE ROLE weak LOGIN PASSWORD 'pw'")
     error = home.piste("prepare database=source", code=78, **admin.parameters | {"user": "weak", "password": "pw"})
-    for mend in ("wal_level = logical", 'ALTER ROLE "weak" REPLICATION', "max_replication_slots", "GRANT CREATE ON"):
-        assert mend in error
+    for remedy in ("wal_level = logical", 'ALTER ROLE "weak" REPLICATION', "max_replication_slots", "GRANT CREATE ON"):
+        assert remedy in error
 
 
 @pytest.mark.slow

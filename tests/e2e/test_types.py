@@ -169,7 +169,7 @@ def test_half_a_surrogate_pair_is_named_and_a_reload_gets_past_it(simple):
     simple.source.run("INSERT dbo.t VALUES (2, NCHAR(55357))")
     simple.home.once("capture")
     assert "dbo.t, row id=2, column v" in simple.home.once("apply", code=65)
-    simple.source.run("UPDATE dbo.t SET v = 'mended' WHERE id = 2")
+    simple.source.run("UPDATE dbo.t SET v = 'fixed' WHERE id = 2")
     simple.home.piste("reload process=capture id=1 table=dbo.t")
     simple.sync()
     simple.assert_equal()

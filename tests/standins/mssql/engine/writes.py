@@ -141,19 +141,19 @@ def _follow(
     parent, child, key = link
     rule, places = key.rules.get(verb, "NO ACTION"), parent.places(key.parent_columns)
     orphans: dict[int, Row] = {}
-    mended = []
+    updated = []
     for number, row in enumerate(old):
         gone = [row[place] for place in places]
         if rule == "NO ACTION" and _rows_with(session, parent, key.parent_columns, gone):
             continue
         for id, orphan in _rows_with(session, child, key.columns, gone).items():
             orphans[id] = orphan
-            mended.append(list(orphan))
+            updated.append(list(orphan))
             for own, place in zip(child.places(key.columns), places, strict=True):
-                mended[-1][own] = new[number][place] if new and rule == "CASCADE" else None
+                updated[-1][own] = new[number][place] if new and rule == "CASCADE" else None
     if orphans and rule == "NO ACTION":
         raise SqlError(547, f'The {verb} statement conflicted with the REFERENCE constraint "{key.name}".')
     if orphans:
         session.store.acquire(child.id, "write", session.current)
         deletes = rule == "CASCADE" and verb == "DELETE"
-        write(session, child, orphans, [] if deletes else mended, None if deletes else set(key.columns))
+        write(session, child, orphans, [] if deletes else updated, None if deletes else set(key.columns))
