@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import threading
+import uuid
 
 import pytest
 
@@ -237,3 +238,37 @@ def test_a_stopped_comparison_resumes_at_its_table(simple):
 @postgres
 def test_nothing_to_compare_is_an_error(simple, words):
     assert "no " in simple.home.piste(f"compare {words}", code=78)
+
+
+@postgres
+def test_a_repair_that_the_target_refuses_ends(simple):
+    simple.alter("apply", ontableerror="log")
+    simple.target.run("""DELETE FROM dbo.t;
+        CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE undefined_column; END';
+        CREATE TRIGGER fails BEFORE INSERT ON dbo.t FOR EACH ROW WHEN (new.id = 1) EXECUTE FUNCTION fail();
+        ALTER TABLE dbo.t ENABLE ALWAYS TRIGGER fails""")
+    _, apply = simple.start()
+    comparison = simple.home.spawn("compare", "piste", "compare", "id=1", "--repair")
+    apply.wait_for_log("dbo.t was not repaired")
+    comparison.wait(1)
+    simple.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
+    wait_for(lambda: simple.target.rows("dbo.t") == [(2, "b")], "the next row")
+
+
+@postgres
+def test_a_repair_does_not_bring_back_a_keyless_row_that_was_deleted_since(pipe):
+    pipe.create("dbo.t", "n int", keyless=True)
+    pipe.source.run("INSERT INTO dbo.t VALUES (1), (2)")
+    pipe.prepare()
+    pipe.sync()
+    pipe.target.run("DELETE FROM dbo.t")
+    # The request that a comparison would leave now. The source then changes before the apply reads it.
+    as_of = pipe.home.status("apply")["sequence"]
+    repair = {"table": 1, "version": 1, "as_of": as_of, "write": [["1"], ["2"]], "delete": []}
+    request = {"version": 1, "id": str(uuid.uuid4()), "made": {"secs_since_epoch": 1, "nanos_since_epoch": 0}}
+    pipe.source.run("DELETE FROM dbo.t WHERE n = 1")
+    pipe.sync()
+    file = pipe.home.path(f"state/apply-1/requests/{request['id']}.json")
+    file.write_text(json.dumps(request | {"action": {"repair": repair}}))
+    pipe.sync()
+    pipe.assert_equal()

@@ -186,3 +186,61 @@ def test_reset_skips_a_transaction_and_goes_back_to_it(simple):
     simple.assert_equal()
     beyond = "0x" + "F" * (len(position) - 2)
     assert "has not reached" in simple.home.piste(f"reset process=apply id=1 lsn={beyond}", code=78)
+
+
+@postgres
+def test_a_reset_leaves_a_suspended_table_its_backlog(pipe):
+    two_tables(pipe, "id int PRIMARY KEY, v varchar(3)")
+    for values in ("1, 'too long'", "2, 'ok'"):
+        pipe.source.run(f"INSERT INTO dbo.t VALUES ({values})")
+    pipe.home.once("capture")
+    pipe.home.once("apply", code=65)
+    pipe.source.run("INSERT INTO dbo.other VALUES (1, 'skipped')")
+    pipe.home.once("capture")
+    pipe.home.piste(f"reset process=apply id=1 lsn={pipe.home.dump('change')[-1]['position']} skip=1")
+    pipe.target.run("ALTER TABLE dbo.t ALTER v TYPE varchar(9)")
+    pipe.home.piste("resume id=1 table=dbo.t")
+    pipe.sync()
+    pipe.assert_equal()
+    assert pipe.target.rows("dbo.other") == []
+
+
+@postgres
+def test_a_reset_gets_a_suspended_table_past_the_transaction_that_it_names(pipe):
+    two_tables(pipe, "id int PRIMARY KEY, v varchar(3)")
+    for values in ("1, 'ok'", "2, 'too long'"):
+        pipe.source.run(f"INSERT INTO dbo.t VALUES ({values})")
+    pipe.home.once("capture")
+    pipe.home.once("apply", code=65)
+    pipe.home.piste(f"reset process=apply id=1 lsn={pipe.home.dump('change')[-1]['position']} skip=1")
+    pipe.home.piste("resume id=1 table=dbo.t")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t") == [(1, "ok")]
+
+
+@postgres
+def test_a_reload_that_fails_is_never_skipped(pipe):
+    two_tables(pipe, "id int PRIMARY KEY, v varchar(9)", ontableerror="log")
+    pipe.target.run("ALTER TABLE dbo.t ALTER v TYPE int USING NULL")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, 'a')")
+    pipe.home.piste("reload process=capture id=1 table=dbo.t")
+    pipe.home.once("capture")
+    assert "dbo.t is suspended" in pipe.home.once("apply", code=65)
+    pipe.target.run("ALTER TABLE dbo.t ALTER v TYPE varchar(9)")
+    pipe.home.piste("resume id=1 table=dbo.t")
+    pipe.sync()
+    pipe.assert_equal()
+
+
+REFUSE_DELETES = """CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE check_violation; END';
+    CREATE TRIGGER refuses BEFORE DELETE ON dbo.t FOR EACH ROW EXECUTE FUNCTION refuse();
+    ALTER TABLE dbo.t ENABLE ALWAYS TRIGGER refuses"""
+
+
+@postgres
+def test_a_refused_delete_of_a_filtered_table_follows_the_policy(simple):
+    simple.alter("apply", 'filter=1,rule=(dbo.t;INSERT;"id = 9")')
+    simple.target.run(REFUSE_DELETES)
+    simple.source.run("DELETE FROM dbo.t")
+    simple.home.once("capture")
+    assert "dbo.t, row id=1" in simple.home.once("apply", code=65)

@@ -202,3 +202,14 @@ def test_filters_act_on_the_sources_changes(pipe, one_batch):
         "known": [(2, 2)],
     }
     assert pipe.exceptions() == []
+
+
+@on("postgres-postgres", "mssql-snowflake")
+def test_a_filtered_table_takes_the_changes_that_follow_its_load_in_one_batch(pipe):
+    pipe.create("dbo.t", "id int PRIMARY KEY, v int")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, 0), (2, 0)")
+    pipe.prepare(filter='1,rule=(dbo.t;INSERT;"id = 9")')
+    pipe.home.once("capture")
+    pipe.source.run("UPDATE dbo.t SET v = 1 WHERE id = 1; DELETE FROM dbo.t WHERE id = 2")
+    pipe.sync()
+    pipe.assert_equal()

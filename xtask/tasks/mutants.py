@@ -39,7 +39,7 @@ MUTANTS = [
     Mutant(
         "a skip outlasts its batch",
         "apply/src/write/batch_writer.rs",
-        "self.retry.take_used_hints(&statistics.tables, &statistics.conflicted)",
+        "self.retry.take_used_hints(&statistics.tables, &statistics.inexact_tables)",
         "crate::retry::UsedHints::default()",
     ),
     Mutant(
@@ -80,7 +80,7 @@ MUTANTS = [
     ),
     Mutant(
         "a resumed table skips a record",
-        "apply/src/recover.rs",
+        "apply/src/failure_handling.rs",
         "state => (checkpoint.seq, state),",
         "state => (read_through.max(checkpoint.seq), state),",
     ),

@@ -4,32 +4,32 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use piste_connector::{TableBinding, TargetColumn, TargetDialect, TargetSchema};
+use piste_connector::{ExistingTable, TableBinding, TargetColumn, TargetDialect};
 use piste_model::{Error, ErrorScope, Result, TableDef, TableId};
 
 /// The column of that name, if the table has it.
 pub fn column_of<'a>(
     dialect: &impl TargetDialect,
-    existing: &'a TargetSchema,
+    existing: &'a ExistingTable,
     name: &str,
 ) -> Option<&'a TargetColumn> {
-    let name = dialect.fold(name);
-    existing.columns.iter().find(|column| dialect.fold_existing(&column.name) == name)
+    let name = dialect.normalize_name(name);
+    existing.columns.iter().find(|column| dialect.normalize_catalog_name(&column.name) == name)
 }
 
 /// Finds the target's column for each of the definition's, and checks that it can take the values.
 pub fn bind_table<D: TargetDialect>(
     dialect: &D,
     table: &Arc<TableDef>,
-    existing: TargetSchema,
+    existing: ExistingTable,
 ) -> Result<TableBinding> {
     let mut by_name = HashMap::new();
     for column in &existing.columns {
-        by_name.insert(dialect.fold_existing(&column.name), column);
+        by_name.insert(dialect.normalize_catalog_name(&column.name), column);
     }
     let mut columns = Vec::new();
     for (index, column) in table.columns.iter().enumerate() {
-        let found = by_name.get(&dialect.fold(&column.name)).copied();
+        let found = by_name.get(&dialect.normalize_name(&column.name)).copied();
         let found = check_column::<D>(table, index, found).map_err(|problem| {
             let message = format!(
                 "the target's {} cannot take the source's rows: {problem}. \
@@ -84,7 +84,7 @@ impl Bindings {
         &mut self,
         dialect: &impl TargetDialect,
         table: &Arc<TableDef>,
-        existing: Option<TargetSchema>,
+        existing: Option<ExistingTable>,
     ) {
         let binding = match existing {
             Some(existing) => bind_table(dialect, table, existing).map(Arc::new),

@@ -14,7 +14,7 @@ pub(crate) enum BatchFailure {
     /// The connection or the process has to start over.
     Fatal(Error),
     /// The target's checkpoint is not the one that the batch was read from.
-    StalePlan,
+    CheckpointMoved,
     /// Rows could not be sent in bulk.
     Upload(Error),
     /// Row counts or a unique index show that the table's rows are not the expected ones.

@@ -11,8 +11,8 @@
 mod bindings;
 mod context;
 mod failure;
+mod failure_handling;
 mod read;
-mod recover;
 mod requests;
 mod retry;
 mod run;

@@ -16,6 +16,7 @@ use crate::context::Context;
 use crate::failure::BatchFailure;
 use crate::read::batch::Piece;
 use crate::read::batch_reader::BatchReader;
+use crate::retry::RetryState;
 use crate::transform::route::Route;
 use crate::transform::transformer::RepairRows;
 use crate::write::batch_writer::BatchWriter;
@@ -34,12 +35,19 @@ pub(crate) fn next_due(context: &Context<'_>, reader: &BatchReader<'_>) -> Resul
     Ok(requests.into_iter().find(is_due))
 }
 
-/// All that the reader has read must be committed.
+/// The error of a repair that has been tried, and that `ontableerror` says to skip.
+pub(crate) fn earlier_failure(retry: &RetryState, request: &Request) -> Option<String> {
+    let RequestKind::Repair(repair) = &request.action else { return None };
+    retry.skip_reason(repair.table).map(str::to_owned)
+}
+
+/// Does what the request asks, and deletes it. All that the reader has read must be committed.
 pub(crate) async fn carry_out<T: Target>(
     context: &Context<'_>,
     reader: &mut BatchReader<'_>,
     writer: &mut BatchWriter<'_, T>,
     request: &Request,
+    earlier_failure: Option<String>,
 ) -> Result<(), BatchFailure> {
     writer.committer().claim().await?;
     if reader.checkpoint().request != Some(request.id) {
@@ -48,15 +56,19 @@ pub(crate) async fn carry_out<T: Target>(
             RequestKind::Resume { tables } => {
                 reader.resume_tables(&tables.parse().map_err(Error::config)?);
             }
-            RequestKind::Reset { from } => {
-                if let Err(refusal) = reader.reset(from) {
+            RequestKind::Reset { from, skipped } => {
+                if let Err(refusal) = reader.reset(from, skipped.as_ref()) {
                     tracing::error!("the reset was not carried out: {refusal}");
                 }
             }
             RequestKind::Repair(repair) => {
                 if let Some(route) = route_to_repair(context, reader, repair)? {
-                    let rows = repair_rows(context, reader, &route, repair)?;
-                    writer.write_repair(&route, rows).await?;
+                    if let Some(error) = earlier_failure {
+                        tracing::error!("{} was not repaired: {error}", route.name());
+                    } else {
+                        let rows = repair_rows(context, reader, &route, repair)?;
+                        writer.write_repair(&route, rows).await?;
+                    }
                 }
             }
             RequestKind::Reload { .. } | RequestKind::Release { .. } | RequestKind::CatchUp => {}
@@ -66,7 +78,7 @@ pub(crate) async fn carry_out<T: Target>(
     Ok(context.worker.home.discard_request(context.worker.process, request.id)?)
 }
 
-/// `None` if the table is no longer live, or no longer defined as it was at the comparison.
+/// The route of the repair's table, if that is still live and defined as at the comparison.
 fn route_to_repair(
     context: &Context<'_>,
     reader: &BatchReader<'_>,
@@ -84,7 +96,7 @@ fn piece_of_texts(table: &TableDef, texts: &[Vec<Option<String>>], op: Op) -> Pi
     for cells in texts {
         rows.push_texts(cells.iter().map(Option::as_deref));
     }
-    Piece::uniform(table, rows.finish(), op, Trust::Replay)
+    Piece::uniform(table, rows.finish(), op, Trust::Unknown)
 }
 
 /// The rows of a repair, without the keys that the source has changed since the comparison.
@@ -95,13 +107,10 @@ fn repair_rows(
     repair: &Repair,
 ) -> Result<RepairRows> {
     let mut write = piece_of_texts(&route.projection.source, &repair.write, Op::Insert);
-    let mut delete = piece_of_texts(&route.current, &repair.delete, Op::Delete);
-    if route.current.is_keyless() {
-        return Ok(RepairRows { write, delete });
-    }
+    let mut delete = piece_of_texts(&route.replica_table, &repair.delete, Op::Delete);
     let as_stored = |rows: &Rows| route.projection.rows(rows).select(&route.stored);
     let applied_through = reader.checkpoint().seq;
-    let mut key_numbers = KeyNumbers::new(&route.current)?;
+    let mut key_numbers = KeyNumbers::new(&route.replica_table)?;
     let mut changed_keys = HashSet::new();
     let mut was_truncated = false;
     let mut since = context.trail.read_after(&reader.end(), repair.as_of)?;
@@ -121,6 +130,9 @@ fn repair_rows(
         Ok(keys.iter().map(|key| !was_truncated && !changed_keys.contains(key)).collect())
     };
     write.changes = write.changes.filter(&unchanged(&as_stored(&write.changes.rows))?)?;
-    delete.changes = delete.changes.filter(&unchanged(&delete.changes.rows)?)?;
+    // An extra copy of a keyless row stays one, whatever happens to the equal rows.
+    if was_truncated || !route.replica_table.is_keyless() {
+        delete.changes = delete.changes.filter(&unchanged(&delete.changes.rows)?)?;
+    }
     Ok(RepairRows { write, delete })
 }

@@ -28,7 +28,7 @@ pub(crate) struct TableHints {
     conflicts_after_lookup: Option<u32>,
     pub(crate) rejected_rows: RejectedRows,
     /// Present if its part of the next batch is left out: the error for which it is.
-    pub(crate) skipped_for: Option<String>,
+    skipped_for: Option<String>,
 }
 
 /// The hints that one commit has used. They go with it, and come back only if it fails.
@@ -83,6 +83,11 @@ impl RetryState {
         self.hints(table).is_some_and(|hints| hints.conflicts_after_lookup.is_some())
     }
 
+    /// The error for which the table's part of the next batch is left out, if it is.
+    pub(crate) fn skip_reason(&self, table: TableId) -> Option<&str> {
+        self.hints(table)?.skipped_for.as_deref()
+    }
+
     /// Why nothing goes in bulk for now.
     pub(crate) fn bulk_pause(&self) -> Option<&str> {
         let (reason, since) = self.bulk_pause.as_ref()?;
@@ -102,12 +107,12 @@ impl RetryState {
     pub(crate) fn take_used_hints(
         &mut self,
         tables: &HashSet<TableId>,
-        conflicted: &HashSet<TableId>,
+        inexact_tables: &HashSet<TableId>,
     ) -> UsedHints {
         let used: BTreeMap<_, _> =
             self.tables.extract_if(.., |id, _| tables.contains(id)).collect();
         for (&id, hints) in &used {
-            if hints.conflicts_after_lookup.is_some() && conflicted.contains(&id) {
+            if hints.conflicts_after_lookup.is_some() && inexact_tables.contains(&id) {
                 self.tables.entry(id).or_default().conflicts_after_lookup = Some(0);
             }
         }
@@ -129,7 +134,7 @@ impl RetryState {
                 self.forget_skips();
                 RetryAction::Stop(error)
             }
-            BatchFailure::StalePlan => {
+            BatchFailure::CheckpointMoved => {
                 self.forget_skips();
                 RetryAction::ReadAgain
             }
@@ -217,7 +222,7 @@ mod tests {
     }
 
     fn is_skipped(state: &RetryState) -> bool {
-        state.hints(1).is_some_and(|hints| hints.skipped_for.is_some())
+        state.skip_reason(1).is_some()
     }
 
     #[test]

@@ -10,10 +10,10 @@ use piste_trail::End;
 use tokio::time::{sleep, timeout};
 
 use crate::context::Context;
+use crate::failure_handling::handle_batch_failure;
 use crate::read::batch_reader::{BatchReader, ReadOptions};
 use crate::read::catch_up::CatchUp;
 use crate::read::start::starting_checkpoint;
-use crate::recover::recover;
 use crate::retry::RetryState;
 use crate::turn::{Turn, TurnEnd};
 use crate::wake::Wake;
@@ -86,7 +86,9 @@ async fn run_connection<T: Target>(
         match outcome {
             Ok(TurnEnd::AllApplied) => break,
             Ok(TurnEnd::Over) => may_catch_up = !reader.is_catching_up(),
-            Err(failure) => recover(context, &mut writer, failure, reader.last_read()).await?,
+            Err(failure) => {
+                handle_batch_failure(context, &mut writer, failure, reader.last_read()).await?
+            }
         }
     }
     writer.committer().sweep().await?;
@@ -107,7 +109,7 @@ fn read_options<'a, T: Target>(context: &Context<'a>) -> ReadOptions<'a> {
     }
 }
 
-/// `None` if there is no trail and the worker runs only once.
+/// Waits until the capture has written a trail. With `--once` it returns `None` instead.
 async fn wait_for_trail(context: &Context<'_>) -> Result<Option<End>> {
     loop {
         if let Some(end) = context.trail.end()? {

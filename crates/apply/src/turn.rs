@@ -76,7 +76,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
                 return Ok(TurnEnd::Over);
             }
             match self.read_whole_transactions().await? {
-                CycleEnd::Definition(seq, record) => {
+                CycleEnd::TablesRecord(seq, record) => {
                     self.define(seq, &record).await?;
                     // The record may be a reload, which is a way out for a suspended table.
                     if self.reader.checkpoint().suspended().next().is_some() {
@@ -127,8 +127,11 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         let Some(request) = requests::next_due(self.context, self.reader)? else {
             return Ok(RequestOutcome::NonePending);
         };
+        // The commit makes the retry state forget which tables have failed.
+        let earlier_failure = requests::earlier_failure(self.writer.retry_state(), &request);
         self.commit_all().await?;
-        requests::carry_out(self.context, self.reader, self.writer, &request).await?;
+        requests::carry_out(self.context, self.reader, self.writer, &request, earlier_failure)
+            .await?;
         Ok(RequestOutcome::CheckpointChanged)
     }
 
@@ -150,7 +153,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         Ok(self.context.report_unused_rules(self.reader.capture_state())?)
     }
 
-    /// `None` if the turn goes on.
+    /// SourceCommits or waits, as the settings say. Returns `None` if the turn goes on.
     async fn at_end_of_trail(&mut self, wake: &Wake) -> Result<Option<TurnEnd>, BatchFailure> {
         if self.deadline.is_some() {
             self.commit_all().await?;
@@ -176,18 +179,19 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
             || self.reader.batch().bytes >= config.flush_bytes
     }
 
-    /// When the batch is to be committed, even if it is not full.
-    fn flush_time(&mut self, now: Instant) -> Instant {
+    /// When the batch is to be committed, even if it is not full. This starts its wait.
+    fn schedule_flush(&mut self, now: Instant) -> Instant {
         let batch = self.reader.batch();
         if batch.is_empty() || !batch.loads.is_empty() || self.writer.retry_state().is_overdue {
             return now;
         }
-        *self.waiting_since.get_or_insert(now) + self.context.config.flush_interval
+        let waiting_since = *self.waiting_since.get_or_insert(now);
+        waiting_since + self.context.config.flush_interval
     }
 
     async fn flush_if_due_and_wait(&mut self, wake: &Wake) -> Result<(), BatchFailure> {
         let now = Instant::now();
-        let flush_time = self.flush_time(now);
+        let flush_time = self.schedule_flush(now);
         // While a commit runs, a batch that is not full keeps gathering.
         let is_due = flush_time <= now && !self.writer.committer().is_committing();
         let has_work = !self.reader.batch().is_empty() || self.writer.committer().is_open();
@@ -218,13 +222,13 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     async fn flush(&mut self) -> Result<(), BatchFailure> {
         self.waiting_since = None;
         let prepared = self.writer.prepare_batch(self.reader.take_batch()).await?;
-        for table in self.writer.conflicted_tables() {
+        for table in self.writer.inexact_tables() {
             self.reader.mark_inexact(table);
         }
         self.writer.start_commit(prepared, self.reader.checkpoint_to_store()).await
     }
 
-    /// Commits what has been read, and waits for that.
+    /// SourceCommits what has been read, and waits for that.
     async fn commit_all(&mut self) -> Result<(), BatchFailure> {
         self.flush().await?;
         self.writer.committer().await_commit().await

@@ -41,7 +41,7 @@ enum RoundPhase {
     Planned {
         discovered: Discovered,
         /// As in [`RoundStart`].
-        tables_at: Seq,
+        last_tables_record: Seq,
         /// The watermark that the plan waits for. `None` once it has arrived.
         watermark: Option<Uuid>,
     },
@@ -51,7 +51,7 @@ enum RoundPhase {
 struct RoundStart {
     at: Instant,
     /// The last record that changed the trail's tables. A later one makes the round out of date.
-    tables_at: Seq,
+    last_tables_record: Seq,
     requests: Vec<Request>,
 }
 
@@ -150,19 +150,19 @@ impl<C: Catalog> Discovery<C> {
         if let Some(joined) = self.listing_task.try_join_next() {
             self.keep_listing(joined);
         }
-        let current_tables_at = recorder.state().tables_at;
+        let current_tables_at = recorder.state().last_tables_record;
         match std::mem::replace(&mut self.phase, RoundPhase::Idle) {
             RoundPhase::Listed(start, listing) => {
                 let listing = listing?;
-                if start.tables_at == current_tables_at {
+                if start.last_tables_record == current_tables_at {
                     self.schedule(INTERVAL.max(start.at.elapsed() * DUTY_CYCLE));
                     return self.plan(recorder, &start, listing).await;
                 }
                 // A schema change has come first.
                 self.schedule_now();
             }
-            RoundPhase::Planned { discovered, tables_at, watermark: None } => {
-                if tables_at == current_tables_at {
+            RoundPhase::Planned { discovered, last_tables_record, watermark: None } => {
+                if last_tables_record == current_tables_at {
                     return Ok(DiscoveryStep::PlanReady(discovered));
                 }
                 self.schedule_now();
@@ -179,7 +179,7 @@ impl<C: Catalog> Discovery<C> {
     fn begin_round(&mut self, recorder: &Recorder<'_, impl Source>) -> Result<()> {
         let start = RoundStart {
             at: Instant::now(),
-            tables_at: recorder.state().tables_at,
+            last_tables_record: recorder.state().last_tables_record,
             requests: recorder.requests()?,
         };
         let catalog = self.catalog.clone();
@@ -203,7 +203,11 @@ impl<C: Catalog> Discovery<C> {
             return Ok(DiscoveryStep::UpToDate(discovered));
         }
         let watermark = Some(recorder.commit_watermark().await?);
-        self.phase = RoundPhase::Planned { discovered, tables_at: start.tables_at, watermark };
+        self.phase = RoundPhase::Planned {
+            discovered,
+            last_tables_record: start.last_tables_record,
+            watermark,
+        };
         Ok(DiscoveryStep::Waiting)
     }
 }

@@ -153,8 +153,8 @@ fn check_capturable(
         return Err(obstacle.clone());
     }
     let projection = config.mapping.project(&inspection.table)?;
-    let keyless = projection.is_some_and(|projection| projection.needs_old_rows);
-    Ok(TableToCapture { keyless, ..new.table.clone() })
+    let needs_old_rows = projection.is_some_and(|projection| projection.needs_old_rows);
+    Ok(TableToCapture { needs_old_rows, ..new.table.clone() })
 }
 
 fn warn_of_left_out_columns(new: &TableToEnable, inspection: &Inspection) {
@@ -195,7 +195,7 @@ async fn record_plan(
     for change in plan.changes {
         record_change(config, recorder.state(), change, &mut record)?;
     }
-    for (table, load) in plan.partial_loads {
+    for (table, load) in plan.loads_for_some_applies {
         record_partial_load(config, recorder.state(), table, load, &mut record)?;
     }
     record.defined.retain(|definition| {
@@ -245,7 +245,7 @@ fn settle_requests(
     recorder: &Recorder<'_, impl Source>,
 ) -> Result<RequestOutcome> {
     let mut waiting = Vec::new();
-    let mut some_are_done = !plan.partial_loads.is_empty();
+    let mut some_are_done = !plan.loads_for_some_applies.is_empty();
     for (new, outcome) in plan.to_enable.iter().zip(definitions) {
         if new.reason != EnableReason::Requested {
             continue;

@@ -21,11 +21,11 @@ pub(crate) async fn follow<S: Source>(
     if continuity.restarted {
         loads.restart_unfinished(&mut recorder.writer)?;
     }
-    if !continuity.unproved.is_empty() {
+    if !continuity.tables_to_reload.is_empty() {
         let mut record = Tables::default();
-        for table in continuity.unproved {
+        for table in continuity.tables_to_reload {
             let reason = "the server restarted just as its capture began".to_owned();
-            let change_kind = SchemaChangeKind::Lost(reason);
+            let change_kind = SchemaChangeKind::NeedsReload(reason);
             let change = SchemaChange { table, statements: Vec::new(), change_kind };
             record_change(recorder.config, recorder.state(), change, &mut record)?;
         }

@@ -27,7 +27,7 @@ pub(crate) struct Plan {
     pub(crate) changes: Vec<SchemaChange>,
     pub(crate) to_enable: Vec<TableToEnable>,
     /// Loads for only some applies. The others go on, so the source must leave no gap.
-    pub(crate) partial_loads: Vec<(TableId, LoadPlan)>,
+    pub(crate) loads_for_some_applies: Vec<(TableId, LoadPlan)>,
     /// New source states of tables whose definitions stay as they are.
     pub(crate) source_states: BTreeMap<TableId, serde_json::Value>,
     /// The reload requests that this plan carries out.
@@ -244,12 +244,12 @@ impl TablePlanner<'_> {
         }
     }
 
-    /// Plans for a table whose rows are replicated. `partial_load` is requested for some applies.
+    /// Plans for a table whose rows are replicated. `load_for_some_applies` is requested for some applies.
     fn plan_table_with_rows(
         &mut self,
         definition: &Definition,
         listed: &ListedTable,
-        partial_load: Option<LoadPlan>,
+        load_for_some_applies: Option<LoadPlan>,
     ) {
         let id = definition.table.id;
         let metadata = &definition.metadata;
@@ -264,7 +264,7 @@ impl TablePlanner<'_> {
         if let Some(reason) = unlogged
             && metadata.pause != Some(Pause::UntilReloaded)
         {
-            self.add_change(id, SchemaChangeKind::Lost(reason.to_owned()));
+            self.add_change(id, SchemaChangeKind::NeedsReload(reason.to_owned()));
             return;
         }
         let source = definition.source();
@@ -276,12 +276,12 @@ impl TablePlanner<'_> {
                 self.enable(id, listed, Some(option), EnableReason::Selected);
                 return;
             }
-            if let CatalogFinding::SourceStateChanged(source_state) = &listed.audit {
+            if let CatalogFinding::SourceStateChanged(source_state) = &listed.finding {
                 self.plan.source_states.insert(id, source_state.clone());
             }
         }
-        if let Some(load) = partial_load {
-            self.plan.partial_loads.push((id, load));
+        if let Some(load) = load_for_some_applies {
+            self.plan.loads_for_some_applies.push((id, load));
         }
     }
 
@@ -335,7 +335,7 @@ impl TablePlanner<'_> {
             id,
             name: listed.name.clone(),
             object: listed.object,
-            keyless: false,
+            needs_old_rows: false,
             since: None,
         };
         let schema_fingerprint = listed.schema_fingerprint.clone();
@@ -352,7 +352,7 @@ fn unlogged_change<'a>(definition: &Definition, listed: &'a ListedTable) -> Opti
     if listed.object != definition.source().object {
         return Some(REBUILT);
     }
-    if let CatalogFinding::Lost(reason) = &listed.audit {
+    if let CatalogFinding::NeedsReload(reason) = &listed.finding {
         return Some(reason);
     }
     let recorded = definition.metadata.schema_fingerprint.as_ref();

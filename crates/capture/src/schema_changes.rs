@@ -37,7 +37,7 @@ pub(crate) async fn record(
         let state = recorder.state();
         let successor = vacated_name(config, state, &change).and_then(|name| successors.get(name));
         if successor.is_some_and(|&object| !is_in_trail(state, object)) {
-            change.change_kind = SchemaChangeKind::Lost(REBUILT.to_owned());
+            change.change_kind = SchemaChangeKind::NeedsReload(REBUILT.to_owned());
         }
         recorder.forget_source_state(change.table);
         record_change(config, recorder.state(), change, &mut record)?;
@@ -67,7 +67,7 @@ fn vacated_name<'a>(
     let name = &state.tables.get(&change.table)?.definition.source().name;
     let is_vacated = match &change.change_kind {
         SchemaChangeKind::Altered { now, .. } => leaves_schema(config, name, &now.table.name),
-        SchemaChangeKind::Lost(_) => false,
+        SchemaChangeKind::NeedsReload(_) => false,
         SchemaChangeKind::Dropped => true,
     };
     is_vacated.then_some(name)

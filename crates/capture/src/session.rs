@@ -146,7 +146,7 @@ impl<'a, S: Source> CaptureSession<'a, S> {
                 Event::SourceStateChanged { table, source_state } => {
                     self.recorder.note_source_state(table, source_state);
                 }
-                Event::Noticed { object, schema_fingerprint, created_by } => {
+                Event::UnfollowedTableChanged { object, schema_fingerprint, created_by } => {
                     if let Some(statement) = created_by {
                         let creation = Creation { statement, schema_fingerprint };
                         self.executor.note_creation(object, creation);
@@ -253,10 +253,10 @@ impl<'a, S: Source> CaptureSession<'a, S> {
     async fn execute_plan(&mut self, Discovered { plan, listing }: Discovered) -> Result<()> {
         let notices = plan.notices.clone();
         self.recorder.record_progress()?;
-        let tables_at = self.recorder.state().tables_at;
+        let tables_at = self.recorder.state().last_tables_record;
         self.executor.execute(plan, &mut self.recorder, &mut self.findings).await?;
         follow(&mut self.recorder, &mut self.loads).await?;
-        if self.recorder.state().tables_at != tables_at {
+        if self.recorder.state().last_tables_record != tables_at {
             self.discovery.schedule_now();
             return Ok(());
         }

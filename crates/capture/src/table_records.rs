@@ -33,7 +33,7 @@ pub(crate) fn record_change(
             }
             now
         }
-        SchemaChangeKind::Lost(reason) => {
+        SchemaChangeKind::NeedsReload(reason) => {
             cause.pause = Some(Pause::UntilReloaded);
             cause.needs_reload = Some(reason);
             followed_table(&earlier.definition)

@@ -75,7 +75,8 @@ fn preview_table(
     };
     let types = with_target!(home, config, connect => column_types(connect, &route));
     let mut columns = Vec::new();
-    for (index, (column, target_type)) in route.current.columns.iter().zip(types).enumerate() {
+    for (index, (column, target_type)) in route.replica_table.columns.iter().zip(types).enumerate()
+    {
         let origin = source.columns.iter().find(|origin| origin.id == column.id);
         columns.push(ColumnPreview {
             column: origin.map(|origin| origin.name.clone()),

@@ -29,10 +29,11 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
 
     // This is only a trial, to fail early. The apply does the same from the target's checkpoint.
     let from = if skip { lsn.just_after() } else { lsn.clone() };
+    let skipped = skip.then(|| lsn.clone());
     let mut checkpoint = home.checkpoint(process.id)?.unwrap_or(Checkpoint::start(end.trail));
-    piste_apply_loop::reset(&trail, &end, &mut checkpoint, &from)?;
+    piste_apply_loop::reset(&trail, &end, &mut checkpoint, &from, skipped.as_ref())?;
 
-    home.request(process, RequestKind::Reset { from })?;
+    home.request(process, RequestKind::Reset { from, skipped })?;
     let preposition = if skip { "after" } else { "at" };
     let text = format!("Asked {process} to go on {preposition} {lsn}");
     output.result(&json_about(process, json!({ "lsn": lsn, "skip": skip })), text)

@@ -81,7 +81,7 @@ impl ComparedTable {
         if table.is_staging()
             && let Some(operation) = column_of(target, &existing, staging::OPERATION)
         {
-            columns.push(table.columns[route.current.columns.len()].clone());
+            columns.push(table.columns[route.replica_table.columns.len()].clone());
             target_columns.push(operation.clone());
             report.target = name.to_string();
         }

@@ -56,7 +56,7 @@ impl<'a> RepairBuilder<'a> {
 
     /// A row of the target's table with this key, and NULL in its other columns.
     fn row_with_key(&self, key: Cells) -> Cells {
-        let mut row = vec![None; self.table.route.current.columns.len()];
+        let mut row = vec![None; self.table.route.replica_table.columns.len()];
         for (&index, value) in self.table.key.iter().zip(key) {
             row[self.table.judged[index]] = value;
         }

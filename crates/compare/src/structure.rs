@@ -1,7 +1,7 @@
 //! Compares the columns of a target's table with those that it should have.
 
 use piste_apply_loop::{Route, column_of};
-use piste_connector::{Target, TargetColumn, TargetSchema};
+use piste_connector::{ExistingTable, Target, TargetColumn};
 use piste_model::{Role, TableDef};
 
 use crate::report::TableReport;
@@ -19,18 +19,18 @@ pub(crate) struct JudgedColumns {
 pub(crate) fn compare_columns<T: Target>(
     target: &T,
     route: &Route,
-    existing: &TargetSchema,
+    existing: &ExistingTable,
     report: &mut TableReport,
 ) -> JudgedColumns {
     let mut judged = JudgedColumns::default();
-    for (index, column) in route.current.columns.iter().enumerate() {
+    for (index, column) in route.replica_table.columns.iter().enumerate() {
         let name = &column.name;
         let (expected_type, created_logical) = T::column_type(&route.table, index);
         let Some(found) = column_of(target, existing, name) else {
             report.structure.push(format!("the target lacks column {name} {expected_type}"));
             continue;
         };
-        let only_target_computes = found.generated && !route.current.is_generated(index);
+        let only_target_computes = found.generated && !route.replica_table.is_generated(index);
         if only_target_computes || column.role != Role::Copied {
             report.columns_not_judged.push(name.clone());
             continue;
@@ -58,12 +58,13 @@ pub(crate) fn compare_columns<T: Target>(
 fn report_extra_columns(
     target: &impl Target,
     table: &TableDef,
-    existing: &TargetSchema,
+    existing: &ExistingTable,
     report: &mut TableReport,
 ) {
-    let expected: Vec<_> = table.columns.iter().map(|column| target.fold(&column.name)).collect();
+    let expected: Vec<_> =
+        table.columns.iter().map(|column| target.normalize_name(&column.name)).collect();
     for found in &existing.columns {
-        if !found.generated && !expected.contains(&target.fold_existing(&found.name)) {
+        if !found.generated && !expected.contains(&target.normalize_catalog_name(&found.name)) {
             report.structure.push(format!("the target has the extra column {}", found.name));
         }
     }

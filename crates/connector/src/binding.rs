@@ -24,7 +24,7 @@ pub struct TargetColumn {
 
 /// A table as the target's catalogue describes it.
 #[derive(Clone, Debug, Default)]
-pub struct TargetSchema {
+pub struct ExistingTable {
     pub columns: Vec<TargetColumn>,
     /// The columns of its primary key, or else of a unique one.
     pub key: Vec<String>,
@@ -39,7 +39,7 @@ pub struct TargetSchema {
 pub struct TableBinding {
     pub table: Arc<TableDef>,
     /// The target's whole table, which may have further columns.
-    pub existing: TargetSchema,
+    pub existing: ExistingTable,
     /// The target's column for each column of `table`.
     pub columns: Vec<TargetColumn>,
 }
@@ -50,12 +50,12 @@ pub type ValueCheck<'a> = Box<dyn Fn(usize) -> Option<String> + 'a>;
 
 impl TableBinding {
     /// The indices of the columns that are written.
-    pub fn written(&self) -> impl Iterator<Item = usize> + Clone {
+    pub fn writable_columns(&self) -> impl Iterator<Item = usize> + Clone {
         (0..self.columns.len()).filter(|&index| !self.columns[index].generated)
     }
 
     /// The indices of the columns by which rows are found.
-    pub fn matched(&self) -> Vec<usize> {
+    pub fn match_columns(&self) -> Vec<usize> {
         let mut columns = self.table.identifying_columns();
         // A keyless row is compared only by the values that were written to it.
         if self.table.is_keyless() {

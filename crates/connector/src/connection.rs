@@ -13,7 +13,7 @@ use piste_model::{Checkpoint, CommitId, Error, Result, TableDef, TableId, TableN
 use crate::exceptions::exceptions_table;
 use crate::target::{CheckpointStore, SchemaEditor, Target, TargetDialect};
 use crate::write::{Lookup, LookupResult, RowCounts, Write};
-use crate::{TargetSchema, WriteBatch};
+use crate::{ExistingTable, WriteBatch};
 
 /// A target's session while no transaction is open.
 pub struct Connection<T> {
@@ -139,7 +139,7 @@ impl<T: Target> Transaction<T> {
     }
 
     /// Reads tables from the catalogue, which is no DDL.
-    pub async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
+    pub async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<ExistingTable>>> {
         self.connection.target.describe(tables).await
     }
 

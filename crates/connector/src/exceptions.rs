@@ -7,7 +7,8 @@ use crate::TargetDialect;
 /// The table in which every apply of a database logs the rows that it did not simply write, such as
 /// those that met a conflict or were refused.
 pub fn exceptions_table<T: TargetDialect>() -> TableDef {
-    let column = |id, name, logical| Column::new(id, &T::own_name(name), logical, "", true);
+    let column =
+        |id, name, logical| Column::new(id, &T::piste_object_name(name), logical, "", true);
     let columns = vec![
         column(1, "apply_id", LogicalType::Int64),
         column(2, "table_name", LogicalType::TEXT),
@@ -17,6 +18,6 @@ pub fn exceptions_table<T: TargetDialect>() -> TableDef {
         column(6, "error", LogicalType::TEXT),
         column(7, "error_time", LogicalType::Timestamp { digits: 6 }),
     ];
-    let name = TableName::new(T::own_name("piste"), T::own_name("exceptions"));
+    let name = TableName::new(T::piste_object_name("piste"), T::piste_object_name("exceptions"));
     TableDef::new(0, name, columns, Vec::new())
 }

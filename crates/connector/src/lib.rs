@@ -20,7 +20,7 @@ mod write;
 mod write_batch;
 
 pub use alteration::Alteration;
-pub use binding::{TableBinding, TargetColumn, TargetSchema, ValueCheck};
+pub use binding::{ExistingTable, TableBinding, TargetColumn, ValueCheck};
 pub use checkpoint::{CHECKPOINT_VERSION, StoredCheckpoint};
 pub use checkpoint_row::{CHECKPOINT_TABLE, CheckpointRow};
 pub use connection::{Closer, Connection, PreparedWrite, Preparer, Transaction};

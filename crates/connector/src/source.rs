@@ -25,7 +25,7 @@ pub struct ListedTable {
     pub bytes: u64,
     /// Changes whenever the table's definition does.
     pub schema_fingerprint: String,
-    pub audit: CatalogFinding,
+    pub finding: CatalogFinding,
 }
 
 /// What the catalogue shows to have happened to a followed table, other than to its definition.
@@ -36,7 +36,7 @@ pub enum CatalogFinding {
     /// Nothing was missed, and this is its [`FollowedTable::source_state`] from now on.
     SourceStateChanged(serde_json::Value),
     /// Its rows may have changed in ways that the log does not show, for this reason.
-    Lost(String),
+    NeedsReload(String),
 }
 
 /// A table for which capture is to be enabled.
@@ -46,7 +46,7 @@ pub struct TableToCapture {
     pub name: TableName,
     pub object: i64,
     /// Define it without a key, so that each change brings its whole old row.
-    pub keyless: bool,
+    pub needs_old_rows: bool,
     /// Its changes are needed from here on, which may be before now.
     pub since: Option<Position>,
 }
@@ -100,7 +100,7 @@ pub enum SchemaChangeKind {
     },
     /// Its rows have changed in ways that the log does not show, for this reason. No more of its
     /// changes follow.
-    Lost(String),
+    NeedsReload(String),
     Dropped,
 }
 
@@ -117,7 +117,7 @@ pub enum Event {
     SourceStateChanged { table: TableId, source_state: serde_json::Value },
     /// A table that is not followed was created or changed, and then had this fingerprint.
     /// `created_by` is the statement that created it.
-    Noticed { object: i64, schema_fingerprint: String, created_by: Option<String> },
+    UnfollowedTableChanged { object: i64, schema_fingerprint: String, created_by: Option<String> },
     /// Every transaction through `point` has been given, and none is unfinished.
     Reached {
         point: SourcePoint,
@@ -155,7 +155,7 @@ pub struct Continuity {
     /// The server has restarted or failed over, so unfinished loads may hold rows that it has lost.
     pub restarted: bool,
     /// The tables whose definition was read in the part of its history that may be lost.
-    pub unproved: Vec<TableId>,
+    pub tables_to_reload: Vec<TableId>,
 }
 
 /// How much of its log the source counts as read, after [`Source::confirm`].
@@ -183,7 +183,7 @@ pub struct Health {
 #[async_trait]
 pub trait Catalog: Send + Sync + 'static {
     /// Lists all tables by name. Those that the masks select, and the `known` ones, also have their
-    /// sizes, fingerprints and audits. It may find a gap, as [`Source::follow`] does.
+    /// sizes, fingerprints and findings. It may find a gap, as [`Source::follow`] does.
     async fn tables(&self, known: &[FollowedTable]) -> Result<Vec<ListedTable>>;
 }
 

@@ -13,8 +13,8 @@ use piste_model::{
 use tokio::sync::mpsc;
 
 use crate::{
-    Alteration, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset, TableBinding,
-    TargetColumn, TargetSchema, ValueCheck, Write, WriteBatch,
+    Alteration, ExistingTable, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset,
+    TableBinding, TargetColumn, ValueCheck, Write, WriteBatch,
 };
 
 /// How a database treats names, types and values. No method does I/O.
@@ -25,17 +25,17 @@ pub trait TargetDialect {
     const COMPUTES_COLUMNS: bool = false;
 
     /// How the target spells a name of piste's own.
-    fn own_name(name: &str) -> String {
+    fn piste_object_name(name: &str) -> String {
         name.to_owned()
     }
 
     /// Normalises a name from a table's definition. Names that the target takes for the same one
     /// give the same result.
-    fn fold(&self, name: &str) -> String;
+    fn normalize_name(&self, name: &str) -> String;
 
-    /// Normalises a name from the target's catalogue, for comparison with [`Self::fold`].
-    fn fold_existing(&self, name: &str) -> String {
-        self.fold(name)
+    /// Normalises a name from the target's catalogue, for comparison with [`Self::normalize_name`].
+    fn normalize_catalog_name(&self, name: &str) -> String {
+        self.normalize_name(name)
     }
 
     /// The type that a created column gets, and the type whose values that holds.
@@ -95,7 +95,7 @@ pub enum NativeDdl {
 #[async_trait]
 pub trait SchemaEditor {
     /// Reads these tables from the catalogue. `None` only if the target says that one is missing.
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>>;
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<ExistingTable>>>;
 
     async fn has_rows(&self, table: &TableName) -> Result<bool>;
 
@@ -109,7 +109,7 @@ pub trait SchemaEditor {
     async fn alter(
         &self,
         table: &TableDef,
-        existing: &TargetSchema,
+        existing: &ExistingTable,
         alteration: &Alteration,
     ) -> Result<()>;
 

@@ -38,6 +38,15 @@ fn needs_no_quotes(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '$')
 }
 
+/// The value of `applymode`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ApplyMode {
+    /// Changes are made in the target's tables.
+    Direct,
+    /// Changes are appended to staging tables.
+    Staging,
+}
+
 /// What an apply does about a conflict or an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
@@ -99,8 +108,7 @@ pub struct ApplyConfig {
     pub filters: Vec<Filter>,
     /// Changes that these applies have made are passed over.
     pub skip_applies: ApplyIds,
-    /// Changes are appended to staging tables.
-    pub staging: bool,
+    pub apply_mode: ApplyMode,
     pub batch_mode: BatchMode,
     /// The target tables whose inserts and load rows become upserts.
     pub merge_tables: Vec<TableName>,
@@ -145,7 +153,10 @@ impl Settings {
             mapping: Mapping::new(self.parse_all("map")?, Place::Apply(self.required("dbtype")?)),
             filters: self.parse_all("filter")?,
             skip_applies: self.required("skiploopback")?,
-            staging: self.get("applymode") == Some("staging"),
+            apply_mode: match self.get("applymode") {
+                Some("staging") => ApplyMode::Staging,
+                _ => ApplyMode::Direct,
+            },
             batch_mode: match self.number("batchmode")? {
                 0 => BatchMode::Transactions,
                 1 => BatchMode::Grouped,

@@ -18,7 +18,8 @@ pub struct LocalPosition {
     pub checkpoint: Checkpoint,
     /// The target's checkpoint that this one goes on from. If the target has another, this
     /// position does not count.
-    pub extends: CommitId,
+    #[serde(rename = "extends")]
+    pub target_commit: CommitId,
 }
 
 /// The content of `home.json`.

@@ -32,8 +32,9 @@ pub enum RequestKind {
     CatchUp,
     /// Have an apply lift the suspension of tables.
     Resume { tables: String },
-    /// Have an apply go on with the first transaction at or after this position.
-    Reset { from: Position },
+    /// Have an apply go on with the first transaction at or after `from`. `skipped` is the
+    /// transaction just before that, if the operator has named it.
+    Reset { from: Position, skipped: Option<Position> },
     /// Have an apply fix the differences that a comparison has found.
     Repair(Repair),
 }

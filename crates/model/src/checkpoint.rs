@@ -24,9 +24,13 @@ pub struct Checkpoint {
     /// Transactions before this position are passed over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub skip_before: Option<Position>,
+    /// Limits `skip_before` to the transactions from this position on. A table that is suspended
+    /// or loading still needs the earlier ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skip_from: Option<Position>,
     /// Per table, how many steps of its next DDL are done. The step after them is safe to repeat.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub ddl: BTreeMap<TableId, usize>,
+    #[serde(rename = "ddl", default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub ddl_steps_done: BTreeMap<TableId, usize>,
     /// Tables that get their key and NOT NULL constraints once their rows are complete.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unconstrained: BTreeSet<TableId>,
@@ -36,8 +40,8 @@ pub struct Checkpoint {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub target_names: BTreeMap<TableId, Option<TableName>>,
     /// The last order number given to a staging row.
-    #[serde(default)]
-    pub order: i64,
+    #[serde(rename = "order", default)]
+    pub last_staging_order: i64,
     /// The operator's request that was carried out last.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<Uuid>,
@@ -107,11 +111,15 @@ pub struct Suspension {
     pub name: TableName,
     pub target: TableName,
     pub reason: String,
-    /// It has taken the records through this number, which left it in state `then`.
-    pub at: Seq,
-    pub then: TableState,
-    /// A reload that is announced after this number resumes it.
-    pub since: Seq,
+    /// It has taken the records through this number.
+    #[serde(rename = "at")]
+    pub applied_through: Seq,
+    /// The state in which those records have left it.
+    #[serde(rename = "then")]
+    pub state_to_resume: TableState,
+    /// The last record that had been read when it failed. A reload after this one resumes it.
+    #[serde(rename = "since")]
+    pub failed_at: Seq,
     /// It is catching up.
     pub resuming: bool,
 }
@@ -124,7 +132,7 @@ impl TableState {
             Self::Live { exact }
             | Self::Behind { exact, .. }
             | Self::Loading(Loading { exact, .. }) => *exact = false,
-            Self::Suspended(suspension) => suspension.then.mark_inexact(),
+            Self::Suspended(suspension) => suspension.state_to_resume.mark_inexact(),
             Self::AwaitingReload => {}
         }
     }
@@ -136,7 +144,9 @@ impl TableState {
                 .flatten()
                 .fold(Seq::MAX, Seq::min),
             Self::Behind { cursor, .. } => *cursor,
-            Self::Suspended(suspension) => suspension.at.min(suspension.then.lowest_cursor()),
+            Self::Suspended(suspension) => {
+                suspension.applied_through.min(suspension.state_to_resume.lowest_cursor())
+            }
             Self::Live { .. } | Self::AwaitingReload => Seq::MAX,
         }
     }
@@ -156,7 +166,7 @@ pub enum Destination {
 pub struct Loading {
     pub option: LoadOption,
     pub into: Destination,
-    /// The table will hold the load's rows, all of them and no others.
+    /// The table will be exact when the load ends.
     pub exact: bool,
     /// Zero until the capture begins to read the table.
     pub generation: u32,
@@ -164,6 +174,13 @@ pub struct Loading {
     pub rows_after: Option<Seq>,
     /// Changes after this number have been passed, to be replayed when the load ends.
     pub changes_after: Option<Seq>,
+}
+
+impl Loading {
+    /// Whether the table will keep none of its earlier rows.
+    pub fn discards_earlier_rows(&self) -> bool {
+        self.option.replaces_rows() || self.into == Destination::Table
+    }
 }
 
 /// The changes that a load may already show.

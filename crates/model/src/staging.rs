@@ -29,10 +29,10 @@ const OLD_ID_BIT: u32 = 1 << 27;
 const UNCHANGED_ID_BIT: u32 = 1 << 28;
 
 /// The indices of the columns whose value an update may lack. Each has an [`UNCHANGED`] column.
-pub fn elidable(table: &TableDef) -> impl Iterator<Item = usize> {
+pub fn columns_with_unchanged_flag(table: &TableDef) -> impl Iterator<Item = usize> {
     (0..table.columns.len()).filter(|index| {
         let column = &table.columns[*index];
-        let may_lack_value = column.elidable || matches!(column.role, Role::Formula(_));
+        let may_lack_value = column.may_be_unchanged || matches!(column.role, Role::Formula(_));
         may_lack_value && !table.key.contains(index)
     })
 }
@@ -54,7 +54,7 @@ pub fn extend(table: &TableDef) -> TableDef {
         let name = format!("{}{OLD}", key.name);
         columns.push(bookkeeping_column(key.id ^ OLD_ID_BIT, &name, key.logical));
     }
-    for index in elidable(table) {
+    for index in columns_with_unchanged_flag(table) {
         let column = &table.columns[index];
         let name = format!("{}{UNCHANGED}", column.name);
         columns.push(bookkeeping_column(column.id ^ UNCHANGED_ID_BIT, &name, LogicalType::Boolean));

@@ -98,8 +98,8 @@ pub struct Column {
     #[serde(default, skip_serializing_if = "is_default")]
     pub collation: Option<String>,
     /// An update may leave its value out, as [`crate::CellState::Unchanged`].
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub elidable: bool,
+    #[serde(rename = "elidable", default, skip_serializing_if = "is_default")]
+    pub may_be_unchanged: bool,
     /// A rule gave the type, and `native` is as the rule spells it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retyped: bool,
@@ -135,7 +135,7 @@ impl Column {
             identity: None,
             refers_to_identity: false,
             collation: None,
-            elidable: false,
+            may_be_unchanged: false,
             retyped: false,
             role: Role::Copied,
             money_digits: None,

@@ -52,7 +52,7 @@ pub(crate) async fn list_tables(connection: &mut Connection) -> Result<Vec<Liste
             rows: size.rows,
             bytes: size.bytes,
             schema_fingerprint: row.text(3)?,
-            audit: CatalogFinding::Unchanged,
+            finding: CatalogFinding::Unchanged,
         });
     }
     Ok(tables)

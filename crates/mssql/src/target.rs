@@ -23,9 +23,9 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Action, Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, IfExists, Lookup,
-    LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, StoredCheckpoint, Subset,
-    TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect, TargetSchema, Transactional,
+    Action, Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists,
+    Lookup, LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, StoredCheckpoint,
+    Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect, Transactional,
     ValueCheck, Write, WriteBatch, WritePreparer,
 };
 use piste_home::{ApplyConfig, MSSQL};
@@ -119,7 +119,7 @@ impl SqlServerTarget {
 impl TargetDialect for SqlServerTarget {
     const DIALECT: &'static str = MSSQL;
 
-    fn fold(&self, name: &str) -> String {
+    fn normalize_name(&self, name: &str) -> String {
         let name = name.trim_end();
         if self.case_sensitive { name.to_owned() } else { name.to_lowercase() }
     }
@@ -194,7 +194,7 @@ async fn kill_predecessors(connection: &mut Connection) -> Result<()> {
 
 #[async_trait]
 impl SchemaEditor for SqlServerTarget {
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<ExistingTable>>> {
         describe::tables(&mut self.session.lock().await.connection, tables).await
     }
 
@@ -224,7 +224,7 @@ impl SchemaEditor for SqlServerTarget {
     async fn alter(
         &self,
         table: &TableDef,
-        existing: &TargetSchema,
+        existing: &ExistingTable,
         alteration: &Alteration,
     ) -> Result<()> {
         let mut session = self.session.lock().await;

@@ -207,8 +207,8 @@ enum Resolution {
 /// What to do about a key, given whether the source had it before the batch and has it after.
 fn net_op(existed: bool, exists: bool, trust: Trust) -> Option<NetOp> {
     match (trust, existed, exists) {
-        (Trust::Replay, _, true) => Some(NetOp::Upsert),
-        (Trust::Replay, _, false) => Some(NetOp::DeleteIfExists),
+        (Trust::Unknown, _, true) => Some(NetOp::Upsert),
+        (Trust::Unknown, _, false) => Some(NetOp::DeleteIfExists),
         (_, false, true) => Some(NetOp::Insert),
         (_, true, true) => Some(NetOp::Update),
         (_, true, false) => Some(NetOp::Delete),

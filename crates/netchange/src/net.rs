@@ -75,7 +75,7 @@ impl NetRows {
 pub enum Trust {
     /// The target may show some of the changes already, as after a load that overlaps them.
     /// They are netted to upserts and to deletes that may find no row, so nothing is a conflict.
-    Replay,
+    Unknown,
     /// They should match, but the target may hold other keys as well.
     Inexact,
     /// The target holds a key exactly if the source did.

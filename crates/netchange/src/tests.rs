@@ -295,7 +295,7 @@ proptest! {
                 loaded.insert(key, row);
             }
         }
-        let replay = net(Key::NotNull, &log, per_input, Trust::Replay);
+        let replay = net(Key::NotNull, &log, per_input, Trust::Unknown);
         prop_assert_eq!(apply_keyed(&loaded, &replay), source.rows);
         // Any other operation would be reported as a conflict if it did not fit.
         for op in [NetOp::Insert, NetOp::Update, NetOp::Delete] {

@@ -20,6 +20,8 @@ const HEARTBEAT: TimeDelta = TimeDelta::seconds(5);
 const RATE_WINDOW: Duration = Duration::from_secs(10);
 /// The time over which the use of disk space is measured.
 const DISK_WINDOW: Duration = Duration::from_secs(600);
+/// Others may write to the same disk, so a shorter measurement says nothing.
+const MIN_DISK_SPAN: Duration = Duration::from_secs(60);
 
 /// What the clones of a [`Reporter`] share.
 #[derive(Default)]
@@ -131,7 +133,7 @@ impl Reporter {
     pub fn set_spare_bytes(&self, bytes: u64) {
         let mut state = self.lock();
         state.spare_bytes.record(Instant::now(), bytes, DISK_WINDOW);
-        state.report.seconds_until_disk_full = match state.spare_bytes.slope() {
+        state.report.seconds_until_disk_full = match state.spare_bytes.slope_over(MIN_DISK_SPAN) {
             Some(slope) if slope < 0.0 => Some((bytes as f64 / -slope) as u64),
             _ => None,
         };

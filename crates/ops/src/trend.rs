@@ -37,21 +37,38 @@ impl Trend {
         let change = last.value as f64 - first.value as f64;
         Some(change / (last.time - first.time).as_secs_f64())
     }
+
+    /// The slope, once the samples cover at least `span`. A short burst is then no trend.
+    pub(crate) fn slope_over(&self, span: Duration) -> Option<f64> {
+        let covered = self.samples.back()?.time - self.samples.front()?.time;
+        if covered < span { None } else { self.slope() }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// The slope within ten seconds, after samples given as (milliseconds, value).
-    fn slope_after(samples: &[(u64, u64)]) -> Option<f64> {
+    /// The trend within ten seconds, after samples given as (milliseconds, value).
+    fn trend_of(samples: &[(u64, u64)]) -> Trend {
         let start = Instant::now();
         let mut trend = Trend::default();
         for &(milliseconds, value) in samples {
             let now = start + Duration::from_millis(milliseconds);
             trend.record(now, value, Duration::from_secs(10));
         }
-        trend.slope()
+        trend
+    }
+
+    fn slope_after(samples: &[(u64, u64)]) -> Option<f64> {
+        trend_of(samples).slope()
+    }
+
+    #[test]
+    fn a_short_burst_is_no_trend() {
+        let span = Duration::from_secs(5);
+        assert_eq!(trend_of(&[(0, 100), (1000, 50)]).slope_over(span), None);
+        assert_eq!(trend_of(&[(0, 100), (1000, 50), (5000, 50)]).slope_over(span), Some(-10.0));
     }
 
     #[test]

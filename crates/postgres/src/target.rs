@@ -22,9 +22,9 @@ use arrow_array::ArrayRef;
 use arrow_array::cast::AsArray;
 use async_trait::async_trait;
 use piste_connector::{
-    Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, IfExists, Lookup, LookupResult,
-    NativeDdl, RowCounts, SchemaEditor, ScratchTables, StoredCheckpoint, Subset, TableBinding,
-    Target, TargetAdmin, TargetColumn, TargetDialect, TargetSchema, Transactional, ValueCheck,
+    Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists, Lookup,
+    LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, StoredCheckpoint, Subset,
+    TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect, Transactional, ValueCheck,
     Write, WriteBatch, WritePreparer, parse_lookup_result, retarget,
 };
 use piste_home::{ApplyConfig, Host, POSTGRES};
@@ -105,7 +105,7 @@ impl TargetDialect for PostgresTarget {
 
     const COMPUTES_COLUMNS: bool = true;
 
-    fn fold(&self, name: &str) -> String {
+    fn normalize_name(&self, name: &str) -> String {
         name[..name.floor_char_boundary(MAX_NAME_BYTES)].to_owned()
     }
 
@@ -188,7 +188,7 @@ impl CheckpointStore for PostgresTarget {
 
 #[async_trait]
 impl SchemaEditor for PostgresTarget {
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<ExistingTable>>> {
         if tables.is_empty() {
             return Ok(Vec::new());
         }
@@ -233,7 +233,7 @@ impl SchemaEditor for PostgresTarget {
     async fn alter(
         &self,
         table: &TableDef,
-        existing: &TargetSchema,
+        existing: &ExistingTable,
         alteration: &Alteration,
     ) -> Result<()> {
         let mut session = self.session.lock().await;

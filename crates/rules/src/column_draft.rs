@@ -154,10 +154,10 @@ impl<'a> ColumnDraft<'a> {
         self.stands_for = self.values.source_column();
         if let Some(index) = self.stands_for {
             self.column.nullable = source_columns[index].nullable;
-            self.column.elidable = source_columns[index].elidable;
+            self.column.may_be_unchanged = source_columns[index].may_be_unchanged;
         } else {
             self.column.nullable = self.values == ValueSource::Constant(None);
-            self.column.elidable = false;
+            self.column.may_be_unchanged = false;
         }
         Ok(())
     }
@@ -177,7 +177,8 @@ impl<'a> ColumnDraft<'a> {
             }
         }
         self.column.role = Role::Formula(terms);
-        self.column.elidable = inputs.iter().any(|&index| source.columns[index].elidable);
+        self.column.may_be_unchanged =
+            inputs.iter().any(|&index| source.columns[index].may_be_unchanged);
         if !self.in_declared_key {
             self.column.nullable = true;
         }

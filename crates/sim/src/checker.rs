@@ -76,9 +76,9 @@ pub(crate) fn check_commit(
     for table in target.committed.tables.values_mut() {
         let Some(id) = table.owner else { continue };
         let state = checkpoint.state(id);
-        table.is_announced |= matches!(state, TableState::Loading(_));
+        table.is_in_checkpoint |= matches!(state, TableState::Loading(_));
         let may_lack_rows = target.may_skip && target.refused_tables.contains(&id);
-        if table.is_announced && matches!(state, TableState::Live { .. }) && !may_lack_rows {
+        if table.is_in_checkpoint && matches!(state, TableState::Live { .. }) && !may_lack_rows {
             check_live_table(source, table, lsn)
                 .map_err(|problem| format!("{problem}, at commit {lsn}"))?;
         }

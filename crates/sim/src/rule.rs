@@ -29,7 +29,7 @@ impl Rule {
         }
     }
 
-    /// `None` if the column is left out.
+    /// The column's name in the target, or `None` if it is left out.
     pub(crate) fn column_name(self, source: &str) -> Option<&str> {
         match self {
             Self::RenameKey if source == "id" => Some("code"),

@@ -183,7 +183,7 @@ impl Run {
     fn checkpoint(&self, index: usize) -> Result<Option<Checkpoint>> {
         let stored = self.environment.targets[index].lock().committed.checkpoint.clone();
         Ok(match self.environment.home.position(apply_process(index).id)? {
-            Some(position) if position.extends == stored.id => Some(position.checkpoint),
+            Some(position) if position.target_commit == stored.id => Some(position.checkpoint),
             _ => stored.checkpoint,
         })
     }

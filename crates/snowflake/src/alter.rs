@@ -3,7 +3,7 @@
 //! Snowflake commits each statement by itself, so a step of several statements is built to finish
 //! when it is repeated after a kill.
 
-use piste_connector::{Alteration, TargetSchema};
+use piste_connector::{Alteration, ExistingTable};
 use piste_model::{Error, ErrorClass, Result, TableDef};
 
 use crate::client::SnowflakeSession;
@@ -29,7 +29,7 @@ pub(crate) async fn alter(
     session: &SnowflakeSession,
     names: &ObjectNames,
     table: &TableDef,
-    existing: &TargetSchema,
+    existing: &ExistingTable,
     alteration: &Alteration,
 ) -> Result<()> {
     let target = names.table(&table.name);
@@ -61,7 +61,7 @@ pub(crate) async fn alter(
 pub(crate) fn plan_alteration(
     names: &ObjectNames,
     table: &TableDef,
-    existing: &TargetSchema,
+    existing: &ExistingTable,
     alteration: &Alteration,
 ) -> Result<AlterPlan> {
     let sql = TableSql::new(names, table);
@@ -122,7 +122,7 @@ pub(crate) fn plan_alteration(
 /// Adds a column unless an earlier attempt has, and gives the existing rows the value `fill`.
 fn add_column(
     sql: &TableSql<'_>,
-    existing: &TargetSchema,
+    existing: &ExistingTable,
     column: usize,
     fill: Option<&str>,
 ) -> Vec<String> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use piste_connector::{TargetColumn, TargetSchema};
+use piste_connector::{ExistingTable, TargetColumn};
 use piste_model::{Error, Result, TableName};
 use serde::Deserialize;
 
@@ -20,7 +20,7 @@ const TOO_MANY_TO_SHOW: &str = "090153";
 /// The result of `DESCRIBE TABLE`.
 #[derive(Debug, Default)]
 pub struct DescribedTable {
-    pub schema: TargetSchema,
+    pub schema: ExistingTable,
     /// The comment on each of the schema's columns, in the same order.
     pub comments: Vec<Option<String>>,
 }
@@ -74,8 +74,8 @@ pub(crate) async fn describe_tables(
     session: &SnowflakeSession,
     names: &ObjectNames,
     tables: &[&TableName],
-) -> Result<Vec<Option<TargetSchema>>> {
-    let mut listings: HashMap<&str, HashMap<String, TargetSchema>> = HashMap::new();
+) -> Result<Vec<Option<ExistingTable>>> {
+    let mut listings: HashMap<&str, HashMap<String, ExistingTable>> = HashMap::new();
     let mut described = Vec::new();
     for table in tables {
         let schema = table.schema.as_str();
@@ -102,7 +102,7 @@ pub(crate) async fn describe_tables(
 pub async fn list_columns(
     session: &SnowflakeSession,
     schema: &str,
-) -> Result<HashMap<String, TargetSchema>> {
+) -> Result<HashMap<String, ExistingTable>> {
     let result = match session.try_query(&format!("SHOW COLUMNS IN SCHEMA {schema}")).await? {
         Ok(result) => result,
         Err(refusal) if refusal.has_code(&NO_SUCH_OBJECT) => return Ok(HashMap::new()),
@@ -112,7 +112,7 @@ pub async fn list_columns(
     if result.rows().len() >= MAX_SHOW_ROWS {
         return Ok(HashMap::new());
     }
-    let mut tables: HashMap<String, TargetSchema> = HashMap::new();
+    let mut tables: HashMap<String, ExistingTable> = HashMap::new();
     for row in result.rows() {
         let shown: ShownType =
             serde_json::from_str(row.text("data_type")?).map_err(Error::transient)?;

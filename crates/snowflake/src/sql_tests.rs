@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use piste_connector::{
-    Action, Alteration, IfExists, InlineLimits, TableBinding, TargetColumn, TargetSchema, Write,
+    Action, Alteration, ExistingTable, IfExists, InlineLimits, TableBinding, TargetColumn, Write,
     WriteBatch,
 };
 use piste_home::Naming;
@@ -125,7 +125,7 @@ fn script(statements: impl IntoIterator<Item = String>) -> String {
 fn planned(table: TableDef, actions: impl IntoIterator<Item = Action>) -> String {
     let table = Arc::new(table);
     let binding =
-        Arc::new(TableBinding { table, existing: TargetSchema::default(), columns: Vec::new() });
+        Arc::new(TableBinding { table, existing: ExistingTable::default(), columns: Vec::new() });
     let mut statements = Vec::new();
     for action in actions {
         let prepared = plan_write(&Write { binding: binding.clone(), action }, &names()).unwrap();
@@ -274,10 +274,10 @@ fn existing_column(name: &str, data_type: &str) -> TargetColumn {
 
 /// The statements for these alterations, each after a comment that names it.
 fn altered(table: &TableDef, alterations: &[Alteration]) -> String {
-    let existing = TargetSchema {
+    let existing = ExistingTable {
         columns: vec![existing_column("ID", "NUMBER(10,0)")],
         key: vec!["ID".into()],
-        ..TargetSchema::default()
+        ..ExistingTable::default()
     };
     let mut sections = Vec::new();
     for alteration in alterations {
@@ -347,7 +347,7 @@ fn retyping_a_column() {
     let mut sections = Vec::new();
     for (case, columns, new_type) in cases {
         let comments = vec![Some("a comment".to_owned()); columns.len()];
-        let schema = TargetSchema { columns, ..TargetSchema::default() };
+        let schema = ExistingTable { columns, ..ExistingTable::default() };
         let steps = plan_retype(&DescribedTable { schema, comments }, "T", "N", new_type);
         let statements = steps.into_iter().map(|step| match step {
             RetypeStep::Alter(sql) | RetypeStep::CopyValues(sql) => sql,

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Alteration, CheckpointStore, IfExists, Lookup, LookupResult, NativeDdl, RowCounts,
-    SchemaEditor, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn,
-    TargetDialect, TargetSchema, Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
+    Alteration, CheckpointStore, ExistingTable, IfExists, Lookup, LookupResult, NativeDdl,
+    RowCounts, SchemaEditor, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin,
+    TargetColumn, TargetDialect, Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
     parse_lookup_result,
 };
 use piste_home::{ApplyConfig, SNOWFLAKE, Snowflake};
@@ -104,15 +104,15 @@ impl SnowflakeTarget {
 impl TargetDialect for SnowflakeTarget {
     const DIALECT: &'static str = SNOWFLAKE;
 
-    fn own_name(name: &str) -> String {
+    fn piste_object_name(name: &str) -> String {
         name.to_uppercase()
     }
 
-    fn fold(&self, name: &str) -> String {
+    fn normalize_name(&self, name: &str) -> String {
         self.names.fold(name)
     }
 
-    fn fold_existing(&self, name: &str) -> String {
+    fn normalize_catalog_name(&self, name: &str) -> String {
         name.to_owned()
     }
 
@@ -180,7 +180,7 @@ impl CheckpointStore for SnowflakeTarget {
 
 #[async_trait]
 impl SchemaEditor for SnowflakeTarget {
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<ExistingTable>>> {
         if tables.is_empty() {
             return Ok(Vec::new());
         }
@@ -206,7 +206,7 @@ impl SchemaEditor for SnowflakeTarget {
     async fn alter(
         &self,
         table: &TableDef,
-        existing: &TargetSchema,
+        existing: &ExistingTable,
         alteration: &Alteration,
     ) -> Result<()> {
         self.writer.set_autocommit(true).await?;

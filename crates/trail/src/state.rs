@@ -28,7 +28,8 @@ pub struct CaptureState {
     /// The record from which on this trail replaces a lost one.
     pub rebuilt_at: Option<Seq>,
     /// The last record that defined or dropped a table, or changed the source's state for one.
-    pub tables_at: Seq,
+    #[serde(rename = "tables_at")]
+    pub last_tables_record: Seq,
     /// The last transaction that the source has sent, by which it recognises its own history.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_commit: Option<SourcePoint>,
@@ -118,7 +119,7 @@ impl CaptureState {
     }
 
     fn on_tables(&mut self, seq: Seq, tables: &Tables) {
-        self.tables_at = seq;
+        self.last_tables_record = seq;
         self.parameters.extend(tables.parameters.clone());
         for id in &tables.kept_in_targets {
             self.tables.remove(id);
@@ -185,7 +186,7 @@ impl CaptureState {
         for (id, source_state) in &progress.source_states {
             if let Some(table) = self.tables.get_mut(id) {
                 table.definition.metadata.source_state = source_state.clone();
-                self.tables_at = seq;
+                self.last_tables_record = seq;
             }
         }
         if progress.gap.is_some() {

@@ -10,9 +10,9 @@ use piste_model::{
 use piste_netchange::Trust;
 use piste_trail::StoredRows;
 
-/// One step of a table's load.
+/// One thing that a table's load asks of the target.
 #[derive(Debug)]
-pub(crate) enum LoadStep {
+pub(crate) enum LoadAction {
     /// Removes what an abandoned load has written.
     Clear(Destination),
     /// Appends to a changelog that no row before this one counts.
@@ -43,13 +43,14 @@ impl Piece {
     }
 }
 
-enum Frame {
+/// Some of a batch's changes.
+enum PendingChanges {
     InMemory(Box<Piece>),
     /// A frame's rows, and for each of its tables the trust, or `None` if it is not wanted.
     OnDisk(StoredRows, Vec<Option<Trust>>),
 }
 
-impl Frame {
+impl PendingChanges {
     fn into_pieces_latest_first(self) -> Result<Vec<Piece>> {
         let (rows, trusts) = match self {
             Self::InMemory(piece) => return Ok(vec![*piece]),
@@ -62,20 +63,20 @@ impl Frame {
 
 /// The changes of all tables of a batch, in order. Most are still in the trail's files.
 #[derive(Default)]
-pub struct TrailChanges(Vec<Frame>);
+pub struct TrailChanges(Vec<PendingChanges>);
 
 impl TrailChanges {
     /// Reads one frame at a time, so that what the netting drops is never in memory together.
     pub fn latest_first(self) -> impl Iterator<Item = Result<Vec<Piece>>> {
-        self.0.into_iter().rev().map(Frame::into_pieces_latest_first)
+        self.0.into_iter().rev().map(PendingChanges::into_pieces_latest_first)
     }
 }
 
 /// Where and when each source transaction of a batch was committed.
 #[derive(Default)]
-pub(crate) struct Commits(Vec<(Seq, SourcePoint)>);
+pub(crate) struct SourceCommits(Vec<(Seq, SourcePoint)>);
 
-impl Commits {
+impl SourceCommits {
     pub(super) fn add(&mut self, changes: Changes) {
         let mut first_seq = changes.first_seq;
         for transaction in changes.transactions {
@@ -96,15 +97,17 @@ impl Commits {
     }
 }
 
-/// Load steps and changes, with tables and rows as the trail defines them.
+/// The tables that have changes in a batch, each with a sequence number near its first.
+pub(crate) type ChangedTables = BTreeMap<TableId, (Arc<TableDef>, Seq)>;
+
+/// Load actions and changes, with tables and rows as the trail defines them.
 #[derive(Default)]
 pub(crate) struct Batch {
     /// A table takes changes only after its load has ended, so these come first.
-    pub(crate) loads: Vec<(Arc<TableDef>, LoadStep)>,
-    /// The tables that have changes, each with a sequence number near its first.
-    pub(crate) changed: BTreeMap<TableId, (Arc<TableDef>, Seq)>,
+    pub(crate) loads: Vec<(Arc<TableDef>, LoadAction)>,
+    pub(crate) changed: ChangedTables,
     pub(crate) changes: TrailChanges,
-    pub(crate) commits: Commits,
+    pub(crate) commits: SourceCommits,
     /// The decoded size of all its rows.
     pub(crate) bytes: usize,
 }
@@ -119,8 +122,8 @@ impl Batch {
         loading.chain(self.changed.values().map(|(table, _)| table))
     }
 
-    pub(super) fn push_load(&mut self, table: &Arc<TableDef>, step: LoadStep) {
-        if let LoadStep::Rows(_, rows) = &step {
+    pub(super) fn push_load(&mut self, table: &Arc<TableDef>, step: LoadAction) {
+        if let LoadAction::Rows(_, rows) = &step {
             self.bytes += rows.iter().map(Rows::bytes).sum::<usize>();
         }
         self.loads.push((table.clone(), step));
@@ -129,7 +132,7 @@ impl Batch {
     pub(super) fn push_changes(&mut self, table: &Arc<TableDef>, piece: Piece) {
         let Some(&first_seq) = piece.changes.seqs.values().first() else { return };
         self.count(table, first_seq, piece.changes.bytes());
-        self.changes.0.push(Frame::InMemory(Box::new(piece)));
+        self.changes.0.push(PendingChanges::InMemory(Box::new(piece)));
     }
 
     /// Adds a frame whose rows stay on disk. `trusts` has an entry for each of its tables.
@@ -145,7 +148,7 @@ impl Batch {
             }
         }
         if trusts.iter().any(Option::is_some) {
-            self.changes.0.push(Frame::OnDisk(rows, trusts));
+            self.changes.0.push(PendingChanges::OnDisk(rows, trusts));
         }
     }
 

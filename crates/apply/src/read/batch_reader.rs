@@ -44,7 +44,7 @@ pub(crate) enum CycleEnd {
     /// A large transaction has filled a part. Write the batch, and do not commit yet.
     PartOfTransaction,
     /// This record defines tables. Commit, carry it out, and call [`BatchReader::pass_definition`].
-    Definition(Seq, Tables),
+    TablesRecord(Seq, Tables),
 }
 
 /// What carrying out a definition has done to one table.
@@ -67,7 +67,7 @@ struct OpenTransaction {
     is_split: bool,
 }
 
-/// Reads the trail from a checkpoint on. No other part of the apply changes that checkpoint.
+/// Reads the trail from a checkpoint on, and moves that checkpoint past what it reads.
 pub(crate) struct BatchReader<'a> {
     trail: Trail,
     end: End,
@@ -87,11 +87,11 @@ impl<'a> BatchReader<'a> {
     pub(crate) fn new(
         trail: &Trail,
         end: End,
-        whole: Checkpoint,
+        main_checkpoint: Checkpoint,
         catch_up: Option<CatchUp>,
         options: ReadOptions<'a>,
     ) -> Result<Self> {
-        let checkpoint = catch_up.as_ref().map_or(whole, CatchUp::own_checkpoint);
+        let checkpoint = catch_up.as_ref().map_or(main_checkpoint, CatchUp::own_checkpoint);
         Ok(Self {
             trail: trail.clone(),
             end,
@@ -152,7 +152,7 @@ impl<'a> BatchReader<'a> {
 
     /// Whether a definition has been read that the checkpoint does not include yet.
     pub(crate) fn is_at_definition(&self) -> bool {
-        self.capture_state().tables_at > self.checkpoint.seq
+        self.capture_state().last_tables_record > self.checkpoint.seq
     }
 
     /// The number of the last record that was read.
@@ -244,7 +244,7 @@ impl<'a> BatchReader<'a> {
 
     /// The last record to read.
     fn last(&self) -> Seq {
-        self.catch_up.as_ref().map_or(Seq::MAX, |catch_up| catch_up.last)
+        self.catch_up.as_ref().map_or(Seq::MAX, |catch_up| catch_up.through)
     }
 
     fn is_replaying(&self) -> bool {
@@ -260,9 +260,10 @@ impl<'a> BatchReader<'a> {
 
     fn reach_end(&mut self) -> Result<CycleEnd> {
         // Tables that catch up may end where DDL has cut a transaction in two.
-        if self.open_transaction.take().is_some() && !self.is_catching_up() {
+        if self.open_transaction.is_some() && !self.is_catching_up() {
             return Err(Error::data("the trail ends within a transaction"));
         }
+        self.open_transaction = None;
         Ok(if self.is_replaying() { CycleEnd::MoreToRead } else { CycleEnd::EndOfTrail })
     }
 
@@ -270,7 +271,7 @@ impl<'a> BatchReader<'a> {
     fn reach_definition(&mut self, seq: Seq, tables: Tables) -> CycleEnd {
         self.open_transaction = None;
         if !self.is_replaying() {
-            return CycleEnd::Definition(seq, tables);
+            return CycleEnd::TablesRecord(seq, tables);
         }
         // Replays finish first, so that none meets a definition other than its own.
         self.cursor.put_back(Entry { seq, record: Record::Tables(tables) });
@@ -282,7 +283,7 @@ impl<'a> BatchReader<'a> {
         table.ok_or_else(|| Error::data(format!("the trail does not define table {id}")))
     }
 
-    /// Returns the bytes of its rows.
+    /// Takes one record into the batch or the checkpoint, and returns the bytes of its rows.
     fn take_record(&mut self, Entry { seq, record }: Entry) -> Result<usize> {
         if !matches!(record, Record::Changes(_)) {
             self.open_transaction = None;
@@ -338,7 +339,7 @@ impl<'a> BatchReader<'a> {
         None
     }
 
-    /// Returns the bytes of all its rows, wanted or not.
+    /// Takes the wanted changes into the batch, and returns the bytes of all, wanted or not.
     fn take_changes(&mut self, changes: Changes) -> Result<usize> {
         let bytes_before = self.batch.bytes;
         let tables = changes.tables_without(|transaction| {
@@ -355,7 +356,7 @@ impl<'a> BatchReader<'a> {
         Ok(bytes)
     }
 
-    /// Returns the bytes of all its rows, wanted or not.
+    /// Like [`Self::take_changes`], for a frame whose rows stay on disk.
     fn take_frame(&mut self, FrameMetadata { changes, rows }: FrameMetadata) -> usize {
         let bytes_before = self.batch.bytes;
         let bytes = rows.parts().iter().map(|part| part.bytes).sum();
@@ -411,16 +412,16 @@ impl BatchReader<'_> {
     }
 
     /// Has the next turn start with the first transaction at or after `from`.
-    pub(crate) fn reset(&mut self, from: &Position) -> Result<()> {
-        reset(&self.trail, &self.end, &mut self.checkpoint, from)
+    pub(crate) fn reset(&mut self, from: &Position, skipped: Option<&Position>) -> Result<()> {
+        reset(&self.trail, &self.end, &mut self.checkpoint, from, skipped)
     }
 
-    /// Moves past the record of [`CycleEnd::Definition`], which has been carried out.
+    /// Moves past the record of [`CycleEnd::TablesRecord`], which has been carried out.
     pub(crate) fn pass_definition(&mut self, seq: Seq, record: &Tables, tables: Vec<DefinedTable>) {
         let checkpoint = &mut self.checkpoint;
         for table in tables {
             checkpoint.set_state(table.id, table.state);
-            checkpoint.ddl.remove(&table.id);
+            checkpoint.ddl_steps_done.remove(&table.id);
             if table.lacks_constraints {
                 checkpoint.unconstrained.insert(table.id);
             }
@@ -469,7 +470,7 @@ pub fn read_all_changes(
     loop {
         match reader.read_cycle()? {
             CycleEnd::EndOfTrail => return Ok(reader.take_batch().changes),
-            CycleEnd::Definition(..) => return Err(Error::data("the trail defines more tables")),
+            CycleEnd::TablesRecord(..) => return Err(Error::data("the trail defines more tables")),
             CycleEnd::MoreToRead | CycleEnd::PartOfTransaction => {}
         }
     }

@@ -8,11 +8,12 @@ use piste_model::{Checkpoint, Seq, Suspension, TableId, TableName, TableState};
 /// The resumed tables that stand at one place in the trail.
 pub(crate) struct CatchUp {
     pub(super) tables: BTreeSet<TableId>,
-    first: Seq,
+    /// They have taken the records through this number.
+    after: Seq,
     /// Where they join the main reading, or the next tables that catch up.
-    pub(super) last: Seq,
+    pub(super) through: Seq,
     /// The checkpoint of the whole apply, in which these tables are still suspended.
-    pub(super) whole: Checkpoint,
+    pub(super) main_checkpoint: Checkpoint,
 }
 
 fn resuming(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Suspension)> {
@@ -20,54 +21,57 @@ fn resuming(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Suspensi
 }
 
 impl CatchUp {
-    /// `None` if no table has to catch up.
-    pub(crate) fn furthest_behind(whole: &Checkpoint) -> Option<Self> {
-        let first = resuming(whole).map(|(_, suspension)| suspension.at).min()?;
+    /// The resumed tables that are furthest behind, if there are any.
+    pub(crate) fn furthest_behind(main_checkpoint: &Checkpoint) -> Option<Self> {
+        let after =
+            resuming(main_checkpoint).map(|(_, suspension)| suspension.applied_through).min()?;
         let mut tables = BTreeSet::new();
-        let mut last = whole.seq;
-        for (table, suspension) in resuming(whole) {
-            if suspension.at == first {
+        let mut through = main_checkpoint.seq;
+        for (table, suspension) in resuming(main_checkpoint) {
+            if suspension.applied_through == after {
                 tables.insert(table);
             } else {
-                last = last.min(suspension.at);
+                through = through.min(suspension.applied_through);
             }
         }
-        Some(Self { tables, first, last, whole: whole.clone() })
+        Some(Self { tables, after, through, main_checkpoint: main_checkpoint.clone() })
     }
 
     /// The checkpoint as it would be if these tables were the only ones.
     pub(super) fn own_checkpoint(&self) -> Checkpoint {
-        let own = resuming(&self.whole).filter(|(table, _)| self.tables.contains(table));
-        let tables = own.map(|(table, suspension)| (table, suspension.then.clone())).collect();
-        Checkpoint { seq: self.first, tables, ..self.whole.clone() }
+        let own = resuming(&self.main_checkpoint).filter(|(table, _)| self.tables.contains(table));
+        let tables =
+            own.map(|(table, suspension)| (table, suspension.state_to_resume.clone())).collect();
+        Checkpoint { seq: self.after, tables, ..self.main_checkpoint.clone() }
     }
 
     /// Notes that DDL has given one of the tables this name in the target.
     pub(super) fn note_target_name(&mut self, table: TableId, name: &TableName) {
-        if let Some(TableState::Suspended(suspension)) = self.whole.tables.get_mut(&table) {
+        if let Some(TableState::Suspended(suspension)) = self.main_checkpoint.tables.get_mut(&table)
+        {
             suspension.target = name.clone();
         }
     }
 
     /// The checkpoint of the whole apply, once the tables' own has become `own`.
     pub(super) fn merge(&self, own: &Checkpoint) -> Checkpoint {
-        let mut whole = Checkpoint {
-            seq: self.whole.seq,
-            point: self.whole.point.clone(),
-            tables: self.whole.tables.clone(),
+        let mut main_checkpoint = Checkpoint {
+            seq: self.main_checkpoint.seq,
+            point: self.main_checkpoint.point.clone(),
+            tables: self.main_checkpoint.tables.clone(),
             ..own.clone()
         };
         for &table in &self.tables {
             let state = own.state(table).clone();
-            match whole.tables.get_mut(&table) {
-                Some(TableState::Suspended(suspension)) if own.seq < self.whole.seq => {
-                    suspension.at = own.seq;
-                    suspension.then = state;
+            match main_checkpoint.tables.get_mut(&table) {
+                Some(TableState::Suspended(suspension)) if own.seq < self.main_checkpoint.seq => {
+                    suspension.applied_through = own.seq;
+                    suspension.state_to_resume = state;
                 }
-                _ => whole.set_state(table, state),
+                _ => main_checkpoint.set_state(table, state),
             }
         }
-        whole
+        main_checkpoint
     }
 }
 
@@ -81,24 +85,25 @@ mod tests {
             name: name.clone(),
             target: name,
             reason: String::new(),
-            at,
-            then: TableState::EXACT,
-            since: at,
+            applied_through: at,
+            state_to_resume: TableState::EXACT,
+            failed_at: at,
             resuming: true,
         }))
     }
 
     /// Lets the tables that are furthest behind read as far as they may.
-    fn catch_up_once(whole: &Checkpoint) -> Checkpoint {
-        let catch_up = CatchUp::furthest_behind(whole).unwrap();
-        catch_up.merge(&Checkpoint { seq: catch_up.last, ..catch_up.own_checkpoint() })
+    fn catch_up_once(main_checkpoint: &Checkpoint) -> Checkpoint {
+        let catch_up = CatchUp::furthest_behind(main_checkpoint).unwrap();
+        catch_up.merge(&Checkpoint { seq: catch_up.through, ..catch_up.own_checkpoint() })
     }
 
     #[test]
     fn tables_join_the_next_ones_behind_and_then_the_main_reading() {
         let tables = [(1, resumed(10)), (2, resumed(20))].into();
         let joined = catch_up_once(&Checkpoint { seq: 30, tables, ..Checkpoint::default() });
-        let places: Vec<_> = joined.suspended().map(|(_, suspension)| suspension.at).collect();
+        let places: Vec<_> =
+            joined.suspended().map(|(_, suspension)| suspension.applied_through).collect();
         assert_eq!((joined.seq, places), (30, vec![20, 20]));
         assert_eq!(catch_up_once(&joined), Checkpoint { seq: 30, ..Checkpoint::default() });
     }

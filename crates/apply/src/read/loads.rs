@@ -9,7 +9,7 @@ use piste_model::{
 };
 use piste_trail::{End, LoadEnd, Record, RecordKind, Trail};
 
-use super::batch::{Batch, LoadStep};
+use super::batch::{Batch, LoadAction};
 use crate::transform::mode::WriteMode;
 
 /// One table's load rows that wait for more.
@@ -98,7 +98,7 @@ impl LoadBuffer {
         batch: &mut Batch,
     ) {
         let Some(loading) = loading_state(checkpoint, table.id) else { return };
-        for step in mode.steps_before_load(loading) {
+        for step in mode.actions_before_load(loading) {
             batch.push_load(table, step);
         }
         *loading = Loading { generation, rows_after: None, changes_after: None, ..*loading };
@@ -130,7 +130,7 @@ impl LoadBuffer {
             && let Some(loading) = loading_state(checkpoint, table)
         {
             loading.rows_after = None;
-            batch.push_load(&buffered.table, LoadStep::Rows(loading.into, buffered.rows));
+            batch.push_load(&buffered.table, LoadAction::Rows(loading.into, buffered.rows));
         }
     }
 
@@ -146,7 +146,7 @@ impl LoadBuffer {
         self.move_to_batch(table.id, checkpoint, batch);
         let Some(loading) = loading_state(checkpoint, table.id) else { return };
         if loading.into == Destination::Scratch {
-            batch.push_load(table, LoadStep::Publish(loading.option));
+            batch.push_load(table, LoadAction::Publish(loading.option));
         }
         let exact = loading.exact;
         let overlap = match end.snapshot {

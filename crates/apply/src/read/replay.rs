@@ -80,7 +80,9 @@ impl<'a> Replay<'a> {
             let mut first_due = cursor + 1;
             let mut trust = trust_of(*exact);
             match overlap {
-                Overlap::UpsertThrough(last) if changes.first_seq <= *last => trust = Trust::Replay,
+                Overlap::UpsertThrough(last) if changes.first_seq <= *last => {
+                    trust = Trust::Unknown
+                }
                 Overlap::UpsertThrough(_) => {}
                 Overlap::SkipThrough(snapshot) => {
                     let mut spans = changes.spans();

@@ -3,8 +3,15 @@
 use piste_model::{Checkpoint, Error, Position, Result, Seq, TableState};
 use piste_trail::{End, Reader, Record, RecordKind, Trail};
 
-/// Moves the checkpoint so that the next transaction is the first at or after `from`.
-pub fn reset(trail: &Trail, end: &End, checkpoint: &mut Checkpoint, from: &Position) -> Result<()> {
+/// Moves the checkpoint so that the next transaction is the first at or after `from`. A table that
+/// is behind keeps its backlog, except for the transaction at `skipped`.
+pub fn reset(
+    trail: &Trail,
+    end: &End,
+    checkpoint: &mut Checkpoint,
+    from: &Position,
+    skipped: Option<&Position>,
+) -> Result<()> {
     let mut reader = trail.read_all(end)?;
     let oldest = reader.state();
     if oldest.last_change.as_ref().is_some_and(|last_deleted| last_deleted >= from) {
@@ -23,6 +30,8 @@ pub fn reset(trail: &Trail, end: &End, checkpoint: &mut Checkpoint, from: &Posit
         checkpoint.point = trail.point_at(end, seq)?;
         checkpoint.seq = seq;
     }
+    let first_unapplied = checkpoint.point.as_ref().map(|point| point.position.just_after());
+    checkpoint.skip_from = first_unapplied.min(Some(skipped.unwrap_or(from).clone()));
     checkpoint.skip_before = Some(from.clone());
     for table in reader.tables() {
         checkpoint.mark_inexact(table.id);

@@ -11,9 +11,10 @@ pub(super) fn is_skipped(
     checkpoint: &Checkpoint,
     skip_applies: &ApplyIds,
 ) -> bool {
-    let first_wanted = checkpoint.skip_before.as_ref();
-    first_wanted.is_some_and(|first| transaction.commit.position < *first)
-        || skip_applies.made(transaction.origin.as_ref())
+    let position = &transaction.commit.position;
+    let is_in_skipped_range = checkpoint.skip_before.as_ref().is_some_and(|end| position < end)
+        && checkpoint.skip_from.as_ref().is_none_or(|start| position >= start);
+    is_in_skipped_range || skip_applies.made(transaction.origin.as_ref())
 }
 
 /// The trust in the changes of a table, by the `exact` of its state.

@@ -48,10 +48,10 @@ fn resume_reloaded_tables(checkpoint: &mut Checkpoint, state: &CaptureState, app
             Some(table) => table.replaced_at(apply),
             None => Some(Seq::MAX),
         };
-        if let Some(replaced_at) = replaced_at.filter(|&seq| seq > suspension.since) {
+        if let Some(replaced_at) = replaced_at.filter(|&seq| seq > suspension.failed_at) {
             suspension.resuming = true;
-            suspension.then = TableState::AwaitingReload;
-            suspension.since = replaced_at;
+            suspension.state_to_resume = TableState::AwaitingReload;
+            suspension.failed_at = replaced_at;
         }
     }
 }
@@ -101,7 +101,7 @@ fn in_rebuilt_trail(checkpoint: Checkpoint, oldest: Seq) -> Checkpoint {
     Checkpoint {
         seq: oldest - 1,
         skip_before: first_missing.max(checkpoint.skip_before),
-        order: checkpoint.order,
+        last_staging_order: checkpoint.last_staging_order,
         ..Checkpoint::start(checkpoint.trail)
     }
 }

@@ -1,6 +1,6 @@
 //! The steps of DDL that take a table's columns and key from one definition to the next. No I/O.
 
-use piste_connector::{Alteration, TargetDialect, TargetSchema};
+use piste_connector::{Alteration, ExistingTable, TargetDialect};
 use piste_model::{Column, Generated, TableDef};
 
 use crate::bindings::column_of;
@@ -187,7 +187,7 @@ pub(super) fn constraint_steps(table: &TableDef) -> Vec<Alteration> {
 pub(super) fn is_done<D: TargetDialect>(
     dialect: &D,
     table: &TableDef,
-    existing: &TargetSchema,
+    existing: &ExistingTable,
     step: &Alteration,
 ) -> bool {
     let named = |name: &str| column_of(dialect, existing, name);

@@ -9,7 +9,9 @@ use piste_home::Policy;
 use piste_model::{Error, Result, Seq, TableDef, TableId, TableName, TableState};
 use piste_trail::{CaptureState, Tables};
 
-use super::plan::{Fold, SchemaPlanner, TablePlan, check_names_differ, fold_table};
+use super::plan::{
+    NormalizeName, SchemaPlanner, TablePlan, check_names_differ, normalize_table_name,
+};
 use super::table_ddl::{TableDdl, TableOutcome};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
@@ -26,23 +28,30 @@ pub(crate) async fn define_tables<T: Target>(
     record: &Tables,
 ) -> Result<(), BatchFailure> {
     let preparer = writer.preparer().clone();
-    let fold = |name: &str| preparer.dialect().fold(name);
+    let normalize_name = |name: &str| preparer.dialect().normalize_name(name);
     let latest = context.latest_state()?;
     // A table that is defined again later may have a name by then that does not collide.
     let is_final = |table: &&Arc<TableDef>| {
         latest.tables.get(&table.id).is_some_and(|now| now.defined_at <= seq)
     };
     let tables = reader.capture_state().tables.values().map(|table| &table.definition.table);
-    check_names_differ(&fold, &context.routes.all(tables.filter(is_final))?)?;
+    check_names_differ(&normalize_name, &context.routes.all(tables.filter(is_final))?)?;
 
-    let plans = plan_record(context, reader, &fold, record)?;
+    let plans = plan_record(context, reader, &normalize_name, record)?;
     let mut defined = Vec::new();
     if !plans.is_empty() {
         // This commit fails if another copy of the apply has taken over, so that this one runs no DDL.
         writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
-        let taken_names = taken_names(context, reader, &fold)?;
-        let mut execution =
-            Execution { context, reader, writer, fold: &fold, seq, latest: &latest, taken_names };
+        let taken_names = taken_names(context, reader, &normalize_name)?;
+        let mut execution = Execution {
+            context,
+            reader,
+            writer,
+            normalize_name: &normalize_name,
+            seq,
+            latest: &latest,
+            taken_names,
+        };
         defined = execution.run(&plans).await?;
     }
     reader.pass_definition(seq, record, defined);
@@ -65,7 +74,7 @@ pub(crate) async fn define_tables<T: Target>(
 fn plan_record<'r>(
     context: &Context<'_>,
     reader: &BatchReader<'_>,
-    fold: Fold<'_>,
+    normalize_name: NormalizeName<'_>,
     record: &'r Tables,
 ) -> Result<Vec<TablePlan<'r>>> {
     let checkpoint = reader.checkpoint();
@@ -75,7 +84,8 @@ fn plan_record<'r>(
         _ => Ok(None),
     };
     let defined = context.routes.all(record.defined.iter().map(|definition| &definition.table))?;
-    let planner = SchemaPlanner { fold, target_names: &checkpoint.target_names, defined: &defined };
+    let planner =
+        SchemaPlanner { normalize_name, target_names: &checkpoint.target_names, defined: &defined };
     let mut plans = Vec::new();
     for deletion in &record.dropped_in_targets {
         if let Some(old) = route_if_active(reader.earlier_table(deletion.table))?
@@ -100,16 +110,16 @@ struct NameHolder {
     explanation: String,
 }
 
-/// By folded name: the tables that stand at another place in the trail, or were not renamed.
+/// By normalised name: the tables that stand at another place in the trail, or were not renamed.
 fn taken_names(
     context: &Context<'_>,
     reader: &BatchReader<'_>,
-    fold: Fold<'_>,
+    normalize_name: NormalizeName<'_>,
 ) -> Result<HashMap<TableName, NameHolder>> {
     let whole = reader.checkpoint_to_store();
     let mut taken = HashMap::new();
     let mut take = |name: &TableName, table, explanation| {
-        taken.insert(fold_table(fold, name), NameHolder { table, explanation });
+        taken.insert(normalize_table_name(normalize_name, name), NameHolder { table, explanation });
     };
     if reader.is_catching_up() {
         let ahead = context.trail.read_after(&reader.end(), whole.seq)?;
@@ -148,7 +158,7 @@ struct Execution<'e, 'r, 'w, T: Target> {
     context: &'e Context<'e>,
     reader: &'e BatchReader<'r>,
     writer: &'e mut BatchWriter<'w, T>,
-    fold: Fold<'e>,
+    normalize_name: NormalizeName<'e>,
     seq: Seq,
     /// The tables as the end of the trail defines them.
     latest: &'e CaptureState,
@@ -210,7 +220,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
 
     /// The name that the table has in the target just now, as far as the checkpoint knows.
     fn current_name(&mut self, plan: &TablePlan<'_>) -> Option<TableName> {
-        let steps_done = self.writer.committer().checkpoint().ddl.get(&plan.id());
+        let steps_done = self.writer.committer().checkpoint().ddl_steps_done.get(&plan.id());
         plan.name_after(steps_done.copied().unwrap_or(0))
     }
 
@@ -226,13 +236,15 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         {
             let explanation = format!("{} still has this name", plan.route.name());
             let holder = NameHolder { table: id, explanation };
-            self.taken_names.insert(fold_table(self.fold, &name), holder);
+            self.taken_names.insert(normalize_table_name(self.normalize_name, &name), holder);
         }
     }
 
     /// The other table that has the name which the plan gives to its own.
     fn name_holder(&self, plan: &TablePlan<'_>) -> Option<&NameHolder> {
-        let holder = self.taken_names.get(&fold_table(self.fold, &plan.route.table.name))?;
+        let holder = self
+            .taken_names
+            .get(&normalize_table_name(self.normalize_name, &plan.route.table.name))?;
         (holder.table != plan.id() && plan.definition.is_some()).then_some(holder)
     }
 
@@ -268,7 +280,9 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         let may_skip = matches!(policy, Policy::Ignore | Policy::Log);
         // Going on would write to whichever table has the new name.
         let lacks_name = plan.definition.is_some() && name.as_ref() != Some(&route.table.name);
-        if may_skip && !lacks_name {
+        // Going on would leave the table without the rows of its load.
+        let lacks_load = plan.load_for(self.context.config.id).is_some();
+        if may_skip && !lacks_name && !lacks_load {
             if policy == Policy::Log {
                 tracing::warn!("{}: {error}", route.name());
                 let exception =

@@ -50,7 +50,7 @@ pub(super) fn table_start(
         (Some(_), _) if on_create.is_some() => Some(LoadOption::Append),
         // What an abandoned load has written, or was to replace, must go.
         (Some(option), Some(TableState::Loading(abandoned)))
-            if abandoned.exact && !option.replaces_rows() =>
+            if abandoned.discards_earlier_rows() && !option.replaces_rows() =>
         {
             Some(LoadOption::Delete)
         }
@@ -88,7 +88,7 @@ pub(super) fn loading_state(
     }
     let has_readers = match found {
         Found::NoTable => false,
-        Found::EmptyTable => !mode.is_empty_table_unused(),
+        Found::EmptyTable => !mode.may_load_into_empty_table(),
         Found::Rows => true,
     };
     let into = if has_readers || route.upserts { Destination::Scratch } else { Destination::Table };

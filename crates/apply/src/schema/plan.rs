@@ -7,22 +7,25 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use piste_connector::Alteration;
-use piste_model::{Error, Result, TableId, TableName};
+use piste_model::{Error, LoadPlan, Result, TableId, TableName};
 use piste_trail::Definition;
 
 use super::alterations::TableChange;
 use crate::transform::route::Route;
 
 /// Normalises a name as the target does when it compares names.
-pub(super) type Fold<'a> = &'a dyn Fn(&str) -> String;
+pub(super) type NormalizeName<'a> = &'a dyn Fn(&str) -> String;
 
-pub(super) fn fold_table(fold: Fold<'_>, name: &TableName) -> TableName {
-    TableName::new(fold(&name.schema), fold(&name.table))
+pub(super) fn normalize_table_name(
+    normalize_name: NormalizeName<'_>,
+    name: &TableName,
+) -> TableName {
+    TableName::new(normalize_name(&name.schema), normalize_name(&name.table))
 }
 
 /// One step of DDL, with the name that the table has when it is taken.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct DdlStep {
+pub(super) struct PlannedAlteration {
     pub(super) table: TableName,
     pub(super) alteration: Alteration,
 }
@@ -33,11 +36,11 @@ pub(super) struct TablePlan<'r> {
     pub(super) old: Option<Arc<Route>>,
     /// The table after the record, or before it if it is dropped.
     pub(super) route: Arc<Route>,
-    /// `None` if it is dropped.
+    /// Its new definition, or `None` if it is dropped.
     pub(super) definition: Option<&'r Definition>,
     /// The name of its target table before the first step. `None` if there is no such table.
     pub(super) first_name: Option<TableName>,
-    pub(super) steps: Vec<DdlStep>,
+    pub(super) steps: Vec<PlannedAlteration>,
     /// How many of the first steps free a name. They come before any other table's later steps.
     pub(super) steps_that_free_name: usize,
     /// Whether a key or NOT NULL is left to be added.
@@ -48,6 +51,11 @@ pub(super) struct TablePlan<'r> {
 impl TablePlan<'_> {
     pub(super) fn id(&self) -> TableId {
         self.route.table.id
+    }
+
+    /// The load that the record announces, if this apply is to take it.
+    pub(super) fn load_for(&self, apply: u32) -> Option<&LoadPlan> {
+        self.definition?.load.as_ref().filter(|load| load.is_for(apply))
     }
 
     /// The name of its target table once this many steps are done, if there is such a table.
@@ -66,7 +74,7 @@ impl TablePlan<'_> {
 
 /// Makes the plans for the tables of one record.
 pub(super) struct SchemaPlanner<'a> {
-    pub(super) fold: Fold<'a>,
+    pub(super) normalize_name: NormalizeName<'a>,
     /// As in [`piste_model::Checkpoint::target_names`].
     pub(super) target_names: &'a BTreeMap<TableId, Option<TableName>>,
     /// The routes of all the tables that the record defines.
@@ -99,7 +107,7 @@ impl SchemaPlanner<'_> {
     pub(super) fn plan_drop<'r>(&self, old: Arc<Route>) -> TablePlan<'r> {
         let mut plan = self.plan_without_steps(Some(old.clone()), old, None);
         if let Some(table) = plan.first_name.clone() {
-            plan.steps.push(DdlStep { table, alteration: Alteration::Drop });
+            plan.steps.push(PlannedAlteration { table, alteration: Alteration::Drop });
             plan.steps_that_free_name = 1;
         }
         plan
@@ -121,7 +129,7 @@ impl SchemaPlanner<'_> {
         if let Some(ddl) = &definition.ddl {
             let fill = |index: usize| new.projection.fill(*new.stored.get(index)?, &ddl.fills);
             for alteration in change.steps(fill) {
-                plan.steps.push(DdlStep { table: new.table.name.clone(), alteration });
+                plan.steps.push(PlannedAlteration { table: new.table.name.clone(), alteration });
             }
             plan.leaves_constraints = change.leaves_constraints();
         }
@@ -130,26 +138,33 @@ impl SchemaPlanner<'_> {
 
     fn plan_rename(&self, plan: &mut TablePlan<'_>, mut name: TableName) {
         let new_name = plan.route.table.name.clone();
-        let folded = fold_table(self.fold, &name);
-        if folded == fold_table(self.fold, &new_name) {
+        let normalized = normalize_table_name(self.normalize_name, &name);
+        if normalized == normalize_table_name(self.normalize_name, &new_name) {
             return;
         }
         let is_wanted_by_other = self.defined.iter().any(|other| {
-            other.table.id != plan.id() && fold_table(self.fold, &other.table.name) == folded
+            other.table.id != plan.id()
+                && normalize_table_name(self.normalize_name, &other.table.name) == normalized
         });
         if is_wanted_by_other {
             let temporary = TableName::new(&name.schema, format!("piste_renaming_{}", plan.id()));
-            plan.steps
-                .push(DdlStep { table: name, alteration: Alteration::Rename(temporary.clone()) });
+            plan.steps.push(PlannedAlteration {
+                table: name,
+                alteration: Alteration::Rename(temporary.clone()),
+            });
             plan.steps_that_free_name = 1;
             name = temporary;
         }
-        plan.steps.push(DdlStep { table: name, alteration: Alteration::Rename(new_name) });
+        plan.steps
+            .push(PlannedAlteration { table: name, alteration: Alteration::Rename(new_name) });
     }
 }
 
 /// Refuses tables and columns whose names the target cannot tell apart.
-pub(super) fn check_names_differ(fold: Fold<'_>, routes: &[Arc<Route>]) -> Result<()> {
+pub(super) fn check_names_differ(
+    normalize_name: NormalizeName<'_>,
+    routes: &[Arc<Route>],
+) -> Result<()> {
     let collision = |what: String| {
         Err(Error::config(format!(
             "{what} would have the same name in the target. \
@@ -158,12 +173,14 @@ pub(super) fn check_names_differ(fold: Fold<'_>, routes: &[Arc<Route>]) -> Resul
     };
     let mut tables = HashMap::new();
     for route in routes {
-        if let Some(other) = tables.insert(fold_table(fold, &route.table.name), route.name()) {
+        if let Some(other) =
+            tables.insert(normalize_table_name(normalize_name, &route.table.name), route.name())
+        {
             return collision(format!("tables {other} and {}", route.name()));
         }
         let mut columns = HashMap::new();
         for name in route.table.columns.iter().map(|column| &column.name) {
-            if let Some(other) = columns.insert(fold(name), name) {
+            if let Some(other) = columns.insert(normalize_name(name), name) {
                 return collision(format!("in {}, columns {other} and {name}", route.name()));
             }
         }
@@ -186,7 +203,7 @@ mod tests {
         target_names: &'a BTreeMap<TableId, Option<TableName>>,
         defined: &'a [Arc<Route>],
     ) -> SchemaPlanner<'a> {
-        SchemaPlanner { fold: &str::to_lowercase, target_names, defined }
+        SchemaPlanner { normalize_name: &str::to_lowercase, target_names, defined }
     }
 
     #[test]
@@ -212,7 +229,7 @@ mod tests {
     fn a_drop_goes_by_the_name_that_the_target_table_really_has() {
         let target_names = [(1, Some(name("before"))), (2, None)].into();
         let planner = planner(&target_names, &[]);
-        let drop = DdlStep { table: name("before"), alteration: Alteration::Drop };
+        let drop = PlannedAlteration { table: name("before"), alteration: Alteration::Drop };
         assert_eq!(planner.plan_drop(route(1, "after")).steps, [drop]);
         assert_eq!(planner.plan_drop(route(2, "never_created")).steps, []);
     }

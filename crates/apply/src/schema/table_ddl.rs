@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use piste_connector::{Alteration, IfExists, NativeDdl, SchemaEditor, Target, TargetSchema};
+use piste_connector::{Alteration, ExistingTable, IfExists, NativeDdl, SchemaEditor, Target};
 use piste_model::{Destination, Error, LoadOption, TableDef, TableName, TableState};
 use piste_trail::Definition;
 
@@ -94,12 +94,12 @@ impl<T: Target> TableDdl<'_, '_, T> {
         self.failure(error.context(format!("changing {}", self.plan.route.table.name)))
     }
 
-    /// `None` until the first step has been begun.
+    /// How many of the plan's steps are done. `None` until the first has been begun.
     fn steps_done(&mut self) -> Option<usize> {
-        self.writer.committer().checkpoint().ddl.get(&self.plan.id()).copied()
+        self.writer.committer().checkpoint().ddl_steps_done.get(&self.plan.id()).copied()
     }
 
-    async fn describe(&mut self, name: &TableName) -> Result<Option<TargetSchema>, BatchFailure> {
+    async fn describe(&mut self, name: &TableName) -> Result<Option<ExistingTable>, BatchFailure> {
         let described = self.schema().await?.describe(&[name]).await;
         Ok(described.map_err(|error| self.ddl_failure(error))?.pop().flatten())
     }
@@ -110,8 +110,9 @@ impl<T: Target> TableDdl<'_, '_, T> {
         Ok(bind_table(self.writer.preparer().dialect(), table, existing).is_ok())
     }
 
+    /// Refuses a new key where the write mode cannot keep the table's rows under it.
     fn check_key(&self) -> Result<(), BatchFailure> {
-        let load = self.plan.definition.and_then(|definition| definition.load.as_ref());
+        let load = self.plan.load_for(self.context.config.id);
         let keeps_rows =
             !self.will_be_reloaded && !load.is_some_and(|load| load.option.replaces_rows());
         if self.plan.changes_key && keeps_rows && !self.context.mode.can_change_key() {
@@ -269,7 +270,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
         Ok(TableState::Loading(loading))
     }
 
-    async fn create_table(&mut self, if_exists: IfExists) -> Result<TargetSchema, BatchFailure> {
+    async fn create_table(&mut self, if_exists: IfExists) -> Result<ExistingTable, BatchFailure> {
         let table = &self.plan.route.table;
         let name = &table.name;
         if let Err(error) = self.schema().await?.create(table, if_exists).await {

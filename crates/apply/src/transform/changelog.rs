@@ -12,12 +12,12 @@ use piste_netchange::{NetOp, NetRows};
 
 use super::route::Route;
 use super::step::{Step, StepKind};
-use crate::read::batch::{Commits, Piece};
+use crate::read::batch::{Piece, SourceCommits};
 
 /// Makes the staging rows of one batch.
 pub(crate) struct Changelog<'a> {
     pub(crate) machine: &'a dyn Machine,
-    pub(crate) commits: &'a Commits,
+    pub(crate) commits: &'a SourceCommits,
     /// The last order number that a staging row was given.
     pub(crate) last_order: &'a mut i64,
 }
@@ -31,7 +31,7 @@ impl Changelog<'_> {
     ) -> Result<Step> {
         let mut step = Step::without_rows(route, StepKind::AppendToChangelog(into));
         for piece in pieces {
-            step.chunks.push(self.staging_rows(&route.current, &piece.changes)?);
+            step.chunks.push(self.staging_rows(&route.replica_table, &piece.changes)?);
         }
         Ok(step)
     }
@@ -70,7 +70,7 @@ impl Changelog<'_> {
         columns.push(Arc::new(commit_times));
         let first_old_key = columns.len();
         columns.extend(old_keys.columns.iter().cloned());
-        let flagged: Vec<_> = staging::elidable(table).collect();
+        let flagged: Vec<_> = staging::columns_with_unchanged_flag(table).collect();
         for &column in &flagged {
             let is_unchanged = |row| {
                 ops[row] == NetOp::Update

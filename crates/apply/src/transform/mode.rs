@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use piste_home::{ApplyConfig, BatchMode};
+use piste_home::{ApplyConfig, ApplyMode, BatchMode};
 use piste_machine::{Machine, run_blocking};
 use piste_model::{Destination, Error, Loading, Result, TableDef, TableName, staging};
 
@@ -11,7 +11,7 @@ use super::net::net_steps;
 use super::route::Route;
 use super::step::Step;
 use crate::failure::BatchFailure;
-use crate::read::batch::{LoadStep, Piece};
+use crate::read::batch::{LoadAction, Piece};
 
 /// What an apply makes of a table's changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,22 +24,25 @@ pub(crate) enum WriteMode {
 
 impl WriteMode {
     pub(crate) fn of(config: &ApplyConfig) -> Self {
-        if config.staging { Self::Changelog } else { Self::Replica }
+        match config.apply_mode {
+            ApplyMode::Direct => Self::Replica,
+            ApplyMode::Staging => Self::Changelog,
+        }
     }
 
-    /// The table that the target stores for rows of the `current` definition.
+    /// The table that the target stores in place of `replica_table`.
     pub(super) fn target_table(
         self,
-        current: &Arc<TableDef>,
+        replica_table: &Arc<TableDef>,
         source_name: &TableName,
     ) -> Result<Arc<TableDef>> {
         match self {
-            Self::Replica => Ok(current.clone()),
-            Self::Changelog if current.is_keyless() => Err(Error::config(format!(
+            Self::Replica => Ok(replica_table.clone()),
+            Self::Changelog if replica_table.is_keyless() => Err(Error::config(format!(
                 "applymode=staging: {source_name} has no key to merge by. \
                  Exclude it with a rule, or give it a key with one"
             ))),
-            Self::Changelog => Ok(Arc::new(staging::extend(current))),
+            Self::Changelog => Ok(Arc::new(staging::extend(replica_table))),
         }
     }
 
@@ -51,8 +54,8 @@ impl WriteMode {
         }
     }
 
-    /// Whether an empty target table shows that nobody reads earlier rows of it.
-    pub(crate) fn is_empty_table_unused(self) -> bool {
+    /// Whether a load may go straight into an empty target table, as nobody reads earlier rows of it.
+    pub(crate) fn may_load_into_empty_table(self) -> bool {
         match self {
             Self::Replica => true,
             // Its merge table may have rows.
@@ -61,20 +64,20 @@ impl WriteMode {
     }
 
     /// What has to happen when the capture begins to read a table whose state is `loading`.
-    pub(crate) fn steps_before_load(self, loading: &Loading) -> Vec<LoadStep> {
+    pub(crate) fn actions_before_load(self, loading: &Loading) -> Vec<LoadAction> {
         let is_restart = loading.generation > 0;
         let uses_scratch = loading.into == Destination::Scratch;
         let mut steps = Vec::new();
         match self {
-            Self::Replica if is_restart => steps.push(LoadStep::Clear(loading.into)),
+            Self::Replica if is_restart => steps.push(LoadAction::Clear(loading.into)),
             Self::Replica => {}
             Self::Changelog => {
                 // No row is ever taken out of the staging table itself.
                 if is_restart && uses_scratch {
-                    steps.push(LoadStep::Clear(loading.into));
+                    steps.push(LoadAction::Clear(loading.into));
                 }
-                if loading.exact && (is_restart || uses_scratch) {
-                    steps.push(LoadStep::LogTruncation(loading.into));
+                if loading.discards_earlier_rows() && (is_restart || uses_scratch) {
+                    steps.push(LoadAction::LogTruncation(loading.into));
                 }
             }
         }
@@ -122,5 +125,26 @@ impl WriteMode {
                 Ok(steps)
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use piste_model::LoadOption;
+
+    use super::*;
+
+    #[test]
+    fn a_changelog_marks_a_reload_even_if_the_table_is_no_longer_exact() {
+        let loading = Loading {
+            option: LoadOption::Delete,
+            into: Destination::Scratch,
+            exact: false,
+            generation: 0,
+            rows_after: None,
+            changes_after: None,
+        };
+        let actions = WriteMode::Changelog.actions_before_load(&loading);
+        assert!(matches!(actions[..], [LoadAction::LogTruncation(Destination::Scratch)]));
     }
 }

@@ -12,8 +12,8 @@ pub struct Route {
     pub projection: Projection,
     /// The table as the target stores it.
     pub table: Arc<TableDef>,
-    /// The same, without the columns that a staging table adds.
-    pub current: Arc<TableDef>,
+    /// The same table as a replica would have it, without the columns that a write mode adds.
+    pub replica_table: Arc<TableDef>,
     /// The indices of the projection's columns that are stored.
     pub stored: Vec<usize>,
     pub filters: Vec<Filter>,
@@ -68,7 +68,7 @@ pub(crate) mod tests {
         Arc::new(Route {
             projection,
             table: table.clone(),
-            current: table,
+            replica_table: table,
             stored: vec![0, 1],
             filters: Vec::new(),
             upserts: false,

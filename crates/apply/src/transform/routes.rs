@@ -65,24 +65,24 @@ impl Routes {
         let among_stored = |key: &[usize]| {
             key.iter().filter_map(|index| stored.iter().position(|other| other == index)).collect()
         };
-        let current = Arc::new(TableDef {
+        let replica_table = Arc::new(TableDef {
             columns: stored.iter().map(|&index| mapped.columns[index].clone()).collect(),
             key: among_stored(&mapped.key),
             declared_key: mapped.declared_key.as_deref().map(among_stored),
             ..TableDef::clone(mapped)
         });
-        let upserts = self.merge_tables.contains(&self.catalog_name(&current.name));
-        if upserts && current.is_keyless() {
+        let upserts = self.merge_tables.contains(&self.catalog_name(&replica_table.name));
+        if upserts && replica_table.is_keyless() {
             return Err(Error::config(format!(
                 "mergetables: {} has no key to merge by. Leave it out, or give it one with a rule",
-                current.name
+                replica_table.name
             )));
         }
         let source_name = &projection.source.name;
         let filters = self.filters.iter().filter(|filter| filter.matches(source_name));
         let filters = filters.cloned().collect();
-        let table = self.mode.target_table(&current, source_name)?;
-        Ok(Route { table, current, stored, filters, upserts, projection })
+        let table = self.mode.target_table(&replica_table, source_name)?;
+        Ok(Route { table, replica_table, stored, filters, upserts, projection })
     }
 
     /// The name as the target's catalogue has it.

@@ -67,7 +67,7 @@ pub(super) async fn filter_rows(
         let changes = piece.changes.filter(&keep)?;
         if !changes.rows.is_empty() {
             // A filtered table lacks rows that the source has, so nothing is a conflict.
-            passed.push(Piece { changes, trust: Trust::Replay });
+            passed.push(Piece { changes, trust: Trust::Unknown });
         }
     }
     Ok(passed)
@@ -84,7 +84,7 @@ fn list_changes(route: &Route, pieces: &[Piece]) -> Result<Vec<Change>> {
                 op: op.ok_or_else(|| Error::internal("a change has no known operation"))?,
                 key,
                 follows_old_row: row > 0 && changes.is(row - 1, Op::Before),
-                overlaps_load: *trust == Trust::Replay,
+                overlaps_load: *trust == Trust::Unknown,
                 is_skipped: false,
             });
         }
@@ -244,7 +244,7 @@ impl<T: Target> RowFilter<'_, T> {
         if places.is_empty() {
             return Ok(HashMap::new());
         }
-        let matched = self.binding.matched();
+        let matched = self.binding.match_columns();
         let pieces: Vec<_> = (self.pieces.iter())
             .map(|rows| lookup_rows(rows, |index| matched.contains(&index)).rows)
             .collect();

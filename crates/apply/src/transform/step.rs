@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
-use piste_model::{Destination, LoadOption, Role, Rows};
+use piste_model::{Destination, LoadOption, Role};
 use piste_netchange::{NetOp, NetRows, Trust};
 
 use super::route::Route;
@@ -14,8 +14,8 @@ use crate::read::batch::Piece;
 pub(crate) enum StepKind {
     /// Removes every row.
     Empty(Destination),
-    /// Adds rows of a load.
-    Load(Destination),
+    /// Adds rows without looking at those that are there, as a load does.
+    Append(Destination),
     /// Moves a load's rows from the scratch table into the table.
     Publish(LoadOption),
     /// Carries out each row's operation.
@@ -38,7 +38,7 @@ impl Step {
     }
 
     pub(super) fn load(route: &Arc<Route>, into: Destination, pieces: Vec<Piece>) -> Self {
-        let mut step = Self::without_rows(route, StepKind::Load(into));
+        let mut step = Self::without_rows(route, StepKind::Append(into));
         for piece in pieces {
             let rows = piece.changes.rows;
             let ops = vec![NetOp::Insert; rows.len()];
@@ -78,15 +78,38 @@ impl Step {
         slice
     }
 
-    /// Identifies a row of one of its chunks by content, which stays the same however batches are cut.
-    pub(crate) fn row_hash(&self, rows: &Rows, row: usize) -> u64 {
+    /// Identifies a row of one of its chunks by content, which stays the same however batches are
+    /// cut. A target that refuses to write a row may still delete it, so those two differ.
+    pub(crate) fn row_hash(&self, chunk: &NetRows, row: usize) -> u64 {
         let mut hasher = DefaultHasher::new();
+        chunk.ops[row].removes().hash(&mut hasher);
         for (index, column) in self.route.table.columns.iter().enumerate() {
             // A formula may give another value each time.
             if column.role == Role::Copied {
-                rows.text(column.logical, row, index).hash(&mut hasher);
+                chunk.rows.text(column.logical, row, index).hash(&mut hasher);
             }
         }
         hasher.finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use piste_model::RowsBuilder;
+
+    use super::*;
+    use crate::transform::route::tests::route;
+
+    #[test]
+    fn a_rejected_write_does_not_stand_for_the_delete_of_that_row() {
+        let step = Step::without_rows(&route(1, "t"), StepKind::Change(Trust::Exact));
+        let mut rows = RowsBuilder::new(&step.route.table.columns);
+        let ops = vec![NetOp::Insert, NetOp::Upsert, NetOp::Delete];
+        for _ in &ops {
+            rows.push_texts([Some("1"), Some("a")]);
+        }
+        let chunk = NetRows { ops, seqs: vec![0; 3], rows: rows.finish(), pre_image_keys: None };
+        assert_eq!(step.row_hash(&chunk, 0), step.row_hash(&chunk, 1));
+        assert_ne!(step.row_hash(&chunk, 0), step.row_hash(&chunk, 2));
     }
 }

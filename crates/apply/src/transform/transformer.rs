@@ -20,7 +20,7 @@ use super::step::{Step, StepKind};
 use crate::bindings::Bindings;
 use crate::context::Context;
 use crate::failure::BatchFailure;
-use crate::read::batch::{LoadStep, Piece, TrailChanges};
+use crate::read::batch::{LoadAction, Piece, TrailChanges};
 
 /// The rows with which `piste compare --repair` corrects a table.
 pub(crate) struct RepairRows {
@@ -45,17 +45,17 @@ impl<T: Target> Transformer<'_, T> {
         &mut self,
         source: &TableDef,
         route: &Arc<Route>,
-        step: LoadStep,
+        step: LoadAction,
     ) -> Result<Step, BatchFailure> {
         match step {
-            LoadStep::Clear(into) => Ok(Step::without_rows(route, StepKind::Empty(into))),
-            LoadStep::Publish(option) => Ok(Step::without_rows(route, StepKind::Publish(option))),
-            LoadStep::LogTruncation(into) => {
-                let table = &route.current;
+            LoadAction::Clear(into) => Ok(Step::without_rows(route, StepKind::Empty(into))),
+            LoadAction::Publish(option) => Ok(Step::without_rows(route, StepKind::Publish(option))),
+            LoadAction::LogTruncation(into) => {
+                let table = &route.replica_table;
                 let row = Piece::uniform(table, Rows::nulls(table, 1), Op::Truncate, Trust::Exact);
                 Ok(self.changelog.step(route, into, vec![row])?)
             }
-            LoadStep::Rows(into, loaded) => {
+            LoadAction::Rows(into, loaded) => {
                 let mut pieces = Vec::new();
                 for rows in loaded {
                     self.activity.of(source).loaded += rows.len() as u64;

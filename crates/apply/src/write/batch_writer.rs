@@ -22,7 +22,7 @@ use super::statistics::{CommitStatistics, RowsWritten};
 use crate::bindings::Bindings;
 use crate::context::Context;
 use crate::failure::BatchFailure;
-use crate::read::batch::{Batch, Commits};
+use crate::read::batch::{Batch, ChangedTables, LoadAction, SourceCommits, TrailChanges};
 use crate::retry::RetryState;
 use crate::transform::changelog::Changelog;
 use crate::transform::lookups::Lookups;
@@ -43,7 +43,7 @@ pub(crate) struct BatchWriter<'a, T: Target> {
     /// The last order number that a staging row was given.
     last_order: i64,
     /// These three are about the batch that is committed next.
-    commits: Commits,
+    commits: SourceCommits,
     statistics: CommitStatistics,
     exceptions: Vec<Exception>,
 }
@@ -63,7 +63,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             retry,
             bindings: Bindings::default(),
             last_order: 0,
-            commits: Commits::default(),
+            commits: SourceCommits::default(),
             statistics: CommitStatistics::default(),
             exceptions: Vec::new(),
         })
@@ -92,13 +92,13 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     }
 
     /// The tables in which some row of the prepared batch does not simply go in.
-    pub(crate) fn conflicted_tables(&self) -> impl Iterator<Item = TableId> {
-        self.statistics.conflicted.iter().copied()
+    pub(crate) fn inexact_tables(&self) -> impl Iterator<Item = TableId> {
+        self.statistics.inexact_tables.iter().copied()
     }
 
     /// Takes the checkpoint from which the next batch is read.
     pub(crate) fn start_at(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.last_order = self.last_order.max(checkpoint.order);
+        self.last_order = self.last_order.max(checkpoint.last_staging_order);
         self.committer.advance_locally(checkpoint.clone())
     }
 
@@ -113,7 +113,11 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         }
         let routes = self.context.routes.all(part.tables().chain(later))?;
         self.open(&routes).await?;
-        let steps = self.transform(part).await?;
+        self.commits = part.commits;
+        // The lookups for a table's changes must see the rows of its load.
+        let steps = self.load_steps(part.loads).await?;
+        self.write_at_once(steps, CountCheck::Strict).await?;
+        let steps = self.change_steps(part.changed, part.changes).await?;
         self.write_at_once(steps, CountCheck::Strict).await
     }
 
@@ -134,11 +138,14 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         }
         self.committer.claim().await?;
         self.bind(routes.iter().map(|route| &route.table)).await?;
-        let mut steps = Vec::new();
-        for step in self.transform(batch).await? {
-            steps.extend(self.apply_policies(step).await?);
+        self.commits = batch.commits;
+        let mut steps = self.load_steps(batch.loads).await?;
+        steps.extend(self.change_steps(batch.changed, batch.changes).await?);
+        let mut to_write = Vec::new();
+        for step in steps {
+            to_write.extend(self.apply_policies(step).await?);
         }
-        self.prepare_steps(steps, CountCheck::Strict).await
+        self.prepare_steps(to_write, CountCheck::Strict).await
     }
 
     /// Writes the rows in a transaction, which the next commit ends.
@@ -160,36 +167,36 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<(), BatchFailure> {
         self.committer.await_commit().await?;
         jobs.extend(self.prepare_exceptions().await?);
-        let checkpoint = Checkpoint { order: self.last_order, ..checkpoint };
+        let checkpoint = Checkpoint { last_staging_order: self.last_order, ..checkpoint };
         let statistics = std::mem::take(&mut self.statistics);
-        let hints = self.retry.take_used_hints(&statistics.tables, &statistics.conflicted);
+        let hints = self.retry.take_used_hints(&statistics.tables, &statistics.inexact_tables);
         self.retry.is_overdue = false;
-        if jobs.is_empty() && !self.committer.is_open() && statistics.conflicted.is_empty() {
+        if jobs.is_empty() && !self.committer.is_open() && statistics.inexact_tables.is_empty() {
             return Ok(self.committer.advance_locally(checkpoint)?);
         }
         self.committer.start_commit(Commit { checkpoint, jobs, statistics, hints }).await
     }
 
-    /// Commits this checkpoint, with the exceptions so far and what the open transaction has written.
+    /// SourceCommits this checkpoint, with the exceptions so far and what the open transaction has written.
     pub(crate) async fn commit_checkpoint(
         &mut self,
         checkpoint: Checkpoint,
     ) -> Result<(), BatchFailure> {
         self.committer.claim().await?;
         let jobs = Vec::from_iter(self.prepare_exceptions().await?);
-        let checkpoint = Checkpoint { order: self.last_order, ..checkpoint };
+        let checkpoint = Checkpoint { last_staging_order: self.last_order, ..checkpoint };
         self.committer.start_commit(Commit::of(checkpoint, jobs)).await?;
         self.committer.await_commit().await
     }
 
-    /// Commits only how many steps of a table's DDL are done.
+    /// SourceCommits only how many steps of a table's DDL are done.
     pub(crate) async fn commit_ddl_progress(
         &mut self,
         table: TableId,
         steps_done: usize,
     ) -> Result<(), BatchFailure> {
         let mut checkpoint = self.committer.checkpoint().clone();
-        checkpoint.ddl.insert(table, steps_done);
+        checkpoint.ddl_steps_done.insert(table, steps_done);
         self.committer.start_commit(Commit::of(checkpoint, Vec::new())).await?;
         self.committer.await_commit().await
     }
@@ -197,7 +204,10 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     /// Ends all that is under way after a failure. Returns the failure to act on: that of the
     /// running commit if it fails too, since that batch comes first.
     pub(crate) async fn abandon_batch(&mut self, failure: BatchFailure) -> BatchFailure {
-        let failure = self.committer.await_commit().await.err().unwrap_or(failure);
+        let failure = match self.committer.await_commit().await {
+            Ok(()) => failure,
+            Err(earlier_failure) => earlier_failure,
+        };
         self.retry.restore(self.committer.take_hints_of_failed_commit());
         self.statistics = CommitStatistics::default();
         self.exceptions.clear();
@@ -260,21 +270,31 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         }
     }
 
-    /// The batch's steps, in order.
-    async fn transform(&mut self, batch: Batch) -> Result<Vec<Step>, BatchFailure> {
-        self.commits = batch.commits;
+    /// The steps for a batch's loads, in order.
+    async fn load_steps(
+        &mut self,
+        loads: Vec<(Arc<TableDef>, LoadAction)>,
+    ) -> Result<Vec<Step>, BatchFailure> {
         let mut steps = Vec::new();
-        for (table, step) in batch.loads {
+        for (table, action) in loads {
             if let Some(route) = self.route_unless_skipped(&table, 0)? {
-                steps.push(self.transformer().load_step(&table, &route, step).await?);
+                steps.push(self.transformer().load_step(&table, &route, action).await?);
             }
         }
+        Ok(steps)
+    }
+
+    /// The steps for a batch's changes, in order.
+    async fn change_steps(
+        &mut self,
+        tables: ChangedTables,
+        changes: TrailChanges,
+    ) -> Result<Vec<Step>, BatchFailure> {
         let mut routes = Vec::new();
-        for (table, first_seq) in batch.changed.into_values() {
+        for (table, first_seq) in tables.into_values() {
             routes.extend(self.route_unless_skipped(&table, first_seq)?);
         }
-        steps.extend(self.transformer().change_steps(batch.changes, routes).await?);
-        Ok(steps)
+        self.transformer().change_steps(changes, routes).await
     }
 
     /// The table's route, unless a rule excludes it or `ontableerror` leaves it out of this batch.
@@ -285,11 +305,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<Option<Arc<Route>>> {
         let Some(route) = self.context.routes.of(table)? else { return Ok(None) };
         let is_first_step = self.statistics.tables.insert(table.id);
-        let Some(error) = self.retry.hints(table.id).and_then(|hints| hints.skipped_for.as_ref())
-        else {
-            return Ok(Some(route));
-        };
-        self.statistics.conflicted.insert(table.id);
+        let Some(error) = self.retry.skip_reason(table.id) else { return Ok(Some(route)) };
+        self.statistics.inexact_tables.insert(table.id);
         if is_first_step && self.context.config.policies.table_error == Policy::Log {
             let error = format!("{error}; the table's changes in this batch were skipped");
             self.exceptions.push(Exception::of_table(&table.name, "TABLE", seq, error));
@@ -319,7 +336,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             duplicates = Some(resolver.resolve_conflicts(&lookups, &mut step).await?);
         }
         if resolver.has_applied_policy || !route.filters.is_empty() {
-            self.statistics.conflicted.insert(id);
+            self.statistics.inexact_tables.insert(id);
         }
         if let Some(first) = resolver.exceptions.first() {
             self.statistics.warnings.push(format!(
@@ -345,11 +362,11 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         for step in steps {
             let steps = self.apply_policies(step).await?;
             for job in self.prepare_steps(steps, check).await? {
-                job.run(self.committer.open(&[]).await?).await?;
+                job.run(self.committer.open_transaction()?).await?;
             }
         }
         if let Some(job) = self.prepare_exceptions().await? {
-            job.run(self.committer.open(&[]).await?).await?;
+            job.run(self.committer.open_transaction()?).await?;
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ pub(crate) async fn find_rejected_rows<T: Target>(
     let mut error = error;
     while let Some((row, reason)) = first_rejected(writer, step, rest.clone(), error).await? {
         for chunk in &step.slice(row..row + 1).chunks {
-            rejected.insert(step.row_hash(&chunk.rows, 0), reason.to_string());
+            rejected.insert(step.row_hash(chunk, 0), reason.to_string());
         }
         if rejected.len() > MAX_REJECTED_ROWS {
             rejected.clear();

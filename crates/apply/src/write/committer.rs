@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use piste_connector::{
-    CheckpointStore, Connection, SchemaEditor, StoredCheckpoint, Target, TargetSchema, Transaction,
+    CheckpointStore, Connection, ExistingTable, SchemaEditor, StoredCheckpoint, Target, Transaction,
 };
 use piste_home::LocalPosition;
 use piste_model::{Checkpoint, CommitId, Error, Result, TableDef, TableName, TableState};
@@ -69,7 +69,7 @@ pub(crate) struct Committer<'a, T> {
     epoch: &'a mut Option<u64>,
     /// Whether this connection has claimed. Until there is work it need not, so idle costs nothing.
     has_claimed: bool,
-    /// How far the apply has come, and the target's checkpoint that this extends.
+    /// How far the apply has come, and the target's last commit.
     position: LocalPosition,
     hints_of_failed_commit: UsedHints,
 }
@@ -88,10 +88,13 @@ impl<'a, T: Target> Committer<'a, T> {
         let never_committed = CommitId::default();
         let position = match context.worker.home.position(context.config.id)? {
             Some(position) if position.checkpoint.trail == trail => position,
-            _ => LocalPosition { checkpoint: Checkpoint::start(trail), extends: never_committed },
+            _ => LocalPosition {
+                checkpoint: Checkpoint::start(trail),
+                target_commit: never_committed,
+            },
         };
-        let is_current = position.extends != never_committed
-            && connection.checkpoints().is_at(position.extends).await?;
+        let is_current = position.target_commit != never_committed
+            && connection.checkpoints().is_at(position.target_commit).await?;
         let state = State::Idle(connection);
         let mut committer = Self {
             context,
@@ -127,6 +130,11 @@ impl<'a, T: Target> Committer<'a, T> {
         }
     }
 
+    /// The transaction that the caller has opened.
+    pub(super) fn open_transaction(&self) -> Result<&Transaction<T>> {
+        self.transaction().ok_or_else(|| Error::internal("no transaction is open in the target"))
+    }
+
     fn idle_connection(&mut self) -> Result<&mut Connection<T>> {
         match &mut self.state {
             State::Idle(connection) => Ok(connection),
@@ -151,7 +159,7 @@ impl<'a, T: Target> Committer<'a, T> {
     pub(super) async fn describe(
         &mut self,
         tables: &[&TableName],
-    ) -> Result<Vec<Option<TargetSchema>>, BatchFailure> {
+    ) -> Result<Vec<Option<ExistingTable>>, BatchFailure> {
         Ok(match self.transaction() {
             Some(transaction) => transaction.describe(tables).await?,
             None => self.connection().await?.schema().describe(tables).await?,
@@ -161,17 +169,17 @@ impl<'a, T: Target> Committer<'a, T> {
     /// Makes this connection the only one that can commit.
     pub(crate) async fn claim(&mut self) -> Result<(), BatchFailure> {
         if !self.has_claimed && self.take_over().await? == Claimed::Elsewhere {
-            return Err(BatchFailure::StalePlan);
+            return Err(BatchFailure::CheckpointMoved);
         }
         Ok(())
     }
 
-    /// Commits the target's checkpoint under this process's epoch, and goes on from it.
+    /// SourceCommits the target's checkpoint under this process's epoch, and goes on from it.
     async fn take_over(&mut self) -> Result<Claimed> {
         let mut connection = self.take_idle_connection()?;
         let stored = connection.checkpoints().read_checkpoint().await?;
-        self.check_right_to(&stored)?;
-        let expected = self.position.extends;
+        self.check_may_take_over(&stored)?;
+        let expected = self.position.target_commit;
         let claimed = if stored.id == expected { Claimed::AsExpected } else { Claimed::Elsewhere };
         if stored.id.number < expected.number {
             tracing::warn!(
@@ -192,12 +200,13 @@ impl<'a, T: Target> Committer<'a, T> {
         self.state = State::Idle(transaction.commit(&checkpoint).await?);
         *self.epoch = Some(epoch);
         self.has_claimed = true;
-        self.save(LocalPosition { checkpoint, extends: id })?;
+        self.save(LocalPosition { checkpoint, target_commit: id })?;
         self.sweep().await?;
         Ok(claimed)
     }
 
-    fn check_right_to(&self, stored: &StoredCheckpoint) -> Result<()> {
+    /// Refuses a checkpoint that belongs to another trail, or to a later copy of this apply.
+    fn check_may_take_over(&self, stored: &StoredCheckpoint) -> Result<()> {
         let process = self.context.worker.process;
         if stored.checkpoint.as_ref().is_some_and(|other| other.trail != self.checkpoint().trail) {
             return Err(Error::config(format!(
@@ -235,7 +244,7 @@ impl<'a, T: Target> Committer<'a, T> {
     /// a restore would show only at the next change.
     pub(crate) async fn check_fence(&mut self) -> Result<(), BatchFailure> {
         self.await_commit().await?;
-        let fence = self.position.extends;
+        let fence = self.position.target_commit;
         if self.idle_connection()?.checkpoints().is_at(fence).await? {
             return Ok(());
         }
@@ -249,7 +258,7 @@ impl<'a, T: Target> Committer<'a, T> {
         if checkpoint == self.position.checkpoint {
             return Ok(());
         }
-        self.save(LocalPosition { checkpoint, extends: self.position.extends })
+        self.save(LocalPosition { checkpoint, target_commit: self.position.target_commit })
     }
 
     /// The open transaction, or else a new one that may use these tables.
@@ -263,16 +272,16 @@ impl<'a, T: Target> Committer<'a, T> {
             let id = self.next_id();
             let connection = self.take_idle_connection()?;
             self.state =
-                State::Open(connection.begin(self.position.extends, id, &[], tables).await?);
+                State::Open(connection.begin(self.position.target_commit, id, &[], tables).await?);
         }
-        Ok(self.transaction().ok_or_else(not_idle)?)
+        Ok(self.open_transaction()?)
     }
 
     /// Starts to run the jobs and commit, in the open transaction or else in a new one.
     pub(super) async fn start_commit(&mut self, commit: Commit<T>) -> Result<(), BatchFailure> {
         self.await_commit().await?;
         self.claim().await?;
-        let fence = self.position.extends;
+        let fence = self.position.target_commit;
         let id = self.next_id();
         let mut task = JoinSet::new();
         match std::mem::replace(&mut self.state, State::Lost) {
@@ -346,7 +355,7 @@ impl<'a, T: Target> Committer<'a, T> {
     }
 
     fn next_id(&self) -> CommitId {
-        let last = self.position.extends;
+        let last = self.position.target_commit;
         CommitId { number: self.number_after(last.number), ..last }
     }
 
@@ -364,10 +373,10 @@ async fn run_commit<T: Target>(transaction: Transaction<T>, commit: Commit<T>) -
             return CommitOutcome::WriteFailed(transaction, failure, hints);
         }
     }
-    let extends = transaction.id();
+    let target_commit = transaction.id();
     match transaction.commit(&checkpoint).await {
         Ok(connection) => {
-            let position = LocalPosition { checkpoint, extends };
+            let position = LocalPosition { checkpoint, target_commit };
             CommitOutcome::Committed(connection, Box::new(position), Box::new(statistics))
         }
         Err(error) => CommitOutcome::ConnectionLost(error),

@@ -75,7 +75,7 @@ impl<'a> ConflictResolver<'a> {
             Policy::Duplicate => "the row was added beside it",
         };
         let operation = match (step.kind, chunk.ops[row]) {
-            (StepKind::Load(_), _) => "LOAD",
+            (StepKind::Append(_), _) => "LOAD",
             (_, NetOp::Insert) => "INSERT",
             (_, NetOp::Update | NetOp::Upsert) => "UPDATE",
             (_, NetOp::Delete | NetOp::DeleteIfExists) => "DELETE",
@@ -105,8 +105,9 @@ impl<'a> ConflictResolver<'a> {
             }
             let mut keep = vec![true; chunk.ops.len()];
             for (row, description) in &bad_rows {
-                // A row that the target cannot hold is not there to be deleted.
-                if keep[*row] && chunk.ops[*row] != NetOp::DeleteIfExists {
+                if let Some(description) = description
+                    && keep[*row]
+                {
                     let problem = Problem { policy, description, advice: BAD_VALUE_ADVICE };
                     self.report(step, chunk, *row, &problem)?;
                 }
@@ -117,23 +118,26 @@ impl<'a> ConflictResolver<'a> {
         Ok(())
     }
 
-    /// Each with what is wrong with it. A row may be listed more than once.
+    /// The rows to leave out, each with what is wrong with it, or `None` if leaving it out loses
+    /// nothing. A row may be listed more than once.
     fn bad_rows<T: Target>(
         &self,
         step: &Step,
         chunk: &NetRows,
         rejected: Option<&RejectedRows>,
-    ) -> Vec<(usize, String)> {
+    ) -> Vec<(usize, Option<String>)> {
         let mut bad_rows = Vec::new();
         let invalid = self.binding.invalid_values::<T>(&chunk.rows, |row| chunk.ops[row].removes());
         for (row, column, problem) in invalid {
             let name = &step.route.table.columns[column].name;
-            bad_rows.push((row, format!("column {name}: {problem}")));
+            // A row that the target cannot hold is not there to be deleted.
+            let is_lost = chunk.ops[row] != NetOp::DeleteIfExists;
+            bad_rows.push((row, is_lost.then(|| format!("column {name}: {problem}"))));
         }
         if let Some(rejected) = rejected.filter(|rejected| !rejected.is_empty()) {
             for row in 0..chunk.ops.len() {
-                if let Some(reason) = rejected.get(&step.row_hash(&chunk.rows, row)) {
-                    bad_rows.push((row, reason.clone()));
+                if let Some(reason) = rejected.get(&step.row_hash(chunk, row)) {
+                    bad_rows.push((row, Some(reason.clone())));
                 }
             }
         }
@@ -149,7 +153,7 @@ impl<'a> ConflictResolver<'a> {
         let presence = self.look_up(lookups, step).await;
         let presence = presence.map_err(|error| BatchFailure::in_table(&step.route, error))?;
         let mut presence = presence.into_iter();
-        let mut duplicates = Step::without_rows(&step.route, StepKind::Load(Destination::Table));
+        let mut duplicates = Step::without_rows(&step.route, StepKind::Append(Destination::Table));
         for index in 0..step.chunks.len() {
             let mut chunk = step.chunks[index].clone();
             let mut keep = vec![true; chunk.ops.len()];
@@ -158,7 +162,7 @@ impl<'a> ConflictResolver<'a> {
                 let Some(problem) = self.conflict(&chunk, row, presence) else { continue };
                 keep[row] = false;
                 // A replay meets rows that its load has, and an optional delete may find nothing.
-                if step.kind == StepKind::Change(Trust::Replay)
+                if step.kind == StepKind::Change(Trust::Unknown)
                     || chunk.ops[row] == NetOp::DeleteIfExists
                 {
                     continue;
@@ -176,7 +180,7 @@ impl<'a> ConflictResolver<'a> {
         Ok(duplicates)
     }
 
-    /// `None` if the row's operation fits what the target has.
+    /// The conflict between the row's operation and what the target has, if there is one.
     fn conflict(
         &self,
         chunk: &NetRows,
@@ -217,7 +221,7 @@ impl<'a> ConflictResolver<'a> {
         step: &Step,
     ) -> Result<Vec<Presence>, Error> {
         let table = &step.route.table;
-        let matched = self.binding.matched();
+        let matched = self.binding.match_columns();
         let rows: Vec<_> = (step.chunks.iter())
             .map(|chunk| lookup_rows(&chunk.rows, |index| matched.contains(&index)))
             .collect();

@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use piste_model::{Rows, RowsBuilder, Seq, TableDef, TableName};
 
-use crate::read::batch::Commits;
+use crate::read::batch::SourceCommits;
 
 /// One row of the exceptions table.
 pub(crate) struct Exception {
@@ -32,7 +32,7 @@ pub(super) fn exception_rows(
     table: &TableDef,
     exceptions: Vec<Exception>,
     apply: u32,
-    commits: &Commits,
+    commits: &SourceCommits,
     now: DateTime<Utc>,
 ) -> Rows {
     // PostgreSQL's text cannot hold the character NUL, which may be the very cause.

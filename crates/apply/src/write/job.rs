@@ -59,7 +59,7 @@ impl<T: Target> Job<T> {
 fn are_as_expected(step: &Step, counts: RowCounts) -> bool {
     let rows_fit = match step.kind {
         StepKind::AppendToChangelog(_) => counts.written == step.rows(),
-        StepKind::Empty(_) | StepKind::Load(_) | StepKind::Publish(_) | StepKind::Change(_) => {
+        StepKind::Empty(_) | StepKind::Append(_) | StepKind::Publish(_) | StepKind::Change(_) => {
             counts.written == step.count(|op| !op.removes()) && deletes_fit(step, counts.deleted)
         }
     };
@@ -108,7 +108,7 @@ pub(super) fn action_for(
     match step.kind {
         StepKind::Empty(into) => Action::Empty(into),
         StepKind::Publish(option) => Action::Publish(option),
-        StepKind::Load(into) | StepKind::AppendToChangelog(into) => append(into),
+        StepKind::Append(into) | StepKind::AppendToChangelog(into) => append(into),
         StepKind::Change(trust) => {
             let keys_are_new =
                 table.is_keyless() || (trust == Trust::Exact && conflicts == Conflicts::NoneSeen);

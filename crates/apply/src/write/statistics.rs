@@ -18,7 +18,7 @@ pub(super) struct CommitStatistics {
     /// The tables that the batch has rows for, also if a policy has left those out.
     pub(super) tables: HashSet<TableId>,
     /// The tables in which some row did not simply go in. They are no longer exact.
-    pub(super) conflicted: HashSet<TableId>,
+    pub(super) inexact_tables: HashSet<TableId>,
     pub(super) writes: Vec<RowsWritten>,
     pub(super) warnings: Vec<String>,
     pub(super) activity: Activity,

@@ -27,7 +27,7 @@ fn listed(schema: &str, table: &str, object: i64) -> ListedTable {
         rows: 10,
         bytes: 0,
         schema_fingerprint: FINGERPRINT.to_owned(),
-        audit: CatalogFinding::Unchanged,
+        finding: CatalogFinding::Unchanged,
     }
 }
 
@@ -110,7 +110,7 @@ fn a_rebuilt_table_reloads_by_itself_only_if_it_is_small() {
 
     let large = plan(&config(&[("autoreloadrows", "9")]), &listing, &[]);
     assert!(large.to_enable.is_empty());
-    assert!(matches!(only(&large.changes).change_kind, SchemaChangeKind::Lost(_)));
+    assert!(matches!(only(&large.changes).change_kind, SchemaChangeKind::NeedsReload(_)));
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn only_a_reload_for_every_apply_starts_over_with_the_table() {
 
     let for_one = plan(&config, &[listed_orders()], &[reload_of_orders(Some(3))]);
     assert!(for_one.to_enable.is_empty());
-    assert_eq!(only(&for_one.partial_loads).1.applies, Some(vec![3]));
+    assert_eq!(only(&for_one.loads_for_some_applies).1.applies, Some(vec![3]));
     assert!(!for_one.replaces_all(&trail(&config)));
 }
 

@@ -15,9 +15,9 @@ impl TableBinding {
         rows: &Rows,
         is_removal: impl Fn(usize) -> bool,
     ) -> Vec<(usize, usize, String)> {
-        let matched = self.matched();
+        let matched = self.match_columns();
         let mut found = Vec::new();
-        for index in self.written() {
+        for index in self.writable_columns() {
             let column = &self.table.columns[index];
             let target = &self.columns[index];
             let array = &rows.columns[index];

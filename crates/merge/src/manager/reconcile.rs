@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use piste_connector::TargetSchema;
+use piste_connector::ExistingTable;
 use piste_model::{Error, Result};
 use piste_snowflake::catalog::list_columns;
 
@@ -131,7 +131,7 @@ impl Manager<'_> {
     }
 }
 
-fn has_listed_columns(table: &StagingTable, listed: &TargetSchema) -> bool {
+fn has_listed_columns(table: &StagingTable, listed: &ExistingTable) -> bool {
     let columns = listed.columns.iter();
     table.has_columns(columns.map(|column| (column.name.as_str(), column.sql_type.as_str())))
 }

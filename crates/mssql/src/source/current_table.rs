@@ -17,7 +17,7 @@ pub(super) struct CurrentTable {
 
 impl CurrentTable {
     pub(super) fn new(wanted: &TableToCapture, catalog: CatalogTable) -> Self {
-        let key = if wanted.keyless { Vec::new() } else { catalog.best_key() };
+        let key = if wanted.needs_old_rows { Vec::new() } else { catalog.best_key() };
         let mut table = TableDef::new(wanted.id, wanted.name.clone(), catalog.columns.clone(), key);
         table.dialect = MSSQL.into();
         table.object = wanted.object;

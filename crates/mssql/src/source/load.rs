@@ -182,7 +182,7 @@ struct RangeQueries {
 }
 
 impl RangeQueries {
-    /// `None` if the table has no key, or one that cannot bound a range.
+    /// The key by which the table is read in ranges, if it has one that can bound a range.
     fn new(table: &TableDef) -> Option<Self> {
         let mut names = Vec::new();
         let mut bounds = Vec::new();

@@ -74,7 +74,7 @@ impl InstanceRegistry<'_> {
             let instance = instances::find_chosen(existing, &instance, &current.table)?;
             let needed_after = table.since.as_ref().unwrap_or(read_through).clone();
             let ddl_through = needed_after.max(instance.start(&current.table)?.position());
-            let state = instance.source_state(&current.table, table.keyless, ddl_through)?;
+            let state = instance.source_state(&current.table, table.needs_old_rows, ddl_through)?;
             state.with_table(&current.table)
         };
         Ok(tables.iter().zip(choices).map(follow).collect())

@@ -91,7 +91,7 @@ async fn changed_definitions(
             id: old.id,
             name: old.name.clone(),
             object: old.object,
-            keyless: polled.source_state.keyless,
+            needs_old_rows: polled.source_state.keyless,
             since: None,
         };
         let current = CurrentTable::new(&same_table, entry);
@@ -112,7 +112,7 @@ async fn plan_table(
     let diff = TableDiff { old: &polled.table, new: &current.table };
     let refusal = current.refusal().map(|refusal| refusal.to_string());
     if let Some(reason) = diff.reload_reason(&statements).or(refusal) {
-        let change = schema_change(polled, &statements, SchemaChangeKind::Lost(reason));
+        let change = schema_change(polled, &statements, SchemaChangeKind::NeedsReload(reason));
         let at_once = ScheduledChange { at: Lsn::ZERO, change };
         return Ok(PendingSchemaChanges { changes: vec![at_once], obstacle: None });
     }

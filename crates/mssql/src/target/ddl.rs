@@ -1,6 +1,6 @@
 //! Builds the SQL that creates, alters and drops a target's tables. No I/O.
 
-use piste_connector::{Alteration, TableBinding, TargetColumn, TargetSchema, retarget};
+use piste_connector::{Alteration, ExistingTable, TableBinding, TargetColumn, retarget};
 use piste_model::{Column, Error, LogicalType, Result, TableDef, TableName};
 
 use super::types::{self, base_type};
@@ -54,7 +54,7 @@ pub(super) fn create_scratch_sql(binding: &TableBinding, scratch: &str) -> Strin
         let sql_type = if base_type(sql_type) == "vector" { "nvarchar(max)" } else { sql_type };
         format!("C{index} {sql_type}{} NULL", sql::collate(collation.as_deref()))
     };
-    let columns = list(binding.written().map(declare));
+    let columns = list(binding.writable_columns().map(declare));
     format!("DROP TABLE IF EXISTS {scratch}; CREATE TABLE {scratch} ({columns})")
 }
 
@@ -75,7 +75,7 @@ pub(super) fn retarget_native(statement: &str, table: &TableName) -> Option<Stri
 /// Plans an alteration. `drops` are the statements that drop the constraints in its way.
 pub(super) fn plan_alteration(
     table: &TableDef,
-    existing: &TargetSchema,
+    existing: &ExistingTable,
     alteration: &Alteration,
     drops: Vec<String>,
 ) -> Result<AlterationPlan> {
@@ -112,7 +112,7 @@ pub(super) fn plan_alteration(
 /// Builds the statements that alter one table. Indices are those of the definition's columns.
 struct TableDdl<'a> {
     table: &'a TableDef,
-    existing: &'a TargetSchema,
+    existing: &'a ExistingTable,
     /// The table's quoted name.
     target: String,
 }

@@ -1,6 +1,6 @@
 //! Reads what a target's tables look like from its catalogue.
 
-use piste_connector::{TargetColumn, TargetSchema};
+use piste_connector::{ExistingTable, TargetColumn};
 use piste_model::{Column, Result, TableName};
 
 use crate::catalog::{self, CatalogTable, IDS_PER_QUERY, ObjectId};
@@ -11,7 +11,7 @@ use crate::sql;
 pub(super) async fn tables(
     connection: &mut Connection,
     names: &[&TableName],
-) -> Result<Vec<Option<TargetSchema>>> {
+) -> Result<Vec<Option<ExistingTable>>> {
     let mut schemas = Vec::new();
     for names in names.chunks(IDS_PER_QUERY) {
         let rows = connection.rows(&ids_and_references_sql(names), &[]).await?;
@@ -39,7 +39,7 @@ fn ids_and_references_sql(names: &[&TableName]) -> String {
     )
 }
 
-fn target_schema(table: &CatalogTable, references: u32) -> TargetSchema {
+fn target_schema(table: &CatalogTable, references: u32) -> ExistingTable {
     let stored = |column: &Column| TargetColumn {
         name: column.name.clone(),
         sql_type: column.native.clone(),
@@ -59,7 +59,7 @@ fn target_schema(table: &CatalogTable, references: u32) -> TargetSchema {
     let mut columns: Vec<_> = table.columns.iter().map(stored).collect();
     columns.extend(table.computed_columns.iter().map(computed));
     let refuses_truncate = references > 0 || table.has_cdc || table.is_temporal;
-    TargetSchema {
+    ExistingTable {
         columns,
         key: table.best_key().into_iter().map(|index| table.columns[index].name.clone()).collect(),
         has_other_unique_index: table.keys().count() > 1,

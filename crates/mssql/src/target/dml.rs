@@ -81,8 +81,8 @@ impl ScriptBuilder<'_> {
 
     fn append_to_scratch(&mut self, scratch: &str) {
         let TableSql { binding, incoming_rows, incoming_values, .. } = self.sql;
-        let names = list(binding.written().map(|index| format!("C{index}")));
-        let values = list(binding.written().map(|index| &incoming_values[index]));
+        let names = list(binding.writable_columns().map(|index| format!("C{index}")));
+        let values = list(binding.writable_columns().map(|index| &incoming_values[index]));
         let insert =
             format!("INSERT INTO {scratch} ({names}) SELECT {values} FROM {incoming_rows}");
         self.script.push_counted(insert, CountKind::Written);
@@ -143,7 +143,7 @@ impl ScriptBuilder<'_> {
         }
         let TableSql { binding, table, .. } = self.sql;
         binding
-            .written()
+            .writable_columns()
             .find(|index| binding.columns[*index].identity && !table.key.contains(index))
     }
 
@@ -229,7 +229,7 @@ impl ScriptBuilder<'_> {
     fn update(&mut self, op_counts: &OpCounts) {
         let sql = self.sql;
         let mut assignments = Vec::new();
-        for index in sql.binding.written() {
+        for index in sql.binding.writable_columns() {
             // An offset can change while the key stays equal.
             let has_offset =
                 matches!(sql.table.columns[index].logical, LogicalType::TimestampOffset { .. });
@@ -265,12 +265,12 @@ impl ScriptBuilder<'_> {
 
     fn insert_where(&mut self, condition: &str) {
         let TableSql { binding, target, incoming_rows, incoming_values, .. } = self.sql;
-        let names = list(binding.written().map(|index| self.sql.column_name(index)));
-        let values = list(binding.written().map(|index| &incoming_values[index]));
+        let names = list(binding.writable_columns().map(|index| self.sql.column_name(index)));
+        let values = list(binding.writable_columns().map(|index| &incoming_values[index]));
         let insert = format!(
             "INSERT INTO {target} ({names}) SELECT {values} FROM {incoming_rows} WHERE {condition}"
         );
-        let has_identity = binding.written().any(|index| binding.columns[index].identity);
+        let has_identity = binding.writable_columns().any(|index| binding.columns[index].identity);
         if has_identity {
             self.script.push(format!("SET IDENTITY_INSERT {target} ON"));
         }

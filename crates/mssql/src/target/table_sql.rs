@@ -53,7 +53,8 @@ impl<'a> TableSql<'a> {
 
     /// For rows that come from a scratch table, each as an upsert. They have the target's types.
     pub(super) fn reading_scratch(self, scratch: &str) -> Self {
-        let columns: String = self.binding.written().map(|index| format!("C{index}, ")).collect();
+        let columns: String =
+            self.binding.writable_columns().map(|index| format!("C{index}, ")).collect();
         let upsert = WorkTableLayout::letter(NetOp::Upsert);
         let flag = self.layout.op;
         Self {
@@ -124,7 +125,7 @@ impl<'a> TableSql<'a> {
 
     fn whole_row(&self, value: impl Fn(usize) -> String) -> Vec<String> {
         let terms = |index| exact_terms(&self.binding.columns[index], value(index));
-        self.binding.matched().into_iter().flat_map(terms).collect()
+        self.binding.match_columns().into_iter().flat_map(terms).collect()
     }
 
     /// The condition that the key of `T` equals these columns of `S`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use insta::assert_snapshot;
 use piste_connector::{
-    Action, Alteration, Lookup, TableBinding, TargetColumn, TargetSchema, WriteBatch,
+    Action, Alteration, ExistingTable, Lookup, TableBinding, TargetColumn, WriteBatch,
 };
 use piste_home::POSTGRES;
 use piste_model::{
@@ -31,7 +31,7 @@ fn bind(table: TableDef) -> TableBinding {
         ..created_column(&table, index)
     };
     let columns: Vec<_> = table.columns.iter().enumerate().map(target_column).collect();
-    let existing = TargetSchema { columns: columns.clone(), ..TargetSchema::default() };
+    let existing = ExistingTable { columns: columns.clone(), ..ExistingTable::default() };
     TableBinding { table: Arc::new(table), existing, columns }
 }
 
@@ -79,7 +79,7 @@ fn lookup_sql(lookup: &Lookup<'_>, table: &TableDef, batch: &WriteBatch) -> Stri
 }
 
 /// An alteration's batches, one a line, and then its fallback.
-fn alter_sql(table: &TableDef, existing: &TargetSchema, alteration: &Alteration) -> String {
+fn alter_sql(table: &TableDef, existing: &ExistingTable, alteration: &Alteration) -> String {
     let drops = vec!["<drop what is in the way>".to_owned()];
     let plan = ddl::plan_alteration(table, existing, alteration, drops).unwrap();
     let mut lines = plan.batches;

@@ -54,7 +54,8 @@ struct Attribute {
     nullable: bool,
     generated: bool,
     /// Its values may be stored out of line, and then an update need not log them.
-    elidable: bool,
+    #[serde(rename = "elidable")]
+    may_be_unchanged: bool,
     collation: Option<String>,
 }
 
@@ -321,7 +322,7 @@ impl DescribedColumn<'_> {
             identity: extras.sequence,
             refers_to_identity: extras.refers_to_identity,
             collation: attribute.collation.clone(),
-            elidable: attribute.elidable,
+            may_be_unchanged: attribute.may_be_unchanged,
             money_digits: if is_money { options.money_digits } else { None },
             ..Column::new(attribute.id, &attribute.name, logical, &attribute.native, nullable)
         }

@@ -44,7 +44,7 @@ pub(super) enum DdlEffect {
 
 impl DdlEffect {
     fn lost(reason: impl Into<String>) -> Self {
-        Self::SchemaChanged(SchemaChangeKind::Lost(reason.into()))
+        Self::SchemaChanged(SchemaChangeKind::NeedsReload(reason.into()))
     }
 }
 
@@ -62,11 +62,11 @@ impl DdlEvent {
         if starts_with_tag && !may_hide_more { Some(text) } else { None }
     }
 
-    /// An [`Event::Noticed`] for each table that it has touched and that is not followed.
+    /// An [`Event::UnfollowedTableChanged`] for each table that it has touched and that is not followed.
     pub(super) fn noticed_events(&self, is_followed: impl Fn(i64) -> bool) -> Vec<Event> {
         let created_by = if self.tag == "CREATE TABLE" { self.statement() } else { None };
         let unfollowed = self.tables.iter().filter(|table| !is_followed(table.object));
-        let notice = |table: &TableDescription| Event::Noticed {
+        let notice = |table: &TableDescription| Event::UnfollowedTableChanged {
             object: table.object,
             schema_fingerprint: table.schema_fingerprint.clone(),
             created_by: created_by.map(str::to_owned),

@@ -397,7 +397,7 @@ impl Decoder {
 
     /// Stops following a table, which then waits for a reload.
     fn lose_table(&mut self, index: usize, reason: String) -> Result<()> {
-        self.change_schemas(vec![(index, SchemaChangeKind::Lost(reason))], None)
+        self.change_schemas(vec![(index, SchemaChangeKind::NeedsReload(reason))], None)
     }
 
     /// Reports schema changes, after the row changes so far, and goes on with the new definitions.
@@ -414,7 +414,7 @@ impl Decoder {
         for (index, change_kind) in changed {
             let successor = match &change_kind {
                 SchemaChangeKind::Altered { now, .. } => Some(TableBuffer::new(now)?),
-                SchemaChangeKind::Lost(_) | SchemaChangeKind::Dropped => None,
+                SchemaChangeKind::NeedsReload(_) | SchemaChangeKind::Dropped => None,
             };
             if let Some(earlier) = std::mem::replace(&mut tables[index], successor) {
                 let table = earlier.followed.table.id;

@@ -72,7 +72,8 @@ impl CaptureEnabler<'_> {
         let inspect = |table: &TableToCapture| {
             let description =
                 by_object.get(&table.object).ok_or_else(|| changed_meanwhile(table))?;
-            let options = ColumnOptions { keyless: table.keyless, generated, money_digits: None };
+            let options =
+                ColumnOptions { keyless: table.needs_old_rows, generated, money_digits: None };
             description.inspect(table, options)
         };
         Ok(tables.iter().map(inspect).collect())
@@ -231,7 +232,7 @@ impl CaptureEnabler<'_> {
     ) -> Result<FollowedTable> {
         let description = &locked.description;
         let options = ColumnOptions {
-            keyless: table.keyless,
+            keyless: table.needs_old_rows,
             generated: facts.generated,
             money_digits: facts.money_digits,
         };

@@ -1,4 +1,4 @@
-//! Lists a source's tables, and audits those that are followed. It locks none of them.
+//! Lists a source's tables, and checks those that are followed. It locks none of them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -146,7 +146,7 @@ impl NamedTable {
         TableName::new(&self.schema, &self.table)
     }
 
-    /// The table with no size, schema fingerprint or audit.
+    /// The table with no size, schema fingerprint or finding.
     fn to_listed(&self) -> ListedTable {
         ListedTable {
             name: self.name(),
@@ -154,24 +154,24 @@ impl NamedTable {
             rows: 0,
             bytes: 0,
             schema_fingerprint: String::new(),
-            audit: CatalogFinding::Unchanged,
+            finding: CatalogFinding::Unchanged,
         }
     }
 }
 
 impl DetailedTable {
-    /// The table with its audit. `followed` is what the trail has of it, if anything.
+    /// The table with its finding. `followed` is what the trail has of it, if anything.
     fn into_listed(
         self,
         followed: Option<&FollowedTable>,
         money_digits: Option<u8>,
     ) -> Result<ListedTable> {
         let Self { publication_entry, has_money, .. } = self;
-        let audit = match (followed, self.evidence) {
+        let finding = match (followed, self.evidence) {
             // A table whose DDL alone is captured has no source state.
             (Some(followed), Some(evidence)) if !followed.source_state.is_null() => {
                 let now = Observation { publication_entry, evidence, has_money, money_digits };
-                SourceState::of(followed)?.audit(now)?
+                SourceState::of(followed)?.check_against(now)?
             }
             _ => CatalogFinding::Unchanged,
         };
@@ -181,7 +181,7 @@ impl DetailedTable {
             rows: self.rows.unwrap_or(0),
             bytes: self.bytes.unwrap_or(0),
             schema_fingerprint: self.schema_fingerprint + suffix,
-            audit,
+            finding,
             ..self.named.to_listed()
         })
     }

@@ -99,9 +99,9 @@ impl SourceState {
     }
 
     /// Compares it with what table discovery finds.
-    pub(super) fn audit(self, now: Observation) -> Result<CatalogFinding> {
+    pub(super) fn check_against(self, now: Observation) -> Result<CatalogFinding> {
         if let Some(reason) = self.doubt(&now) {
-            return Ok(CatalogFinding::Lost(reason.to_owned()));
+            return Ok(CatalogFinding::NeedsReload(reason.to_owned()));
         }
         let has_new_evidence =
             self.evidence.as_ref().is_none_or(|was| now.evidence.supersedes(was));
@@ -151,19 +151,19 @@ mod tests {
         })
     }
 
-    /// Audits a table that had entry 5 on version 17.
-    fn audit(publication_entry: Option<u32>, version: u32) -> CatalogFinding {
+    /// Checks a table that had entry 5 on version 17.
+    fn finding(publication_entry: Option<u32>, version: u32) -> CatalogFinding {
         let state: SourceState = serde_json::from_value(stored(5, 17)).unwrap();
         let evidence = serde_json::from_value(evidence(version)).unwrap();
         let now = Observation { publication_entry, evidence, has_money: false, money_digits: None };
-        state.audit(now).unwrap()
+        state.check_against(now).unwrap()
     }
 
     #[test]
     fn only_an_upgrade_explains_a_new_entry_in_the_publication() {
-        assert_eq!(audit(Some(5), 17), CatalogFinding::Unchanged);
-        assert!(matches!(audit(Some(6), 17), CatalogFinding::Lost(_)));
-        assert!(matches!(audit(None, 18), CatalogFinding::Lost(_)));
-        assert_eq!(audit(Some(6), 18), CatalogFinding::SourceStateChanged(stored(6, 18)));
+        assert_eq!(finding(Some(5), 17), CatalogFinding::Unchanged);
+        assert!(matches!(finding(Some(6), 17), CatalogFinding::NeedsReload(_)));
+        assert!(matches!(finding(None, 18), CatalogFinding::NeedsReload(_)));
+        assert_eq!(finding(Some(6), 18), CatalogFinding::SourceStateChanged(stored(6, 18)));
     }
 }

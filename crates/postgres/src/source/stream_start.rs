@@ -126,15 +126,15 @@ pub(super) fn continuity(
     tables: &[FollowedTable],
 ) -> Result<Continuity> {
     let restarted = ServerState::of(trail)?.is_some_and(|was| was.started != now.started);
-    let mut unproved = Vec::new();
+    let mut tables_to_reload = Vec::new();
     if restarted {
         for followed in tables {
             if SourceState::of(followed)?.from > trail.point.position {
-                unproved.push(followed.table.id);
+                tables_to_reload.push(followed.table.id);
             }
         }
     }
-    Ok(Continuity { restarted, unproved })
+    Ok(Continuity { restarted, tables_to_reload })
 }
 
 /// Gives a failure of the stream its class and advice. `commit` is that of the transaction that was

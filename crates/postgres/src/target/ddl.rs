@@ -2,7 +2,7 @@
 //!
 //! `missing` are always the source's types and collations that the target lacks.
 
-use piste_connector::{Alteration, TableBinding, TargetSchema};
+use piste_connector::{Alteration, ExistingTable, TableBinding};
 use piste_home::POSTGRES;
 use piste_model::{Column, Error, Generated, Identity, Result, TableDef, TableName};
 
@@ -84,7 +84,7 @@ pub(super) fn drop_sql(table: &TableName) -> String {
 /// Plans an alteration. `existing` is the table as it is now.
 pub(super) fn plan_alteration(
     table: &TableDef,
-    existing: &TargetSchema,
+    existing: &ExistingTable,
     alteration: &Alteration,
     missing: &[String],
 ) -> Result<AlterationPlan> {
@@ -236,7 +236,7 @@ impl<'a> TableDdl<'a> {
 
     /// Adds a column unless it exists. Either way, every row gets the value `fill`, if there is
     /// one.
-    fn add_column(&self, column: &Column, fill: Option<&str>, existing: &TargetSchema) -> String {
+    fn add_column(&self, column: &Column, fill: Option<&str>, existing: &ExistingTable) -> String {
         let add = self.alter(&format!("ADD COLUMN IF NOT EXISTS {}", self.declaration(column)));
         let Some(fill) = fill else { return add };
         let fill = sql::value(column.logical, fill);

@@ -1,6 +1,6 @@
 //! The query that reads what a target's tables look like, and the form of its result. No I/O.
 
-use piste_connector::{TargetColumn, TargetSchema};
+use piste_connector::{ExistingTable, TargetColumn};
 use piste_model::{Error, Result, TableName};
 use serde::Deserialize;
 
@@ -14,7 +14,7 @@ pub(super) const KEY_INDEX: &str = "pg_index i WHERE i.indrelid = c.oid AND i.in
 
 /// A table that exists in the target.
 pub(super) struct DescribedTable {
-    pub(super) schema: TargetSchema,
+    pub(super) schema: ExistingTable,
     /// If it has triggers, or foreign keys, which are triggers too: the SQL that stops them.
     pub(super) disable_triggers_sql: Option<String>,
 }
@@ -93,7 +93,7 @@ pub(super) fn parse(json: &str) -> Result<Option<DescribedTable>> {
     let table: TableJson = serde_json::from_str(json).map_err(Error::data)?;
     let key_indexes = if table.key.is_some() { 1 } else { 0 };
     let columns = table.columns.unwrap_or_default();
-    let schema = TargetSchema {
+    let schema = ExistingTable {
         columns: columns.into_iter().map(ColumnJson::into_column).collect(),
         key: table.key.unwrap_or_default(),
         has_other_unique_index: table.unique_indexes > key_indexes,

@@ -16,7 +16,7 @@ use crate::sql::{self, list};
 pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> Script {
     let mut builder = ScriptBuilder {
         sql: &TableSql::new(binding),
-        written: binding.written().collect(),
+        written: binding.writable_columns().collect(),
         script: Script::default(),
     };
     match action {

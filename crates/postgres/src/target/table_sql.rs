@@ -67,13 +67,14 @@ impl<'a> TableSql<'a> {
     /// Text is compared because some types have no equality, and others call different values
     /// equal.
     pub(super) fn whole_target_row(&self) -> String {
-        let values = list(self.binding.matched().into_iter().map(|index| self.target_value(index)));
+        let values =
+            list(self.binding.match_columns().into_iter().map(|index| self.target_value(index)));
         format!("ROW({values})::text")
     }
 
     /// A keyless row of `S` as one text.
     pub(super) fn whole_incoming_row(&self) -> String {
-        format!("ROW({})::text", incoming_values(&self.binding.matched()))
+        format!("ROW({})::text", incoming_values(&self.binding.match_columns()))
     }
 
     /// The condition that the key of `T` equals these columns of `S`.

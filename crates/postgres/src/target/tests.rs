@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use insta::assert_snapshot;
 use piste_connector::{
-    Action, Alteration, InlineLimits, Lookup, TableBinding, TargetColumn, TargetSchema, WriteBatch,
+    Action, Alteration, ExistingTable, InlineLimits, Lookup, TableBinding, TargetColumn, WriteBatch,
 };
 use piste_home::{MSSQL, POSTGRES};
 use piste_model::{
@@ -61,7 +61,7 @@ fn bind(table: TableDef) -> TableBinding {
     };
     let columns: Vec<_> = table.columns.iter().map(target_column).collect();
     let key = table.key.iter().map(|&index| columns[index].name.clone()).collect();
-    let existing = TargetSchema { columns: columns.clone(), key, ..TargetSchema::default() };
+    let existing = ExistingTable { columns: columns.clone(), key, ..ExistingTable::default() };
     TableBinding { table: Arc::new(table), existing, columns }
 }
 
@@ -135,7 +135,7 @@ fn missing(names: &[&str]) -> Vec<String> {
 }
 
 /// An alteration's statements, and then its fallback.
-fn alter_sql(table: &TableDef, existing: &TargetSchema, alteration: &Alteration) -> String {
+fn alter_sql(table: &TableDef, existing: &ExistingTable, alteration: &Alteration) -> String {
     let plan = ddl::plan_alteration(table, existing, alteration, &missing(&[])).unwrap();
     match plan.fallback {
         Some(fallback) => format!("{}\n-- or else\n{fallback}", plan.sql),

@@ -20,13 +20,13 @@ use crate::world::{Shared, World};
 pub(crate) struct SourceSession {
     pub(super) world: World,
     database: Shared<SourceDatabase>,
-    generation: u32,
+    restarts: u32,
 }
 
 impl SourceSession {
     fn database(&self) -> Result<MutexGuard<'_, SourceDatabase>> {
         let database = self.database.lock();
-        if database.generation != self.generation {
+        if database.restarts != self.restarts {
             return Err(Error::transient("the connection to the source is lost"));
         }
         Ok(database)
@@ -50,7 +50,7 @@ impl Catalog for SourceSession {
             rows: table.rows.len() as u64,
             bytes: 0,
             schema_fingerprint: table.schema_fingerprint(),
-            audit: CatalogFinding::Unchanged,
+            finding: CatalogFinding::Unchanged,
         };
         self.call(|database| database.tables().map(listed).collect()).await
     }
@@ -68,17 +68,17 @@ impl SourceConnection {
         let session = SourceSession {
             world: state.world.clone(),
             database: database.clone(),
-            generation: state.generation,
+            restarts: state.restarts,
         };
         Self { session, stream: None }
     }
 }
 
-fn track(database: &SourceDatabase, adoption: &TableToCapture) -> Result<FollowedTable> {
-    let table = database.tables.get(&adoption.object).filter(|table| table.name == adoption.name);
-    let table = table.ok_or_else(|| Error::transient(format!("{} is gone", adoption.name)))?;
+fn followed_table(database: &SourceDatabase, wanted: &TableToCapture) -> Result<FollowedTable> {
+    let table = database.tables.get(&wanted.object).filter(|table| table.name == wanted.name);
+    let table = table.ok_or_else(|| Error::transient(format!("{} is gone", wanted.name)))?;
     Ok(FollowedTable {
-        table: table.definition(adoption.id),
+        table: table.definition(wanted.id),
         source_state: database.last_lsn().into(),
         schema_fingerprint: None,
     })
@@ -122,7 +122,9 @@ impl Source for SourceConnection {
         &mut self,
         tables: &[TableToCapture],
     ) -> Result<Vec<Result<FollowedTable>>> {
-        self.session.call(|database| tables.iter().map(|new| track(database, new)).collect()).await
+        self.session
+            .call(|database| tables.iter().map(|new| followed_table(database, new)).collect())
+            .await
     }
 
     async fn script(&mut self, _tables: &[TableToCapture]) -> Result<Vec<String>> {

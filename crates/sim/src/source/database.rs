@@ -89,8 +89,8 @@ pub(crate) struct SourceDatabase {
     pub(super) last_number: u32,
     /// The log through here is confirmed, and cannot be read again.
     pub(super) confirmed: Lsn,
-    /// Connections of an earlier generation are broken.
-    pub(super) generation: u32,
+    /// Connections from before the last restart are broken.
+    pub(super) restarts: u32,
     pub(super) has_committed: Arc<Notify>,
 }
 
@@ -102,7 +102,7 @@ impl SourceDatabase {
             tables: BTreeMap::new(),
             last_number: 0,
             confirmed: 0,
-            generation: 0,
+            restarts: 0,
             has_committed: Arc::default(),
         };
         database.commit(Content::Changes(Vec::new()));
@@ -121,7 +121,7 @@ impl SourceDatabase {
     }
 
     pub(crate) fn break_connections(&mut self) {
-        self.generation += 1;
+        self.restarts += 1;
         self.has_committed.notify_waiters();
     }
 

@@ -12,7 +12,7 @@ use super::database::{Commit, Content, Lsn, Row, RowChange, SchemaEvent, SourceD
 pub(super) struct Stream {
     /// The log has been turned into events through here.
     pub(super) lsn: Lsn,
-    /// By object id. A table's binding is the commit at which its definition was read.
+    /// By object id. A table's source state is the commit at which its definition was read.
     pub(super) followed: BTreeMap<i64, FollowedTable>,
     pub(super) events: VecDeque<Event>,
 }
@@ -49,7 +49,7 @@ impl Stream {
         self.events.push_back(Event::Reached { point, last_commit: None, watermarks, caught_up });
     }
 
-    /// The table, if the commit being read comes after its adoption.
+    /// The table, if the commit being read comes after the one at which it was enabled.
     fn followed_table(&self, object: i64) -> Option<&FollowedTable> {
         self.followed
             .get(&object)
@@ -85,7 +85,7 @@ impl Stream {
             let Some(known) = self.followed_table(*object).cloned() else {
                 let schema_fingerprint =
                     now.map(|table| table.schema_fingerprint()).unwrap_or_default();
-                self.events.push_back(Event::Noticed {
+                self.events.push_back(Event::UnfollowedTableChanged {
                     object: *object,
                     schema_fingerprint,
                     created_by: None,
@@ -105,7 +105,7 @@ impl Stream {
                         unlogged: None,
                     }
                 }
-                (_, Some(_)) => SchemaChangeKind::Lost("it was rewritten".into()),
+                (_, Some(_)) => SchemaChangeKind::NeedsReload("it was rewritten".into()),
                 (_, None) => SchemaChangeKind::Dropped,
             };
             changes.push(SchemaChange { table, statements: Vec::new(), change_kind });

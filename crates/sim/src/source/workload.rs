@@ -82,7 +82,7 @@ impl SourceDatabase {
         row
     }
 
-    /// `None` if the key would refuse the change that was drawn.
+    /// Draws one change. `None` if the table's key would refuse it.
     fn change(&mut self, table: &mut SourceTable, random: &mut Rng) -> Option<RowChange> {
         let mut row = self.new_row(table, random);
         let key_is_taken = table.is_keyed && table.rows.iter().any(|other| other[0] == row[0]);
@@ -106,7 +106,7 @@ impl SourceDatabase {
         if keeps_key {
             row[0] = old[0].clone();
         }
-        let large = table.columns.iter().position(|column| column.elidable);
+        let large = table.columns.iter().position(|column| column.may_be_unchanged);
         let unchanged = large.filter(|&large| old[large].is_some() && random.bool());
         if let Some(large) = unchanged {
             row[large] = old[large].clone();
@@ -137,7 +137,7 @@ impl SourceDatabase {
         self.store(SourceTable {
             object,
             name: TableName::new(SCHEMA, name),
-            columns: vec![key, value, Column { elidable: is_keyed, ..large }],
+            columns: vec![key, value, Column { may_be_unchanged: is_keyed, ..large }],
             is_keyed,
             rows: Vec::new(),
         });

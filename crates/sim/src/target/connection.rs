@@ -6,9 +6,9 @@ use std::time::Duration;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Action, Alteration, CheckpointStore, IfExists, Lookup, LookupResult, NativeDdl, RowCounts,
-    SchemaEditor, StoredCheckpoint, TableBinding, Target, TargetColumn, TargetDialect,
-    TargetSchema, Transactional, ValueCheck, Write, WriteBatch, WritePreparer, exceptions_table,
+    Action, Alteration, CheckpointStore, ExistingTable, IfExists, Lookup, LookupResult, NativeDdl,
+    RowCounts, SchemaEditor, StoredCheckpoint, TableBinding, Target, TargetColumn, TargetDialect,
+    Transactional, ValueCheck, Write, WriteBatch, WritePreparer, exceptions_table,
 };
 use piste_model::{
     Checkpoint, Column, CommitId, Error, LogicalType, Result, TableDef, TableId, TableName,
@@ -52,14 +52,15 @@ impl TargetConnection {
         }
     }
 
-    fn breach(&self, what: &str) -> Error {
+    fn contract_violation(&self, what: &str) -> Error {
         self.world.violate(format!("the apply breaks the target's contract: {what}"));
         Error::config(what)
     }
 
     /// One round trip.
     async fn call<T>(&self, work: impl FnOnce(&mut TargetDatabase) -> Result<T>) -> Result<T> {
-        let _in_use = self.in_use.try_lock().map_err(|_| self.breach("two calls overlap"))?;
+        let _in_use =
+            self.in_use.try_lock().map_err(|_| self.contract_violation("two calls overlap"))?;
         self.world.delay().await;
         if self.world.one_in(4) && self.database.lock().take_fault(TargetFault::Hang) {
             tokio::time::sleep(HANG).await;
@@ -83,7 +84,7 @@ impl TargetConnection {
     fn transaction<'a>(&self, database: &'a mut TargetDatabase) -> Result<&'a mut OpenTransaction> {
         match &mut database.open {
             Some(open) if open.connection == self.id && !open.has_failed => Ok(open),
-            _ => Err(self.breach("a statement needs a sound, open transaction")),
+            _ => Err(self.contract_violation("a statement needs a sound, open transaction")),
         }
     }
 
@@ -94,7 +95,9 @@ impl TargetConnection {
     ) -> Result<&'a mut OpenTransaction> {
         let open = self.transaction(database)?;
         if !open.declared.contains(&table.id) {
-            return Err(self.breach(&format!("{} was not declared at begin", table.name)));
+            return Err(
+                self.contract_violation(&format!("{} was not declared at begin", table.name))
+            );
         }
         Ok(open)
     }
@@ -107,7 +110,7 @@ impl TargetConnection {
     ) -> Result<()> {
         self.call(|database| {
             if self.is_in_transaction(database) {
-                return Err(self.breach("DDL runs in a transaction"));
+                return Err(self.contract_violation("DDL runs in a transaction"));
             }
             if database.open.is_some() {
                 return Err(Error::transient("another transaction holds a lock"));
@@ -132,7 +135,7 @@ impl TargetConnection {
 impl TargetDialect for TargetConnection {
     const DIALECT: &'static str = "simulated";
 
-    fn fold(&self, name: &str) -> String {
+    fn normalize_name(&self, name: &str) -> String {
         name.to_owned()
     }
 
@@ -183,7 +186,7 @@ impl CheckpointStore for TargetConnection {
 
 #[async_trait]
 impl SchemaEditor for TargetConnection {
-    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<TargetSchema>>> {
+    async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<ExistingTable>>> {
         let exceptions = exceptions_table::<Self>();
         self.call(|database| {
             let describe = |&name: &&TableName| {
@@ -234,7 +237,7 @@ impl SchemaEditor for TargetConnection {
     async fn alter(
         &self,
         table: &TableDef,
-        _: &TargetSchema,
+        _: &ExistingTable,
         alteration: &Alteration,
     ) -> Result<()> {
         self.run_ddl(format!("alter {}: {}", table.name, alteration.describe(table)), |database| {
@@ -245,7 +248,7 @@ impl SchemaEditor for TargetConnection {
     }
 
     async fn run_native_ddl(&self, _table: &TableName, _statement: &str) -> Result<NativeDdl> {
-        Err(self.breach("a statement of another dialect is replayed"))
+        Err(self.contract_violation("a statement of another dialect is replayed"))
     }
 }
 
@@ -274,7 +277,7 @@ impl Transactional for TargetConnection {
         let declared = tables.map(|table| table.id).collect();
         self.call(|database| {
             if self.is_in_transaction(database) {
-                return Err(self.breach("a transaction begins within another"));
+                return Err(self.contract_violation("a transaction begins within another"));
             }
             if database.open.is_some() {
                 return Err(Error::transient("another transaction holds the checkpoint"));
@@ -315,7 +318,7 @@ impl Transactional for TargetConnection {
 
     async fn look_up(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let Lookup::Matches(TableBinding { table, .. }) = question else {
-            return Err(self.breach("SQL is evaluated, though no rule has any"));
+            return Err(self.contract_violation("SQL is evaluated, though no rule has any"));
         };
         self.call(|database| {
             let found = self.declared(database, table)?.contents.own_table(&self.world, table)?;
@@ -335,7 +338,7 @@ impl Transactional for TargetConnection {
         self.call(|database| {
             let open = self.transaction(database)?;
             if open.id != id {
-                return Err(self.breach("a commit has another id than its begin"));
+                return Err(self.contract_violation("a commit has another id than its begin"));
             }
             database.committed = open.contents.clone();
             database.committed.checkpoint =

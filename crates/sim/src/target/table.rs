@@ -1,6 +1,6 @@
 //! One table of the simulated target, and what statements do to it.
 
-use piste_connector::{Alteration, RowCounts, TargetColumn, TargetSchema, WorkTableLayout};
+use piste_connector::{Alteration, ExistingTable, RowCounts, TargetColumn, WorkTableLayout};
 use piste_model::{Column, Error, ErrorScope, Result, TableDef, TableId};
 
 use crate::source::Row;
@@ -12,7 +12,7 @@ pub(crate) struct TargetTable {
     /// The source's table whose rows it holds.
     pub(crate) object: i64,
     /// A commit has said that it is loading. Until then, no checkpoint speaks for it.
-    pub(crate) is_announced: bool,
+    pub(crate) is_in_checkpoint: bool,
     /// Each has the id of the source's column whose values it holds.
     pub(crate) columns: Vec<Column>,
     pub(crate) key: Vec<String>,
@@ -41,14 +41,14 @@ impl TargetTable {
         Self {
             owner,
             object: table.object,
-            is_announced: false,
+            is_in_checkpoint: false,
             columns: table.columns.clone(),
             key: key_names(table),
             rows: Vec::new(),
         }
     }
 
-    pub(super) fn describe(&self) -> TargetSchema {
+    pub(super) fn describe(&self) -> ExistingTable {
         let column = |column: &Column| TargetColumn {
             name: column.name.clone(),
             sql_type: column.native.clone(),
@@ -57,7 +57,7 @@ impl TargetTable {
             ..TargetColumn::default()
         };
         let columns = self.columns.iter().map(column).collect();
-        TargetSchema { columns, key: self.key.clone(), ..TargetSchema::default() }
+        ExistingTable { columns, key: self.key.clone(), ..ExistingTable::default() }
     }
 
     fn index_of(&self, name: &str) -> Result<usize> {

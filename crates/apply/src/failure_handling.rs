@@ -12,7 +12,7 @@ use crate::write::exceptions::Exception;
 
 /// Gets the writer ready for another try from its checkpoint. `read_through` is the last record
 /// that had been read when the batch failed.
-pub(crate) async fn recover<T: Target>(
+pub(crate) async fn handle_batch_failure<T: Target>(
     context: &Context<'_>,
     writer: &mut BatchWriter<'_, T>,
     mut failure: BatchFailure,
@@ -55,7 +55,7 @@ async fn carry_out<T: Target>(
     }
 }
 
-/// Commits that the table stays where the last commit has left it.
+/// SourceCommits that the table stays where the last commit has left it.
 async fn suspend<T: Target>(
     context: &Context<'_>,
     writer: &mut BatchWriter<'_, T>,
@@ -73,8 +73,8 @@ async fn suspend<T: Target>(
     );
     let mut checkpoint = writer.committer().checkpoint().clone();
     // A table that fails while it catches up is suspended already, at an earlier place.
-    let (at, then) = match checkpoint.state(id).clone() {
-        TableState::Suspended(earlier) => (earlier.at, earlier.then),
+    let (applied_through, state_to_resume) = match checkpoint.state(id).clone() {
+        TableState::Suspended(earlier) => (earlier.applied_through, earlier.state_to_resume),
         state => (checkpoint.seq, state),
     };
     if target_name.is_none() {
@@ -84,14 +84,19 @@ async fn suspend<T: Target>(
         name: name.clone(),
         target: target_name.unwrap_or_else(|| route.table.name.clone()),
         reason: reason.clone(),
-        at,
-        then,
-        since: read_through,
+        applied_through,
+        state_to_resume,
+        failed_at: read_through,
         resuming: false,
     };
     checkpoint.set_state(id, TableState::Suspended(Box::new(suspension)));
     writer.forget_binding(id);
-    writer.log_exception(Exception::of_table(name, "SUSPEND", at + 1, error.to_string()));
+    writer.log_exception(Exception::of_table(
+        name,
+        "SUSPEND",
+        applied_through + 1,
+        error.to_string(),
+    ));
     writer.commit_checkpoint(checkpoint).await?;
     tracing::error!("{reason}");
     Ok(())
