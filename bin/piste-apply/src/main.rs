@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
+use piste_apply_loop::RunEnd;
 use piste_databases::with_target;
 use piste_home::ProcessKind;
 use piste_ops::WorkerArgs;
@@ -21,11 +22,16 @@ struct Arguments {
 fn main() -> ExitCode {
     let arguments: Arguments = piste_ops::parse_arguments();
     arguments.worker.run(ProcessKind::Apply, async |worker| {
-        let config = worker.home.apply_config(worker.process.id)?;
-        let capture = worker.home.capture_named(&config.capture_name)?;
-        worker.home.check_apply(&config)?;
-        with_target!(worker.home, &config, connect => {
-            piste_apply_loop::run(worker, &config, capture, connect).await
-        })
+        loop {
+            let config = worker.home.apply_config(worker.process.id)?;
+            let capture = worker.home.capture_named(&config.capture_name)?;
+            worker.home.check_apply(&config)?;
+            let end = with_target!(worker.home, &config, connect => {
+                piste_apply_loop::run(worker, &config, capture, connect).await?
+            });
+            if end == RunEnd::Done {
+                return Ok(());
+            }
+        }
     })
 }

@@ -23,6 +23,7 @@ pub fn bind_table<D: TargetDialect>(
     table: &Arc<TableDef>,
     existing: ExistingTable,
 ) -> Result<TableBinding> {
+    Error::all(existing.refusal.clone())?;
     let mut by_name = HashMap::new();
     for column in &existing.columns {
         by_name.insert(dialect.normalize_catalog_name(&column.name), column);

@@ -2,10 +2,13 @@
 
 use piste_home::ApplyConfig;
 use piste_machine::Machine;
-use piste_model::{Error, Result, TableName};
+use piste_model::{Checkpoint, Result, Seq, TableName};
 use piste_ops::Worker;
-use piste_trail::{CaptureState, Trail};
+use piste_trail::{CaptureState, End, Trail};
 
+use crate::neighbors::{Neighbors, tables_in_trail};
+use crate::read::rule_changes::abandoned_column_notices;
+use crate::read::start::lost_trail;
 use crate::transform::mode::WriteMode;
 use crate::transform::routes::Routes;
 
@@ -44,17 +47,45 @@ impl<'a> Context<'a> {
 
     /// The tables as the end of the trail defines them.
     pub(crate) fn latest_state(&self) -> Result<CaptureState> {
-        let end = self.trail.end()?.ok_or_else(|| Error::data("the trail was removed"))?;
-        Ok(self.trail.state(&end)?)
+        Ok(self.trail.state(&self.trail_end()?)?)
     }
 
-    /// Has `piste status` name the rules and filters that match none of these tables.
-    pub(crate) fn report_unused_rules(&self, state: &CaptureState) -> Result<()> {
+    /// The tables as the records through this number define them.
+    pub(crate) fn state_at(&self, seq: Seq) -> Result<CaptureState> {
+        Ok(self.trail.read_after(&self.trail_end()?, seq)?.state().clone())
+    }
+
+    pub(crate) fn trail_end(&self) -> Result<End> {
+        self.trail.end()?.ok_or_else(|| lost_trail(self.capture))
+    }
+
+    /// Has `piste status` show the rules that match nothing, and what the home's other pipelines
+    /// mean for this one.
+    pub(crate) fn report_notices(
+        &self,
+        state: &CaptureState,
+        checkpoint: &Checkpoint,
+    ) -> Result<()> {
         let tables: Vec<_> =
             state.tables.values().map(|table| table.definition.table.clone()).collect();
-        if !tables.is_empty() {
-            self.worker.reporter.set_findings(Vec::new(), self.routes.unused_settings(&tables)?);
+        if tables.is_empty() {
+            return Ok(());
         }
+        let home = &self.worker.home;
+        let neighbors = Neighbors::of(home, self.config)?;
+        let mut notices = self.routes.unused_settings(&tables);
+        notices.extend(abandoned_column_notices(&tables, checkpoint));
+        notices.extend(neighbors.overlap(&tables, |capture| tables_in_trail(home, capture))?);
+        notices.extend(neighbors.broken_chain());
+        self.worker
+            .reporter
+            .set_findings(checkpoint.needs_reload.values().cloned().collect(), notices);
         Ok(())
+    }
+
+    /// Whether the stored settings are no longer those that the apply runs with.
+    pub(crate) fn has_new_settings(&self) -> bool {
+        let stored = self.worker.home.apply_config(self.config.id);
+        stored.is_ok_and(|stored| stored.settings != self.config.settings)
     }
 }

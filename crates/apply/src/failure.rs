@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use piste_home::Policy;
-use piste_model::{Error, ErrorClass, ErrorScope, TableName};
+use piste_model::{Error, ErrorClass, ErrorScope, Position, SuspensionCause, TableName};
 
 use crate::transform::route::Route;
 use crate::transform::step::Step;
@@ -33,12 +33,32 @@ pub(crate) struct TableFailure {
     pub(crate) policy: Option<Policy>,
     /// The name that its target table has just now, or `None` if there is none yet.
     pub(crate) target_name: Option<TableName>,
+    pub(crate) cause: SuspensionCause,
+    /// Whether `ignore` and `log` may leave the table out of the batch. Otherwise they suspend it.
+    pub(crate) may_skip: bool,
+    /// The position of the source transaction that is to blame, if one is.
+    pub(crate) transaction: Option<Position>,
 }
 
 impl TableFailure {
     pub(crate) fn new(route: &Arc<Route>, error: Error) -> Self {
         let target_name = Some(route.table.name.clone());
-        Self { route: route.clone(), error, policy: None, target_name }
+        let cause = match error.scope {
+            ErrorScope::Lock => SuspensionCause::Lock,
+            ErrorScope::Privilege => SuspensionCause::Config,
+            _ if route.unfit.is_some() => SuspensionCause::Config,
+            _ => SuspensionCause::Data,
+        };
+        let may_skip = cause == SuspensionCause::Data;
+        Self {
+            route: route.clone(),
+            error,
+            policy: None,
+            target_name,
+            cause,
+            may_skip,
+            transaction: None,
+        }
     }
 }
 
@@ -58,10 +78,19 @@ impl BatchFailure {
     /// Classifies an error that came up in work on this table.
     pub(crate) fn in_table(route: &Arc<Route>, error: Error) -> Self {
         match (error.class, error.scope) {
+            (_, ErrorScope::Lock) => TableFailure::new(route, error).into(),
             (ErrorClass::Transient | ErrorClass::Internal, _)
             | (ErrorClass::Config, ErrorScope::Process | ErrorScope::Bulk) => Self::Fatal(error),
             _ => TableFailure::new(route, error).into(),
         }
+    }
+
+    /// The same failure, which no policy may get past by leaving the table out.
+    pub(crate) fn without_skipping(mut self) -> Self {
+        if let Self::Table(failure) = &mut self {
+            failure.may_skip = false;
+        }
+        self
     }
 
     /// Classifies an error that came up while this table's rows were sent to the target.

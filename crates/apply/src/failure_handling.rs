@@ -1,7 +1,12 @@
 //! After a failed batch: rolls back, and carries out what [`crate::retry`] decides.
 
+use std::cmp::Ordering;
+
 use piste_connector::Target;
-use piste_model::{Result, Seq, Suspension, TableState};
+use piste_model::{
+    Error, Position, Result, Seq, Suspension, SuspensionCause, TableName, TableState,
+};
+use piste_trail::{Record, RecordKind};
 
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
@@ -38,6 +43,19 @@ async fn carry_out<T: Target>(
     loop {
         match action {
             RetryAction::ReadAgain => return Ok(()),
+            RetryAction::ReadAgainAfter(pause) => {
+                tokio::time::sleep(pause).await;
+                return Ok(());
+            }
+            RetryAction::StopAt(position, error) => {
+                // `piste reset` can then skip that transaction alone.
+                let committed = writer.committer().checkpoint().seq;
+                let Some(limit) = end_before(context, committed, &position)? else {
+                    return Err(error.into());
+                };
+                writer.retry_state().read_limit = Some(limit);
+                return Ok(());
+            }
             RetryAction::Stop(error) => return Err(error.into()),
             RetryAction::Skip(table) => {
                 writer.forget_binding(table);
@@ -55,28 +73,46 @@ async fn carry_out<T: Target>(
     }
 }
 
-/// SourceCommits that the table stays where the last commit has left it.
+/// The number just before the transaction at `position`, if other transactions lie between the
+/// `committed` number and it.
+fn end_before(context: &Context<'_>, committed: Seq, position: &Position) -> Result<Option<Seq>> {
+    let mut reader = context.trail.read_after(&context.trail_end()?, committed)?;
+    let mut has_others = false;
+    while let Some(entry) = reader.next(|kind| kind == RecordKind::Changes)? {
+        let Record::Changes(changes) = entry.record else { continue };
+        for (span, transaction) in changes.spans() {
+            match transaction.commit.position.cmp(position) {
+                Ordering::Less => has_others = true,
+                Ordering::Equal => return Ok(has_others.then_some(span.start - 1)),
+                Ordering::Greater => return Ok(None),
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// Commits that the table stays where the last commit has left it.
 async fn suspend<T: Target>(
     context: &Context<'_>,
     writer: &mut BatchWriter<'_, T>,
     failure: TableFailure,
     read_through: Seq,
 ) -> Result<(), BatchFailure> {
-    let TableFailure { route, error, target_name, .. } = failure;
+    let TableFailure { route, error, target_name, cause, .. } = failure;
     let id = route.table.id;
     let name = route.name();
-    let reason = format!(
-        "{name} is suspended: {}. Once the cause is fixed, run piste resume id={} table={}",
-        error.to_string().trim_end_matches('.'),
-        context.config.id,
-        name.shell_mask()
-    );
+    let reason = suspension_reason(context, name, cause, &error);
     let mut checkpoint = writer.committer().checkpoint().clone();
     // A table that fails while it catches up is suspended already, at an earlier place.
     let (applied_through, state_to_resume) = match checkpoint.state(id).clone() {
         TableState::Suspended(earlier) => (earlier.applied_through, earlier.state_to_resume),
         state => (checkpoint.seq, state),
     };
+    // A table that fails at its own drop must not be resumed because it has left the trail.
+    let has_left_trail = !context.state_at(read_through)?.tables.contains_key(&id);
+    let failed_at = if has_left_trail { Seq::MAX } else { read_through };
+    let is_news =
+        !matches!(checkpoint.state(id), TableState::Suspended(earlier) if earlier.reason == reason);
     if target_name.is_none() {
         checkpoint.target_names.insert(id, None);
     }
@@ -86,18 +122,38 @@ async fn suspend<T: Target>(
         reason: reason.clone(),
         applied_through,
         state_to_resume,
-        failed_at: read_through,
+        failed_at,
         resuming: false,
+        cause,
     };
     checkpoint.set_state(id, TableState::Suspended(Box::new(suspension)));
     writer.forget_binding(id);
-    writer.log_exception(Exception::of_table(
-        name,
-        "SUSPEND",
-        applied_through + 1,
-        error.to_string(),
-    ));
+    if is_news {
+        writer.log_exception(Exception::of_table(
+            name,
+            "SUSPEND",
+            applied_through + 1,
+            error.to_string(),
+        ));
+    }
     writer.commit_checkpoint(checkpoint).await?;
     tracing::error!("{reason}");
     Ok(())
+}
+
+/// Says why the table is suspended, and how it goes on.
+fn suspension_reason(
+    context: &Context<'_>,
+    name: &TableName,
+    cause: SuspensionCause,
+    error: &Error,
+) -> String {
+    let error = error.clone().context(format!("{name} is suspended"));
+    let resume = format!("piste resume id={} table={}", context.config.id, name.shell_mask());
+    match cause {
+        SuspensionCause::Lock => error.advice("It goes on by itself once the lock is gone"),
+        SuspensionCause::UnchosenLoadOption => error,
+        _ => error.advice(format!("Once the cause is fixed, run {resume}")),
+    }
+    .to_string()
 }

@@ -7,5 +7,7 @@ mod cursor;
 mod loads;
 mod replay;
 pub(crate) mod reset;
+mod resumption;
+pub(crate) mod rule_changes;
 mod selection;
 pub(crate) mod start;

@@ -62,7 +62,7 @@ pub(crate) async fn carry_out<T: Target>(
                 }
             }
             RequestKind::Repair(repair) => {
-                if let Some(route) = route_to_repair(context, reader, repair)? {
+                if let Some(route) = route_to_repair(context, reader, repair) {
                     if let Some(error) = earlier_failure {
                         tracing::error!("{} was not repaired: {error}", route.name());
                     } else {
@@ -83,11 +83,11 @@ fn route_to_repair(
     context: &Context<'_>,
     reader: &BatchReader<'_>,
     repair: &Repair,
-) -> Result<Option<Arc<Route>>> {
+) -> Option<Arc<Route>> {
     let is_live = matches!(reader.checkpoint().state(repair.table), TableState::Live { .. });
     match reader.table(repair.table) {
         Some(table) if is_live && table.version == repair.version => context.routes.of(table),
-        _ => Ok(None),
+        _ => None,
     }
 }
 

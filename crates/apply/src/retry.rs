@@ -2,18 +2,28 @@
 //! differently. No I/O.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use piste_home::{Policies, Policy};
-use piste_model::{Error, TableDef, TableId};
+use piste_model::{
+    Checkpoint, Error, Position, Seq, SuspensionCause, TableDef, TableId, TableState,
+};
 use tokio::time::Instant;
 
 use crate::failure::{BatchFailure, TableFailure};
+use crate::transform::route::Route;
 use crate::transform::step::Step;
 
 /// Conflicts that come up again although the rows were looked up first may be a race with another
 /// writer. After this many, they count as a failure of the table.
 const MAX_CONFLICTS_AFTER_LOOKUP: u32 = 3;
+/// A failure for which no row is to blame is tried this often, after pauses that double.
+const MAX_UNEXPLAINED_FAILURES: u32 = 3;
+const FIRST_UNEXPLAINED_PAUSE: Duration = Duration::from_millis(250);
+/// A table that has met a lock is tried again after pauses that double from the first to the last.
+const FIRST_LOCK_PAUSE: Duration = Duration::from_secs(5);
+const MAX_LOCK_PAUSE: Duration = Duration::from_secs(120);
 /// After this many failed uploads in a row, rows travel as inline values for [`BULK_PAUSE`].
 const MAX_FAILED_UPLOADS: u32 = 3;
 const BULK_PAUSE: Duration = Duration::from_secs(600);
@@ -27,6 +37,8 @@ pub(crate) struct TableHints {
     /// Present if its rows are looked up before they are written: how often that has not helped.
     conflicts_after_lookup: Option<u32>,
     pub(crate) rejected_rows: RejectedRows,
+    /// How often the target has rejected rows together that it takes one by one.
+    unexplained_failures: u32,
     /// Present if its part of the next batch is left out: the error for which it is.
     skipped_for: Option<String>,
 }
@@ -39,6 +51,7 @@ pub(crate) struct UsedHints(BTreeMap<TableId, TableHints>);
 #[derive(Debug)]
 pub(crate) enum RetryAction {
     ReadAgain,
+    ReadAgainAfter(Duration),
     /// Read again, and leave this table out of the batch.
     Skip(TableId),
     /// Find the rows of this step that the target rejects, and report them to
@@ -47,6 +60,22 @@ pub(crate) enum RetryAction {
     Suspend(Box<TableFailure>),
     /// Give up this connection. A transient error is retried on a new one.
     Stop(Error),
+    /// Commit the transactions before the one at this position, and then stop.
+    StopAt(Position, Error),
+}
+
+/// What the search for rejected rows has found.
+pub(crate) enum Bisection {
+    Found(RejectedRows),
+    /// So many rows are rejected that the trouble is the table's.
+    TooMany,
+}
+
+/// When a table that this process has suspended is tried again.
+struct SuspendedHere {
+    /// How often it has met a lock in a row.
+    lock_failures: u32,
+    retry_at: Option<Instant>,
 }
 
 /// What earlier failures have shown. It outlives connections.
@@ -55,6 +84,9 @@ pub(crate) struct RetryState {
     tables: BTreeMap<TableId, TableHints>,
     /// The table versions whose constraints the target has refused.
     refused_constraints: HashSet<(TableId, u32)>,
+    suspended_here: BTreeMap<TableId, SuspendedHere>,
+    /// Present while the transactions before one that stops the apply are committed: their end.
+    pub(crate) read_limit: Option<Seq>,
     failed_uploads: u32,
     /// Why nothing goes in bulk, and since when.
     bulk_pause: Option<(String, Instant)>,
@@ -68,6 +100,8 @@ impl RetryState {
             policies,
             tables: BTreeMap::new(),
             refused_constraints: HashSet::new(),
+            suspended_here: BTreeMap::new(),
+            read_limit: None,
             failed_uploads: 0,
             bulk_pause: None,
             is_overdue: false,
@@ -92,6 +126,44 @@ impl RetryState {
     pub(crate) fn bulk_pause(&self) -> Option<&str> {
         let (reason, since) = self.bulk_pause.as_ref()?;
         (since.elapsed() < BULK_PAUSE).then_some(reason)
+    }
+
+    /// Whether a table that is suspended for this cause is to be tried again now.
+    pub(crate) fn is_retry_due(&self, table: TableId, cause: SuspensionCause) -> bool {
+        match (cause, self.suspended_here.get(&table)) {
+            (SuspensionCause::Data | SuspensionCause::UnchosenLoadOption, _) => false,
+            (_, None) => true,
+            (_, Some(here)) => here.retry_at.is_some_and(|time| time <= Instant::now()),
+        }
+    }
+
+    /// Whether some suspended table of the checkpoint is to be tried again now.
+    pub(crate) fn is_any_retry_due(&self, checkpoint: &Checkpoint) -> bool {
+        let mut waiting = checkpoint.suspended().filter(|(_, suspension)| !suspension.resuming);
+        waiting.any(|(table, suspension)| self.is_retry_due(table, suspension.cause))
+    }
+
+    /// Forgets the pauses of the tables that are no longer suspended.
+    pub(crate) fn forget_resumed(&mut self, checkpoint: &Checkpoint) {
+        self.suspended_here
+            .retain(|&table, _| matches!(checkpoint.state(table), TableState::Suspended(_)));
+    }
+
+    /// Ends all pauses after locks.
+    pub(crate) fn end_lock_pauses(&mut self) {
+        self.suspended_here.retain(|_, here| here.retry_at.is_none());
+    }
+
+    fn note_suspension(&mut self, table: TableId, cause: SuspensionCause) {
+        let earlier = self.suspended_here.get(&table).map_or(0, |here| here.lock_failures);
+        let here = if cause == SuspensionCause::Lock {
+            let pause = FIRST_LOCK_PAUSE.saturating_mul(2_u32.saturating_pow(earlier));
+            let retry_at = Some(Instant::now() + pause.min(MAX_LOCK_PAUSE));
+            SuspendedHere { lock_failures: earlier + 1, retry_at }
+        } else {
+            SuspendedHere { lock_failures: 0, retry_at: None }
+        };
+        self.suspended_here.insert(table, here);
     }
 
     pub(crate) fn were_constraints_refused(&self, table: &TableDef) -> bool {
@@ -122,6 +194,11 @@ impl RetryState {
         UsedHints(used)
     }
 
+    /// For a table that is defined anew, of which earlier failures say nothing.
+    pub(crate) fn forget_hints(&mut self, table: TableId) {
+        self.tables.remove(&table);
+    }
+
     /// Puts back the hints of a commit that has failed.
     pub(crate) fn restore(&mut self, hints: UsedHints) {
         self.tables.extend(hints.0);
@@ -146,7 +223,7 @@ impl RetryState {
                 if conflicts < MAX_CONFLICTS_AFTER_LOOKUP {
                     return RetryAction::ReadAgain;
                 }
-                self.on_table_failure(Box::new(TableFailure::new(&route, error)))
+                self.on_unexplained_failure(&route, error)
             }
             BatchFailure::RowsRejected(step, error) => RetryAction::Bisect(step, error),
             BatchFailure::Table(failure) => self.on_table_failure(failure),
@@ -165,30 +242,50 @@ impl RetryState {
         &mut self,
         step: &Step,
         error: Error,
-        found: RejectedRows,
+        bisection: Bisection,
     ) -> RetryAction {
-        let known = &mut self.tables.entry(step.route.table.id).or_default().rejected_rows;
-        if found.keys().all(|row| known.contains_key(row)) {
+        let Bisection::Found(found) = bisection else {
             return self.on_table_failure(Box::new(TableFailure::new(&step.route, error)));
+        };
+        let hints = self.tables.entry(step.route.table.id).or_default();
+        if !found.keys().all(|row| hints.rejected_rows.contains_key(row)) {
+            hints.rejected_rows.extend(found);
+            return RetryAction::ReadAgain;
         }
-        known.extend(found);
-        RetryAction::ReadAgain
+        let pause = FIRST_UNEXPLAINED_PAUSE * 2_u32.pow(hints.unexplained_failures);
+        if hints.unexplained_failures + 1 < MAX_UNEXPLAINED_FAILURES {
+            hints.unexplained_failures += 1;
+            return RetryAction::ReadAgainAfter(pause);
+        }
+        self.on_unexplained_failure(&step.route, error)
+    }
+
+    /// Nothing shows that the table's changes are wrong, so they are never skipped.
+    fn on_unexplained_failure(&mut self, route: &Arc<Route>, error: Error) -> RetryAction {
+        self.on_table_failure(Box::new(TableFailure {
+            may_skip: false,
+            ..TableFailure::new(route, error)
+        }))
     }
 
     fn on_table_failure(&mut self, failure: Box<TableFailure>) -> RetryAction {
         let id = failure.route.table.id;
         match failure.policy.unwrap_or(self.policies.table_error) {
-            Policy::Suspend => {
-                self.tables.remove(&id);
-                RetryAction::Suspend(failure)
-            }
-            Policy::Ignore | Policy::Log => {
+            Policy::Ignore | Policy::Log if failure.may_skip => {
                 let hints = self.tables.entry(id).or_default();
                 hints.conflicts_after_lookup = None;
                 hints.skipped_for = Some(failure.error.to_string());
                 RetryAction::Skip(id)
             }
-            Policy::Stop | Policy::Upsert | Policy::Duplicate => RetryAction::Stop(failure.error),
+            Policy::Suspend | Policy::Ignore | Policy::Log => {
+                self.tables.remove(&id);
+                self.note_suspension(id, failure.cause);
+                RetryAction::Suspend(failure)
+            }
+            Policy::Stop | Policy::Upsert | Policy::Duplicate => match failure.transaction {
+                Some(position) => RetryAction::StopAt(position, failure.error),
+                None => RetryAction::Stop(failure.error),
+            },
         }
     }
 

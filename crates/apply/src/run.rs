@@ -2,19 +2,20 @@
 
 use std::time::Duration;
 
-use piste_connector::{Connection, Target};
+use piste_connector::{Connection, Target, TargetDialect};
 use piste_home::{ApplyConfig, BatchMode};
-use piste_model::{Error, Result};
+use piste_model::{Error, Result, Seq};
 use piste_ops::{Phase, Worker};
-use piste_trail::End;
+use piste_trail::{CaptureState, End};
 use tokio::time::{sleep, timeout};
 
 use crate::context::Context;
 use crate::failure_handling::handle_batch_failure;
 use crate::read::batch_reader::{BatchReader, ReadOptions};
 use crate::read::catch_up::CatchUp;
-use crate::read::start::starting_checkpoint;
+use crate::read::start::{lost_trail, starting_checkpoint};
 use crate::retry::RetryState;
+use crate::schema::plan::TargetNames;
 use crate::turn::{Turn, TurnEnd};
 use crate::wake::Wake;
 use crate::write::batch_writer::BatchWriter;
@@ -26,17 +27,27 @@ const CATCH_UP_TURN: Duration = Duration::from_secs(2);
 const MAIN_TURN: Duration = Duration::from_secs(1);
 const TRAIL_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Applies the trail of `capture` until the worker is stopped, or `--once` is done.
+/// Why an apply has ended without an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunEnd {
+    /// The worker is stopped, or `--once` is done.
+    Done,
+    /// An operator has changed the settings and resumed a table. Run again with the new ones.
+    NewSettings,
+}
+
+/// Applies the trail of `capture`.
 pub async fn run<T: Target>(
     worker: &Worker,
     config: &ApplyConfig,
     capture: u32,
     connect: impl AsyncFn() -> Result<T>,
-) -> Result<()> {
+) -> Result<RunEnd> {
     let context = Context::new(worker, config, capture);
     let mut retry = RetryState::new(config.policies);
     // It outlives connections, since an apply that another has displaced must not claim again.
     let mut epoch = None;
+    let mut run_end = RunEnd::Done;
     let attempt = async || {
         let Some(target) = worker.unless_stopped(connect()).await? else { return Ok(()) };
         let connection = Connection::new(target);
@@ -45,9 +56,11 @@ pub async fn run<T: Target>(
         let outcome = worker.unless_stopped(applying).await;
         // If this gets no answer, the next connection ends what is left open.
         let _ = timeout(CLOSE_TIMEOUT, closer.close()).await;
-        outcome.map(drop)
+        run_end = outcome?.unwrap_or(RunEnd::Done);
+        Ok(())
     };
-    worker.retry(attempt).await
+    worker.retry(attempt).await?;
+    Ok(run_end)
 }
 
 async fn run_connection<T: Target>(
@@ -55,9 +68,13 @@ async fn run_connection<T: Target>(
     connection: Connection<T>,
     epoch: &mut Option<u64>,
     retry: &mut RetryState,
-) -> Result<()> {
-    let Some(End { trail, .. }) = wait_for_trail(context).await? else { return Ok(()) };
+) -> Result<RunEnd> {
+    let Some(End { trail, .. }) = wait_for_trail(context).await? else { return Ok(RunEnd::Done) };
     let worker = context.worker;
+    if worker.once {
+        // The worker's own pause has come before this connection.
+        retry.end_lock_pauses();
+    }
     let mut writer = BatchWriter::new(context, connection, trail, epoch, retry).await?;
     let requests = worker.home.open_requests(worker.process)?;
     let wake = Wake::watch(context.machine(), &[context.trail.directory(), &requests]);
@@ -70,9 +87,16 @@ async fn run_connection<T: Target>(
         let end = context.trail.end()?.filter(|end| end.trail == trail);
         let end = end.ok_or_else(|| Error::data("the trail was removed or replaced"))?;
         let state = context.trail.state(&end)?;
-        context.report_unused_rules(&state)?;
         let committed = writer.committer().checkpoint().clone();
-        let checkpoint = starting_checkpoint(context, &end, &state, committed)?;
+        let has_new_rules =
+            committed.rules.as_ref().is_some_and(|old| *old != context.config.recorded_rules());
+        if has_new_rules {
+            check_new_rules(context, writer.preparer().dialect(), &state)?;
+        }
+        writer.retry_state().forget_resumed(&committed);
+        let checkpoint =
+            starting_checkpoint(context, &end, &state, writer.retry_state(), committed)?;
+        context.report_notices(&state, &checkpoint)?;
         writer.start_at(&checkpoint)?;
 
         let (catch_up, length) = match CatchUp::furthest_behind(&checkpoint) {
@@ -80,11 +104,12 @@ async fn run_connection<T: Target>(
             Some(catch_up) if may_catch_up => (Some(catch_up), Some(CATCH_UP_TURN)),
             Some(_) => (None, Some(MAIN_TURN)),
         };
-        let options = read_options::<T>(context);
+        let options = read_options::<T>(context, writer.retry_state().read_limit.take());
         let mut reader = BatchReader::new(&context.trail, end, checkpoint, catch_up, options)?;
         let outcome = Turn::new(context, &mut reader, &mut writer, length).run(&wake).await;
         match outcome {
             Ok(TurnEnd::AllApplied) => break,
+            Ok(TurnEnd::NewSettings) => return Ok(RunEnd::NewSettings),
             Ok(TurnEnd::Over) => may_catch_up = !reader.is_catching_up(),
             Err(failure) => {
                 handle_batch_failure(context, &mut writer, failure, reader.last_read()).await?
@@ -92,11 +117,28 @@ async fn run_connection<T: Target>(
         }
     }
     writer.committer().sweep().await?;
-    let suspended = writer.committer().checkpoint().suspended();
-    Error::all(suspended.map(|(_, suspension)| Error::data(&suspension.reason)))
+    let checkpoint = writer.committer().checkpoint();
+    let mut errors: Vec<_> =
+        checkpoint.suspended().map(|(_, suspension)| suspension.error()).collect();
+    errors.extend(checkpoint.needs_reload.values().map(Error::data));
+    errors.sort_by_key(Error::is_transient);
+    Error::all(errors)?;
+    Ok(RunEnd::Done)
 }
 
-fn read_options<'a, T: Target>(context: &Context<'a>) -> ReadOptions<'a> {
+/// Refuses rules that give two tables one name, before any row goes there.
+fn check_new_rules(
+    context: &Context<'_>,
+    dialect: &impl TargetDialect,
+    state: &CaptureState,
+) -> Result<()> {
+    let routes = context.routes.all(state.tables.values().map(|table| &table.definition.table));
+    let normalize_name = |name: &str| dialect.normalize_name(name);
+    let names = TargetNames::of(&normalize_name, &routes);
+    routes.iter().try_for_each(|route| names.check_differ(route))
+}
+
+fn read_options<'a, T: Target>(context: &Context<'a>, last_seq: Option<Seq>) -> ReadOptions<'a> {
     let config = context.config;
     ReadOptions {
         read_bytes: config.read_bytes,
@@ -106,6 +148,7 @@ fn read_options<'a, T: Target>(context: &Context<'a>) -> ReadOptions<'a> {
         mapping: &config.mapping,
         skip_applies: &config.skip_applies,
         mode: context.mode,
+        last_seq,
     }
 }
 
@@ -114,6 +157,9 @@ async fn wait_for_trail(context: &Context<'_>) -> Result<Option<End>> {
     loop {
         if let Some(end) = context.trail.end()? {
             return Ok(Some(end));
+        }
+        if context.worker.home.checkpoint(context.config.id)?.is_some_and(|own| own.seq > 0) {
+            return Err(lost_trail(context.capture));
         }
         let message =
             format!("capture {} has not written a trail yet", context.config.capture_name);

@@ -2,7 +2,10 @@
 
 mod alterations;
 pub(crate) mod constraints;
+mod eviction;
 pub(crate) mod execute;
 mod load_plan;
-mod plan;
+pub(crate) mod plan;
+pub(crate) mod reload_guard;
+pub(crate) mod rule_columns;
 mod table_ddl;

@@ -10,6 +10,7 @@ mod net;
 pub(crate) mod route;
 pub(crate) mod routes;
 mod row_filter;
+pub(crate) mod scope;
 pub(crate) mod step;
 pub(crate) mod transfer;
 pub(crate) mod transformer;

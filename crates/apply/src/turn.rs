@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use piste_connector::Target;
-use piste_home::BatchMode;
+use piste_home::{BatchMode, RequestKind};
 use piste_model::{Result, Seq};
 use piste_ops::{Phase, clean_trail};
 use piste_trail::Tables;
@@ -15,6 +15,7 @@ use crate::read::batch_reader::{BatchReader, CycleEnd};
 use crate::requests;
 use crate::schema::constraints::{add_constraints, table_lacking_constraints};
 use crate::schema::execute::define_tables;
+use crate::schema::rule_columns::{add_rule_columns, table_lacking_columns};
 use crate::wake::Wake;
 use crate::write::batch_writer::BatchWriter;
 
@@ -29,12 +30,8 @@ pub(crate) enum TurnEnd {
     AllApplied,
     /// The next turn starts from the checkpoint, perhaps with other tables.
     Over,
-}
-
-#[derive(PartialEq, Eq)]
-enum RequestOutcome {
-    NonePending,
-    CheckpointChanged,
+    /// The apply has to start over with its new settings.
+    NewSettings,
 }
 
 /// One reading of the trail, from the checkpoint on. It lasts until a batch fails, the set of
@@ -72,8 +69,8 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     pub(crate) async fn run(mut self, wake: &Wake) -> Result<TurnEnd, BatchFailure> {
         self.context.worker.reporter.set_phase(Phase::Running, None);
         loop {
-            if self.between_transactions().await? == RequestOutcome::CheckpointChanged {
-                return Ok(TurnEnd::Over);
+            if let Some(end) = self.between_transactions().await? {
+                return Ok(end);
             }
             match self.read_whole_transactions().await? {
                 CycleEnd::TablesRecord(seq, record) => {
@@ -117,22 +114,36 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         }
     }
 
-    /// Does what needs the batch to end with a whole transaction: constraints and requests.
-    async fn between_transactions(&mut self) -> Result<RequestOutcome, BatchFailure> {
+    /// Does what needs the batch to end with a whole transaction: columns, constraints, retries and
+    /// requests. Returns `None` if the turn goes on.
+    async fn between_transactions(&mut self) -> Result<Option<TurnEnd>, BatchFailure> {
+        while let Some(table) = table_lacking_columns(self.reader) {
+            self.commit_all().await?;
+            add_rule_columns(self.context, self.reader, self.writer, &table).await?;
+        }
         while let Some(table) = table_lacking_constraints(self.reader, self.writer.retry_state()) {
             self.commit_all().await?;
             add_constraints(self.context, self.reader, self.writer, &table).await?;
         }
         self.clean_trail_if_due();
-        let Some(request) = requests::next_due(self.context, self.reader)? else {
-            return Ok(RequestOutcome::NonePending);
-        };
+        if !self.context.worker.once
+            && self.writer.retry_state().is_any_retry_due(self.reader.checkpoint())
+        {
+            self.commit_all().await?;
+            return Ok(Some(TurnEnd::Over));
+        }
+        let Some(request) = requests::next_due(self.context, self.reader)? else { return Ok(None) };
+        // A new rule may be the fix for which the table is resumed.
+        if matches!(request.action, RequestKind::Resume { .. }) && self.context.has_new_settings() {
+            self.commit_all().await?;
+            return Ok(Some(TurnEnd::NewSettings));
+        }
         // The commit makes the retry state forget which tables have failed.
         let earlier_failure = requests::earlier_failure(self.writer.retry_state(), &request);
         self.commit_all().await?;
         requests::carry_out(self.context, self.reader, self.writer, &request, earlier_failure)
             .await?;
-        Ok(RequestOutcome::CheckpointChanged)
+        Ok(Some(TurnEnd::Over))
     }
 
     fn clean_trail_if_due(&mut self) {
@@ -150,12 +161,12 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     async fn define(&mut self, seq: Seq, record: &Tables) -> Result<(), BatchFailure> {
         self.commit_all().await?;
         define_tables(self.context, self.reader, self.writer, seq, record).await?;
-        Ok(self.context.report_unused_rules(self.reader.capture_state())?)
+        Ok(self.context.report_notices(self.reader.capture_state(), self.reader.checkpoint())?)
     }
 
-    /// SourceCommits or waits, as the settings say. Returns `None` if the turn goes on.
+    /// Commits or waits, as the settings say. Returns `None` if the turn goes on.
     async fn at_end_of_trail(&mut self, wake: &Wake) -> Result<Option<TurnEnd>, BatchFailure> {
-        if self.deadline.is_some() {
+        if self.deadline.is_some() || self.reader.is_limited() {
             self.commit_all().await?;
             return Ok(Some(TurnEnd::Over));
         }
@@ -165,10 +176,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         }
         self.commit_all().await?;
         self.cleanup_due = Instant::now();
-        Ok(Some(match self.between_transactions().await? {
-            RequestOutcome::CheckpointChanged => TurnEnd::Over,
-            RequestOutcome::NonePending => TurnEnd::AllApplied,
-        }))
+        Ok(Some(self.between_transactions().await?.unwrap_or(TurnEnd::AllApplied)))
     }
 
     /// Whether the batch is to be committed without waiting for more.
@@ -228,7 +236,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         self.writer.start_commit(prepared, self.reader.checkpoint_to_store()).await
     }
 
-    /// SourceCommits what has been read, and waits for that.
+    /// Commits what has been read, and waits for that.
     async fn commit_all(&mut self) -> Result<(), BatchFailure> {
         self.flush().await?;
         self.writer.committer().await_commit().await

@@ -64,12 +64,12 @@ pub(crate) fn leaves_schema(config: &CaptureConfig, from: &TableName, to: &Table
 
 /// One load that serves two: the newer one's option, for the applies of both.
 pub(crate) fn merge_loads(older: LoadPlan, newer: LoadPlan) -> LoadPlan {
-    let applies = match (older.applies, newer.applies) {
+    let applies = match (older.applies, newer.applies.clone()) {
         (Some(older), Some(newer)) => Some([older, newer].concat()),
         // One of them is for all.
         _ => None,
     };
-    LoadPlan { option: newer.option, applies }
+    LoadPlan { applies, ..newer }
 }
 
 /// Why a table is defined anew.

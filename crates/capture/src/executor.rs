@@ -265,7 +265,8 @@ fn settle_requests(
             Some(known) => &known.definition.unmapped().name,
             None => &new.table.name,
         };
-        let reload = RequestKind::Reload { tables: name.mask(), option: load.option, apply: None };
+        let chosen_option = if load.is_implicit { None } else { Some(load.option) };
+        let reload = RequestKind::reload(name.mask(), chosen_option, None);
         recorder.worker.home.request(Process::capture(recorder.config.id), reload)?;
     }
     Ok(RequestOutcome::Done)

@@ -223,7 +223,7 @@ impl TablePlanner<'_> {
         if definition.metadata.schema_only {
             self.plan_schema_only_table(definition, listed);
         } else if reloads_for_all {
-            self.enable(id, listed, requested.map(|load| load.option), EnableReason::Requested);
+            self.enable(id, listed, requested, EnableReason::Requested);
         } else if pause == Some(Pause::Released) {
             // The user's migration is under way.
         } else {
@@ -258,7 +258,7 @@ impl TablePlanner<'_> {
         let may_auto_reload = limit > 0 && listed.rows <= limit;
         if may_auto_reload && let Some(reason) = metadata.needs_reload.as_deref().or(unlogged) {
             let reason = EnableReason::AutoReload(reason.to_owned());
-            self.enable(id, listed, Some(LoadOption::Truncate), reason);
+            self.enable(id, listed, Some(LoadPlan::implicit_reload()), reason);
             return;
         }
         if let Some(reason) = unlogged
@@ -272,8 +272,8 @@ impl TablePlanner<'_> {
         if is_renamed {
             self.add_change(id, rename(definition, listed));
         } else if metadata.pause.is_none() {
-            if let Some(option) = self.first_load(definition) {
-                self.enable(id, listed, Some(option), EnableReason::Selected);
+            if let Some(load) = self.first_load(definition) {
+                self.enable(id, listed, Some(load), EnableReason::Selected);
                 return;
             }
             if let CatalogFinding::SourceStateChanged(source_state) = &listed.finding {
@@ -286,11 +286,11 @@ impl TablePlanner<'_> {
     }
 
     /// The load that `loadinclude` asks for, unless the table has had one.
-    fn first_load(&self, definition: &Definition) -> Option<LoadOption> {
+    fn first_load(&self, definition: &Definition) -> Option<LoadPlan> {
         if definition.metadata.loaded {
             return None;
         }
-        self.config.load_option(&definition.unmapped().name)
+        self.config.load_option(&definition.unmapped().name).map(LoadPlan::for_all)
     }
 
     /// Plans for a table that the masks select and the trail does not have.
@@ -302,11 +302,13 @@ impl TablePlanner<'_> {
         // If the masks would have selected it before, it was created since.
         let is_created = recorded.dml.has(name) || !(dml_has_widened || ddl_has_widened);
         if let Some(load) = self.reloads.load_for(&[name]) {
-            self.enable(id, listed, Some(load.option), EnableReason::Requested);
+            self.enable(id, listed, Some(load), EnableReason::Requested);
         } else if !is_created {
-            self.enable(id, listed, config.load_option(name), EnableReason::Selected);
+            let load = config.load_option(name).map(LoadPlan::for_all);
+            self.enable(id, listed, load, EnableReason::Selected);
         } else if config.ddl.has(name) {
-            self.enable(id, listed, Some(LoadOption::Unstated), EnableReason::Created);
+            let load = LoadPlan::for_all(LoadOption::Unstated);
+            self.enable(id, listed, Some(load), EnableReason::Created);
         } else {
             let reload = reload_command(config.id, Some(name));
             self.plan.notices.push(format!(
@@ -316,19 +318,20 @@ impl TablePlanner<'_> {
         }
     }
 
-    /// Plans to enable a table's capture. It is loaded only if its rows are replicated.
+    /// Plans to enable a table's capture. It is loaded, for every apply, only if its rows are
+    /// replicated.
     fn enable(
         &mut self,
         id: TableId,
         listed: &ListedTable,
-        load_option: Option<LoadOption>,
+        load: Option<LoadPlan>,
         reason: EnableReason,
     ) {
         let known = self.state.tables.get(&id);
         let had_rows = known.is_some_and(|table| !table.definition.metadata.schema_only);
         let has_rows = had_rows || self.config.dml.has(&listed.name);
-        let load = match load_option {
-            Some(option) if has_rows => Some(LoadPlan { option, applies: None }),
+        let load = match load {
+            Some(load) if has_rows => Some(LoadPlan { applies: None, ..load }),
             _ => None,
         };
         let table = TableToCapture {

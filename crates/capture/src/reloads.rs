@@ -21,13 +21,17 @@ impl Reloads {
     pub(crate) fn new(state: &CaptureState, requests: &[Request]) -> Result<Self> {
         let mut reloads = Vec::new();
         for request in requests {
-            if let RequestKind::Reload { tables, option, apply } = &request.action
+            if let RequestKind::Reload { tables, option, apply, is_implicit } = &request.action
                 && !state.requests.contains(&request.id)
             {
                 reloads.push(Reload {
                     request: request.id,
                     tables: tables.parse().map_err(Error::config)?,
-                    load: LoadPlan { option: *option, applies: apply.map(|apply| vec![apply]) },
+                    load: LoadPlan {
+                        option: *option,
+                        applies: apply.map(|apply| vec![apply]),
+                        is_implicit: *is_implicit,
+                    },
                 });
             }
         }

@@ -71,7 +71,7 @@ fn check_apply(home: &Home, config: &ApplyConfig, settings: &Settings) -> Result
     }
     let tables = trail_tables(home, config)?;
     if !tables.is_empty() {
-        for notice in Routes::new(config).unused_settings(&tables)? {
+        for notice in Routes::new(config).unused_settings(&tables) {
             tracing::warn!("{notice}");
         }
     }

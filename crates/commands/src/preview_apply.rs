@@ -53,7 +53,7 @@ pub(crate) fn print(home: &Home, config: &ApplyConfig, output: &mut Output) -> R
     for source in &sources {
         previews.push(preview_table(home, config, &routes, source)?);
     }
-    let notices = routes.unused_settings(&sources)?;
+    let notices = routes.unused_settings(&sources);
 
     let rows = previews.iter().flat_map(text_rows);
     let mut lines = vec![table(["SOURCE", "TARGET", "TYPE", "RULE"], rows)];
@@ -69,10 +69,11 @@ fn preview_table(
     source: &Arc<TableDef>,
 ) -> Result<TablePreview> {
     let table = source.name.to_string();
-    let Some(route) = routes.of(source)? else {
+    let Some(route) = routes.of(source) else {
         let rule = config.mapping.excluded_by(&source.name);
         return Ok(TablePreview { table, target: None, rule, filters: None, columns: Vec::new() });
     };
+    route.check_fit()?;
     let types = with_target!(home, config, connect => column_types(connect, &route));
     let mut columns = Vec::new();
     for (index, (column, target_type)) in route.replica_table.columns.iter().zip(types).enumerate()

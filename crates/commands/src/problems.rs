@@ -153,10 +153,9 @@ async fn check_apply(home: &Home, config: &ApplyConfig) -> Result<Vec<Error>> {
 
     let routes = Routes::new(config);
     let mut target_tables = Vec::new();
-    for table in &tables {
-        match routes.of(table) {
-            Ok(Some(route)) => target_tables.push(route.table.clone()),
-            Ok(None) => {}
+    for route in routes.all(&tables) {
+        match route.check_fit() {
+            Ok(()) => target_tables.push(route.table.clone()),
             Err(error) => problems.push(error),
         }
     }

@@ -36,7 +36,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let _lock = home.lock_process(process)?;
     let checkpoint = home.checkpoint(process.id)?.unwrap_or_default();
     let incomplete = incomplete_tables(home, config, &checkpoint)?;
-    let routes = Routes::new(config).all(&trail_tables(home, config)?)?;
+    let routes = Routes::new(config).all(&trail_tables(home, config)?);
     let tables: Vec<_> = routes.iter().map(|route| route.table.clone()).collect();
     home.set_flag(process, Flag::Promoted)?;
     let actions = block_on(async {

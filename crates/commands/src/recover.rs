@@ -4,7 +4,7 @@ use piste_capture_loop::advise_recovery_by_reload;
 use piste_connector::{CheckpointStore, ReadPosition, Source, Target, reload_command};
 use piste_databases::{with_source, with_target};
 use piste_home::{CaptureConfig, Home, Process, ProcessKind, RequestKind};
-use piste_model::{Checkpoint, Error, LoadOption, Position, Result, SourcePoint, TableState};
+use piste_model::{Checkpoint, Error, Position, Result, SourcePoint, TableState};
 use piste_ops::output::{Output, block_on};
 use piste_trail::{Record, SourceStart, Writer};
 use serde_json::json;
@@ -69,8 +69,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
         RecoveryMode::ReloadAll => {
             let start = start_anew(&config, lost.id)?;
             let position = start.point.position.clone();
-            let tables = ALL_TABLES.to_owned();
-            let reload = RequestKind::Reload { tables, option: LoadOption::Truncate, apply: None };
+            let reload = RequestKind::reload(ALL_TABLES.to_owned(), None, None);
             home.request(process, reload)?;
             write_trail(home, &config, lost.id, &checkpoints, start)?;
             print(process, &position, "reload every table", &[], output)

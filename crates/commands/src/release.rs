@@ -2,7 +2,7 @@
 //! it again.
 
 use piste_home::{Home, Process, ProcessKind, RequestKind};
-use piste_model::{LoadOption, Result, TableName};
+use piste_model::{Result, TableName};
 use piste_ops::control;
 use piste_ops::output::Output;
 use piste_trail::{Definition, Pause};
@@ -40,8 +40,7 @@ pub fn end(home: &Home, parameters: Parameters, output: &mut Output) -> Result<(
         return Err(no_table_matches(&tables.text, process, "released"));
     }
     let masks: Vec<_> = released.iter().map(TableName::mask).collect();
-    let reload =
-        RequestKind::Reload { tables: masks.join(","), option: LoadOption::Truncate, apply: None };
+    let reload = RequestKind::reload(masks.join(","), None, None);
     home.request(process, reload)?;
     print_requested(home, process, "restore and reload", &released, output)
 }

@@ -1,7 +1,7 @@
 //! `reload` has a capture load tables again.
 
 use piste_home::{Home, Process, ProcessKind, RequestKind};
-use piste_model::{Error, LoadOption, Result, TableName};
+use piste_model::{Error, Result, TableName};
 use piste_ops::output::{Output, block_on};
 use piste_rules::Masks;
 
@@ -12,7 +12,7 @@ use crate::tables::{capture_state, captured_tables, source_tables};
 pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
     parameters.allow_only(&["process", "id", "table", "option", "apply"])?;
     let tables = parameters.take_required_tables()?;
-    let option = parameters.take_parsed("option")?.unwrap_or(LoadOption::Truncate);
+    let option = parameters.take_parsed("option")?;
     let process = parameters.take_prepared(home, ProcessKind::Capture)?;
     let apply = parameters.take_number("apply")?;
     if let Some(apply) = apply {
@@ -26,7 +26,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     if names.is_empty() {
         return Err(no_table_matches(&tables.text, process, "captured or selects"));
     }
-    home.request(process, RequestKind::Reload { tables: tables.text, option, apply })?;
+    home.request(process, RequestKind::reload(tables.text, option, apply))?;
     print_requested(home, process, "reload", &names, output)
 }
 

@@ -39,6 +39,11 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     {
         warn_of_orphaned_applies(home, name);
     }
+    if process.kind == ProcessKind::Apply
+        && let Err(error) = note_removed_apply(home, process.id)
+    {
+        tracing::debug!("how far {process} had come is not known: {error}");
+    }
     delete_files(home, process)?;
     if process.kind == ProcessKind::Apply
         && let Some(name) = capture_name
@@ -120,6 +125,14 @@ fn warn_of_orphaned_applies(home: &Home, capture_name: &str) {
     for (apply, _) in home.applies_of(capture_name).unwrap_or_default() {
         tracing::warn!("apply {apply} reads this capture and will no longer work");
     }
+}
+
+fn note_removed_apply(home: &Home, apply: u32) -> Result<()> {
+    let config = home.apply_config(apply)?;
+    let capture = home.capture_named(&config.capture_name)?;
+    let Some(end) = home.trail(capture).end()? else { return Ok(()) };
+    let Some(checkpoint) = home.checkpoint_in(apply, end.trail)? else { return Ok(()) };
+    home.note_removed_apply(capture, &config.connection, checkpoint.seq)
 }
 
 fn delete_files(home: &Home, process: Process) -> Result<()> {

@@ -157,7 +157,7 @@ impl<T: TargetAdmin> Comparison<'_, T> {
             let Some(captured) = self.trail().state(&end)?.tables.remove(&id) else {
                 return Ok(TableOutcome::not_judged("it was dropped meanwhile"));
             };
-            let Some(route) = routes.of(&captured.definition.table)? else {
+            let Some(route) = routes.of(&captured.definition.table) else {
                 return Ok(TableOutcome::not_judged("a rule excludes it"));
             };
             if let Some(since) = since {

@@ -4,7 +4,7 @@ mod validation;
 
 use std::sync::Arc;
 
-use piste_model::{Column, LogicalType, TableDef};
+use piste_model::{Column, Error, LogicalType, TableDef};
 
 /// A column as the target's catalogue describes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,6 +32,10 @@ pub struct ExistingTable {
     pub has_other_unique_index: bool,
     /// A foreign key refers to it, so that TRUNCATE would be refused.
     pub refuses_truncate: bool,
+    /// Its rows are stored in partitions, so a statement on it has to reach those.
+    pub is_partitioned: bool,
+    /// Why this login may not write it, if the catalogue shows that.
+    pub refusal: Option<Error>,
 }
 
 /// A table's definition paired with the target's table, column by column.

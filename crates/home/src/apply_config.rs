@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use piste_model::{Error, Result, TableName};
+use piste_model::{Error, RecordedRules, Result, TableName};
 use piste_rules::{ApplyIds, Filter, Mapping, OptionMasks, Place, table_names};
 
 use crate::connection::Connection;
@@ -98,9 +98,11 @@ pub enum Retention {
 }
 
 /// All that an apply needs to know of its settings in order to run.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct ApplyConfig {
     pub id: u32,
+    /// What the other fields were read from.
+    pub settings: Settings,
     pub capture_name: String,
     pub connection: Connection,
     pub naming: Naming,
@@ -113,6 +115,8 @@ pub struct ApplyConfig {
     /// The target tables whose inserts and load rows become upserts.
     pub merge_tables: Vec<TableName>,
     pub policies: Policies,
+    /// How long a statement waits for another session's lock.
+    pub lock_timeout: Duration,
     /// Schema changes run as the source's own statements, where they can.
     pub native_ddl: bool,
     /// What to do when the source creates a table that the target has.
@@ -137,6 +141,25 @@ pub struct ApplyConfig {
     pub poll_delay: Duration,
 }
 
+impl ApplyConfig {
+    /// Its rules and filters, as the checkpoint records them.
+    pub fn recorded_rules(&self) -> RecordedRules {
+        RecordedRules { map: self.settings.all("map"), filter: self.settings.all("filter") }
+    }
+
+    /// The same apply under other rules and filters.
+    pub fn with_rules(&self, rules: &RecordedRules) -> Result<Self> {
+        let map: Result<_, _> = rules.map.iter().map(|rule| rule.parse()).collect();
+        let filters: Result<_, _> = rules.filter.iter().map(|filter| filter.parse()).collect();
+        let place = Place::Apply(self.settings.required("dbtype")?);
+        Ok(Self {
+            mapping: Mapping::new(map.map_err(Error::config)?, place),
+            filters: filters.map_err(Error::config)?,
+            ..self.clone()
+        })
+    }
+}
+
 impl Settings {
     /// Converts the settings of the apply with this id. Fails if one that it needs is not set.
     pub fn apply_config(&self, id: u32) -> Result<ApplyConfig> {
@@ -144,6 +167,7 @@ impl Settings {
         let poll_delay = self.seconds("pollingdelay")?;
         Ok(ApplyConfig {
             id,
+            settings: self.clone(),
             capture_name: self.required("capturename")?,
             connection: self.connection()?,
             naming: match self.get("identifiers") {
@@ -170,6 +194,7 @@ impl Settings {
                 bad_value: self.policy("onbadvalue")?,
                 table_error: self.policy("ontableerror")?,
             },
+            lock_timeout: self.seconds("locktimeout")?,
             native_ddl: self.get("ddlprocessing") == Some("native"),
             on_create: self.option_masks("ddlcreate", ON_CREATE)?,
             on_drop: self.option_masks("ddldrop", ON_DROP)?,

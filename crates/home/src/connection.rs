@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use piste_model::Result;
 
+use crate::POSTGRES;
 use crate::database_type::ConnectionKind;
 use crate::host_list::parse_host_list;
 use crate::layout::Home;
@@ -17,6 +18,28 @@ use crate::settings::Settings;
 pub enum Connection {
     Host { dbtype: &'static str, host: Host },
     Snowflake(Snowflake),
+}
+
+impl Connection {
+    /// A text that is equal for connections to one database, if they name its server alike.
+    pub fn database_identity(&self) -> String {
+        match self {
+            Self::Host { dbtype, host } => {
+                let server = host.server.to_lowercase().replace("127.0.0.1", "localhost");
+                // Only PostgreSQL tells the names of databases apart by their letter case.
+                let database = if *dbtype == POSTGRES {
+                    host.database.clone()
+                } else {
+                    host.database.to_lowercase()
+                };
+                format!("{dbtype}://{server}:{}/{database}", host.port)
+            }
+            Self::Snowflake(Snowflake { account, url, database, .. }) => {
+                let url = url.as_deref().unwrap_or_default();
+                format!("snowflake://{account}/{database}?{url}").to_lowercase()
+            }
+        }
+    }
 }
 
 /// Whether a connection is encrypted, and whether the server's certificate is checked.

@@ -64,6 +64,7 @@ pub(crate) const APPLY_WRITING: &[Parameter] = &[
     Parameter::new("ondeletemissing", ON_ERROR).default("log"),
     Parameter::new("onbadvalue", ON_ERROR).default("suspend"),
     Parameter::new("ontableerror", ON_ERROR).default("suspend"),
+    Parameter::new("locktimeout", Integer(1, 86_400)).default("10"),
     Parameter::new("ddlprocessing", Choice(&["native", "dictionary", "map"])).default("dictionary"),
     Parameter::new("ddlcreate", OptionMasks(ON_CREATE)),
     Parameter::new("ddldrop", OptionMasks(ON_DROP)),

@@ -1,11 +1,13 @@
 //! How far each apply has come, and the id by which its home is known in the targets.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use piste_model::{Checkpoint, CommitId, Result};
+use piste_model::{Checkpoint, CommitId, Result, Seq};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::connection::Connection;
 use crate::files::{if_present, read_json, read_json_on, write_json, write_json_on};
 use crate::layout::Home;
 use crate::process::Process;
@@ -20,6 +22,13 @@ pub struct LocalPosition {
     /// position does not count.
     #[serde(rename = "extends")]
     pub target_commit: CommitId,
+}
+
+/// The content of a capture's `removed-applies.json`.
+#[derive(Default, Serialize, Deserialize)]
+struct RemovedApplies {
+    /// By [`Connection::database_identity`]: how much of the trail they have written there.
+    applied_through: BTreeMap<String, Seq>,
 }
 
 /// The content of `home.json`.
@@ -60,6 +69,29 @@ impl Home {
     /// The checkpoint of the apply's stored position, unless that is in another trail.
     pub fn checkpoint_in(&self, apply: u32, trail: Uuid) -> Result<Option<Checkpoint>> {
         Ok(self.checkpoint(apply)?.filter(|checkpoint| checkpoint.trail == trail))
+    }
+
+    fn removed_applies_file(&self, capture: u32) -> PathBuf {
+        self.state_directory(Process::capture(capture)).join("removed-applies.json")
+    }
+
+    fn removed_applies(&self, capture: u32) -> Result<RemovedApplies> {
+        Ok(read_json_on(self.disk(), &self.removed_applies_file(capture))?.unwrap_or_default())
+    }
+
+    /// Remembers how far an apply had come that is being removed, so that the next one for its
+    /// target does not double rows.
+    pub fn note_removed_apply(&self, capture: u32, target: &Connection, seq: Seq) -> Result<()> {
+        let mut removed = self.removed_applies(capture)?;
+        let earlier = removed.applied_through.entry(target.database_identity()).or_default();
+        *earlier = seq.max(*earlier);
+        write_json_on(self.disk(), &self.removed_applies_file(capture), &removed)
+    }
+
+    /// How much of the capture's trail removed applies have written to this target.
+    pub fn applied_by_removed(&self, capture: u32, target: &Connection) -> Result<Seq> {
+        let removed = self.removed_applies(capture)?;
+        Ok(removed.applied_through.get(&target.database_identity()).copied().unwrap_or(0))
     }
 
     pub fn forget_position(&self, apply: u32) -> Result<()> {

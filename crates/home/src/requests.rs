@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use piste_model::{LoadOption, Position, Result, Seq, TableId};
+use piste_model::{LoadOption, LoadPlan, Position, Result, Seq, TableId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -24,8 +24,15 @@ pub struct Request {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RequestKind {
-    /// Have a capture load tables again, for one apply or for all.
-    Reload { tables: String, option: LoadOption, apply: Option<u32> },
+    /// Have a capture load tables again, for one apply or for all. `is_implicit` is as in
+    /// [`LoadPlan`].
+    Reload {
+        tables: String,
+        option: LoadOption,
+        apply: Option<u32>,
+        #[serde(default)]
+        is_implicit: bool,
+    },
     /// Have a capture read the tables' last changes, and then disable their capture at the source.
     Release { tables: String },
     /// Have a capture read all that is committed by now, or an apply write what it has gathered.
@@ -37,6 +44,14 @@ pub enum RequestKind {
     Reset { from: Position, skipped: Option<Position> },
     /// Have an apply fix the differences that a comparison has found.
     Repair(Repair),
+}
+
+impl RequestKind {
+    /// A reload with the option that an operator has chosen, or else with the usual one.
+    pub fn reload(tables: String, option: Option<LoadOption>, apply: Option<u32>) -> Self {
+        let plan = option.map_or_else(LoadPlan::implicit_reload, LoadPlan::for_all);
+        Self::Reload { tables, option: plan.option, apply, is_implicit: plan.is_implicit }
+    }
 }
 
 /// Rows that a target table must gain and lose, as they were at sequence number `as_of`.

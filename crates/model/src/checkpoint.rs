@@ -3,7 +3,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{LoadOption, Position, Seq, SourcePoint, TableId, TableName};
+use crate::{Error, LoadOption, Position, Seq, SourcePoint, TableId, TableName};
 
 /// Names one version of the checkpoint in a target. The fence compares it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +39,25 @@ pub struct Checkpoint {
     /// such table. A table that has the defined name belongs to someone else.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub target_names: BTreeMap<TableId, Option<TableName>>,
+    /// The rules that the rows are written under. Earlier releases did not record them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rules: Option<RecordedRules>,
+    /// Tables that may lack rows or hold outdated values until they are reloaded, each with a
+    /// message that says why. They go on taking changes.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub needs_reload: BTreeMap<TableId, String>,
+    /// By table: the names of columns that a new rule has left out. They keep their old values.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub abandoned_columns: BTreeMap<TableId, BTreeSet<String>>,
+    /// By table: the names of columns that a new rule gives it, and that are still to be added.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub columns_to_add: BTreeMap<TableId, BTreeSet<String>>,
+    /// The target's tables that were replicated once, and have missed all changes since.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub abandoned_tables: BTreeSet<TableName>,
+    /// A checksum of the trail's definitions at `seq`, by which `piste recover` knows them again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub definitions: Option<u32>,
     /// The last order number given to a staging row.
     #[serde(rename = "order", default)]
     pub last_staging_order: i64,
@@ -47,6 +66,16 @@ pub struct Checkpoint {
     pub request: Option<Uuid>,
     /// A table that is absent here is live and exact, which keeps the usual checkpoint small.
     pub tables: BTreeMap<TableId, TableState>,
+}
+
+/// An apply's values of `map` and `filter`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RecordedRules {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub map: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub filter: Vec<String>,
 }
 
 impl Checkpoint {
@@ -68,6 +97,22 @@ impl Checkpoint {
 
     pub fn mark_inexact(&mut self, table: TableId) {
         self.tables.entry(table).or_insert(TableState::EXACT).mark_inexact();
+    }
+
+    /// Whether every table is live, and none needs a reload.
+    pub fn is_complete(&self) -> bool {
+        self.tables.values().all(|state| matches!(state, TableState::Live { .. }))
+            && self.needs_reload.is_empty()
+    }
+
+    /// Removes all that it says about a table that has left the trail.
+    pub fn forget_table(&mut self, table: TableId) {
+        self.tables.remove(&table);
+        self.unconstrained.remove(&table);
+        self.target_names.remove(&table);
+        self.needs_reload.remove(&table);
+        self.abandoned_columns.remove(&table);
+        self.columns_to_add.remove(&table);
     }
 
     pub fn suspended(&self) -> impl Iterator<Item = (TableId, &Suspension)> {
@@ -122,6 +167,36 @@ pub struct Suspension {
     pub failed_at: Seq,
     /// It is catching up.
     pub resuming: bool,
+    #[serde(default)]
+    pub cause: SuspensionCause,
+}
+
+/// What has suspended a table, which decides when it is tried again without `piste resume`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SuspensionCause {
+    /// Its rows or its DDL. It waits for an operator.
+    #[default]
+    Data,
+    /// What the target held when the table was first met. Each start of the apply tries again.
+    Setup,
+    /// A setting or a privilege. Each start of the apply tries again.
+    Config,
+    /// Another session's lock. The apply tries again after a pause.
+    Lock,
+    /// A reload would erase rows unasked. The next load that an operator asks for resumes it.
+    UnchosenLoadOption,
+}
+
+impl Suspension {
+    /// The error with which a run with `--once` reports it.
+    pub fn error(&self) -> Error {
+        match self.cause {
+            SuspensionCause::Config => Error::config(&self.reason),
+            SuspensionCause::Lock => Error::transient(&self.reason),
+            _ => Error::data(&self.reason),
+        }
+    }
 }
 
 impl TableState {

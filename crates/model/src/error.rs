@@ -48,6 +48,10 @@ pub enum ErrorScope {
     Bulk,
     /// One table.
     Table,
+    /// The login lacks a privilege on the object that the statement is about.
+    Privilege,
+    /// Another session has held a lock for too long.
+    Lock,
     /// A unique index refused a row.
     Key,
     /// Some value of some row was refused.

@@ -17,7 +17,10 @@ mod types;
 pub use build::{ColumnBuilder, RowsBuilder};
 pub use cell_state::{CellState, CellStates, encode_cell_states};
 pub use changes::{Changes, Op, Origin, TableChanges, Transaction};
-pub use checkpoint::{Checkpoint, CommitId, Destination, Loading, Overlap, Suspension, TableState};
+pub use checkpoint::{
+    Checkpoint, CommitId, Destination, Loading, Overlap, RecordedRules, Suspension,
+    SuspensionCause, TableState,
+};
 pub use error::{Error, ErrorClass, ErrorScope, Result};
 pub use load::{LoadOption, LoadPlan};
 pub use position::{Position, Seq, SlotStatus, SourcePoint};

@@ -51,9 +51,22 @@ pub struct LoadPlan {
     /// The ids of the applies that take it; absent means all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub applies: Option<Vec<u32>>,
+    /// No operator has chosen the option. An apply then spares rows that only its target has.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_implicit: bool,
 }
 
 impl LoadPlan {
+    /// A load for every apply, with an option that an operator has chosen.
+    pub fn for_all(option: LoadOption) -> Self {
+        Self { option, applies: None, is_implicit: false }
+    }
+
+    /// The reload that piste makes unless an operator chooses another.
+    pub fn implicit_reload() -> Self {
+        Self { option: LoadOption::Truncate, applies: None, is_implicit: true }
+    }
+
     /// Whether the apply with this id takes the load.
     pub fn is_for(&self, apply: u32) -> bool {
         self.applies.as_ref().is_none_or(|ids| ids.contains(&apply))

@@ -17,6 +17,9 @@ const NOT_ALLOWED: &[u32] = &[
     229, 230, 262, 297, 300, 916, 1088, 2760, 3952, 4701, 5011, 8104, 15151, 15247, 18452, 18470,
     18486, 18487, 18488, 22902, 22904, 22988, 40615,
 ];
+/// Those of [`NOT_ALLOWED`] that are about one table or schema.
+const NOT_ALLOWED_ON_OBJECT: &[u32] = &[229, 230, 262, 1088, 2760, 4701, 8104, 15151, 15247];
+const LOCK_TIMEOUT: u32 = 1222;
 /// Errors about one value: conversions, overflows, truncation and constraints.
 const BAD_VALUE: &[u32] = &[
     220, 232, 235, 241, 242, 244, 245, 248, 295, 298, 511, 515, 547, 1946, 2628, 6522, 7139, 8114,
@@ -65,7 +68,11 @@ fn wraps_lock_failure(error: &TokenError) -> bool {
 }
 
 fn scope_of(class: ErrorClass, code: u32) -> ErrorScope {
-    if class != ErrorClass::Data {
+    if code == LOCK_TIMEOUT {
+        ErrorScope::Lock
+    } else if NOT_ALLOWED_ON_OBJECT.contains(&code) {
+        ErrorScope::Privilege
+    } else if class != ErrorClass::Data {
         ErrorScope::Process
     } else if DUPLICATE_KEY.contains(&code) {
         ErrorScope::Key

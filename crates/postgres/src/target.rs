@@ -29,8 +29,8 @@ use piste_connector::{
 };
 use piste_home::{ApplyConfig, Host, POSTGRES};
 use piste_model::{
-    Checkpoint, Column, CommitId, Error, ErrorClass, LogicalType, Origin, Result, Rows, TableDef,
-    TableId, TableName,
+    Checkpoint, Column, CommitId, Error, ErrorClass, ErrorScope, LogicalType, Origin, Result, Rows,
+    TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, mpsc};
 
@@ -64,6 +64,8 @@ impl PostgresTarget {
         if client.is_true("SELECT current_setting('synchronous_commit') = 'off'").await? {
             client.set(&[("synchronous_commit", "local")]).await?;
         }
+        let lock_timeout = config.lock_timeout.as_millis().to_string();
+        client.set(&[("lock_timeout", &lock_timeout)]).await?;
         // A role that has it as a default may not be allowed to set it again.
         let was_replica = client
             .is_true("SELECT current_setting('session_replication_role') = 'replica'")
@@ -97,6 +99,7 @@ impl PostgresTarget {
              {disable_sql}",
             sql::name(&self.host.user)
         ))
+        .within(ErrorScope::Privilege)
     }
 }
 
@@ -195,12 +198,12 @@ impl SchemaEditor for PostgresTarget {
         let rows = self.texts(&describe::query(tables)).await?;
         let mut schemas = Vec::new();
         for ([json], table) in rows.into_iter().zip(tables) {
-            let described = describe::parse(&json)?;
+            let mut described = describe::parse(&json)?;
             if !self.is_replica
-                && let Some(described) = &described
+                && let Some(described) = &mut described
                 && let Some(disable_sql) = &described.disable_triggers_sql
             {
-                return Err(self.triggers_error(table, disable_sql));
+                described.schema.refusal = Some(self.triggers_error(table, disable_sql));
             }
             schemas.push(described.map(|described| described.schema));
         }

@@ -22,6 +22,11 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// Whether it leaves rows or values in the target that the source no longer has.
+    pub fn keeps_rows(&self) -> bool {
+        self.ops.iter().any(|&op| op != Op::Insert)
+    }
+
     /// Whether it applies to this table.
     pub fn matches(&self, name: &TableName) -> bool {
         self.masks.iter().any(|mask| mask.matches(name))
@@ -90,10 +95,13 @@ pub enum ApplyIds {
 impl ApplyIds {
     /// Whether one of these applies made the transaction that has this origin.
     pub fn made(&self, origin: Option<&Origin>) -> bool {
-        let Some(origin) = origin else { return false };
+        origin.is_some_and(|origin| self.has(origin.apply))
+    }
+
+    pub fn has(&self, apply: u32) -> bool {
         match self {
             Self::All => true,
-            Self::Only(ids) => ids.contains(&origin.apply),
+            Self::Only(ids) => ids.contains(&apply),
         }
     }
 }

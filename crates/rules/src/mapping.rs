@@ -59,6 +59,14 @@ impl Mapping {
         Ok(Some(table_draft::project(source, &rules, &self.place)?))
     }
 
+    /// The table under the name that the rules give it, with its columns as they are. This serves
+    /// where [`Self::project`] fails.
+    pub fn rename_only(&self, source: &Arc<TableDef>) -> Projection {
+        let name = table_draft::table_name(source, &self.rules_for(&source.name), &self.place);
+        let table = Arc::new(TableDef { name, ..TableDef::clone(source) });
+        Projection::selecting(source.clone(), table, &Vec::from_iter(0..source.columns.len()))
+    }
+
     /// A warning for each rule that decides nothing about any of these tables.
     pub fn unused_rules(&self, tables: &[Arc<TableDef>]) -> Vec<String> {
         self.rules.iter().filter_map(|rule| self.why_idle(rule, tables)).collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use piste_model::{
-    CellState, Column, LogicalType, Role, Rows, RowsBuilder, TableChanges, TableDef,
+    CellState, Column, LogicalType, Role, Rows, RowsBuilder, TableChanges, TableDef, Term,
     encode_cell_states,
 };
 
@@ -36,6 +36,31 @@ impl ValueSource {
 
     pub(crate) fn is_copy(&self) -> bool {
         matches!(self, Self::Copy(_))
+    }
+}
+
+/// How a column's values follow from the source's, whatever their type. Numbers are the ids of
+/// the source's columns, so versions of a table can be compared.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Derivation {
+    Value(u32),
+    Hash(u32),
+    Constant(Option<String>),
+    Formula(Vec<Term>),
+}
+
+impl Derivation {
+    /// The source's columns that it reads.
+    pub fn inputs(&self) -> Vec<u32> {
+        let input = |term: &Term| match term {
+            Term::Input(id) => Some(*id),
+            Term::Sql(_) => None,
+        };
+        match self {
+            Self::Value(id) | Self::Hash(id) => vec![*id],
+            Self::Constant(_) => Vec::new(),
+            Self::Formula(terms) => terms.iter().filter_map(input).collect(),
+        }
     }
 }
 
@@ -73,6 +98,29 @@ impl Projection {
     pub fn origin(&self, column: usize) -> Option<&Column> {
         let index = self.values[column].source_column()?;
         Some(&self.source.columns[index])
+    }
+
+    /// How the values of the column at this index come about.
+    pub fn derivation(&self, column: usize) -> Derivation {
+        let source_id = |index: usize| self.source.columns[index].id;
+        match (&self.values[column], &self.table.columns[column].role) {
+            (
+                ValueSource::Copy(index) | ValueSource::Retype(index) | ValueSource::Cut(index),
+                _,
+            ) => Derivation::Value(source_id(*index)),
+            (ValueSource::Hash(index), _) => Derivation::Hash(source_id(*index)),
+            (ValueSource::Constant(_), Role::Formula(terms)) => {
+                Derivation::Formula(terms.iter().map(|term| self.with_source_id(term)).collect())
+            }
+            (ValueSource::Constant(text), _) => Derivation::Constant(text.clone()),
+        }
+    }
+
+    /// A formula's term, with the source's column in place of the input that copies it.
+    fn with_source_id(&self, term: &Term) -> Term {
+        let Term::Input(id) = term else { return term.clone() };
+        let input = self.table.columns.iter().position(|column| column.id == *id);
+        Term::Input(input.and_then(|index| self.origin(index)).map_or(*id, |origin| origin.id))
     }
 
     /// Whether the values of the source's column arrive in some column as they are.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use piste_model::{Error, Generated, Result, Role, TableDef};
+use piste_model::{Error, Generated, Result, Role, TableDef, TableName};
 
 use crate::column_draft::ColumnDraft;
 use crate::projection::ValueSource;
@@ -31,6 +31,14 @@ pub(crate) fn project(
     }
     draft.add_formula_inputs()?;
     Ok(draft.into_projection(keys))
+}
+
+/// The name that these rules give the table.
+pub(crate) fn table_name(source: &Arc<TableDef>, rules: &[&Rule], place: &Place) -> TableName {
+    let mut draft = TableDraft { source, rules, place, columns: Vec::new() };
+    // A rule for a column may name the table too, so take the columns as far as they can be made.
+    let _ = draft.add_source_columns().and_then(|()| draft.add_new_columns());
+    draft.name()
 }
 
 /// A mapped table, while it is being put together.
@@ -198,14 +206,18 @@ impl<'a> TableDraft<'a> {
         })
     }
 
+    fn name(&self) -> TableName {
+        let new_name = self.table_rule().and_then(|rule| rule.new_table_name(&self.source.name));
+        new_name.unwrap_or_else(|| self.source.name.clone())
+    }
+
     fn into_projection(self, keys: Keys) -> Projection {
         let source = self.source;
         let table_rule = self.table_rule();
-        let new_name = table_rule.and_then(|rule| rule.new_table_name(&source.name));
         let generated = source.generated.iter().filter(|column| self.can_still_generate(column));
         let keys_agree = BTreeSet::from_iter(&keys.key) == BTreeSet::from_iter(&keys.declared);
         let table = TableDef {
-            name: new_name.unwrap_or_else(|| source.name.clone()),
+            name: self.name(),
             columns: self.columns.iter().map(|draft| draft.column.clone()).collect(),
             key: keys.key,
             declared_key: if keys_agree { None } else { Some(keys.declared) },

@@ -23,8 +23,8 @@ use crate::world::{Shared, World};
 pub(crate) const CAPTURE_ID: u32 = 1;
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 /// Settings must name a database, though nothing connects to it.
-const POSTGRES: &str = "dbtype = 'postgres'\nserver = 'localhost'\ndbname = 'x'\nuser = 'x'\n";
-const SNOWFLAKE: &str = "dbtype = 'snowflake'\naccount = 'x'\nwarehouse = 'x'\ndbname = 'x'\n\
+const POSTGRES: &str = "dbtype = 'postgres'\nserver = 'localhost'\nuser = 'x'\n";
+const SNOWFLAKE: &str = "dbtype = 'snowflake'\naccount = 'x'\nwarehouse = 'x'\n\
     user = 'x'\npassword = 'x'\nidentifiers = 'preserve'\n";
 const CAPTURE_MASKS: &str = "dmlinclude = '%.%'\nddlinclude = '%.%'\nloadinclude = '%.%'\n";
 
@@ -51,12 +51,12 @@ impl Environment {
         let machine =
             SimulatedMachine { world: world.clone(), disk: disk.clone(), private_folder: None };
         let home = Home::locate(Some(folder.to_owned()))?.on(Arc::new(machine));
-        let capture = format!("{POSTGRES}name = 'main'\n{CAPTURE_MASKS}");
+        let capture = format!("{POSTGRES}dbname = 'source'\nname = 'main'\n{CAPTURE_MASKS}");
         write_configuration(&home, Process::capture(CAPTURE_ID), &capture, &plan.capture)?;
         let mut targets = Vec::new();
         for (index, setup) in plan.applies.iter().enumerate() {
             let connection = if setup.is_staging() { SNOWFLAKE } else { POSTGRES };
-            let apply = format!("{connection}capturename = 'main'\n");
+            let apply = format!("{connection}dbname = 'target{index}'\ncapturename = 'main'\n");
             write_configuration(&home, apply_process(index), &apply, &setup.parameters)?;
             targets.push(Shared::new(TargetDatabase::new(world.clone(), setup)));
         }
@@ -74,7 +74,7 @@ impl Environment {
         let config = self.home.apply_config(process.id)?;
         let target = &self.targets[process.id as usize - 1];
         let connect = async || Ok(TargetConnection::open(target, &self.source));
-        piste_apply_loop::run(&worker, &config, CAPTURE_ID, connect).await
+        piste_apply_loop::run(&worker, &config, CAPTURE_ID, connect).await.map(drop)
     }
 
     /// Runs the process until it exits, which fails the run unless the run has caused it.

@@ -251,6 +251,8 @@ fn draw_step(random: &mut Rng, kind: Kind, applies: usize) -> Step {
         Kind::Refusal => vec![
             Step::Target(apply, TargetFault::RefusedWrite),
             Step::Target(apply, TargetFault::RefusedDdl),
+            Step::Target(apply, TargetFault::Locked),
+            Step::Target(apply, TargetFault::RefusedOnce),
             Step::ToggleConstraint(apply),
             Step::Resume(apply),
         ],

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use chrono::TimeDelta;
 use piste_home::{Process, RequestKind};
-use piste_model::{Checkpoint, Error, LoadOption, Result};
+use piste_model::{Checkpoint, Error, LoadOption, Result, SuspensionCause};
 use tokio::task::LocalSet;
 use tokio::time::sleep;
 
@@ -52,11 +52,7 @@ pub(crate) fn run(plan: &Plan) -> Result<Outcome> {
 }
 
 fn reload_all(apply: Process) -> RequestKind {
-    RequestKind::Reload {
-        tables: "%.%".into(),
-        option: LoadOption::Recreate,
-        apply: Some(apply.id),
-    }
+    RequestKind::reload("%.%".into(), Some(LoadOption::Recreate), Some(apply.id))
 }
 
 struct Run {
@@ -108,8 +104,8 @@ impl Run {
     }
 
     /// A request that a faulty disk does not take is not made, as the operator is told.
-    fn request(&self, process: Process, wish: RequestKind) {
-        if self.environment.home.request(process, wish).is_err() {
+    fn request(&self, process: Process, kind: RequestKind) {
+        if self.environment.home.request(process, kind).is_err() {
             self.environment.world.record("the request is refused");
         }
     }
@@ -124,7 +120,7 @@ impl Run {
                 let apply = apply.map(|index| apply_process(index).id);
                 self.request(
                     Process::capture(CAPTURE_ID),
-                    RequestKind::Reload { tables, option, apply },
+                    RequestKind::reload(tables, Some(option), apply),
                 );
             }
             Step::Resume(apply) => {
@@ -200,7 +196,8 @@ impl Run {
         {
             home.request(Process::capture(CAPTURE_ID), reload_all(apply))?;
         }
-        if checkpoint.suspended().next().is_some() {
+        // A table that met a lock must go on by itself.
+        if checkpoint.suspended().any(|(_, suspension)| suspension.cause != SuspensionCause::Lock) {
             home.request(apply, RequestKind::Resume { tables: "%.%".into() })?;
         }
         Ok(())

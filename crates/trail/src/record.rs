@@ -93,6 +93,13 @@ pub struct Tables {
 }
 
 impl Tables {
+    /// Whether it defines a table, or takes one out of the trail.
+    pub fn concerns_tables(&self) -> bool {
+        !(self.defined.is_empty()
+            && self.kept_in_targets.is_empty()
+            && self.dropped_in_targets.is_empty())
+    }
+
     /// The tables that DDL has created, altered or dropped. `earlier` gives one as it was before.
     pub fn changed<'a>(
         &'a self,

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use piste_model::{Changes, LoadPlan, Position, Seq, SourcePoint, TableId};
+use piste_model::{Changes, LoadPlan, Position, Seq, SourcePoint, TableDef, TableId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -59,8 +59,13 @@ pub struct CapturedTable {
 impl CapturedTable {
     /// The record that announced the last load for this apply, if that load replaces its rows.
     pub fn replaced_at(&self, apply: u32) -> Option<Seq> {
-        let (seq, last_plan) = self.plans.iter().rev().find(|(_, plan)| plan.is_for(apply))?;
+        let (seq, last_plan) = self.last_load_for(apply)?;
         if last_plan.option.replaces_rows() { Some(*seq) } else { None }
+    }
+
+    /// The last load announced for this apply, with the number of its record.
+    pub fn last_load_for(&self, apply: u32) -> Option<&(Seq, LoadPlan)> {
+        self.plans.iter().rev().find(|(_, plan)| plan.is_for(apply))
     }
 }
 
@@ -89,6 +94,18 @@ pub enum LoadPhase {
 }
 
 impl CaptureState {
+    /// A checksum of the tables' names, columns and keys, and of whether their changes are
+    /// captured. Checkpoints store it, so it has to stay the same in every release.
+    pub fn definitions_checksum(&self) -> u32 {
+        let mut sum = 0_u32;
+        for CapturedTable { definition, .. } in self.tables.values() {
+            let is_whole =
+                definition.metadata.pause.is_none() && definition.metadata.needs_reload.is_none();
+            sum = sum.wrapping_add(table_checksum(&definition.table, is_whole));
+        }
+        sum
+    }
+
     /// Takes in the record that starts at sequence number `seq`.
     pub(crate) fn advance(&mut self, seq: Seq, record: &Record) {
         match record {
@@ -211,11 +228,22 @@ impl CaptureState {
     }
 }
 
+/// One table's share of [`CaptureState::definitions_checksum`]. It is `is_whole` unless it is paused
+/// or needs a reload.
+pub fn table_checksum(table: &TableDef, is_whole: bool) -> u32 {
+    let mut text = format!("{}\0{}\0{is_whole}", table.object, table.name);
+    for (index, column) in table.columns.iter().enumerate() {
+        let is_in_key = table.key.contains(&index);
+        text.push_str(&format!("\0{}\0{}\0{}\0{is_in_key}", column.id, column.name, column.native));
+    }
+    crc32fast::hash(text.as_bytes())
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
 
-    use piste_model::{LoadOption, TableDef, TableName};
+    use piste_model::{LoadOption, TableName};
 
     use super::*;
     use crate::CaptureMetadata;
@@ -224,7 +252,7 @@ mod tests {
     fn announce(option: LoadOption, applies: Option<Vec<u32>>) -> Record {
         let definition = Definition {
             table: Arc::new(TableDef::new(1, TableName::new("s", "t"), Vec::new(), Vec::new())),
-            load: Some(LoadPlan { option, applies }),
+            load: Some(LoadPlan { applies, ..LoadPlan::for_all(option) }),
             ddl: None,
             metadata: CaptureMetadata::default(),
         };

@@ -1,6 +1,6 @@
 //! Gathers trail records into batches, and keeps the checkpoint that will follow them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use piste_model::{
@@ -34,6 +34,8 @@ pub(crate) struct ReadOptions<'a> {
     pub(crate) mapping: &'a Mapping,
     pub(crate) skip_applies: &'a ApplyIds,
     pub(crate) mode: WriteMode,
+    /// If present, the reading ends with this record.
+    pub(crate) last_seq: Option<Seq>,
 }
 
 /// Why a read cycle has ended.
@@ -57,6 +59,17 @@ pub(crate) struct DefinedTable {
     pub(crate) defined_name: TableName,
     /// The name that its target table does have, or `None` if there is no such table.
     pub(crate) actual_name: Option<TableName>,
+    pub(crate) rows: RowsOutcome,
+}
+
+/// What a definition means for the rows that a table has in the target.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum RowsOutcome {
+    Unchanged,
+    /// A load brings them up to date.
+    Reloaded,
+    /// They need a reload, as this message says.
+    Outdated(String),
 }
 
 /// The source transaction that the last record has left unfinished.
@@ -116,6 +129,11 @@ impl<'a> BatchReader<'a> {
 
     pub(crate) fn is_catching_up(&self) -> bool {
         self.catch_up.is_some()
+    }
+
+    /// Whether the reading ends before the trail does, at a transaction that stops the apply.
+    pub(crate) fn is_limited(&self) -> bool {
+        self.options.last_seq.is_some()
     }
 
     /// Whether this table is one of those that catch up in this reading.
@@ -244,7 +262,8 @@ impl<'a> BatchReader<'a> {
 
     /// The last record to read.
     fn last(&self) -> Seq {
-        self.catch_up.as_ref().map_or(Seq::MAX, |catch_up| catch_up.through)
+        let end_of_catch_up = self.catch_up.as_ref().map(|catch_up| catch_up.through);
+        end_of_catch_up.or(self.options.last_seq).unwrap_or(Seq::MAX)
     }
 
     fn is_replaying(&self) -> bool {
@@ -395,6 +414,22 @@ impl BatchReader<'_> {
         self.checkpoint.unconstrained.remove(&table);
     }
 
+    /// The names of the columns that a new rule gives the table. They count as added from now on.
+    pub(crate) fn take_columns_to_add(&mut self, table: TableId) -> BTreeSet<String> {
+        self.checkpoint.columns_to_add.remove(&table).unwrap_or_default()
+    }
+
+    /// Notes that a table whose rename had failed has been given this name in the target.
+    pub(crate) fn note_moved_table(&mut self, table: TableId, name: TableName) {
+        if let Some(catch_up) = &mut self.catch_up {
+            catch_up.note_target_name(table, &name);
+        }
+        if let Some(TableState::Suspended(suspension)) = self.checkpoint.tables.get_mut(&table) {
+            suspension.target = name.clone();
+        }
+        self.checkpoint.target_names.insert(table, Some(name));
+    }
+
     pub(crate) fn note_request(&mut self, request: Uuid) {
         self.checkpoint.request = Some(request);
     }
@@ -416,10 +451,35 @@ impl BatchReader<'_> {
         reset(&self.trail, &self.end, &mut self.checkpoint, from, skipped)
     }
 
-    /// Moves past the record of [`CycleEnd::TablesRecord`], which has been carried out.
-    pub(crate) fn pass_definition(&mut self, seq: Seq, record: &Tables, tables: Vec<DefinedTable>) {
+    /// Moves past the record of [`CycleEnd::TablesRecord`], which has been carried out. `abandoned`
+    /// are the target's tables that it takes out of the trail.
+    pub(crate) fn pass_definition(
+        &mut self,
+        seq: Seq,
+        record: &Tables,
+        tables: Vec<DefinedTable>,
+        abandoned: Vec<TableName>,
+    ) {
+        let definitions = self.capture_state().definitions_checksum();
         let checkpoint = &mut self.checkpoint;
+        if self.catch_up.is_none() {
+            checkpoint.definitions = Some(definitions);
+        }
+        checkpoint.abandoned_tables.extend(abandoned);
         for table in tables {
+            match table.rows {
+                RowsOutcome::Unchanged => {}
+                RowsOutcome::Reloaded => {
+                    checkpoint.needs_reload.remove(&table.id);
+                    checkpoint.abandoned_columns.remove(&table.id);
+                }
+                RowsOutcome::Outdated(message) => {
+                    checkpoint.needs_reload.insert(table.id, message);
+                }
+            }
+            if let Some(name) = &table.actual_name {
+                checkpoint.abandoned_tables.remove(name);
+            }
             checkpoint.set_state(table.id, table.state);
             checkpoint.ddl_steps_done.remove(&table.id);
             if table.lacks_constraints {
@@ -440,9 +500,12 @@ impl BatchReader<'_> {
             let is_suspended = matches!(checkpoint.state(*id), TableState::Suspended(_));
             let is_other = self.catch_up.as_ref().is_some_and(|own| !own.tables.contains(id));
             if !is_suspended && !is_other {
-                checkpoint.tables.remove(id);
-                checkpoint.unconstrained.remove(id);
-                checkpoint.target_names.remove(id);
+                let outdated_name = checkpoint.target_names.get(id).cloned().flatten();
+                checkpoint.forget_table(*id);
+                // A table that stays under an outdated name may yet have to give that up.
+                if outdated_name.is_some() && record.kept_in_targets.contains(id) {
+                    checkpoint.target_names.insert(*id, outdated_name);
+                }
             }
         }
         checkpoint.seq = seq;
@@ -465,6 +528,7 @@ pub fn read_all_changes(
         mapping: &Mapping::new(Vec::new(), Place::Capture),
         skip_applies: &ApplyIds::All,
         mode: WriteMode::Replica,
+        last_seq: None,
     };
     let mut reader = BatchReader::new(trail, end, checkpoint, None, options)?;
     loop {

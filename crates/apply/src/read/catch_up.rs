@@ -77,6 +77,8 @@ impl CatchUp {
 
 #[cfg(test)]
 mod tests {
+    use piste_model::SuspensionCause;
+
     use super::*;
 
     fn resumed(at: Seq) -> TableState {
@@ -89,6 +91,7 @@ mod tests {
             state_to_resume: TableState::EXACT,
             failed_at: at,
             resuming: true,
+            cause: SuspensionCause::Data,
         }))
     }
 

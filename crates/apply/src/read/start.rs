@@ -1,10 +1,15 @@
 //! Checks that a checkpoint and the trail belong together, before anything is read.
 
 use piste_connector::reload_command;
-use piste_model::{Checkpoint, Error, Result, Seq, TableDef, TableState};
-use piste_trail::{CaptureState, End, TrailError};
+use piste_home::{ApplyConfig, Home};
+use piste_model::{Checkpoint, Error, Result, Seq, TableDef, TableId, TableState};
+use piste_trail::{CaptureState, End, Trail, TrailError};
 
+use super::resumption::resume_due_tables;
+use super::rule_changes::note_rule_changes;
 use crate::context::Context;
+use crate::retry::RetryState;
+use crate::schema::reload_guard::ReloadGuard;
 
 /// The checkpoint to read from. A table that will be reloaded skips its backlog, which is how a
 /// reload gets an apply past a value that it cannot write, or past trail files that are gone.
@@ -12,87 +17,167 @@ pub(crate) fn starting_checkpoint(
     context: &Context<'_>,
     end: &End,
     state: &CaptureState,
+    retry: &RetryState,
     mut checkpoint: Checkpoint,
 ) -> Result<Checkpoint> {
-    resume_reloaded_tables(&mut checkpoint, state, context.config.id);
-    skip_to_reloads(context, &mut checkpoint, state);
-    match context.trail.read_after(end, checkpoint.lowest_cursor()) {
-        Ok(_) => check_same_history(context, end, &checkpoint).map(|()| checkpoint),
-        Err(TrailError::Gone { oldest, .. }) if fits_rebuilt_trail(state, &checkpoint, oldest) => {
-            Ok(in_rebuilt_trail(checkpoint, oldest))
-        }
-        Err(gone @ TrailError::Gone { oldest, .. }) => {
-            if checkpoint.seq < oldest && are_all_reloaded(context, state, oldest) {
-                return skip_deleted_files(context, end, checkpoint, oldest);
-            }
-            let apply = context.config.id;
-            Err(Error::from(gone).advice(format!(
-                "The files that apply {apply} needs were deleted. Run {} apply={apply}, \
-                 let the capture carry that out, and start the apply again",
-                reload_command(context.capture, None)
-            )))
-        }
-        Err(other) => Err(other.into()),
+    let config = context.config;
+    resume_due_tables(&mut checkpoint, state, config.id, retry);
+    skip_to_reloads(context, &mut checkpoint, state)?;
+    let reading =
+        TrailReading { trail: &context.trail, end, state, config, capture: context.capture };
+    let mut checkpoint = reading.place_in_trail(checkpoint)?;
+    if checkpoint.rules.as_ref() != Some(&config.recorded_rules()) {
+        let reader = context.trail.read_after(end, checkpoint.seq)?;
+        let tables: Vec<_> = reader.tables().cloned().collect();
+        note_rule_changes(config, context.capture, &tables, &mut checkpoint)?;
     }
+    Ok(checkpoint)
 }
 
-fn is_applied(context: &Context<'_>, table: &TableDef) -> bool {
-    context.config.mapping.excluded_by(&table.name).is_none()
+/// Fails as the apply would if it had to go on from this checkpoint.
+pub fn check_trail_continues(
+    home: &Home,
+    config: &ApplyConfig,
+    mut checkpoint: Checkpoint,
+) -> Result<()> {
+    let capture = home.capture_named(&config.capture_name)?;
+    let trail = &home.trail(capture);
+    let Some(end) = &trail.end()? else { return Err(lost_trail(capture)) };
+    if checkpoint.trail != end.trail {
+        return Err(other_trail(capture, config.id));
+    }
+    let state = &trail.state(end)?;
+    // A table that is reloaded later needs none of its backlog.
+    checkpoint.tables.retain(|id, _| {
+        state
+            .tables
+            .get(id)
+            .is_none_or(|table| table.replaced_at(config.id) <= Some(checkpoint.seq))
+    });
+    TrailReading { trail, end, state, config, capture }.place_in_trail(checkpoint).map(drop)
 }
 
-/// Resumes each suspended table that has been reloaded since, or has left the trail.
-fn resume_reloaded_tables(checkpoint: &mut Checkpoint, state: &CaptureState, apply: u32) {
-    for (id, table_state) in &mut checkpoint.tables {
-        let TableState::Suspended(suspension) = table_state else { continue };
-        let replaced_at = match state.tables.get(id) {
-            Some(table) => table.replaced_at(apply),
-            None => Some(Seq::MAX),
-        };
-        if let Some(replaced_at) = replaced_at.filter(|&seq| seq > suspension.failed_at) {
-            suspension.resuming = true;
-            suspension.state_to_resume = TableState::AwaitingReload;
-            suspension.failed_at = replaced_at;
-        }
-    }
+/// The error for an apply that has written from a trail which is gone.
+pub(crate) fn lost_trail(capture: u32) -> Error {
+    Error::data(format!(
+        "the trail of capture {capture} is missing. Restore its folder, or run piste recover id={capture}"
+    ))
+}
+
+/// The error for a target whose checkpoint is not a place in the capture's trail.
+pub(crate) fn other_trail(capture: u32, apply: u32) -> Error {
+    Error::config(format!(
+        "the target's checkpoint for apply {apply} belongs to another trail: the home was lost, the \
+         capture was prepared anew, or another home has an apply with this id and capture name. \
+         To go on from that checkpoint, run piste recover id={capture}. Otherwise prepare this \
+         apply under another id, or start over with piste remove process=apply id={apply}"
+    ))
 }
 
 /// Has each table whose rows a later record replaces take nothing until then.
-fn skip_to_reloads(context: &Context<'_>, checkpoint: &mut Checkpoint, state: &CaptureState) {
-    for (&id, table) in &state.tables {
-        let will_be_replaced = table.replaced_at(context.config.id) > Some(checkpoint.seq);
+fn skip_to_reloads(
+    context: &Context<'_>,
+    checkpoint: &mut Checkpoint,
+    state: &CaptureState,
+) -> Result<()> {
+    let seq = Some(checkpoint.seq);
+    let mut ahead = state
+        .tables
+        .iter()
+        .filter(|(_, table)| table.replaced_at(context.config.id) > seq)
+        .peekable();
+    if ahead.peek().is_none() {
+        return Ok(());
+    }
+    let guard = ReloadGuard::new(context)?;
+    for (&id, table) in ahead {
         let is_suspended = matches!(checkpoint.state(id), TableState::Suspended(_));
-        if will_be_replaced && !is_suspended && is_applied(context, &table.definition.table) {
+        if !is_suspended && guard.replaced_at(table).is_some() {
             checkpoint.set_state(id, TableState::AwaitingReload);
         }
     }
+    Ok(())
 }
 
-/// Checks that the trail has the checkpoint's source position at its sequence number.
-fn check_same_history(context: &Context<'_>, end: &End, checkpoint: &Checkpoint) -> Result<()> {
-    let trail = &context.trail;
-    if checkpoint.seq <= end.seq {
-        if trail.point_at(end, checkpoint.seq)? == checkpoint.point {
-            return Ok(());
+/// One apply's view of a trail as it ends now.
+struct TrailReading<'a> {
+    trail: &'a Trail,
+    end: &'a End,
+    state: &'a CaptureState,
+    config: &'a ApplyConfig,
+    capture: u32,
+}
+
+impl TrailReading<'_> {
+    /// The checkpoint itself if the trail has all that follows it, or else one that reloads or a
+    /// rebuilt trail make as good.
+    fn place_in_trail(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
+        let (gone, oldest) = match self.trail.read_after(self.end, checkpoint.lowest_cursor()) {
+            Ok(_) => return self.check_same_history(&checkpoint).map(|()| checkpoint),
+            Err(gone @ TrailError::Gone { oldest, .. }) => (gone, oldest),
+            Err(other) => return Err(other.into()),
+        };
+        if fits_rebuilt_trail(self.state, &checkpoint, oldest) {
+            return Ok(in_rebuilt_trail(checkpoint, oldest));
         }
-    } else if checkpoint.seq <= trail.recoverable_end(*end)?.seq {
-        // An apply can read the end file before it is synced, and a power loss then undoes that write.
-        return Err(Error::transient(format!(
-            "capture {} has not recovered the end of its trail since a crash. Start it",
-            context.capture
-        )));
+        if checkpoint.seq < oldest
+            && let Some(tables) = self.tables_reloaded_after(oldest - 1)?
+        {
+            let seq = oldest - 1;
+            let tables = tables.into_iter().map(|id| (id, TableState::AwaitingReload)).collect();
+            return Ok(Checkpoint {
+                seq,
+                point: self.trail.point_at(self.end, seq)?,
+                tables,
+                ..checkpoint
+            });
+        }
+        let apply = self.config.id;
+        Err(Error::from(gone).advice(format!(
+            "The files that apply {apply} needs were deleted. Run {} apply={apply}, \
+             let the capture carry that out, and start the apply again",
+            reload_command(self.capture, None)
+        )))
     }
-    Err(Error::data(format!(
-        "the target's checkpoint (sequence number {}) does not match the trail, \
-         which must have been restored from a copy. \
-         Delete the trail's folder and run piste recover id={}",
-        checkpoint.seq, context.capture
-    )))
+
+    /// The apply's tables as of `seq`, if each is reloaded or leaves the trail after that.
+    fn tables_reloaded_after(&self, seq: Seq) -> Result<Option<Vec<TableId>>> {
+        let reader = self.trail.read_after(self.end, seq)?;
+        let is_applied = |table: &TableDef| self.config.mapping.excluded_by(&table.name).is_none();
+        let ids: Vec<_> =
+            reader.tables().filter(|table| is_applied(table)).map(|table| table.id).collect();
+        let mut remaining = ids.iter().filter_map(|id| self.state.tables.get(id));
+        let are_reloaded = remaining.all(|table| {
+            !table.definition.has_changes() || table.replaced_at(self.config.id) > Some(seq)
+        });
+        Ok(are_reloaded.then_some(ids))
+    }
+
+    /// Checks that the trail has the checkpoint's source position at its sequence number.
+    fn check_same_history(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let Self { trail, end, capture, .. } = *self;
+        if checkpoint.seq <= end.seq {
+            if trail.point_at(end, checkpoint.seq)? == checkpoint.point {
+                return Ok(());
+            }
+        } else if checkpoint.seq <= trail.recoverable_end(*end)?.seq {
+            // An apply can read the end file before it is synced, and a power loss then undoes that write.
+            return Err(Error::transient(format!(
+                "capture {capture} has not recovered the end of its trail since a crash. Start it"
+            )));
+        }
+        Err(Error::data(format!(
+            "the target's checkpoint (sequence number {}) does not match the trail, \
+             which must have been restored from a copy. \
+             Delete the trail's folder and run piste recover id={capture} reload=1",
+            checkpoint.seq
+        )))
+    }
 }
 
 /// Whether the trail was rebuilt from the checkpoints, and this one can go on in it.
 fn fits_rebuilt_trail(state: &CaptureState, checkpoint: &Checkpoint, oldest: Seq) -> bool {
-    let all_live = checkpoint.tables.values().all(|table| matches!(table, TableState::Live { .. }));
-    state.rebuilt_at == Some(oldest) && checkpoint.point.is_some() && all_live
+    state.rebuilt_at == Some(oldest) && checkpoint.point.is_some() && checkpoint.is_complete()
 }
 
 /// A rebuilt trail starts at the oldest target's position, so this one skips what it has already.
@@ -102,28 +187,7 @@ fn in_rebuilt_trail(checkpoint: Checkpoint, oldest: Seq) -> Checkpoint {
         seq: oldest - 1,
         skip_before: first_missing.max(checkpoint.skip_before),
         last_staging_order: checkpoint.last_staging_order,
+        abandoned_tables: checkpoint.abandoned_tables,
         ..Checkpoint::start(checkpoint.trail)
     }
-}
-
-/// Whether the files from `oldest` on have a load of every table.
-fn are_all_reloaded(context: &Context<'_>, state: &CaptureState, oldest: Seq) -> bool {
-    let mut tables = state.tables.values().filter(|table| {
-        table.definition.has_changes() && is_applied(context, &table.definition.table)
-    });
-    tables.all(|table| table.replaced_at(context.config.id) >= Some(oldest))
-}
-
-/// Moves the checkpoint to the oldest file, where every table waits for its reload.
-fn skip_deleted_files(
-    context: &Context<'_>,
-    end: &End,
-    checkpoint: Checkpoint,
-    oldest: Seq,
-) -> Result<Checkpoint> {
-    let seq = oldest - 1;
-    let reader = context.trail.read_after(end, seq)?;
-    let applied = reader.tables().filter(|table| is_applied(context, table));
-    let tables = applied.map(|table| (table.id, TableState::AwaitingReload)).collect();
-    Ok(Checkpoint { seq, point: context.trail.point_at(end, seq)?, tables, ..checkpoint })
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use piste_connector::{Preparer, SchemaEditor, Target};
-use piste_model::{Result, TableDef, TableState};
+use piste_model::{Error, Result, TableDef, TableState};
 
 use super::alterations::{constraint_steps, is_done};
 use crate::context::Context;
@@ -42,13 +42,11 @@ pub(crate) async fn add_constraints<T: Target>(
     writer.forget_binding(source.id);
     let preparer = writer.preparer().clone();
     let schema = writer.committer().connection().await?.schema();
-    let outcome = match context.routes.of(source)? {
-        Some(route) => add_missing(&preparer, schema, &route.table).await,
-        None => Ok(()),
-    };
-    match outcome {
+    let route = context.routes.of(source);
+    let route = route.ok_or_else(|| Error::internal("a table that is read has no route"))?;
+    match add_missing(&preparer, schema, &route.table).await {
         Ok(()) => reader.note_constraints_added(source.id),
-        Err(error) if error.is_transient() => return Err(error.into()),
+        Err(error) if error.is_transient() => return Err(BatchFailure::in_table(&route, error)),
         Err(error) => {
             tracing::warn!(
                 "{} goes on without its new key or NOT NULL constraints until it is reloaded: {error}",

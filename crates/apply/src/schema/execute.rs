@@ -6,16 +6,19 @@ use std::sync::Arc;
 
 use piste_connector::{Target, TargetDialect};
 use piste_home::Policy;
-use piste_model::{Error, Result, Seq, TableDef, TableId, TableName, TableState};
+use piste_model::{
+    Error, ErrorClass, LoadOption, Result, Seq, SuspensionCause, TableDef, TableId, TableName,
+    TableState,
+};
 use piste_trail::{CaptureState, Tables};
 
-use super::plan::{
-    NormalizeName, SchemaPlanner, TablePlan, check_names_differ, normalize_table_name,
-};
+use super::eviction::{free_outdated_names, outdated_names};
+use super::plan::{NormalizeName, SchemaPlanner, TablePlan, TargetNames, normalize_table_name};
+use super::reload_guard::{ReloadGuard, ReloadVerdict};
 use super::table_ddl::{TableDdl, TableOutcome};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
-use crate::read::batch_reader::{BatchReader, DefinedTable};
+use crate::read::batch_reader::{BatchReader, DefinedTable, RowsOutcome};
 use crate::write::batch_writer::BatchWriter;
 use crate::write::exceptions::Exception;
 
@@ -29,32 +32,34 @@ pub(crate) async fn define_tables<T: Target>(
 ) -> Result<(), BatchFailure> {
     let preparer = writer.preparer().clone();
     let normalize_name = |name: &str| preparer.dialect().normalize_name(name);
-    let latest = context.latest_state()?;
-    // A table that is defined again later may have a name by then that does not collide.
-    let is_final = |table: &&Arc<TableDef>| {
-        latest.tables.get(&table.id).is_some_and(|now| now.defined_at <= seq)
-    };
-    let tables = reader.capture_state().tables.values().map(|table| &table.definition.table);
-    check_names_differ(&normalize_name, &context.routes.all(tables.filter(is_final))?)?;
-
-    let plans = plan_record(context, reader, &normalize_name, record)?;
+    let plans = plan_record(context, reader, &normalize_name, record);
     let mut defined = Vec::new();
     if !plans.is_empty() {
         // This commit fails if another copy of the apply has taken over, so that this one runs no DDL.
         writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
-        let taken_names = taken_names(context, reader, &normalize_name)?;
+        free_outdated_names(reader, writer, &normalize_name, &plans).await?;
+        let latest = context.latest_state()?;
+        // A table that is defined again later may have a name by then that does not collide.
+        let is_final = |table: &&Arc<TableDef>| {
+            latest.tables.get(&table.id).is_some_and(|now| now.defined_at <= seq)
+        };
+        let tables = reader.capture_state().tables.values().map(|table| &table.definition.table);
+        let final_routes = context.routes.all(tables.filter(is_final));
         let mut execution = Execution {
             context,
+            taken_names: taken_names(context, reader, &normalize_name)?,
             reader,
             writer,
             normalize_name: &normalize_name,
             seq,
             latest: &latest,
-            taken_names,
+            final_names: TargetNames::of(&normalize_name, &final_routes),
+            guard: ReloadGuard::new(context)?,
         };
         defined = execution.run(&plans).await?;
     }
-    reader.pass_definition(seq, record, defined);
+    let abandoned = abandoned_tables(context, reader, record);
+    reader.pass_definition(seq, record, defined, abandoned);
 
     context.worker.reporter.record(|activity| {
         for table in record.changed(|id| reader.earlier_table(id)) {
@@ -63,11 +68,23 @@ pub(crate) async fn define_tables<T: Target>(
             }
         }
     });
-    if plans.is_empty() {
-        writer.start_commit(Vec::new(), reader.checkpoint_to_store()).await
-    } else {
+    // `piste recover` goes by the target's checkpoint to tell whether it has every definition.
+    if record.concerns_tables() {
+        writer.store_next_point();
         writer.commit_checkpoint(reader.checkpoint_to_store()).await
+    } else {
+        writer.start_commit(Vec::new(), reader.checkpoint_to_store()).await
     }
+}
+
+/// The names in the target of the tables that the record takes out of the trail, and that stay.
+fn abandoned_tables(
+    context: &Context<'_>,
+    reader: &BatchReader<'_>,
+    record: &Tables,
+) -> Vec<TableName> {
+    let tables = record.kept_in_targets.iter().filter_map(|&id| reader.earlier_table(id));
+    context.routes.all(tables).iter().map(|route| route.table.name.clone()).collect()
 }
 
 /// The plans for those of the record's tables that are read and not suspended, drops first.
@@ -76,31 +93,31 @@ fn plan_record<'r>(
     reader: &BatchReader<'_>,
     normalize_name: NormalizeName<'_>,
     record: &'r Tables,
-) -> Result<Vec<TablePlan<'r>>> {
+) -> Vec<TablePlan<'r>> {
     let checkpoint = reader.checkpoint();
     let route_if_active = |table: Option<&Arc<TableDef>>| match table {
-        Some(table) if matches!(checkpoint.state(table.id), TableState::Suspended(_)) => Ok(None),
+        Some(table) if matches!(checkpoint.state(table.id), TableState::Suspended(_)) => None,
         Some(table) if reader.reads(table) => context.routes.of(table),
-        _ => Ok(None),
+        _ => None,
     };
-    let defined = context.routes.all(record.defined.iter().map(|definition| &definition.table))?;
+    let defined = context.routes.all(record.defined.iter().map(|definition| &definition.table));
     let planner =
         SchemaPlanner { normalize_name, target_names: &checkpoint.target_names, defined: &defined };
     let mut plans = Vec::new();
     for deletion in &record.dropped_in_targets {
-        if let Some(old) = route_if_active(reader.earlier_table(deletion.table))?
+        if let Some(old) = route_if_active(reader.earlier_table(deletion.table))
             && context.config.on_drop.option_for(old.name()) != Some("keep")
         {
             plans.push(planner.plan_drop(old));
         }
     }
     for definition in &record.defined {
-        if let Some(new) = route_if_active(Some(&definition.table))? {
-            let old = route_if_active(reader.earlier_table(new.table.id))?;
+        if let Some(new) = route_if_active(Some(&definition.table)) {
+            let old = route_if_active(reader.earlier_table(new.table.id));
             plans.push(planner.plan_definition(old, new, definition));
         }
     }
-    Ok(plans)
+    plans
 }
 
 /// A table that has a name in the target, though the record at hand may give that name to another.
@@ -123,34 +140,38 @@ fn taken_names(
     };
     if reader.is_catching_up() {
         let ahead = context.trail.read_after(&reader.end(), whole.seq)?;
-        for route in context.routes.all(ahead.tables())? {
+        for route in context.routes.all(ahead.tables()) {
             let id = route.table.id;
             let is_suspended = matches!(whole.state(id), TableState::Suspended(_));
             if !is_suspended && !whole.target_names.contains_key(&id) {
-                let explanation = format!(
-                    "the table {} has this name by now. Reload this one to get past that",
-                    route.name()
-                );
-                take(&route.table.name, id, explanation);
+                take(&route.table.name, id, name_taken_later(route.name()));
             }
         }
     }
-    for (&id, name) in &whole.target_names {
-        if let Some(name) = name {
-            take(name, id, "a table that could not be renamed still has this name".to_owned());
-        }
+    for (id, name) in outdated_names(&whole) {
+        take(&name, id, "a table that could not be renamed still has this name".to_owned());
     }
     for (id, suspension) in whole.suspended() {
         let has_table = whole.target_names.get(&id) != Some(&None);
         if has_table && !reader.catches_up(id) {
-            let explanation = format!(
-                "the suspended table {} still has this name. Resume that one first",
-                suspension.name
-            );
+            let is_ahead =
+                reader.is_catching_up() && suspension.applied_through >= reader.last_read();
+            let explanation = if is_ahead {
+                name_taken_later(&suspension.name)
+            } else {
+                format!(
+                    "the suspended table {} still has this name. Resume that one first",
+                    suspension.name
+                )
+            };
             take(&suspension.target, id, explanation);
         }
     }
     Ok(taken)
+}
+
+fn name_taken_later(holder: &TableName) -> String {
+    format!("the table {holder} has this name by now. Reload this one to get past that")
 }
 
 /// The work on one record.
@@ -163,6 +184,9 @@ struct Execution<'e, 'r, 'w, T: Target> {
     /// The tables as the end of the trail defines them.
     latest: &'e CaptureState,
     taken_names: HashMap<TableName, NameHolder>,
+    /// The names of the tables that no later record defines.
+    final_names: TargetNames<'e>,
+    guard: ReloadGuard<'e>,
 }
 
 impl<'w, T: Target> Execution<'_, '_, 'w, T> {
@@ -172,12 +196,13 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         let mut remaining = Vec::new();
         for plan in plans {
             self.writer.forget_binding(plan.id());
+            self.writer.retry_state().forget_hints(plan.id());
             // A table that cannot get its new name keeps its old one, unless this record frees that.
             let holder = self.name_holder(plan).map(|holder| holder.table);
             let may_be_freed = plans.iter().any(|other| Some(other.id()) == holder);
             let outcome = match self.check_name_is_free(plan) {
                 Err(failure) if !may_be_freed => Err(failure),
-                _ => self.table_ddl(plan).free_name().await,
+                _ => self.check_and_free_name(plan).await,
             };
             match outcome {
                 Ok(()) => remaining.push(plan),
@@ -202,8 +227,33 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         Ok(defined)
     }
 
+    async fn check_and_free_name(&mut self, plan: &TablePlan<'_>) -> Result<(), BatchFailure> {
+        let failure = |error| {
+            let failure = TableFailure::new(&plan.route, error);
+            BatchFailure::from(TableFailure {
+                cause: SuspensionCause::Config,
+                may_skip: false,
+                ..failure
+            })
+        };
+        if plan.definition.is_some() {
+            plan.route.check_fit().map_err(failure)?;
+            let is_final =
+                self.latest.tables.get(&plan.id()).is_some_and(|now| now.defined_at <= self.seq);
+            if is_final && plan.has_new_names() {
+                self.final_names.check_differ(&plan.route).map_err(failure)?;
+            }
+        }
+        self.table_ddl(plan).free_name().await
+    }
+
     fn table_ddl<'t>(&'t mut self, plan: &'t TablePlan<'t>) -> TableDdl<'t, 'w, T> {
+        let checkpoint = self.reader.checkpoint();
         TableDdl {
+            seq: self.seq,
+            load: self.load_to_take(plan),
+            was_excluded: plan.old.is_none() && self.reader.earlier_table(plan.id()).is_some(),
+            was_abandoned: checkpoint.abandoned_tables.contains(&plan.route.table.name),
             context: self.context,
             plan,
             state: self.reader.checkpoint().state(plan.id()),
@@ -215,13 +265,44 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
     /// Whether a later record replaces the table's rows.
     fn will_be_reloaded(&self, table: TableId) -> bool {
         let now = self.latest.tables.get(&table);
-        now.is_some_and(|now| now.replaced_at(self.context.config.id) > Some(self.seq))
+        now.is_some_and(|now| self.guard.replaced_at(now) > Some(self.seq))
+    }
+
+    /// Whether a later record drops the table and creates it again.
+    fn will_be_recreated(&self, table: TableId) -> bool {
+        let last_load = self
+            .latest
+            .tables
+            .get(&table)
+            .and_then(|now| now.last_load_for(self.context.config.id));
+        last_load.is_some_and(|(seq, load)| *seq > self.seq && load.option == LoadOption::Recreate)
+    }
+
+    /// The record's load for this table, with what may be done about it. One that needs an
+    /// operator's choice gives way to a later one.
+    fn load_to_take(&self, plan: &TablePlan<'_>) -> Option<(LoadOption, ReloadVerdict)> {
+        let apply = self.context.config.id;
+        let load = plan.load_for(apply)?;
+        let mut verdict = self.guard.verdict(&plan.route, load);
+        if verdict == ReloadVerdict::KeepRows && plan.changes_key_values() {
+            let rows_at_risk = "the deleted rows that a filter has kept under the old key".into();
+            verdict = ReloadVerdict::Ask { rows_at_risk };
+        }
+        let last_load = self.latest.tables.get(&plan.id()).and_then(|now| now.last_load_for(apply));
+        let has_later_load = last_load.is_some_and(|(seq, _)| *seq > self.seq);
+        if has_later_load && matches!(verdict, ReloadVerdict::Ask { .. }) {
+            return None;
+        }
+        Some((load.option, verdict))
     }
 
     /// The name that the table has in the target just now, as far as the checkpoint knows.
     fn current_name(&mut self, plan: &TablePlan<'_>) -> Option<TableName> {
-        let steps_done = self.writer.committer().checkpoint().ddl_steps_done.get(&plan.id());
-        plan.name_after(steps_done.copied().unwrap_or(0))
+        plan.name_after(self.steps_done(plan.id()))
+    }
+
+    fn steps_done(&mut self, table: TableId) -> usize {
+        self.writer.committer().checkpoint().ddl_steps_done.get(&table).copied().unwrap_or(0)
     }
 
     /// A table that has not come as far as planned keeps its name from the other tables.
@@ -263,41 +344,66 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         plan: &TablePlan<'_>,
     ) -> Result<DefinedTable, BatchFailure> {
         let BatchFailure::Table(failure) = failure else { return Err(failure) };
-        let TableFailure { route, error, .. } = *failure;
         let id = plan.id();
         let name = self.current_name(plan);
+        let route = plan.old.clone().unwrap_or_else(|| plan.route.clone());
+        let mut failure = TableFailure { route, target_name: name.clone(), ..*failure };
+        let leave = |state| {
+            defined_table(
+                plan,
+                TableOutcome { state, name: name.clone(), rows: RowsOutcome::Unchanged },
+            )
+        };
+        if failure.cause == SuspensionCause::Lock {
+            return Err(failure.into());
+        }
         let is_dropped_later = !self.latest.tables.contains_key(&id);
-        if plan.definition.is_some() && (is_dropped_later || self.will_be_reloaded(id)) {
-            tracing::warn!("skipping {} until it is defined again: {error}", route.name());
-            let outcome = TableOutcome { state: TableState::AwaitingReload, name };
-            return Ok(defined_table(plan, outcome));
+        let needs_new_table = plan.removes_columns_after(self.steps_done(id));
+        let is_replaced_later =
+            if needs_new_table { self.will_be_recreated(id) } else { self.will_be_reloaded(id) };
+        if plan.definition.is_some() && (is_dropped_later || is_replaced_later) {
+            tracing::warn!(
+                "skipping {} until it is defined again: {}",
+                plan.route.name(),
+                failure.error
+            );
+            return Ok(leave(TableState::AwaitingReload));
         }
-        if plan.old.is_none() && plan.definition.is_some_and(|first| first.ddl.is_none()) {
-            // Someone is setting this up, and is better served by an exit code.
-            return Err(error.into());
+        let is_being_set_up =
+            plan.old.is_none() && plan.definition.is_some_and(|first| first.ddl.is_none());
+        if is_being_set_up {
+            let is_config = failure.error.class == ErrorClass::Config;
+            failure.cause =
+                if is_config { SuspensionCause::Config } else { SuspensionCause::Setup };
         }
-        let mut policy = self.context.config.policies.table_error;
-        let may_skip = matches!(policy, Policy::Ignore | Policy::Log);
+        if needs_new_table {
+            let reload = self.context.reload_command(plan.route.name());
+            failure.error = failure
+                .error
+                .advice(format!("To have piste create the table anew, run {reload} option=R"));
+        }
         // Going on would write to whichever table has the new name.
-        let lacks_name = plan.definition.is_some() && name.as_ref() != Some(&route.table.name);
+        let lacks_name = plan.definition.is_some() && name.as_ref() != Some(&plan.route.table.name);
         // Going on would leave the table without the rows of its load.
         let lacks_load = plan.load_for(self.context.config.id).is_some();
-        if may_skip && !lacks_name && !lacks_load {
-            if policy == Policy::Log {
-                tracing::warn!("{}: {error}", route.name());
-                let exception =
-                    Exception::of_table(route.name(), "DDL", self.seq, error.to_string());
-                self.writer.log_exception(exception);
-            }
-            let mut state = self.reader.checkpoint().state(id).clone();
-            state.mark_inexact();
-            return Ok(defined_table(plan, TableOutcome { state, name }));
+        let policy = self.context.config.policies.table_error;
+        let may_skip = failure.may_skip && !is_being_set_up && !lacks_name && !lacks_load;
+        if !may_skip || !matches!(policy, Policy::Ignore | Policy::Log) {
+            return Err(TableFailure { may_skip: false, ..failure }.into());
         }
-        if may_skip {
-            policy = Policy::Suspend;
+        if policy == Policy::Log {
+            let table = plan.route.name();
+            tracing::warn!("{table}: {}", failure.error);
+            self.writer.log_exception(Exception::of_table(
+                table,
+                "DDL",
+                self.seq,
+                failure.error.to_string(),
+            ));
         }
-        let route = plan.old.clone().unwrap_or(route);
-        Err(TableFailure { route, error, policy: Some(policy), target_name: name }.into())
+        let mut state = self.reader.checkpoint().state(id).clone();
+        state.mark_inexact();
+        Ok(leave(state))
     }
 }
 
@@ -308,5 +414,6 @@ fn defined_table(plan: &TablePlan<'_>, outcome: TableOutcome) -> DefinedTable {
         lacks_constraints: false,
         defined_name: plan.route.table.name.clone(),
         actual_name: outcome.name,
+        rows: outcome.rows,
     }
 }

@@ -25,21 +25,22 @@ pub(super) enum Found {
     Rows,
 }
 
-fn was_created(definition: &Definition) -> bool {
+pub(super) fn was_created(definition: &Definition) -> bool {
     definition.ddl.as_ref().is_some_and(|ddl| ddl.created)
 }
 
-/// `earlier` is the table's state before the definition, or `None` if it is new to this apply.
+/// `load` is the option of the load that this apply takes, if any. `earlier` is the table's state
+/// before the definition, or `None` if it is new to this apply.
 pub(super) fn table_start(
     config: &ApplyConfig,
     route: &Route,
     definition: &Definition,
+    load: Option<LoadOption>,
     earlier: Option<&TableState>,
 ) -> TableStart {
-    let load = definition.load.as_ref().filter(|plan| plan.is_for(config.id));
     let on_create = config.on_create.option_for(route.name()).filter(|_| was_created(definition));
     let recreates_on_create = on_create == Some("recreate");
-    let option = match (load.map(|plan| plan.option), earlier) {
+    let option = match (load, earlier) {
         // Its load was abandoned, and none takes its place.
         (None, Some(TableState::Loading(_))) => {
             return TableStart::Continue(TableState::AwaitingReload);

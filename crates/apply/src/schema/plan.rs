@@ -7,20 +7,25 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use piste_connector::Alteration;
-use piste_model::{Error, LoadPlan, Result, TableId, TableName};
+use piste_model::{Error, ErrorScope, LoadPlan, Result, TableId, TableName};
 use piste_trail::Definition;
 
 use super::alterations::TableChange;
 use crate::transform::route::Route;
 
 /// Normalises a name as the target does when it compares names.
-pub(super) type NormalizeName<'a> = &'a dyn Fn(&str) -> String;
+pub(crate) type NormalizeName<'a> = &'a dyn Fn(&str) -> String;
 
 pub(super) fn normalize_table_name(
     normalize_name: NormalizeName<'_>,
     name: &TableName,
 ) -> TableName {
     TableName::new(normalize_name(&name.schema), normalize_name(&name.table))
+}
+
+/// The name under which a table waits until its new one is free.
+pub(super) fn temporary_name(name: &TableName, table: TableId) -> TableName {
+    TableName::new(&name.schema, format!("piste_renaming_{table}"))
 }
 
 /// One step of DDL, with the name that the table has when it is taken.
@@ -51,6 +56,36 @@ pub(super) struct TablePlan<'r> {
 impl TablePlan<'_> {
     pub(super) fn id(&self) -> TableId {
         self.route.table.id
+    }
+
+    /// Whether the steps after this many would take a column or its name away. Only a new table
+    /// makes up for those: a later definition just adds the columns that are missing.
+    pub(super) fn removes_columns_after(&self, steps_done: usize) -> bool {
+        use Alteration::{DropColumn, DropGenerated, RenameColumn};
+        let mut remaining = self.steps.iter().skip(steps_done);
+        remaining.any(|step| {
+            matches!(step.alteration, DropColumn(_) | DropGenerated { .. } | RenameColumn(..))
+        })
+    }
+
+    /// Whether the same row may have another key after the record.
+    pub(super) fn changes_key_values(&self) -> bool {
+        let converts_key = |step: &PlannedAlteration| match step.alteration {
+            Alteration::Retype { column, keeps_values } => {
+                !keeps_values && self.route.table.key.contains(&column)
+            }
+            _ => false,
+        };
+        self.changes_key || self.steps.iter().any(converts_key)
+    }
+
+    /// Whether the record gives the table a name or a column that it has not had.
+    pub(super) fn has_new_names(&self) -> bool {
+        let Some(old) = &self.old else { return true };
+        let names = |route: &'_ Route| {
+            route.table.columns.iter().map(|column| column.name.clone()).collect::<Vec<_>>()
+        };
+        self.first_name.as_ref() != Some(&self.route.table.name) || names(old) != names(&self.route)
     }
 
     /// The load that the record announces, if this apply is to take it.
@@ -147,7 +182,7 @@ impl SchemaPlanner<'_> {
                 && normalize_table_name(self.normalize_name, &other.table.name) == normalized
         });
         if is_wanted_by_other {
-            let temporary = TableName::new(&name.schema, format!("piste_renaming_{}", plan.id()));
+            let temporary = temporary_name(&name, plan.id());
             plan.steps.push(PlannedAlteration {
                 table: name,
                 alteration: Alteration::Rename(temporary.clone()),
@@ -160,32 +195,48 @@ impl SchemaPlanner<'_> {
     }
 }
 
-/// Refuses tables and columns whose names the target cannot tell apart.
-pub(super) fn check_names_differ(
-    normalize_name: NormalizeName<'_>,
-    routes: &[Arc<Route>],
-) -> Result<()> {
-    let collision = |what: String| {
-        Err(Error::config(format!(
-            "{what} would have the same name in the target. \
-             Rename or exclude one with a rule or, on Snowflake, set identifiers=preserve"
-        )))
-    };
-    let mut tables = HashMap::new();
-    for route in routes {
+/// The names that tables get in the target, to find those that it cannot tell apart.
+pub(crate) struct TargetNames<'a> {
+    normalize_name: NormalizeName<'a>,
+    tables: HashMap<TableName, Vec<&'a Route>>,
+}
+
+impl<'a> TargetNames<'a> {
+    pub(crate) fn of(normalize_name: NormalizeName<'a>, routes: &'a [Arc<Route>]) -> Self {
+        let mut tables: HashMap<_, Vec<&Route>> = HashMap::new();
+        for route in routes {
+            tables
+                .entry(normalize_table_name(normalize_name, &route.table.name))
+                .or_default()
+                .push(route);
+        }
+        Self { normalize_name, tables }
+    }
+
+    /// Refuses a table that has the name of another, or two columns of one name.
+    pub(crate) fn check_differ(&self, route: &Route) -> Result<()> {
+        let collision = |what: String| {
+            let message = format!(
+                "{what} would have the same name in the target. \
+                 Rename or exclude one with a rule or, on Snowflake, set identifiers=preserve"
+            );
+            Err(Error::config(message).within(ErrorScope::Table))
+        };
+        let namesakes =
+            self.tables.get(&normalize_table_name(self.normalize_name, &route.table.name));
         if let Some(other) =
-            tables.insert(normalize_table_name(normalize_name, &route.table.name), route.name())
+            namesakes.into_iter().flatten().find(|other| other.table.id != route.table.id)
         {
-            return collision(format!("tables {other} and {}", route.name()));
+            return collision(format!("tables {} and {}", other.name(), route.name()));
         }
         let mut columns = HashMap::new();
         for name in route.table.columns.iter().map(|column| &column.name) {
-            if let Some(other) = columns.insert(normalize_name(name), name) {
+            if let Some(other) = columns.insert((self.normalize_name)(name), name) {
                 return collision(format!("in {}, columns {other} and {name}", route.name()));
             }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -6,15 +6,23 @@
 use std::ops::Range;
 
 use piste_connector::{Alteration, ExistingTable, IfExists, NativeDdl, SchemaEditor, Target};
-use piste_model::{Destination, Error, LoadOption, TableDef, TableName, TableState};
+use piste_home::Policy;
+use piste_model::{
+    Destination, Error, LoadOption, Seq, SuspensionCause, TableDef, TableName, TableState,
+};
+use piste_rules::Filter;
 use piste_trail::Definition;
 
 use super::alterations::is_done;
-use super::load_plan::{Found, TableStart, loading_state, table_start};
+use super::load_plan::{Found, TableStart, loading_state, table_start, was_created};
 use super::plan::TablePlan;
+use super::reload_guard::ReloadVerdict;
 use crate::bindings::bind_table;
 use crate::context::Context;
-use crate::failure::BatchFailure;
+use crate::failure::{BatchFailure, TableFailure};
+use crate::read::batch_reader::RowsOutcome;
+use crate::read::rule_changes::reload_message;
+use crate::transform::scope::{Outdated, RouteChange};
 use crate::write::batch_writer::BatchWriter;
 use crate::write::exceptions::Exception;
 
@@ -23,6 +31,7 @@ pub(super) struct TableOutcome {
     pub(super) state: TableState,
     /// The name of its target table, or `None` if there is no such table.
     pub(super) name: Option<TableName>,
+    pub(super) rows: RowsOutcome,
 }
 
 pub(super) struct TableDdl<'t, 'w, T: Target> {
@@ -33,12 +42,21 @@ pub(super) struct TableDdl<'t, 'w, T: Target> {
     pub(super) state: &'t TableState,
     /// A later record replaces its rows, so it only has to keep up in name and columns.
     pub(super) will_be_reloaded: bool,
+    /// The number of the record.
+    pub(super) seq: Seq,
+    /// The load that it is to take, if any.
+    pub(super) load: Option<(LoadOption, ReloadVerdict)>,
+    /// A rule has kept it from the target under its earlier name.
+    pub(super) was_excluded: bool,
+    /// The target's table of its name was replicated once, and has missed changes since.
+    pub(super) was_abandoned: bool,
 }
 
 impl<T: Target> TableDdl<'_, '_, T> {
     /// Takes the steps that give up the table's name.
     pub(super) async fn free_name(&mut self) -> Result<(), BatchFailure> {
         self.check_key()?;
+        self.check_reload().await?;
         self.take_steps(0..self.plan.steps_that_free_name).await
     }
 
@@ -46,7 +64,11 @@ impl<T: Target> TableDdl<'_, '_, T> {
     pub(super) async fn finish(&mut self) -> Result<TableOutcome, BatchFailure> {
         let plan = self.plan;
         let Some(definition) = plan.definition else {
-            return Ok(TableOutcome { state: self.state.clone(), name: None });
+            return Ok(TableOutcome {
+                state: self.state.clone(),
+                name: None,
+                rows: RowsOutcome::Unchanged,
+            });
         };
         if self.steps_done().is_none() {
             self.try_users_statement(definition).await?;
@@ -61,25 +83,24 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let start = if self.will_be_reloaded {
             TableStart::Continue(TableState::AwaitingReload)
         } else {
-            table_start(self.context.config, &plan.route, definition, earlier)
+            table_start(self.context.config, &plan.route, definition, self.load_option(), earlier)
         };
-        let name = Some(table.name.clone());
-        match start {
-            TableStart::Continue(state) if plan.first_name.is_some() => {
-                Ok(TableOutcome { state, name })
-            }
+        let (mut state, has_table) = match start {
             // A table that someone has made for it counts as its own, if it can take its rows.
-            TableStart::Continue(state)
-                if plan.old.is_none() && self.has_fitting_table().await? =>
-            {
-                Ok(TableOutcome { state, name })
+            TableStart::Continue(state) => {
+                let has_table = plan.first_name.is_some()
+                    || (plan.old.is_none() && self.has_fitting_table().await?);
+                (state, has_table)
             }
-            TableStart::Continue(state) => Ok(TableOutcome { state, name: None }),
             TableStart::Prepare { option, if_exists } => {
-                let state = self.prepare_table(definition, option, if_exists).await?;
-                Ok(TableOutcome { state, name })
+                (self.prepare_table(definition, option, if_exists).await?, true)
             }
+        };
+        let rows = self.rows_outcome(definition, &state);
+        if matches!(rows, RowsOutcome::Outdated(_)) {
+            state.mark_inexact();
         }
+        Ok(TableOutcome { state, name: has_table.then(|| table.name.clone()), rows })
     }
 
     async fn schema(&mut self) -> Result<&(impl SchemaEditor + Sync + use<T>), BatchFailure> {
@@ -110,11 +131,104 @@ impl<T: Target> TableDdl<'_, '_, T> {
         Ok(bind_table(self.writer.preparer().dialect(), table, existing).is_ok())
     }
 
+    /// The option with which the table is loaded, if it is.
+    fn load_option(&self) -> Option<LoadOption> {
+        self.load.as_ref().map(|(option, verdict)| match verdict {
+            ReloadVerdict::KeepRows => LoadOption::Append,
+            ReloadVerdict::Replace | ReloadVerdict::Ask { .. } => *option,
+        })
+    }
+
+    /// Refuses a reload that would erase rows which only the target has.
+    async fn check_reload(&mut self) -> Result<(), BatchFailure> {
+        let Some((_, ReloadVerdict::Ask { rows_at_risk })) = &self.load else { return Ok(()) };
+        let route = &self.plan.route;
+        let reload = self.context.reload_command(route.name());
+        let error = Error::data(format!(
+            "its reload could erase {rows_at_risk}. Choose: {reload} option=T replaces all its \
+             rows, and option=A adds and updates the source's rows and keeps the others"
+        ));
+        let name = self.plan.first_name.as_ref().unwrap_or(&route.table.name);
+        if self.will_be_reloaded
+            || self.steps_done().is_some()
+            || self.find_rows(name).await? != Found::Rows
+        {
+            return Ok(());
+        }
+        let cause = SuspensionCause::UnchosenLoadOption;
+        let failure = TableFailure::new(route, error);
+        Err(TableFailure { cause, may_skip: false, policy: Some(Policy::Suspend), ..failure }
+            .into())
+    }
+
+    /// What the target has under this name.
+    async fn find_rows(&mut self, name: &TableName) -> Result<Found, BatchFailure> {
+        if self.describe(name).await?.is_none() {
+            return Ok(Found::NoTable);
+        }
+        self.rows_in_existing(name).await
+    }
+
+    async fn rows_in_existing(&mut self, name: &TableName) -> Result<Found, BatchFailure> {
+        let has_rows = self.schema().await?.has_rows(name).await;
+        Ok(if has_rows.map_err(|error| self.failure(error))? {
+            Found::Rows
+        } else {
+            Found::EmptyTable
+        })
+    }
+
+    /// What the definition means for the rows in the target, given the state that it leads to.
+    fn rows_outcome(&self, definition: &Definition, state: &TableState) -> RowsOutcome {
+        let route = &self.plan.route;
+        if let TableState::Loading(loading) = state {
+            let spares_rows = route.filters.iter().any(Filter::keeps_rows);
+            if loading.discards_earlier_rows() || (spares_rows && self.plan.old.is_some()) {
+                return RowsOutcome::Reloaded;
+            }
+        }
+        let outdated = match &self.plan.old {
+            _ if *state == TableState::AwaitingReload => None,
+            Some(old) if old.unfit.is_none() => RouteChange { old, new: route }.outdated_by_ddl(),
+            None if self.was_excluded => {
+                Some(Outdated::because("a rule has excluded it under its earlier name"))
+            }
+            None if self.was_abandoned && !was_created(definition) => Some(Outdated::because(
+                "its target table has missed changes while it was not replicated",
+            )),
+            _ => None,
+        };
+        let Some(outdated) = outdated else { return RowsOutcome::Unchanged };
+        RowsOutcome::Outdated(reload_message(
+            self.context.capture,
+            self.context.config.id,
+            route.name(),
+            &outdated,
+        ))
+    }
+
+    /// Refuses to write changes again that a removed apply has written to a table without a key.
+    async fn check_not_applied_before(&mut self) -> Result<(), BatchFailure> {
+        let Context { worker, config, capture, .. } = self.context;
+        let route = &self.plan.route;
+        if !route.table.is_keyless()
+            || worker.home.applied_by_removed(*capture, &config.connection)? <= self.seq
+            || self.find_rows(&route.table.name).await? != Found::Rows
+        {
+            return Ok(());
+        }
+        Err(self.failure(Error::data(format!(
+            "{} has no key, and an apply that was removed has written the trail's changes to it, \
+             so its rows would double. Run {}",
+            route.name(),
+            self.context.reload_command(route.name())
+        ))))
+    }
+
     /// Refuses a new key where the write mode cannot keep the table's rows under it.
     fn check_key(&self) -> Result<(), BatchFailure> {
-        let load = self.plan.load_for(self.context.config.id);
         let keeps_rows =
-            !self.will_be_reloaded && !load.is_some_and(|load| load.option.replaces_rows());
+            !self.will_be_reloaded && !self.load_option().is_some_and(LoadOption::replaces_rows);
         if self.plan.changes_key && keeps_rows && !self.context.mode.can_change_key() {
             let reload = self.context.reload_command(self.plan.route.name());
             return Err(self.ddl_failure(Error::data(format!(
@@ -234,6 +348,22 @@ impl<T: Target> TableDdl<'_, '_, T> {
         Ok(())
     }
 
+    /// For a table that is renamed before it is created. Its load was asked for under the old name,
+    /// and must not take a table that has the new one.
+    async fn check_new_name_is_free(&mut self) -> Result<(), BatchFailure> {
+        let plan = self.plan;
+        let name = &plan.route.table.name;
+        let is_renamed = plan.old.as_ref().is_some_and(|old| old.table.name != *name);
+        if !is_renamed || plan.first_name.is_some() || self.steps_done().is_some() {
+            return Ok(());
+        }
+        if self.describe(name).await?.is_some() {
+            return Err(self.failure(Error::data(format!("{name} already exists in the target"))));
+        }
+        // After a crash, this tells its own table from another's.
+        self.writer.commit_ddl_progress(plan.id(), 0).await
+    }
+
     /// Creates or checks the table, and returns the state in which it goes on.
     async fn prepare_table(
         &mut self,
@@ -243,16 +373,16 @@ impl<T: Target> TableDdl<'_, '_, T> {
     ) -> Result<TableState, BatchFailure> {
         let route = &self.plan.route;
         let table = &route.table;
+        self.check_new_name_is_free().await?;
         let existing = match if_exists {
             IfExists::Keep => self.describe(&table.name).await?,
             IfExists::Replace => None,
         };
-        let mut found = if existing.is_some() { Found::EmptyTable } else { Found::NoTable };
+        let mut found = Found::NoTable;
         if existing.is_some() && option.is_some() {
-            let has_rows = self.schema().await?.has_rows(&table.name).await;
-            if has_rows.map_err(|error| self.failure(error))? {
-                found = Found::Rows;
-            }
+            found = self.rows_in_existing(&table.name).await?;
+        } else if existing.is_some() {
+            self.check_not_applied_before().await?;
         }
         let existing = match existing {
             Some(existing) => existing,

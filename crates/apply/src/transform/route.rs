@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use piste_model::{Role, Rows, TableDef, TableName};
-use piste_rules::{Filter, Projection};
+use piste_model::{Error, Result, Role, Rows, TableDef, TableName};
+use piste_rules::{Derivation, Filter, Projection};
 
 /// A table of the trail, with the rules that map it and the table that it becomes in the target.
 #[derive(Debug)]
@@ -19,12 +19,25 @@ pub struct Route {
     pub filters: Vec<Filter>,
     /// It is in `mergetables`, so its inserts are upserts.
     pub upserts: bool,
+    /// Why the settings cannot be used for this table, if they cannot. Of the other fields, only
+    /// the names then hold.
+    pub(crate) unfit: Option<Error>,
 }
 
 impl Route {
     /// Its name in the trail, which masks and commands use.
     pub fn name(&self) -> &TableName {
         &self.projection.source.name
+    }
+
+    /// Fails if the apply's settings cannot be used for this table.
+    pub fn check_fit(&self) -> Result<()> {
+        Error::all(self.unfit.clone())
+    }
+
+    /// How the values of the stored column at this index come about.
+    pub(crate) fn derivation(&self, column: usize) -> Derivation {
+        self.projection.derivation(self.stored[column])
     }
 
     pub(crate) fn has_formulas(&self) -> bool {
@@ -72,6 +85,7 @@ pub(crate) mod tests {
             stored: vec![0, 1],
             filters: Vec::new(),
             upserts: false,
+            unfit: None,
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use piste_home::{ApplyConfig, Naming, nearest};
-use piste_model::{Error, Result, Role, TableDef, TableId, TableName};
+use piste_model::{Error, ErrorScope, Result, Role, TableDef, TableId, TableName};
 use piste_rules::{Filter, Mapping, Projection};
 
 use super::mode::WriteMode;
@@ -35,26 +35,34 @@ impl Routes {
         }
     }
 
-    /// The table's route, or `None` if a rule excludes the table.
-    pub fn of(&self, source: &Arc<TableDef>) -> Result<Option<Arc<Route>>> {
+    /// The table's route, or `None` if a rule excludes the table. See [`Route::check_fit`].
+    pub fn of(&self, source: &Arc<TableDef>) -> Option<Arc<Route>> {
         let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(route) = cache.get(&(source.id, source.version)) {
-            return Ok(route.clone());
-        }
-        let route = match self.mapping.project(source)? {
-            Some(projection) => Some(Arc::new(self.route(projection)?)),
-            None => None,
-        };
-        cache.insert((source.id, source.version), route.clone());
-        Ok(route)
+        let route = || self.route_or_unfit(source).map(Arc::new);
+        cache.entry((source.id, source.version)).or_insert_with(route).clone()
     }
 
     /// The routes of those tables that no rule excludes.
-    pub fn all<'a>(
-        &self,
-        tables: impl IntoIterator<Item = &'a Arc<TableDef>>,
-    ) -> Result<Vec<Arc<Route>>> {
-        tables.into_iter().filter_map(|table| self.of(table).transpose()).collect()
+    pub fn all<'a>(&self, tables: impl IntoIterator<Item = &'a Arc<TableDef>>) -> Vec<Arc<Route>> {
+        tables.into_iter().filter_map(|table| self.of(table)).collect()
+    }
+
+    fn route_or_unfit(&self, source: &Arc<TableDef>) -> Option<Route> {
+        let projection = self.mapping.project(source).transpose()?;
+        let error = match projection.and_then(|projection| self.route(projection)) {
+            Ok(route) => return Some(route),
+            Err(error) => error.within(ErrorScope::Table),
+        };
+        let projection = self.mapping.rename_only(source);
+        Some(Route {
+            table: projection.table.clone(),
+            replica_table: projection.table.clone(),
+            stored: (0..source.columns.len()).collect(),
+            filters: Vec::new(),
+            upserts: false,
+            unfit: Some(error),
+            projection,
+        })
     }
 
     fn route(&self, projection: Projection) -> Result<Route> {
@@ -82,7 +90,7 @@ impl Routes {
         let filters = self.filters.iter().filter(|filter| filter.matches(source_name));
         let filters = filters.cloned().collect();
         let table = self.mode.target_table(&replica_table, source_name)?;
-        Ok(Route { table, replica_table, stored, filters, upserts, projection })
+        Ok(Route { table, replica_table, stored, filters, upserts, unfit: None, projection })
     }
 
     /// The name as the target's catalogue has it.
@@ -91,9 +99,12 @@ impl Routes {
     }
 
     /// A line for each rule, filter and entry of `mergetables` that has no effect on these tables.
-    pub fn unused_settings(&self, tables: &[Arc<TableDef>]) -> Result<Vec<String>> {
-        let routes = self.all(tables)?;
+    pub fn unused_settings(&self, tables: &[Arc<TableDef>]) -> Vec<String> {
         let mut lines = self.mapping.unused_rules(tables);
+        if self.filters.is_empty() && self.merge_tables.is_empty() {
+            return lines;
+        }
+        let routes = self.all(tables);
         for filter in &self.filters {
             if !routes.iter().any(|route| route.filters.contains(filter)) {
                 lines.push(format!("filter={} matches no table", filter.id));
@@ -110,6 +121,6 @@ impl Routes {
             }
             lines.push(line);
         }
-        Ok(lines)
+        lines
     }
 }

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
-use piste_model::{Destination, LoadOption, Role};
+use piste_model::{Destination, LoadOption, Result, Role};
 use piste_netchange::{NetOp, NetRows, Trust};
 
 use super::route::Route;
@@ -60,6 +60,23 @@ impl Step {
     /// How many of its rows have such an operation.
     pub(crate) fn count(&self, is_counted: impl Fn(NetOp) -> bool) -> usize {
         self.chunks.iter().flat_map(|chunk| &chunk.ops).filter(|&&op| is_counted(op)).count()
+    }
+
+    /// Takes out the deletes that may find no row, if it has those that must find one too.
+    pub(crate) fn split_off_optional_deletes(&mut self) -> Result<Option<Self>> {
+        let has = |wanted| self.count(|op| op == wanted) > 0;
+        if !has(NetOp::DeleteIfExists) || !has(NetOp::Delete) {
+            return Ok(None);
+        }
+        let mut optional = Self::without_rows(&self.route, self.kind);
+        for chunk in &mut self.chunks {
+            let is_optional: Vec<_> =
+                chunk.ops.iter().map(|&op| op == NetOp::DeleteIfExists).collect();
+            let is_other: Vec<_> = is_optional.iter().map(|optional| !optional).collect();
+            optional.chunks.push(chunk.filter(&is_optional)?);
+            *chunk = chunk.filter(&is_other)?;
+        }
+        Ok(Some(optional))
     }
 
     /// The rows numbered `range`, counting through the chunks.

@@ -11,7 +11,7 @@ use piste_connector::{
     exceptions_table,
 };
 use piste_home::Policy;
-use piste_model::{Checkpoint, Destination, Result, Seq, TableDef, TableId};
+use piste_model::{Checkpoint, Destination, ErrorScope, Result, Seq, TableDef, TableId};
 use uuid::Uuid;
 
 use super::committer::{Commit, Committer};
@@ -42,6 +42,8 @@ pub(crate) struct BatchWriter<'a, T: Target> {
     bindings: Bindings,
     /// The last order number that a staging row was given.
     last_order: i64,
+    /// The target's checkpoint is to get the next source position, even if no row comes with it.
+    stores_next_point: bool,
     /// These three are about the batch that is committed next.
     commits: SourceCommits,
     statistics: CommitStatistics,
@@ -63,6 +65,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             retry,
             bindings: Bindings::default(),
             last_order: 0,
+            stores_next_point: false,
             commits: SourceCommits::default(),
             statistics: CommitStatistics::default(),
             exceptions: Vec::new(),
@@ -96,6 +99,12 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         self.statistics.inexact_tables.iter().copied()
     }
 
+    /// Has the next source position committed to the target. After DDL, that is the end of its
+    /// transaction.
+    pub(crate) fn store_next_point(&mut self) {
+        self.stores_next_point = true;
+    }
+
     /// Takes the checkpoint from which the next batch is read.
     pub(crate) fn start_at(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         self.last_order = self.last_order.max(checkpoint.last_staging_order);
@@ -111,7 +120,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         if part.is_empty() {
             return Ok(());
         }
-        let routes = self.context.routes.all(part.tables().chain(later))?;
+        let routes = self.context.routes.all(part.tables().chain(later));
         self.open(&routes).await?;
         self.commits = part.commits;
         // The lookups for a table's changes must see the rows of its load.
@@ -129,7 +138,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         if batch.is_empty() {
             return Ok(Vec::new());
         }
-        let routes = self.context.routes.all(batch.tables())?;
+        let routes = self.context.routes.all(batch.tables());
         let needs_lookups =
             |route: &Arc<Route>| route.needs_lookups() || self.retry.looks_up_first(route.table.id);
         if self.committer.is_open() || routes.iter().any(needs_lookups) {
@@ -171,13 +180,20 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let statistics = std::mem::take(&mut self.statistics);
         let hints = self.retry.take_used_hints(&statistics.tables, &statistics.inexact_tables);
         self.retry.is_overdue = false;
-        if jobs.is_empty() && !self.committer.is_open() && statistics.inexact_tables.is_empty() {
+        let has_moved = checkpoint.point != self.committer.checkpoint().point;
+        let must_store_point = self.stores_next_point && has_moved;
+        if has_moved {
+            self.stores_next_point = false;
+        }
+        let has_work =
+            !jobs.is_empty() || self.committer.is_open() || !statistics.inexact_tables.is_empty();
+        if !has_work && !must_store_point {
             return Ok(self.committer.advance_locally(checkpoint)?);
         }
         self.committer.start_commit(Commit { checkpoint, jobs, statistics, hints }).await
     }
 
-    /// SourceCommits this checkpoint, with the exceptions so far and what the open transaction has written.
+    /// Commits this checkpoint, with the exceptions so far and what the open transaction has written.
     pub(crate) async fn commit_checkpoint(
         &mut self,
         checkpoint: Checkpoint,
@@ -189,7 +205,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         self.committer.await_commit().await
     }
 
-    /// SourceCommits only how many steps of a table's DDL are done.
+    /// Commits only how many steps of a table's DDL are done.
     pub(crate) async fn commit_ddl_progress(
         &mut self,
         table: TableId,
@@ -302,8 +318,9 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         &mut self,
         table: &Arc<TableDef>,
         seq: Seq,
-    ) -> Result<Option<Arc<Route>>> {
-        let Some(route) = self.context.routes.of(table)? else { return Ok(None) };
+    ) -> Result<Option<Arc<Route>>, BatchFailure> {
+        let Some(route) = self.context.routes.of(table) else { return Ok(None) };
+        route.check_fit().map_err(|error| BatchFailure::in_table(&route, error))?;
         let is_first_step = self.statistics.tables.insert(table.id);
         let Some(error) = self.retry.skip_reason(table.id) else { return Ok(Some(route)) };
         self.statistics.inexact_tables.insert(table.id);
@@ -315,7 +332,12 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     }
 
     fn binding(&self, route: &Arc<Route>) -> Result<Arc<TableBinding>, BatchFailure> {
-        self.bindings.get(&route.table).map_err(|error| BatchFailure::in_table(route, error))
+        self.bindings.get(&route.table).map_err(|error| {
+            let reload = self.context.reload_command(route.name());
+            let advice = format!("To have piste create it anew, run {reload} option=R");
+            let error = if error.scope == ErrorScope::Table { error.advice(advice) } else { error };
+            BatchFailure::in_table(route, error)
+        })
     }
 
     /// Applies the policies to a step, and returns what is left to write.
@@ -323,7 +345,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let route = step.route.clone();
         let id = route.table.id;
         let binding = self.binding(&route)?;
-        let mut resolver = ConflictResolver::new(self.context, &binding);
+        let mut resolver = ConflictResolver::new(self.context, &binding, &self.commits);
         let rejected = self.retry.hints(id).map(|hints| &hints.rejected_rows);
         resolver.remove_bad_values::<T>(&mut step, rejected)?;
         let mut duplicates = None;
@@ -350,7 +372,12 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             ));
         }
         self.exceptions.append(&mut resolver.exceptions);
-        Ok([step].into_iter().chain(duplicates).filter(Step::has_effect).collect())
+        // One count of deleted rows cannot show a missing row beside an optional delete.
+        let reports_missing_rows = self.context.config.policies.delete_missing != Policy::Ignore;
+        let optional_deletes =
+            if reports_missing_rows { step.split_off_optional_deletes()? } else { None };
+        let steps = optional_deletes.into_iter().chain([step]).chain(duplicates);
+        Ok(steps.filter(Step::has_effect).collect())
     }
 
     /// Writes in the open transaction, so that each step's lookups see what those before it have done.

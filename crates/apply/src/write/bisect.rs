@@ -8,7 +8,7 @@ use piste_model::{Error, ErrorClass, ErrorScope};
 
 use super::batch_writer::BatchWriter;
 use crate::failure::BatchFailure;
-use crate::retry::RejectedRows;
+use crate::retry::{Bisection, RejectedRows};
 use crate::transform::step::Step;
 
 /// With more rejected rows than this in one batch, the trouble is the table's.
@@ -21,7 +21,7 @@ pub(crate) async fn find_rejected_rows<T: Target>(
     step: &Step,
     error: Error,
     policy: Policy,
-) -> Result<RejectedRows, BatchFailure> {
+) -> Result<Bisection, BatchFailure> {
     let finds_all = matches!(policy, Policy::Ignore | Policy::Log);
     let mut rejected = RejectedRows::new();
     let mut rest = 0..step.rows();
@@ -31,7 +31,6 @@ pub(crate) async fn find_rejected_rows<T: Target>(
             rejected.insert(step.row_hash(chunk, 0), reason.to_string());
         }
         if rejected.len() > MAX_REJECTED_ROWS {
-            rejected.clear();
             break;
         }
         rest.start = row + 1;
@@ -42,7 +41,8 @@ pub(crate) async fn find_rejected_rows<T: Target>(
         error = next;
     }
     writer.committer().rollback().await?;
-    Ok(rejected)
+    let is_too_many = rejected.len() > MAX_REJECTED_ROWS;
+    Ok(if is_too_many { Bisection::TooMany } else { Bisection::Found(rejected) })
 }
 
 /// The first rejected row among `rows`, which the target has rejected together with this `error`.
@@ -76,7 +76,7 @@ async fn rejection<T: Target>(
     let transaction = writer.committer().open(std::slice::from_ref(&step.route.table)).await?;
     let Err(error) = transaction.write(&write).await else { return Ok(None) };
     if matches!(error.class, ErrorClass::Transient | ErrorClass::Internal) {
-        return Err(error.into());
+        return Err(BatchFailure::in_table(&step.route, error));
     }
     writer.committer().rollback().await?;
     // Without the steps before it, a part may fail for reasons of its own.

@@ -17,7 +17,11 @@ use super::job::Job;
 use super::statistics::CommitStatistics;
 use crate::context::Context;
 use crate::failure::BatchFailure;
+use crate::read::start::other_trail;
 use crate::retry::UsedHints;
+
+/// The most that a claim adds to the last number: a second, as numbers count microseconds.
+const MAX_RANDOM_STEP: u64 = 1_000_000;
 
 /// Who has the connection.
 enum State<T> {
@@ -174,7 +178,7 @@ impl<'a, T: Target> Committer<'a, T> {
         Ok(())
     }
 
-    /// SourceCommits the target's checkpoint under this process's epoch, and goes on from it.
+    /// Commits the target's checkpoint under this process's epoch, and goes on from it.
     async fn take_over(&mut self) -> Result<Claimed> {
         let mut connection = self.take_idle_connection()?;
         let stored = connection.checkpoints().read_checkpoint().await?;
@@ -194,8 +198,8 @@ impl<'a, T: Target> Committer<'a, T> {
         };
         connection.checkpoints().abort_predecessor().await?;
         let epoch =
-            self.epoch.unwrap_or_else(|| self.number_after(stored.id.epoch.max(expected.epoch)));
-        let id = CommitId { epoch, number: self.number_after(stored.id.number) };
+            self.epoch.unwrap_or_else(|| self.unused_after(stored.id.epoch.max(expected.epoch)));
+        let id = CommitId { epoch, number: self.unused_after(stored.id.number) };
         let transaction = connection.begin(stored.id, id, &[], &[]).await?;
         self.state = State::Idle(transaction.commit(&checkpoint).await?);
         *self.epoch = Some(epoch);
@@ -209,12 +213,7 @@ impl<'a, T: Target> Committer<'a, T> {
     fn check_may_take_over(&self, stored: &StoredCheckpoint) -> Result<()> {
         let process = self.context.worker.process;
         if stored.checkpoint.as_ref().is_some_and(|other| other.trail != self.checkpoint().trail) {
-            return Err(Error::config(format!(
-                "the target's checkpoint for {process} belongs to another trail: the capture was \
-                 prepared anew, or another home has an apply with this id and capture name. \
-                 Prepare this apply under another id, or start over with piste remove {}",
-                process.selector()
-            )));
+            return Err(other_trail(self.context.capture, process.id));
         }
         if self.epoch.is_some_and(|own| stored.id.epoch > own) {
             return Err(Error::data(format!(
@@ -357,6 +356,12 @@ impl<'a, T: Target> Committer<'a, T> {
     fn next_id(&self) -> CommitId {
         let last = self.position.target_commit;
         CommitId { number: self.number_after(last.number), ..last }
+    }
+
+    /// A number for a claim. It takes a random step, in case the clock was set back too.
+    fn unused_after(&self, last: u64) -> u64 {
+        let (_, random) = self.context.machine().new_id().as_u64_pair();
+        self.number_after(last + random % MAX_RANDOM_STEP)
     }
 
     /// Epochs and commit numbers follow the clock, so a restored target never gives one out twice.

@@ -11,13 +11,16 @@ use piste_netchange::{KeyNumbers, NetOp, NetRows, Trust};
 use super::exceptions::Exception;
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
+use crate::read::batch::SourceCommits;
 use crate::retry::RejectedRows;
 use crate::transform::lookups::{Lookups, lookup_rows};
 use crate::transform::step::{Step, StepKind};
 
 /// Each is followed by the command that reloads the table.
-const BAD_VALUE_ADVICE: &str = "Widen the target's column, or let a rule with value=cut shorten \
+const UNFIT_VALUE_ADVICE: &str = "Widen the target's column, or let a rule with value=cut shorten \
      the value; or fix the row at the source and run";
+const REJECTED_ROW_ADVICE: &str = "Change the target's table so that it takes the row; or fix the \
+     row at the source and run";
 const CONFLICT_ADVICE: &str = "Fix the target's row, or run";
 
 /// Why one row cannot simply be written, and the policy for that.
@@ -25,6 +28,14 @@ struct Problem<'a> {
     policy: Policy,
     description: &'a str,
     advice: &'a str,
+}
+
+/// A row that the target cannot take.
+struct BadRow {
+    row: usize,
+    /// What is wrong with it, or `None` if leaving it out loses nothing.
+    description: Option<String>,
+    advice: &'static str,
 }
 
 /// What the target has of one row.
@@ -39,14 +50,19 @@ struct Presence {
 pub(super) struct ConflictResolver<'a> {
     context: &'a Context<'a>,
     binding: &'a TableBinding,
+    commits: &'a SourceCommits,
     pub(super) exceptions: Vec<Exception>,
     /// Whether some row did not simply go in, even if its policy logs nothing.
     pub(super) has_applied_policy: bool,
 }
 
 impl<'a> ConflictResolver<'a> {
-    pub(super) fn new(context: &'a Context<'a>, binding: &'a TableBinding) -> Self {
-        Self { context, binding, exceptions: Vec::new(), has_applied_policy: false }
+    pub(super) fn new(
+        context: &'a Context<'a>,
+        binding: &'a TableBinding,
+        commits: &'a SourceCommits,
+    ) -> Self {
+        Self { context, binding, commits, exceptions: Vec::new(), has_applied_policy: false }
     }
 
     /// Does what a policy does for every kind of problem: it fails the table, or logs the row.
@@ -66,8 +82,18 @@ impl<'a> ConflictResolver<'a> {
                 let reload = self.context.reload_command(table);
                 let error =
                     Error::data(format!("{table}, row {key}, {description}. {advice} {reload}"));
-                let failure = TableFailure::new(&step.route, error);
-                return Err(TableFailure { policy: Some(policy), ..failure }.into());
+                let mut failure = TableFailure::new(&step.route, error);
+                failure.policy = Some(policy);
+                if policy == Policy::Stop
+                    && let Some(commit) = self.commits.of(chunk.seqs[row])
+                {
+                    failure.transaction = Some(commit.position.clone());
+                    failure.error = failure.error.advice(format!(
+                        "To skip its whole transaction, run piste reset process=apply id={} lsn={} skip=1",
+                        self.context.config.id, commit.position
+                    ));
+                }
+                return Err(failure.into());
             }
             Policy::Ignore => return Ok(()),
             Policy::Log => "the change was skipped",
@@ -104,12 +130,11 @@ impl<'a> ConflictResolver<'a> {
                 continue;
             }
             let mut keep = vec![true; chunk.ops.len()];
-            for (row, description) in &bad_rows {
+            for BadRow { row, description, advice } in &bad_rows {
                 if let Some(description) = description
                     && keep[*row]
                 {
-                    let problem = Problem { policy, description, advice: BAD_VALUE_ADVICE };
-                    self.report(step, chunk, *row, &problem)?;
+                    self.report(step, chunk, *row, &Problem { policy, description, advice })?;
                 }
                 keep[*row] = false;
             }
@@ -118,26 +143,27 @@ impl<'a> ConflictResolver<'a> {
         Ok(())
     }
 
-    /// The rows to leave out, each with what is wrong with it, or `None` if leaving it out loses
-    /// nothing. A row may be listed more than once.
+    /// The rows to leave out. One may be listed more than once.
     fn bad_rows<T: Target>(
         &self,
         step: &Step,
         chunk: &NetRows,
         rejected: Option<&RejectedRows>,
-    ) -> Vec<(usize, Option<String>)> {
+    ) -> Vec<BadRow> {
         let mut bad_rows = Vec::new();
         let invalid = self.binding.invalid_values::<T>(&chunk.rows, |row| chunk.ops[row].removes());
         for (row, column, problem) in invalid {
             let name = &step.route.table.columns[column].name;
             // A row that the target cannot hold is not there to be deleted.
             let is_lost = chunk.ops[row] != NetOp::DeleteIfExists;
-            bad_rows.push((row, is_lost.then(|| format!("column {name}: {problem}"))));
+            let description = is_lost.then(|| format!("column {name}: {problem}"));
+            bad_rows.push(BadRow { row, description, advice: UNFIT_VALUE_ADVICE });
         }
         if let Some(rejected) = rejected.filter(|rejected| !rejected.is_empty()) {
             for row in 0..chunk.ops.len() {
                 if let Some(reason) = rejected.get(&step.row_hash(chunk, row)) {
-                    bad_rows.push((row, Some(reason.clone())));
+                    let description = Some(reason.clone());
+                    bad_rows.push(BadRow { row, description, advice: REJECTED_ROW_ADVICE });
                 }
             }
         }

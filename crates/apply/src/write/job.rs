@@ -66,16 +66,11 @@ fn are_as_expected(step: &Step, counts: RowCounts) -> bool {
     rows_fit && counts.pre_images_found.is_none_or(|found| found == rows_with_unchanged_cells(step))
 }
 
-/// An optional delete that finds its row could hide a plain one that does not. So in a step with
-/// both, the optional ones must find all their rows or none.
+/// Each plain delete must find its row, and an optional one may.
 fn deletes_fit(step: &Step, deleted: usize) -> bool {
     let deletes = step.count(|op| op == NetOp::Delete);
     let optional = step.count(|op| op == NetOp::DeleteIfExists);
-    if deletes == 0 {
-        deleted <= optional
-    } else {
-        deleted == deletes || deleted == deletes + optional
-    }
+    (deletes..=deletes + optional).contains(&deleted)
 }
 
 fn rows_with_unchanged_cells(step: &Step) -> usize {

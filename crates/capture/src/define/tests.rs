@@ -19,7 +19,7 @@ fn altered() -> Cause {
 }
 
 fn loading(option: LoadOption, applies: Option<Vec<u32>>) -> Cause {
-    Cause { load: Some(LoadPlan { option, applies }), ..Cause::default() }
+    Cause { load: Some(LoadPlan { applies, ..LoadPlan::for_all(option) }), ..Cause::default() }
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn listed_orders() -> ListedTable {
 
 fn reload_of_orders(apply: Option<u32>) -> Request {
     let tables = "shop.orders".to_owned();
-    let action = RequestKind::Reload { tables, option: LoadOption::Truncate, apply };
+    let action = RequestKind::reload(tables, Some(LoadOption::Truncate), apply);
     Request { id: Uuid::from_u128(7), made: SystemTime::UNIX_EPOCH, action }
 }
 

@@ -64,5 +64,6 @@ fn target_schema(table: &CatalogTable, references: u32) -> ExistingTable {
         key: table.best_key().into_iter().map(|index| table.columns[index].name.clone()).collect(),
         has_other_unique_index: table.keys().count() > 1,
         refuses_truncate,
+        ..ExistingTable::default()
     }
 }

@@ -61,11 +61,12 @@ fn field_text(body: &ErrorResponseBody, field_type: u8) -> String {
 fn classify(code: &str) -> (ErrorClass, ErrorScope) {
     use sqlstate::*;
     match code {
-        OBJECT_IN_USE
-        | LOCK_NOT_AVAILABLE
-        | READ_ONLY_SQL_TRANSACTION
-        | IDLE_IN_TRANSACTION_SESSION_TIMEOUT => (ErrorClass::Transient, ErrorScope::Process),
-        INSUFFICIENT_PRIVILEGE | INVALID_CATALOG_NAME => (ErrorClass::Config, ErrorScope::Process),
+        LOCK_NOT_AVAILABLE => (ErrorClass::Transient, ErrorScope::Lock),
+        OBJECT_IN_USE | READ_ONLY_SQL_TRANSACTION | IDLE_IN_TRANSACTION_SESSION_TIMEOUT => {
+            (ErrorClass::Transient, ErrorScope::Process)
+        }
+        INSUFFICIENT_PRIVILEGE => (ErrorClass::Config, ErrorScope::Privilege),
+        INVALID_CATALOG_NAME => (ErrorClass::Config, ErrorScope::Process),
         INVALID_SCHEMA_NAME | UNDEFINED_TABLE => (ErrorClass::Config, ErrorScope::Table),
         UNIQUE_VIOLATION | EXCLUSION_VIOLATION => (ErrorClass::Data, ErrorScope::Key),
         _ => match code.get(..2) {
@@ -100,7 +101,7 @@ mod tests {
     fn a_code_decides_before_its_class() {
         assert_eq!(classify("23505"), (ErrorClass::Data, ErrorScope::Key));
         assert_eq!(classify("23502"), (ErrorClass::Data, ErrorScope::Row));
-        assert_eq!(classify("55P03"), (ErrorClass::Transient, ErrorScope::Process));
+        assert_eq!(classify("55P03"), (ErrorClass::Transient, ErrorScope::Lock));
         assert_eq!(classify("55000"), (ErrorClass::Data, ErrorScope::Table));
         assert_eq!(classify("28P01"), (ErrorClass::Config, ErrorScope::Process));
     }

@@ -27,7 +27,7 @@ struct TableJson {
     key: Option<Vec<String>>,
     #[serde(rename = "unique")]
     unique_indexes: usize,
-    referenced: bool,
+    partitioned: bool,
     #[serde(rename = "disabling")]
     disable_triggers_sql: Option<String>,
 }
@@ -70,7 +70,7 @@ pub(super) fn query(tables: &[&TableName]) -> String {
              WHERE attrelid = c.oid AND attnum = ANY (i.indkey)) FROM {KEY_INDEX}),
            'unique', (SELECT count(*) FROM pg_index \
              WHERE indrelid = c.oid AND (indisunique OR indisexclusion)),
-           'referenced', c.oid IN (SELECT confrelid FROM pg_constraint),
+           'partitioned', c.relkind = 'p',
            'disabling', (SELECT coalesce(string_agg(DISTINCT CASE
                WHEN k.oid IS NULL OR k.contype = 't' \
                  THEN format('ALTER TABLE %s DISABLE TRIGGER %I;', g.tgrelid::regclass, g.tgname)
@@ -97,7 +97,8 @@ pub(super) fn parse(json: &str) -> Result<Option<DescribedTable>> {
         columns: columns.into_iter().map(ColumnJson::into_column).collect(),
         key: table.key.unwrap_or_default(),
         has_other_unique_index: table.unique_indexes > key_indexes,
-        refuses_truncate: table.referenced,
+        is_partitioned: table.partitioned,
+        ..ExistingTable::default()
     };
     Ok(Some(DescribedTable { schema, disable_triggers_sql: table.disable_triggers_sql }))
 }

@@ -20,7 +20,6 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         script: Script::default(),
     };
     match action {
-        // TRUNCATE would show an empty table to readers whose snapshot is older.
         Action::Empty(Destination::Table) => builder.delete_all(),
         Action::Empty(Destination::Scratch) => builder.truncate(scratch),
         Action::Append(Destination::Table, batch) => builder.append_to_table(batch),
@@ -48,6 +47,7 @@ impl ScriptBuilder<'_> {
         list(self.written.iter().map(|&index| self.sql.column_name(index)))
     }
 
+    /// TRUNCATE would wait for every reader, and show an empty table to those whose snapshot is older.
     fn delete_all(&mut self) {
         self.script.push(format!("DELETE FROM {}", self.sql.target));
     }
@@ -73,11 +73,7 @@ impl ScriptBuilder<'_> {
     fn publish(&mut self, option: LoadOption, scratch: &str) {
         let sql = self.sql;
         if option.replaces_rows() {
-            if option == LoadOption::Delete || sql.binding.existing.refuses_truncate {
-                self.delete_all();
-            } else {
-                self.truncate(&sql.target);
-            }
+            self.delete_all();
         }
         if option.replaces_rows() || sql.table.is_keyless() {
             self.script.push(self.insert_sql(scratch, "true"));

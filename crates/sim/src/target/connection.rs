@@ -241,7 +241,14 @@ impl SchemaEditor for TargetConnection {
         alteration: &Alteration,
     ) -> Result<()> {
         self.run_ddl(format!("alter {}: {}", table.name, alteration.describe(table)), |database| {
-            database.check_ddl(table)?;
+            database.check_lock()?;
+            if let Err(refusal) = database.check_ddl(table, alteration) {
+                // Whoever has refused drops skipped removes those tables by hand.
+                if database.may_skip && *alteration == Alteration::Drop {
+                    database.committed.alter(&self.world, table, alteration)?;
+                }
+                return Err(refusal);
+            }
             database.committed.alter(&self.world, table, alteration)
         })
         .await

@@ -16,6 +16,8 @@ use crate::world::World;
 
 /// In the message of every error that the run causes on purpose.
 pub(crate) const INJECTED: &str = "injected";
+/// More than the restarts and resumptions of one run explain.
+const MAX_REFUSED_DROPS: usize = 60;
 
 /// Each happens once, at the first call that it suits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +30,10 @@ pub(crate) enum TargetFault {
     LostDdlAnswer,
     RefusedWrite,
     RefusedDdl,
+    /// A write or a statement of DDL gives up on another session's lock.
+    Locked,
+    /// The rows of a write are refused together, and no single one is to blame.
+    RefusedOnce,
 }
 
 /// All that a transaction changes, and that a backup holds.
@@ -55,8 +61,9 @@ pub(crate) struct TargetDatabase {
     pub(super) connections: BTreeSet<u32>,
     pub(super) last_connection: u32,
     pub(crate) faults: Vec<TargetFault>,
-    /// Whether rows with [`REFUSED_VALUE`] are refused.
+    /// Whether rows with [`REFUSED_VALUE`] are refused, and so is dropping a table.
     pub(crate) has_constraint: bool,
+    refused_drops: usize,
     /// Tables of which it has refused something, so that a policy may have left that out.
     pub(crate) refused_tables: BTreeSet<TableId>,
     pub(crate) refused_writes: usize,
@@ -82,6 +89,7 @@ impl TargetDatabase {
             last_connection: 0,
             faults: Vec::new(),
             has_constraint: false,
+            refused_drops: 0,
             refused_tables: BTreeSet::new(),
             refused_writes: 0,
             may_skip: setup.may_skip(),
@@ -112,8 +120,22 @@ impl TargetDatabase {
         true
     }
 
-    pub(super) fn check_ddl(&mut self, table: &TableDef) -> Result<()> {
-        if !self.take_fault(TargetFault::RefusedDdl) {
+    pub(super) fn check_lock(&mut self) -> Result<()> {
+        if self.take_fault(TargetFault::Locked) {
+            return Err(Error::transient(format!("{INJECTED}: the table is locked"))
+                .within(ErrorScope::Lock));
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_ddl(&mut self, table: &TableDef, alteration: &Alteration) -> Result<()> {
+        if self.has_constraint && *alteration == Alteration::Drop {
+            self.world.record_fault("a drop is refused");
+            self.refused_drops += 1;
+            if self.refused_drops > MAX_REFUSED_DROPS {
+                self.world.violate("a refused drop is tried again and again".into());
+            }
+        } else if !self.take_fault(TargetFault::RefusedDdl) {
             return Ok(());
         }
         self.refused_tables.insert(table.id);
@@ -122,6 +144,7 @@ impl TargetDatabase {
 
     pub(super) fn check_write(&mut self, write: &Write) -> Result<()> {
         let table = write.binding.table.id;
+        self.check_lock()?;
         if self.take_fault(TargetFault::RefusedWrite) {
             self.refused_tables.insert(table);
             self.refused_writes += 1;
@@ -130,6 +153,15 @@ impl TargetDatabase {
             );
         }
         let (Action::Append(_, rows) | Action::Change(rows)) = &write.action else { return Ok(()) };
+        // With one row, that one would be to blame.
+        if rows.texts().count() > 1
+            && !self.has_constraint
+            && self.take_fault(TargetFault::RefusedOnce)
+        {
+            return Err(
+                Error::data(format!("{INJECTED}: some row is refused")).within(ErrorScope::Row)
+            );
+        }
         let is_refused = |cell: &Option<String>| cell.as_deref() == Some(REFUSED_VALUE);
         if self.has_constraint && rows.texts().any(|row| row.iter().any(is_refused)) {
             self.refused_tables.insert(table);

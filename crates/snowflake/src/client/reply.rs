@@ -62,6 +62,8 @@ impl Reply {
     fn error_scope(&self) -> ErrorScope {
         if self.has_code(&NO_SUCH_OBJECT) {
             ErrorScope::Table
+        } else if self.text("sqlState") == INSUFFICIENT_PRIVILEGE {
+            ErrorScope::Privilege
         } else if self.has_sqlstate_class(&ROW_CLASSES) {
             ErrorScope::Row
         } else {
@@ -91,7 +93,7 @@ mod tests {
             ("390111", None, ErrorClass::Transient, ErrorScope::Process),
             ("002003", Some("42S02"), ErrorClass::Config, ErrorScope::Table),
             ("000606", Some("57P03"), ErrorClass::Config, ErrorScope::Process),
-            ("003001", Some("42501"), ErrorClass::Config, ErrorScope::Process),
+            ("003001", Some("42501"), ErrorClass::Config, ErrorScope::Privilege),
             ("000630", Some("57014"), ErrorClass::Transient, ErrorScope::Process),
             ("100038", Some("22018"), ErrorClass::Data, ErrorScope::Row),
             ("001003", Some("42000"), ErrorClass::Data, ErrorScope::Process),

@@ -1,0 +1,191 @@
+//! The other pipelines of a home that write or read the databases of one apply. Only files are read.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use piste_home::{ApplyConfig, CaptureConfig, Home, ProcessKind};
+use piste_model::{Result, TableDef, TableName};
+use piste_rules::Derivation;
+
+use crate::transform::route::Route;
+use crate::transform::routes::Routes;
+
+/// Another apply, with the capture that it reads.
+struct Pipeline {
+    apply: ApplyConfig,
+    capture: CaptureConfig,
+}
+
+/// One apply's view of the others. A process whose settings cannot be read is left out, as it
+/// cannot run.
+pub struct Neighbors<'a> {
+    home: &'a Home,
+    config: &'a ApplyConfig,
+    /// The identities of this apply's databases.
+    source: Option<String>,
+    target: String,
+    others: Vec<Pipeline>,
+}
+
+/// Another apply's way to a table of this one's target.
+pub(crate) struct OtherWriter {
+    pub(crate) apply: u32,
+    route: Arc<Route>,
+}
+
+fn capture_of(home: &Home, apply: &ApplyConfig) -> Result<CaptureConfig> {
+    home.capture_config(home.capture_named(&apply.capture_name)?)
+}
+
+/// The tables that a capture's trail defines now.
+pub fn tables_in_trail(home: &Home, capture: &CaptureConfig) -> Result<Vec<Arc<TableDef>>> {
+    let trail = home.trail(capture.id);
+    let Some(end) = trail.end()? else { return Ok(Vec::new()) };
+    Ok(trail.state(&end)?.tables.into_values().map(|table| table.definition.table).collect())
+}
+
+impl<'a> Neighbors<'a> {
+    pub fn of(home: &'a Home, config: &'a ApplyConfig) -> Result<Self> {
+        let mut others = Vec::new();
+        for process in home.processes()? {
+            if process.kind == ProcessKind::Apply
+                && process.id != config.id
+                && let Ok(apply) = home.apply_config(process.id)
+                && let Ok(capture) = capture_of(home, &apply)
+            {
+                others.push(Pipeline { apply, capture });
+            }
+        }
+        let source = capture_of(home, config).ok().map(|own| own.connection.database_identity());
+        Ok(Self { home, config, source, target: config.connection.database_identity(), others })
+    }
+
+    fn with_same_target(&self) -> impl Iterator<Item = &Pipeline> {
+        self.others.iter().filter(|other| other.apply.connection.database_identity() == self.target)
+    }
+
+    /// The pipelines that write to this apply's source.
+    fn upstream(&self) -> impl Iterator<Item = &Pipeline> {
+        self.others
+            .iter()
+            .filter(|other| Some(other.apply.connection.database_identity()) == self.source)
+    }
+
+    fn reads_own_target(&self, other: &Pipeline) -> bool {
+        other.capture.connection.database_identity() == self.target
+    }
+
+    /// Whether some other apply writes to the same database.
+    pub fn shares_target(&self) -> bool {
+        self.with_same_target().next().is_some()
+    }
+
+    /// The apply that takes changes of this target table back to the source, if one does.
+    pub(crate) fn way_back(&self, table: &TableName) -> Option<u32> {
+        let takes_table = |other: &&Pipeline| {
+            self.reads_own_target(other)
+                && other.capture.dml.has(table)
+                && other.apply.mapping.excluded_by(table).is_none()
+        };
+        self.upstream().find(takes_table).map(|other| other.apply.id)
+    }
+
+    /// By the name in the target's catalogue: the other applies that write each table.
+    fn other_writers(
+        &self,
+        tables_of: impl Fn(&CaptureConfig) -> Result<Vec<Arc<TableDef>>>,
+    ) -> Result<HashMap<TableName, Vec<OtherWriter>>> {
+        let mut writers: HashMap<_, Vec<_>> = HashMap::new();
+        for other in self.with_same_target() {
+            let routes = Routes::new(&other.apply);
+            for route in routes.all(&tables_of(&other.capture)?) {
+                let name = routes.catalog_name(&route.table.name);
+                writers.entry(name).or_default().push(OtherWriter { apply: other.apply.id, route });
+            }
+        }
+        Ok(writers)
+    }
+
+    /// As [`Self::other_writers`], for the captures that have run.
+    pub(crate) fn running_writers(&self) -> Result<HashMap<TableName, Vec<OtherWriter>>> {
+        self.other_writers(|capture| tables_in_trail(self.home, capture))
+    }
+
+    /// Says which of this apply's `tables` another one writes too, with no key column to tell their
+    /// rows apart. `tables_of` gives the tables of another's capture.
+    pub fn overlap(
+        &self,
+        tables: &[Arc<TableDef>],
+        tables_of: impl Fn(&CaptureConfig) -> Result<Vec<Arc<TableDef>>>,
+    ) -> Result<Option<String>> {
+        let writers = self.other_writers(tables_of)?;
+        if writers.is_empty() {
+            return Ok(None);
+        }
+        let routes = Routes::new(self.config);
+        let mut overlaps = Vec::new();
+        for route in routes.all(tables) {
+            let name = routes.catalog_name(&route.table.name);
+            let mut others = writers.get(&name).into_iter().flatten();
+            if let Some(other) = others.find(|other| !may_share_table(&route, &other.route)) {
+                overlaps.push((name, other.apply));
+            }
+        }
+        let Some((name, other)) = overlaps.first() else { return Ok(None) };
+        let more = match overlaps.len() {
+            1 => String::new(),
+            count => format!(" and {} more tables", count - 1),
+        };
+        Ok(Some(format!(
+            "apply {other} writes {name}{more} too, and no key column tells their rows apart, so \
+             they overwrite each other. Give this apply other tables with a rule such as \
+             (%.%:other.%), or give each a constant of its own in the key with \
+             (%.%.NULL:%.%.source_id,type=int,value={},key=1). If their keys never meet, name the \
+             tables in mergetables",
+            self.config.id
+        )))
+    }
+
+    /// Says so if the changes that another apply writes to this one's source do not get here,
+    /// though they would not go round in a loop.
+    pub fn broken_chain(&self) -> Option<String> {
+        let capture = capture_of(self.home, self.config).ok()?;
+        for other in self.upstream().filter(|other| !self.reads_own_target(other)) {
+            let id = other.apply.id;
+            let remedy = if capture.skip_applies.has(id) {
+                format!("piste alter process=capture id={} skipapply=none", capture.id)
+            } else if self.config.skip_applies.has(id) {
+                format!("piste alter process=apply id={} skiploopback=none", self.config.id)
+            } else {
+                continue;
+            };
+            return Some(format!(
+                "the changes that apply {id} writes to this apply's source are not passed on. \
+                 To pass them on, run {remedy}, restart that process, and reload the tables"
+            ));
+        }
+        None
+    }
+}
+
+/// Whether the rows of two routes into one table stay apart, or the operator has said that others
+/// write it.
+fn may_share_table(one: &Route, other: &Route) -> bool {
+    let others = key_constants(other);
+    let differs = |(name, value): &(String, Derivation)| {
+        others.iter().any(|(other_name, other_value)| name == other_name && value != other_value)
+    };
+    one.upserts || other.upserts || key_constants(one).iter().any(differs)
+}
+
+/// The constant columns among those that tell the table's rows apart, by their lower-case names.
+fn key_constants(route: &Route) -> Vec<(String, Derivation)> {
+    let table = &route.replica_table;
+    let mut constants = Vec::new();
+    for index in table.identifying_columns() {
+        if let constant @ Derivation::Constant(_) = route.derivation(index) {
+            constants.push((table.columns[index].name.to_lowercase(), constant));
+        }
+    }
+    constants
+}

@@ -1,0 +1,39 @@
+//! Decides which suspended tables are tried again without `piste resume`. No I/O.
+
+use piste_model::{Checkpoint, Seq, Suspension, SuspensionCause, TableState};
+use piste_trail::{CaptureState, CapturedTable};
+
+use crate::retry::RetryState;
+
+/// Has each such table catch up.
+pub(super) fn resume_due_tables(
+    checkpoint: &mut Checkpoint,
+    state: &CaptureState,
+    apply: u32,
+    retry: &RetryState,
+) {
+    for (id, table_state) in &mut checkpoint.tables {
+        let TableState::Suspended(suspension) = table_state else { continue };
+        resume_after_reload(suspension, state.tables.get(id), apply);
+        suspension.resuming |= retry.is_retry_due(*id, suspension.cause);
+    }
+}
+
+/// Resumes a table that has been reloaded since its failure, or has left the trail.
+fn resume_after_reload(suspension: &mut Suspension, table: Option<&CapturedTable>, apply: u32) {
+    let replaced_at = match table {
+        Some(table) => table.replaced_at(apply),
+        None => Some(Seq::MAX),
+    };
+    if let Some(replaced_at) = replaced_at.filter(|&seq| seq > suspension.failed_at) {
+        suspension.resuming = true;
+        suspension.state_to_resume = TableState::AwaitingReload;
+        suspension.failed_at = replaced_at;
+    } else if suspension.cause == SuspensionCause::UnchosenLoadOption
+        && let Some(&(seq, _)) = table.and_then(|table| table.last_load_for(apply))
+        && seq > suspension.failed_at
+    {
+        suspension.resuming = true;
+        suspension.failed_at = seq;
+    }
+}

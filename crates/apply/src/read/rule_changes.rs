@@ -1,0 +1,94 @@
+//! Compares an apply's rules with those that its checkpoint records, and notes there what the
+//! difference means for each table. No I/O.
+
+use std::sync::Arc;
+
+use piste_connector::reload_command;
+use piste_home::ApplyConfig;
+use piste_model::{Checkpoint, Result, TableDef, TableName, TableState};
+
+use crate::transform::routes::Routes;
+use crate::transform::scope::{Outdated, RouteChange};
+
+/// The message for a table that needs a reload, with the command that makes it.
+pub(crate) fn reload_message(
+    capture: u32,
+    apply: u32,
+    table: &TableName,
+    outdated: &Outdated,
+) -> String {
+    let reload = reload_command(capture, Some(table));
+    let option = if outdated.needs_new_table { " option=R" } else { "" };
+    format!(
+        "{table} needs a reload, because {}. Run {reload} apply={apply}{option}",
+        outdated.cause
+    )
+}
+
+/// Brings the checkpoint in line with the rules of `config`. `tables` are the trail's at its place.
+pub fn note_rule_changes(
+    config: &ApplyConfig,
+    capture: u32,
+    tables: &[Arc<TableDef>],
+    checkpoint: &mut Checkpoint,
+) -> Result<()> {
+    let Some(old_rules) = checkpoint.rules.replace(config.recorded_rules()) else { return Ok(()) };
+    let old_routes = Routes::new(&config.with_rules(&old_rules)?);
+    let new_routes = Routes::new(config);
+    for table in tables {
+        let id = table.id;
+        let has_no_table = checkpoint.target_names.get(&id) == Some(&None);
+        let Some(new) = new_routes.of(table) else { continue };
+        if has_no_table
+            || new.unfit.is_some()
+            || *checkpoint.state(id) == TableState::AwaitingReload
+        {
+            continue;
+        }
+        let outdated = match old_routes.of(table) {
+            None => Some(Outdated::because("a rule has kept its changes from this target")),
+            // Nothing was written under rules that could not be used.
+            Some(old) if old.unfit.is_some() => None,
+            Some(old) => {
+                let change = RouteChange { old: &old, new: &new };
+                note_columns(&change, checkpoint);
+                change.outdated_by_rules()
+            }
+        };
+        if let Some(outdated) = outdated {
+            let message = reload_message(capture, config.id, &table.name, &outdated);
+            checkpoint.needs_reload.insert(id, message);
+            checkpoint.mark_inexact(id);
+        }
+    }
+    Ok(())
+}
+
+fn note_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
+    let id = change.new.table.id;
+    let added = change.added_columns();
+    let mut abandoned = checkpoint.abandoned_columns.remove(&id).unwrap_or_default();
+    abandoned.extend(change.removed_columns());
+    abandoned.retain(|name| !added.contains(name));
+    if !abandoned.is_empty() {
+        checkpoint.abandoned_columns.insert(id, abandoned);
+    }
+    if !added.is_empty() {
+        checkpoint.columns_to_add.entry(id).or_default().extend(added);
+    }
+}
+
+/// A line for each table that keeps the old values of columns which a rule now leaves out.
+pub fn abandoned_column_notices(tables: &[Arc<TableDef>], checkpoint: &Checkpoint) -> Vec<String> {
+    let mut notices = Vec::new();
+    for table in tables {
+        for column in checkpoint.abandoned_columns.get(&table.id).into_iter().flatten() {
+            notices.push(format!(
+                "{}: column {column} is no longer written, and the target keeps its old values \
+                 until you drop it, or reload the table with option=R",
+                table.name
+            ));
+        }
+    }
+    notices
+}

@@ -1,0 +1,81 @@
+//! Adds the columns that a new rule gives a table which exists already.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use piste_connector::{Alteration, Preparer, SchemaEditor, Target};
+use piste_model::{Result, TableDef, TableState};
+
+use super::alterations::is_done;
+use crate::context::Context;
+use crate::failure::BatchFailure;
+use crate::read::batch_reader::BatchReader;
+use crate::transform::route::Route;
+use crate::write::batch_writer::BatchWriter;
+
+/// A table of this reading that lacks such columns.
+pub(crate) fn table_lacking_columns(reader: &BatchReader<'_>) -> Option<Arc<TableDef>> {
+    if reader.is_at_definition() {
+        return None;
+    }
+    let checkpoint = reader.checkpoint();
+    let is_due = |table: &&Arc<TableDef>| {
+        reader.reads(table) && !matches!(checkpoint.state(table.id), TableState::Suspended(_))
+    };
+    checkpoint.columns_to_add.keys().filter_map(|&id| reader.table(id)).find(is_due).cloned()
+}
+
+/// Adds the table's new columns. All that the reader has read must be committed.
+pub(crate) async fn add_rule_columns<T: Target>(
+    context: &Context<'_>,
+    reader: &mut BatchReader<'_>,
+    writer: &mut BatchWriter<'_, T>,
+    source: &Arc<TableDef>,
+) -> Result<(), BatchFailure> {
+    // This commit fails if another copy of the apply has taken over, so that this one runs no DDL.
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+    writer.forget_binding(source.id);
+    let names = reader.take_columns_to_add(source.id);
+    // Under another name than its own, the table is not the one to alter.
+    let has_own_name = !reader.checkpoint().target_names.contains_key(&source.id);
+    if let Some(route) = context.routes.of(source).filter(|_| has_own_name) {
+        let preparer = writer.preparer().clone();
+        let schema = writer.committer().connection().await?.schema();
+        let outcome = add_missing(&preparer, schema, &route, &names).await;
+        outcome.map_err(|error| {
+            let error = error.context(format!("changing {}", route.table.name));
+            BatchFailure::in_table(&route, error).without_skipping()
+        })?;
+    }
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await
+}
+
+async fn add_missing<T: Target>(
+    preparer: &Preparer<T>,
+    schema: &(impl SchemaEditor + Sync),
+    route: &Route,
+    names: &BTreeSet<String>,
+) -> Result<()> {
+    let table = &route.table;
+    let Some(existing) = schema.describe(&[&table.name]).await?.pop().flatten() else {
+        return Ok(());
+    };
+    for (index, column) in table.columns.iter().enumerate() {
+        // A staging table has further columns for each of the source's, and those are added too.
+        let is_stored = index < route.stored.len();
+        if is_stored && !names.contains(&column.name) {
+            continue;
+        }
+        let constant = if is_stored {
+            route.projection.fill(route.stored[index], &BTreeMap::new())
+        } else {
+            None
+        };
+        let step = Alteration::AddColumn(index, constant);
+        if !is_done(preparer.dialect(), table, &existing, &step) {
+            tracing::info!("changing {}: {}", table.name, step.describe(table));
+            schema.alter(table, &existing, &step).await?;
+        }
+    }
+    schema.finish_alterations(table).await
+}

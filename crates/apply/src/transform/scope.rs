@@ -1,0 +1,120 @@
+//! Finds out what it means for the rows in the target when a table's route changes, through a new
+//! rule or a name that other rules match. No I/O.
+
+use std::collections::BTreeSet;
+
+use piste_model::Column;
+use piste_rules::{Derivation, Filter};
+
+use super::route::Route;
+
+/// Why the rows in the target are not those that the new route would have written.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Outdated {
+    pub(crate) cause: String,
+    /// The table has to be created anew, since its key or a column's type differs.
+    pub(crate) needs_new_table: bool,
+}
+
+impl Outdated {
+    pub(crate) fn because(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), needs_new_table: false }
+    }
+}
+
+/// Two routes of one table.
+pub(crate) struct RouteChange<'a> {
+    pub(crate) old: &'a Route,
+    pub(crate) new: &'a Route,
+}
+
+impl RouteChange<'_> {
+    /// What is outdated after DDL at the source. That DDL has renamed and added columns itself.
+    pub(crate) fn outdated_by_ddl(&self) -> Option<Outdated> {
+        let (old, new) = (&self.old.replica_table, &self.new.replica_table);
+        let cause = self.changed_values(|column| old.counterpart(new, column));
+        cause.or_else(|| self.removed_filter()).map(Outdated::because)
+    }
+
+    /// What is outdated after a change of the rules.
+    pub(crate) fn outdated_by_rules(&self) -> Option<Outdated> {
+        if self.old.table.name != self.new.table.name {
+            return Some(Outdated::because(format!(
+                "its rows were written to {}",
+                self.old.table.name
+            )));
+        }
+        if key_names(self.old) != key_names(self.new) {
+            return Some(Outdated { cause: "its key has changed".into(), needs_new_table: true });
+        }
+        let cause = self.changed_values(|column| self.old_by_name(column));
+        let cause = cause.or_else(|| self.removed_filter())?;
+        let is_retyped = |column: &Column| {
+            let was = self.old_by_name(column).map(|index| &self.old.replica_table.columns[index]);
+            was.is_some_and(|was| was.logical != column.logical)
+        };
+        Some(Outdated {
+            cause,
+            needs_new_table: self.new.replica_table.columns.iter().any(is_retyped),
+        })
+    }
+
+    /// The names of the columns that only the new route writes.
+    pub(crate) fn added_columns(&self) -> BTreeSet<String> {
+        &column_names(self.new) - &column_names(self.old)
+    }
+
+    /// The names of the columns that only the old route writes.
+    pub(crate) fn removed_columns(&self) -> BTreeSet<String> {
+        &column_names(self.old) - &column_names(self.new)
+    }
+
+    fn old_by_name(&self, column: &Column) -> Option<usize> {
+        self.old.replica_table.columns.iter().position(|was| was.name == column.name)
+    }
+
+    /// Names the first column whose values in the target are outdated or missing.
+    fn changed_values(&self, old_index: impl Fn(&Column) -> Option<usize>) -> Option<String> {
+        let old_source = &self.old.projection.source;
+        let existed = |id: &u32| old_source.columns.iter().any(|column| column.id == *id);
+        for (index, column) in self.new.replica_table.columns.iter().enumerate() {
+            let name = &column.name;
+            let derivation: Derivation = self.new.derivation(index);
+            match old_index(column) {
+                Some(was) if self.old.derivation(was) != derivation => {
+                    return Some(format!(
+                        "column {name} still has the values from before its rule changed"
+                    ));
+                }
+                None if derivation.inputs().iter().any(existed) => {
+                    return Some(format!("column {name} has no values in the older rows"));
+                }
+                _ => {}
+            }
+        }
+        None
+    }
+
+    fn removed_filter(&self) -> Option<String> {
+        let still_acts = |old: &&Filter| {
+            old.ops.iter().all(|op| {
+                let skips_as_much = |new: &Filter| {
+                    new.ops.contains(op)
+                        && (new.condition.is_none() || new.condition == old.condition)
+                };
+                self.new.filters.iter().any(skips_as_much)
+            })
+        };
+        let removed = self.old.filters.iter().find(|old| !still_acts(old))?;
+        Some(format!("it lacks the changes that filter={} has passed over", removed.id))
+    }
+}
+
+fn column_names(route: &Route) -> BTreeSet<String> {
+    route.replica_table.columns.iter().map(|column| column.name.clone()).collect()
+}
+
+fn key_names(route: &Route) -> BTreeSet<&str> {
+    let table = &route.replica_table;
+    table.key.iter().map(|&index| table.columns[index].name.as_str()).collect()
+}
