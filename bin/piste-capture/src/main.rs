@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use piste_databases::with_source;
+use piste_databases::{find_lost_trail, with_source};
 use piste_home::ProcessKind;
 use piste_ops::WorkerArgs;
 
@@ -22,6 +22,11 @@ fn main() -> ExitCode {
     let arguments: Arguments = piste_ops::parse_arguments();
     arguments.worker.run(ProcessKind::Capture, async |worker| {
         let config = worker.home.capture_config(worker.process.id)?;
+        if let Some(lost) =
+            worker.unless_stopped(find_lost_trail(&worker.home, &config)).await?.flatten()
+        {
+            return Err(lost.error());
+        }
         with_source!(&config, connect => piste_capture_loop::run(worker, &config, connect).await)
     })
 }

@@ -110,7 +110,11 @@ async fn suspend<T: Target>(
     };
     // A table that fails at its own drop must not be resumed because it has left the trail.
     let has_left_trail = !context.state_at(read_through)?.tables.contains_key(&id);
-    let failed_at = if has_left_trail { Seq::MAX } else { read_through };
+    let mut failed_at = if has_left_trail { Seq::MAX } else { read_through };
+    // A failure at an earlier place must not make the same later record resume the table again.
+    if let TableState::Suspended(earlier) = checkpoint.state(id) {
+        failed_at = failed_at.max(earlier.failed_at);
+    }
     let is_news =
         !matches!(checkpoint.state(id), TableState::Suspended(earlier) if earlier.reason == reason);
     if target_name.is_none() {

@@ -133,7 +133,10 @@ impl RetryState {
         match (cause, self.suspended_here.get(&table)) {
             (SuspensionCause::Data | SuspensionCause::UnchosenLoadOption, _) => false,
             (_, None) => true,
-            (_, Some(here)) => here.retry_at.is_some_and(|time| time <= Instant::now()),
+            (SuspensionCause::Lock, Some(here)) => {
+                here.retry_at.is_none_or(|time| time <= Instant::now())
+            }
+            (SuspensionCause::Setup | SuspensionCause::Config, Some(_)) => false,
         }
     }
 

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use piste_connector::{Connection, Target, TargetDialect};
+use piste_connector::{Connection, Target};
 use piste_home::{ApplyConfig, BatchMode};
 use piste_model::{Error, Result, Seq};
 use piste_ops::{Phase, Worker};
-use piste_trail::{CaptureState, End};
+use piste_trail::End;
 use tokio::time::{sleep, timeout};
 
 use crate::context::Context;
@@ -15,7 +15,7 @@ use crate::read::batch_reader::{BatchReader, ReadOptions};
 use crate::read::catch_up::CatchUp;
 use crate::read::start::{lost_trail, starting_checkpoint};
 use crate::retry::RetryState;
-use crate::schema::plan::TargetNames;
+use crate::schema::plan::check_names_differ;
 use crate::turn::{Turn, TurnEnd};
 use crate::wake::Wake;
 use crate::write::batch_writer::BatchWriter;
@@ -91,7 +91,9 @@ async fn run_connection<T: Target>(
         let has_new_rules =
             committed.rules.as_ref().is_some_and(|old| *old != context.config.recorded_rules());
         if has_new_rules {
-            check_new_rules(context, writer.preparer().dialect(), &state)?;
+            // Rules may give two tables one name, and no row must go there.
+            let tables = state.tables.values().map(|table| &table.definition.table);
+            check_names_differ(writer.preparer().dialect(), &context.routes.all(tables))?;
         }
         writer.retry_state().forget_resumed(&committed);
         let checkpoint =
@@ -124,18 +126,6 @@ async fn run_connection<T: Target>(
     errors.sort_by_key(Error::is_transient);
     Error::all(errors)?;
     Ok(RunEnd::Done)
-}
-
-/// Refuses rules that give two tables one name, before any row goes there.
-fn check_new_rules(
-    context: &Context<'_>,
-    dialect: &impl TargetDialect,
-    state: &CaptureState,
-) -> Result<()> {
-    let routes = context.routes.all(state.tables.values().map(|table| &table.definition.table));
-    let normalize_name = |name: &str| dialect.normalize_name(name);
-    let names = TargetNames::of(&normalize_name, &routes);
-    routes.iter().try_for_each(|route| names.check_differ(route))
 }
 
 fn read_options<'a, T: Target>(context: &Context<'a>, last_seq: Option<Seq>) -> ReadOptions<'a> {

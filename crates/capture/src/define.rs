@@ -18,7 +18,7 @@ use piste_trail::{
     CaptureMetadata, CaptureState, CapturedTable, Ddl, Definition, LoadPhase, Pause,
 };
 
-use crate::drift::{differences, freeze};
+use crate::drift::{differences, freeze, shorten};
 
 /// Why a table needs a reload once another object has taken its name.
 pub(crate) const REBUILT: &str = "it was rebuilt";
@@ -56,10 +56,10 @@ pub fn projections(mapping: &Mapping, definition: &Definition) -> Result<Vec<Pro
     Ok(steps)
 }
 
-/// Whether a table has moved to a schema in which it is not replicated. If another has taken its
-/// name, as when schemas are swapped, targets go on with that one.
-pub(crate) fn leaves_schema(config: &CaptureConfig, from: &TableName, to: &TableName) -> bool {
-    from.schema != to.schema && !config.selects(to)
+/// Whether a table has got a name under which it is not replicated. If another has taken its old
+/// name, as when tables or schemas are swapped, targets go on with that one.
+pub(crate) fn leaves_masks(config: &CaptureConfig, from: &TableName, to: &TableName) -> bool {
+    from != to && !config.selects(to)
 }
 
 /// One load that serves two: the newer one's option, for the applies of both.
@@ -165,6 +165,7 @@ fn unmapped_form(
         Some(before) if !is_recreated && !config.ddl.has(&before.unmapped().name) => {
             let mut drift = before.metadata.drift.clone();
             drift.extend(differences(before.source(), source));
+            shorten(&mut drift);
             (Arc::new(freeze(before, source)), drift)
         }
         _ => (source.clone(), Vec::new()),

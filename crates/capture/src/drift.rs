@@ -5,6 +5,8 @@
 use piste_model::{Column, Generated, TableDef};
 use piste_trail::Definition;
 
+const MAX_DIFFERENCES: usize = 10;
+
 /// A column of a frozen table.
 struct KeptColumn<'a> {
     /// Its index in the source's table.
@@ -75,6 +77,14 @@ pub(crate) fn differences(old: &TableDef, new: &TableDef) -> Vec<String> {
         found.push("its key was changed".to_owned());
     }
     found
+}
+
+/// Keeps a table's list of differences from growing with every statement.
+pub(crate) fn shorten(drift: &mut Vec<String>) {
+    if drift.len() > MAX_DIFFERENCES {
+        drift.truncate(MAX_DIFFERENCES);
+        drift.push("and more".to_owned());
+    }
 }
 
 fn column_difference(was: &Column, now: Option<&Column>) -> Option<String> {

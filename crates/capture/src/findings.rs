@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use piste_connector::{ListedTable, Source, reload_command};
 use piste_home::CaptureConfig;
-use piste_model::{Error, TableDef};
+use piste_model::{Error, TableDef, TableName};
 use piste_trail::{CaptureState, Definition, Pause};
 
 use crate::loads::Loads;
 use crate::recorder::Recorder;
+use crate::startup::name_some;
 
 /// The problems and notices that table discovery has found.
 #[derive(Default)]
@@ -68,6 +69,7 @@ impl Findings {
             self.notices.extend(table_notice(config, &table.definition));
             self.awaited_reloads.extend(awaited_reload(config, &table.definition, listing));
         }
+        self.notices.extend(unloaded_notice(config, state));
         self.notices.extend(unused_masks(config, listing));
         self.notices.extend(unused_rules(config, state, listing));
     }
@@ -95,7 +97,37 @@ impl Findings {
         let reporter = &recorder.worker.reporter;
         reporter.set_findings(problems, notices);
         reporter.set_source_log(health.retention, health.slot);
+        if let Some(lead) = health.clock_lead {
+            reporter.set_source_clock_lead(lead);
+        }
     }
+}
+
+/// The notice about the trail's tables that are replicated without a first load.
+pub fn unloaded_notice(config: &CaptureConfig, state: &CaptureState) -> Option<String> {
+    let definitions = state.tables.values().map(|table| &table.definition);
+    let unloaded = definitions.filter(|table| table.has_changes() && !table.metadata.loaded);
+    describe_unloaded(config, unloaded.map(|table| table.unmapped().name.clone()).collect())
+}
+
+/// The same for a capture that has not run yet, and that selects these tables.
+pub fn unloaded_notice_before_start<'a>(
+    config: &CaptureConfig,
+    tables: impl Iterator<Item = &'a TableName>,
+) -> Option<String> {
+    let unloaded = tables.filter(|name| config.dml.has(name) && config.load_option(name).is_none());
+    describe_unloaded(config, unloaded.cloned().collect())
+}
+
+fn describe_unloaded(config: &CaptureConfig, names: Vec<TableName>) -> Option<String> {
+    if names.is_empty() || config.settings.is_given("startlsn") {
+        return None;
+    }
+    Some(format!(
+        "no first load copies the earlier rows of {}. Name them in loadinclude and restart the \
+         capture or, if the targets have those rows, say so with startlsn=now",
+        name_some(&names)
+    ))
 }
 
 /// The problem with a table that waits for a reload, which has not started by itself.

@@ -57,7 +57,8 @@ pub fn is_full_reload_requested(home: &Home, capture: u32, state: &CaptureState)
     Ok(left_out.is_empty())
 }
 
-pub(crate) fn is_reload_requested(home: &Home, capture: u32) -> Result<bool> {
+/// Whether an operator's request for some reload waits for the capture.
+pub fn is_reload_requested(home: &Home, capture: u32) -> Result<bool> {
     let requests = home.requests(Process::capture(capture))?;
     Ok(requests.iter().any(|request| matches!(request.action, RequestKind::Reload { .. })))
 }

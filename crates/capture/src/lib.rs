@@ -32,7 +32,11 @@ mod startup;
 mod table_records;
 
 pub use define::{followed_table, projections};
-pub use gap::{advise_recovery_by_reload, is_full_reload_requested, read_position, stored_gap};
+pub use findings::{unloaded_notice, unloaded_notice_before_start};
+pub use gap::{
+    advise_recovery_by_reload, is_full_reload_requested, is_reload_requested, read_position,
+    stored_gap,
+};
 use piste_connector::Source;
 use piste_home::CaptureConfig;
 use piste_model::{Error, ErrorScope, Result};
@@ -41,7 +45,6 @@ use piste_trail::Writer;
 pub use plan::first_tables_to_capture;
 use uuid::Uuid;
 
-use crate::gap::is_reload_requested;
 use crate::session::CaptureSession;
 use crate::startup::LastAttempt;
 

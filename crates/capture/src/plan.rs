@@ -14,7 +14,7 @@ use piste_rules::Masks;
 use piste_trail::{CaptureState, Definition, Pause};
 use uuid::Uuid;
 
-use crate::define::{REBUILT, followed_table, known_names, leaves_schema};
+use crate::define::{REBUILT, followed_table, known_names, leaves_masks};
 use crate::reloads::Reloads;
 
 /// The parameters that select tables. The trail records them, to tell when they have changed.
@@ -208,10 +208,9 @@ impl TablePlanner<'_> {
         // A paused table has missed changes, so every apply needs its load.
         let reloads_for_all =
             requested.as_ref().is_some_and(|load| load.applies.is_none() || pause.is_some());
-        let has_left_schema = same_object.is_some_and(|same| {
-            leaves_schema(self.config, &definition.unmapped().name, &same.name)
-        });
-        let goes_by_name = reloads_for_all || has_left_schema || pause.is_some();
+        let has_left_masks = same_object
+            .is_some_and(|same| leaves_masks(self.config, &definition.unmapped().name, &same.name));
+        let goes_by_name = reloads_for_all || has_left_masks || pause.is_some();
         let listed =
             if goes_by_name { same_name.or(same_object) } else { same_object.or(same_name) };
         let Some(listed) = listed else {

@@ -151,7 +151,7 @@ impl<'a, S: Source> Recorder<'a, S> {
     /// Tells the source how far the trail is durable, so that it may forget its log up to there.
     pub(crate) async fn confirm(&mut self) -> Result<Confirmed> {
         let state = self.writer.state();
-        self.source.confirm(&trail_end(state).position, state.last_change.as_ref()).await
+        self.source.confirm(&trail_end(state).position, state.last_needed_position()).await
     }
 
     /// Writes a change of the trail's tables, unless it is empty, and discards the requests that

@@ -7,7 +7,7 @@ use piste_home::CaptureConfig;
 use piste_model::{Result, TableName};
 use piste_trail::{CaptureState, Tables};
 
-use crate::define::{REBUILT, leaves_schema};
+use crate::define::{REBUILT, leaves_masks};
 use crate::follow::follow;
 use crate::loads::Loads;
 use crate::recorder::Recorder;
@@ -66,7 +66,7 @@ fn vacated_name<'a>(
 ) -> Option<&'a TableName> {
     let name = &state.tables.get(&change.table)?.definition.source().name;
     let is_vacated = match &change.change_kind {
-        SchemaChangeKind::Altered { now, .. } => leaves_schema(config, name, &now.table.name),
+        SchemaChangeKind::Altered { now, .. } => leaves_masks(config, name, &now.table.name),
         SchemaChangeKind::NeedsReload(_) => false,
         SchemaChangeKind::Dropped => true,
     };

@@ -182,7 +182,7 @@ impl<S: Source> Startup<'_, '_, S> {
 }
 
 /// The first few names, and how many more there are.
-fn name_some(names: &[TableName]) -> String {
+pub(crate) fn name_some(names: &[TableName]) -> String {
     let mut shown: Vec<_> = names.iter().take(MAX_TABLES_NAMED).map(ToString::to_string).collect();
     if names.len() > MAX_TABLES_NAMED {
         shown.push(format!("{} more", names.len() - MAX_TABLES_NAMED));

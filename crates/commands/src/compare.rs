@@ -1,16 +1,18 @@
 //! `compare` checks an apply's target against the source.
 
-use piste_compare::{Comparison, Options, Start, TableReport};
-use piste_connector::{Loader, Source, Target};
+use piste_compare::{Comparison, MergeView, Options, Outcome, Start, TableReport, TableResult};
+use piste_connector::{Catalog, Loader, Source, Target};
 use piste_databases::{Database, with_source, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
 use piste_model::{Error, Result, TableName};
 use piste_ops::Signals;
 use piste_ops::output::{Output, table};
+use serde::Serialize;
 use serde_json::json;
 use uuid::Uuid;
 
 use crate::parameters::{ALL_TABLES, Parameters};
+use crate::request::names_of;
 use crate::results::json_about;
 
 /// The flags of `piste compare`.
@@ -49,10 +51,10 @@ pub fn run(
     };
     let start = if flags.resume { Start::WhereStopped } else { Start::FromFirstTable };
     let comparison = compare(home, &capture, &apply, options, start);
-    let Some(reports) = Signals::catch()?.unless_caught(comparison) else {
+    let Some(outcome) = Signals::catch()?.unless_caught(comparison) else {
         return Err(Error::transient("stopped. To go on, run the same command with --resume"));
     };
-    print(process, &reports?, output)
+    print(process, &outcome?, output)
 }
 
 async fn compare(
@@ -61,10 +63,17 @@ async fn compare(
     apply: &ApplyConfig,
     options: Options,
     start: Start,
-) -> Result<Vec<TableReport>> {
-    let loader = connect_loader(capture).await?;
+) -> Result<Outcome> {
+    let (loader, catalog) = connect_source(capture).await?;
     let target_database = Database::of(&apply.connection)?;
-    let view_of = |staging: &TableName| target_database.merge_view(home, staging);
+    let has_merge_process = home.processes()?.iter().any(|other| other.kind == ProcessKind::Merge);
+    let view_of = |staging: &TableName| {
+        Ok(match target_database.merge_view(home, staging)? {
+            Some(view) => MergeView::Named(view),
+            None if has_merge_process => MergeView::NotDeployed,
+            None => MergeView::NoMergeProcess,
+        })
+    };
     with_target!(home, apply, connect => {
         let target = connect().await?;
         let comparison = Comparison {
@@ -72,37 +81,79 @@ async fn compare(
             capture,
             apply,
             loader: loader.as_ref(),
+            catalog: catalog.as_ref(),
             target: &target,
             view_of: &view_of,
             options,
         };
-        let reports = comparison.run(start).await;
+        let outcome = comparison.run(start).await;
         target.close().await;
-        reports
+        outcome
     })
 }
 
-async fn connect_loader(capture: &CaptureConfig) -> Result<Box<dyn Loader>> {
-    with_source!(capture, connect => Ok(Box::new(connect(Uuid::nil()).await?.loader())))
+async fn connect_source(capture: &CaptureConfig) -> Result<(Box<dyn Loader>, Box<dyn Catalog>)> {
+    with_source!(capture, connect => {
+        let source = connect(Uuid::nil()).await?;
+        Ok((Box::new(source.loader()), Box::new(source.catalog())))
+    })
 }
 
-/// Prints the reports. If nothing differs but some rows could not be judged yet, fails so that the
-/// caller tries again.
-fn print(process: Process, reports: &[TableReport], output: &mut Output) -> Result<()> {
-    let differs = reports.iter().any(TableReport::differs);
-    let rows_behind: u64 = reports.iter().map(|report| report.behind).sum();
-    output.negative = differs;
-    let result = json!({ "equal": !differs && rows_behind == 0, "tables": reports });
-    output.result(&json_about(process, result), text(reports))?;
-    output.flush()?;
-    if !differs && rows_behind > 0 {
-        let problem = format!("{rows_behind} rows have changes that {process} has not applied yet");
-        return Err(Error::transient(problem).advice("Run it, and compare again"));
+/// How many tables have each verdict.
+#[derive(Serialize)]
+struct Totals {
+    tables: usize,
+    equal: usize,
+    different: usize,
+    not_judged: usize,
+    waiting: usize,
+    /// By a filter or by a rule.
+    exempt: usize,
+}
+
+impl Totals {
+    fn of(outcome: &Outcome) -> Self {
+        let count =
+            |result| outcome.reports.iter().filter(|report| report.result == result).count();
+        Self {
+            tables: outcome.reports.len() + outcome.excluded.len(),
+            equal: count(TableResult::Equal),
+            different: count(TableResult::Different),
+            not_judged: count(TableResult::NotJudged),
+            waiting: count(TableResult::Waiting),
+            exempt: count(TableResult::Exempt) + outcome.excluded.len(),
+        }
     }
-    Ok(())
+
+    fn line(&self) -> String {
+        let Self { tables, equal, different, not_judged, waiting, exempt } = self;
+        format!(
+            "Tables: {tables}. Equal: {equal}, different: {different}, not judged: {not_judged}, \
+             waiting: {waiting}, exempt: {exempt}"
+        )
+    }
 }
 
-fn text(reports: &[TableReport]) -> String {
+/// Prints the reports. If some tables only need waiting for, it fails so that the caller tries again.
+fn print(process: Process, outcome: &Outcome, output: &mut Output) -> Result<()> {
+    let totals = Totals::of(outcome);
+    let excluded = names_of(&outcome.excluded);
+    output.negative = totals.different + totals.not_judged > 0;
+    let is_equal = !output.negative && totals.waiting == 0;
+    let result = json!({ "equal": is_equal, "totals": totals, "tables": outcome.reports, "excluded": excluded });
+    output.result(&json_about(process, result), text(&outcome.reports, &excluded, &totals))?;
+    output.flush()?;
+    if output.negative || is_equal {
+        return Ok(());
+    }
+    let problem = match outcome.reports.iter().map(|report| report.behind).sum::<u64>() {
+        0 => format!("{} tables cannot be judged yet", totals.waiting),
+        rows => format!("{rows} rows have changes that {process} has not applied yet"),
+    };
+    Err(Error::transient(problem).advice("Let the workers run, and compare again"))
+}
+
+fn text(reports: &[TableReport], excluded: &[String], totals: &Totals) -> String {
     let header = ["TABLE", "TARGET", "ROWS", "MISSING", "EXTRA", "DIFFERENT", "REPAIRED", "RESULT"];
     let mut lines = vec![table(header, reports.iter().map(summary_row))];
     for report in reports {
@@ -110,18 +161,21 @@ fn text(reports: &[TableReport]) -> String {
             lines.push(format!("{}: {detail}", report.table));
         }
     }
+    if !excluded.is_empty() {
+        lines.push(format!("Exempt, as a rule excludes them: {}", excluded.join(", ")));
+    }
+    lines.push(totals.line());
     lines.join("\n")
 }
 
 fn summary_row(report: &TableReport) -> [String; 8] {
-    let result = if report.differs() {
-        "different"
-    } else if report.not_judged.is_some() {
-        "not judged"
-    } else if report.behind > 0 {
-        "behind"
-    } else {
-        "equal"
+    let result = match report.result {
+        TableResult::Equal => "equal",
+        TableResult::Different => "different",
+        TableResult::NotJudged => "not judged",
+        TableResult::Waiting if report.behind > 0 => "behind",
+        TableResult::Waiting => "waiting",
+        TableResult::Exempt => "exempt",
     };
     [
         report.table.clone(),

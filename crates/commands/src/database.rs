@@ -1,6 +1,6 @@
 //! `prepare database=` readies a database, and `remove database=` takes piste's objects out.
 
-use piste_databases::{Database, PrepareMode, Removal, Role};
+use piste_databases::{Database, PrepareMode, Removal, Role, SnapshotIsolation};
 use piste_home::{Connection, Home, Settings, Subject};
 use piste_model::{Error, Result};
 use piste_ops::output::{Output, block_on};
@@ -51,8 +51,13 @@ impl GivenDatabase {
 pub fn prepare(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
     let mode =
         if parameters.take_switch("script")? { PrepareMode::Script } else { PrepareMode::Execute };
+    let allows_snapshots =
+        !parameters.has("snapshotisolation") || parameters.take_switch("snapshotisolation")?;
+    let snapshots =
+        if allows_snapshots { SnapshotIsolation::Allow } else { SnapshotIsolation::LeaveAsItIs };
     let given = GivenDatabase::parse(home, parameters)?;
-    let actions = block_on(Database::of(&given.connection()?)?.prepare(given.role, mode))?;
+    let actions =
+        block_on(Database::of(&given.connection()?)?.prepare(given.role, mode, snapshots))?;
     if mode == PrepareMode::Script {
         return print_script(&actions, output);
     }

@@ -3,11 +3,13 @@
 //! A command takes the home, the `name=value` words of its command line as [`Parameters`], and the
 //! output to print its result on. One that has flags of its own declares them beside its code.
 
+mod apply_checks;
 pub mod channel;
 pub mod compare;
 pub mod database;
 pub mod prepare;
 pub mod promote;
+mod promote_inventory;
 pub mod recover;
 pub mod release;
 pub mod reload;

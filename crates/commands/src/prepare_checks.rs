@@ -1,16 +1,13 @@
 //! The checks that `prepare` and `alter` make before they store a process.
 
-use std::time::Duration;
-
-use piste_apply_loop::Routes;
+use piste_apply_loop::{Neighbors, Routes};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind, Settings};
 use piste_model::{Error, Result};
-use piste_ops::output::block_on;
 
-use crate::tables::{SourceTable, source_tables, trail_tables};
-
-/// How long to wait for the source. A process can be prepared while that is out of reach.
-const SOURCE_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::apply_checks::{overlap, rule_change_warnings};
+use crate::tables::{
+    SourceTable, present_or_coming_tables, source_tables_if_reachable, trail_tables,
+};
 
 /// Refuses what would do harm or cannot work, and warns of what will have no effect.
 ///
@@ -40,14 +37,19 @@ pub(crate) fn check_before_saving(
 
 /// Refuses a capture that would make some of the application's writes fail.
 fn check_capture(config: &CaptureConfig) -> Result<()> {
+    if !config.settings.is_given("startlsn")
+        && config.settings.is_given("dmlinclude")
+        && !config.settings.is_given("loadinclude")
+    {
+        tracing::warn!(
+            "without loadinclude, the rows that the tables have now are not copied. \
+             If that is meant, say so with startlsn=now"
+        );
+    }
     if !config.settings.source_traits()?.checks_side_effects_on_prepare {
         return Ok(());
     }
-    let inspected = block_on(async {
-        let tables = tokio::time::timeout(SOURCE_TIMEOUT, source_tables(config)).await;
-        tables.map_err(Error::transient)?
-    });
-    let Ok(tables) = inspected else { return Ok(()) };
+    let Some(tables) = source_tables_if_reachable(config) else { return Ok(()) };
     for SourceTable { listed, inspection } in tables {
         if config.dml.has(&listed.name)
             && let Some(side_effect) = inspection.side_effect
@@ -58,7 +60,7 @@ fn check_capture(config: &CaptureConfig) -> Result<()> {
     Ok(())
 }
 
-/// Warns of rules that change how DDL is handled, or that match nothing.
+/// Warns of rules that change how DDL is handled, match nothing or need a reload.
 fn check_apply(home: &Home, config: &ApplyConfig, settings: &Settings) -> Result<()> {
     if let Some(mode) = settings.get("ddlprocessing")
         && mode != "map"
@@ -74,6 +76,28 @@ fn check_apply(home: &Home, config: &ApplyConfig, settings: &Settings) -> Result
         for notice in Routes::new(config).unused_settings(&tables) {
             tracing::warn!("{notice}");
         }
+    }
+    for warning in rule_change_warnings(home, config)? {
+        tracing::warn!("{warning}");
+    }
+    check_neighbors(home, config)
+}
+
+/// Refuses a new apply that would overwrite another's rows, and warns of any other.
+fn check_neighbors(home: &Home, config: &ApplyConfig) -> Result<()> {
+    let neighbors = Neighbors::of(home, config)?;
+    if let Some(warning) = neighbors.broken_chain() {
+        tracing::warn!("{warning}");
+    }
+    let capture = home.capture_named(&config.capture_name).and_then(|id| home.capture_config(id));
+    if neighbors.shares_target()
+        && let Ok(capture) = capture
+        && let Some(problem) = overlap(home, config, &present_or_coming_tables(home, &capture)?)?
+    {
+        if !home.is_prepared(Process::apply(config.id)) {
+            return Err(Error::config(problem));
+        }
+        tracing::warn!("{problem}");
     }
     Ok(())
 }

@@ -1,28 +1,29 @@
 //! Finds all that would keep a process from working, for `validate` and `run`. It changes nothing.
 
 use std::fmt::Display;
-use std::sync::Arc;
 
-use piste_apply_loop::{Routes, bind_table};
-use piste_capture_loop::{is_full_reload_requested, read_position, stored_gap};
-use piste_connector::Target;
-use piste_databases::{Database, Role, with_target};
-use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
-use piste_model::{Error, ErrorClass, Result, TableDef};
+use piste_capture_loop::{
+    is_full_reload_requested, read_position, stored_gap, unloaded_notice,
+    unloaded_notice_before_start,
+};
+use piste_databases::{Database, Role, find_lost_trail};
+use piste_home::{CaptureConfig, Home, Process, ProcessKind};
+use piste_model::{Error, ErrorClass, Result};
 use piste_ops::output::block_on;
 use uuid::Uuid;
 
-use crate::tables::{SourceTable, capture_state, source_tables, trail_tables};
+use crate::apply_checks::{apply_problems, apply_warnings};
+use crate::tables::{SourceTable, capture_state, source_tables};
 
 /// Checks the process's settings, its database and its channels.
 pub(crate) fn find_problems(home: &Home, process: Process) -> Vec<Error> {
-    let checked = block_on(async {
-        match process.kind {
-            ProcessKind::Capture => check_capture(home, &home.capture_config(process.id)?).await,
-            ProcessKind::Apply => check_apply(home, &home.apply_config(process.id)?).await,
-            ProcessKind::Merge => piste_merge_controller::check(home, process.id).await,
+    let checked = match process.kind {
+        ProcessKind::Capture => {
+            block_on(async { check_capture(home, &home.capture_config(process.id)?).await })
         }
-    });
+        ProcessKind::Apply => apply_problems(home, process.id),
+        ProcessKind::Merge => block_on(piste_merge_controller::check(home, process.id)),
+    };
     let mut problems = checked.unwrap_or_else(|error| vec![error]);
     if let Ok(settings) = home.settings(process) {
         for channel in settings.channels() {
@@ -36,15 +37,29 @@ pub(crate) fn find_problems(home: &Home, process: Process) -> Vec<Error> {
 
 /// Lists what does not keep a process from running, but is worth knowing.
 pub(crate) fn find_warnings(home: &Home, process: Process) -> Vec<String> {
-    if process.kind != ProcessKind::Capture {
-        return Vec::new();
-    }
-    let warnings = block_on(async {
-        let config = home.capture_config(process.id)?;
-        let trail_id = started_trail(home, process.id)?;
-        Database::of(&config.connection)?.source_warnings(trail_id).await
-    });
+    let warnings = match process.kind {
+        ProcessKind::Capture => block_on(capture_warnings(home, process.id)),
+        ProcessKind::Apply => apply_warnings(home, process.id),
+        ProcessKind::Merge => Ok(Vec::new()),
+    };
     warnings.unwrap_or_else(|error| vec![format!("not everything could be checked: {error}")])
+}
+
+async fn capture_warnings(home: &Home, capture: u32) -> Result<Vec<String>> {
+    let config = home.capture_config(capture)?;
+    let trail_id = started_trail(home, capture)?;
+    let mut warnings = Database::of(&config.connection)?.source_warnings(trail_id).await?;
+    let state = capture_state(home, capture)?;
+    if state.tables.is_empty() {
+        let tables = source_tables(&config).await?;
+        warnings.extend(unloaded_notice_before_start(
+            &config,
+            tables.iter().map(|table| &table.listed.name),
+        ));
+    } else {
+        warnings.extend(unloaded_notice(&config, &state));
+    }
+    Ok(warnings)
 }
 
 /// The problems, each with the process or database that it is about in front.
@@ -69,6 +84,9 @@ pub(crate) fn fail_if_any(problems: Vec<Error>) -> Result<()> {
 }
 
 async fn check_capture(home: &Home, config: &CaptureConfig) -> Result<Vec<Error>> {
+    if let Some(lost) = find_lost_trail(home, config).await? {
+        return Ok(vec![lost.error()]);
+    }
     if capture_state(home, config.id)?.tables.is_empty() {
         return check_new_capture(config).await;
     }
@@ -128,84 +146,4 @@ fn started_trail(home: &Home, capture: u32) -> Result<Option<Uuid>> {
         return Ok(None);
     }
     Ok(home.trail(capture).end()?.map(|end| end.trail))
-}
-
-async fn check_apply(home: &Home, config: &ApplyConfig) -> Result<Vec<Error>> {
-    let mut problems = Vec::new();
-    let capture = home.capture_named(&config.capture_name);
-    if let Err(error) = &capture {
-        problems.push(error.clone());
-    }
-    if let Err(error) = home.check_apply(config) {
-        problems.push(error);
-    }
-    let mut tables = trail_tables(home, config)?;
-    if tables.is_empty()
-        && let Ok(capture) = capture
-    {
-        tables = tables_to_come(&home.capture_config(capture)?).await;
-    }
-    // Later on the target may be behind the trail's definitions, and policies decide about its
-    // tables.
-    if !has_applied_nothing(home, config.id) {
-        tables.clear();
-    }
-
-    let routes = Routes::new(config);
-    let mut target_tables = Vec::new();
-    for route in routes.all(&tables) {
-        match route.check_fit() {
-            Ok(()) => target_tables.push(route.table.clone()),
-            Err(error) => problems.push(error),
-        }
-    }
-    let missing = with_target!(home, config, connect => {
-        missing_tables(connect().await?, &target_tables).await?
-    });
-    let names: Vec<_> = missing.iter().map(|table| routes.catalog_name(&table.name)).collect();
-    problems.extend(Database::of(&config.connection)?.check(Role::Target, &names).await?);
-    Ok(problems)
-}
-
-fn has_applied_nothing(home: &Home, apply: u32) -> bool {
-    match home.checkpoint(apply) {
-        Ok(Some(checkpoint)) => checkpoint.seq == 0,
-        Ok(None) => true,
-        Err(_) => false,
-    }
-}
-
-/// The tables that a capture which has not run yet will put in its trail.
-///
-/// What is wrong with the source or with the capture's rules is the capture's to report.
-async fn tables_to_come(capture: &CaptureConfig) -> Vec<Arc<TableDef>> {
-    let mut tables = Vec::new();
-    for table in source_tables(capture).await.unwrap_or_default() {
-        if let Ok(Some(projection)) = capture.mapping.project(&table.inspection.table) {
-            tables.push(projection.table);
-        }
-    }
-    tables
-}
-
-/// The tables that the target lacks. Of the others, it warns of each that will not do unless a
-/// load replaces it.
-async fn missing_tables(
-    target: impl Target,
-    tables: &[Arc<TableDef>],
-) -> Result<Vec<Arc<TableDef>>> {
-    let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
-    let described = target.describe(&names).await;
-    target.close().await;
-    let mut missing = Vec::new();
-    for (table, existing) in tables.iter().zip(described?) {
-        let Some(existing) = existing else {
-            missing.push(table.clone());
-            continue;
-        };
-        if let Err(error) = bind_table(&target, table, existing) {
-            tracing::warn!("{error}");
-        }
-    }
-    Ok(missing)
 }

@@ -1,18 +1,18 @@
 //! `recover` rebuilds a capture's lost trail from the checkpoints in its targets.
 
 use piste_capture_loop::advise_recovery_by_reload;
-use piste_connector::{CheckpointStore, ReadPosition, Source, Target, reload_command};
-use piste_databases::{with_source, with_target};
+use piste_connector::{ReadPosition, Source, reload_command};
+use piste_databases::{stored_checkpoint, with_source};
 use piste_home::{CaptureConfig, Home, Process, ProcessKind, RequestKind};
-use piste_model::{Checkpoint, Error, Position, Result, SourcePoint, TableState};
+use piste_model::{Checkpoint, Error, Position, Result, SourcePoint};
 use piste_ops::output::{Output, block_on};
-use piste_trail::{Record, SourceStart, Writer};
+use piste_trail::{Record, SourceStart, Writer, table_checksum};
 use serde_json::json;
 use uuid::Uuid;
 
 use crate::parameters::{ALL_TABLES, Parameters};
 use crate::results::json_about;
-use crate::tables::capture_state;
+use crate::tables::{capture_state, source_tables};
 
 /// The checkpoint that one apply has stored in its target.
 struct ApplyCheckpoint {
@@ -49,7 +49,6 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let config = home.capture_config(process.id)?;
     let lock = |process| home.lock_process(process).map_err(|error| error.advice("Stop it first"));
     let mut locks = vec![lock(process)?];
-    require_no_trail(home, process)?;
 
     let mut checkpoints = Vec::new();
     for (apply, _) in home.applies_of(config.settings.get("name").unwrap_or_default())? {
@@ -57,16 +56,23 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
         checkpoints.push(ApplyCheckpoint { apply, checkpoint: read_checkpoint(home, apply)? });
     }
     let lost = LostTrail::from_checkpoints(process, &checkpoints, mode)?;
+    let stray_trail = require_no_trail(home, process, lost.id)?;
     match mode {
         RecoveryMode::FromCheckpoints => {
-            let start = block_on(start_after_checkpoints(&config, &lost))
-                .map_err(|error| advise_recovery_by_reload(error, process.id))?;
+            let start = block_on(async {
+                let start = start_after_checkpoints(&config, &lost).await?;
+                check_definitions(&config, &checkpoints).await?;
+                Ok(start)
+            })
+            .map_err(|error| advise_recovery_by_reload(error, process.id))?;
+            remove_from_source(&config, stray_trail)?;
             write_trail(home, &config, lost.id, &checkpoints, start)?;
             let position = &lost.oldest.position;
             let plan = "each apply after its own checkpoint";
             print(process, position, plan, &lost.applies_without_checkpoint, output)
         }
         RecoveryMode::ReloadAll => {
+            remove_from_source(&config, stray_trail)?;
             let start = start_anew(&config, lost.id)?;
             let position = start.point.position.clone();
             let reload = RequestKind::reload(ALL_TABLES.to_owned(), None, None);
@@ -83,13 +89,11 @@ impl<'a> LostTrail<'a> {
         checkpoints: &'a [ApplyCheckpoint],
         mode: RecoveryMode,
     ) -> Result<Self> {
-        let is_live = |state: &TableState| matches!(state, TableState::Live { .. });
         let mut points = Vec::new();
         let mut trail_ids = Vec::new();
         let mut applies_without_checkpoint = Vec::new();
         for ApplyCheckpoint { apply, checkpoint } in checkpoints {
-            let tables_can_go_on =
-                mode == RecoveryMode::ReloadAll || checkpoint.tables.values().all(is_live);
+            let tables_can_go_on = mode == RecoveryMode::ReloadAll || checkpoint.is_complete();
             match &checkpoint.point {
                 Some(point) if tables_can_go_on => {
                     points.push(point);
@@ -114,12 +118,17 @@ impl<'a> LostTrail<'a> {
 }
 
 /// Refuses a capture that still has its trail. A rebuilt trail that has no table yet holds
-/// nothing, and may be rebuilt again.
-fn require_no_trail(home: &Home, process: Process) -> Result<()> {
+/// nothing, and may be rebuilt again. So may one that was started in place of the `lost` one, and
+/// that no target follows: its id is returned.
+fn require_no_trail(home: &Home, process: Process, lost: Uuid) -> Result<Option<Uuid>> {
+    let present = home.trail(process.id).end()?.map(|end| end.trail);
+    if present.is_some_and(|id| id != lost) {
+        return Ok(present);
+    }
     let state = capture_state(home, process.id)?;
     let is_just_rebuilt = state.rebuilt_at.is_some() && state.last_table_id == 0;
     if state.source.is_none() || is_just_rebuilt {
-        return Ok(());
+        return Ok(None);
     }
     Err(Error::config(format!(
         "{process} has a trail. If that is beyond use, move {} away first",
@@ -129,16 +138,42 @@ fn require_no_trail(home: &Home, process: Process) -> Result<()> {
 
 /// Reads the checkpoint in the apply's target. It is empty if the apply has stored none.
 fn read_checkpoint(home: &Home, apply: u32) -> Result<Checkpoint> {
-    let config = &home.apply_config(apply)?;
-    let stored = block_on(async {
-        with_target!(home, config, connect => {
-            let target = connect().await?;
-            let stored = target.read_checkpoint().await;
-            target.close().await;
-            stored
-        })
-    })?;
-    Ok(stored.checkpoint.unwrap_or_default())
+    let config = home.apply_config(apply)?;
+    Ok(block_on(stored_checkpoint(home, &config))?.unwrap_or_default())
+}
+
+/// Takes out of the source what a trail that is given up has put there, such as its slot.
+fn remove_from_source(config: &CaptureConfig, trail: Option<Uuid>) -> Result<()> {
+    let Some(trail) = trail else { return Ok(()) };
+    block_on(async { with_source!(config, connect => connect(trail).await?.remove().await) })
+}
+
+/// Checks that the source's tables are defined as the targets last knew them. The new trail starts
+/// from today's definitions, so any DDL in between would be lost.
+async fn check_definitions(config: &CaptureConfig, checkpoints: &[ApplyCheckpoint]) -> Result<()> {
+    let mut checksum = 0_u32;
+    for table in source_tables(config).await? {
+        if let Some(projection) = config.mapping.project(&table.inspection.table)? {
+            checksum = checksum.wrapping_add(table_checksum(&projection.table, true));
+        }
+    }
+    for ApplyCheckpoint { apply, checkpoint } in checkpoints {
+        match checkpoint.definitions {
+            _ if checkpoint.point.is_none() || !checkpoint.is_complete() => {}
+            Some(known) if known == checksum => {}
+            Some(_) => {
+                return Err(Error::data(format!(
+                    "the source's tables are not defined as the target of apply {apply} last knew \
+                     them, so it has missed DDL or a load"
+                )));
+            }
+            None => tracing::warn!(
+                "the checkpoint of apply {apply} is from an earlier release, and cannot show whether \
+                 the target has missed DDL. Run piste compare id={apply} once it has caught up"
+            ),
+        }
+    }
+    Ok(())
 }
 
 /// Has the source keep its changes from now on.
@@ -209,7 +244,7 @@ fn print(
     let reload = reload_command(process.id, None);
     for apply in applies_to_reload {
         text += &format!(
-            "\nApply {apply} had a table loading or suspended. \
+            "\nApply {apply} had a table that was not complete. \
              Once the capture runs: {reload} apply={apply}"
         );
     }

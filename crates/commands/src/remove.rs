@@ -1,7 +1,7 @@
 //! `remove process=` deletes a stopped process, and what it has put in its database.
 
 use piste_connector::{Source, Target, TargetAdmin};
-use piste_databases::{Database, with_source, with_target};
+use piste_databases::{Database, find_lost_trail, with_source, with_target};
 use piste_home::{Home, Process, ProcessKind};
 use piste_model::{Error, Result};
 use piste_ops::output::{Output, block_on};
@@ -25,6 +25,10 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let slot = slot_name(home, process);
     if !is_forced && let Some(slot) = &slot {
         require_reachable_source(home, process, slot)?;
+    }
+
+    if !is_forced && process.kind == ProcessKind::Capture {
+        require_no_lost_slot(home, process)?;
     }
 
     let mut warnings = Vec::new();
@@ -82,6 +86,21 @@ fn require_reachable_source(home: &Home, process: Process, slot: &str) -> Result
              Try again when the source can be reached. If it is gone for good, add force=1"
         ))
     })
+}
+
+/// Refuses to remove a capture whose slot belongs to a trail that this home does not have.
+fn require_no_lost_slot(home: &Home, process: Process) -> Result<()> {
+    let Ok(config) = home.capture_config(process.id) else { return Ok(()) };
+    let Ok(Some(lost)) = block_on(find_lost_trail(home, &config)) else { return Ok(()) };
+    let Ok(Some(slot)) = block_on(Database::of(&config.connection)?.slot_status(lost.id)) else {
+        return Ok(());
+    };
+    Err(Error::config(format!(
+        "{process} was not removed, since the slot {} of its lost trail would go on holding WAL. \
+         Run piste recover id={} reload=1 first, which makes the slot this home's. If another home \
+         uses it, add force=1",
+        slot.name, process.id
+    )))
 }
 
 /// Takes out of its database what the process has put there. One that never ran has put nothing.

@@ -2,7 +2,7 @@
 
 use piste_capture_loop::first_tables_to_capture;
 use piste_connector::{Catalog, Source};
-use piste_databases::{Database, PrepareMode, Role, with_source};
+use piste_databases::{Database, PrepareMode, Role, SnapshotIsolation, with_source};
 use piste_home::{CaptureConfig, Home, Process, ProcessKind, Settings};
 use piste_model::Result;
 use piste_ops::output::block_on;
@@ -33,7 +33,11 @@ pub(crate) fn script_for(
 
 fn target_script(settings: &Settings) -> Result<Vec<String>> {
     let connection = settings.connection()?;
-    block_on(Database::of(&connection)?.prepare(Role::Target, PrepareMode::Script))
+    block_on(Database::of(&connection)?.prepare(
+        Role::Target,
+        PrepareMode::Script,
+        SnapshotIsolation::Allow,
+    ))
 }
 
 /// The identity of the capture's trail, which is created if there is none.
@@ -51,7 +55,8 @@ async fn capture_script(config: &CaptureConfig, trail_id: Uuid) -> Result<Vec<St
     let for_tables =
         with_source!(config, connect => tables_script(connect(trail_id).await?, config).await);
     let database = Database::of(&config.connection)?;
-    let mut script = database.prepare(Role::Source, PrepareMode::Script).await?;
+    let mut script =
+        database.prepare(Role::Source, PrepareMode::Script, SnapshotIsolation::Allow).await?;
     script.extend(for_tables?);
     Ok(script)
 }

@@ -12,10 +12,12 @@ use piste_rules::Projection;
 use piste_trail::Definition;
 
 use crate::canonical::canonical;
-use crate::comparison::Comparison;
+use crate::comparison::{Comparison, MergeView};
 use crate::observation::{Cells, NOT_GIVEN};
-use crate::report::TableReport;
+use crate::report::{TableReport, TableResult};
 use crate::structure::{JudgedColumns, compare_columns};
+
+const NO_VIEW: &str = "no merge process has deployed a view for it";
 
 /// A table whose rows can be compared, with the way from the source's columns to the target's.
 pub(crate) struct ComparedTable {
@@ -67,12 +69,12 @@ impl ComparedTable {
         let scanned_name = if table.is_staging() {
             (comparison.view_of)(&name_in_target)?
         } else {
-            Some(table.name.clone())
+            MergeView::Named(table.name.clone())
         };
         let (name, key) = match scanned_name_and_key(&definition, &route, scanned_name, &judged) {
             Ok(both) => both,
-            Err(reason) => {
-                report.not_judged = Some(reason.to_owned());
+            Err((result, reason)) => {
+                report.skip_rows(result, reason);
                 return Ok(None);
             }
         };
@@ -199,19 +201,26 @@ fn digest(cell: Option<&str>) -> u64 {
 fn scanned_name_and_key(
     definition: &Definition,
     route: &Route,
-    scanned_name: Option<TableName>,
+    scanned_name: MergeView,
     judged: &[usize],
-) -> Result<(TableName, Vec<usize>), &'static str> {
-    if !route.filters.is_empty() {
-        return Err("a filter skips some of its changes");
+) -> Result<(TableName, Vec<usize>), (TableResult, &'static str)> {
+    if definition.metadata.schema_only {
+        return Err((TableResult::Exempt, "only its DDL is replicated"));
     }
     if !definition.has_changes() {
-        return Err("its changes are not being captured");
+        return Err((TableResult::NotJudged, "its changes are not being captured"));
     }
-    let name = scanned_name.ok_or("no merge process has deployed a view for it")?;
+    if !route.filters.is_empty() {
+        return Err((TableResult::Exempt, "a filter skips some of its changes"));
+    }
+    let name = match scanned_name {
+        MergeView::Named(name) => name,
+        MergeView::NotDeployed => return Err((TableResult::Waiting, NO_VIEW)),
+        MergeView::NoMergeProcess => return Err((TableResult::NotJudged, NO_VIEW)),
+    };
     match key_among(&route.table, judged) {
         Some(key) if !key.is_empty() => Ok((name, key)),
-        _ => Err("its key cannot be read from the target"),
+        _ => Err((TableResult::NotJudged, "its key cannot be read from the target")),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use piste_connector::Loader;
+use piste_connector::{Catalog, Loader};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, RequestKind};
 use piste_model::{Checkpoint, Error, Result, Seq, TableName};
 use piste_ops::control;
@@ -33,17 +33,27 @@ pub struct Comparison<'a, T> {
     pub apply: &'a ApplyConfig,
     /// Reads the source's tables.
     pub loader: &'a dyn Loader,
+    /// Lists them.
+    pub catalog: &'a dyn Catalog,
     pub target: &'a T,
     /// Finds the view that a merge controller keeps for a staging table.
-    pub view_of: &'a dyn Fn(&TableName) -> Result<Option<TableName>>,
+    pub view_of: &'a dyn Fn(&TableName) -> Result<MergeView>,
     pub options: Options,
+}
+
+/// Where the current rows of a staging table are.
+pub enum MergeView {
+    Named(TableName),
+    /// A merge process may yet deploy it.
+    NotDeployed,
+    NoMergeProcess,
 }
 
 /// How a wait for the apply has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ApplyProgress {
     CaughtUp,
-    /// It is behind, and not running.
+    /// It is behind, and not running or making no progress.
     Stopped,
 }
 
@@ -90,16 +100,30 @@ impl<T> Comparison<'_, T> {
         while self.checkpoint()?.seq < seq {
             polls += 1;
             let is_running = self.home.is_running(apply)?;
+            if is_running && let Err(trouble) = control::check_not_failing(self.home, apply) {
+                tracing::warn!("{trouble}");
+                return Ok(ApplyProgress::Stopped);
+            }
             if !is_running && !self.options.repair {
                 return Ok(ApplyProgress::Stopped);
             }
-            let flush_is_due = may_gather && polls.is_multiple_of(POLLS_PER_FLUSH_REQUEST);
-            if !is_running || flush_is_due {
+            if !is_running {
+                self.run_apply_until(|| Ok(self.checkpoint()?.seq >= seq)).await?;
+            } else if may_gather && polls.is_multiple_of(POLLS_PER_FLUSH_REQUEST) {
                 self.request(apply, RequestKind::CatchUp).await?;
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(ApplyProgress::CaughtUp)
+    }
+
+    /// Runs the stopped apply once. Its failure counts only if it has not done what was wanted, as
+    /// it also fails for a table that is suspended.
+    pub(crate) async fn run_apply_until(&self, is_done: impl Fn() -> Result<bool>) -> Result<()> {
+        let (home, apply) = (self.home.clone(), self.apply_process());
+        let run = tokio::task::spawn_blocking(move || control::run_once(&home, apply));
+        let outcome = run.await.map_err(Error::internal)?;
+        if is_done()? { Ok(()) } else { outcome }
     }
 
     /// Waits for the capture, and then for the apply unless that is stopped.

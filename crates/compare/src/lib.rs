@@ -17,11 +17,12 @@ mod reading;
 mod repair;
 mod report;
 mod run;
+mod selection;
 mod spill;
 mod structure;
 mod table_pass;
 mod verdict;
 
-pub use comparison::{Comparison, Options};
-pub use report::TableReport;
-pub use run::Start;
+pub use comparison::{Comparison, MergeView, Options};
+pub use report::{TableReport, TableResult};
+pub use run::{Outcome, Start};

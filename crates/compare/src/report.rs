@@ -14,6 +14,8 @@ pub struct TableReport {
     pub table: String,
     /// The table or view that was read in the target.
     pub target: String,
+    #[serde(default)]
+    pub result: TableResult,
     /// The source's rows that were compared.
     pub rows: u64,
     pub missing: u64,
@@ -32,8 +34,38 @@ pub struct TableReport {
     pub differences: Vec<Difference>,
 }
 
+/// The verdict on one table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TableResult {
+    Equal,
+    Different,
+    /// Its rows cannot be compared until an operator acts.
+    #[default]
+    NotJudged,
+    /// It can be judged once the workers have done their work.
+    Waiting,
+    /// The operator's own filter or mask makes it differ from the source.
+    Exempt,
+}
+
 impl TableReport {
-    pub fn differs(&self) -> bool {
+    /// Notes that the rows were not compared, and why. Any difference in structure still counts.
+    pub(crate) fn skip_rows(&mut self, result: TableResult, reason: &str) {
+        self.not_judged = Some(reason.to_owned());
+        self.result = result;
+    }
+
+    /// Sets the verdict by what has been found.
+    pub(crate) fn conclude(&mut self) {
+        if self.differs() {
+            self.result = TableResult::Different;
+        } else if self.not_judged.is_none() {
+            self.result = if self.behind > 0 { TableResult::Waiting } else { TableResult::Equal };
+        }
+    }
+
+    fn differs(&self) -> bool {
         self.differing_rows() > 0 || !self.structure.is_empty()
     }
 

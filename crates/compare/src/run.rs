@@ -1,18 +1,18 @@
 //! Runs a comparison: selects the tables, compares each, and records how far it has come.
 
-use std::sync::Arc;
-
 use piste_apply_loop::Routes;
 use piste_connector::TargetAdmin;
 use piste_home::RequestKind;
-use piste_model::{Checkpoint, Error, Result, Seq, TableDef, TableId, TableState};
-use piste_rules::Masks;
+use piste_model::{
+    Checkpoint, Error, ErrorClass, ErrorScope, Result, Seq, TableId, TableName, TableState,
+};
 use piste_trail::{CapturedTable, End, TrailError};
 
 use crate::compared_table::ComparedTable;
 use crate::comparison::Comparison;
 use crate::history::ComparisonHistory;
-use crate::report::TableReport;
+use crate::report::{TableReport, TableResult};
+use crate::selection::Selection;
 use crate::table_pass::{OnDifference, PassOutcome, TablePass};
 
 /// A table that is redefined or truncated while it is read is started over, up to this often.
@@ -26,6 +26,13 @@ pub enum Start {
     WhereStopped,
 }
 
+/// What a comparison has found.
+pub struct Outcome {
+    pub reports: Vec<TableReport>,
+    /// The tables that the capture's masks select and a rule leaves out.
+    pub excluded: Vec<TableName>,
+}
+
 /// The result of comparing one table.
 struct TableOutcome {
     report: TableReport,
@@ -34,15 +41,16 @@ struct TableOutcome {
 }
 
 impl TableOutcome {
-    fn not_judged(reason: &str) -> Self {
-        let report = TableReport { not_judged: Some(reason.to_owned()), ..TableReport::default() };
+    fn without_rows(result: TableResult, reason: &str) -> Self {
+        let mut report = TableReport::default();
+        report.skip_rows(result, reason);
         Self { report, compared_through: None }
     }
 }
 
 impl<T: TargetAdmin> Comparison<'_, T> {
     /// Compares the selected tables, and returns a report on each.
-    pub async fn run(&self, start: Start) -> Result<Vec<TableReport>> {
+    pub async fn run(&self, start: Start) -> Result<Outcome> {
         let path = ComparisonHistory::path(self.home, self.apply_process());
         let mut history = ComparisonHistory::read(&path, self.trail_end()?.trail)?;
         let mut reports = match start {
@@ -57,10 +65,9 @@ impl<T: TargetAdmin> Comparison<'_, T> {
         if self.options.repair {
             self.wait_for_earlier_repairs().await?;
         }
-        self.catch_up().await?;
+        let Selection { in_trail: tables, not_captured, excluded } = self.select_tables().await?;
 
         let routes = Routes::new(self.apply);
-        let tables = self.selected_tables()?;
         for (index, table) in tables.iter().enumerate() {
             let name = table.name.to_string();
             if reports.iter().any(|report| report.table == name) {
@@ -71,7 +78,19 @@ impl<T: TargetAdmin> Comparison<'_, T> {
             tracing::info!("comparing {name} ({} of {})", index + 1, tables.len());
             let since =
                 if self.options.incremental { history.compared_through(table.id) } else { None };
-            let outcome = self.compare_and_repair(&routes, table.id, since).await?;
+            let mut outcome = match self.compare_and_repair(&routes, table.id, since).await {
+                Err(error)
+                    if matches!(error.scope, ErrorScope::Table | ErrorScope::Privilege)
+                        && !error.is_transient() =>
+                {
+                    TableOutcome::without_rows(
+                        TableResult::NotJudged,
+                        &format!("it cannot be read: {error}"),
+                    )
+                }
+                outcome => outcome?,
+            };
+            outcome.report.conclude();
             if let Some(seq) = outcome.compared_through {
                 history.set_compared_through(table.id, seq);
             }
@@ -79,7 +98,12 @@ impl<T: TargetAdmin> Comparison<'_, T> {
         }
         history.unfinished = None;
         history.write(&path)?;
-        Ok(reports)
+        for name in not_captured {
+            let reason = "the masks select it, and it is not captured. piste status says why";
+            let report = TableOutcome::without_rows(TableResult::NotJudged, reason).report;
+            reports.push(TableReport { table: name.to_string(), ..report });
+        }
+        Ok(Outcome { reports, excluded })
     }
 
     fn reports_of_stopped_comparison(
@@ -94,32 +118,19 @@ impl<T: TargetAdmin> Comparison<'_, T> {
 
     /// Waits until the apply has no repair left to do, which would otherwise be made twice.
     async fn wait_for_earlier_repairs(&self) -> Result<()> {
-        loop {
-            let pending = self.home.requests(self.apply_process())?;
-            if !pending.iter().any(|request| matches!(request.action, RequestKind::Repair(_))) {
-                return Ok(());
-            }
-            self.request(self.apply_process(), RequestKind::CatchUp).await?;
-        }
-    }
-
-    /// The trail's tables that the masks match and no rule excludes, by name.
-    fn selected_tables(&self) -> Result<Vec<Arc<TableDef>>> {
-        let masks: Masks = self.options.tables.parse().map_err(Error::usage)?;
-        let mut tables = Vec::new();
-        for captured in self.trail().state(&self.trail_end()?)?.tables.into_values() {
-            let table = captured.definition.table;
-            if masks.matches(&table.name) && self.apply.mapping.excluded_by(&table.name).is_none() {
-                tables.push(table);
+        let apply = self.apply_process();
+        let are_done = || {
+            let pending = self.home.requests(apply)?;
+            Ok(!pending.iter().any(|request| matches!(request.action, RequestKind::Repair(_))))
+        };
+        while !are_done()? {
+            if self.home.is_running(apply)? {
+                self.request(apply, RequestKind::CatchUp).await?;
+            } else {
+                self.run_apply_until(are_done).await?;
             }
         }
-        if tables.is_empty() {
-            let masks = &self.options.tables;
-            let apply = self.apply_process();
-            return Err(Error::config(format!("table: {masks} matches no table of {apply}")));
-        }
-        tables.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(tables)
+        Ok(())
     }
 
     /// Compares one table. After a repair it compares again, and reports what is left.
@@ -155,17 +166,21 @@ impl<T: TargetAdmin> Comparison<'_, T> {
             let end = self.trail_end()?;
             let checkpoint = self.checkpoint()?;
             let Some(captured) = self.trail().state(&end)?.tables.remove(&id) else {
-                return Ok(TableOutcome::not_judged("it was dropped meanwhile"));
+                return Ok(TableOutcome::without_rows(
+                    TableResult::Waiting,
+                    "it was dropped meanwhile",
+                ));
             };
             let Some(route) = routes.of(&captured.definition.table) else {
-                return Ok(TableOutcome::not_judged("a rule excludes it"));
+                return Ok(TableOutcome::without_rows(TableResult::Exempt, "a rule excludes it"));
             };
             if let Some(since) = since {
                 self.require_trail_after(&end, since)?;
             }
-            if let Some(reason) = why_not_live(&captured, &checkpoint) {
-                return Ok(TableOutcome::not_judged(reason));
+            if let Some(outcome) = why_not_live(&captured, &checkpoint) {
+                return Ok(outcome);
             }
+            route.check_fit()?;
 
             let mut report = TableReport::default();
             let table = ComparedTable::bind(self, captured.definition, route, &mut report).await?;
@@ -173,14 +188,26 @@ impl<T: TargetAdmin> Comparison<'_, T> {
                 return Ok(TableOutcome { report, compared_through: None });
             };
             let pass = TablePass { comparison: self, table: &table, since, on_difference };
-            if let PassOutcome::ComparedThrough(seq) = pass.run(&mut report).await? {
+            let outcome = match pass.run(&mut report).await {
+                // A merge view gets a new column only at the merge controller's next pass.
+                Err(error) if table.route.table.is_staging() && error.class == ErrorClass::Data => {
+                    let reason =
+                        format!("its view is not up to date with its staging table: {error}");
+                    return Ok(TableOutcome::without_rows(TableResult::Waiting, &reason));
+                }
+                outcome => outcome?,
+            };
+            if let PassOutcome::ComparedThrough(seq) = outcome {
                 return Ok(TableOutcome { report, compared_through: Some(seq) });
             }
             // The table was replaced, so the next attempt compares all of its rows.
             since = None;
             self.catch_up().await?;
         }
-        Ok(TableOutcome::not_judged("it keeps being truncated or redefined"))
+        Ok(TableOutcome::without_rows(
+            TableResult::Waiting,
+            "it keeps being truncated or redefined",
+        ))
     }
 
     fn require_trail_after(&self, end: &End, since: Seq) -> Result<()> {
@@ -197,13 +224,21 @@ impl<T: TargetAdmin> Comparison<'_, T> {
 }
 
 /// Says why the target's table is not being kept up to date, or `None` if it is.
-fn why_not_live(captured: &CapturedTable, checkpoint: &Checkpoint) -> Option<&'static str> {
-    if checkpoint.seq < captured.defined_at {
-        return Some("the apply has not reached its latest definition");
-    }
+fn why_not_live(captured: &CapturedTable, checkpoint: &Checkpoint) -> Option<TableOutcome> {
+    let waiting = |reason| Some(TableOutcome::without_rows(TableResult::Waiting, reason));
     match checkpoint.state(captured.definition.table.id) {
+        TableState::Suspended(suspension) if suspension.resuming => waiting("it is catching up"),
+        TableState::Suspended(_) => {
+            Some(TableOutcome::without_rows(TableResult::NotJudged, "it is suspended"))
+        }
+        _ if checkpoint.seq < captured.defined_at => {
+            waiting("the apply has not reached its latest definition")
+        }
         TableState::Live { .. } => None,
-        TableState::Suspended(_) => Some("it is suspended"),
-        _ => Some("it is being loaded"),
+        _ if captured.definition.metadata.pause.is_some() => Some(TableOutcome::without_rows(
+            TableResult::NotJudged,
+            "its changes are not being captured",
+        )),
+        _ => waiting("it is being loaded"),
     }
 }

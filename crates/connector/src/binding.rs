@@ -30,8 +30,6 @@ pub struct ExistingTable {
     pub key: Vec<String>,
     /// It has another unique index besides `key`.
     pub has_other_unique_index: bool,
-    /// A foreign key refers to it, so that TRUNCATE would be refused.
-    pub refuses_truncate: bool,
     /// Its rows are stored in partitions, so a statement on it has to reach those.
     pub is_partitioned: bool,
     /// Why this login may not write it, if the catalogue shows that.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use chrono::TimeDelta;
 use piste_model::{
     Changes, Error, Position, Result, SlotStatus, SourcePoint, TableDef, TableId, TableName,
 };
@@ -177,6 +178,8 @@ pub struct Health {
     /// For how long the database keeps changes that nobody has read.
     pub retention: Option<Duration>,
     pub slot: Option<SlotStatus>,
+    /// How far the server's clock, which gives the commit times, is ahead of this machine's.
+    pub clock_lead: Option<TimeDelta>,
 }
 
 /// Lists a source's tables over a connection of its own, so that the change stream need not wait.
@@ -243,7 +246,7 @@ pub trait Source: Send {
     async fn wait(&mut self);
 
     /// Tells the database that it may discard its log through `point`, as the trail holds all that
-    /// durably. The trail's last change is at `last_change`.
+    /// durably. The trail's last change, of rows or of tables, is at `last_change`.
     async fn confirm(
         &mut self,
         point: &Position,

@@ -13,7 +13,7 @@ use piste_model::{
 use tokio::sync::mpsc;
 
 use crate::{
-    Alteration, ExistingTable, Lookup, LookupResult, RowCounts, StoredCheckpoint, Subset,
+    Alteration, ExistingTable, Lookup, LookupResult, RowCounts, Sequence, StoredCheckpoint, Subset,
     TableBinding, TargetColumn, ValueCheck, Write, WriteBatch,
 };
 
@@ -118,6 +118,12 @@ pub trait SchemaEditor {
         Ok(())
     }
 
+    /// Adds the definition's enum labels and partitions, where the target's table has such an enum
+    /// or is partitioned alike. Safe to repeat.
+    async fn add_labels_and_partitions(&self, _table: &TableDef) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs a user's statement on this table, wholly or not at all.
     async fn run_native_ddl(&self, table: &TableName, statement: &str) -> Result<NativeDdl>;
 }
@@ -181,8 +187,12 @@ pub trait TargetAdmin: Target {
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()>;
 
-    /// Turns back on what piste turned off, and reseeds identities. Returns what it did.
-    async fn promote(&self, tables: &[Arc<TableDef>]) -> Result<Vec<String>>;
+    /// The apply's checkpoint, if it has stored one. This creates nothing.
+    async fn stored_checkpoint(&self) -> Result<Option<Checkpoint>>;
+
+    /// Turns back on what piste turned off, and moves sequences past the tables' rows and past
+    /// what the source has `issued`, which has the target's names. Returns what it did.
+    async fn promote(&self, tables: &[Arc<TableDef>], issued: &[Sequence]) -> Result<Vec<String>>;
 
     /// Drops the apply's own objects. Its target tables stay.
     async fn remove(&self) -> Result<()>;

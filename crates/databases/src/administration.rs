@@ -4,7 +4,7 @@ use std::fmt;
 
 use piste_connector::PrepareMode;
 use piste_model::{Error, Result, TableName};
-use piste_mssql::Server;
+use piste_mssql::{Server, SnapshotIsolation};
 use piste_postgres::Removal;
 
 use crate::connect::not_a_source;
@@ -28,10 +28,20 @@ impl fmt::Display for Role {
 
 impl Database<'_> {
     /// Readies the database for its role. Returns what was done, or the SQL that would do it.
-    pub async fn prepare(self, role: Role, mode: PrepareMode) -> Result<Vec<String>> {
+    pub async fn prepare(
+        self,
+        role: Role,
+        mode: PrepareMode,
+        snapshots: SnapshotIsolation,
+    ) -> Result<Vec<String>> {
+        if snapshots == SnapshotIsolation::LeaveAsItIs
+            && !matches!((self, role), (Self::SqlServer(_), Role::Source))
+        {
+            return Err(Error::usage("snapshotisolation is for a SQL Server source only"));
+        }
         match (self, role) {
             (Self::SqlServer(host), Role::Source) => {
-                piste_mssql::prepare_source(&Server::new(host), mode).await
+                piste_mssql::prepare_source(&Server::new(host), mode, snapshots).await
             }
             (Self::SqlServer(host), Role::Target) => {
                 piste_mssql::prepare_target(&Server::new(host), mode).await

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use piste_connector::ReadPosition;
+use piste_connector::{Inventory, ReadPosition};
 use piste_home::{Connection, Home, Host, MSSQL, POSTGRES, SNOWFLAKE, Snowflake};
 use piste_model::{Error, Result, SlotStatus, TableName};
+use piste_mssql::Server;
 use uuid::Uuid;
 
 /// A database of a known type, with the settings that its connector takes.
@@ -67,6 +68,17 @@ impl<'a> Database<'a> {
         match self {
             Self::Postgres(host) => piste_postgres::slot_status(host, trail).await,
             Self::SqlServer(_) | Self::Snowflake(_) => Ok(None),
+        }
+    }
+
+    /// Lists its sequences, and the objects that piste does not copy.
+    pub async fn inventory(self) -> Result<Inventory> {
+        match self {
+            Self::Postgres(host) => piste_postgres::inventory(host).await,
+            Self::SqlServer(host) => piste_mssql::inventory(&Server::new(host)).await,
+            Self::Snowflake(_) => {
+                Err(Error::internal("Snowflake is neither a source nor promoted"))
+            }
         }
     }
 

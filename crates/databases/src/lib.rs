@@ -6,11 +6,14 @@
 mod administration;
 mod connect;
 mod database;
+mod lost_trail;
 
 pub use administration::Role;
 pub use connect::not_a_source;
 pub use database::{Database, warehouse_hours_per_day};
+pub use lost_trail::{LostTrail, find_lost_trail, stored_checkpoint};
 pub use piste_connector::PrepareMode;
+pub use piste_mssql::SnapshotIsolation;
 pub use piste_postgres::Removal;
 
 /// What the macros expand to, so that their callers need not depend on each connector.

@@ -83,6 +83,10 @@ impl Checkpoint {
         Self { trail, ..Self::default() }
     }
 
+    pub fn position(&self) -> Option<&Position> {
+        self.point.as_ref().map(|point| &point.position)
+    }
+
     pub fn state(&self, table: TableId) -> &TableState {
         self.tables.get(&table).unwrap_or(&TableState::EXACT)
     }

@@ -25,5 +25,8 @@ pub use error::{Error, ErrorClass, ErrorScope, Result};
 pub use load::{LoadOption, LoadPlan};
 pub use position::{Position, Seq, SlotStatus, SourcePoint};
 pub use rows::Rows;
-pub use table::{Column, Dialect, Generated, Identity, Role, TableDef, TableId, TableName, Term};
+pub use table::{
+    Column, Dialect, EnumType, Generated, Identity, Partition, Partitioning, Role, TableDef,
+    TableId, TableName, Term,
+};
 pub use types::{Element, LogicalType, TICKS_PER_SECOND};

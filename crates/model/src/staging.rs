@@ -52,7 +52,8 @@ pub fn extend(table: &TableDef) -> TableDef {
     for &index in &table.key {
         let key = &table.columns[index];
         let name = format!("{}{OLD}", key.name);
-        columns.push(bookkeeping_column(key.id ^ OLD_ID_BIT, &name, key.logical));
+        let old_key = bookkeeping_column(key.id ^ OLD_ID_BIT, &name, key.logical);
+        columns.push(Column { native: key.native.clone(), ..old_key });
     }
     for index in columns_with_unchanged_flag(table) {
         let column = &table.columns[index];

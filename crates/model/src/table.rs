@@ -197,6 +197,42 @@ pub struct TableDef {
     pub declared_key: Option<Vec<usize>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub generated: Vec<Generated>,
+    /// The enums that its columns are built from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub enums: Vec<EnumType>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub partitioning: Option<Partitioning>,
+}
+
+/// One of PostgreSQL's enums.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EnumType {
+    pub name: TableName,
+    /// In their order.
+    pub labels: Vec<String>,
+}
+
+/// How a PostgreSQL table is split into partitions.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partitioning {
+    /// What follows PARTITION BY. An expression in it shows as a question mark.
+    pub key: String,
+    /// Its newest partitions, oldest first. A target needs only those that it lacks.
+    pub partitions: Vec<Partition>,
+}
+
+/// A partition of a table, or of another partition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    pub name: TableName,
+    /// Absent if that is the table itself.
+    pub parent: Option<TableName>,
+    /// The values that it takes, as in `FOR VALUES IN (1)`.
+    pub bound: String,
+    /// As in [`Partitioning`], if it has partitions of its own.
+    pub key: Option<String>,
+    /// Whether it is in the schema of its table.
+    pub is_beside_table: bool,
 }
 
 impl TableDef {
@@ -212,6 +248,8 @@ impl TableDef {
             key,
             declared_key: None,
             generated: Vec::new(),
+            enums: Vec::new(),
+            partitioning: None,
         }
     }
 

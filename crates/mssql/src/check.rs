@@ -84,6 +84,10 @@ impl Checker {
             "the database lacks piste's tables, or this login may not see them. \
              Run piste prepare database=target"
                 .to_owned()
+        } else if schema.eq_ignore_ascii_case("public") {
+            "SQL Server cannot have a schema named public, which is one of its roles. \
+             Give the tables another with 'map=1,rule=(public.%:dbo.%)'"
+                .to_owned()
         } else {
             format!("a target schema is missing: run CREATE SCHEMA {};", sql::name(schema))
         };

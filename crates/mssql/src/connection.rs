@@ -1,5 +1,7 @@
 //! Runs statements on a connection, and reads their rows.
 
+use std::time::Duration;
+
 use futures_util::{Stream, TryStreamExt};
 use piste_connector::trace_statement;
 use piste_home::Host;
@@ -10,6 +12,7 @@ use tokio_util::compat::Compat;
 
 use crate::errors::{classify, unless_refused};
 use crate::lsn::Lsn;
+use crate::watchdog::{Watchdog, watch};
 
 pub(crate) type DriverClient = Client<Compat<TcpStream>>;
 /// The values of `@P1`, `@P2` and so on.
@@ -24,14 +27,18 @@ pub(crate) enum LockTimeout {
     Long,
     /// While piste waits for a table lock, the application's writes queue up behind it.
     Short,
+    /// An apply's `locktimeout`.
+    Chosen(Duration),
 }
 
 impl LockTimeout {
-    fn sql(self) -> &'static str {
-        match self {
-            Self::Long => "SET LOCK_TIMEOUT 60000",
-            Self::Short => "SET LOCK_TIMEOUT 2000",
-        }
+    fn sql(self) -> String {
+        let milliseconds = match self {
+            Self::Long => 60_000,
+            Self::Short => 2000,
+            Self::Chosen(time) => time.as_millis(),
+        };
+        format!("SET LOCK_TIMEOUT {milliseconds}")
     }
 }
 
@@ -40,13 +47,22 @@ pub(crate) struct Connection {
     client: DriverClient,
     pub(crate) database: String,
     pub(crate) user: String,
+    /// Whether the server can say what offset a past time had. `None` until that has been tried.
+    pub(crate) knows_time_zone: Option<bool>,
+    /// Present if the driver has no timeout.
+    pub(crate) watchdog: Option<Watchdog>,
 }
 
 impl Connection {
     /// Gives a new session the options that all of piste's statements rely on.
     pub(crate) async fn start(client: DriverClient, settings: &Host) -> Result<Self> {
-        let mut connection =
-            Self { client, database: settings.database.clone(), user: settings.user.clone() };
+        let mut connection = Self {
+            client,
+            database: settings.database.clone(),
+            user: settings.user.clone(),
+            knows_time_zone: None,
+            watchdog: None,
+        };
         let options = format!(
             "SET XACT_ABORT ON; SET NOCOUNT ON; SET TEXTSIZE 2147483647; {}",
             LockTimeout::Long.sql()
@@ -56,7 +72,7 @@ impl Connection {
     }
 
     pub(crate) async fn set_lock_timeout(&mut self, timeout: LockTimeout) -> Result<()> {
-        self.batch(timeout.sql()).await
+        self.batch(&timeout.sql()).await
     }
 
     /// Runs a plain batch. Its SET options, temporary tables and transactions outlast it, which
@@ -69,8 +85,11 @@ impl Connection {
     /// Runs a plain batch, and returns the rows of all its statements.
     pub(crate) async fn batch_rows(&mut self, sql: &str) -> Result<Vec<Row>> {
         trace_statement(sql);
-        let answer = self.client.simple_query(sql).await.map_err(classify)?;
-        answer.into_row_stream().map_ok(Row).map_err(classify).try_collect().await
+        let request = async {
+            let answer = self.client.simple_query(sql).await.map_err(classify)?;
+            answer.into_row_stream().map_ok(Row).map_err(classify).try_collect().await
+        };
+        watch(self.watchdog.as_ref(), request).await
     }
 
     /// Runs statements for their effect.
@@ -81,7 +100,9 @@ impl Connection {
 
     /// Runs statements, and returns the rows of them all.
     pub(crate) async fn rows(&mut self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
-        self.stream(sql, parameters).await?.try_collect().await
+        let watchdog = self.watchdog.clone();
+        watch(watchdog.as_ref(), async { self.stream(sql, parameters).await?.try_collect().await })
+            .await
     }
 
     /// Runs a query that this login may lack the rights for. A refused one has no rows.
@@ -109,8 +130,7 @@ impl Connection {
         parameters: Parameters<'_>,
     ) -> Result<[Vec<Row>; N]> {
         let mut result_sets = std::array::from_fn(|_| Vec::new());
-        let mut rows = self.stream(sql, parameters).await?;
-        while let Some(row) = rows.try_next().await? {
+        for row in self.rows(sql, parameters).await? {
             if let Some(result_set) = result_sets.get_mut(row.0.result_index()) {
                 result_set.push(row);
             }
@@ -141,17 +161,20 @@ impl Connection {
         rows: impl Iterator<Item = Vec<ColumnData<'a>>>,
     ) -> Result<()> {
         trace_statement(&format!("INSERT BULK {table}"));
-        let mut request =
-            self.client.bulk_insert_columns(table, columns).await.map_err(classify)?;
-        for cells in rows {
-            let mut row = TokenRow::with_capacity(cells.len());
-            for cell in cells {
-                row.push(cell);
+        let load = async {
+            let mut request =
+                self.client.bulk_insert_columns(table, columns).await.map_err(classify)?;
+            for cells in rows {
+                let mut row = TokenRow::with_capacity(cells.len());
+                for cell in cells {
+                    row.push(cell);
+                }
+                request.send(row).await.map_err(classify)?;
             }
-            request.send(row).await.map_err(classify)?;
-        }
-        request.finalize().await.map_err(classify)?;
-        Ok(())
+            request.finalize().await.map_err(classify)?;
+            Ok(())
+        };
+        watch(self.watchdog.as_ref(), load).await
     }
 }
 

@@ -11,6 +11,7 @@ mod decode;
 mod errors;
 #[cfg(test)]
 mod fixtures;
+mod inventory;
 mod lsn;
 mod prepare;
 mod readiness;
@@ -20,10 +21,12 @@ mod source;
 mod sql;
 mod target;
 mod types;
+mod watchdog;
 mod watermark_table;
 
 pub use check::{check_source, check_target};
-pub use prepare::{prepare_source, prepare_target};
+pub use inventory::inventory;
+pub use prepare::{SnapshotIsolation, prepare_source, prepare_target};
 pub use remove::{remove_source, remove_target};
 pub use server::Server;
 pub use source::CdcSource;

@@ -26,6 +26,13 @@ struct SourceStep {
     sql: String,
 }
 
+/// Whether preparing a source turns ALLOW_SNAPSHOT_ISOLATION on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SnapshotIsolation {
+    Allow,
+    LeaveAsItIs,
+}
+
 /// One object that a target needs.
 struct TargetStep {
     /// An expression that is NULL while the object is missing.
@@ -38,13 +45,17 @@ struct TargetStep {
 
 /// Does what a source still lacks, and returns what that was. For a script, it only returns the
 /// SQL.
-pub async fn prepare_source(server: &Server, mode: PrepareMode) -> Result<Vec<String>> {
+pub async fn prepare_source(
+    server: &Server,
+    mode: PrepareMode,
+    snapshots: SnapshotIsolation,
+) -> Result<Vec<String>> {
     if mode == PrepareMode::Script {
-        return Ok(source_script(server.database(), server.user()));
+        return Ok(source_script(server.database(), server.user(), snapshots));
     }
     let connection = &mut server.connect().await?;
     let readiness = SourceReadiness::read(connection).await?;
-    announce_side_effects(connection, &readiness).await?;
+    announce_side_effects(connection, &readiness, snapshots).await?;
     let mut reports = Vec::new();
     if !readiness.has_cdc {
         let advice = "This needs sysadmin on a server of your own, and db_owner on a managed one. \
@@ -53,7 +64,7 @@ pub async fn prepare_source(server: &Server, mode: PrepareMode) -> Result<Vec<St
         enabled.map_err(|error| error.context("cannot enable CDC").advice(advice))?;
         reports.push("enabled CDC on the database".to_owned());
     }
-    for step in source_steps(server.database()) {
+    for step in source_steps(server.database(), snapshots) {
         if !(step.is_done)(&readiness) {
             connection.batch(&step.sql).await.map_err(|error| error.advice(NEEDS_DB_OWNER))?;
             reports.push(step.report.to_owned());
@@ -81,7 +92,7 @@ pub async fn prepare_target(server: &Server, mode: PrepareMode) -> Result<Vec<St
     Ok(reports)
 }
 
-fn source_steps(database: &str) -> [SourceStep; 5] {
+fn source_steps(database: &str, snapshots: SnapshotIsolation) -> Vec<SourceStep> {
     let instance_columns = "trail uniqueidentifier NOT NULL, \
                             capture_instance nvarchar(128) NOT NULL, \
                             PRIMARY KEY (trail, capture_instance)";
@@ -94,12 +105,15 @@ fn source_steps(database: &str) -> [SourceStep; 5] {
            @role_name = NULL, @capture_instance = N'{WATERMARK_INSTANCE}', \
            @supports_net_changes = 0;"
     );
-    [
-        SourceStep {
+    let mut steps = Vec::new();
+    if snapshots == SnapshotIsolation::Allow {
+        steps.push(SourceStep {
             is_done: |readiness| readiness.allows_snapshots,
             report: "allowed snapshot isolation",
             sql: format!("ALTER DATABASE {} SET ALLOW_SNAPSHOT_ISOLATION ON;", sql::name(database)),
-        },
+        });
+    }
+    steps.extend([
         SourceStep {
             is_done: |readiness| readiness.has_schema,
             report: "created schema piste",
@@ -120,7 +134,8 @@ fn source_steps(database: &str) -> [SourceStep; 5] {
             report: "enabled CDC on piste.marks",
             sql: capture_watermarks,
         },
-    ]
+    ]);
+    steps
 }
 
 fn target_steps() -> [TargetStep; 4] {
@@ -158,7 +173,7 @@ fn create_own_table_sql(table: &str, columns: &str) -> String {
 }
 
 /// The SQL that prepares a source, and gives a user the rights to capture it.
-fn source_script(database: &str, user: &str) -> Vec<String> {
+fn source_script(database: &str, user: &str, snapshots: SnapshotIsolation) -> Vec<String> {
     // A line break would end the comment.
     let database_literal = sql::literal(database).replace(['\r', '\n'], " ");
     let managed_servers = format!(
@@ -177,7 +192,7 @@ fn source_script(database: &str, user: &str) -> Vec<String> {
     ];
     let user = sql::name(user);
     let mut script = vec![managed_servers, enable.to_owned()];
-    script.extend(source_steps(database).map(|step| step.sql));
+    script.extend(source_steps(database, snapshots).into_iter().map(|step| step.sql));
     script.extend(privileges.map(|privilege| format!("GRANT {privilege} TO {user};")));
     script
 }
@@ -199,8 +214,9 @@ fn target_script(user: &str) -> Vec<String> {
 async fn announce_side_effects(
     connection: &mut Connection,
     readiness: &SourceReadiness,
+    snapshots: SnapshotIsolation,
 ) -> Result<()> {
-    if !readiness.allows_snapshots {
+    if !readiness.allows_snapshots && snapshots == SnapshotIsolation::Allow {
         tracing::info!(
             "Snapshot isolation will be allowed, so that loads take no locks. Changed rows grow by \
              14 bytes and their old versions use tempdb. Turning it on waits for open transactions."
@@ -240,7 +256,9 @@ mod tests {
 
     #[test]
     fn script_for_a_source() {
-        insta::assert_snapshot!(source_script("shop", "reader").join("\n"));
+        insta::assert_snapshot!(
+            source_script("shop", "reader", SnapshotIsolation::Allow).join("\n")
+        );
     }
 
     #[test]

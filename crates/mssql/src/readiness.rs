@@ -44,7 +44,6 @@ pub(crate) async fn check_prepared(connection: &mut Connection) -> Result<()> {
     let missing = match SourceReadiness::read(connection).await? {
         SourceReadiness { watermark_table_has_cdc: false, .. } => "CDC on piste.marks",
         SourceReadiness { has_instances_table: false, .. } => "the table piste.instances",
-        SourceReadiness { allows_snapshots: false, .. } => "snapshot isolation",
         _ => return Ok(()),
     };
     let database = &connection.database;

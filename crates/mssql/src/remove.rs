@@ -14,7 +14,15 @@ use crate::{catalog, sql};
 pub async fn remove_source(server: &Server) -> Result<Vec<String>> {
     let connection = &mut server.connect().await?;
     let mut statements = Vec::new();
-    if SourceReadiness::read(connection).await?.has_cdc {
+    let readiness = SourceReadiness::read(connection).await?;
+    if readiness.allows_snapshots {
+        tracing::warn!(
+            "snapshot isolation stays allowed, as others may use it. To turn it off, run: \
+             ALTER DATABASE {} SET ALLOW_SNAPSHOT_ISOLATION OFF;",
+            crate::sql::name(server.database())
+        );
+    }
+    if readiness.has_cdc {
         let sql = "SELECT SCHEMA_NAME(t.schema_id), t.name, c.capture_instance \
                    FROM cdc.change_tables AS c \
                    JOIN sys.tables AS t ON t.object_id = c.source_object_id";

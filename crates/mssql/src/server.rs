@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use piste_home::{Host, Tls};
 use piste_model::{Error, Result};
+use socket2::{SockRef, TcpKeepalive};
 use tiberius::error::Error as DriverError;
 use tiberius::{AuthMethod, Client, Config, EncryptionLevel};
 use tokio::net::TcpStream;
@@ -13,8 +14,11 @@ use tokio_util::compat::TokioAsyncWriteCompatExt;
 
 use crate::connection::{Connection, DriverClient};
 use crate::errors::{CANNOT_OPEN_DATABASE, LOGIN_FAILED, classify};
+use crate::watchdog::Watchdog;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// After this much silence, the system starts to check that the server is still there.
+const KEEPALIVE_TIME: Duration = Duration::from_secs(30);
 const PACKET_BYTES: u32 = 16_384;
 
 /// A database to connect to.
@@ -39,14 +43,32 @@ impl Server {
     }
 
     pub(crate) async fn connect(&self) -> Result<Connection> {
-        self.connect_as("piste").await
+        let mut config = self.driver_config()?;
+        config.application_name("piste");
+        self.connect_with(config).await
     }
 
-    /// Connects under an application name, which the server shows as the session's program.
-    pub(crate) async fn connect_as(&self, application: &str) -> Result<Connection> {
-        let Host { server, port, .. } = self.settings.as_ref();
+    /// Connects for statements that may work for longer than `iotimeout`. The server shows the
+    /// `application` as the session's program.
+    pub(crate) async fn connect_for_long_work(&self, application: &str) -> Result<Connection> {
+        let interval = self.settings.timeout;
         let mut config = self.driver_config()?;
         config.application_name(application);
+        config.command_timeout(None);
+        let start = async {
+            let mut connection = self.connect_with(config).await?;
+            let session_id = connection.row("SELECT CAST(@@SPID AS int)", &[]).await?.get(0)?;
+            connection.watchdog = Some(Watchdog { server: self.clone(), session_id, interval });
+            Ok(connection)
+        };
+        let outcome = tokio::time::timeout(CONNECT_TIMEOUT + interval, start).await;
+        outcome.map_err(|_| {
+            Error::transient("connection failed: the server did not answer the login")
+        })?
+    }
+
+    async fn connect_with(&self, mut config: Config) -> Result<Connection> {
+        let Host { server, port, .. } = self.settings.as_ref();
         let login = match log_in(config.clone(), server, *port).await {
             // Azure's gateway hands each login on to the node that holds the database.
             Err(DriverError::Routing { host, port }) => {
@@ -133,5 +155,6 @@ async fn log_in(config: Config, host: &str, port: u16) -> tiberius::Result<Drive
     let connected = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await;
     let socket = connected.map_err(std::io::Error::from)??;
     socket.set_nodelay(true)?;
+    SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))?;
     Client::connect(config, socket.compat_write()).await
 }

@@ -240,7 +240,7 @@ impl Source for CdcSource {
 
     fn health(&self) -> Health {
         let Some(stream) = &self.stream else { return Health::default() };
-        Health { problems: stream.problems(), retention: stream.retention(), ..Health::default() }
+        stream.health()
     }
 
     fn catalog(&self) -> CdcCatalog {

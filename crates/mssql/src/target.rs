@@ -10,6 +10,7 @@ mod dml;
 mod encoded_rows;
 mod lookup;
 mod reading;
+mod sequences;
 mod session;
 mod table_sql;
 #[cfg(test)]
@@ -24,9 +25,9 @@ use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
     Action, Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists,
-    Lookup, LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, StoredCheckpoint,
-    Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect, Transactional,
-    ValueCheck, Write, WriteBatch, WritePreparer,
+    Lookup, LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, Sequence,
+    StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect,
+    Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
@@ -40,7 +41,7 @@ use self::dml::{CountKind, Script};
 use self::encoded_rows::EncodedRows;
 use self::session::TargetSession;
 use self::work_table::WorkTable;
-use crate::connection::{Connection, LockTimeout};
+use crate::connection::{Connection, LockTimeout, Row};
 use crate::errors::unless_refused;
 use crate::server::Server;
 use crate::{catalog, sql};
@@ -52,6 +53,7 @@ pub struct SqlServerTarget {
     scratch_tables: ScratchTables,
     /// Whether the database tells names apart by case.
     case_sensitive: bool,
+    lock_timeout: LockTimeout,
     session: Mutex<TargetSession>,
 }
 
@@ -80,15 +82,18 @@ impl PreparedWrite {
 impl SqlServerTarget {
     pub async fn connect(server: &Server, config: &ApplyConfig, origin: &Origin) -> Result<Self> {
         let name = format!("apply_{}_{}", config.id, config.capture_name.to_lowercase());
-        let mut connection = server.connect_as(&format!("piste_{name}")).await?;
+        let mut connection = server.connect_for_long_work(&format!("piste_{name}")).await?;
         let sql = "SELECT CASE WHEN N'a' = N'A' COLLATE CATALOG_DEFAULT THEN 0 ELSE 1 END";
         let case_sensitive = connection.row(sql, &[]).await?.get::<i32>(0)? == 1;
+        let lock_timeout = LockTimeout::Chosen(config.lock_timeout);
+        connection.set_lock_timeout(lock_timeout).await?;
         let session = Mutex::new(TargetSession::new(connection, origin));
         Ok(Self {
             server: server.clone(),
             checkpoint_row: CheckpointRow::new(sql::literal(&name)),
             scratch_tables: ScratchTables::new(format!("load_{name}$"), sql::table),
             case_sensitive,
+            lock_timeout,
             session,
         })
     }
@@ -103,17 +108,27 @@ impl SqlServerTarget {
         let own_row = self.checkpoint_row.where_clause();
         let sql = format!(
             "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINT_TABLE} {own_row}) \
-               INSERT INTO {CHECKPOINT_TABLE} VALUES ({initial_values}); \
-             SELECT CAST(format_version AS nvarchar(20)), CAST(epoch AS nvarchar(20)), \
-               CAST(commit_number AS nvarchar(20)), state FROM {CHECKPOINT_TABLE} {own_row}"
+               INSERT INTO {CHECKPOINT_TABLE} VALUES ({initial_values}); {}",
+            self.select_checkpoint_sql()
         );
         let row = connection.row(&sql, &[]).await.map_err(|error| match error.scope {
             ErrorScope::Table => Error::config(error).advice("Run piste prepare database=target"),
             _ => error,
         })?;
-        let cells = std::array::from_fn(|column| row.optional(column).ok().flatten());
-        CheckpointRow::parse(cells)
+        parse_checkpoint(&row)
     }
+
+    fn select_checkpoint_sql(&self) -> String {
+        format!(
+            "SELECT CAST(format_version AS nvarchar(20)), CAST(epoch AS nvarchar(20)), \
+               CAST(commit_number AS nvarchar(20)), state FROM {CHECKPOINT_TABLE} {}",
+            self.checkpoint_row.where_clause()
+        )
+    }
+}
+
+fn parse_checkpoint(row: &Row) -> Result<StoredCheckpoint> {
+    CheckpointRow::parse(std::array::from_fn(|column| row.optional(column).ok().flatten()))
 }
 
 impl TargetDialect for SqlServerTarget {
@@ -154,7 +169,7 @@ impl CheckpointStore for SqlServerTarget {
         let connection = &mut self.session.lock().await.connection;
         connection.set_lock_timeout(LockTimeout::Short).await?;
         let first_try = self.select_checkpoint(connection).await;
-        connection.set_lock_timeout(LockTimeout::Long).await?;
+        connection.set_lock_timeout(self.lock_timeout).await?;
         match first_try {
             Err(error) if error.is_transient() => {
                 kill_predecessors(connection).await?;
@@ -175,6 +190,18 @@ impl CheckpointStore for SqlServerTarget {
         }
         Ok(())
     }
+}
+
+/// Names a cause of duplicate keys that the source's rows do not show.
+fn explain_equal_keys(error: Error, table: &TableDef) -> Error {
+    let is_text = |&index: &usize| matches!(table.columns[index].logical, LogicalType::Text { .. });
+    if error.scope != ErrorScope::Key || !table.key.iter().any(is_text) {
+        return error;
+    }
+    error.advice(
+        "SQL Server takes keys as equal that differ only in trailing spaces, or in what their \
+         collation ignores. To hold such rows, drop the table's key, and add a rule with key=0",
+    )
 }
 
 /// Kills the other sessions of this apply that have a transaction open.
@@ -272,7 +299,7 @@ impl Transactional for SqlServerTarget {
         let tables = prepared.iter().map(|write| &write.table).chain(later);
         let names: Vec<_> = tables.map(|table| &table.name).collect();
         let mut session = self.session.lock().await;
-        session.disable_constraints(names).await?;
+        session.disable_constraints_or_note(names).await?;
         let update = self.checkpoint_row.advance_sql(fence, next);
         let sql = format!("BEGIN TRANSACTION; {update}; SELECT @@ROWCOUNT; {}", session.origin_sql);
         let updated = match session.connection.batch_rows(&sql).await?.first() {
@@ -284,11 +311,13 @@ impl Transactional for SqlServerTarget {
 
     async fn write(&self, prepared: &PreparedWrite) -> Result<RowCounts> {
         let mut session = self.session.lock().await;
+        session.check_constraints_are_off(&prepared.table.name)?;
         if let Some((work_table, rows)) = &prepared.input {
             session.fill(work_table, rows).await?;
         }
         let Script { statements, count_kinds } = &prepared.script;
-        let count_rows = session.connection.rows(&statements.join("; "), &[]).await?;
+        let count_rows = session.connection.rows(&statements.join("; "), &[]).await;
+        let count_rows = count_rows.map_err(|error| explain_equal_keys(error, &prepared.table))?;
         let mut counts = RowCounts::default();
         for (row, kind) in count_rows.iter().zip(count_kinds) {
             let count = row.unsigned(0)? as usize;
@@ -338,22 +367,21 @@ impl TargetAdmin for SqlServerTarget {
         reading::scan(self.server.connect().await?, binding, subset, pieces).await
     }
 
-    async fn promote(&self, tables: &[Arc<TableDef>]) -> Result<Vec<String>> {
+    async fn stored_checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let sql = self.select_checkpoint_sql();
+        let rows = match self.session.lock().await.connection.rows(&sql, &[]).await {
+            Err(error) if error.scope == ErrorScope::Table => return Ok(None),
+            outcome => outcome?,
+        };
+        let Some(row) = rows.first() else { return Ok(None) };
+        Ok(parse_checkpoint(row)?.checkpoint)
+    }
+
+    async fn promote(&self, tables: &[Arc<TableDef>], issued: &[Sequence]) -> Result<Vec<String>> {
         let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
         let connection = &mut self.session.lock().await.connection;
         let mut reports = constraints::enable(connection, &names).await?;
-        for (name, schema) in names.iter().zip(describe::tables(connection, &names).await?) {
-            let Some(schema) = schema else { continue };
-            let Some(identity) = schema.columns.iter().find(|column| column.identity) else {
-                continue;
-            };
-            // Reseeding needs more rights than an apply has. A refusal does no harm, since
-            // inserting a higher value has raised the seed as well.
-            let table = sql::literal(&sql::table(name));
-            let reseed = format!("DBCC CHECKIDENT ({table}, RESEED) WITH NO_INFOMSGS");
-            unless_refused(connection.batch(&reseed).await)?;
-            reports.push(format!("reseeded {name}.{} past its rows", identity.name));
-        }
+        reports.extend(sequences::reseed(connection, &names, issued).await?);
         Ok(reports)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Int32Type, Int64Type};
+use arrow_array::types::{Float32Type, Float64Type, Int32Type, Int64Type};
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::DataType;
 use hashbrown::hash_table::Entry;
@@ -103,9 +103,9 @@ impl IntegerKeys {
 struct EncodedKeys {
     /// The indices of the key's columns.
     columns: Vec<usize>,
-    /// Databases compare instants, so the offset of a timestamp is no part of a key. It is part of
-    /// a keyless table's row.
-    ignores_offsets: bool,
+    /// Databases compare a key by value, so the offset of a timestamp and the sign of a zero are no
+    /// part of it. They are part of a keyless table's row.
+    is_key: bool,
     converter: RowConverter,
     /// The distinct keys. The index of each is its number.
     keys: arrow_row::Rows,
@@ -117,11 +117,11 @@ struct EncodedKeys {
 impl EncodedKeys {
     fn new(table: &TableDef) -> Result<Self> {
         let columns = table.identifying_columns();
-        let ignores_offsets = !table.is_keyless();
+        let is_key = !table.is_keyless();
         let mut fields = Vec::new();
         for &index in &columns {
             fields.push(SortField::new(match table.columns[index].logical {
-                LogicalType::TimestampOffset { .. } if ignores_offsets => DataType::Int64,
+                LogicalType::TimestampOffset { .. } if is_key => DataType::Int64,
                 other => other.arrow(),
             }));
         }
@@ -130,7 +130,7 @@ impl EncodedKeys {
         let converter = RowConverter::new(fields)?;
         Ok(Self {
             columns,
-            ignores_offsets,
+            is_key,
             keys: converter.empty_rows(0, 0),
             converter,
             numbers: HashTable::new(),
@@ -146,10 +146,15 @@ impl EncodedKeys {
     /// The arrays whose values make up each row's key.
     fn compared_columns(&self, rows: &Rows) -> Vec<ArrayRef> {
         let Rows { cell_states, mut columns } = rows.select(&self.columns);
-        if self.ignores_offsets {
+        if self.is_key {
             for column in &mut columns {
                 if let Some(utc_and_offset) = column.as_struct_opt() {
                     *column = utc_and_offset.column(0).clone();
+                } else if let Some(floats) = column.as_primitive_opt::<Float64Type>() {
+                    // Adding zero turns a negative zero into a positive one.
+                    *column = Arc::new(floats.unary::<_, Float64Type>(|value| value + 0.0));
+                } else if let Some(floats) = column.as_primitive_opt::<Float32Type>() {
+                    *column = Arc::new(floats.unary::<_, Float32Type>(|value| value + 0.0));
                 }
             }
         }

@@ -8,12 +8,14 @@ use piste_home::{Flag, Home, Process, RequestKind};
 use piste_model::{Error, ErrorClass, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::state::State;
+use crate::state::{State, read_state};
 use crate::status::ProcessStatus;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 /// A worker that is still starting after this long is taken to have started well.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// A command waits for a worker through this many of its retries.
+const MAX_AWAITED_FAILURES: u32 = 3;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 fn worker_command(home: &Home, process: Process) -> Result<Command> {
@@ -138,13 +140,28 @@ pub fn stop(home: &Home, process: Process) -> Result<()> {
     }
 }
 
+/// Fails if a running worker keeps failing or is stalled, so that nobody waits for it without end.
+pub fn check_not_failing(home: &Home, process: Process) -> Result<()> {
+    let (state, report) = read_state(home, process)?;
+    let keeps_failing = state == State::Retrying && report.failures > MAX_AWAITED_FAILURES;
+    if keeps_failing || state == State::Stalled {
+        let cause = report.message.unwrap_or_else(|| "it is silent".to_owned());
+        return Err(Error::transient(format!("{process} makes no progress: {cause}")));
+    }
+    Ok(())
+}
+
 /// Sends a request to a worker, and blocks until it is done. A stopped worker is run once for it.
 pub fn request_and_wait(home: &Home, process: Process, kind: RequestKind) -> Result<()> {
     let request = home.request(process, kind)?;
     while home.is_request_pending(process, request) {
-        if home.is_running(process)? {
+        let outcome = if home.is_running(process)? {
             std::thread::sleep(POLL_INTERVAL);
-        } else if let Err(error) = run_once(home, process)
+            check_not_failing(home, process)
+        } else {
+            run_once(home, process)
+        };
+        if let Err(error) = outcome
             && home.is_request_pending(process, request)
         {
             home.discard_request(process, request)?;

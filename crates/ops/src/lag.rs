@@ -34,7 +34,8 @@ fn capture_lag_at(
     newest_commit: Option<DateTime<Utc>>,
     poll_delay: Duration,
 ) -> Option<f64> {
-    let complete_until = report.caught_up_at.max(newest_commit);
+    let complete_until =
+        report.caught_up_at.max(newest_commit.map(|time| report.on_own_clock(time)));
     let mut lag = complete_until.map(|time| seconds_between(time, now));
     if state != State::Running {
         return lag;
@@ -128,6 +129,14 @@ mod tests {
         let report = Report { caught_up: false, ..caught_up_at(10) };
         assert_eq!(lag_at(43, State::Running, &report), Some(3.0));
         assert_eq!(lag_at(39, State::Running, &report), Some(0.0));
+    }
+
+    #[test]
+    fn commit_times_count_by_the_sources_clock() {
+        let ahead = Report { source_clock_lead: 30, ..Report::default() };
+        assert_eq!(lag_at(20, State::Running, &ahead), Some(10.0));
+        let behind = Report { source_clock_lead: -3600, ..Report::default() };
+        assert_eq!(lag_at(3641, State::Running, &behind), Some(1.0));
     }
 
     #[test]

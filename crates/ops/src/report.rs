@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use piste_model::{SlotStatus, SourcePoint, TableId};
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,8 @@ pub(crate) struct Report {
     pub(crate) tables: BTreeMap<String, TableCounts>,
     /// For how many seconds the source keeps unread changes.
     pub(crate) source_retention: Option<u64>,
+    /// By how many seconds the source's clock is ahead of the capture's.
+    pub(crate) source_clock_lead: i64,
     /// The replication slot, as the capture last saw it.
     pub(crate) slot: Option<SlotStatus>,
     pub(crate) merges: Vec<MergeStatus>,
@@ -63,6 +65,14 @@ pub(crate) struct Report {
     /// too, so the stop counts as deliberate only until the machine boots again.
     #[serde(rename = "signalled_in")]
     pub(crate) signalled_in_boot: Option<String>,
+}
+
+impl Report {
+    /// The time that this machine's clock showed when the source's showed `time`.
+    pub(crate) fn on_own_clock(&self, time: DateTime<Utc>) -> DateTime<Utc> {
+        let lead = TimeDelta::try_seconds(self.source_clock_lead);
+        lead.and_then(|lead| time.checked_sub_signed(lead)).unwrap_or(time)
+    }
 }
 
 /// One table's load, as far as the trail does not show it.

@@ -190,6 +190,12 @@ impl Reporter {
         }
     }
 
+    /// Records how far the source's clock is ahead of this machine's, in whole seconds. Less than
+    /// that cannot be told from the time that asking takes.
+    pub fn set_source_clock_lead(&self, lead: TimeDelta) {
+        self.lock().report.source_clock_lead = (lead.as_seconds_f64()).round() as i64;
+    }
+
     /// Counts committed rows, which went in bulk unless there is a `fallback` reason.
     pub fn count(&self, table: String, rows: u64, fallback: Option<String>) {
         let report = &mut self.lock().report;

@@ -183,6 +183,8 @@ impl ProcessStatus {
         let captured = trail.state(&end)?;
         self.set_latest_position(captured.point.as_ref());
         self.add_apply_loads(&captured, &checkpoint);
+        // The report has them too, from the time at which the apply last looked.
+        self.problems = checkpoint.needs_reload.values().cloned().collect();
         for (_, suspension) in checkpoint.suspended() {
             self.suspended.push(SuspendedTable {
                 table: suspension.name.to_string(),
@@ -193,7 +195,9 @@ impl ProcessStatus {
 
         let source_lag = capture_lag(home, capture, captured.point.as_ref())?;
         let oldest_unapplied = first_commit_after(&trail, &end, checkpoint.seq)?;
-        let lag = ApplyLag::new(source_lag, oldest_unapplied.map(seconds_since));
+        let (_, capture_report) = read_state(home, Process::capture(capture))?;
+        let age = oldest_unapplied.map(|time| seconds_since(capture_report.on_own_clock(time)));
+        let lag = ApplyLag::new(source_lag, age);
         self.lag_seconds = lag.total;
         self.source_lag_seconds = lag.source;
         self.handling_lag_seconds = lag.handling;

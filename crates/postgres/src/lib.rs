@@ -9,6 +9,7 @@ mod check;
 mod client;
 mod copy;
 mod event_trigger;
+mod inventory;
 mod prepare;
 mod remove;
 mod requirements;
@@ -20,6 +21,7 @@ mod types;
 mod versions;
 
 pub use check::{check_history, check_source, check_target, slot_status, source_warnings};
+pub use inventory::inventory;
 pub use prepare::{prepare_source, prepare_target};
 pub use remove::{Removal, remove_source, remove_target};
 pub use source::PostgresSource;

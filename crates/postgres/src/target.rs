@@ -1,17 +1,20 @@
 //! The target: copies rows into temporary work tables, and writes them with joined statements, in a
 //! transaction that also moves the fenced checkpoint.
 //!
-//! `session`, `capabilities` and `admin` run SQL. The other modules only build it.
+//! `ddl`, `describe`, `dml`, `incoming`, `lookup` and `table_sql` only build SQL. The other modules
+//! run it.
 
-mod admin;
 mod capabilities;
 mod ddl;
 mod describe;
 mod dml;
 mod incoming;
 mod lookup;
+mod scan;
 mod script;
+mod sequences;
 mod session;
+mod structure;
 mod table_sql;
 #[cfg(test)]
 mod tests;
@@ -23,9 +26,9 @@ use arrow_array::cast::AsArray;
 use async_trait::async_trait;
 use piste_connector::{
     Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists, Lookup,
-    LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, StoredCheckpoint, Subset,
-    TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect, Transactional, ValueCheck,
-    Write, WriteBatch, WritePreparer, parse_lookup_result, retarget,
+    LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, Sequence, StoredCheckpoint,
+    Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect, Transactional,
+    ValueCheck, Write, WriteBatch, WritePreparer, parse_lookup_result, retarget,
 };
 use piste_home::{ApplyConfig, Host, POSTGRES};
 use piste_model::{
@@ -66,6 +69,7 @@ impl PostgresTarget {
         }
         let lock_timeout = config.lock_timeout.as_millis().to_string();
         client.set(&[("lock_timeout", &lock_timeout)]).await?;
+        client.wait_while_working(&application);
         // A role that has it as a default may not be allowed to set it again.
         let was_replica = client
             .is_true("SELECT current_setting('session_replication_role') = 'replica'")
@@ -211,8 +215,15 @@ impl SchemaEditor for PostgresTarget {
     }
 
     async fn has_rows(&self, table: &TableName) -> Result<bool> {
-        let rows = self.texts::<1>(&format!("SELECT 1 FROM {} LIMIT 1", sql::table(table))).await?;
-        Ok(!rows.is_empty())
+        let table = sql::table(table);
+        let is_partitioned = format!(
+            "(SELECT relkind = 'p' FROM pg_class WHERE oid = {}::regclass)",
+            sql::literal(&table)
+        );
+        let sql = format!(
+            "SELECT EXISTS (SELECT FROM ONLY {table}) OR {is_partitioned} AND EXISTS (SELECT FROM {table})"
+        );
+        self.session.lock().await.client.is_true(&sql).await
     }
 
     async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
@@ -255,6 +266,10 @@ impl SchemaEditor for PostgresTarget {
             }
             (outcome, _) => outcome,
         }
+    }
+
+    async fn add_labels_and_partitions(&self, table: &TableDef) -> Result<()> {
+        structure::add_labels_and_partitions(&mut *self.session.lock().await, table).await
     }
 
     async fn run_native_ddl(&self, table: &TableName, statement: &str) -> Result<NativeDdl> {
@@ -322,16 +337,26 @@ impl TargetAdmin for PostgresTarget {
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {
         let mut client = Client::connect(&self.host, "piste", Purpose::Target).await?;
-        admin::scan(&mut client, binding, subset, pieces).await
+        scan::scan(&mut client, binding, subset, pieces).await
     }
 
-    async fn promote(&self, tables: &[Arc<TableDef>]) -> Result<Vec<String>> {
-        let client = &mut self.session.lock().await.client;
-        let mut reports = Vec::new();
-        for table in tables {
-            reports.extend(admin::reseed_sequences(client, &table.name).await?);
-        }
-        Ok(reports)
+    async fn stored_checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let own_row = self.checkpoint_row.where_clause();
+        let sql = format!(
+            "SELECT format_version, epoch, commit_number, state FROM {CHECKPOINT_TABLE} {own_row}"
+        );
+        let rows = match self.session.lock().await.client.rows(&sql).await {
+            Err(error) if error.scope == ErrorScope::Table => return Ok(None),
+            outcome => outcome?,
+        };
+        let Some(row) = rows.first() else { return Ok(None) };
+        Ok(CheckpointRow::parse(std::array::from_fn(|column| row.get(column)?.as_deref()))?
+            .checkpoint)
+    }
+
+    async fn promote(&self, tables: &[Arc<TableDef>], issued: &[Sequence]) -> Result<Vec<String>> {
+        let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
+        sequences::reseed(&mut self.session.lock().await.client, &names, issued).await
     }
 
     async fn remove(&self) -> Result<()> {

@@ -12,6 +12,8 @@ use crate::{Place, Rule, convert};
 
 /// The type of a hashed column, unless its rule gives one: SHA-256 in hexadecimal.
 const HASH_TYPE: &str = "varchar(64)";
+/// PostgreSQL keeps this many digits of a second.
+const POSTGRES_SECOND_DIGITS: u8 = 6;
 
 /// A column of the mapped table, while that table is being put together.
 pub(crate) struct ColumnDraft<'a> {
@@ -107,6 +109,7 @@ impl<'a> ColumnDraft<'a> {
         if let Some(new_type) = self.new_type(target)? {
             self.set_type(new_type);
         }
+        self.cut_to_targets_digits();
         self.check_constant()?;
         if let Some(in_key) = target.key {
             self.in_declared_key = in_key;
@@ -225,6 +228,21 @@ impl<'a> ColumnDraft<'a> {
         self.column.retyped = true;
         if let ValueSource::Copy(index) = self.values {
             self.values = ValueSource::Retype(index);
+        }
+    }
+
+    /// With `value=cut`, a time keeps no more digits than the apply's target does.
+    fn cut_to_targets_digits(&mut self) {
+        use LogicalType::{Instant, Time, Timestamp, TimestampOffset};
+        let keeps_fewer = matches!(self.place, Place::Apply(dialect) if dialect == "postgres");
+        if keeps_fewer
+            && matches!(self.values, ValueSource::Cut(_))
+            && let Time { digits }
+            | Timestamp { digits }
+            | TimestampOffset { digits }
+            | Instant { digits } = &mut self.column.logical
+        {
+            *digits = POSTGRES_SECOND_DIGITS.min(*digits);
         }
     }
 

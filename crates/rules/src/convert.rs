@@ -86,6 +86,8 @@ fn cut_fraction(text: &str, max_digits: u8) -> String {
 /// Turns an array in PostgreSQL's text form into JSON. `None` for an array that does not start at
 /// index 1, which JSON cannot say.
 fn array_as_json(text: &str, element: Element) -> Option<String> {
+    // Bounds such as `[0:1]=` come first if they do not start at 1. JSON has none.
+    let text = if text.starts_with('[') { text.split_once('=')?.1 } else { text };
     if !text.starts_with('{') {
         return None;
     }
@@ -170,7 +172,7 @@ mod tests {
             json(r#"{a,"NULL","b \"c\\",""}"#, Element::Text).unwrap(),
             r#"["a","NULL","b \"c\\",""]"#
         );
-        assert_eq!(json("[0:1]={1,2}", Element::Number), None);
+        assert_eq!(json("[0:1]={1,2}", Element::Number).unwrap(), "[1,2]");
     }
 
     #[test]

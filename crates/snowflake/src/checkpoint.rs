@@ -7,7 +7,7 @@
 use piste_connector::{CHECKPOINT_VERSION, StoredCheckpoint};
 use piste_model::{Checkpoint, CommitId, Error, Result};
 
-use crate::client::SnowflakeSession;
+use crate::client::{ResultSet, SnowflakeSession};
 use crate::names::{ObjectNames, PREPARE_ADVICE};
 use crate::sql;
 
@@ -17,7 +17,7 @@ pub(crate) async fn read(
     names: &ObjectNames,
 ) -> Result<StoredCheckpoint> {
     let table = names.checkpoint_table();
-    let select = format!("SELECT FORMAT_VERSION, EPOCH, COMMIT_NUMBER, STATE FROM {table}");
+    let select = select_sql(&table);
     let result = match session.query_if_exists(&select).await? {
         Some(result) => result,
         None => {
@@ -25,6 +25,24 @@ pub(crate) async fn read(
             session.query(&select).await?
         }
     };
+    parse(&table, &result)
+}
+
+/// Reads the checkpoint, if there is one. It creates nothing.
+pub(crate) async fn read_if_present(
+    session: &SnowflakeSession,
+    names: &ObjectNames,
+) -> Result<Option<Checkpoint>> {
+    let table = names.checkpoint_table();
+    let Some(result) = session.query_if_exists(&select_sql(&table)).await? else { return Ok(None) };
+    Ok(parse(&table, &result)?.checkpoint)
+}
+
+fn select_sql(table: &str) -> String {
+    format!("SELECT FORMAT_VERSION, EPOCH, COMMIT_NUMBER, STATE FROM {table}")
+}
+
+fn parse(table: &str, result: &ResultSet) -> Result<StoredCheckpoint> {
     let rows: Vec<_> = result.rows().collect();
     let [row] = &rows[..] else {
         return Err(Error::data(format!(
@@ -34,7 +52,7 @@ pub(crate) async fn read(
         )));
     };
     let cells = ["FORMAT_VERSION", "EPOCH", "COMMIT_NUMBER", "STATE"].map(|column| row.get(column));
-    StoredCheckpoint::parse(&table, cells)
+    StoredCheckpoint::parse(table, cells)
 }
 
 /// Creates the table and its row in one statement, so that two first starts cannot each add a row.

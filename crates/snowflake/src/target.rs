@@ -7,7 +7,7 @@ use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
     Alteration, CheckpointStore, ExistingTable, IfExists, Lookup, LookupResult, NativeDdl,
-    RowCounts, SchemaEditor, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin,
+    RowCounts, SchemaEditor, Sequence, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin,
     TargetColumn, TargetDialect, Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
     parse_lookup_result,
 };
@@ -341,7 +341,11 @@ impl TargetAdmin for SnowflakeTarget {
         Ok(())
     }
 
-    async fn promote(&self, _: &[Arc<TableDef>]) -> Result<Vec<String>> {
+    async fn stored_checkpoint(&self) -> Result<Option<Checkpoint>> {
+        checkpoint::read_if_present(&self.writer, &self.names).await
+    }
+
+    async fn promote(&self, _: &[Arc<TableDef>], _: &[Sequence]) -> Result<Vec<String>> {
         Err(Error::usage("only a SQL Server or PostgreSQL copy can be promoted"))
     }
 

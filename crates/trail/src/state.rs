@@ -25,6 +25,13 @@ pub struct CaptureState {
     pub parameters: BTreeMap<String, Vec<String>>,
     /// The last transaction that had anything to replicate.
     pub last_change: Option<Position>,
+    /// The position by which the last record about tables was complete: the first after it, or
+    /// until there is one, the last before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_table_change: Option<Position>,
+    /// No position has followed that record yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_table_change_open: bool,
     /// The record from which on this trail replaces a lost one.
     pub rebuilt_at: Option<Seq>,
     /// The last record that defined or dropped a table, or changed the source's state for one.
@@ -121,6 +128,23 @@ impl CaptureState {
                 }
             }
         }
+        self.place_table_change(record);
+    }
+
+    fn place_table_change(&mut self, record: &Record) {
+        let position = self.point.as_ref().map(|point| &point.position);
+        if matches!(record, Record::Tables(tables) if tables.concerns_tables()) {
+            self.last_table_change = position.cloned();
+            self.is_table_change_open = true;
+        } else if self.is_table_change_open && position != self.last_table_change.as_ref() {
+            self.last_table_change = position.cloned();
+            self.is_table_change_open = false;
+        }
+    }
+
+    /// The position up to which a target must have come to hold all that the trail does.
+    pub fn last_needed_position(&self) -> Option<&Position> {
+        self.last_change.as_ref().max(self.last_table_change.as_ref())
     }
 
     fn on_source_start(&mut self, seq: Seq, start: &SourceStart) {
@@ -130,6 +154,7 @@ impl CaptureState {
             self.rebuilt_at = Some(seq);
         }
         self.last_change = None;
+        self.last_table_change = None;
         self.last_commit = None;
         self.server_state = serde_json::Value::Null;
         self.gap = None;

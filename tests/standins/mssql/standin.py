@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from .engine.server import Server
+from .engine.session import Session
 from .wire.conversation import Conversation
 
 # Commits reach the change tables this much later, at most.
@@ -42,12 +43,18 @@ class SqlServer(socketserver.ThreadingTCPServer):
             Conversation(self, request).serve()
 
     @contextlib.contextmanager
-    def observed(self, application: str, sql: str) -> Iterator[None]:
-        if application.startswith("piste"):
-            self.statements.append(sql)
-            self.before(sql)
-        yield
-        if application.startswith("piste"):
+    def observed(self, session: Session, sql: str) -> Iterator[None]:
+        """The time in `before` counts as the statement's own, and that in `after` as the network's."""
+        is_piste = session.application.startswith("piste")
+        session.is_working = True
+        try:
+            if is_piste:
+                self.statements.append(sql)
+                self.before(sql)
+            yield
+        finally:
+            session.is_working = False
+        if is_piste:
             self.after(sql)
 
     def cut_connections(self) -> None:

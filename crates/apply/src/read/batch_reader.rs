@@ -53,6 +53,8 @@ pub(crate) enum CycleEnd {
 pub(crate) struct DefinedTable {
     pub(crate) id: TableId,
     pub(crate) state: TableState,
+    /// Its rows are replicated, and not only its DDL.
+    pub(crate) gets_changes: bool,
     /// It gets its key and NOT NULL constraints only once its rows are complete.
     pub(crate) lacks_constraints: bool,
     /// The name that its definition gives it in the target.
@@ -477,7 +479,7 @@ impl BatchReader<'_> {
                     checkpoint.needs_reload.insert(table.id, message);
                 }
             }
-            if let Some(name) = &table.actual_name {
+            if let Some(name) = table.actual_name.as_ref().filter(|_| table.gets_changes) {
                 checkpoint.abandoned_tables.remove(name);
             }
             checkpoint.set_state(table.id, table.state);

@@ -1,6 +1,7 @@
 //! Carries out a record that defines tables, one table after another, and decides what a table's
 //! failure means for the rest.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -111,7 +112,11 @@ fn plan_record<'r>(
             plans.push(planner.plan_drop(old));
         }
     }
-    for definition in &record.defined {
+    plans.sort_by_key(|plan| Reverse(plan.route.table.object));
+    // A table that inherits from another gets its DDL through that one, which is the older object.
+    let mut definitions: Vec<_> = record.defined.iter().collect();
+    definitions.sort_by_key(|definition| definition.table.object);
+    for definition in definitions {
         if let Some(new) = route_if_active(Some(&definition.table)) {
             let old = route_if_active(reader.earlier_table(new.table.id));
             plans.push(planner.plan_definition(old, new, definition));
@@ -410,6 +415,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
 fn defined_table(plan: &TablePlan<'_>, outcome: TableOutcome) -> DefinedTable {
     DefinedTable {
         id: plan.id(),
+        gets_changes: plan.definition.is_some_and(|definition| !definition.metadata.schema_only),
         state: outcome.state,
         lacks_constraints: false,
         defined_name: plan.route.table.name.clone(),

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use piste_connector::Alteration;
+use piste_connector::{Alteration, TargetDialect};
 use piste_model::{Error, ErrorScope, LoadPlan, Result, TableId, TableName};
 use piste_trail::Definition;
 
@@ -14,7 +14,7 @@ use super::alterations::TableChange;
 use crate::transform::route::Route;
 
 /// Normalises a name as the target does when it compares names.
-pub(crate) type NormalizeName<'a> = &'a dyn Fn(&str) -> String;
+pub(super) type NormalizeName<'a> = &'a dyn Fn(&str) -> String;
 
 pub(super) fn normalize_table_name(
     normalize_name: NormalizeName<'_>,
@@ -195,14 +195,21 @@ impl SchemaPlanner<'_> {
     }
 }
 
+/// Refuses tables and columns whose names the target cannot tell apart.
+pub fn check_names_differ(dialect: &impl TargetDialect, routes: &[Arc<Route>]) -> Result<()> {
+    let normalize_name = |name: &str| dialect.normalize_name(name);
+    let names = TargetNames::of(&normalize_name, routes);
+    routes.iter().try_for_each(|route| names.check_differ(route))
+}
+
 /// The names that tables get in the target, to find those that it cannot tell apart.
-pub(crate) struct TargetNames<'a> {
+pub(super) struct TargetNames<'a> {
     normalize_name: NormalizeName<'a>,
     tables: HashMap<TableName, Vec<&'a Route>>,
 }
 
 impl<'a> TargetNames<'a> {
-    pub(crate) fn of(normalize_name: NormalizeName<'a>, routes: &'a [Arc<Route>]) -> Self {
+    pub(super) fn of(normalize_name: NormalizeName<'a>, routes: &'a [Arc<Route>]) -> Self {
         let mut tables: HashMap<_, Vec<&Route>> = HashMap::new();
         for route in routes {
             tables
@@ -214,7 +221,7 @@ impl<'a> TargetNames<'a> {
     }
 
     /// Refuses a table that has the name of another, or two columns of one name.
-    pub(crate) fn check_differ(&self, route: &Route) -> Result<()> {
+    pub(super) fn check_differ(&self, route: &Route) -> Result<()> {
         let collision = |what: String| {
             let message = format!(
                 "{what} would have the same name in the target. \

@@ -50,7 +50,8 @@ pub(crate) async fn add_rule_columns<T: Target>(
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
 }
 
-async fn add_missing<T: Target>(
+/// Adds those of the named columns that the target's table lacks.
+pub(super) async fn add_missing<T: Target>(
     preparer: &Preparer<T>,
     schema: &(impl SchemaEditor + Sync),
     route: &Route,

@@ -17,6 +17,7 @@ use super::alterations::is_done;
 use super::load_plan::{Found, TableStart, loading_state, table_start, was_created};
 use super::plan::TablePlan;
 use super::reload_guard::ReloadVerdict;
+use super::rule_columns::add_missing;
 use crate::bindings::bind_table;
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
@@ -96,6 +97,10 @@ impl<T: Target> TableDdl<'_, '_, T> {
                 (self.prepare_table(definition, option, if_exists).await?, true)
             }
         };
+        if has_table {
+            let outcome = self.schema().await?.add_labels_and_partitions(table).await;
+            outcome.map_err(|error| self.ddl_failure(error))?;
+        }
         let rows = self.rows_outcome(definition, &state);
         if matches!(rows, RowsOutcome::Outdated(_)) {
             state.mark_inexact();
@@ -189,13 +194,18 @@ impl<T: Target> TableDdl<'_, '_, T> {
         }
         let outdated = match &self.plan.old {
             _ if *state == TableState::AwaitingReload => None,
+            _ if self.was_abandoned
+                && !definition.metadata.schema_only
+                && !was_created(definition) =>
+            {
+                Some(Outdated::because(
+                    "its target table has missed changes while it was not replicated",
+                ))
+            }
             Some(old) if old.unfit.is_none() => RouteChange { old, new: route }.outdated_by_ddl(),
             None if self.was_excluded => {
                 Some(Outdated::because("a rule has excluded it under its earlier name"))
             }
-            None if self.was_abandoned && !was_created(definition) => Some(Outdated::because(
-                "its target table has missed changes while it was not replicated",
-            )),
             _ => None,
         };
         let Some(outdated) = outdated else { return RowsOutcome::Unchanged };
@@ -385,6 +395,9 @@ impl<T: Target> TableDdl<'_, '_, T> {
             self.check_not_applied_before().await?;
         }
         let existing = match existing {
+            Some(existing) if self.may_have_missed_ddl() => {
+                self.add_missing_columns(existing).await?
+            }
             Some(existing) => existing,
             None => self.create_table(if_exists).await?,
         };
@@ -398,6 +411,25 @@ impl<T: Target> TableDdl<'_, '_, T> {
             created.map_err(|error| self.failure(error))?;
         }
         Ok(TableState::Loading(loading))
+    }
+
+    /// Whether piste itself reloads a table that is new to this trail, as after `piste recover`.
+    fn may_have_missed_ddl(&self) -> bool {
+        let load = self.plan.load_for(self.context.config.id);
+        self.plan.old.is_none() && load.is_some_and(|load| load.is_implicit)
+    }
+
+    /// Returns the table as it is afterwards.
+    async fn add_missing_columns(
+        &mut self,
+        existing: ExistingTable,
+    ) -> Result<ExistingTable, BatchFailure> {
+        let route = &self.plan.route;
+        let names = route.table.columns.iter().map(|column| column.name.clone()).collect();
+        let preparer = self.writer.preparer().clone();
+        let outcome = add_missing(&preparer, self.schema().await?, route, &names).await;
+        outcome.map_err(|error| self.ddl_failure(error))?;
+        Ok(self.describe(&route.table.name).await?.unwrap_or(existing))
     }
 
     async fn create_table(&mut self, if_exists: IfExists) -> Result<ExistingTable, BatchFailure> {

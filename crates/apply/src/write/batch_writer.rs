@@ -180,7 +180,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let statistics = std::mem::take(&mut self.statistics);
         let hints = self.retry.take_used_hints(&statistics.tables, &statistics.inexact_tables);
         self.retry.is_overdue = false;
-        let has_moved = checkpoint.point != self.committer.checkpoint().point;
+        let has_moved = checkpoint.position() != self.committer.checkpoint().position();
         let must_store_point = self.stores_next_point && has_moved;
         if has_moved {
             self.stores_next_point = false;

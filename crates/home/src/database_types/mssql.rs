@@ -28,5 +28,7 @@ const EFFECTS_OF_CAPTURING: &[&str] = &[
      piste release lifts it for a migration.",
     "Rows that a partition switch moves are not captured, so the table is then reloaded.",
     "Writes of values above the server option 'max text repl size' fail, unless that is -1.",
+    "piste prepare database=source turns ALLOW_SNAPSHOT_ISOLATION on, unless it is given \
+     snapshotisolation=0. Changed rows then grow by 14 bytes, and their old versions use tempdb.",
     "The log cannot be truncated beyond what the capture job has read.",
 ];

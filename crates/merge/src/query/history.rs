@@ -153,16 +153,18 @@ impl MergeQuery<'_> {
     /// are alike in key, order and `GONE` it keeps one.
     fn history(&self) -> String {
         let order = self.order_column;
+        let key = value_columns(&self.key_columns);
         let mut events = "SELECT * FROM KNOWN".to_owned();
         if self.is_written_by_apply {
             let truncation = self.last_truncation();
             let delete = self.implied_delete('C', &truncation);
+            // A row that was deleted before the truncation keeps the time of its own delete.
             events += &format!(
-                " UNION ALL SELECT {delete} FROM KNOWN \
-                 WHERE NOT KNOWN.GONE AND KNOWN.C{order} < {truncation}"
+                " UNION ALL SELECT {delete} FROM (SELECT * FROM KNOWN WHERE C{order} < {truncation} \
+                 QUALIFY ROW_NUMBER() OVER (PARTITION BY {key} ORDER BY C{order} DESC, GONE) = 1) \
+                 AS NEWEST WHERE NOT NEWEST.GONE"
             );
         }
-        let key = value_columns(&self.key_columns);
         let tie_breakers = self.tie_breakers();
         format!(
             "SELECT * FROM ({events}) AS E QUALIFY ROW_NUMBER() \

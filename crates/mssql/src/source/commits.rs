@@ -7,8 +7,26 @@ use crate::connection::{Connection, Row};
 use crate::decode::timestamp_ticks;
 use crate::lsn::Lsn;
 
-/// Commit times are the server's local time, so they come with its offset.
-const COMMIT_COLUMNS: &str = "start_lsn, tran_end_time, DATEPART(TZOFFSET, SYSDATETIMEOFFSET())";
+/// The server's offset from UTC just now.
+const PRESENT_OFFSET: &str = "DATEPART(TZOFFSET, SYSDATETIMEOFFSET())";
+
+/// The offset that a local time of the server had. It needs SQL Server 2022, or Azure.
+fn offset_at(local_time: &str) -> String {
+    format!("DATEPART(TZOFFSET, {local_time} AT TIME ZONE CURRENT_TIMEZONE_ID())")
+}
+
+/// The columns of a commit. Its time is the server's local time, so it comes with an offset.
+async fn commit_columns(connection: &mut Connection) -> Result<String> {
+    if connection.knows_time_zone.is_none() {
+        let trial = format!("SELECT 1 WHERE {} = {PRESENT_OFFSET}", offset_at("SYSDATETIME()"));
+        connection.knows_time_zone =
+            Some(!connection.rows_unless_refused(&trial).await?.is_empty());
+    }
+    if connection.knows_time_zone == Some(true) {
+        return Ok(format!("start_lsn, tran_end_time, ISNULL({}, 0)", offset_at("tran_end_time")));
+    }
+    Ok(format!("start_lsn, tran_end_time, {PRESENT_OFFSET}"))
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Commit {
@@ -17,7 +35,7 @@ pub(super) struct Commit {
 }
 
 impl Commit {
-    /// Reads a row of [`COMMIT_COLUMNS`]. A commit without a time gets the present one.
+    /// Reads a row of [`commit_columns`]. A commit without a time gets the present one.
     fn parse(row: &Row) -> Result<Self> {
         let ticks = row.cell(1).and_then(timestamp_ticks);
         let local_time = ticks.and_then(|ticks| DateTime::from_timestamp_micros(ticks / 10));
@@ -38,8 +56,9 @@ pub(super) async fn last_recorded(
     connection: &mut Connection,
     limit: Option<Lsn>,
 ) -> Result<SourcePoint> {
+    let columns = commit_columns(connection).await?;
     let sql = format!(
-        "SELECT TOP (1) {COMMIT_COLUMNS} FROM cdc.lsn_time_mapping WHERE start_lsn <= @P1 \
+        "SELECT TOP (1) {columns} FROM cdc.lsn_time_mapping WHERE start_lsn <= @P1 \
          ORDER BY start_lsn DESC; SELECT sys.fn_cdc_get_max_lsn()"
     );
     let upper_bound = limit.unwrap_or(Lsn::MAX);
@@ -68,8 +87,9 @@ pub(super) async fn between(
     before: Lsn,
     max_commits: usize,
 ) -> Result<Vec<Commit>> {
+    let columns = commit_columns(connection).await?;
     let sql = format!(
-        "SELECT TOP ({max_commits}) {COMMIT_COLUMNS} FROM cdc.lsn_time_mapping \
+        "SELECT TOP ({max_commits}) {columns} FROM cdc.lsn_time_mapping \
          WHERE start_lsn > @P1 AND start_lsn < @P2 ORDER BY start_lsn"
     );
     let rows = connection.rows(&sql, &[&after.bytes(), &before.bytes()]).await?;

@@ -4,6 +4,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::decode::timestamp_ticks;
+use chrono::{TimeDelta, Utc};
 use piste_model::{Error, Result};
 
 use crate::cdc;
@@ -21,6 +23,8 @@ pub(super) struct JobMonitor {
     last_progress: Instant,
     /// For how long the cleanup job keeps changes, if this login may know.
     pub(super) retention: Option<Duration>,
+    /// How far the server's clock is ahead of this machine's.
+    pub(super) clock_lead: Option<TimeDelta>,
 }
 
 impl JobMonitor {
@@ -33,7 +37,11 @@ impl JobMonitor {
                 .unwrap_or(DEFAULT_SCAN_INTERVAL_SECONDS)
         };
         let retention_minutes = job_setting(&jobs, "cleanup", "retention");
+        let now = connection.row("SELECT SYSUTCDATETIME()", &[]).await?;
+        let micros = now.cell(0).and_then(timestamp_ticks).map(|ticks| ticks / 10);
         Ok(Self {
+            clock_lead: micros
+                .map(|micros| TimeDelta::microseconds(micros - Utc::now().timestamp_micros())),
             max_scan_age: Duration::from_secs(3 * scan_interval + 5),
             last_progress: Instant::now(),
             retention: retention_minutes.map(|minutes| Duration::from_secs(minutes * 60)),

@@ -1,4 +1,4 @@
-//! Reads whole tables. Every read is under snapshot isolation, so it takes no row lock.
+//! Reads whole tables. Where the database allows snapshot isolation, no read takes a row lock.
 //!
 //! A keyed table is read in key ranges, each its own short transaction. A table whose key cannot
 //! bound a range is read in one transaction, whose view is fixed while a second connection holds
@@ -20,6 +20,7 @@ use tokio::sync::Mutex;
 use super::row_size::RowSizeEstimate;
 use crate::connection::{Connection, LockTimeout, Parameters, Row};
 use crate::decode::RowDecoder;
+use crate::readiness::SourceReadiness;
 use crate::server::Server;
 use crate::types::{key_bound, select_list};
 use crate::{sql, watermark_table};
@@ -40,13 +41,15 @@ impl TableLoader {
         Self { server, idle_connections: Mutex::default() }
     }
 
-    /// A connection that reads under snapshot isolation.
+    /// A connection that reads under snapshot isolation, if the database allows that.
     async fn take_connection(&self) -> Result<Connection> {
         if let Some(connection) = self.idle_connections.lock().await.pop() {
             return Ok(connection);
         }
         let mut connection = self.server.connect().await?;
-        connection.batch("SET TRANSACTION ISOLATION LEVEL SNAPSHOT").await?;
+        if SourceReadiness::read(&mut connection).await?.allows_snapshots {
+            connection.batch("SET TRANSACTION ISOLATION LEVEL SNAPSHOT").await?;
+        }
         Ok(connection)
     }
 
@@ -85,8 +88,17 @@ impl TableLoader {
     /// as it was at that commit.
     async fn open_snapshot(&self, job: &LoadJob) -> Result<Connection> {
         let table = sql::table(&job.table.table.name);
-        let mut reader = self.take_connection().await?;
         let mut locker = self.server.connect().await?;
+        if !SourceReadiness::read(&mut locker).await?.allows_snapshots {
+            return Err(Error::config(format!(
+                "{} can be loaded only from a snapshot, and the database does not allow snapshot \
+                 isolation. Run piste prepare database=source without snapshotisolation=0",
+                job.table.table.name
+            )));
+        }
+        let mut reader = self.take_connection().await?;
+        // An idle connection may be from before the database allowed it.
+        reader.batch("SET TRANSACTION ISOLATION LEVEL SNAPSHOT").await?;
         locker.set_lock_timeout(LockTimeout::Short).await?;
         // A snapshot is fixed by its first read, not by BEGIN.
         let begin_and_read = format!("BEGIN TRANSACTION; SELECT TOP (1) 1 FROM {table}");

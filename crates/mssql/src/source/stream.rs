@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use piste_connector::{Event, FollowedTable, ReadPosition, SchemaChange, SchemaChangeKind};
+use piste_connector::{Event, FollowedTable, Health, ReadPosition, SchemaChange, SchemaChangeKind};
 use piste_model::{Changes, Error, Position, Result, SourcePoint};
 use uuid::Uuid;
 
@@ -127,9 +127,13 @@ impl ChangeStream {
         self.position
     }
 
-    /// For how long CDC keeps changes, if that is known.
-    pub(super) fn retention(&self) -> Option<Duration> {
-        self.job.retention
+    pub(super) fn health(&self) -> Health {
+        Health {
+            problems: self.problems(),
+            retention: self.job.retention,
+            clock_lead: self.job.clock_lead,
+            ..Health::default()
+        }
     }
 
     /// The definitions that pending schema changes will bring, with their capture instances.
@@ -142,7 +146,7 @@ impl ChangeStream {
     }
 
     /// Why added columns are waiting to be replicated.
-    pub(super) fn problems(&self) -> Vec<Error> {
+    fn problems(&self) -> Vec<Error> {
         self.tables.iter().filter_map(|polled| polled.pending.obstacle.clone()).collect()
     }
 

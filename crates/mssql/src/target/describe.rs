@@ -14,32 +14,26 @@ pub(super) async fn tables(
 ) -> Result<Vec<Option<ExistingTable>>> {
     let mut schemas = Vec::new();
     for names in names.chunks(IDS_PER_QUERY) {
-        let rows = connection.rows(&ids_and_references_sql(names), &[]).await?;
+        let rows = connection.rows(&ids_sql(names), &[]).await?;
         let ids = rows.iter().map(|row| row.optional::<ObjectId>(0)).collect::<Result<Vec<_>>>()?;
         let existing_ids: Vec<_> = ids.iter().flatten().copied().collect();
         let described = catalog::describe_tables(connection, &existing_ids).await?;
-        for (id, row) in ids.into_iter().zip(&rows) {
-            let references = row.unsigned(1)?;
-            let table = id.and_then(|id| described.get(&id));
-            schemas.push(table.map(|table| target_schema(table, references)));
+        for id in ids {
+            schemas.push(id.and_then(|id| described.get(&id)).map(target_schema));
         }
     }
     Ok(schemas)
 }
 
-/// A query with a row for each table, in order: its id or NULL, and how many foreign keys refer to
-/// it.
-fn ids_and_references_sql(names: &[&TableName]) -> String {
+/// A query with a row for each table, in order: its id or NULL.
+fn ids_sql(names: &[&TableName]) -> String {
     let numbered =
         |(number, name): (usize, &&TableName)| format!("({number}, {})", sql::object_id(name));
     let values = sql::list(names.iter().enumerate().map(numbered));
-    format!(
-        "SELECT v.id, (SELECT COUNT(*) FROM sys.foreign_keys WHERE referenced_object_id = v.id) \
-         FROM (VALUES {values}) AS v (number, id) ORDER BY v.number"
-    )
+    format!("SELECT v.id FROM (VALUES {values}) AS v (number, id) ORDER BY v.number")
 }
 
-fn target_schema(table: &CatalogTable, references: u32) -> ExistingTable {
+fn target_schema(table: &CatalogTable) -> ExistingTable {
     let stored = |column: &Column| TargetColumn {
         name: column.name.clone(),
         sql_type: column.native.clone(),
@@ -58,12 +52,10 @@ fn target_schema(table: &CatalogTable, references: u32) -> ExistingTable {
     };
     let mut columns: Vec<_> = table.columns.iter().map(stored).collect();
     columns.extend(table.computed_columns.iter().map(computed));
-    let refuses_truncate = references > 0 || table.has_cdc || table.is_temporal;
     ExistingTable {
         columns,
         key: table.best_key().into_iter().map(|index| table.columns[index].name.clone()).collect(),
         has_other_unique_index: table.keys().count() > 1,
-        refuses_truncate,
         ..ExistingTable::default()
     }
 }

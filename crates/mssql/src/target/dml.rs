@@ -53,7 +53,6 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
     }
     let mut builder = ScriptBuilder { sql: &sql, script: Script::default() };
     match action {
-        // TRUNCATE would lock readers out, and reset the identity.
         Action::Empty(Destination::Table) => builder.delete_all(),
         Action::Empty(Destination::Scratch) => builder.truncate(scratch),
         Action::Append(Destination::Table, _) => builder.insert_all(),
@@ -71,6 +70,7 @@ struct ScriptBuilder<'a> {
 }
 
 impl ScriptBuilder<'_> {
+    /// TRUNCATE would lock readers out, and reset the identity.
     fn delete_all(&mut self) {
         self.script.push(format!("DELETE FROM {}", self.sql.target));
     }
@@ -92,11 +92,7 @@ impl ScriptBuilder<'_> {
     fn publish(&mut self, option: LoadOption, scratch: &str) {
         let sql = self.sql;
         if option.replaces_rows() {
-            if option == LoadOption::Delete || sql.binding.existing.refuses_truncate {
-                self.delete_all();
-            } else {
-                self.truncate(&sql.target);
-            }
+            self.delete_all();
         }
         if option.replaces_rows() || sql.table.is_keyless() {
             self.insert_all();

@@ -1,8 +1,8 @@
 //! The apply's connection, with what has been set up on it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use piste_model::{Origin, Result, TableName};
+use piste_model::{Error, ErrorScope, Origin, Result, TableName};
 
 use super::constraints;
 use super::encoded_rows::EncodedRows;
@@ -19,6 +19,8 @@ pub(super) struct TargetSession {
     work_tables: HashSet<String>,
     /// The tables whose triggers and foreign keys are known to be off.
     disabled_tables: HashSet<TableName>,
+    /// Why those of the open transaction's tables could not be turned off.
+    refusals: HashMap<TableName, Error>,
 }
 
 impl TargetSession {
@@ -28,6 +30,7 @@ impl TargetSession {
             origin_sql: watermark_table::origin_sql(origin),
             work_tables: HashSet::new(),
             disabled_tables: HashSet::new(),
+            refusals: HashMap::new(),
         }
     }
 
@@ -50,6 +53,33 @@ impl TargetSession {
         Ok(())
     }
 
+    /// The same before a transaction. A table's failure is kept for its write, so that it stays
+    /// with that table.
+    pub(super) async fn disable_constraints_or_note(
+        &mut self,
+        tables: Vec<&TableName>,
+    ) -> Result<()> {
+        self.refusals.clear();
+        match self.disable_constraints(tables.clone()).await {
+            Err(error) if keeps_connection(&error) => self.rollback().await?,
+            outcome => return outcome,
+        }
+        for table in tables {
+            match self.disable_constraints(vec![table]).await {
+                Err(error) if keeps_connection(&error) => {
+                    self.rollback().await?;
+                    self.refusals.insert(table.clone(), error);
+                }
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_constraints_are_off(&self, table: &TableName) -> Result<()> {
+        Error::all(self.refusals.get(table).cloned())
+    }
+
     /// Runs batches of DDL on a table as one transaction.
     pub(super) async fn run_ddl(&mut self, table: &TableName, batches: &[String]) -> Result<()> {
         // Filling a new column is an UPDATE, which would fire triggers.
@@ -59,8 +89,7 @@ impl TargetSession {
         self.connection.batch(&format!("BEGIN TRANSACTION; {}", self.origin_sql)).await?;
         for batch in batches {
             if let Err(error) = self.connection.batch(batch).await {
-                // After a transient error the connection is dropped, which rolls back too.
-                if !error.is_transient() {
+                if keeps_connection(&error) {
                     self.rollback().await?;
                 }
                 return Err(error);
@@ -75,4 +104,9 @@ impl TargetSession {
         self.work_tables.clear();
         self.connection.batch("IF @@TRANCOUNT > 0 ROLLBACK").await
     }
+}
+
+/// After any other error the connection is dropped, which rolls back too.
+fn keeps_connection(error: &Error) -> bool {
+    !error.is_transient() || error.scope == ErrorScope::Lock
 }

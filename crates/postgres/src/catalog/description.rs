@@ -2,7 +2,10 @@
 
 use piste_connector::{Inspection, TableToCapture};
 use piste_home::POSTGRES;
-use piste_model::{Column, Error, Generated, Identity, Result, TableDef, TableId, TableName};
+use piste_model::{
+    Column, EnumType, Error, Generated, Identity, Partitioning, Result, TableDef, TableId,
+    TableName,
+};
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
@@ -38,6 +41,9 @@ pub(crate) struct TableDescription {
     miskeyed_leaves: Vec<u32>,
     /// The first version of the event trigger gives none.
     pub(crate) evidence: Option<Evidence>,
+    #[serde(default)]
+    enums: Vec<EnumType>,
+    partitioning: Option<Partitioning>,
 }
 
 /// The part of a column that counts for the schema fingerprint.
@@ -198,6 +204,8 @@ impl TableDescription {
             dialect: POSTGRES.into(),
             object: self.object,
             generated,
+            enums: self.enums.clone(),
+            partitioning: self.partitioning.clone(),
             ..TableDef::new(id, self.name(), columns, key.unwrap_or_default())
         }
     }

@@ -25,6 +25,9 @@ pub(crate) const LEAVES: &str =
 /// The first object id that is not built in.
 const FIRST_OWN_OID: u32 = 16_384;
 
+/// A definition lists this many of a table's newest partitions.
+const MAX_PARTITIONS: usize = 200;
+
 /// The names of piste's event triggers, as an SQL list.
 pub(crate) const TRIGGERS: &str = "'piste_create', 'piste_ddl', 'piste_drop', 'piste_rewrite'";
 
@@ -75,9 +78,68 @@ pub(crate) fn definition() -> String {
     )
 }
 
+/// Starts a query in which `used` has the ids of the types, other than built-in ones, that the
+/// table's columns are built from.
+fn used_types() -> String {
+    format!(
+        "WITH RECURSIVE used AS (
+      SELECT atttypid AS id FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND atttypid >= {FIRST_OWN_OID}
+      UNION
+      SELECT part.id FROM used, LATERAL (
+        SELECT unnest(ARRAY[typbasetype, typelem]) FROM pg_catalog.pg_type WHERE oid = used.id
+        UNION ALL SELECT rngsubtype FROM pg_catalog.pg_range WHERE used.id IN (rngtypid, rngmultitypid)
+        UNION ALL SELECT atttypid FROM pg_catalog.pg_attribute
+        WHERE attrelid = (SELECT typrelid FROM pg_catalog.pg_type WHERE oid = used.id) AND attnum > 0) part (id)
+      WHERE part.id >= {FIRST_OWN_OID})"
+    )
+}
+
+/// The JSON of the table's [`piste_model::EnumType`]s.
+fn enums() -> String {
+    format!(
+        "({} SELECT coalesce(jsonb_agg(jsonb_build_object(
+      'name', jsonb_build_object('schema', (SELECT nspname FROM pg_catalog.pg_namespace WHERE oid = t.typnamespace), 'table', t.typname),
+      'labels', ARRAY(SELECT enumlabel FROM pg_catalog.pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder)) ORDER BY t.oid), '[]')
+    FROM pg_catalog.pg_type t WHERE t.oid = ANY (ARRAY(SELECT id FROM used)) AND t.typtype = 'e')",
+        used_types()
+    )
+}
+
+/// What follows PARTITION BY for the table with this id, or NULL. `pg_get_partkeydef` would lock it.
+pub(crate) fn partition_key(table: &str) -> String {
+    format!(
+        "(SELECT CASE k.partstrat WHEN 'r' THEN 'RANGE' WHEN 'l' THEN 'LIST' ELSE 'HASH' END || ' (' || array_to_string(ARRAY(
+        SELECT coalesce((SELECT quote_ident(attname) FROM pg_catalog.pg_attribute WHERE attrelid = k.partrelid AND attnum = part.id), '?')
+        FROM unnest(k.partattrs::int2[]) WITH ORDINALITY part (id, place) ORDER BY part.place), ', ') || ')'
+      FROM pg_catalog.pg_partitioned_table k WHERE k.partrelid = {table})"
+    )
+}
+
+/// The JSON of the table's [`piste_model::Partitioning`], or NULL.
+fn partitioning() -> String {
+    let name = |class: &str| {
+        format!(
+            "jsonb_build_object('schema', (SELECT nspname FROM pg_catalog.pg_namespace WHERE oid = {class}.relnamespace), 'table', {class}.relname)"
+        )
+    };
+    format!(
+        "CASE WHEN c.relkind = 'p' THEN jsonb_build_object('key', {table_key}, 'partitions', (
+      SELECT coalesce(jsonb_agg(jsonb_build_object('name', {own_name}, 'bound', pg_get_expr(m.relpartbound, 0), 'key', {own_key},
+        'is_beside_table', m.relnamespace = c.relnamespace,
+        'parent', (SELECT {parent_name} FROM pg_catalog.pg_inherits h, pg_catalog.pg_class u WHERE h.inhrelid = m.oid AND u.oid = h.inhparent AND u.oid <> c.oid)) ORDER BY m.oid), '[]')
+      FROM pg_catalog.pg_class m WHERE m.relpartbound IS NOT NULL AND m.oid = ANY (ARRAY(
+        SELECT id FROM unnest(tree.ids) id WHERE id <> c.oid ORDER BY id DESC LIMIT {MAX_PARTITIONS})))) END",
+        table_key = partition_key("c.oid"),
+        own_key = partition_key("m.oid"),
+        own_name = name("m"),
+        parent_name = name("u"),
+    )
+}
+
 /// The JSON that [`super::evidence::Evidence`] is read from.
 pub(crate) fn evidence() -> String {
     let trigger = trigger_state();
+    let used_types = used_types();
     format!(
         "jsonb_build_object(
   'version', current_setting('server_version_num')::int / 10000,
@@ -89,15 +151,7 @@ pub(crate) fn evidence() -> String {
       'flags', left(md5(concat(a.atthasmissing, a.atthasdef, a.attacl::text)), 8))), '{{}}')
     FROM pg_catalog.pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
   'meanings', (
-    WITH RECURSIVE used AS (
-      SELECT atttypid AS id FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND atttypid >= {FIRST_OWN_OID}
-      UNION
-      SELECT part.id FROM used, LATERAL (
-        SELECT unnest(ARRAY[typbasetype, typelem]) FROM pg_catalog.pg_type WHERE oid = used.id
-        UNION ALL SELECT rngsubtype FROM pg_catalog.pg_range WHERE used.id IN (rngtypid, rngmultitypid)
-        UNION ALL SELECT atttypid FROM pg_catalog.pg_attribute
-        WHERE attrelid = (SELECT typrelid FROM pg_catalog.pg_type WHERE oid = used.id) AND attnum > 0) part (id)
-      WHERE part.id >= {FIRST_OWN_OID})
+    {used_types}
     SELECT coalesce(jsonb_object_agg(subject, left(md5(meaning), 8)), '{{}}') FROM (
       SELECT fact.* FROM used, LATERAL (
         SELECT 'label ' || e.oid, e.xmin || ' ' || e.enumlabel FROM pg_catalog.pg_enum e WHERE e.enumtypid = used.id
@@ -124,6 +178,8 @@ fn comparable_expression(row: &str) -> String {
 pub(crate) fn description(is_locked: &str) -> String {
     let definition = definition();
     let evidence = evidence();
+    let enums = enums();
+    let partitioning = partitioning();
     let own = sequence("c.oid", "a.attnum");
     let referenced = sequence("k.confrelid", "k.confkey[array_position(k.conkey, a.attnum)]");
     let own_expression = comparable_expression("g");
@@ -136,6 +192,8 @@ pub(crate) fn description(is_locked: &str) -> String {
   'foreign_leaves', (SELECT coalesce(jsonb_agg(l.oid::regclass::text ORDER BY l.oid), '[]') FROM {LEAVES} AND l.relkind = 'f'),
   'last_column', c.relnatts,
   'evidence', {evidence},
+  'enums', {enums},
+  'partitioning', {partitioning},
   'miskeyed_leaves', (SELECT coalesce(jsonb_agg(l.oid::int8), '[]') FROM {LEAVES} AND l.oid <> c.oid AND (l.relreplident = 'i' OR c.relreplident = 'i')
     AND EXISTS (SELECT FROM pg_catalog.pg_index i, pg_catalog.pg_index r, pg_catalog.pg_attribute a, pg_catalog.pg_attribute own
       WHERE {KEY_INDEX} AND {IDENTITY_INDEX} AND a.attrelid = c.oid AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])

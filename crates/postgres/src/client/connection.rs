@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use fallible_iterator::FallibleIterator;
+use futures_util::future::BoxFuture;
 use piste_home::Host;
 use piste_model::{Error, ErrorClass, ErrorScope, Result};
 use postgres_protocol::message::backend::{
@@ -11,8 +12,9 @@ use postgres_protocol::message::frontend;
 use serde::de::DeserializeOwned;
 
 use super::errors::{connection_failed, server_error};
+use super::settings::Purpose;
 use super::wire::{self, BUFFER_BYTES, Incoming, Outgoing, Socket};
-use crate::copy;
+use crate::{copy, sql};
 
 /// What the server says of its session when no transaction is open.
 const STATUS_IDLE: u8 = b'I';
@@ -42,6 +44,8 @@ pub(crate) struct Client {
     /// Behind a pooler: the statements that start each transaction, in place of session settings.
     pub(super) local_settings: Option<Vec<String>>,
     in_transaction: bool,
+    /// If present, a silent statement may go on for as long as a session of this name is at work.
+    watched_application: Option<String>,
 }
 
 impl Client {
@@ -57,6 +61,7 @@ impl Client {
             login_process_id: 0,
             local_settings: None,
             in_transaction: false,
+            watched_application: None,
         }
     }
 
@@ -67,6 +72,28 @@ impl Client {
 
     pub(crate) fn is_in_transaction(&self) -> bool {
         self.in_transaction
+    }
+
+    /// Has a statement that outlasts `iotimeout` go on while the server says that it is running.
+    /// `application` is the name that this session has logged in with.
+    pub(crate) fn wait_while_working(&mut self, application: &str) {
+        self.watched_application = Some(application.to_owned());
+    }
+
+    async fn next_message(&mut self) -> Result<Message> {
+        let mut was_idle = false;
+        loop {
+            if let Some(message) = self.incoming.next_unless_silent().await? {
+                return Ok(message);
+            }
+            match &self.watched_application {
+                // A statement may end just before the question, so its answer gets one more wait.
+                Some(application) if !was_idle => {
+                    was_idle = !is_working(&self.host, application).await?
+                }
+                _ => return Err(wire::silence()),
+            }
+        }
     }
 
     /// Sends statements. Behind a pooler the settings go first, unless a transaction has them
@@ -107,7 +134,7 @@ impl Client {
         let mut outcomes = Vec::new();
         let mut rows = Vec::new();
         loop {
-            let message = match self.incoming.next().await {
+            let message = match self.next_message().await {
                 Ok(message) => message,
                 Err(disconnect) => return Err(first_error.map_or(disconnect, as_fatal)),
             };
@@ -239,6 +266,19 @@ impl Client {
             }
         }
     }
+}
+
+/// Asks over a new connection whether a session of this name is running a statement.
+fn is_working<'a>(host: &'a Host, application: &'a str) -> BoxFuture<'a, Result<bool>> {
+    Box::pin(async move {
+        let sql = format!(
+            "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = {} \
+               AND datname = current_database() AND state = 'active' \
+               AND wait_event_type IS DISTINCT FROM 'Client')",
+            sql::literal(application)
+        );
+        Client::connect(host, "piste", Purpose::Query).await?.is_true(&sql).await
+    })
 }
 
 /// Classes an error after which the server has closed the connection. It says more than the

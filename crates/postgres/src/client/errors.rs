@@ -27,6 +27,7 @@ pub(crate) mod sqlstate {
     pub(crate) const UNDEFINED_TABLE: &str = "42P01";
     pub(crate) const INSUFFICIENT_RESOURCES: &str = "53";
     pub(crate) const PROGRAM_LIMIT_EXCEEDED: &str = "54";
+    pub(crate) const TOO_MANY_COLUMNS: &str = "54011";
     pub(crate) const OBJECT_NOT_IN_PREREQUISITE_STATE: &str = "55000";
     pub(crate) const OBJECT_IN_USE: &str = "55006";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
@@ -68,6 +69,7 @@ fn classify(code: &str) -> (ErrorClass, ErrorScope) {
         INSUFFICIENT_PRIVILEGE => (ErrorClass::Config, ErrorScope::Privilege),
         INVALID_CATALOG_NAME => (ErrorClass::Config, ErrorScope::Process),
         INVALID_SCHEMA_NAME | UNDEFINED_TABLE => (ErrorClass::Config, ErrorScope::Table),
+        TOO_MANY_COLUMNS => (ErrorClass::Data, ErrorScope::Table),
         UNIQUE_VIOLATION | EXCLUSION_VIOLATION => (ErrorClass::Data, ErrorScope::Key),
         _ => match code.get(..2) {
             Some(

@@ -15,6 +15,9 @@ pub(super) const BUFFER_BYTES: usize = 256 << 10;
 /// The tag of the message that starts replication, which `postgres-protocol` does not know.
 const COPY_BOTH_RESPONSE: u8 = b'W';
 
+/// The code of [`silence`]. No server uses it.
+const SILENCE: &str = "silence";
+
 /// A TCP stream, with or without TLS.
 pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
@@ -46,8 +49,13 @@ async fn with_timeout<T>(
 ) -> Result<T> {
     match tokio::time::timeout(timeout, io).await {
         Ok(outcome) => outcome.map_err(connection_failed),
-        Err(_) => Err(connection_failed("the server was silent for iotimeout")),
+        Err(_) => Err(silence()),
     }
+}
+
+/// The error for a server that has sent nothing for `iotimeout`.
+pub(super) fn silence() -> Error {
+    connection_failed("the server was silent for iotimeout").with_code(SILENCE)
 }
 
 impl Incoming {
@@ -69,6 +77,14 @@ impl Incoming {
             return Ok(Some(Message::NoData));
         }
         Message::parse(&mut self.buffer).map_err(connection_failed)
+    }
+
+    /// Waits until a whole message is in the buffer. `None` if the server stays silent for too long.
+    pub(super) async fn next_unless_silent(&mut self) -> Result<Option<Message>> {
+        match self.next().await {
+            Err(error) if error.has_code(SILENCE) => Ok(None),
+            outcome => outcome.map(Some),
+        }
     }
 
     /// Reads from the socket into the buffer once, and returns how many bytes came.

@@ -117,6 +117,7 @@ impl DdlEvent {
         }
         let is_altered = now.schema_fingerprint != followed.schema_fingerprint
             || now.table.name != old.name
+            || has_new_label(&now.table, old)
             || !nullability(&now.table).eq(nullability(old));
         if is_altered {
             let complete = self.tag == "ALTER TABLE";
@@ -140,6 +141,11 @@ impl DdlEvent {
             None => self.tag == "CREATE TABLE",
         }
     }
+}
+
+/// Whether an enum has a label that the earlier definition does not list.
+fn has_new_label(now: &TableDef, earlier: &TableDef) -> bool {
+    now.enums.iter().any(|now| earlier.enums.iter().all(|was| was.labels != now.labels))
 }
 
 fn nullability(table: &TableDef) -> impl Iterator<Item = bool> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use chrono::{TimeDelta, Utc};
 use piste_connector::Health;
 use piste_model::{Error, Result};
 use tokio::time::{Instant, sleep};
@@ -53,6 +54,7 @@ async fn run_round(shared: &SharedContext) -> Result<Duration> {
 pub(super) async fn check_server(shared: &SharedContext, client: &mut Client) -> Result<()> {
     let problems = protect_writes(shared, client).await?;
     let mut health = Health { problems, ..Health::default() };
+    health.clock_lead = Some(clock_lead(client).await?);
     let trigger = TriggerState::of(client).await?;
     health.notices.extend(trigger.warning());
     if trigger.takes_registrations() {
@@ -168,4 +170,11 @@ async fn publish_locked_tables(shared: &SharedContext, client: &mut Client) -> R
         client.run(if is_harmless { "COMMIT" } else { "ROLLBACK" }).await?;
     }
     Ok(())
+}
+
+/// How far the server's clock is ahead of this machine's.
+async fn clock_lead(client: &mut Client) -> Result<TimeDelta> {
+    let [micros] = client.row("SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::int8").await?;
+    let micros: i64 = micros.parse().map_err(Error::internal)?;
+    Ok(TimeDelta::microseconds(micros - Utc::now().timestamp_micros()))
 }

@@ -49,7 +49,7 @@ impl ScriptBuilder<'_> {
 
     /// TRUNCATE would wait for every reader, and show an empty table to those whose snapshot is older.
     fn delete_all(&mut self) {
-        self.script.push(format!("DELETE FROM {}", self.sql.target));
+        self.script.push(format!("DELETE FROM {}", self.sql.rows));
     }
 
     fn truncate(&mut self, table: &str) {
@@ -104,7 +104,7 @@ impl ScriptBuilder<'_> {
         let update = format!(
             "UPDATE {work_table} AS S SET {assignments}, C{} = NULL FROM {} AS T WHERE {}",
             sql.layout.unchanged_list,
-            sql.target,
+            sql.rows,
             sql.is_pre_image()
         );
         self.push_join(update, CountKind::PreImageKeys);
@@ -118,7 +118,7 @@ impl ScriptBuilder<'_> {
             } else {
                 format!(
                     "DELETE FROM {} AS T USING {}",
-                    self.sql.target,
+                    self.sql.rows,
                     self.matching(source, REMOVALS)
                 )
             };
@@ -146,7 +146,7 @@ impl ScriptBuilder<'_> {
     /// Deletes from a keyless table as many copies of each row as the incoming rows remove.
     fn delete_by_values_sql(&self, source: &str) -> String {
         let sql = self.sql;
-        let target = &sql.target;
+        let target = &sql.rows;
         let removal_counts = format!(
             "SELECT {} AS whole, count(*) AS copies FROM {source} AS S WHERE {} GROUP BY 1",
             sql.whole_incoming_row(),
@@ -189,14 +189,14 @@ impl ScriptBuilder<'_> {
         let assignments = list(self.updated_columns().into_iter().map(assign));
         format!(
             "UPDATE {} AS T SET {assignments} FROM {}",
-            sql.target,
+            sql.rows,
             self.matching(source, UPDATES)
         )
     }
 
     /// Updates rows by deleting them and inserting their new versions.
     fn delete_and_reinsert_sql(&self, source: &str, op_counts: &OpCounts) -> String {
-        let TableSql { binding, target, .. } = self.sql;
+        let TableSql { binding, target, rows, .. } = self.sql;
         let mut names = Vec::new();
         let mut values = Vec::new();
         for &index in &self.written {
@@ -216,7 +216,7 @@ impl ScriptBuilder<'_> {
         // The count makes all the rows leave before any returns, so that they can swap unique
         // values.
         format!(
-            "WITH old AS (DELETE FROM {target} AS T USING {matching} RETURNING {values}) \
+            "WITH old AS (DELETE FROM {rows} AS T USING {matching} RETURNING {values}) \
              INSERT INTO {target} ({names}) OVERRIDING SYSTEM VALUE \
              SELECT * FROM old WHERE (SELECT count(*) FROM old) > 0"
         )
@@ -227,7 +227,7 @@ impl ScriptBuilder<'_> {
         let sql = self.sql;
         let mut condition = sql.layout.insertable(op_counts);
         if !sql.table.is_keyless() {
-            let existing = format!("SELECT FROM {} AS T WHERE {}", sql.target, sql.is_same_row());
+            let existing = format!("SELECT FROM {} AS T WHERE {}", sql.rows, sql.is_same_row());
             condition.push_str(&format!(" AND NOT EXISTS ({existing})"));
         }
         self.insert_sql(source, &condition)

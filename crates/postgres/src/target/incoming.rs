@@ -12,6 +12,8 @@ use crate::{copy, types};
 
 /// A change repeats what it selects from in up to this many statements.
 const MAX_REPEATS: usize = 3;
+/// A table has no more columns than this. A query may have 64 more, which is room for piste's own.
+const MAX_TABLE_COLUMNS: usize = 1600;
 
 /// The types that the columns of a [`WorkTableLayout`] have on the server.
 pub(super) struct IncomingColumns {
@@ -64,6 +66,9 @@ impl IncomingColumns {
             && MAX_REPEATS * query.len() <= limits.bytes
         {
             return format!("({query})");
+        }
+        if self.types.len() > MAX_TABLE_COLUMNS {
+            return format!("({})", self.values_query(batch, &batch.tuples(sql::value)));
         }
         self.fill_work_table(script, batch)
     }
@@ -123,11 +128,15 @@ impl IncomingColumns {
     /// Queries over inline values that together give a batch's rows. `None` if it travels by COPY.
     fn inline_queries(&self, batch: &WriteBatch) -> Option<Vec<String>> {
         let limits = batch.inline?;
+        let tuples = batch.tuples(sql::value);
+        let query = |run: &[String]| self.values_query(batch, run);
+        Some(limits.chunks(&tuples, String::len).into_iter().map(query).collect())
+    }
+
+    fn values_query(&self, batch: &WriteBatch, tuples: &[String]) -> String {
         let cast = |index: usize| format!("column{}::{} AS C{index}", index + 1, self.types[index]);
         let casts = list((0..batch.types.len()).map(cast));
-        let tuples = batch.tuples(sql::value);
-        let query = |run: &[String]| format!("SELECT {casts} FROM (VALUES {}) V", run.join(", "));
-        Some(limits.chunks(&tuples, String::len).into_iter().map(query).collect())
+        format!("SELECT {casts} FROM (VALUES {}) V", tuples.join(", "))
     }
 }
 

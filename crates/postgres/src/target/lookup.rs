@@ -27,7 +27,7 @@ fn count_matches(script: &mut Script, binding: &TableBinding, batch: &WriteBatch
     let query = format!(
         "SELECT S.C{}, count(*) FROM {source} AS S JOIN {} AS T ON {} GROUP BY 1",
         sql.layout.ordinal,
-        sql.target,
+        sql.rows,
         sql.is_same_row()
     );
     sql.push_join(script, query, CountKind::Ignored);
@@ -46,7 +46,7 @@ fn evaluate_predicate(
     let columns = list((0..sql.table.columns.len()).map(named_value));
     let mut from = format!("{} AS S", sql.incoming.select_source(script, batch));
     if !batch.op_counts.unchanged_columns.is_empty() {
-        from.push_str(&format!(" LEFT JOIN {} AS T ON {}", sql.target, sql.is_pre_image()));
+        from.push_str(&format!(" LEFT JOIN {} AS T ON {}", sql.rows, sql.is_pre_image()));
     }
     let rows = format!("SELECT S.C{} AS piste_row, {columns} FROM {from}", sql.layout.ordinal);
     let table_name = sql::name(&sql.table.name.table);

@@ -10,6 +10,13 @@ use super::incoming::{IncomingColumns, incoming_values};
 use super::script::{CountKind, Script};
 use crate::sql::{self, list};
 
+/// The table's name, so that a statement does not reach the tables that inherit from it. Those are
+/// replicated by themselves, or are not piste's.
+pub(super) fn own_rows(binding: &TableBinding) -> String {
+    let table = sql::table(&binding.table.name);
+    if binding.existing.is_partitioned { table } else { format!("ONLY {table}") }
+}
+
 /// One target table. Indices are those of the layout's columns.
 pub(super) struct TableSql<'a> {
     pub(super) binding: &'a TableBinding,
@@ -17,6 +24,8 @@ pub(super) struct TableSql<'a> {
     pub(super) layout: WorkTableLayout,
     /// The target table's quoted name.
     pub(super) target: String,
+    /// What a statement reads or changes to reach its rows. See [`own_rows`].
+    pub(super) rows: String,
     pub(super) incoming: IncomingColumns,
 }
 
@@ -28,6 +37,7 @@ impl<'a> TableSql<'a> {
             table,
             layout: WorkTableLayout::of(table),
             target: sql::table(&table.name),
+            rows: own_rows(binding),
             incoming: IncomingColumns::for_target(binding),
         }
     }

@@ -222,8 +222,6 @@ fn inline_values() {
 fn loads() {
     let keyed = bind(orders());
     let keyless = bind(TableDef { key: Vec::new(), ..orders() });
-    let mut referenced = bind(orders());
-    referenced.existing.refuses_truncate = true;
     let append = |destination| Action::Append(destination, batch(&keyed.table, &[NetOp::Insert]));
     let publish = |binding, option| write_sql(binding, &Action::Publish(option));
     assert_snapshot!(sections([
@@ -233,7 +231,6 @@ fn loads() {
         ("append to the table", write_sql(&keyed, &append(Destination::Table))),
         ("append to the scratch table", write_sql(&keyed, &append(Destination::Scratch))),
         ("publish: truncate", publish(&keyed, LoadOption::Truncate)),
-        ("publish: truncate a referenced table", publish(&referenced, LoadOption::Truncate)),
         ("publish: delete", publish(&keyed, LoadOption::Delete)),
         ("publish: append", publish(&keyed, LoadOption::Append)),
         ("publish: append without a key", publish(&keyless, LoadOption::Append)),

@@ -61,7 +61,7 @@ pub(crate) struct TargetDatabase {
     pub(super) connections: BTreeSet<u32>,
     pub(super) last_connection: u32,
     pub(crate) faults: Vec<TargetFault>,
-    /// Whether rows with [`REFUSED_VALUE`] are refused, and so is dropping a table.
+    /// Whether rows with [`REFUSED_VALUE`] are refused, and so is dropping a table or a column.
     pub(crate) has_constraint: bool,
     refused_drops: usize,
     /// Tables of which it has refused something, so that a policy may have left that out.
@@ -129,7 +129,8 @@ impl TargetDatabase {
     }
 
     pub(super) fn check_ddl(&mut self, table: &TableDef, alteration: &Alteration) -> Result<()> {
-        if self.has_constraint && *alteration == Alteration::Drop {
+        if self.has_constraint && matches!(alteration, Alteration::Drop | Alteration::DropColumn(_))
+        {
             self.world.record_fault("a drop is refused");
             self.refused_drops += 1;
             if self.refused_drops > MAX_REFUSED_DROPS {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..convert import load
 from ..errors import SqlError, not_modelled
 from ..syntax.tokens import Node, Tokens
-from .catalog import User
+from .catalog import Sequence, User
 from .queries import Compiler
 
 if TYPE_CHECKING:
@@ -94,6 +94,16 @@ class Administration:
     def create_type(self, node: Node) -> None:
         base = Compiler(self.session).declared(node.base)
         self.database.aliases[node.name[-1].lower()] = replace(base, alias_id=next(self.server.store.ids))
+
+    def create_sequence(self, node: Node) -> None:
+        schema, name = ["dbo", *node.name][-2:]
+        self.session.require(self.database, "ALTER", schema)
+        self.database.sequences[schema.lower(), name.lower()] = Sequence(schema, name, node.start, node.increment)
+
+    def restart_sequence(self, node: Node) -> None:
+        sequence = self.database.sequence(node.name)
+        self.session.require(self.database, "ALTER", sequence.schema)
+        sequence.current, sequence.is_used = node.start, False
 
     def create_login(self, node: Node) -> None:
         self._as_admin()

@@ -120,6 +120,22 @@ class User:
     grants: set[tuple[str, str | int]] = field(default_factory=set)
 
 
+@dataclass
+class Sequence:
+    schema: str
+    name: str
+    # The last value issued, or the first to be.
+    current: int
+    increment: int
+    is_used: bool = False
+
+    def next_value(self) -> int:
+        if self.is_used:
+            self.current += self.increment
+        self.is_used = True
+        return self.current
+
+
 @dataclass(eq=False)
 class Database:
     id: int
@@ -130,6 +146,7 @@ class Database:
     names: dict[tuple[str, str], Table] = field(default_factory=dict)
     aliases: dict[str, SqlType] = field(default_factory=dict)
     users: dict[str, User] = field(default_factory=dict)
+    sequences: dict[tuple[str, str], Sequence] = field(default_factory=dict)
     allows_snapshots: bool = False
     fork: uuid.UUID = field(default_factory=uuid.uuid4)
     rowversion: int = 2000
@@ -137,6 +154,12 @@ class Database:
 
     def find(self, schema: str, name: str) -> Table | None:
         return self.names.get(((schema or "dbo").lower(), name.lower()))
+
+    def sequence(self, name: list[str]) -> Sequence:
+        schema, own = ["dbo", *name][-2:]
+        if (found := self.sequences.get((schema.lower(), own.lower()))) is None:
+            raise SqlError(208, f"Invalid object name '{'.'.join(name)}'.")
+        return found
 
     def add(self, table: Table) -> None:
         self.tables[table.id] = self.names[table.schema.lower(), table.name.lower()] = table

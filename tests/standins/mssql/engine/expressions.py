@@ -120,6 +120,21 @@ class ExpressionCompiler:
     def _value_null(self, node: Node, scope: Scope) -> Value:
         return Value(types.NULL)
 
+    def _value_at_time_zone(self, node: Node, scope: Scope) -> Value:
+        server = self.session.server
+
+        def in_zone(local: Moment, zone: str) -> Moment:
+            if zone != server.ZONE_NAME:
+                raise not_modelled(f"the time zone {zone}")
+            return local._replace(offset=Moment.of(local.clock.replace(tzinfo=server.zone_at(local.clock))).offset)
+
+        arguments = self.value(node.inner, scope), self.value(node.zone, scope)
+        return self.compute(types.sql_type("datetimeoffset"), in_zone, *arguments)
+
+    def _value_next_value(self, node: Node, scope: Scope) -> Value:
+        sequence = self.session.database.sequence(node.name)
+        return Value(types.BIGINT, f"call_each_time({self.register(sequence.next_value)})")
+
     def _value_string(self, node: Node, scope: Scope) -> Value:
         wide = node.text[0] != "'"
         text = node.text[1 + wide : -1].replace("''", "'")

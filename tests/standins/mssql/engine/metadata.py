@@ -26,10 +26,13 @@ def call(compiler: ExpressionCompiler, name: str, arguments: list[Value]) -> Val
         if (found := properties.get(arguments[0].constant.lower())) is None:
             raise not_modelled(f"server property {arguments[0].constant}")
         return compiler.cast(found, sql_type("sql_variant"))
+    if name == "has_perms_by_name" and arguments[2].constant == "VIEW SERVER STATE":
+        return Value(INT, None, int(session.is_admin))
     databases = session.server.databases
     functions: dict[str, tuple[SqlType, Callable[..., Any]]] = {
         "db_id": (sql_type("smallint"), lambda name=database.name: getattr(databases.get(name.lower()), "id", None)),
         "db_name": (NAME, lambda: database.name),
+        "current_timezone_id": (NAME, lambda: session.server.ZONE_NAME),
         "app_name": (NAME, lambda: session.application),
         "suser_sname": (NAME, lambda: session.login),
         "schema_id": (INT, lambda name="dbo": database.schemas.get(name.lower(), (None,))[0]),

@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 MANAGED_PROCEDURES = {"rds": "msdb.dbo.rds_cdc_enable_db", "cloudsql": "msdb.dbo.gcloudsql_cdc_enable_db"}
 # Not UTC, so that a client that takes local times for UTC is found out.
 ZONE = timezone(timedelta(hours=5, minutes=45))
+SUMMER_ZONE = timezone(timedelta(hours=6, minutes=45))
 
 
 class Server:
+    ZONE_NAME = "Nepal Standard Time"
+
     def __init__(self, admin: str, password: str, platform: str = "own") -> None:
         """`platform` is own, rds, cloudsql or azure."""
         self.store = Store()
@@ -38,10 +41,18 @@ class Server:
         self.catalog_version = 0
         self.view_copies: dict[tuple[int, str, str], tuple[int, Table]] = {}
         self._last_modification = 0
+        # Tests may set the clock wrong, and have summer time start at a local time.
+        self.clock_error = timedelta()
+        self.summer_time_from: datetime | None = None
         self.create_database("master")
 
     def now(self) -> Moment:
-        return Moment.of(datetime.now(ZONE))
+        now = datetime.now(ZONE) + self.clock_error
+        return Moment.of(now.astimezone(self.zone_at(now.replace(tzinfo=None))))
+
+    def zone_at(self, local_time: datetime) -> timezone:
+        is_summer = self.summer_time_from is not None and local_time >= self.summer_time_from
+        return SUMMER_ZONE if is_summer else ZONE
 
     def next_modification(self) -> int:
         self._last_modification = store(

@@ -52,6 +52,7 @@ class BatchEnded(Exception):
 
 class Session:
     def __init__(self, server: Server, login: str, database: Database, application: str = "") -> None:
+        self.is_working = False
         self.application, self.id = application, next(server.store.ids) % 30_000
         self.server, self.store, self.login, self.database = server, server.store, login.lower(), database
         self.is_admin = self.login == server.admin

@@ -24,6 +24,8 @@ ALWAYS_FRESH = (
     "sys.identity_columns",
     "sys.allocation_units",
     "sys.dm_exec_sessions",
+    "sys.dm_exec_requests",
+    "sys.sequences",
 )
 
 
@@ -156,6 +158,14 @@ def _identities(session: Session) -> Iterable[Row]:
     return [(table.id, c.name, c.id, *c.identity, table.last_identity) for table, c in _columns(session) if c.identity]
 
 
+@view("sys.sequences", "name schema_id current_value:bigint increment:bigint")
+def _sequences(session: Session) -> Iterable[Row]:
+    database = session.database
+    return [
+        (s.name, database.schemas[s.schema.lower()][0], s.current, s.increment) for s in database.sequences.values()
+    ]
+
+
 @view("sys.default_constraints", "name parent_object_id parent_column_id definition:text")
 def _defaults(session: Session) -> Iterable[Row]:
     return [(c.default.name, table.id, c.id, f"({c.default.text})") for table, c in _columns(session) if c.default]
@@ -213,6 +223,11 @@ def _allocations(session: Session) -> Iterable[Row]:
         return -(-_count(session, table) * sum(abs(column.type.max_length) for column in table.columns) // 8060)
 
     return [(table.id, 1, pages(table)) for table in _tables(session) if not table.shipped]
+
+
+@view("sys.dm_exec_requests", "session_id:smallint")
+def _requests(session: Session) -> Iterable[Row]:
+    return [(s.id,) for s in session.server.sessions if s is session or (session.is_admin and s.is_working)]
 
 
 @view("sys.dm_exec_sessions", "session_id:smallint program_name database_id open_transaction_count:int")

@@ -23,6 +23,10 @@ class DefinitionParser(QueryParser):
             name, _, base = self.dotted(), self.expect("FROM"), self.data_type()
             self.take("NOT NULL", "NULL")
             return Node("create_type", name=name, base=base)
+        if self.take("SEQUENCE"):
+            name, _, start = self.dotted(), self.expect("START WITH"), self.integer()
+            increment = self.integer() if self.take("INCREMENT BY") else 1
+            return Node("create_sequence", name=name, start=start, increment=increment)
         if self.take("SECURITY POLICY"):
             _ = self.dotted(), self.expect("ADD FILTER PREDICATE"), self.value(), self.expect("ON")
             return Node("alter_table", name=self.dotted(), actions=[Node("filter")])
@@ -150,6 +154,9 @@ class DefinitionParser(QueryParser):
             return Node(
                 "alter_database", name=name, option=option, value=value, force=self.take("WITH ROLLBACK IMMEDIATE")
             )
+        if self.take("SEQUENCE"):
+            name, _, start = self.dotted(), self.expect("RESTART WITH"), self.integer()
+            return Node("restart_sequence", name=name, start=start)
         if self.take("ROLE"):
             return Node("add_member", role=self.name(), user=self.expect("ADD MEMBER") and self.name())
         if self.take("LOGIN"):

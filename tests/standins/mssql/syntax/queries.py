@@ -62,6 +62,8 @@ class QueryParser(Tokens):
             return Node("negate", inner=self.factor())
         self.take("+")
         inner = self._primary()
+        if self.take("AT TIME ZONE"):
+            inner = Node("at_time_zone", inner=inner, zone=self._primary())
         return Node("collate", inner=inner, collation=self.name()) if self.take("COLLATE") else inner
 
     def _primary(self) -> Node:
@@ -78,6 +80,8 @@ class QueryParser(Tokens):
             return self._case()
         if word := self.take("CAST (", "CONVERT (", "TRY_CAST (", "TRY_CONVERT ("):
             return self._cast(word)
+        if self.take("NEXT VALUE FOR"):
+            return Node("next_value", name=self.dotted())
         if self.take("CURRENT_TIMESTAMP"):
             return Node("call", name=["getdate"], arguments=[], distinct=False, over=None)
         name = [self.next().text] if token.key in ("LEFT", "RIGHT") else self.dotted()

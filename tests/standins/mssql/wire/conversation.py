@@ -106,7 +106,7 @@ class Conversation:
 
     def _run(self, session: Session, text: str, work: Any) -> list[tuple[Any, ...]]:
         try:
-            with self.standin.observed(self.application, text):
+            with self.standin.observed(session, text):
                 return session.request(work)
         except SqlError as scripted:
             return session.request(Mock(side_effect=scripted))

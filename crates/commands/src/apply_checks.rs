@@ -1,0 +1,155 @@
+//! Finds what would keep an apply from working, and what is only worth knowing. It changes nothing.
+
+use std::sync::Arc;
+
+use piste_apply_loop::{
+    Neighbors, Route, Routes, abandoned_column_notices, bind_table, check_names_differ,
+    check_trail_continues, note_rule_changes,
+};
+use piste_connector::Target;
+use piste_databases::{Database, Role, stored_checkpoint, with_target};
+use piste_home::{ApplyConfig, CaptureConfig, Home};
+use piste_model::{Checkpoint, Error, LoadOption, Result, TableDef};
+use piste_ops::output::block_on;
+
+use crate::tables::{capture_state, present_or_coming_tables, trail_tables};
+
+/// All that the apply would stop at, or would suspend a table for as it first meets it.
+pub(crate) fn apply_problems(home: &Home, apply: u32) -> Result<Vec<Error>> {
+    let config = &home.apply_config(apply)?;
+    let mut problems = Vec::from_iter(home.check_apply(config).err());
+    let capture = home.capture_named(&config.capture_name).and_then(|id| home.capture_config(id));
+    let mut routes = Vec::new();
+    match capture {
+        Err(error) => problems.push(error),
+        Ok(capture) => match applied_checkpoint(home, config)? {
+            // Later on the target may be behind the trail's definitions, and policies decide
+            // about its tables.
+            Some(checkpoint) => {
+                problems.extend(check_trail_continues(home, config, checkpoint).err())
+            }
+            None => {
+                let tables = present_or_coming_tables(home, &capture)?;
+                routes = Routes::new(config).all(&tables);
+                problems.extend(check_first_tables(home, config, &capture, &routes)?);
+                problems.extend(overlap(home, config, &tables)?.map(Error::config));
+                problems.extend(check_first_start(home, config, &capture)?);
+            }
+        },
+    }
+    problems.extend(block_on(check_target(home, config, &routes))?);
+    Ok(problems)
+}
+
+/// The apply's checkpoint, if it has applied anything. A new home has to ask the target.
+fn applied_checkpoint(home: &Home, config: &ApplyConfig) -> Result<Option<Checkpoint>> {
+    let checkpoint = match home.checkpoint(config.id)? {
+        Some(local) => Some(local),
+        None => block_on(stored_checkpoint(home, config))?,
+    };
+    Ok(checkpoint.filter(|checkpoint| checkpoint.seq > 0))
+}
+
+/// A new apply of a capture that has run needs the trail from its start, or a reload.
+fn check_first_start(
+    home: &Home,
+    config: &ApplyConfig,
+    capture: &CaptureConfig,
+) -> Result<Option<Error>> {
+    let Some(end) = home.trail(capture.id).end()? else { return Ok(None) };
+    // The capture has yet to carry out a reload that was asked for.
+    let is_reload_pending = piste_capture_loop::is_reload_requested(home, capture.id)?;
+    let outcome = check_trail_continues(home, config, Checkpoint::start(end.trail));
+    Ok(outcome.err().filter(|_| !is_reload_pending))
+}
+
+/// Checks the tables' names, and the target's tables that exist already.
+fn check_first_tables(
+    home: &Home,
+    config: &ApplyConfig,
+    capture: &CaptureConfig,
+    routes: &[Arc<Route>],
+) -> Result<Vec<Error>> {
+    let state = capture_state(home, capture.id)?;
+    let is_reload_pending = piste_capture_loop::is_reload_requested(home, capture.id)?;
+    let is_recreated = |route: &Route| {
+        let option = match state.tables.get(&route.table.id) {
+            Some(table) => table.last_load_for(config.id).map(|(_, load)| load.option),
+            None => capture.load_option(route.name()),
+        };
+        option == Some(LoadOption::Recreate) || is_reload_pending
+    };
+    let mut problems: Vec<_> = routes.iter().filter_map(|route| route.check_fit().err()).collect();
+    let kept = routes.iter().filter(|route| route.check_fit().is_ok() && !is_recreated(route));
+    let kept: Vec<_> = kept.map(|route| route.table.clone()).collect();
+    problems.extend(block_on(async {
+        with_target!(home, config, connect => unfit_tables(connect().await?, routes, &kept).await)
+    })?);
+    Ok(problems)
+}
+
+async fn unfit_tables(
+    target: impl Target,
+    routes: &[Arc<Route>],
+    kept: &[Arc<TableDef>],
+) -> Result<Vec<Error>> {
+    let names: Vec<_> = kept.iter().map(|table| &table.name).collect();
+    let described = target.describe(&names).await;
+    target.close().await;
+    let mut problems = Vec::from_iter(check_names_differ(&target, routes).err());
+    for (table, existing) in kept.iter().zip(described?) {
+        problems.extend(existing.and_then(|existing| bind_table(&target, table, existing).err()));
+    }
+    Ok(problems)
+}
+
+/// Checks piste's objects in the target, and the right to create those of the tables that it lacks.
+async fn check_target(
+    home: &Home,
+    config: &ApplyConfig,
+    routes: &[Arc<Route>],
+) -> Result<Vec<Error>> {
+    let names: Vec<_> = routes.iter().map(|route| &route.table.name).collect();
+    let described = with_target!(home, config, connect => {
+        let target = connect().await?;
+        let described = piste_connector::SchemaEditor::describe(&target, &names).await;
+        target.close().await;
+        described?
+    });
+    let naming = Routes::new(config);
+    let missing = names.iter().zip(described).filter(|(_, existing)| existing.is_none());
+    let missing: Vec<_> = missing.map(|(name, _)| naming.catalog_name(name)).collect();
+    Database::of(&config.connection)?.check(Role::Target, &missing).await
+}
+
+/// Says which of these tables another apply of the home writes too.
+pub(crate) fn overlap(
+    home: &Home,
+    config: &ApplyConfig,
+    tables: &[Arc<TableDef>],
+) -> Result<Option<String>> {
+    Neighbors::of(home, config)?.overlap(tables, |capture| present_or_coming_tables(home, capture))
+}
+
+/// What does not keep the apply from running, and needs an operator all the same.
+pub(crate) fn apply_warnings(home: &Home, apply: u32) -> Result<Vec<String>> {
+    let config = &home.apply_config(apply)?;
+    let tables = trail_tables(home, config)?;
+    let mut warnings = Vec::from_iter(Neighbors::of(home, config)?.broken_chain());
+    warnings.extend(overlap(home, config, &tables)?);
+    warnings.extend(rule_change_warnings(home, config)?);
+    let checkpoint = home.checkpoint(apply)?.unwrap_or_default();
+    warnings.extend(checkpoint.suspended().map(|(_, suspension)| suspension.reason.clone()));
+    Ok(warnings)
+}
+
+/// The tables that need a reload under these rules, and the columns that keep old values.
+pub(crate) fn rule_change_warnings(home: &Home, config: &ApplyConfig) -> Result<Vec<String>> {
+    let Some(mut checkpoint) = home.checkpoint(config.id)? else { return Ok(Vec::new()) };
+    let Some(capture) = home.find_capture(&config.capture_name)? else { return Ok(Vec::new()) };
+    let tables = trail_tables(home, config)?;
+    note_rule_changes(config, capture, &tables, &mut checkpoint)?;
+    let mut warnings = abandoned_column_notices(&tables, &checkpoint);
+    warnings.extend(checkpoint.needs_reload.into_values());
+    Ok(warnings)
+}
