@@ -160,7 +160,8 @@ def test_a_server_that_does_not_answer_is_worth_retrying(home):
     ],
 )
 def test_a_wrong_apply_is_named(simple, edge, changes, message):
-    simple.home.piste("prepare process=apply id=2", **{"capturename": "test"} | simple.target.parameters | changes)
+    own = {"capturename": "test", "mergetables": "DBO.T"}
+    simple.home.piste("prepare process=apply id=2", **own | simple.target.parameters | changes)
     edge.requests.clear()
     error = simple.home.once("apply", 2, code=78)
     assert message in error and error.count("\n") == 1 and "s3cret" not in error

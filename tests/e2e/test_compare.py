@@ -166,7 +166,7 @@ def test_a_merge_view_is_compared_and_repaired(pipe):
     pipe.source.run("INSERT INTO dbo.t VALUES (1, 'a'), (2, 'b'), (3, 'c')")
     pipe.prepare(applymode="staging")
     pipe.sync()
-    assert "no merge process" in compare(pipe)["dbo.t"]["not_judged"]
+    assert "no merge process" in compare(pipe, code=1)["dbo.t"]["not_judged"]
     m = Merging(pipe.home, pipe.target)
     m.set(delete_type="soft", show_soft_deletes=True)
     m.call("merge")

@@ -3,6 +3,7 @@
 import pytest
 
 from harness.matrix import cases, on, postgres
+from harness.merging import Merging
 from harness.postgres_cases import loaded
 
 KEYED = "CREATE TABLE dbo.t (id int PRIMARY KEY, v int); INSERT INTO dbo.t VALUES (1, 10), (2, 20)"
@@ -172,8 +173,7 @@ def test_a_staged_key_is_converted_although_an_old_one_cannot_be(pipe):
     pipe.sync()
     pipe.source.run("ALTER TABLE dbo.t ALTER id TYPE int USING id::int")
     pipe.sync()
-    pipe.home.piste("prepare process=merge id=1", **pipe.target.parameters)
-    pipe.home.merge("register-source DWH.DBO")
+    Merging(pipe.home, pipe.target)
     pipe.home.once("merge")
     assert pipe.target.rows("dbo.t_view", "id") == [(1,)]
 

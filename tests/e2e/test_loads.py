@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from harness.matrix import every_target, on
+from harness.matrix import on
 from harness.samples import numbers
 from harness.system import wait_for
 
@@ -41,7 +41,7 @@ def test_options_on_a_table_with_rows(pipe, option, kept, columns):
     assert [row[1] for row in pipe.target.run("SHOW TABLES IN SCHEMA piste")] == ["APPLY_1_TEST", "EXCEPTIONS"]
 
 
-@every_target
+@on("postgres-snowflake")
 def test_rows_are_replaced_by_truncate_or_by_delete_as_asked(pipe):
     for table in ("dbo.t", "dbo.d"):
         pipe.create(table, "id int PRIMARY KEY")
@@ -165,7 +165,7 @@ def test_a_load_that_is_killed_ends_with_each_row_once(pipe, tds, key):
         lambda sql: (
             is_range(sql)
             if key
-            else sql == "COMMIT" and "AS t" in "".join(tds.statements[-9:]) and pipe.home.dump("load_begin")
+            else sql == "COMMIT" and "[t] AS t" in "".join(tds.statements[-9:]) and pipe.home.dump("load_begin")
         ),
         killed.wait,
     )

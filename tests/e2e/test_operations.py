@@ -61,7 +61,7 @@ def test_run_lists_all_that_is_wrong_and_then_starts_what_is_fixed(pipe):
     home.piste("prepare database=source", **pipe.source.parameters)
     home.piste("prepare database=target", **pipe.target.parameters)
     pipe.target.create_schemas("sales")
-    pipe.alter("capture", notification="")
+    pipe.alter("capture", notification="", loadinclude="%.%")
     assert home.piste("validate") == "capture 1: Valid\napply 1: Valid\n"
     assert home.piste("run process=capture") == "capture 1: started\n"
     assert home.piste("run") == "capture 1: already running\napply 1: started\n"

@@ -175,7 +175,7 @@ def test_the_owner_of_a_target_with_foreign_keys_needs_no_superuser(pipe):
     pipe.source.run(f"{tables}; INSERT INTO dbo.u VALUES (1); INSERT INTO dbo.t VALUES (1)")
     pipe.prepare()
     pipe.home.once("capture")
-    pipe.target.run(pipe.home.once("apply", code=78).strip().rpartition("promoted: ")[2])
+    pipe.target.run(pipe.home.once("apply", code=78).rpartition("promoted: ")[2].partition(" Once the cause")[0])
     pipe.sync()
     pipe.assert_equal("dbo.t", "dbo.u")
 

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from harness.matrix import every_target, on, postgres
+from harness.matrix import every_target, every_target, on, postgres
 from harness.merging import Merging
 from harness.postgres_cases import loaded
 from harness.remedies import follow
@@ -213,3 +213,21 @@ def test_a_reload_leaves_soft_deleted_rows_their_time(pipe, is_merged_first):
     merging.call("merge")
     deleted, _ = pipe.target.rows("dbo.t_merge", "id", "piste_operation", "piste_committed")
     assert deleted[:2] == (1, "D") and deleted[2] is not None
+
+
+@every_target
+def test_a_required_column_that_a_new_rule_leaves_out_does_not_refuse_new_rows(pipe):
+    loaded(pipe, "CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(5) NOT NULL); INSERT INTO dbo.t VALUES (1, 'a')")
+    pipe.alter("apply", "map=1,rule=(dbo.t.v:NULL)")
+    pipe.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t") == [(1, "a"), (2, None)]
+
+
+@postgres
+def test_the_reload_that_a_table_needs_is_named_by_its_new_name(pipe):
+    loaded(pipe, KEYED)
+    pipe.alter("apply", "map=1,rule=(%.%.v:%.%.v,value=hash)")
+    pipe.source.run("ALTER TABLE dbo.t RENAME TO u")
+    reload_as_told(pipe)
+    assert [len(v) for (v,) in pipe.target.rows("dbo.u", "v")] == [64, 64]

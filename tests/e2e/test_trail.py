@@ -60,7 +60,7 @@ def test_files_go_when_their_days_are_over(segmented):
 
 def test_an_apply_that_never_ran_holds_files_until_it_is_removed(segmented):
     before = files(segmented)
-    segmented.home.piste("prepare process=apply id=2 capturename=test", **segmented.target.parameters)
+    segmented.add_apply(2, segmented.target, "map=1,rule=(dbo.%:other.%)")
     segmented.home.once("apply")
     assert files(segmented) == before
     segmented.home.piste("remove process=apply id=2")

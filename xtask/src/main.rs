@@ -19,6 +19,8 @@ Usage: cargo xtask TASK [ARGUMENTS]
   sim [--seed S] [--seeds N]
                         Run the capture and apply loops against simulated faults
   mutants               Plant bugs one by one, and check that the simulator finds each
+  differential [--seed S] [--seeds N]
+                        Run random schemas, changes and operator actions on every database
   lint                  Check formatting, lints, types and licences
   chaos [--seed N]      Inject faults into running pipelines, and check every row
   bench [NAME...]       Measure the release build against its peers
@@ -44,7 +46,9 @@ fn main() -> Result<()> {
             return run(project.cargo("run --quiet --release -p piste-sim --").args(arguments));
         }
         "sandbox" | "mutants" => {}
-        "demo" | "chaos" | "conformance" => run(&mut project.cargo("build --workspace"))?,
+        "demo" | "chaos" | "conformance" | "differential" => {
+            run(&mut project.cargo("build --workspace"))?
+        }
         "dist" => run(&mut project.cargo(&format!("build --release --locked {PRODUCT}")))?,
         "bench" => {
             run(&mut project.cargo(&format!("build --release {PRODUCT} --bins --examples")))?

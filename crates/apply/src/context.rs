@@ -77,9 +77,7 @@ impl<'a> Context<'a> {
         notices.extend(abandoned_column_notices(&tables, checkpoint));
         notices.extend(neighbors.overlap(&tables, |capture| tables_in_trail(home, capture))?);
         notices.extend(neighbors.broken_chain());
-        self.worker
-            .reporter
-            .set_findings(checkpoint.needs_reload.values().cloned().collect(), notices);
+        self.worker.reporter.set_findings(checkpoint.reload_messages(), notices);
         Ok(())
     }
 

@@ -122,7 +122,7 @@ async fn run_connection<T: Target>(
     let checkpoint = writer.committer().checkpoint();
     let mut errors: Vec<_> =
         checkpoint.suspended().map(|(_, suspension)| suspension.error()).collect();
-    errors.extend(checkpoint.needs_reload.values().map(Error::data));
+    errors.extend(checkpoint.reload_messages().into_iter().map(Error::data));
     errors.sort_by_key(Error::is_transient);
     Error::all(errors)?;
     Ok(RunEnd::Done)

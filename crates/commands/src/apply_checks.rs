@@ -150,6 +150,6 @@ pub(crate) fn rule_change_warnings(home: &Home, config: &ApplyConfig) -> Result<
     let tables = trail_tables(home, config)?;
     note_rule_changes(config, capture, &tables, &mut checkpoint)?;
     let mut warnings = abandoned_column_notices(&tables, &checkpoint);
-    warnings.extend(checkpoint.needs_reload.into_values());
+    warnings.extend(checkpoint.reload_messages());
     Ok(warnings)
 }

@@ -1,8 +1,10 @@
 //! The checks that `prepare` and `alter` make before they store a process.
 
+use std::sync::Arc;
+
 use piste_apply_loop::{Neighbors, Routes};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind, Settings};
-use piste_model::{Error, Result};
+use piste_model::{Error, Result, TableDef};
 
 use crate::apply_checks::{overlap, rule_change_warnings};
 use crate::tables::{
@@ -73,7 +75,9 @@ fn check_apply(home: &Home, config: &ApplyConfig, settings: &Settings) -> Result
     }
     let tables = trail_tables(home, config)?;
     if !tables.is_empty() {
-        for notice in Routes::new(config).unused_settings(&tables) {
+        let routes = Routes::new(config);
+        check_fit(home, config, &routes, &tables)?;
+        for notice in routes.unused_settings(&tables) {
             tracing::warn!("{notice}");
         }
     }
@@ -81,6 +85,25 @@ fn check_apply(home: &Home, config: &ApplyConfig, settings: &Settings) -> Result
         tracing::warn!("{warning}");
     }
     check_neighbors(home, config)
+}
+
+/// Refuses settings that cannot be used for a table, unless the stored ones cannot either.
+fn check_fit(
+    home: &Home,
+    config: &ApplyConfig,
+    routes: &Routes,
+    tables: &[Arc<TableDef>],
+) -> Result<()> {
+    let stored = home.apply_config(config.id).ok().map(|stored| Routes::new(&stored));
+    for table in tables {
+        let Some(Err(problem)) = routes.of(table).map(|route| route.check_fit()) else { continue };
+        let earlier = stored.as_ref().and_then(|stored| stored.of(table));
+        if earlier.is_none_or(|earlier| earlier.check_fit().is_ok()) {
+            return Err(problem);
+        }
+        tracing::warn!("{problem}");
+    }
+    Ok(())
 }
 
 /// Refuses a new apply that would overwrite another's rows, and warns of any other.

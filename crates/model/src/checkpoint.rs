@@ -42,14 +42,15 @@ pub struct Checkpoint {
     /// The rules that the rows are written under. Earlier releases did not record them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rules: Option<RecordedRules>,
-    /// Tables that may lack rows or hold outdated values until they are reloaded, each with a
-    /// message that says why. They go on taking changes.
+    /// Tables that may lack rows or hold outdated values until they are reloaded. They go on
+    /// taking changes.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub needs_reload: BTreeMap<TableId, String>,
+    pub needs_reload: BTreeMap<TableId, NeededReload>,
     /// By table: the names of columns that a new rule has left out. They keep their old values.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub abandoned_columns: BTreeMap<TableId, BTreeSet<String>>,
     /// By table: the names of columns that a new rule gives it, and that are still to be added.
+    /// A table is also listed until its `abandoned_columns` allow NULL.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub columns_to_add: BTreeMap<TableId, BTreeSet<String>>,
     /// The target's tables that were replicated once, and have missed all changes since.
@@ -66,6 +67,16 @@ pub struct Checkpoint {
     pub request: Option<Uuid>,
     /// A table that is absent here is live and exact, which keeps the usual checkpoint small.
     pub tables: BTreeMap<TableId, TableState>,
+}
+
+/// Why a table needs a reload.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NeededReload {
+    pub cause: String,
+    /// The table has to be created anew, since its key or a column's type differs.
+    pub needs_new_table: bool,
+    /// Tells the operator the cause and the command, by the table's present name.
+    pub message: String,
 }
 
 /// An apply's values of `map` and `filter`.
@@ -107,6 +118,11 @@ impl Checkpoint {
     pub fn is_complete(&self) -> bool {
         self.tables.values().all(|state| matches!(state, TableState::Live { .. }))
             && self.needs_reload.is_empty()
+    }
+
+    /// A message for each table that needs a reload.
+    pub fn reload_messages(&self) -> Vec<String> {
+        self.needs_reload.values().map(|needed| needed.message.clone()).collect()
     }
 
     /// Removes all that it says about a table that has left the trail.

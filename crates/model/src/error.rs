@@ -124,7 +124,9 @@ impl Error {
     #[must_use]
     pub fn advice(self, advice: impl Display) -> Self {
         let cause = self.message.trim_end_matches('.');
-        let message = one_line(format_args!("{cause}. {advice}"));
+        // A period after SQL would be copied with it.
+        let period = if cause.ends_with(';') { "" } else { "." };
+        let message = one_line(format_args!("{cause}{period} {advice}"));
         Self { message, ..self }
     }
 

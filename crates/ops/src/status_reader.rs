@@ -184,7 +184,7 @@ impl ProcessStatus {
         self.set_latest_position(captured.point.as_ref());
         self.add_apply_loads(&captured, &checkpoint);
         // The report has them too, from the time at which the apply last looked.
-        self.problems = checkpoint.needs_reload.values().cloned().collect();
+        self.problems = checkpoint.reload_messages();
         for (_, suspension) in checkpoint.suspended() {
             self.suspended.push(SuspendedTable {
                 table: suspension.name.to_string(),

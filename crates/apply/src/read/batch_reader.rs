@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use piste_model::{
-    Changes, Checkpoint, Error, Position, Result, Seq, TableDef, TableId, TableName, TableState,
+    Changes, Checkpoint, Error, NeededReload, Position, Result, Seq, TableDef, TableId, TableName,
+    TableState,
 };
 use piste_netchange::Trust;
 use piste_rules::{ApplyIds, Mapping, Masks, Place};
@@ -70,8 +71,8 @@ pub(crate) enum RowsOutcome {
     Unchanged,
     /// A load brings them up to date.
     Reloaded,
-    /// They need a reload, as this message says.
-    Outdated(String),
+    /// They need a reload.
+    Outdated(NeededReload),
 }
 
 /// The source transaction that the last record has left unfinished.
@@ -475,8 +476,8 @@ impl BatchReader<'_> {
                     checkpoint.needs_reload.remove(&table.id);
                     checkpoint.abandoned_columns.remove(&table.id);
                 }
-                RowsOutcome::Outdated(message) => {
-                    checkpoint.needs_reload.insert(table.id, message);
+                RowsOutcome::Outdated(needed) => {
+                    checkpoint.needs_reload.insert(table.id, needed);
                 }
             }
             if let Some(name) = table.actual_name.as_ref().filter(|_| table.gets_changes) {

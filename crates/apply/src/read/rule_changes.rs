@@ -5,24 +5,33 @@ use std::sync::Arc;
 
 use piste_connector::reload_command;
 use piste_home::ApplyConfig;
-use piste_model::{Checkpoint, Result, TableDef, TableName, TableState};
+use piste_model::{Checkpoint, NeededReload, Result, TableDef, TableName, TableState};
 
 use crate::transform::routes::Routes;
 use crate::transform::scope::{Outdated, RouteChange};
 
-/// The message for a table that needs a reload, with the command that makes it.
-pub(crate) fn reload_message(
+/// The reload that a table needs now, given what is newly `outdated` and the one that it needed
+/// `earlier`. The message is made anew, since the table may have been renamed.
+pub(crate) fn needed_reload(
     capture: u32,
     apply: u32,
     table: &TableName,
-    outdated: &Outdated,
-) -> String {
+    outdated: Option<Outdated>,
+    earlier: Option<&NeededReload>,
+) -> Option<NeededReload> {
+    let mut needs_new_table = earlier.is_some_and(|earlier| earlier.needs_new_table);
+    let cause = match outdated {
+        Some(outdated) => {
+            needs_new_table |= outdated.needs_new_table;
+            outdated.cause
+        }
+        None => earlier?.cause.clone(),
+    };
     let reload = reload_command(capture, Some(table));
-    let option = if outdated.needs_new_table { " option=R" } else { "" };
-    format!(
-        "{table} needs a reload, because {}. Run {reload} apply={apply}{option}",
-        outdated.cause
-    )
+    let option = if needs_new_table { " option=R" } else { "" };
+    let message =
+        format!("{table} needs a reload, because {cause}. Run {reload} apply={apply}{option}");
+    Some(NeededReload { cause, needs_new_table, message })
 }
 
 /// Brings the checkpoint in line with the rules of `config`. `tables` are the trail's at its place.
@@ -55,9 +64,9 @@ pub fn note_rule_changes(
                 change.outdated_by_rules()
             }
         };
-        if let Some(outdated) = outdated {
-            let message = reload_message(capture, config.id, &table.name, &outdated);
-            checkpoint.needs_reload.insert(id, message);
+        let earlier = checkpoint.needs_reload.get(&id);
+        if let Some(needed) = needed_reload(capture, config.id, &table.name, outdated, earlier) {
+            checkpoint.needs_reload.insert(id, needed);
             checkpoint.mark_inexact(id);
         }
     }
@@ -68,12 +77,14 @@ fn note_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
     let id = change.new.table.id;
     let added = change.added_columns();
     let mut abandoned = checkpoint.abandoned_columns.remove(&id).unwrap_or_default();
-    abandoned.extend(change.removed_columns());
+    let removed = change.removed_columns();
+    let needs_ddl = !added.is_empty() || !removed.is_empty();
+    abandoned.extend(removed);
     abandoned.retain(|name| !added.contains(name));
     if !abandoned.is_empty() {
         checkpoint.abandoned_columns.insert(id, abandoned);
     }
-    if !added.is_empty() {
+    if needs_ddl {
         checkpoint.columns_to_add.entry(id).or_default().extend(added);
     }
 }

@@ -259,6 +259,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             load: self.load_to_take(plan),
             was_excluded: plan.old.is_none() && self.reader.earlier_table(plan.id()).is_some(),
             was_abandoned: checkpoint.abandoned_tables.contains(&plan.route.table.name),
+            needed_reload: checkpoint.needs_reload.get(&plan.id()),
             context: self.context,
             plan,
             state: self.reader.checkpoint().state(plan.id()),

@@ -1,12 +1,14 @@
-//! Adds the columns that a new rule gives a table which exists already.
+//! Adds the columns that a new rule gives a table which exists already, and lets those that it
+//! leaves out be NULL.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use piste_connector::{Alteration, Preparer, SchemaEditor, Target};
-use piste_model::{Result, TableDef, TableState};
+use piste_model::{Column, Error, LogicalType, Result, TableDef, TableState};
 
 use super::alterations::is_done;
+use crate::bindings::column_of;
 use crate::context::Context;
 use crate::failure::BatchFailure;
 use crate::read::batch_reader::BatchReader;
@@ -41,13 +43,42 @@ pub(crate) async fn add_rule_columns<T: Target>(
     if let Some(route) = context.routes.of(source).filter(|_| has_own_name) {
         let preparer = writer.preparer().clone();
         let schema = writer.committer().connection().await?.schema();
-        let outcome = add_missing(&preparer, schema, &route, &names).await;
-        outcome.map_err(|error| {
+        let failure = |error: Error| {
             let error = error.context(format!("changing {}", route.table.name));
             BatchFailure::in_table(&route, error).without_skipping()
-        })?;
+        };
+        if let Some(abandoned) = reader.checkpoint().abandoned_columns.get(&source.id) {
+            allow_null(&preparer, schema, &route, abandoned).await.map_err(failure)?;
+        }
+        add_missing(&preparer, schema, &route, &names).await.map_err(failure)?;
     }
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
+}
+
+/// Takes NOT NULL off the named columns, or new rows would be refused.
+async fn allow_null<T: Target>(
+    preparer: &Preparer<T>,
+    schema: &(impl SchemaEditor + Sync),
+    route: &Route,
+    names: &BTreeSet<String>,
+) -> Result<()> {
+    let Some(existing) = schema.describe(&[&route.table.name]).await?.pop().flatten() else {
+        return Ok(());
+    };
+    for name in names {
+        let Some(found) = column_of(preparer.dialect(), &existing, name) else { continue };
+        if found.nullable || found.generated || existing.key.contains(&found.name) {
+            continue;
+        }
+        // The route no longer has the column, so the step gets a definition of that one alone.
+        let logical = found.logical.unwrap_or(LogicalType::TEXT);
+        let columns = vec![Column::new(0, name, logical, &found.sql_type, true)];
+        let table = TableDef::new(route.table.id, route.table.name.clone(), columns, Vec::new());
+        let step = Alteration::SetNullable { column: 0, nullable: true };
+        tracing::info!("changing {}: {}", table.name, step.describe(&table));
+        schema.alter(&table, &existing, &step).await?;
+    }
+    Ok(())
 }
 
 /// Adds those of the named columns that the target's table lacks.

@@ -8,7 +8,8 @@ use std::ops::Range;
 use piste_connector::{Alteration, ExistingTable, IfExists, NativeDdl, SchemaEditor, Target};
 use piste_home::Policy;
 use piste_model::{
-    Destination, Error, LoadOption, Seq, SuspensionCause, TableDef, TableName, TableState,
+    Destination, Error, LoadOption, NeededReload, Seq, SuspensionCause, TableDef, TableName,
+    TableState,
 };
 use piste_rules::Filter;
 use piste_trail::Definition;
@@ -18,11 +19,11 @@ use super::load_plan::{Found, TableStart, loading_state, table_start, was_create
 use super::plan::TablePlan;
 use super::reload_guard::ReloadVerdict;
 use super::rule_columns::add_missing;
-use crate::bindings::bind_table;
+use crate::bindings::{bind_table, column_of};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
 use crate::read::batch_reader::RowsOutcome;
-use crate::read::rule_changes::reload_message;
+use crate::read::rule_changes::needed_reload;
 use crate::transform::scope::{Outdated, RouteChange};
 use crate::write::batch_writer::BatchWriter;
 use crate::write::exceptions::Exception;
@@ -51,6 +52,8 @@ pub(super) struct TableDdl<'t, 'w, T: Target> {
     pub(super) was_excluded: bool,
     /// The target's table of its name was replicated once, and has missed changes since.
     pub(super) was_abandoned: bool,
+    /// The reload that it needed before the record.
+    pub(super) needed_reload: Option<&'t NeededReload>,
 }
 
 impl<T: Target> TableDdl<'_, '_, T> {
@@ -208,13 +211,9 @@ impl<T: Target> TableDdl<'_, '_, T> {
             }
             _ => None,
         };
-        let Some(outdated) = outdated else { return RowsOutcome::Unchanged };
-        RowsOutcome::Outdated(reload_message(
-            self.context.capture,
-            self.context.config.id,
-            route.name(),
-            &outdated,
-        ))
+        let Context { capture, config, .. } = self.context;
+        let needed = needed_reload(*capture, config.id, route.name(), outdated, self.needed_reload);
+        needed.map_or(RowsOutcome::Unchanged, RowsOutcome::Outdated)
     }
 
     /// Refuses to write changes again that a removed apply has written to a table without a key.
@@ -395,7 +394,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
             self.check_not_applied_before().await?;
         }
         let existing = match existing {
-            Some(existing) if self.may_have_missed_ddl() => {
+            Some(existing) if self.may_have_missed_ddl(definition, &existing) => {
                 self.add_missing_columns(existing).await?
             }
             Some(existing) => existing,
@@ -413,10 +412,17 @@ impl<T: Target> TableDdl<'_, '_, T> {
         Ok(TableState::Loading(loading))
     }
 
-    /// Whether piste itself reloads a table that is new to this trail, as after `piste recover`.
-    fn may_have_missed_ddl(&self) -> bool {
+    /// Whether the target's table is an earlier copy that lacks only columns, and piste reloads it
+    /// for a new trail, as after `piste recover`.
+    fn may_have_missed_ddl(&self, definition: &Definition, existing: &ExistingTable) -> bool {
+        let is_new_to_trail = self.plan.old.is_none() && definition.ddl.is_none();
         let load = self.plan.load_for(self.context.config.id);
-        self.plan.old.is_none() && load.is_some_and(|load| load.is_implicit)
+        let dialect = self.writer.preparer().dialect();
+        let columns = self.plan.route.table.columns.iter();
+        let shared = columns.filter(|column| column_of(dialect, existing, &column.name).is_some());
+        is_new_to_trail
+            && load.is_some_and(|load| load.is_implicit)
+            && shared.count() == existing.columns.len()
     }
 
     /// Returns the table as it is afterwards.
