@@ -102,6 +102,23 @@ def test_recover_refuses_what_the_targets_may_lack(pipe, in_lost_trail, after_th
     pipe.assert_equal(*pipe.source.tables())
 
 
+@on("mssql-postgres")
+@pytest.mark.parametrize("is_after_recover", [False, True])
+def test_tables_that_are_swapped_before_the_capture_starts_again_are_reloaded(pipe, is_after_recover):
+    for table, id in (("dbo.t", 1), ("dbo.u", 2)):
+        pipe.source.run(f"CREATE TABLE {table} (id int PRIMARY KEY); INSERT INTO {table} VALUES ({id})")
+    pipe.prepare({"ddlinclude": "dbo.%"})
+    pipe.sync()
+    lose_state(pipe)
+    if is_after_recover:
+        pipe.home.piste("recover id=1")
+    pipe.source.run("EXEC sp_rename 'dbo.t', 'x'; EXEC sp_rename 'dbo.u', 't'; EXEC sp_rename 'dbo.x', 'u'")
+    message = pipe.home.once("capture", code=65) if is_after_recover else pipe.home.piste("recover id=1", code=65)
+    follow(pipe.home, message, "recover")
+    pipe.sync()
+    pipe.assert_equal("dbo.t", "dbo.u")
+
+
 @every_source
 def test_recover_goes_on_after_ddl_that_the_target_has(simple):
     simple.alter("capture", ddlinclude="dbo.%")

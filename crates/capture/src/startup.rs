@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use piste_connector::Source;
 use piste_model::{Error, ErrorScope, Position, Result, TableName};
-use piste_trail::{Record, SourceStart};
+use piste_trail::{Record, SourceStart, table_checksum};
 
 use crate::discovery::{Discovered, Discovery};
 use crate::executor::PlanExecutor;
@@ -118,19 +118,30 @@ impl<S: Source> Startup<'_, '_, S> {
         let with_rows: Vec<_> =
             tables.filter(|table| config.dml.has(&table.name)).cloned().collect();
         let mut obstacles = Vec::new();
+        let mut checksum = 0_u32;
         for inspection in self.recorder.source.inspect(&with_rows).await? {
             match inspection {
-                Ok(inspection) => obstacles.extend(inspection.refusal.or(inspection.side_effect)),
+                Ok(inspection) => {
+                    if let Some(projection) = config.mapping.project(&inspection.table)? {
+                        checksum = checksum.wrapping_add(table_checksum(&projection.table, true));
+                    }
+                    obstacles.extend(inspection.refusal.or(inspection.side_effect));
+                }
                 Err(error) => obstacles.push(error),
             }
         }
-        Error::all(obstacles)
+        Error::all(obstacles)?;
+        if self.recorder.state().expected_definitions.is_some_and(|expected| expected != checksum) {
+            let error = Error::data("the source's tables have changed since the trail was rebuilt");
+            return Err(advise_recovery_by_reload(error, config.id));
+        }
+        Ok(())
     }
 
     /// Has the source keep its changes from this position on, or from now, and records that.
     async fn start_source(&mut self, at: Option<&Position>) -> Result<()> {
         let (identity, point) = self.recorder.source.start(at).await?;
-        let start = SourceStart { identity, point, rebuilt: false };
+        let start = SourceStart { identity, point, rebuilt: false, definitions: None };
         self.recorder.writer.append(Record::Source(start))?;
         self.recorder.sync()
     }

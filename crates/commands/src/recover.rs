@@ -61,8 +61,8 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
         RecoveryMode::FromCheckpoints => {
             let start = block_on(async {
                 let start = start_after_checkpoints(&config, &lost).await?;
-                check_definitions(&config, &checkpoints).await?;
-                Ok(start)
+                let definitions = Some(check_definitions(&config, &checkpoints).await?);
+                Ok(SourceStart { definitions, ..start })
             })
             .map_err(|error| advise_recovery_by_reload(error, process.id))?;
             remove_from_source(&config, stray_trail)?;
@@ -149,8 +149,8 @@ fn remove_from_source(config: &CaptureConfig, trail: Option<Uuid>) -> Result<()>
 }
 
 /// Checks that the source's tables are defined as the targets last knew them. The new trail starts
-/// from today's definitions, so any DDL in between would be lost.
-async fn check_definitions(config: &CaptureConfig, checkpoints: &[ApplyCheckpoint]) -> Result<()> {
+/// from today's definitions, so any DDL in between would be lost. Returns their checksum.
+async fn check_definitions(config: &CaptureConfig, checkpoints: &[ApplyCheckpoint]) -> Result<u32> {
     let mut checksum = 0_u32;
     for table in source_tables(config).await? {
         if let Some(projection) = config.mapping.project(&table.inspection.table)? {
@@ -173,7 +173,7 @@ async fn check_definitions(config: &CaptureConfig, checkpoints: &[ApplyCheckpoin
             ),
         }
     }
-    Ok(())
+    Ok(checksum)
 }
 
 /// Has the source keep its changes from now on.
@@ -181,7 +181,7 @@ fn start_anew(config: &CaptureConfig, trail: Uuid) -> Result<SourceStart> {
     let (identity, point) = block_on(async {
         with_source!(config, connect => connect(trail).await?.start(None).await)
     })?;
-    Ok(SourceStart { identity, point, rebuilt: false })
+    Ok(SourceStart { identity, point, rebuilt: false, definitions: None })
 }
 
 /// Checks that the source has every change after the oldest checkpoint, and that its history
@@ -203,7 +203,7 @@ async fn start_after_checkpoints(
             };
             source.follow(&end, &[]).await?;
         }
-        Ok(SourceStart { identity, point, rebuilt: true })
+        Ok(SourceStart { identity, point, rebuilt: true, definitions: None })
     })
 }
 

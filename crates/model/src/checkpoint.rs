@@ -120,9 +120,16 @@ impl Checkpoint {
             && self.needs_reload.is_empty()
     }
 
-    /// A message for each table that needs a reload.
+    /// A message for each table that needs a reload. A suspended one has to be resumed first, and
+    /// may be renamed or gone by then.
     pub fn reload_messages(&self) -> Vec<String> {
-        self.needs_reload.values().map(|needed| needed.message.clone()).collect()
+        let mut messages = Vec::new();
+        for (&id, needed) in &self.needs_reload {
+            if !matches!(self.state(id), TableState::Suspended(_)) {
+                messages.push(needed.message.clone());
+            }
+        }
+        messages
     }
 
     /// Removes all that it says about a table that has left the trail.

@@ -45,6 +45,9 @@ pub struct SourceStart {
     /// The trail was lost, and this one goes on from the targets' checkpoints.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rebuilt: bool,
+    /// For a rebuilt trail: the checksum of the definitions that the targets have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub definitions: Option<u32>,
 }
 
 /// Says that the source has come this far with nothing to replicate. Applies read only the point.

@@ -34,6 +34,9 @@ pub struct CaptureState {
     pub is_table_change_open: bool,
     /// The record from which on this trail replaces a lost one.
     pub rebuilt_at: Option<Seq>,
+    /// The checksum that the first definitions of such a trail must have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expected_definitions: Option<u32>,
     /// The last record that defined or dropped a table, or changed the source's state for one.
     #[serde(rename = "tables_at")]
     pub last_tables_record: Seq,
@@ -152,6 +155,7 @@ impl CaptureState {
         self.point = Some(start.point.clone());
         if start.rebuilt {
             self.rebuilt_at = Some(seq);
+            self.expected_definitions = start.definitions;
         }
         self.last_change = None;
         self.last_table_change = None;

@@ -44,10 +44,11 @@ class Operator:
         self._prepare(rng)
 
     def _prepare(self, rng: Random) -> None:
+        can_replay = self.pipe.source.kind == self.pipe.target.kind
         settings = {
             "batchmode": rng.choice([0, 1, 2, 2]),
             "bulkthreshold": rng.choice([0, 1, 10]),
-            "ddlprocessing": rng.choice(["native", "dictionary"]),
+            "ddlprocessing": "native" if rng.random() < 0.5 and can_replay else "dictionary",
             "maxtxbytes": rng.choice([0, 20_000]),
         }
         self.log.append(f"-- piste prepare, to schema {self.schema}, with {settings}")
@@ -151,8 +152,7 @@ class Operator:
             self.run_capture(rng)
         self.log.append("-- lose all of the home but its configuration")
         shutil.rmtree(self.home.path("state"))
-        if self._follow(self._piste("recover", "id=1", codes=(0, 65))):
-            self.may_have_leftovers = True
+        self._follow(self._piste("recover", "id=1", codes=(0, 65)))
 
     def _follow(self, message: str) -> bool:
         """Runs the commands that a message names, and says whether it named any."""
@@ -160,6 +160,7 @@ class Operator:
         commands = list(dict.fromkeys(COMMAND.findall(message)))
         for command in commands:
             self._piste(*shlex.split(command)[1:])
+            self.may_have_leftovers |= "recover" in command
         return bool(commands)
 
     def _remove_obstacles(self) -> None:
