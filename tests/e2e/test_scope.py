@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from harness.matrix import every_target, every_target, on, postgres
+from harness.matrix import every_target, on, postgres
 from harness.merging import Merging
 from harness.postgres_cases import loaded
 from harness.remedies import follow

@@ -126,7 +126,9 @@ class Application:
         self._create(rng, name)
 
     def _rename(self, old: str, new: str) -> None:
-        self._run(f"ALTER TABLE dbo.{old} RENAME TO {new}" if self.is_postgres else f"EXEC sp_rename 'dbo.{old}', '{new}'")
+        self._run(
+            f"ALTER TABLE dbo.{old} RENAME TO {new}" if self.is_postgres else f"EXEC sp_rename 'dbo.{old}', '{new}'"
+        )
         self.tables[new] = self.tables.pop(old)
 
     def rename_table(self, rng: Random) -> None:
@@ -188,5 +190,7 @@ class Application:
         if convertible := [column for column, type in table.columns.items() if type in CONVERSIONS]:
             column = rng.choice(convertible)
             type = rng.choice(CONVERSIONS[table.columns[column]])
-            self._run(f"ALTER TABLE dbo.{name} ALTER COLUMN {column} {'TYPE ' * self.is_postgres}{type.name(self.kind)}")
+            self._run(
+                f"ALTER TABLE dbo.{name} ALTER COLUMN {column} {'TYPE ' * self.is_postgres}{type.name(self.kind)}"
+            )
             table.columns[column] = type

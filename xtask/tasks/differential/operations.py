@@ -168,7 +168,9 @@ class Operator:
             self._piste("alter", "process=capture", "id=1", "dmlexclude=", "ddlexclude=")
         if self.has_constraint:
             self.log.append("-- in the target: drop the constraint")
-            for (table,) in self.pipe.target.run("SELECT conrelid::regclass FROM pg_constraint WHERE conname = 'refusal'"):
+            for (table,) in self.pipe.target.run(
+                "SELECT conrelid::regclass FROM pg_constraint WHERE conname = 'refusal'"
+            ):
                 self.pipe.target.run(f"ALTER TABLE {table} DROP CONSTRAINT refusal")
         self.is_excluding = self.has_constraint = False
 

@@ -155,8 +155,8 @@ class DefinitionParser(QueryParser):
                 "alter_database", name=name, option=option, value=value, force=self.take("WITH ROLLBACK IMMEDIATE")
             )
         if self.take("SEQUENCE"):
-            name, _, start = self.dotted(), self.expect("RESTART WITH"), self.integer()
-            return Node("restart_sequence", name=name, start=start)
+            sequence, _, start = self.dotted(), self.expect("RESTART WITH"), self.integer()
+            return Node("restart_sequence", name=sequence, start=start)
         if self.take("ROLE"):
             return Node("add_member", role=self.name(), user=self.expect("ADD MEMBER") and self.name())
         if self.take("LOGIN"):
