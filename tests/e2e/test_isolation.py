@@ -205,3 +205,22 @@ def test_a_column_that_cannot_be_dropped_is_not_left_behind_by_a_reload(pipe):
     follow(pipe.home, log, "reload")
     pipe.sync()
     pipe.assert_equal()
+
+
+@postgres
+def test_a_suspended_table_skips_every_transaction_that_the_others_have(pipe):
+    loaded(pipe, KEYED)
+    pipe.target.run(
+        "ALTER TABLE dbo.t ADD CONSTRAINT small CHECK (v < 100); ALTER TABLE dbo.other ADD CHECK (id < 100)"
+    )
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 300)")
+    fails(pipe)
+    pipe.alter("apply", onbadvalue="stop")
+    for id in (101, 102):
+        pipe.source.run(f"INSERT INTO dbo.t VALUES ({id}, 0); INSERT INTO dbo.other VALUES ({id})")
+        follow(pipe.home, fails(pipe), "reset")
+    fails(pipe)
+    pipe.target.run("ALTER TABLE dbo.t DROP CONSTRAINT small")
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id") == [(1,), (2,), (3,)]

@@ -75,8 +75,8 @@ MUTANTS = [
     Mutant(
         "an abandoned load's rows stay",
         "apply/src/transform/mode.rs",
-        "Self::Replica if is_restart =>",
-        "Self::Replica if is_restart && uses_scratch =>",
+        "Self::Direct if is_restart =>",
+        "Self::Direct if is_restart && uses_scratch =>",
     ),
     Mutant(
         "a resumed table skips a record",

@@ -46,7 +46,7 @@ impl TableFailure {
         let cause = match error.scope {
             ErrorScope::Lock => SuspensionCause::Lock,
             ErrorScope::Privilege => SuspensionCause::Config,
-            _ if route.unfit.is_some() => SuspensionCause::Config,
+            _ if route.settings_error.is_some() => SuspensionCause::Config,
             _ => SuspensionCause::Data,
         };
         let may_skip = cause == SuspensionCause::Data;

@@ -81,7 +81,7 @@ impl<'a> Neighbors<'a> {
     }
 
     /// The apply that takes changes of this target table back to the source, if one does.
-    pub(crate) fn way_back(&self, table: &TableName) -> Option<u32> {
+    pub(crate) fn reverse_apply(&self, table: &TableName) -> Option<u32> {
         let takes_table = |other: &&Pipeline| {
             self.reads_own_target(other)
                 && other.capture.dml.has(table)
@@ -107,13 +107,13 @@ impl<'a> Neighbors<'a> {
     }
 
     /// As [`Self::other_writers`], for the captures that have run.
-    pub(crate) fn running_writers(&self) -> Result<HashMap<TableName, Vec<OtherWriter>>> {
+    pub(crate) fn writers_with_trail(&self) -> Result<HashMap<TableName, Vec<OtherWriter>>> {
         self.other_writers(|capture| tables_in_trail(self.home, capture))
     }
 
     /// Says which of this apply's `tables` another one writes too, with no key column to tell their
     /// rows apart. `tables_of` gives the tables of another's capture.
-    pub fn overlap(
+    pub fn shared_table_warning(
         &self,
         tables: &[Arc<TableDef>],
         tables_of: impl Fn(&CaptureConfig) -> Result<Vec<Arc<TableDef>>>,

@@ -71,7 +71,7 @@ pub(crate) async fn carry_out<T: Target>(
                     }
                 }
             }
-            RequestKind::Reload { .. } | RequestKind::Release { .. } | RequestKind::CatchUp => {}
+            RequestKind::Reload { .. } | RequestKind::Release { .. } | RequestKind::Drain => {}
         }
         writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
     }

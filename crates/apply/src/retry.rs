@@ -91,7 +91,7 @@ pub(crate) struct RetryState {
     /// Why nothing goes in bulk, and since when.
     bulk_pause: Option<(String, Instant)>,
     /// A batch has failed, so the next need not wait for `flushinterval` once more.
-    pub(crate) is_overdue: bool,
+    pub(crate) skips_flush_wait: bool,
 }
 
 impl RetryState {
@@ -104,7 +104,7 @@ impl RetryState {
             read_limit: None,
             failed_uploads: 0,
             bulk_pause: None,
-            is_overdue: false,
+            skips_flush_wait: false,
         }
     }
 
@@ -208,7 +208,7 @@ impl RetryState {
     }
 
     pub(crate) fn on_failure(&mut self, failure: BatchFailure) -> RetryAction {
-        self.is_overdue = true;
+        self.skips_flush_wait = true;
         match failure {
             BatchFailure::Fatal(error) => {
                 self.forget_skips();

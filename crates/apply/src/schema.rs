@@ -2,9 +2,9 @@
 
 mod alterations;
 pub(crate) mod constraints;
-mod eviction;
 pub(crate) mod execute;
 mod load_plan;
+mod outdated_names;
 pub(crate) mod plan;
 pub(crate) mod reload_guard;
 pub(crate) mod rule_columns;

@@ -190,7 +190,8 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     /// When the batch is to be committed, even if it is not full. This starts its wait.
     fn schedule_flush(&mut self, now: Instant) -> Instant {
         let batch = self.reader.batch();
-        if batch.is_empty() || !batch.loads.is_empty() || self.writer.retry_state().is_overdue {
+        if batch.is_empty() || !batch.loads.is_empty() || self.writer.retry_state().skips_flush_wait
+        {
             return now;
         }
         let waiting_since = *self.waiting_since.get_or_insert(now);

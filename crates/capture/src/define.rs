@@ -62,14 +62,26 @@ pub(crate) fn leaves_masks(config: &CaptureConfig, from: &TableName, to: &TableN
     from != to && !config.selects(to)
 }
 
-/// One load that serves two: the newer one's option, for the applies of both.
+/// One load that serves two: the newer one's option, for the applies of both. If that would give
+/// an apply an option that was chosen for another, it is piste's own reload, which erases no rows
+/// unasked.
 pub(crate) fn merge_loads(older: LoadPlan, newer: LoadPlan) -> LoadPlan {
+    let supersedes = match &older.applies {
+        Some(applies) => applies.iter().all(|&apply| newer.is_for(apply)),
+        None => newer.applies.is_none(),
+    };
+    let are_alike = older.option == newer.option && older.is_implicit == newer.is_implicit;
+    let replaces_rows = older.option.replaces_rows() || newer.option.replaces_rows();
     let applies = match (older.applies, newer.applies.clone()) {
         (Some(older), Some(newer)) => Some([older, newer].concat()),
         // One of them is for all.
         _ => None,
     };
-    LoadPlan { applies, ..newer }
+    if supersedes || are_alike || !replaces_rows {
+        LoadPlan { applies, ..newer }
+    } else {
+        LoadPlan { applies, ..LoadPlan::implicit_reload() }
+    }
 }
 
 /// Why a table is defined anew.

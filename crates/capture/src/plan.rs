@@ -177,10 +177,11 @@ impl TablePlanner<'_> {
     /// Plans for each of the trail's tables. Returns the objects that they have or go on with.
     fn plan_known_tables(&mut self, listing: &[ListedTable]) -> HashSet<i64> {
         let definitions = || self.state.tables.values().map(|table| &table.definition);
-        let mut claimed: HashSet<_> = definitions().map(|known| known.source().object).collect();
+        let mut matched_objects: HashSet<_> =
+            definitions().map(|known| known.source().object).collect();
         let by_object: HashMap<_, _> =
             listing.iter().map(|listed| (listed.object, listed)).collect();
-        let unclaimed = listing.iter().filter(|listed| !claimed.contains(&listed.object));
+        let unclaimed = listing.iter().filter(|listed| !matched_objects.contains(&listed.object));
         let unclaimed_by_name: HashMap<_, _> =
             unclaimed.map(|listed| (&listed.name, listed)).collect();
         for definition in definitions() {
@@ -188,10 +189,10 @@ impl TablePlanner<'_> {
             let names = known_names(definition);
             let same_name = names.iter().find_map(|name| unclaimed_by_name.get(name)).copied();
             if let Some(object) = self.plan_known_table(definition, same_object, same_name) {
-                claimed.insert(object);
+                matched_objects.insert(object);
             }
         }
-        claimed
+        matched_objects
     }
 
     /// Plans for one of the trail's tables, and returns the object that it goes on with.
@@ -327,10 +328,15 @@ impl TablePlanner<'_> {
         reason: EnableReason,
     ) {
         let known = self.state.tables.get(&id);
-        let had_rows = known.is_some_and(|table| !table.definition.metadata.schema_only);
-        let has_rows = had_rows || self.config.dml.has(&listed.name);
+        let replicated_rows = known.is_some_and(|table| !table.definition.metadata.schema_only);
+        let replicates_rows = replicated_rows || self.config.dml.has(&listed.name);
         let load = match load {
-            Some(load) if has_rows => Some(LoadPlan { applies: None, ..load }),
+            Some(load) if replicates_rows => {
+                // An option that was chosen for one apply was not chosen for the others.
+                let is_implicit =
+                    load.is_implicit || (load.applies.is_some() && load.option.replaces_rows());
+                Some(LoadPlan { applies: None, is_implicit, ..load })
+            }
             _ => None,
         };
         let table = TableToCapture {

@@ -131,8 +131,8 @@ impl<'a, S: Source> Recorder<'a, S> {
         let reached = self.pending_point.take();
         let source_states = std::mem::take(&mut self.pending_source_states);
         let server_state = self.source.server_state();
-        let has_new_notes = !server_state.is_null() && server_state != state.server_state;
-        if reached.is_some() || !source_states.is_empty() || has_new_notes {
+        let has_new_server_state = !server_state.is_null() && server_state != state.server_state;
+        if reached.is_some() || !source_states.is_empty() || has_new_server_state {
             let reached = reached.unwrap_or_else(|| ReachedPoint {
                 point: trail_end(state),
                 last_commit: state.last_commit.clone(),
@@ -140,7 +140,7 @@ impl<'a, S: Source> Recorder<'a, S> {
             self.writer.append(Record::Progress(Progress {
                 point: reached.point,
                 last_commit: reached.last_commit,
-                server_state: has_new_notes.then_some(server_state),
+                server_state: has_new_server_state.then_some(server_state),
                 source_states,
                 gap: None,
             }))?;

@@ -25,7 +25,7 @@ use crate::table_records::record_for_release;
 use crate::{disk_space, schema_changes};
 
 /// While there is a backlog of changes, loads get the trail for this long between two reads.
-const LOAD_TURN: Duration = Duration::from_millis(50);
+const LOAD_TIME_SLICE: Duration = Duration::from_millis(50);
 /// While a watermark is awaited, polls are at most this far apart.
 const EAGER_POLL: Duration = Duration::from_millis(200);
 /// An idle source is polled no more often than this, whatever `poolingdelay` says.
@@ -385,7 +385,7 @@ impl<'a, S: Source> CaptureSession<'a, S> {
         let poll_delay = self.recorder.config.poll_delay;
         match backlog {
             Backlog::Remaining if self.loads.are_done() => Duration::ZERO,
-            Backlog::Remaining => LOAD_TURN,
+            Backlog::Remaining => LOAD_TIME_SLICE,
             Backlog::CaughtUp if self.has_work_under_way() || self.recorder.worker.once => {
                 poll_delay.clamp(MIN_POLL, EAGER_POLL)
             }

@@ -32,7 +32,7 @@ pub(crate) fn apply_problems(home: &Home, apply: u32) -> Result<Vec<Error>> {
                 let tables = present_or_coming_tables(home, &capture)?;
                 routes = Routes::new(config).all(&tables);
                 problems.extend(check_first_tables(home, config, &capture, &routes)?);
-                problems.extend(overlap(home, config, &tables)?.map(Error::config));
+                problems.extend(shared_table_warning(home, config, &tables)?.map(Error::config));
                 problems.extend(check_first_start(home, config, &capture)?);
             }
         },
@@ -123,12 +123,13 @@ async fn check_target(
 }
 
 /// Says which of these tables another apply of the home writes too.
-pub(crate) fn overlap(
+pub(crate) fn shared_table_warning(
     home: &Home,
     config: &ApplyConfig,
     tables: &[Arc<TableDef>],
 ) -> Result<Option<String>> {
-    Neighbors::of(home, config)?.overlap(tables, |capture| present_or_coming_tables(home, capture))
+    Neighbors::of(home, config)?
+        .shared_table_warning(tables, |capture| present_or_coming_tables(home, capture))
 }
 
 /// What does not keep the apply from running, and needs an operator all the same.
@@ -136,7 +137,7 @@ pub(crate) fn apply_warnings(home: &Home, apply: u32) -> Result<Vec<String>> {
     let config = &home.apply_config(apply)?;
     let tables = trail_tables(home, config)?;
     let mut warnings = Vec::from_iter(Neighbors::of(home, config)?.broken_chain());
-    warnings.extend(overlap(home, config, &tables)?);
+    warnings.extend(shared_table_warning(home, config, &tables)?);
     warnings.extend(rule_change_warnings(home, config)?);
     let checkpoint = home.checkpoint(apply)?.unwrap_or_default();
     warnings.extend(checkpoint.suspended().map(|(_, suspension)| suspension.reason.clone()));

@@ -6,7 +6,7 @@ use piste_apply_loop::{Neighbors, Routes};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind, Settings};
 use piste_model::{Error, Result, TableDef};
 
-use crate::apply_checks::{overlap, rule_change_warnings};
+use crate::apply_checks::{rule_change_warnings, shared_table_warning};
 use crate::tables::{
     SourceTable, present_or_coming_tables, source_tables_if_reachable, trail_tables,
 };
@@ -115,7 +115,8 @@ fn check_neighbors(home: &Home, config: &ApplyConfig) -> Result<()> {
     let capture = home.capture_named(&config.capture_name).and_then(|id| home.capture_config(id));
     if neighbors.shares_target()
         && let Ok(capture) = capture
-        && let Some(problem) = overlap(home, config, &present_or_coming_tables(home, &capture)?)?
+        && let Some(problem) =
+            shared_table_warning(home, config, &present_or_coming_tables(home, &capture)?)?
     {
         if !home.is_prepared(Process::apply(config.id)) {
             return Err(Error::config(problem));

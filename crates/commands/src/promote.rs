@@ -99,7 +99,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
 fn catch_up_with_source(home: &Home, capture: &CaptureConfig) -> Result<()> {
     // A source that refuses the login is out of reach too.
     source_inventory(capture).map_err(Error::transient)?;
-    control::request_and_wait(home, Process::capture(capture.id), RequestKind::CatchUp)
+    control::request_and_wait(home, Process::capture(capture.id), RequestKind::Drain)
 }
 
 fn source_inventory(capture: &CaptureConfig) -> Result<Inventory> {

@@ -88,7 +88,7 @@ impl<T> Comparison<'_, T> {
 
     /// Waits until all that the source has committed by now is in the trail. Returns where it ends.
     pub(crate) async fn wait_for_capture(&self) -> Result<Seq> {
-        self.request(Process::capture(self.capture.id), RequestKind::CatchUp).await?;
+        self.request(Process::capture(self.capture.id), RequestKind::Drain).await?;
         Ok(self.trail_end()?.seq)
     }
 
@@ -110,7 +110,7 @@ impl<T> Comparison<'_, T> {
             if !is_running {
                 self.run_apply_until(|| Ok(self.checkpoint()?.seq >= seq)).await?;
             } else if may_gather && polls.is_multiple_of(POLLS_PER_FLUSH_REQUEST) {
-                self.request(apply, RequestKind::CatchUp).await?;
+                self.request(apply, RequestKind::Drain).await?;
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }

@@ -125,7 +125,7 @@ impl<T: TargetAdmin> Comparison<'_, T> {
         };
         while !are_done()? {
             if self.home.is_running(apply)? {
-                self.request(apply, RequestKind::CatchUp).await?;
+                self.request(apply, RequestKind::Drain).await?;
             } else {
                 self.run_apply_until(are_done).await?;
             }

@@ -113,7 +113,7 @@ pub struct ApplyConfig {
     pub apply_mode: ApplyMode,
     pub batch_mode: BatchMode,
     /// The target tables whose inserts and load rows become upserts.
-    pub merge_tables: Vec<TableName>,
+    pub upsert_tables: Vec<TableName>,
     pub policies: Policies,
     /// How long a statement waits for another session's lock.
     pub lock_timeout: Duration,
@@ -163,7 +163,7 @@ impl ApplyConfig {
 impl Settings {
     /// Converts the settings of the apply with this id. Fails if one that it needs is not set.
     pub fn apply_config(&self, id: u32) -> Result<ApplyConfig> {
-        let merge_tables = self.get("mergetables").unwrap_or_default();
+        let upsert_tables = self.get("mergetables").unwrap_or_default();
         let poll_delay = self.seconds("pollingdelay")?;
         Ok(ApplyConfig {
             id,
@@ -179,14 +179,15 @@ impl Settings {
             skip_applies: self.required("skiploopback")?,
             apply_mode: match self.get("applymode") {
                 Some("staging") => ApplyMode::Staging,
-                _ => ApplyMode::Direct,
+                Some("direct") | None => ApplyMode::Direct,
+                Some(other) => return Err(Error::internal(format!("no write mode for {other}"))),
             },
             batch_mode: match self.number("batchmode")? {
                 0 => BatchMode::Transactions,
                 1 => BatchMode::Grouped,
                 _ => BatchMode::Net,
             },
-            merge_tables: table_names(merge_tables).map_err(Error::config)?,
+            upsert_tables: table_names(upsert_tables).map_err(Error::config)?,
             policies: Policies {
                 insert_conflict: self.policy("oninsertconflict")?,
                 update_missing: self.policy("onupdatemissing")?,

@@ -36,7 +36,8 @@ pub enum RequestKind {
     /// Have a capture read the tables' last changes, and then disable their capture at the source.
     Release { tables: String },
     /// Have a capture read all that is committed by now, or an apply write what it has gathered.
-    CatchUp,
+    #[serde(rename = "catch_up")]
+    Drain,
     /// Have an apply lift the suspension of tables.
     Resume { tables: String },
     /// Have an apply go on with the first transaction at or after `from`. `skipped` is the

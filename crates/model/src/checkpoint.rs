@@ -1,4 +1,5 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -28,6 +29,9 @@ pub struct Checkpoint {
     /// or loading still needs the earlier ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub skip_from: Option<Position>,
+    /// The ranges that earlier resets have skipped, while such a table may still come by them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_skips: Vec<Range<Position>>,
     /// Per table, how many steps of its next DDL are done. The step after them is safe to repeat.
     #[serde(rename = "ddl", default, skip_serializing_if = "BTreeMap::is_empty")]
     pub ddl_steps_done: BTreeMap<TableId, usize>,
@@ -165,7 +169,8 @@ pub enum TableState {
     },
     Loading(Loading),
     /// Loaded, and replaying the changes after `cursor`.
-    Behind {
+    #[serde(rename = "behind")]
+    Replaying {
         cursor: Seq,
         overlap: Overlap,
         exact: bool,
@@ -232,7 +237,7 @@ impl TableState {
     pub fn mark_inexact(&mut self) {
         match self {
             Self::Live { exact }
-            | Self::Behind { exact, .. }
+            | Self::Replaying { exact, .. }
             | Self::Loading(Loading { exact, .. }) => *exact = false,
             Self::Suspended(suspension) => suspension.state_to_resume.mark_inexact(),
             Self::AwaitingReload => {}
@@ -245,7 +250,7 @@ impl TableState {
                 .into_iter()
                 .flatten()
                 .fold(Seq::MAX, Seq::min),
-            Self::Behind { cursor, .. } => *cursor,
+            Self::Replaying { cursor, .. } => *cursor,
             Self::Suspended(suspension) => {
                 suspension.applied_through.min(suspension.state_to_resume.lowest_cursor())
             }

@@ -86,8 +86,7 @@ impl AlertFinder {
                 continue;
             }
             // A count that grows is no new problem.
-            let key = problem.replace(|c: char| c.is_ascii_digit(), "");
-            self.add(&key, "needs an operator", problem.clone());
+            self.add(&without_numbers(problem), "needs an operator", problem.clone());
         }
     }
 
@@ -117,6 +116,13 @@ impl AlertFinder {
             self.add("purge", "may lose changes", details);
         }
     }
+}
+
+/// The text without its words that are numbers or times. Digits within a name stay.
+fn without_numbers(text: &str) -> String {
+    let is_number =
+        |word: &str| word.trim_start_matches('(').starts_with(|c: char| c.is_ascii_digit());
+    text.split(' ').filter(|word| !is_number(word)).collect::<Vec<_>>().join(" ")
 }
 
 /// Says what is wrong with a replication slot that is lost, near its limit or very large.
@@ -158,6 +164,13 @@ mod tests {
     fn slot(retained_bytes: u64, safe_bytes: Option<u64>) -> SlotStatus {
         let name = "piste_1".into();
         SlotStatus { name, state: "reserved".into(), retained_bytes, safe_bytes, failover: false }
+    }
+
+    #[test]
+    fn digits_in_a_name_tell_problems_apart_and_counts_do_not() {
+        let problems = ["s.t1 lacks 5 rows", "s.t1 lacks 70 rows", "s.t2 lacks 5 rows"];
+        let status = ProcessStatus { problems: problems.map(str::to_owned).into(), ..running() };
+        assert_eq!(keys(&status), ["s.t1 lacks rows", "s.t2 lacks rows"]);
     }
 
     #[test]

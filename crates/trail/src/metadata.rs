@@ -27,7 +27,7 @@ pub struct StoredRows {
 
 impl StoredRows {
     /// The tables that have changes in the frame.
-    pub fn parts(&self) -> &[Part] {
+    pub fn tables(&self) -> &[Part] {
         &self.parts
     }
 

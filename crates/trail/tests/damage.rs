@@ -204,7 +204,7 @@ proptest! {
                 continue;
             };
             let tables = rows.read().unwrap();
-            prop_assert_eq!(rows.parts()[0].bytes, tables[0].bytes());
+            prop_assert_eq!(rows.tables()[0].bytes, tables[0].bytes());
             prop_assert_eq!(Record::Changes(Changes { tables, ..changes }), entry.record);
         }
     }

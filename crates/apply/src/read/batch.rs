@@ -142,7 +142,7 @@ impl Batch {
         rows: StoredRows,
         trusts: Vec<Option<Trust>>,
     ) {
-        for (part, trust) in rows.parts().iter().zip(&trusts) {
+        for (part, trust) in rows.tables().iter().zip(&trusts) {
             if trust.is_some() {
                 self.count(&part.table, first_seq, part.bytes);
             }

@@ -381,9 +381,9 @@ impl<'a> BatchReader<'a> {
     /// Like [`Self::take_changes`], for a frame whose rows stay on disk.
     fn take_frame(&mut self, FrameMetadata { changes, rows }: FrameMetadata) -> usize {
         let bytes_before = self.batch.bytes;
-        let bytes = rows.parts().iter().map(|part| part.bytes).sum();
+        let bytes = rows.tables().iter().map(|part| part.bytes).sum();
         let mut trusts = Vec::new();
-        for part in rows.parts() {
+        for part in rows.tables() {
             trusts.push(self.admit(&part.table, changes.first_seq));
         }
         self.batch.push_frame(changes.first_seq, rows, trusts);
@@ -512,7 +512,7 @@ impl BatchReader<'_> {
             }
         }
         checkpoint.seq = seq;
-        self.loads.drop_abandoned(checkpoint);
+        self.loads.drop_cancelled(checkpoint);
     }
 }
 
@@ -530,7 +530,7 @@ pub fn read_all_changes(
         load_bytes: 0,
         mapping: &Mapping::new(Vec::new(), Place::Capture),
         skip_applies: &ApplyIds::All,
-        mode: WriteMode::Replica,
+        mode: WriteMode::Direct,
         last_seq: None,
     };
     let mut reader = BatchReader::new(trail, end, checkpoint, None, options)?;

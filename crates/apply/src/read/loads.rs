@@ -84,7 +84,7 @@ impl LoadBuffer {
     }
 
     /// Drops the rows of loads that a new definition has ended.
-    pub(super) fn drop_abandoned(&mut self, checkpoint: &Checkpoint) {
+    pub(super) fn drop_cancelled(&mut self, checkpoint: &Checkpoint) {
         self.tables.retain(|&table, _| buffered_after(checkpoint.state(table)).is_some());
     }
 
@@ -154,7 +154,7 @@ impl LoadBuffer {
             None => Overlap::UpsertThrough(seq),
         };
         let state = match loading.changes_after {
-            Some(cursor) => TableState::Behind { cursor, overlap, exact },
+            Some(cursor) => TableState::Replaying { cursor, overlap, exact },
             None => TableState::Live { exact },
         };
         checkpoint.set_state(table.id, state);

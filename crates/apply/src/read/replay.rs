@@ -13,7 +13,7 @@ use super::selection::{is_skipped, trust_of};
 /// The cursor of the table that is furthest behind, if any table is.
 pub(super) fn lowest_behind(checkpoint: &Checkpoint) -> Option<Seq> {
     let cursors = checkpoint.tables.values().filter_map(|state| match state {
-        TableState::Behind { cursor, .. } => Some(*cursor),
+        TableState::Replaying { cursor, .. } => Some(*cursor),
         _ => None,
     });
     cursors.min()
@@ -73,7 +73,7 @@ impl<'a> Replay<'a> {
         let tables = changes
             .tables_without(|transaction| is_skipped(transaction, checkpoint, self.skip_applies))?;
         for table in tables {
-            let TableState::Behind { cursor, overlap, exact } = checkpoint.state(table.table)
+            let TableState::Replaying { cursor, overlap, exact } = checkpoint.state(table.table)
             else {
                 continue;
             };
@@ -107,9 +107,9 @@ impl<'a> Replay<'a> {
 /// Notes that the replay has come through `reached`.
 fn advance_tables(checkpoint: &mut Checkpoint, reached: Seq) {
     for (table, state) in checkpoint.tables.clone() {
-        let TableState::Behind { cursor, overlap, exact } = state else { continue };
+        let TableState::Replaying { cursor, overlap, exact } = state else { continue };
         let state = if reached < checkpoint.seq {
-            TableState::Behind { cursor: cursor.max(reached), overlap, exact }
+            TableState::Replaying { cursor: cursor.max(reached), overlap, exact }
         } else {
             TableState::Live { exact }
         };

@@ -20,15 +20,23 @@ pub fn reset(
             oldest.point.clone().unwrap_or_default().position
         )));
     }
+    let are_all_live =
+        checkpoint.tables.values().all(|state| matches!(state, TableState::Live { .. }));
     let earlier_seq = find_applied_transaction(&mut reader, checkpoint.seq, from)?;
     if let Some(seq) = earlier_seq.filter(|&seq| seq < checkpoint.seq) {
-        if !checkpoint.tables.values().all(|state| matches!(state, TableState::Live { .. })) {
+        if !are_all_live {
             return Err(Error::config(
                 "an apply cannot move back while a table is loading or suspended",
             ));
         }
         checkpoint.point = trail.point_at(end, seq)?;
         checkpoint.seq = seq;
+    }
+    if are_all_live {
+        checkpoint.earlier_skips.clear();
+    } else if let (Some(start), Some(end)) = (&checkpoint.skip_from, &checkpoint.skip_before) {
+        // What lies at or after `from` is to be applied after all.
+        checkpoint.earlier_skips.push(start.clone()..end.min(from).clone());
     }
     let first_unapplied = checkpoint.point.as_ref().map(|point| point.position.just_after());
     checkpoint.skip_from = first_unapplied.min(Some(skipped.unwrap_or(from).clone()));

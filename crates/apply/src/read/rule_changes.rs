@@ -7,8 +7,8 @@ use piste_connector::reload_command;
 use piste_home::ApplyConfig;
 use piste_model::{Checkpoint, NeededReload, Result, TableDef, TableName, TableState};
 
+use crate::transform::route_change::{Outdated, RouteChange};
 use crate::transform::routes::Routes;
-use crate::transform::scope::{Outdated, RouteChange};
 
 /// The reload that a table needs now, given what is newly `outdated` and the one that it needed
 /// `earlier`. The message is made anew, since the table may have been renamed.
@@ -49,7 +49,7 @@ pub fn note_rule_changes(
         let has_no_table = checkpoint.target_names.get(&id) == Some(&None);
         let Some(new) = new_routes.of(table) else { continue };
         if has_no_table
-            || new.unfit.is_some()
+            || new.settings_error.is_some()
             || *checkpoint.state(id) == TableState::AwaitingReload
         {
             continue;
@@ -57,7 +57,7 @@ pub fn note_rule_changes(
         let outdated = match old_routes.of(table) {
             None => Some(Outdated::because("a rule has kept its changes from this target")),
             // Nothing was written under rules that could not be used.
-            Some(old) if old.unfit.is_some() => None,
+            Some(old) if old.settings_error.is_some() => None,
             Some(old) => {
                 let change = RouteChange { old: &old, new: &new };
                 note_columns(&change, checkpoint);

@@ -14,7 +14,8 @@ pub(super) fn is_skipped(
     let position = &transaction.commit.position;
     let is_in_skipped_range = checkpoint.skip_before.as_ref().is_some_and(|end| position < end)
         && checkpoint.skip_from.as_ref().is_none_or(|start| position >= start);
-    is_in_skipped_range || skip_applies.made(transaction.origin.as_ref())
+    let was_skipped_earlier = checkpoint.earlier_skips.iter().any(|range| range.contains(position));
+    is_in_skipped_range || was_skipped_earlier || skip_applies.made(transaction.origin.as_ref())
 }
 
 /// The trust in the changes of a table, by the `exact` of its state.

@@ -13,7 +13,7 @@ use piste_model::{
 };
 use piste_trail::{CaptureState, Tables};
 
-use super::eviction::{free_outdated_names, outdated_names};
+use super::outdated_names::{free_outdated_names, outdated_names};
 use super::plan::{NormalizeName, SchemaPlanner, TablePlan, TargetNames, normalize_table_name};
 use super::reload_guard::{ReloadGuard, ReloadVerdict};
 use super::table_ddl::{TableDdl, TableOutcome};

@@ -87,12 +87,13 @@ pub(super) fn loading_state(
             ));
         }
     }
-    let has_readers = match found {
+    let needs_scratch = match found {
         Found::NoTable => false,
         Found::EmptyTable => !mode.may_load_into_empty_table(),
         Found::Rows => true,
     };
-    let into = if has_readers || route.upserts { Destination::Scratch } else { Destination::Table };
+    let into =
+        if needs_scratch || route.upserts { Destination::Scratch } else { Destination::Table };
     let exact = option.replaces_rows() || into == Destination::Table;
     Ok(Loading { option, into, exact, generation: 0, rows_after: None, changes_after: None })
 }

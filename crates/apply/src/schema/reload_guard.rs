@@ -32,7 +32,7 @@ pub(crate) struct ReloadGuard<'a> {
 impl<'a> ReloadGuard<'a> {
     pub(crate) fn new(context: &'a Context<'a>) -> Result<Self> {
         let neighbors = Neighbors::of(&context.worker.home, context.config)?;
-        Ok(Self { context, other_writers: neighbors.running_writers()?, neighbors })
+        Ok(Self { context, other_writers: neighbors.writers_with_trail()?, neighbors })
     }
 
     pub(crate) fn verdict(&self, route: &Route, load: &LoadPlan) -> ReloadVerdict {
@@ -40,7 +40,7 @@ impl<'a> ReloadGuard<'a> {
             return ReloadVerdict::Replace;
         }
         let ask = |rows_at_risk| ReloadVerdict::Ask { rows_at_risk };
-        if let Some(apply) = self.neighbors.way_back(&route.table.name) {
+        if let Some(apply) = self.neighbors.reverse_apply(&route.table.name) {
             return ask(format!("changes that apply {apply} has not taken back to the source"));
         }
         let name = self.context.routes.catalog_name(&route.table.name);

@@ -24,7 +24,7 @@ use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
 use crate::read::batch_reader::RowsOutcome;
 use crate::read::rule_changes::needed_reload;
-use crate::transform::scope::{Outdated, RouteChange};
+use crate::transform::route_change::{Outdated, RouteChange};
 use crate::write::batch_writer::BatchWriter;
 use crate::write::exceptions::Exception;
 
@@ -205,7 +205,9 @@ impl<T: Target> TableDdl<'_, '_, T> {
                     "its target table has missed changes while it was not replicated",
                 ))
             }
-            Some(old) if old.unfit.is_none() => RouteChange { old, new: route }.outdated_by_ddl(),
+            Some(old) if old.settings_error.is_none() => {
+                RouteChange { old, new: route }.outdated_by_ddl()
+            }
             None if self.was_excluded => {
                 Some(Outdated::because("a rule has excluded it under its earlier name"))
             }

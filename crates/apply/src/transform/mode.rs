@@ -17,16 +17,16 @@ use crate::read::batch::{LoadAction, Piece};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WriteMode {
     /// The target's table has the source's current rows.
-    Replica,
+    Direct,
     /// `applymode=staging`: each change is appended to a staging table, for the merge controller.
-    Changelog,
+    Staging,
 }
 
 impl WriteMode {
     pub(crate) fn of(config: &ApplyConfig) -> Self {
         match config.apply_mode {
-            ApplyMode::Direct => Self::Replica,
-            ApplyMode::Staging => Self::Changelog,
+            ApplyMode::Direct => Self::Direct,
+            ApplyMode::Staging => Self::Staging,
         }
     }
 
@@ -37,29 +37,29 @@ impl WriteMode {
         source_name: &TableName,
     ) -> Result<Arc<TableDef>> {
         match self {
-            Self::Replica => Ok(replica_table.clone()),
-            Self::Changelog if replica_table.is_keyless() => Err(Error::config(format!(
+            Self::Direct => Ok(replica_table.clone()),
+            Self::Staging if replica_table.is_keyless() => Err(Error::config(format!(
                 "applymode=staging: {source_name} has no key to merge by. \
                  Exclude it with a rule, or give it a key with one"
             ))),
-            Self::Changelog => Ok(Arc::new(staging::extend(replica_table))),
+            Self::Staging => Ok(Arc::new(staging::extend(replica_table))),
         }
     }
 
     /// Whether the rows that the target has stay valid when the table gets another key.
     pub(crate) fn can_change_key(self) -> bool {
         match self {
-            Self::Replica => true,
-            Self::Changelog => false,
+            Self::Direct => true,
+            Self::Staging => false,
         }
     }
 
     /// Whether a load may go straight into an empty target table, as nobody reads earlier rows of it.
     pub(crate) fn may_load_into_empty_table(self) -> bool {
         match self {
-            Self::Replica => true,
+            Self::Direct => true,
             // Its merge table may have rows.
-            Self::Changelog => false,
+            Self::Staging => false,
         }
     }
 
@@ -69,9 +69,9 @@ impl WriteMode {
         let uses_scratch = loading.into == Destination::Scratch;
         let mut steps = Vec::new();
         match self {
-            Self::Replica if is_restart => steps.push(LoadAction::Clear(loading.into)),
-            Self::Replica => {}
-            Self::Changelog => {
+            Self::Direct if is_restart => steps.push(LoadAction::Clear(loading.into)),
+            Self::Direct => {}
+            Self::Staging => {
                 // No row is ever taken out of the staging table itself.
                 if is_restart && uses_scratch {
                     steps.push(LoadAction::Clear(loading.into));
@@ -88,8 +88,8 @@ impl WriteMode {
     /// be kept in memory.
     pub(super) fn nets_whole_batch(self, batch_mode: BatchMode) -> bool {
         match self {
-            Self::Replica => batch_mode == BatchMode::Net,
-            Self::Changelog => false,
+            Self::Direct => batch_mode == BatchMode::Net,
+            Self::Staging => false,
         }
     }
 
@@ -102,8 +102,8 @@ impl WriteMode {
         pieces: Vec<Piece>,
     ) -> Result<Step> {
         match self {
-            Self::Replica => Ok(Step::load(route, into, pieces)),
-            Self::Changelog => changelog.step(route, into, pieces),
+            Self::Direct => Ok(Step::load(route, into, pieces)),
+            Self::Staging => changelog.step(route, into, pieces),
         }
     }
 
@@ -116,8 +116,8 @@ impl WriteMode {
         tables: Vec<(Arc<Route>, Vec<Piece>)>,
     ) -> Result<Vec<Step>, BatchFailure> {
         match self {
-            Self::Replica => run_blocking(machine, move || net_steps(batch_mode, tables)).await?,
-            Self::Changelog => {
+            Self::Direct => run_blocking(machine, move || net_steps(batch_mode, tables)).await?,
+            Self::Staging => {
                 let mut steps = Vec::new();
                 for (route, pieces) in tables {
                     steps.push(changelog.step(&route, Destination::Table, pieces)?);
@@ -144,7 +144,7 @@ mod tests {
             rows_after: None,
             changes_after: None,
         };
-        let actions = WriteMode::Changelog.actions_before_load(&loading);
+        let actions = WriteMode::Staging.actions_before_load(&loading);
         assert!(matches!(actions[..], [LoadAction::LogTruncation(Destination::Scratch)]));
     }
 }

@@ -21,7 +21,7 @@ pub struct Route {
     pub upserts: bool,
     /// Why the settings cannot be used for this table, if they cannot. Of the other fields, only
     /// the names then hold.
-    pub(crate) unfit: Option<Error>,
+    pub(crate) settings_error: Option<Error>,
 }
 
 impl Route {
@@ -32,7 +32,7 @@ impl Route {
 
     /// Fails if the apply's settings cannot be used for this table.
     pub fn check_fit(&self) -> Result<()> {
-        Error::all(self.unfit.clone())
+        Error::all(self.settings_error.clone())
     }
 
     /// How the values of the stored column at this index come about.
@@ -85,7 +85,7 @@ pub(crate) mod tests {
             stored: vec![0, 1],
             filters: Vec::new(),
             upserts: false,
-            unfit: None,
+            settings_error: None,
         })
     }
 }

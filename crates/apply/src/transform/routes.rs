@@ -17,7 +17,7 @@ type RouteCache = HashMap<(TableId, u32), Option<Arc<Route>>>;
 pub struct Routes {
     mapping: Mapping,
     filters: Vec<Filter>,
-    merge_tables: Vec<TableName>,
+    upsert_tables: Vec<TableName>,
     naming: Naming,
     mode: WriteMode,
     cache: Mutex<RouteCache>,
@@ -28,7 +28,7 @@ impl Routes {
         Self {
             mapping: config.mapping.clone(),
             filters: config.filters.clone(),
-            merge_tables: config.merge_tables.clone(),
+            upsert_tables: config.upsert_tables.clone(),
             naming: config.naming,
             mode: WriteMode::of(config),
             cache: Mutex::default(),
@@ -60,7 +60,7 @@ impl Routes {
             stored: (0..source.columns.len()).collect(),
             filters: Vec::new(),
             upserts: false,
-            unfit: Some(error),
+            settings_error: Some(error),
             projection,
         })
     }
@@ -79,7 +79,7 @@ impl Routes {
             declared_key: mapped.declared_key.as_deref().map(among_stored),
             ..TableDef::clone(mapped)
         });
-        let upserts = self.merge_tables.contains(&self.catalog_name(&replica_table.name));
+        let upserts = self.upsert_tables.contains(&self.catalog_name(&replica_table.name));
         if upserts && replica_table.is_keyless() {
             return Err(Error::config(format!(
                 "mergetables: {} has no key to merge by. Leave it out, or give it one with a rule",
@@ -90,7 +90,15 @@ impl Routes {
         let filters = self.filters.iter().filter(|filter| filter.matches(source_name));
         let filters = filters.cloned().collect();
         let table = self.mode.target_table(&replica_table, source_name)?;
-        Ok(Route { table, replica_table, stored, filters, upserts, unfit: None, projection })
+        Ok(Route {
+            table,
+            replica_table,
+            stored,
+            filters,
+            upserts,
+            settings_error: None,
+            projection,
+        })
     }
 
     /// The name as the target's catalogue has it.
@@ -101,7 +109,7 @@ impl Routes {
     /// A line for each rule, filter and entry of `mergetables` that has no effect on these tables.
     pub fn unused_settings(&self, tables: &[Arc<TableDef>]) -> Vec<String> {
         let mut lines = self.mapping.unused_rules(tables);
-        if self.filters.is_empty() && self.merge_tables.is_empty() {
+        if self.filters.is_empty() && self.upsert_tables.is_empty() {
             return lines;
         }
         let routes = self.all(tables);
@@ -112,7 +120,7 @@ impl Routes {
         }
         let names: Vec<_> =
             routes.iter().map(|route| self.catalog_name(&route.table.name)).collect();
-        for entry in self.merge_tables.iter().filter(|entry| !names.contains(entry)) {
+        for entry in self.upsert_tables.iter().filter(|entry| !names.contains(entry)) {
             let mut line = format!("mergetables: {entry} matches no table");
             let texts: Vec<_> = names.iter().map(TableName::to_string).collect();
             if let Some(near) = nearest(&entry.to_string(), texts.iter().map(String::as_str)) {

@@ -179,7 +179,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let checkpoint = Checkpoint { last_staging_order: self.last_order, ..checkpoint };
         let statistics = std::mem::take(&mut self.statistics);
         let hints = self.retry.take_used_hints(&statistics.tables, &statistics.inexact_tables);
-        self.retry.is_overdue = false;
+        self.retry.skips_flush_wait = false;
         let has_moved = checkpoint.position() != self.committer.checkpoint().position();
         let must_store_point = self.stores_next_point && has_moved;
         if has_moved {
