@@ -170,3 +170,39 @@ def test_an_old_configuration_in_a_new_home_is_led_to_recover(simple, is_target_
     assert "loading" not in simple.sync()
     simple.assert_equal()
     assert simple.source.value(f"SELECT count(*) {SLOT}") == 1
+
+
+@postgres
+@pytest.mark.parametrize(
+    ("side", "statement", "message"),
+    [
+        ("source", "CREATE TABLE dbo.n (v int); INSERT INTO dbo.n VALUES (1)", "REPLICA IDENTITY FULL"),
+        ("target", "DROP TABLE dbo.t", "dbo.t is missing in the target"),
+        ("target", "ALTER TABLE dbo.t DROP v", "lacks column v"),
+    ],
+)
+def test_promote_refuses_a_copy_that_lacks_a_table_or_column(pipe, side, statement, message):
+    loaded(pipe, "CREATE TABLE dbo.t (id int PRIMARY KEY, v int)")
+    getattr(pipe, side).run(statement)
+    assert message in pipe.home.piste("promote id=1", code=65)
+    assert side == "source" or message in pipe.home.piste("validate")
+    assert message in pipe.home.piste("promote id=1 force=1")
+
+
+@postgres
+def test_a_restarted_sequence_goes_on_where_the_sources_would(pipe):
+    pipe.target.run(SHOP)
+    loaded(pipe, f"{SHOP}; ALTER SEQUENCE dbo.hibernate RESTART WITH 1000")
+    pipe.home.piste("promote id=1")
+    assert pipe.target.value("SELECT nextval('dbo.hibernate')") == 1000
+
+
+@postgres
+def test_recover_does_not_forget_that_new_rules_need_a_reload(simple):
+    simple.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
+    simple.sync()
+    simple.alter("apply", "map=1,rule=(dbo.t.v:dbo.t.v,type=varchar(50),value=id)")
+    lose_state(simple)
+    follow(simple.home, simple.home.piste("recover id=1", code=78), "recover")
+    simple.sync()
+    assert simple.target.rows("dbo.t") == [(1, "1"), (2, "2")]

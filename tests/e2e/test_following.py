@@ -202,3 +202,39 @@ def test_keys_that_sql_server_takes_as_equal_name_the_cause(pipe):
     pipe.source.run("DELETE FROM dbo.t WHERE id = 'a'")
     pipe.sync()
     assert pipe.target.rows("dbo.t") == [("a ",)]
+
+
+@postgres
+@pytest.mark.parametrize("is_suspended_first", [False, True])
+def test_a_reload_that_piste_starts_never_takes_a_table_of_the_dbas(pipe, is_suspended_first):
+    mine = "CREATE TABLE dbo.mine (id int PRIMARY KEY); INSERT INTO dbo.mine VALUES ({})"
+    pipe.target.run(mine.format(99))
+    loaded(pipe, KEYED)
+    pipe.source.run(mine.format(1))
+    pipe.home.once("capture")
+    if is_suspended_first:
+        pipe.home.once("apply", code=65)
+    pipe.source.run("ALTER TABLE dbo.mine ALTER id TYPE bigint")
+    pipe.home.once("capture")
+    assert "that piste has not written" in pipe.home.once("apply", code=65)
+    pipe.source.run("DROP TABLE dbo.mine")
+    pipe.sync()
+    assert (pipe.target.rows("dbo.mine"), pipe.target.columns("dbo.mine")) == ([(99,)], {"id": "integer"})
+
+
+@postgres
+def test_a_detached_partition_is_a_table_of_its_own_in_the_target_too(pipe):
+    schema = """CREATE TABLE dbo.t (id int PRIMARY KEY) PARTITION BY RANGE (id);
+        CREATE TABLE dbo.t1 PARTITION OF dbo.t FOR VALUES FROM (0) TO (10);
+        CREATE TABLE dbo.t2 PARTITION OF dbo.t FOR VALUES FROM (10) TO (20)"""
+    pipe.target.run(schema)
+    loaded(pipe, f"{schema}; INSERT INTO dbo.t VALUES (1)")
+    for statement in (
+        "ALTER TABLE dbo.t1 RENAME TO renamed",
+        "ALTER TABLE dbo.t DETACH PARTITION dbo.t2",
+        "INSERT INTO dbo.t2 VALUES (11)",
+        "TRUNCATE dbo.t",
+    ):
+        pipe.source.run(statement)
+        pipe.sync()
+        pipe.assert_equal("dbo.t", "dbo.t2")

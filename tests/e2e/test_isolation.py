@@ -224,3 +224,21 @@ def test_a_suspended_table_skips_every_transaction_that_the_others_have(pipe):
     pipe.home.piste("resume id=1")
     pipe.sync()
     assert pipe.target.rows("dbo.t", "id") == [(1,), (2,), (3,)]
+
+
+@postgres
+def test_each_of_many_refused_rows_costs_about_one_try(pipe):
+    loaded(pipe, KEYED, {"onbadvalue": "log", "debuglevel": 15})
+    pipe.target.run("ALTER TABLE dbo.t ADD CHECK (v < 100)")
+    pipe.source.run("INSERT INTO dbo.t SELECT n, n FROM generate_series(3, 199) n")
+    assert 100 <= pipe.sync().count("ROLLBACK") < 130
+    assert (len(pipe.target.rows("dbo.t")), len(pipe.exceptions())) == (99, 100)
+
+
+@postgres
+def test_a_view_in_place_of_a_table_does_not_stop_the_others(pipe):
+    pipe.source.run(f"CREATE TABLE dbo.a (id int PRIMARY KEY); {KEYED}")
+    pipe.target.run("CREATE VIEW dbo.a AS SELECT 1 AS id")
+    pipe.prepare()
+    assert "is not a table" in fails(pipe, 78)
+    pipe.assert_equal()

@@ -231,3 +231,18 @@ def test_the_reload_that_a_table_needs_is_named_by_its_new_name(pipe):
     pipe.source.run("ALTER TABLE dbo.t RENAME TO u")
     reload_as_told(pipe)
     assert [len(v) for (v,) in pipe.target.rows("dbo.u", "v")] == [64, 64]
+
+
+@postgres
+def test_a_reload_for_one_apply_erases_no_rows_that_another_was_to_keep(simple, new_database):
+    simple.add_apply(2, second := new_database("postgres"))
+    simple.home.piste("reload process=capture id=1 table=dbo.t apply=2")
+    simple.sync(), simple.home.once("apply", 2)
+    second.run("INSERT INTO dbo.t VALUES (9, 'own')")
+    simple.home.piste("reload process=capture id=1 table=dbo.t apply=2 option=A")
+    simple.home.piste("reload process=capture id=1 table=dbo.t apply=1")
+    simple.sync()
+    assert "an earlier request was to keep" in simple.home.once("apply", 2, code=65)
+    simple.home.piste("reload process=capture id=1 table=dbo.t apply=2 option=A")
+    simple.sync(), simple.home.once("apply", 2)
+    assert second.rows("dbo.t") == [(1, "a"), (9, "own")]

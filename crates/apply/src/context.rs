@@ -1,5 +1,7 @@
 //! The settings and files that every part of one apply uses.
 
+use std::sync::{Arc, Mutex, PoisonError};
+
 use piste_home::ApplyConfig;
 use piste_machine::Machine;
 use piste_model::{Checkpoint, Result, Seq, TableName};
@@ -21,6 +23,8 @@ pub(crate) struct Context<'a> {
     pub(crate) trail: Trail,
     pub(crate) mode: WriteMode,
     pub(crate) routes: Routes,
+    /// The state that was last read at an end of the trail. With many tables it is slow to read.
+    latest: Mutex<Option<(End, Arc<CaptureState>)>>,
 }
 
 impl<'a> Context<'a> {
@@ -32,6 +36,7 @@ impl<'a> Context<'a> {
             trail: worker.home.trail(capture),
             mode: WriteMode::of(config),
             routes: Routes::new(config),
+            latest: Mutex::default(),
         }
     }
 
@@ -46,8 +51,15 @@ impl<'a> Context<'a> {
     }
 
     /// The tables as the end of the trail defines them.
-    pub(crate) fn latest_state(&self) -> Result<CaptureState> {
-        Ok(self.trail.state(&self.trail_end()?)?)
+    pub(crate) fn latest_state(&self) -> Result<Arc<CaptureState>> {
+        let end = self.trail_end()?;
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, state)) = latest.as_ref().filter(|(read_at, _)| *read_at == end) {
+            return Ok(state.clone());
+        }
+        let state = Arc::new(self.trail.state(&end)?);
+        *latest = Some((end, state.clone()));
+        Ok(state)
     }
 
     /// The tables as the records through this number define them.

@@ -72,15 +72,27 @@ pub(crate) fn merge_loads(older: LoadPlan, newer: LoadPlan) -> LoadPlan {
     };
     let are_alike = older.option == newer.option && older.is_implicit == newer.is_implicit;
     let replaces_rows = older.option.replaces_rows() || newer.option.replaces_rows();
+    let mut keeps_rows_for = applies_that_keep_rows(&older);
+    keeps_rows_for.retain(|&apply| !newer.is_for(apply));
+    keeps_rows_for.extend(applies_that_keep_rows(&newer));
     let applies = match (older.applies, newer.applies.clone()) {
         (Some(older), Some(newer)) => Some([older, newer].concat()),
         // One of them is for all.
         _ => None,
     };
     if supersedes || are_alike || !replaces_rows {
-        LoadPlan { applies, ..newer }
+        LoadPlan { applies, keeps_rows_for, ..newer }
     } else {
-        LoadPlan { applies, ..LoadPlan::implicit_reload() }
+        LoadPlan { applies, keeps_rows_for, ..LoadPlan::implicit_reload() }
+    }
+}
+
+/// The applies that a load names, and whose rows it is to keep.
+fn applies_that_keep_rows(load: &LoadPlan) -> Vec<u32> {
+    if load.option.replaces_rows() {
+        load.keeps_rows_for.clone()
+    } else {
+        load.applies.clone().unwrap_or_default()
     }
 }
 

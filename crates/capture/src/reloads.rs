@@ -31,6 +31,7 @@ impl Reloads {
                         option: *option,
                         applies: apply.map(|apply| vec![apply]),
                         is_implicit: *is_implicit,
+                        keeps_rows_for: Vec::new(),
                     },
                 });
             }

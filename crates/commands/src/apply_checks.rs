@@ -9,7 +9,7 @@ use piste_apply_loop::{
 use piste_connector::Target;
 use piste_databases::{Database, Role, stored_checkpoint, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Home};
-use piste_model::{Checkpoint, Error, LoadOption, Result, TableDef};
+use piste_model::{Checkpoint, Error, LoadOption, Result, TableDef, TableState};
 use piste_ops::output::block_on;
 
 use crate::tables::{capture_state, present_or_coming_tables, trail_tables};
@@ -141,7 +141,50 @@ pub(crate) fn apply_warnings(home: &Home, apply: u32) -> Result<Vec<String>> {
     warnings.extend(rule_change_warnings(home, config)?);
     let checkpoint = home.checkpoint(apply)?.unwrap_or_default();
     warnings.extend(checkpoint.suspended().map(|(_, suspension)| suspension.reason.clone()));
+    warnings.extend(damaged_tables(home, config, &checkpoint)?);
     Ok(warnings)
+}
+
+/// A line for each live table that is missing in the target, or can no longer take its rows. There
+/// are none while the target has yet to follow DDL or new rules.
+pub(crate) fn damaged_tables(
+    home: &Home,
+    config: &ApplyConfig,
+    checkpoint: &Checkpoint,
+) -> Result<Vec<String>> {
+    let Some(capture) = home.find_capture(&config.capture_name)? else { return Ok(Vec::new()) };
+    let state = capture_state(home, capture)?;
+    if checkpoint.definitions != Some(state.definitions_checksum())
+        || checkpoint.rules != Some(config.recorded_rules())
+    {
+        return Ok(Vec::new());
+    }
+    let mut routes =
+        Routes::new(config).all(state.tables.values().map(|table| &table.definition.table));
+    routes.retain(|route| {
+        let id = route.table.id;
+        matches!(checkpoint.state(id), TableState::Live { .. })
+            && !checkpoint.target_names.contains_key(&id)
+    });
+    block_on(async {
+        with_target!(home, config, connect => missing_or_unfit(connect().await?, &routes).await)
+    })
+}
+
+async fn missing_or_unfit(target: impl Target, routes: &[Arc<Route>]) -> Result<Vec<String>> {
+    let names: Vec<_> = routes.iter().map(|route| &route.table.name).collect();
+    let described = target.describe(&names).await;
+    target.close().await;
+    let mut lines = Vec::new();
+    for (route, existing) in routes.iter().zip(described?) {
+        match existing {
+            None => lines.push(format!("{} is missing in the target", route.table.name)),
+            Some(existing) => lines.extend(
+                bind_table(&target, &route.table, existing).err().map(|error| error.to_string()),
+            ),
+        }
+    }
+    Ok(lines)
 }
 
 /// The tables that need a reload under these rules, and the columns that keep old values.

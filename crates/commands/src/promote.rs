@@ -7,11 +7,12 @@ use piste_connector::{Inventory, TargetAdmin};
 use piste_databases::{Database, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Flag, Home, Process, ProcessKind, RequestKind};
 use piste_model::{Checkpoint, Error, Result, SourcePoint, TableState};
-use piste_ops::control;
 use piste_ops::output::{Output, block_on};
+use piste_ops::{ProcessStatus, control};
 use piste_trail::CaptureState;
 use serde_json::json;
 
+use crate::apply_checks::damaged_tables;
 use crate::parameters::Parameters;
 use crate::promote_inventory::ReplicatedTables;
 use crate::results::json_about;
@@ -35,6 +36,8 @@ struct Promotion {
     not_caught_up: Option<Error>,
     actions: Vec<String>,
     incomplete: Vec<String>,
+    /// What keeps tables from being captured, or is wrong with those in the target.
+    problems: Vec<String>,
     /// The source's objects that the target lacks, if the source could be asked.
     lacking: Option<Vec<String>>,
 }
@@ -76,6 +79,14 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let _lock = home.lock_process(process)?;
     let checkpoint = home.checkpoint(process.id)?.unwrap_or_default();
     let state = capture_state(home, capture.id)?;
+    let incomplete = incomplete_tables(config, &state, &checkpoint);
+    let mut problems = damaged_tables(home, config, &checkpoint)?;
+    if not_caught_up.is_none() {
+        problems.extend(ProcessStatus::of(home, Process::capture(capture.id)).problems);
+        if !is_forced {
+            require_complete(&incomplete, &problems)?;
+        }
+    }
     let tables = ReplicatedTables::of(&state, &Routes::new(config));
     let source = source_inventory(&capture).ok();
     let issued = source.as_ref().map(|source| tables.issued(source)).unwrap_or_default();
@@ -85,7 +96,8 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     })?;
     let target = block_on(Database::of(&config.connection)?.inventory())?;
     let promotion = Promotion {
-        incomplete: incomplete_tables(config, &state, &checkpoint),
+        incomplete,
+        problems,
         point: checkpoint.point.unwrap_or_default(),
         not_caught_up,
         actions,
@@ -119,6 +131,17 @@ fn require_promotable(home: &Home, process: Process) -> Result<()> {
     Err(Error::usage(format!("only a {} copy can be promoted", titles.join(" or "))))
 }
 
+/// Refuses a copy that lacks what the source could still give it.
+fn require_complete(incomplete: &[String], problems: &[String]) -> Result<()> {
+    let mut causes = problems.to_vec();
+    if !incomplete.is_empty() {
+        causes.push(format!("These tables are incomplete: {}", incomplete.join(", ")));
+    }
+    Error::all(causes.into_iter().map(Error::data)).map_err(|error| {
+        error.advice("The copy was not promoted. To promote it as it is, add force=1")
+    })
+}
+
 /// The sorted names of the tables that are not live in the target, or that need a reload.
 fn incomplete_tables(
     config: &ApplyConfig,
@@ -142,7 +165,7 @@ fn incomplete_tables(
 }
 
 fn print(process: Process, promotion: &Promotion, output: &mut Output) -> Result<()> {
-    let Promotion { point, not_caught_up, actions, incomplete, lacking } = promotion;
+    let Promotion { point, not_caught_up, actions, incomplete, problems, lacking } = promotion;
     let time = point.time.format("%F %T");
     let mut lines = vec![format!(
         "Promoted the target of {process}. It has every transaction through {} ({time} UTC).",
@@ -159,6 +182,7 @@ fn print(process: Process, promotion: &Promotion, output: &mut Output) -> Result
     if !incomplete.is_empty() {
         lines.push(format!("These tables are incomplete: {}", incomplete.join(", ")));
     }
+    lines.extend(problems.iter().cloned());
     lines.push(match lacking {
         Some(lacking) if lacking.is_empty() => {
             "It lacks none of the source's indexes, constraints, defaults, triggers, views or \
@@ -180,6 +204,7 @@ fn print(process: Process, promotion: &Promotion, output: &mut Output) -> Result
         "caught_up": not_caught_up.is_none(),
         "actions": actions,
         "incomplete": incomplete,
+        "problems": problems,
         "lacking": lacking,
         "never_copied": NEVER_COPIED,
     });

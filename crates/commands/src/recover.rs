@@ -18,6 +18,8 @@ use crate::tables::{capture_state, source_tables};
 struct ApplyCheckpoint {
     apply: u32,
     checkpoint: Checkpoint,
+    /// Its tables are all live, and were written under the rules that the apply has now.
+    is_complete: bool,
 }
 
 /// How the targets get back in step with the source.
@@ -53,7 +55,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let mut checkpoints = Vec::new();
     for (apply, _) in home.applies_of(config.settings.get("name").unwrap_or_default())? {
         locks.push(lock(Process::apply(apply))?);
-        checkpoints.push(ApplyCheckpoint { apply, checkpoint: read_checkpoint(home, apply)? });
+        checkpoints.push(read_checkpoint(home, apply)?);
     }
     let lost = LostTrail::from_checkpoints(process, &checkpoints, mode)?;
     let stray_trail = require_no_trail(home, process, lost.id)?;
@@ -92,8 +94,8 @@ impl<'a> LostTrail<'a> {
         let mut points = Vec::new();
         let mut trail_ids = Vec::new();
         let mut applies_without_checkpoint = Vec::new();
-        for ApplyCheckpoint { apply, checkpoint } in checkpoints {
-            let tables_can_go_on = mode == RecoveryMode::ReloadAll || checkpoint.is_complete();
+        for ApplyCheckpoint { apply, checkpoint, is_complete } in checkpoints {
+            let tables_can_go_on = mode == RecoveryMode::ReloadAll || *is_complete;
             match &checkpoint.point {
                 Some(point) if tables_can_go_on => {
                     points.push(point);
@@ -105,9 +107,16 @@ impl<'a> LostTrail<'a> {
         let oldest = points.iter().min_by_key(|point| &point.position);
         let newest = points.iter().max_by_key(|point| &point.position);
         let (Some(oldest), Some(newest), Some(&id)) = (oldest, newest, trail_ids.first()) else {
-            return Err(Error::config(format!(
-                "no target of {capture} has a checkpoint with all tables loaded, \
-                 so there is nothing to go on from"
+            let error = Error::config(format!(
+                "no target of {capture} has a checkpoint with all tables loaded under its present \
+                 rules, so there is nothing to go on from"
+            ));
+            if checkpoints.iter().all(|stored| stored.checkpoint.point.is_none()) {
+                return Err(error);
+            }
+            return Err(error.advice(format!(
+                "To reload every table, run piste recover id={} reload=1",
+                capture.id
             )));
         };
         if trail_ids.iter().any(|&other| other != id) {
@@ -137,9 +146,16 @@ fn require_no_trail(home: &Home, process: Process, lost: Uuid) -> Result<Option<
 }
 
 /// Reads the checkpoint in the apply's target. It is empty if the apply has stored none.
-fn read_checkpoint(home: &Home, apply: u32) -> Result<Checkpoint> {
+fn read_checkpoint(home: &Home, apply: u32) -> Result<ApplyCheckpoint> {
     let config = home.apply_config(apply)?;
-    Ok(block_on(stored_checkpoint(home, &config))?.unwrap_or_default())
+    let checkpoint = block_on(stored_checkpoint(home, &config))?.unwrap_or_default();
+    let has_same_rules =
+        checkpoint.rules.as_ref().is_none_or(|rules| *rules == config.recorded_rules());
+    Ok(ApplyCheckpoint {
+        apply,
+        is_complete: checkpoint.is_complete() && has_same_rules,
+        checkpoint,
+    })
 }
 
 /// Takes out of the source what a trail that is given up has put there, such as its slot.
@@ -157,9 +173,9 @@ async fn check_definitions(config: &CaptureConfig, checkpoints: &[ApplyCheckpoin
             checksum = checksum.wrapping_add(table_checksum(&projection.table, true));
         }
     }
-    for ApplyCheckpoint { apply, checkpoint } in checkpoints {
+    for ApplyCheckpoint { apply, checkpoint, is_complete } in checkpoints {
         match checkpoint.definitions {
-            _ if checkpoint.point.is_none() || !checkpoint.is_complete() => {}
+            _ if checkpoint.point.is_none() || !is_complete => {}
             Some(known) if known == checksum => {}
             Some(_) => {
                 return Err(Error::data(format!(

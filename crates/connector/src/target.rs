@@ -124,6 +124,12 @@ pub trait SchemaEditor {
         Ok(())
     }
 
+    /// Detaches the partitions that the old definition has and the new one lacks, where the target's
+    /// table is partitioned as the source's is.
+    async fn detach_partitions(&self, _old: &TableDef, _new: &TableDef) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs a user's statement on this table, wholly or not at all.
     async fn run_native_ddl(&self, table: &TableName, statement: &str) -> Result<NativeDdl>;
 }

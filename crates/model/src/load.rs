@@ -54,17 +54,20 @@ pub struct LoadPlan {
     /// No operator has chosen the option. An apply then spares rows that only its target has.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_implicit: bool,
+    /// The applies that had asked for a load which keeps their rows, before this one took its place.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub keeps_rows_for: Vec<u32>,
 }
 
 impl LoadPlan {
     /// A load for every apply, with an option that an operator has chosen.
     pub fn for_all(option: LoadOption) -> Self {
-        Self { option, applies: None, is_implicit: false }
+        Self { option, applies: None, is_implicit: false, keeps_rows_for: Vec::new() }
     }
 
     /// The reload that piste makes unless an operator chooses another.
     pub fn implicit_reload() -> Self {
-        Self { option: LoadOption::Truncate, applies: None, is_implicit: true }
+        Self { is_implicit: true, ..Self::for_all(LoadOption::Truncate) }
     }
 
     /// Whether the apply with this id takes the load.

@@ -25,7 +25,7 @@ pub async fn inventory(host: &Host) -> Result<Inventory> {
 async fn sequences(client: &mut Client) -> Result<Vec<Sequence>> {
     let sql = format!(
         "SELECT n.nspname, s.relname, tn.nspname, t.relname, a.attname, readable,
-           CASE WHEN readable THEN pg_sequence_last_value(s.oid) END
+           CASE WHEN readable THEN pg_sequence_last_value(s.oid) END, has_sequence_privilege(q.seqrelid, 'SELECT')
          FROM pg_sequence q JOIN pg_class s ON s.oid = q.seqrelid JOIN pg_namespace n ON n.oid = s.relnamespace
          CROSS JOIN has_sequence_privilege(q.seqrelid, 'SELECT, USAGE') readable
          LEFT JOIN {SEQUENCE_USES} ON uses.sequence = s.oid
@@ -34,15 +34,34 @@ async fn sequences(client: &mut Client) -> Result<Vec<Sequence>> {
          WHERE {IS_OWN_SCHEMA} ORDER BY 1, 2"
     );
     let mut sequences = Vec::new();
-    for [schema, name, table_schema, table, column, readable, value] in client.texts(&sql).await? {
+    for [schema, name, table_schema, table, column, readable, value, selectable] in
+        client.texts(&sql).await?
+    {
+        let name = TableName::new(schema, name);
+        let mut last_value = value.parse().ok();
+        if last_value.is_none() && selectable == "t" {
+            last_value = value_before_restart(client, &name).await?;
+        }
         sequences.push(Sequence {
-            name: Some(TableName::new(schema, name)),
+            name: Some(name),
             feeds: (!column.is_empty()).then(|| (TableName::new(table_schema, table), column)),
-            last_value: value.parse().ok(),
+            last_value,
             is_readable: readable == "t",
         });
     }
     Ok(sequences)
+}
+
+/// For a sequence that was set to a value which it has not issued yet: the value before that one.
+async fn value_before_restart(client: &mut Client, sequence: &TableName) -> Result<Option<i64>> {
+    let sequence = crate::sql::table(sequence);
+    let sql = format!(
+        "SELECT last_value::numeric - seqincrement FROM {sequence}, pg_sequence \
+         WHERE seqrelid = {}::regclass AND last_value <> seqstart \
+         AND last_value::numeric - seqincrement BETWEEN seqmin AND seqmax",
+        crate::sql::literal(&sequence)
+    );
+    Ok(client.texts::<1>(&sql).await?.pop().and_then(|[value]| value.parse().ok()))
 }
 
 async fn objects(client: &mut Client) -> Result<Vec<SchemaObject>> {

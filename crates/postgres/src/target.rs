@@ -272,6 +272,10 @@ impl SchemaEditor for PostgresTarget {
         structure::add_labels_and_partitions(&mut *self.session.lock().await, table).await
     }
 
+    async fn detach_partitions(&self, old: &TableDef, new: &TableDef) -> Result<()> {
+        structure::detach_partitions(&mut *self.session.lock().await, old, new).await
+    }
+
     async fn run_native_ddl(&self, table: &TableName, statement: &str) -> Result<NativeDdl> {
         let Some(statement) = retarget(statement, &table.table, &sql::table(table)) else {
             return Ok(NativeDdl::NotRunnable);

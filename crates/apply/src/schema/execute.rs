@@ -294,6 +294,11 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             let rows_at_risk = "the deleted rows that a filter has kept under the old key".into();
             verdict = ReloadVerdict::Ask { rows_at_risk };
         }
+        let has_no_table = plan.old.is_some() && plan.first_name.is_none();
+        if load.is_implicit && has_no_table && verdict == ReloadVerdict::Replace {
+            let rows_at_risk = "the rows of a target table that piste has not written".into();
+            verdict = ReloadVerdict::Ask { rows_at_risk };
+        }
         let last_load = self.latest.tables.get(&plan.id()).and_then(|now| now.last_load_for(apply));
         let has_later_load = last_load.is_some_and(|(seq, _)| *seq > self.seq);
         if has_later_load && matches!(verdict, ReloadVerdict::Ask { .. }) {

@@ -8,8 +8,8 @@ use std::ops::Range;
 use piste_connector::{Alteration, ExistingTable, IfExists, NativeDdl, SchemaEditor, Target};
 use piste_home::Policy;
 use piste_model::{
-    Destination, Error, LoadOption, NeededReload, Seq, SuspensionCause, TableDef, TableName,
-    TableState,
+    Destination, Error, ErrorScope, LoadOption, NeededReload, Seq, SuspensionCause, TableDef,
+    TableName, TableState,
 };
 use piste_rules::Filter;
 use piste_trail::Definition;
@@ -93,7 +93,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
             // A table that someone has made for it counts as its own, if it can take its rows.
             TableStart::Continue(state) => {
                 let has_table = plan.first_name.is_some()
-                    || (plan.old.is_none() && self.has_fitting_table().await?);
+                    || (plan.old.is_none() && self.has_fitting_table(definition).await?);
                 (state, has_table)
             }
             TableStart::Prepare { option, if_exists } => {
@@ -101,6 +101,13 @@ impl<T: Target> TableDdl<'_, '_, T> {
             }
         };
         if has_table {
+            // Rows may leave the table with a partition only if a reload follows.
+            let is_reloaded = definition.metadata.needs_reload.is_some()
+                || self.load_option().is_some_and(LoadOption::replaces_rows);
+            if let Some(old) = plan.old.as_ref().filter(|_| is_reloaded) {
+                let outcome = self.schema().await?.detach_partitions(&old.table, table).await;
+                outcome.map_err(|error| self.ddl_failure(error))?;
+            }
             let outcome = self.schema().await?.add_labels_and_partitions(table).await;
             outcome.map_err(|error| self.ddl_failure(error))?;
         }
@@ -133,9 +140,17 @@ impl<T: Target> TableDdl<'_, '_, T> {
         Ok(described.map_err(|error| self.ddl_failure(error))?.pop().flatten())
     }
 
-    async fn has_fitting_table(&mut self) -> Result<bool, BatchFailure> {
-        let table = &self.plan.route.table;
+    async fn has_fitting_table(&mut self, definition: &Definition) -> Result<bool, BatchFailure> {
+        let route = &self.plan.route;
+        let table = &route.table;
         let Some(existing) = self.describe(&table.name).await? else { return Ok(false) };
+        // Rows that are older than the source's table are another's, unless `ddlcreate` says otherwise.
+        if was_created(definition)
+            && self.context.config.on_create.option_for(route.name()).is_none()
+            && self.rows_in_existing(&table.name).await? == Found::Rows
+        {
+            return Ok(false);
+        }
         Ok(bind_table(self.writer.preparer().dialect(), table, existing).is_ok())
     }
 
@@ -453,7 +468,8 @@ impl<T: Target> TableDdl<'_, '_, T> {
             ));
         }
         let created = self.describe(name).await?;
-        let hidden = format!("{name} exists in the target, and this login may not use it");
-        created.ok_or_else(|| self.failure(Error::config(hidden)))
+        let hidden =
+            format!("{name} exists in the target, and is not a table that this login may use");
+        created.ok_or_else(|| self.failure(Error::config(hidden).within(ErrorScope::Table)))
     }
 }

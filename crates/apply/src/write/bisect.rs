@@ -24,25 +24,41 @@ pub(crate) async fn find_rejected_rows<T: Target>(
 ) -> Result<Bisection, BatchFailure> {
     let finds_all = matches!(policy, Policy::Ignore | Policy::Log);
     let mut rejected = RejectedRows::new();
-    let mut rest = 0..step.rows();
+    let mut suspects = 0..step.rows();
     let mut error = error;
-    while let Some((row, reason)) = first_rejected(writer, step, rest.clone(), error).await? {
+    while let Some((row, reason)) = first_rejected(writer, step, suspects, error).await? {
         for chunk in &step.slice(row..row + 1).chunks {
             rejected.insert(step.row_hash(chunk, 0), reason.to_string());
         }
-        if rejected.len() > MAX_REJECTED_ROWS {
+        if !finds_all || rejected.len() > MAX_REJECTED_ROWS {
             break;
         }
-        rest.start = row + 1;
-        if !finds_all || rest.is_empty() {
-            break;
-        }
-        let Some(next) = rejection(writer, step, rest.clone()).await? else { break };
-        error = next;
+        // One bad row is often the only one. Where there are several, the next is often near.
+        let width = if rejected.len() == 1 { step.rows() } else { 1 };
+        let Some(next) = next_rejected_range(writer, step, row + 1, width).await? else { break };
+        (suspects, error) = next;
     }
     writer.committer().rollback().await?;
     let is_too_many = rejected.len() > MAX_REJECTED_ROWS;
     Ok(if is_too_many { Bisection::TooMany } else { Bisection::Found(rejected) })
+}
+
+/// Writes the rows from `start` on, in ranges that double from `width`, until one is rejected.
+async fn next_rejected_range<T: Target>(
+    writer: &mut BatchWriter<'_, T>,
+    step: &Step,
+    mut start: usize,
+    mut width: usize,
+) -> Result<Option<(Range<usize>, Error)>, BatchFailure> {
+    while start < step.rows() {
+        let rows = start..step.rows().min(start + width);
+        if let Some(error) = rejection(writer, step, rows.clone()).await? {
+            return Ok(Some((rows, error)));
+        }
+        start = rows.end;
+        width *= 2;
+    }
+    Ok(None)
 }
 
 /// The first rejected row among `rows`, which the target has rejected together with this `error`.

@@ -26,7 +26,7 @@ pub(crate) const LEAVES: &str =
 const FIRST_OWN_OID: u32 = 16_384;
 
 /// A definition lists this many of a table's newest partitions.
-const MAX_PARTITIONS: usize = 200;
+pub(crate) const MAX_PARTITIONS: usize = 200;
 
 /// The names of piste's event triggers, as an SQL list.
 pub(crate) const TRIGGERS: &str = "'piste_create', 'piste_ddl', 'piste_drop', 'piste_rewrite'";

@@ -1,11 +1,11 @@
-//! Follows a PostgreSQL source's new enum labels and partitions, in a target that has those enums
+//! Follows a PostgreSQL source's new enum labels and its partitions, in a target that has those enums
 //! and partitioned tables. A table that piste creates has neither.
 
 use piste_home::POSTGRES;
 use piste_model::{EnumType, Partition, Partitioning, Result, TableDef, TableName};
 
 use super::session::TargetSession;
-use crate::catalog::queries::partition_key;
+use crate::catalog::queries::{MAX_PARTITIONS, partition_key};
 use crate::sql;
 
 /// Adds those of the definition's labels and partitions that the target lacks.
@@ -76,24 +76,61 @@ fn label_statements(wanted: &EnumType, existing: &[String]) -> Vec<String> {
     statements
 }
 
+fn oid_of(name: &TableName) -> String {
+    format!("to_regclass({})", sql::literal(&sql::table(name)))
+}
+
+/// A rule may have moved the table to another schema, and its partitions go with it.
+fn name_in_target(table: &TableName, partition: &Partition, name: &TableName) -> TableName {
+    if partition.is_beside_table {
+        TableName::new(&table.schema, &name.table)
+    } else {
+        name.clone()
+    }
+}
+
+/// Detaches the partitions that the source's table has lost, since one may be replicated as a
+/// table of its own from now on.
+pub(super) async fn detach_partitions(
+    session: &mut TargetSession,
+    old: &TableDef,
+    new: &TableDef,
+) -> Result<()> {
+    let (Some(before), Some(now)) = (&old.partitioning, &new.partitioning) else { return Ok(()) };
+    let is_gone =
+        |partition: &&Partition| now.partitions.iter().all(|kept| kept.name != partition.name);
+    // From a list that is full, the oldest are left out though they are still there.
+    let is_full = now.partitions.len() >= MAX_PARTITIONS;
+    let listed = before.partitions.iter().skip_while(|partition| is_full && is_gone(partition));
+    for partition in listed.filter(is_gone) {
+        let name = name_in_target(&new.name, partition, &partition.name);
+        let query = format!(
+            "SELECT inhparent::regclass FROM pg_inherits \
+             WHERE inhrelid = {} AND pg_partition_root(inhrelid) = {}",
+            oid_of(&name),
+            oid_of(&new.name)
+        );
+        for [parent] in session.client.texts::<1>(&query).await? {
+            session
+                .run_ddl(&format!("ALTER TABLE {parent} DETACH PARTITION {}", sql::table(&name)))
+                .await?;
+            tracing::info!("detached {name} from {parent}. It keeps its rows");
+        }
+    }
+    Ok(())
+}
+
 async fn add_partitions(
     session: &mut TargetSession,
     table: &TableName,
     wanted: &Partitioning,
 ) -> Result<()> {
-    let oid_of = |name: &TableName| format!("to_regclass({})", sql::literal(&sql::table(name)));
     let [key] = session.client.row(&format!("SELECT {}", partition_key(&oid_of(table)))).await?;
     if key != wanted.key {
         return Ok(());
     }
-    // A rule may have moved the table to another schema, and its partitions go with it.
-    let name_here = |partition: &Partition, name: &TableName| {
-        if partition.is_beside_table {
-            TableName::new(&table.schema, &name.table)
-        } else {
-            name.clone()
-        }
-    };
+    let name_here =
+        |partition: &Partition, name: &TableName| name_in_target(table, partition, name);
     let is_missing =
         |partition| format!("SELECT {} IS NULL;", oid_of(&name_here(partition, &partition.name)));
     let missing = session
