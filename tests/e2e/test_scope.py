@@ -241,8 +241,5 @@ def test_a_reload_for_one_apply_erases_no_rows_that_another_was_to_keep(simple, 
     second.run("INSERT INTO dbo.t VALUES (9, 'own')")
     simple.home.piste("reload process=capture id=1 table=dbo.t apply=2 option=A")
     simple.home.piste("reload process=capture id=1 table=dbo.t apply=1")
-    simple.sync()
-    assert "an earlier request was to keep" in simple.home.once("apply", 2, code=65)
-    simple.home.piste("reload process=capture id=1 table=dbo.t apply=2 option=A")
     simple.sync(), simple.home.once("apply", 2)
     assert second.rows("dbo.t") == [(1, "a"), (9, "own")]

@@ -62,38 +62,18 @@ pub(crate) fn leaves_masks(config: &CaptureConfig, from: &TableName, to: &TableN
     from != to && !config.selects(to)
 }
 
-/// One load that serves two: the newer one's option, for the applies of both. If that would give
-/// an apply an option that was chosen for another, it is piste's own reload, which erases no rows
-/// unasked.
-pub(crate) fn merge_loads(older: LoadPlan, newer: LoadPlan) -> LoadPlan {
-    let supersedes = match &older.applies {
-        Some(applies) => applies.iter().all(|&apply| newer.is_for(apply)),
-        None => newer.applies.is_none(),
-    };
-    let are_alike = older.option == newer.option && older.is_implicit == newer.is_implicit;
-    let replaces_rows = older.option.replaces_rows() || newer.option.replaces_rows();
-    let mut keeps_rows_for = applies_that_keep_rows(&older);
-    keeps_rows_for.retain(|&apply| !newer.is_for(apply));
-    keeps_rows_for.extend(applies_that_keep_rows(&newer));
-    let applies = match (older.applies, newer.applies.clone()) {
-        (Some(older), Some(newer)) => Some([older, newer].concat()),
-        // One of them is for all.
-        _ => None,
-    };
-    if supersedes || are_alike || !replaces_rows {
-        LoadPlan { applies, keeps_rows_for, ..newer }
-    } else {
-        LoadPlan { applies, keeps_rows_for, ..LoadPlan::implicit_reload() }
+/// One load that serves two. Each apply gets the option that was last asked for it.
+pub(crate) fn merge_loads(older: LoadPlan, mut newer: LoadPlan) -> LoadPlan {
+    let Some(added) = newer.applies.clone() else { return newer };
+    let mut merged = older;
+    if let Some(applies) = &mut merged.applies {
+        applies.extend(added);
     }
-}
-
-/// The applies that a load names, and whose rows it is to keep.
-fn applies_that_keep_rows(load: &LoadPlan) -> Vec<u32> {
-    if load.option.replaces_rows() {
-        load.keeps_rows_for.clone()
-    } else {
-        load.applies.clone().unwrap_or_default()
-    }
+    let newest = std::mem::take(&mut newer.exceptions);
+    merged.exceptions.retain(|exception| exception.applies != newer.applies);
+    merged.exceptions.push(newer);
+    merged.exceptions.extend(newest);
+    merged
 }
 
 /// Why a table is defined anew.
@@ -148,7 +128,7 @@ pub(crate) fn define(
 
     let load = if pause.is_none() { next_load(earlier, cause.load) } else { None };
     let load_fixes_targets = load.as_ref().is_some_and(|load| {
-        load.applies.is_none() && (cause.capture_enabled || load.option.replaces_rows())
+        load.is_for_all_with(|option| cause.capture_enabled || option.replaces_rows())
     });
     let needs_reload = if load_fixes_targets {
         None
@@ -184,7 +164,7 @@ fn unmapped_form(
     load: Option<&LoadPlan>,
 ) -> (Arc<TableDef>, Vec<String>) {
     let is_recreated =
-        load.is_some_and(|load| load.option == LoadOption::Recreate && load.applies.is_none());
+        load.is_some_and(|load| load.is_for_all_with(|option| option == LoadOption::Recreate));
     match before {
         Some(before) if !is_recreated && !config.ddl.has(&before.unmapped().name) => {
             let mut drift = before.metadata.drift.clone();

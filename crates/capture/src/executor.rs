@@ -265,9 +265,17 @@ fn settle_requests(
             Some(known) => &known.definition.unmapped().name,
             None => &new.table.name,
         };
-        let chosen_option = if load.is_implicit { None } else { Some(load.option) };
-        let reload = RequestKind::reload(name.mask(), chosen_option, None);
-        recorder.worker.home.request(Process::capture(recorder.config.id), reload)?;
+        let request = |load: &LoadPlan, apply| {
+            let chosen_option = if load.is_implicit { None } else { Some(load.option) };
+            let reload = RequestKind::reload(name.mask(), chosen_option, apply);
+            recorder.worker.home.request(Process::capture(recorder.config.id), reload)
+        };
+        request(load, None)?;
+        for exception in &load.exceptions {
+            for &apply in exception.applies.iter().flatten() {
+                request(exception, Some(apply))?;
+            }
+        }
     }
     Ok(RequestOutcome::Done)
 }

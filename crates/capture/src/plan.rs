@@ -14,7 +14,7 @@ use piste_rules::Masks;
 use piste_trail::{CaptureState, Definition, Pause};
 use uuid::Uuid;
 
-use crate::define::{REBUILT, followed_table, known_names, leaves_masks};
+use crate::define::{REBUILT, followed_table, known_names, leaves_masks, merge_loads};
 use crate::reloads::Reloads;
 
 /// The parameters that select tables. The trail records them, to tell when they have changed.
@@ -120,7 +120,10 @@ impl Plan {
 
     fn replaces_rows_of(&self, table: TableId) -> bool {
         self.to_enable.iter().any(|new| {
-            let replaces_rows = new.load.as_ref().is_some_and(|load| load.option.replaces_rows());
+            let replaces_rows = new
+                .load
+                .as_ref()
+                .is_some_and(|load| load.is_for_all_with(LoadOption::replaces_rows));
             new.table.id == table && replaces_rows
         })
     }
@@ -331,12 +334,11 @@ impl TablePlanner<'_> {
         let replicated_rows = known.is_some_and(|table| !table.definition.metadata.schema_only);
         let replicates_rows = replicated_rows || self.config.dml.has(&listed.name);
         let load = match load {
-            Some(load) if replicates_rows => {
-                // An option that was chosen for one apply was not chosen for the others.
-                let is_implicit =
-                    load.is_implicit || (load.applies.is_some() && load.option.replaces_rows());
-                Some(LoadPlan { applies: None, is_implicit, ..load })
+            // An option that erases rows, and was chosen for one apply, was not chosen for the others.
+            Some(load) if replicates_rows && load.option.replaces_rows() => {
+                Some(merge_loads(LoadPlan::implicit_reload(), load))
             }
+            Some(load) if replicates_rows => Some(LoadPlan { applies: None, ..load }),
             _ => None,
         };
         let table = TableToCapture {

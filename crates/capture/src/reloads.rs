@@ -1,7 +1,7 @@
 //! What the operator's reload requests mean for each table. No I/O.
 
 use piste_home::{Request, RequestKind};
-use piste_model::{Error, LoadPlan, Result, TableName};
+use piste_model::{Error, LoadOption, LoadPlan, Result, TableName};
 use piste_rules::Masks;
 use piste_trail::CaptureState;
 use uuid::Uuid;
@@ -31,7 +31,7 @@ impl Reloads {
                         option: *option,
                         applies: apply.map(|apply| vec![apply]),
                         is_implicit: *is_implicit,
-                        keeps_rows_for: Vec::new(),
+                        exceptions: Vec::new(),
                     },
                 });
             }
@@ -65,7 +65,7 @@ pub(crate) fn not_reloaded(
         let names = known_names(definition);
         let is_replaced = reloads
             .load_for(&names)
-            .is_some_and(|load| load.applies.is_none() && load.option.replaces_rows());
+            .is_some_and(|load| load.is_for_all_with(LoadOption::replaces_rows));
         if definition.has_changes() && !is_replaced && names.iter().any(|name| is_present(name)) {
             left_out.push(definition.unmapped().name.clone());
         }

@@ -54,20 +54,34 @@ pub struct LoadPlan {
     /// No operator has chosen the option. An apply then spares rows that only its target has.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_implicit: bool,
-    /// The applies that had asked for a load which keeps their rows, before this one took its place.
+    /// What was asked for single applies, where it differs from the above. The last that names an
+    /// apply holds for it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub keeps_rows_for: Vec<u32>,
+    pub exceptions: Vec<LoadPlan>,
 }
 
 impl LoadPlan {
     /// A load for every apply, with an option that an operator has chosen.
     pub fn for_all(option: LoadOption) -> Self {
-        Self { option, applies: None, is_implicit: false, keeps_rows_for: Vec::new() }
+        Self { option, applies: None, is_implicit: false, exceptions: Vec::new() }
     }
 
     /// The reload that piste makes unless an operator chooses another.
     pub fn implicit_reload() -> Self {
         Self { is_implicit: true, ..Self::for_all(LoadOption::Truncate) }
+    }
+
+    /// The plan as it holds for the apply with this id, if that takes the load.
+    pub fn for_apply(&self, apply: u32) -> Option<&Self> {
+        let exception = self.exceptions.iter().rev().find(|exception| exception.is_for(apply));
+        exception.or(self.is_for(apply).then_some(self))
+    }
+
+    /// Whether every apply takes the load, each with an option of this kind.
+    pub fn is_for_all_with(&self, is_of_kind: impl Fn(LoadOption) -> bool) -> bool {
+        self.applies.is_none()
+            && is_of_kind(self.option)
+            && self.exceptions.iter().all(|exception| is_of_kind(exception.option))
     }
 
     /// Whether the apply with this id takes the load.

@@ -70,12 +70,12 @@ impl CapturedTable {
     /// The record that announced the last load for this apply, if that load replaces its rows.
     pub fn replaced_at(&self, apply: u32) -> Option<Seq> {
         let (seq, last_plan) = self.last_load_for(apply)?;
-        if last_plan.option.replaces_rows() { Some(*seq) } else { None }
+        if last_plan.option.replaces_rows() { Some(seq) } else { None }
     }
 
     /// The last load announced for this apply, with the number of its record.
-    pub fn last_load_for(&self, apply: u32) -> Option<&(Seq, LoadPlan)> {
-        self.plans.iter().rev().find(|(_, plan)| plan.is_for(apply))
+    pub fn last_load_for(&self, apply: u32) -> Option<(Seq, &LoadPlan)> {
+        self.plans.iter().rev().find_map(|(seq, plan)| Some((*seq, plan.for_apply(apply)?)))
     }
 }
 

@@ -30,7 +30,7 @@ fn resume_after_reload(suspension: &mut Suspension, table: Option<&CapturedTable
         suspension.state_to_resume = TableState::AwaitingReload;
         suspension.failed_at = replaced_at;
     } else if suspension.cause == SuspensionCause::UnchosenLoadOption
-        && let Some(&(seq, _)) = table.and_then(|table| table.last_load_for(apply))
+        && let Some((seq, _)) = table.and_then(|table| table.last_load_for(apply))
         && seq > suspension.failed_at
     {
         suspension.resuming = true;

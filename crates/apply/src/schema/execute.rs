@@ -281,7 +281,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             .tables
             .get(&table)
             .and_then(|now| now.last_load_for(self.context.config.id));
-        last_load.is_some_and(|(seq, load)| *seq > self.seq && load.option == LoadOption::Recreate)
+        last_load.is_some_and(|(seq, load)| seq > self.seq && load.option == LoadOption::Recreate)
     }
 
     /// The record's load for this table, with what may be done about it. One that needs an
@@ -300,7 +300,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             verdict = ReloadVerdict::Ask { rows_at_risk };
         }
         let last_load = self.latest.tables.get(&plan.id()).and_then(|now| now.last_load_for(apply));
-        let has_later_load = last_load.is_some_and(|(seq, _)| *seq > self.seq);
+        let has_later_load = last_load.is_some_and(|(seq, _)| seq > self.seq);
         if has_later_load && matches!(verdict, ReloadVerdict::Ask { .. }) {
             return None;
         }

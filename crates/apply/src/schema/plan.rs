@@ -90,7 +90,7 @@ impl TablePlan<'_> {
 
     /// The load that the record announces, if this apply is to take it.
     pub(super) fn load_for(&self, apply: u32) -> Option<&LoadPlan> {
-        self.definition?.load.as_ref().filter(|load| load.is_for(apply))
+        self.definition?.load.as_ref()?.for_apply(apply)
     }
 
     /// The name of its target table once this many steps are done, if there is such a table.

@@ -36,10 +36,6 @@ impl<'a> ReloadGuard<'a> {
     }
 
     pub(crate) fn verdict(&self, route: &Route, load: &LoadPlan) -> ReloadVerdict {
-        if load.option.replaces_rows() && load.keeps_rows_for.contains(&self.context.config.id) {
-            let rows_at_risk = "rows that an earlier request was to keep".into();
-            return ReloadVerdict::Ask { rows_at_risk };
-        }
         if !load.is_implicit {
             return ReloadVerdict::Replace;
         }
@@ -69,6 +65,6 @@ impl<'a> ReloadGuard<'a> {
         let route = self.context.routes.of(&table.definition.table)?;
         let replaces =
             load.option.replaces_rows() && self.verdict(&route, load) == ReloadVerdict::Replace;
-        replaces.then_some(*seq)
+        replaces.then_some(seq)
     }
 }

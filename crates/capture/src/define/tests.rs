@@ -123,14 +123,8 @@ fn an_option_that_erases_rows_holds_only_for_the_applies_that_it_was_chosen_for(
     let load = |option, applies| LoadPlan { applies, ..LoadPlan::for_all(option) };
     let keep = load(LoadOption::Append, Some(vec![1]));
     let merged = merge_loads(keep.clone(), load(LoadOption::Recreate, Some(vec![2])));
-    assert_eq!(
-        merged,
-        LoadPlan {
-            applies: Some(vec![1, 2]),
-            keeps_rows_for: vec![1],
-            ..LoadPlan::implicit_reload()
-        }
-    );
+    let options = [1, 2, 3].map(|apply| merged.for_apply(apply).map(|load| load.option));
+    assert_eq!(options, [Some(LoadOption::Append), Some(LoadOption::Recreate), None]);
     let for_all = load(LoadOption::Recreate, None);
     assert_eq!(merge_loads(keep, for_all.clone()), for_all);
 }
