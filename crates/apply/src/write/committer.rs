@@ -197,8 +197,9 @@ impl<'a, T: Target> Committer<'a, T> {
             }
         };
         connection.checkpoints().abort_predecessor().await?;
+        // An epoch takes no random step, since it has to tell which owner came later.
         let epoch =
-            self.epoch.unwrap_or_else(|| self.unused_after(stored.id.epoch.max(expected.epoch)));
+            self.epoch.unwrap_or_else(|| self.number_after(stored.id.epoch.max(expected.epoch)));
         let id = CommitId { epoch, number: self.unused_after(stored.id.number) };
         let transaction = connection.begin(stored.id, id, &[], &[]).await?;
         self.state = State::Idle(transaction.commit(&checkpoint).await?);
