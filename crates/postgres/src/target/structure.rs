@@ -166,9 +166,9 @@ mod tests {
         let labels = ["a", "it's", "c", "d"].map(String::from).to_vec();
         let wanted = EnumType { name: TableName::new("s", "e"), labels };
         let expected = [
-            r#"ALTER TYPE "s"."e" ADD VALUE E'a' BEFORE E'c'"#,
-            r#"ALTER TYPE "s"."e" ADD VALUE E'it''s' BEFORE E'c'"#,
-            r#"ALTER TYPE "s"."e" ADD VALUE E'd'"#,
+            r#"ALTER TYPE "s"."e" ADD VALUE 'a' BEFORE 'c'"#,
+            r#"ALTER TYPE "s"."e" ADD VALUE 'it''s' BEFORE 'c'"#,
+            r#"ALTER TYPE "s"."e" ADD VALUE 'd'"#,
         ];
         assert_eq!(label_statements(&wanted, &["c".into()]), expected);
         assert!(label_statements(&wanted, &[]).is_empty());
