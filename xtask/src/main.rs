@@ -30,6 +30,8 @@ Usage: cargo xtask TASK [ARGUMENTS]
 const PRODUCT: &str = "--workspace --exclude piste-sim";
 /// As many seeds as a debug build runs in about a minute on two cores.
 const SEEDS_IN_TEST: &str = "400";
+/// Later seeds that draw a rare case: a reload that meets another, and a load before a drop.
+const RARE_SEEDS: [&str; 2] = ["105375", "237141"];
 
 fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;
@@ -111,7 +113,11 @@ impl Project<'_> {
         run(&mut self.cargo("build --workspace"))?;
         if arguments.is_empty() {
             run(&mut self.cargo("test --workspace"))?;
-            run(Command::new(self.target.join("debug/piste-sim")).args(["--seeds", SEEDS_IN_TEST]))?;
+            let simulator = self.target.join("debug/piste-sim");
+            run(Command::new(&simulator).args(["--seeds", SEEDS_IN_TEST]))?;
+            for seed in RARE_SEEDS {
+                run(Command::new(&simulator).args(["--seed", seed]))?;
+            }
         }
         run(self
             .python("pytest")?

@@ -263,7 +263,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             context: self.context,
             plan,
             state: self.reader.checkpoint().state(plan.id()),
-            will_be_reloaded: self.will_be_reloaded(plan.id()),
+            will_be_reloaded: self.will_be_reloaded(plan.id()) || self.waits_for_drop(plan),
             writer: self.writer,
         }
     }
@@ -272,6 +272,15 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
     fn will_be_reloaded(&self, table: TableId) -> bool {
         let now = self.latest.tables.get(&table);
         now.is_some_and(|now| self.guard.replaced_at(now) > Some(self.seq))
+    }
+
+    /// Whether the table has passed over changes because it leaves the trail later. A load that
+    /// keeps its rows would then make it live with outdated ones.
+    fn waits_for_drop(&self, plan: &TablePlan<'_>) -> bool {
+        let load = plan.load_for(self.context.config.id);
+        *self.reader.checkpoint().state(plan.id()) == TableState::AwaitingReload
+            && !self.latest.tables.contains_key(&plan.id())
+            && load.is_some_and(|load| !load.option.replaces_rows())
     }
 
     /// Whether a later record drops the table and creates it again.
