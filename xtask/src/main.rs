@@ -30,8 +30,9 @@ Usage: cargo xtask TASK [ARGUMENTS]
 const PRODUCT: &str = "--workspace --exclude piste-sim";
 /// As many seeds as a debug build runs in about a minute on two cores.
 const SEEDS_IN_TEST: &str = "400";
-/// Later seeds that draw a rare case: a reload that meets another, and a load before a drop.
-const RARE_SEEDS: [&str; 2] = ["105375", "237141"];
+/// Later seeds that draw a rare case: two reloads that meet, a load before a drop, and a refused
+/// restart of a load.
+const RARE_SEEDS: [&str; 3] = ["105375", "237141", "278530"];
 
 fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;

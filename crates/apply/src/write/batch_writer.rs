@@ -11,7 +11,7 @@ use piste_connector::{
     exceptions_table,
 };
 use piste_home::Policy;
-use piste_model::{Checkpoint, Destination, ErrorScope, Result, Seq, TableDef, TableId};
+use piste_model::{Checkpoint, Destination, Error, ErrorScope, Result, Seq, TableDef, TableId};
 use uuid::Uuid;
 
 use super::committer::{Commit, Committer};
@@ -293,6 +293,13 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<Vec<Step>, BatchFailure> {
         let mut steps = Vec::new();
         for (table, action) in loads {
+            // Without the step that empties or publishes, rows would double or a whole load be lost.
+            if !matches!(action, LoadAction::Rows(..))
+                && let Some(reason) = self.retry.skip_reason(table.id)
+                && let Some(route) = self.context.routes.of(&table)
+            {
+                return Err(BatchFailure::in_table(&route, Error::data(reason)).without_skipping());
+            }
             if let Some(route) = self.route_unless_skipped(&table, 0)? {
                 steps.push(self.transformer().load_step(&table, &route, action).await?);
             }
