@@ -1,6 +1,7 @@
 //! Carries out the trail records that define tables: a pure plan, and then its DDL.
 
 mod alterations;
+mod catalog;
 pub(crate) mod constraints;
 pub(crate) mod execute;
 mod load_plan;

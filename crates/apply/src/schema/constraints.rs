@@ -6,6 +6,7 @@ use piste_connector::{Preparer, SchemaEditor, Target};
 use piste_model::{Error, Result, TableDef, TableState};
 
 use super::alterations::{constraint_steps, is_done};
+use super::catalog::describe_table;
 use crate::context::Context;
 use crate::failure::BatchFailure;
 use crate::read::batch_reader::BatchReader;
@@ -63,7 +64,7 @@ async fn add_missing<T: Target>(
     schema: &(impl SchemaEditor + Sync),
     table: &TableDef,
 ) -> Result<()> {
-    let Some(existing) = schema.describe(&[&table.name]).await?.pop().flatten() else {
+    let Some(existing) = describe_table(schema, &table.name).await? else {
         return Ok(());
     };
     for step in constraint_steps(table) {

@@ -6,6 +6,7 @@
 use piste_connector::{Alteration, SchemaEditor, Target};
 use piste_model::{Checkpoint, Result, TableDef, TableId, TableName, TableState};
 
+use super::catalog::describe_table;
 use super::plan::{NormalizeName, TablePlan, normalize_table_name, temporary_name};
 use crate::failure::BatchFailure;
 use crate::read::batch_reader::BatchReader;
@@ -63,7 +64,7 @@ async fn rename(
     from: &TableName,
     to: &TableName,
 ) -> Result<()> {
-    let Some(existing) = schema.describe(&[from]).await?.pop().flatten() else { return Ok(()) };
+    let Some(existing) = describe_table(schema, from).await? else { return Ok(()) };
     tracing::warn!("renaming {from} to {to}, since another table has its name in the source now");
     let table = TableDef::new(id, from.clone(), Vec::new(), Vec::new());
     schema.alter(&table, &existing, &Alteration::Rename(to.clone())).await

@@ -8,6 +8,7 @@ use piste_connector::{Alteration, Preparer, SchemaEditor, Target};
 use piste_model::{Column, Error, LogicalType, Result, TableDef, TableState};
 
 use super::alterations::is_done;
+use super::catalog::describe_table;
 use crate::bindings::column_of;
 use crate::context::Context;
 use crate::failure::BatchFailure;
@@ -62,7 +63,7 @@ async fn allow_null<T: Target>(
     route: &Route,
     names: &BTreeSet<String>,
 ) -> Result<()> {
-    let Some(existing) = schema.describe(&[&route.table.name]).await?.pop().flatten() else {
+    let Some(existing) = describe_table(schema, &route.table.name).await? else {
         return Ok(());
     };
     for name in names {
@@ -89,7 +90,7 @@ pub(super) async fn add_missing<T: Target>(
     names: &BTreeSet<String>,
 ) -> Result<()> {
     let table = &route.table;
-    let Some(existing) = schema.describe(&[&table.name]).await?.pop().flatten() else {
+    let Some(existing) = describe_table(schema, &table.name).await? else {
         return Ok(());
     };
     for (index, column) in table.columns.iter().enumerate() {

@@ -15,6 +15,7 @@ use piste_rules::Filter;
 use piste_trail::Definition;
 
 use super::alterations::is_done;
+use super::catalog::describe_table;
 use super::load_plan::{Found, TableStart, loading_state, table_start, was_created};
 use super::plan::TablePlan;
 use super::reload_guard::ReloadVerdict;
@@ -136,8 +137,8 @@ impl<T: Target> TableDdl<'_, '_, T> {
     }
 
     async fn describe(&mut self, name: &TableName) -> Result<Option<ExistingTable>, BatchFailure> {
-        let described = self.schema().await?.describe(&[name]).await;
-        Ok(described.map_err(|error| self.ddl_failure(error))?.pop().flatten())
+        let described = describe_table(self.schema().await?, name).await;
+        described.map_err(|error| self.ddl_failure(error))
     }
 
     async fn has_fitting_table(&mut self, definition: &Definition) -> Result<bool, BatchFailure> {

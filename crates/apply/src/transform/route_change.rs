@@ -31,7 +31,8 @@ pub(crate) struct RouteChange<'a> {
 impl RouteChange<'_> {
     /// What is outdated after DDL at the source. That DDL has renamed and added columns itself.
     pub(crate) fn outdated_by_ddl(&self) -> Option<Outdated> {
-        let (old, new) = (&self.old.replica_table, &self.new.replica_table);
+        let old = &self.old.replica_table;
+        let new = &self.new.replica_table;
         let cause = self.changed_values(|column| old.counterpart(new, column));
         cause.or_else(|| self.removed_filter()).map(Outdated::because)
     }
