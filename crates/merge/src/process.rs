@@ -26,20 +26,25 @@ pub async fn remove(home: &Home, id: u32) -> Result<()> {
     }
     let connection = MergeConnection::open(home, id, RunMode::Live).await?;
     let mut manager = Manager::new(&connection, registry);
-    for source in &sources {
-        manager.remove_source(source).await?;
+    let outcome = async {
+        for source in &sources {
+            manager.remove_source(source).await?;
+        }
+        Ok(())
     }
+    .await;
     drop(manager);
     connection.close().await;
-    Ok(())
+    outcome
 }
 
 /// Logs in, and returns an error for each registered source that this role cannot use.
 pub async fn check(home: &Home, id: u32) -> Result<Vec<Error>> {
+    let sources = Registry::read(home, id)?.sources;
     let connection = MergeConnection::open(home, id, RunMode::Live).await?;
     let catalog = Catalog::new(&connection.session);
     let mut problems = Vec::new();
-    for source in Registry::read(home, id)?.sources {
+    for source in sources {
         if let Err(problem) = catalog.require_source(&source.name).await {
             problems.push(problem);
         }

@@ -83,8 +83,8 @@ impl Value {
             [word] if word.is("null") => Self::Constant(None),
             [word] if word.is("cut") => Self::Cut,
             [word] if word.is("hash") => Self::Hash(None),
-            [word, open, Token { meaning: TokenMeaning::Name(column), .. }, _close]
-                if word.is("hash") && open.is("(") =>
+            [word, open, Token { meaning: TokenMeaning::Name(column), .. }, close]
+                if word.is("hash") && open.is("(") && close.is(")") =>
             {
                 Self::Hash(Some(column.clone()))
             }
@@ -118,4 +118,11 @@ fn tokenize(text: &str) -> Option<Vec<Token>> {
         };
         tokens.push(Token { written: parser.text_since(start).to_owned(), meaning });
     }
+}
+
+#[cfg(test)]
+#[test]
+fn only_a_whole_call_of_hash_names_its_column() {
+    assert_eq!(Value::parse("hash( a )"), Some(Value::Hash(Some("a".into()))));
+    assert!(matches!(Value::parse("hash(a+"), Some(Value::Expression(_))));
 }
