@@ -22,7 +22,10 @@ from harness.pipeline import Pipeline
 from harness.postgres_server import PostgresServer
 from harness.selection import uses_postgres
 from harness.snowflake import Snowflake
+from harness.system import memory_folder
 from standins.certificates import Authority
+
+PostgresServer.PARENT_FOLDER = memory_folder()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -33,6 +33,9 @@ def quick_scram_secret(password: str) -> str:
 
 
 class PostgresServer:
+    # Where servers keep their files. None stands for the temporary folder.
+    PARENT_FOLDER: Path | None = None
+
     def __init__(
         self,
         authority: Authority,
@@ -43,7 +46,8 @@ class PostgresServer:
         """`environment` adds variables to the server's process. `settings` go on its command line."""
         self.programs, self.authority, self.owner = programs(version), authority, server_user()
         self.environment = {name: str(value) for name, value in (environment or {}).items()}
-        self.folder, self.port = Path(tempfile.mkdtemp(prefix="piste-postgres-")), settings.get("port") or free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="piste-postgres-", dir=self.PARENT_FOLDER))
+        self.port = settings.get("port") or free_port()
         self.data = self.folder / "data"
         (self.folder / "password").write_text(quick_scram_secret(PASSWORD))
         shutil.copy(authority.server_file, self.folder / "server.pem")
@@ -166,7 +170,9 @@ class PostgresServer:
 
     def create_database(self, name: str, tls: bool = True) -> Postgres:
         with self.connect().connection as admin:
-            admin.execute(f'CREATE DATABASE "{name}"'.encode())
+            # Copying the files is quicker than copying them through the log, which 15 and later do.
+            strategy = " STRATEGY FILE_COPY" if self.version >= 15 else ""
+            admin.execute(f'CREATE DATABASE "{name}"{strategy}'.encode())
         return self.connect(name, tls)
 
     def drop_database(self, name: str) -> None:

@@ -35,6 +35,12 @@ def wait_for(condition: Callable[[], T], what: str, seconds: float = 90) -> T:
     return outcome
 
 
+def memory_folder() -> Path | None:
+    """A folder in memory, if the machine has a roomy one. Servers and homes work much faster there."""
+    folder = Path("/dev/shm")
+    return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 4 << 30 else None
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as free:
         return int(free.getsockname()[1])

@@ -14,6 +14,7 @@ from harness.mssql import Mssql
 from harness.pipeline import Pipeline
 from harness.postgres_server import PostgresServer
 from harness.snowflake import Snowflake
+from harness.system import memory_folder
 from standins.certificates import Authority
 
 from . import __doc__ as description
@@ -25,6 +26,7 @@ class Runner:
 
     def __init__(self, ends: contextlib.ExitStack) -> None:
         self.authority = Authority(Path(ends.enter_context(tempfile.TemporaryDirectory())))
+        PostgresServer.PARENT_FOLDER = memory_folder()
         self.postgres = PostgresServer(self.authority)
         ends.callback(self.postgres.stop)
 
@@ -49,7 +51,7 @@ class Runner:
         with contextlib.ExitStack() as ends:
             source = self._new_database(pair[0], "source", ends)
             target = self._new_database(pair[1], "target", ends)
-            home = Home(Path(ends.enter_context(tempfile.TemporaryDirectory())))
+            home = Home(Path(ends.enter_context(tempfile.TemporaryDirectory(dir=memory_folder()))))
             ends.callback(home.close)
             return run_steps(Pipeline(home, source, target), seed, steps)
 
