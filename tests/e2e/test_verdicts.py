@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from harness.matrix import on, postgres
+from harness.matrix import every_target, on, postgres
 from harness.merging import Merging
 from harness.postgres_cases import SLOT, loaded
 from harness.remedies import follow
@@ -226,3 +226,20 @@ def test_notes_of_drift_do_not_grow_without_end(simple):
     simple.sync()
     [notice] = simple.home.status("capture")["notices"]
     assert "c9 was added, and more." in notice
+
+
+@every_target
+def test_validate_has_the_target_try_the_sql_of_rules(pipe):
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v int); INSERT INTO dbo.t VALUES (1, 10)")
+    pipe.prepare()
+    rules = ['filter=1,rule=(dbo.t;INSERT;"{} > 50")', "map=1,rule=(dbo.t.NULL:dbo.t.w,type=int,value={} + 1)"]
+    wrong, right = ([rule.format(column) for rule in rules] for column in ("nope", "v"))
+    pipe.alter("apply", *wrong)
+    problems = pipe.home.piste("validate", code=78)
+    assert "the filter on dbo.t" in problems and "a rule's value for dbo.t" in problems
+    pipe.alter("apply", *right)
+    assert "Warning" not in pipe.home.piste("validate process=apply")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t") == [(1, 10, 11)]
+    pipe.alter("apply", wrong[0])
+    assert "Warning: the filter on dbo.t" in pipe.home.piste("validate")

@@ -44,7 +44,7 @@ MUTANTS = [
     ),
     Mutant(
         "a failed rename is forgotten",
-        "apply/src/read/batch_reader.rs",
+        "apply/src/read/batch_reader/edits.rs",
         "checkpoint.target_names.insert(table.id, table.actual_name);",
         "",
     ),
@@ -77,6 +77,12 @@ MUTANTS = [
         "apply/src/transform/mode.rs",
         "Self::Direct if is_restart =>",
         "Self::Direct if is_restart && uses_scratch =>",
+    ),
+    Mutant(
+        "a load that was published just before a kill is published again",
+        "apply/src/publisher.rs",
+        "Ok(stored.checkpoint.and_then(|checkpoint| checkpoint.request))",
+        "Ok(None)",
     ),
     Mutant(
         "a resumed table skips a record",

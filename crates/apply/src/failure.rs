@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use piste_home::Policy;
-use piste_model::{Error, ErrorClass, ErrorScope, Position, SuspensionCause, TableName};
+use piste_model::{Error, ErrorClass, ErrorScope, Position, SuspensionCause, TableId, TableName};
 
 use crate::transform::route::Route;
 use crate::transform::step::Step;
@@ -82,6 +82,16 @@ impl BatchFailure {
             (ErrorClass::Transient | ErrorClass::Internal, _)
             | (ErrorClass::Config, ErrorScope::Process | ErrorScope::Bulk) => Self::Fatal(error),
             _ => TableFailure::new(route, error).into(),
+        }
+    }
+
+    /// The table that is to blame, if one is.
+    pub(crate) fn table(&self) -> Option<TableId> {
+        match self {
+            Self::Conflict(route, _) => Some(route.table.id),
+            Self::RowsRejected(step, _) => Some(step.route.table.id),
+            Self::Table(failure) => Some(failure.route.table.id),
+            Self::Fatal(_) | Self::CheckpointMoved | Self::Upload(_) => None,
         }
     }
 

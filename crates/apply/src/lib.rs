@@ -3,7 +3,7 @@
 //! A batch goes through three stages. [`read`] gathers it from the trail, [`transform`] turns it
 //! into steps for the target's tables, and [`write`] commits those together with the checkpoint.
 //! While one batch commits, the next is read and prepared. DDL ends a batch, and goes through
-//! [`schema`].
+//! [`schema`]. A reload's last step runs beside the batches, in [`publisher`].
 //!
 //! After any failure the loop rolls back, has [`retry`] decide what to do differently, and reads
 //! again from the target's checkpoint.
@@ -13,6 +13,7 @@ mod context;
 mod failure;
 mod failure_handling;
 mod neighbors;
+mod publisher;
 mod read;
 mod requests;
 mod retry;
@@ -34,4 +35,5 @@ pub use run::{RunEnd, run};
 pub use schema::plan::check_names_differ;
 pub use transform::route::Route;
 pub use transform::routes::Routes;
+pub use transform::rule_sql::refused_rule_sql;
 pub use transform::transfer::SHORT_RUN;

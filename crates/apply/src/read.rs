@@ -4,7 +4,7 @@ pub(crate) mod batch;
 pub(crate) mod batch_reader;
 pub(crate) mod catch_up;
 mod cursor;
-mod loads;
+pub(crate) mod loads;
 mod replay;
 pub(crate) mod reset;
 mod resumption;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join;
 use piste_connector::{Connection, Target};
 use piste_home::{ApplyConfig, BatchMode};
 use piste_model::{Error, Result, Seq};
@@ -11,8 +12,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::context::Context;
 use crate::failure_handling::handle_batch_failure;
+use crate::publisher::Publisher;
 use crate::read::batch_reader::{BatchReader, ReadOptions};
 use crate::read::catch_up::CatchUp;
+use crate::read::loads::Publishing;
 use crate::read::start::{lost_trail, starting_checkpoint};
 use crate::retry::RetryState;
 use crate::schema::plan::check_names_differ;
@@ -52,10 +55,11 @@ pub async fn run<T: Target>(
         let Some(target) = worker.unless_stopped(connect()).await? else { return Ok(()) };
         let connection = Connection::new(target);
         let closer = connection.closer();
-        let applying = run_connection(&context, connection, &mut epoch, &mut retry);
+        let mut publisher = Publisher::new();
+        let applying = run_connection(&context, connection, &mut publisher, &mut epoch, &mut retry);
         let outcome = worker.unless_stopped(applying).await;
         // If this gets no answer, the next connection ends what is left open.
-        let _ = timeout(CLOSE_TIMEOUT, closer.close()).await;
+        let _ = timeout(CLOSE_TIMEOUT, join(closer.close(), publisher.close())).await;
         run_end = outcome?.unwrap_or(RunEnd::Done);
         Ok(())
     };
@@ -66,6 +70,7 @@ pub async fn run<T: Target>(
 async fn run_connection<T: Target>(
     context: &Context<'_>,
     connection: Connection<T>,
+    publisher: &mut Publisher<T>,
     epoch: &mut Option<u64>,
     retry: &mut RetryState,
 ) -> Result<RunEnd> {
@@ -84,6 +89,7 @@ async fn run_connection<T: Target>(
 
     let mut may_catch_up = true;
     loop {
+        publisher.settle(context, &mut writer).await?;
         let end = context.trail.end()?.filter(|end| end.trail == trail);
         let end = end.ok_or_else(|| Error::data("the trail was removed or replaced"))?;
         let state = context.trail.state(&end)?;
@@ -108,11 +114,16 @@ async fn run_connection<T: Target>(
         };
         let options = read_options::<T>(context, writer.retry_state().read_limit.take());
         let mut reader = BatchReader::new(&context.trail, end, checkpoint, catch_up, options)?;
-        let outcome = Turn::new(context, &mut reader, &mut writer, length).run(&wake).await;
-        match outcome {
+        let turn = Turn::new(context, &mut reader, &mut writer, publisher, length);
+        match turn.run(&wake).await {
             Ok(TurnEnd::AllApplied) => break,
             Ok(TurnEnd::NewSettings) => return Ok(RunEnd::NewSettings),
             Ok(TurnEnd::Over) => may_catch_up = !reader.is_catching_up(),
+            Ok(TurnEnd::Publish) => publisher.start(context, &mut writer).await?,
+            Ok(TurnEnd::AwaitPublishing) => {
+                publisher.start(context, &mut writer).await?;
+                publisher.wait().await;
+            }
             Err(failure) => {
                 handle_batch_failure(context, &mut writer, failure, reader.last_read()).await?
             }
@@ -135,6 +146,8 @@ fn read_options<'a, T: Target>(context: &Context<'a>, last_seq: Option<Seq>) -> 
         one_transaction: config.batch_mode == BatchMode::Transactions,
         transaction_bytes: config.max_transaction_bytes,
         load_bytes: config.flush_bytes.max(T::MIN_LOAD_BYTES),
+        // With `--once` no reader waits for the other tables' changes.
+        publishing: if context.worker.once { Publishing::InBatch } else { Publishing::Deferred },
         mapping: &config.mapping,
         skip_applies: &config.skip_applies,
         mode: context.mode,

@@ -11,6 +11,7 @@ pub(crate) mod route;
 pub(crate) mod route_change;
 pub(crate) mod routes;
 mod row_filter;
+pub(crate) mod rule_sql;
 pub(crate) mod step;
 pub(crate) mod transfer;
 pub(crate) mod transformer;

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::context::Context;
 use crate::failure::BatchFailure;
+use crate::publisher::Publisher;
 use crate::read::batch_reader::{BatchReader, CycleEnd};
 use crate::requests;
 use crate::schema::constraints::{add_constraints, table_lacking_constraints};
@@ -30,6 +31,10 @@ pub(crate) enum TurnEnd {
     AllApplied,
     /// The next turn starts from the checkpoint, perhaps with other tables.
     Over,
+    /// Loads have ended and are to be published, or have been.
+    Publish,
+    /// The reading cannot go on until a load is published.
+    AwaitPublishing,
     /// The apply has to start over with its new settings.
     NewSettings,
 }
@@ -40,6 +45,7 @@ pub(crate) struct Turn<'t, 'a, T: Target> {
     context: &'a Context<'a>,
     reader: &'t mut BatchReader<'a>,
     writer: &'t mut BatchWriter<'a, T>,
+    publisher: &'t mut Publisher<T>,
     deadline: Option<Instant>,
     /// Since when the batch has been waiting for `flushinterval`.
     waiting_since: Option<Instant>,
@@ -52,6 +58,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         context: &'a Context<'a>,
         reader: &'t mut BatchReader<'a>,
         writer: &'t mut BatchWriter<'a, T>,
+        publisher: &'t mut Publisher<T>,
         length: Option<Duration>,
     ) -> Self {
         let now = Instant::now();
@@ -59,6 +66,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
             context,
             reader,
             writer,
+            publisher,
             deadline: length.map(|length| now + length),
             waiting_since: None,
             cleanup_due: now,
@@ -79,6 +87,10 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
                     if self.reader.checkpoint().suspended().next().is_some() {
                         return Ok(TurnEnd::Over);
                     }
+                }
+                CycleEnd::UnpublishedLoad => {
+                    self.commit_all().await?;
+                    return Ok(TurnEnd::AwaitPublishing);
                 }
                 CycleEnd::EndOfTrail => {
                     if let Some(end) = self.at_end_of_trail(wake).await? {
@@ -114,8 +126,8 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         }
     }
 
-    /// Does what needs the batch to end with a whole transaction: columns, constraints, retries and
-    /// requests. Returns `None` if the turn goes on.
+    /// Does what needs the batch to end with a whole transaction: columns, constraints, ended
+    /// loads, retries and requests. Returns `None` if the turn goes on.
     async fn between_transactions(&mut self) -> Result<Option<TurnEnd>, BatchFailure> {
         while let Some(table) = table_lacking_columns(self.reader) {
             self.commit_all().await?;
@@ -126,6 +138,10 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
             add_constraints(self.context, self.reader, self.writer, &table).await?;
         }
         self.clean_trail_if_due();
+        if self.publisher.has_work(self.reader.checkpoint()) {
+            self.commit_all().await?;
+            return Ok(Some(TurnEnd::Publish));
+        }
         if !self.context.worker.once
             && self.writer.retry_state().is_any_retry_due(self.reader.checkpoint())
         {
@@ -175,6 +191,9 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
             return Ok(None);
         }
         self.commit_all().await?;
+        if self.publisher.is_running() {
+            return Ok(Some(TurnEnd::AwaitPublishing));
+        }
         self.cleanup_due = Instant::now();
         Ok(Some(self.between_transactions().await?.unwrap_or(TurnEnd::AllApplied)))
     }
@@ -218,9 +237,11 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         if !is_committing && self.waiting_since.is_some() {
             wake_time = wake_time.min(flush_time);
         }
+        let is_publishing = self.publisher.is_running();
         tokio::select! {
             biased;
             outcome = committer.await_commit(), if is_committing => outcome?,
+            () = self.publisher.wait(), if is_publishing => {}
             () = wake.changed() => {}
             () = sleep_until(wake_time) => {}
         }

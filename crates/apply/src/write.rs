@@ -5,5 +5,5 @@ pub(crate) mod bisect;
 pub(crate) mod committer;
 mod conflicts;
 pub(crate) mod exceptions;
-mod job;
+pub(crate) mod job;
 mod statistics;

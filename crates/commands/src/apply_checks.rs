@@ -3,23 +3,22 @@
 use std::sync::Arc;
 
 use piste_apply_loop::{
-    Neighbors, Route, Routes, abandoned_column_notices, bind_table, check_names_differ,
-    check_trail_continues, note_rule_changes,
+    Neighbors, Route, Routes, abandoned_column_notices, check_trail_continues, note_rule_changes,
 };
-use piste_connector::Target;
-use piste_databases::{Database, Role, stored_checkpoint, with_target};
+use piste_databases::{Database, Role, stored_checkpoint};
 use piste_home::{ApplyConfig, CaptureConfig, Home};
 use piste_model::{Checkpoint, Error, LoadOption, Result, TableDef, TableState};
 use piste_ops::output::block_on;
 
 use crate::tables::{capture_state, present_or_coming_tables, trail_tables};
+use crate::target_survey::{Found, RuleSql, TargetSurvey, survey_target};
 
 /// All that the apply would stop at, or would suspend a table for as it first meets it.
 pub(crate) fn apply_problems(home: &Home, apply: u32) -> Result<Vec<Error>> {
     let config = &home.apply_config(apply)?;
     let mut problems = Vec::from_iter(home.check_apply(config).err());
     let capture = home.capture_named(&config.capture_name).and_then(|id| home.capture_config(id));
-    let mut routes = Vec::new();
+    let mut missing = Vec::new();
     match capture {
         Err(error) => problems.push(error),
         Ok(capture) => match applied_checkpoint(home, config)? {
@@ -30,14 +29,17 @@ pub(crate) fn apply_problems(home: &Home, apply: u32) -> Result<Vec<Error>> {
             }
             None => {
                 let tables = present_or_coming_tables(home, &capture)?;
-                routes = Routes::new(config).all(&tables);
-                problems.extend(check_first_tables(home, config, &capture, &routes)?);
+                let routes = Routes::new(config).all(&tables);
+                let survey = survey_target(home, config, &routes, RuleSql::Try)?;
+                missing = survey.missing_tables(config);
+                problems.extend(check_first_tables(home, config, &capture, survey)?);
                 problems.extend(shared_table_warning(home, config, &tables)?.map(Error::config));
                 problems.extend(check_first_start(home, config, &capture)?);
             }
         },
     }
-    problems.extend(block_on(check_target(home, config, &routes))?);
+    // This also checks the right to create the tables that the target lacks.
+    problems.extend(block_on(Database::of(&config.connection)?.check(Role::Target, &missing))?);
     Ok(problems)
 }
 
@@ -68,7 +70,7 @@ fn check_first_tables(
     home: &Home,
     config: &ApplyConfig,
     capture: &CaptureConfig,
-    routes: &[Arc<Route>],
+    survey: TargetSurvey,
 ) -> Result<Vec<Error>> {
     let state = capture_state(home, capture.id)?;
     let is_reload_pending = piste_capture_loop::is_reload_requested(home, capture.id)?;
@@ -79,47 +81,16 @@ fn check_first_tables(
         };
         option == Some(LoadOption::Recreate) || is_reload_pending
     };
-    let mut problems: Vec<_> = routes.iter().filter_map(|route| route.check_fit().err()).collect();
-    let kept = routes.iter().filter(|route| route.check_fit().is_ok() && !is_recreated(route));
-    let kept: Vec<_> = kept.map(|route| route.table.clone()).collect();
-    problems.extend(block_on(async {
-        with_target!(home, config, connect => unfit_tables(connect().await?, routes, &kept).await)
-    })?);
-    Ok(problems)
-}
-
-async fn unfit_tables(
-    target: impl Target,
-    routes: &[Arc<Route>],
-    kept: &[Arc<TableDef>],
-) -> Result<Vec<Error>> {
-    let names: Vec<_> = kept.iter().map(|table| &table.name).collect();
-    let described = target.describe(&names).await;
-    target.close().await;
-    let mut problems = Vec::from_iter(check_names_differ(&target, routes).err());
-    for (table, existing) in kept.iter().zip(described?) {
-        problems.extend(existing.and_then(|existing| bind_table(&target, table, existing).err()));
+    let mut problems = Vec::from_iter(survey.name_collision);
+    for (route, found) in survey.tables {
+        match (route.check_fit(), found) {
+            (Err(error), _) => problems.push(error),
+            (Ok(()), Found::Unfit(error)) if !is_recreated(&route) => problems.push(error),
+            _ => {}
+        }
     }
+    problems.extend(survey.refused_sql);
     Ok(problems)
-}
-
-/// Checks piste's objects in the target, and the right to create those of the tables that it lacks.
-async fn check_target(
-    home: &Home,
-    config: &ApplyConfig,
-    routes: &[Arc<Route>],
-) -> Result<Vec<Error>> {
-    let names: Vec<_> = routes.iter().map(|route| &route.table.name).collect();
-    let described = with_target!(home, config, connect => {
-        let target = connect().await?;
-        let described = piste_connector::SchemaEditor::describe(&target, &names).await;
-        target.close().await;
-        described?
-    });
-    let naming = Routes::new(config);
-    let missing = names.iter().zip(described).filter(|(_, existing)| existing.is_none());
-    let missing: Vec<_> = missing.map(|(name, _)| naming.catalog_name(name)).collect();
-    Database::of(&config.connection)?.check(Role::Target, &missing).await
 }
 
 /// Says which of these tables another apply of the home writes too.
@@ -142,6 +113,11 @@ pub(crate) fn apply_warnings(home: &Home, apply: u32) -> Result<Vec<String>> {
     let checkpoint = home.checkpoint(apply)?.unwrap_or_default();
     warnings.extend(checkpoint.suspended().map(|(_, suspension)| suspension.reason.clone()));
     warnings.extend(damaged_tables(home, config, &checkpoint)?);
+    // On Snowflake this wakes a warehouse, so only new rules are tried.
+    if checkpoint.seq > 0 && checkpoint.rules != Some(config.recorded_rules()) {
+        let survey = survey_target(home, config, &Routes::new(config).all(&tables), RuleSql::Try)?;
+        warnings.extend(survey.refused_sql.iter().map(Error::to_string));
+    }
     Ok(warnings)
 }
 
@@ -166,22 +142,12 @@ pub(crate) fn damaged_tables(
         matches!(checkpoint.state(id), TableState::Live { .. })
             && !checkpoint.target_names.contains_key(&id)
     });
-    block_on(async {
-        with_target!(home, config, connect => missing_or_unfit(connect().await?, &routes).await)
-    })
-}
-
-async fn missing_or_unfit(target: impl Target, routes: &[Arc<Route>]) -> Result<Vec<String>> {
-    let names: Vec<_> = routes.iter().map(|route| &route.table.name).collect();
-    let described = target.describe(&names).await;
-    target.close().await;
     let mut lines = Vec::new();
-    for (route, existing) in routes.iter().zip(described?) {
-        match existing {
-            None => lines.push(format!("{} is missing in the target", route.table.name)),
-            Some(existing) => lines.extend(
-                bind_table(&target, &route.table, existing).err().map(|error| error.to_string()),
-            ),
+    for (route, found) in survey_target(home, config, &routes, RuleSql::Skip)?.tables {
+        match found {
+            Found::Missing => lines.push(format!("{} is missing in the target", route.table.name)),
+            Found::Unfit(error) => lines.push(error.to_string()),
+            Found::Fit => {}
         }
     }
     Ok(lines)

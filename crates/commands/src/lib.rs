@@ -36,6 +36,7 @@ mod script;
 mod status_chart;
 mod status_text;
 mod tables;
+mod target_survey;
 mod trail_dump;
 
 pub use parameters::Parameters;

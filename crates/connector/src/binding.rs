@@ -4,7 +4,7 @@ mod validation;
 
 use std::sync::Arc;
 
-use piste_model::{Column, Error, LogicalType, TableDef};
+use piste_model::{Column, Error, ErrorScope, LogicalType, TableDef, TableName};
 
 /// A column as the target's catalogue describes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -89,4 +89,13 @@ impl TargetColumn {
             },
         }
     }
+}
+
+/// The error for a view or another object that has the name of a table which is to be created.
+pub fn not_a_table(name: &TableName) -> Error {
+    Error::config(format!(
+        "{name} exists in the target, and is not a table that this login may use. \
+         Drop or rename it, or give the table another name with a rule"
+    ))
+    .within(ErrorScope::Table)
 }

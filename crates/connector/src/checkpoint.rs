@@ -7,6 +7,10 @@ use piste_model::{Checkpoint, CommitId, Error, Result};
 /// The format of the checkpoints that this release writes, and the newest that it reads.
 pub const CHECKPOINT_VERSION: u64 = 1;
 
+/// Makes the name of an apply's second checkpoint out of that of its first. No capture's name has
+/// a `$`, so this is no other apply's name.
+pub const PUBLISHER_SUFFIX: &str = "$publisher";
+
 /// What a target's checkpoint row holds.
 #[derive(Clone, Debug)]
 pub struct StoredCheckpoint {

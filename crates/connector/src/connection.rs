@@ -95,6 +95,11 @@ impl<T: Target> Preparer<T> {
         self.target.as_ref()
     }
 
+    /// Opens the connection of [`Target::connect_publisher`].
+    pub async fn connect_publisher(&self) -> Result<Connection<T>> {
+        Ok(Connection::new(self.target.connect_publisher().await?))
+    }
+
     /// Encodes and uploads the rows. Changes no table.
     pub async fn prepare(&self, write: Write) -> Result<PreparedWrite<T>> {
         let table = write.binding.table.clone();

@@ -21,8 +21,8 @@ mod write;
 mod write_batch;
 
 pub use alteration::Alteration;
-pub use binding::{ExistingTable, TableBinding, TargetColumn, ValueCheck};
-pub use checkpoint::{CHECKPOINT_VERSION, StoredCheckpoint};
+pub use binding::{ExistingTable, TableBinding, TargetColumn, ValueCheck, not_a_table};
+pub use checkpoint::{CHECKPOINT_VERSION, PUBLISHER_SUFFIX, StoredCheckpoint};
 pub use checkpoint_row::{CHECKPOINT_TABLE, CheckpointRow};
 pub use connection::{Closer, Connection, PreparedWrite, Preparer, Transaction};
 pub use exceptions::exceptions_table;

@@ -178,6 +178,12 @@ pub trait Transactional: WritePreparer {
 pub trait Target:
     TargetDialect + CheckpointStore + SchemaEditor + Transactional + Send + Sync + 'static
 {
+    /// Opens the apply's second connection, on which it publishes loads while this one goes on. It
+    /// has the same scratch tables, and a checkpoint and predecessors of its own.
+    async fn connect_publisher(&self) -> Result<Self>
+    where
+        Self: Sized;
+
     /// Rolls back what is under way and logs out.
     async fn close(&self);
 }

@@ -70,13 +70,13 @@ impl Database<'_> {
                 piste_mssql::check_source(&Server::new(host), tables).await
             }
             (Self::SqlServer(host), Role::Target) => {
-                piste_mssql::check_target(&Server::new(host), &schemas).await
+                piste_mssql::check_target(&Server::new(host), &schemas, tables).await
             }
             (Self::Postgres(host), Role::Source) => {
                 piste_postgres::check_source(host, tables).await
             }
             (Self::Postgres(host), Role::Target) => {
-                piste_postgres::check_target(host, &schemas).await
+                piste_postgres::check_target(host, &schemas, tables).await
             }
             (Self::Snowflake(_), Role::Source) => Err(not_a_source()),
             (Self::Snowflake(settings), Role::Target) => {

@@ -38,7 +38,7 @@ impl Op {
 }
 
 /// The apply that made a transaction, where one replication's target is another's source.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     pub home: Uuid,
     pub apply: u32,

@@ -244,6 +244,23 @@ impl TableState {
         }
     }
 
+    /// The table's load, if that has ended and is still to be published. The table may be suspended.
+    pub fn ended_load(&self) -> Option<&EndedLoad> {
+        match self {
+            Self::Loading(loading) => loading.ended.as_ref(),
+            Self::Suspended(suspension) => suspension.state_to_resume.ended_load(),
+            _ => None,
+        }
+    }
+
+    /// The state without the suspension, if the table is suspended.
+    pub fn unsuspended_mut(&mut self) -> &mut Self {
+        match self {
+            Self::Suspended(suspension) => &mut suspension.state_to_resume,
+            other => other,
+        }
+    }
+
     fn lowest_cursor(&self) -> Seq {
         match self {
             Self::Loading(loading) => [loading.rows_after, loading.changes_after]
@@ -281,9 +298,30 @@ pub struct Loading {
     pub rows_after: Option<Seq>,
     /// Changes after this number have been passed, to be replayed when the load ends.
     pub changes_after: Option<Seq>,
+    /// Present once all its rows are in the scratch table, until they are published.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended: Option<EndedLoad>,
+}
+
+/// A load that waits to be published: to have its rows moved from the scratch table into the table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EndedLoad {
+    pub overlap: Overlap,
+    /// Names the transaction on the apply's second connection that may have published it. That
+    /// transaction stores the same id in the second checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attempt: Option<Uuid>,
 }
 
 impl Loading {
+    /// The table's state once the load's rows are in it.
+    pub fn next_state(&self, overlap: Overlap) -> TableState {
+        match self.changes_after {
+            Some(cursor) => TableState::Replaying { cursor, overlap, exact: self.exact },
+            None => TableState::Live { exact: self.exact },
+        }
+    }
+
     /// Whether the table will keep none of its earlier rows.
     pub fn discards_earlier_rows(&self) -> bool {
         self.option.replaces_rows() || self.into == Destination::Table

@@ -18,8 +18,8 @@ pub use build::{ColumnBuilder, RowsBuilder};
 pub use cell_state::{CellState, CellStates, encode_cell_states};
 pub use changes::{Changes, Op, Origin, TableChanges, Transaction};
 pub use checkpoint::{
-    Checkpoint, CommitId, Destination, Loading, NeededReload, Overlap, RecordedRules, Suspension,
-    SuspensionCause, TableState,
+    Checkpoint, CommitId, Destination, EndedLoad, Loading, NeededReload, Overlap, RecordedRules,
+    Suspension, SuspensionCause, TableState,
 };
 pub use error::{Error, ErrorClass, ErrorScope, Result};
 pub use load::{LoadOption, LoadPlan};

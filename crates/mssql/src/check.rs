@@ -112,8 +112,12 @@ pub async fn check_source(server: &Server, tables: &[TableName]) -> Result<Vec<E
     Ok(checker.problems)
 }
 
-/// Returns what would keep an apply from creating and writing tables in these schemas.
-pub async fn check_target(server: &Server, schemas: &[&str]) -> Result<Vec<Error>> {
+/// Returns what would keep an apply from creating and writing these tables in these schemas.
+pub async fn check_target(
+    server: &Server,
+    schemas: &[&str],
+    tables: &[TableName],
+) -> Result<Vec<Error>> {
     let mut checker = Checker::connect(server).await?;
     checker.require_target_schema("piste").await?;
     for schema in schemas {
@@ -122,6 +126,16 @@ pub async fn check_target(server: &Server, schemas: &[&str]) -> Result<Vec<Error
     if !schemas.is_empty() {
         let database = sql::name(server.database());
         checker.require(&["CREATE TABLE"], Securable::Database, &database).await?;
+    }
+    if !tables.is_empty() {
+        let other_objects = "SELECT SCHEMA_NAME(schema_id), name FROM sys.objects \
+                             WHERE type <> 'U' AND is_ms_shipped = 0";
+        for row in checker.connection.rows(other_objects, &[]).await? {
+            let name = TableName::new(row.get::<&str>(0)?, row.get::<&str>(1)?);
+            if tables.contains(&name) {
+                checker.problems.push(piste_connector::not_a_table(&name));
+            }
+        }
     }
     Ok(checker.problems)
 }

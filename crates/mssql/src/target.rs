@@ -25,9 +25,9 @@ use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
     Action, Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists,
-    Lookup, LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, Sequence,
-    StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect,
-    Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
+    Lookup, LookupResult, NativeDdl, PUBLISHER_SUFFIX, RowCounts, SchemaEditor, ScratchTables,
+    Sequence, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn,
+    TargetDialect, Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
@@ -49,6 +49,8 @@ use crate::{catalog, sql};
 /// One apply's connection to a SQL Server target.
 pub struct SqlServerTarget {
     server: Server,
+    apply_name: String,
+    origin: Origin,
     checkpoint_row: CheckpointRow,
     scratch_tables: ScratchTables,
     /// Whether the database tells names apart by case.
@@ -82,15 +84,27 @@ impl PreparedWrite {
 impl SqlServerTarget {
     pub async fn connect(server: &Server, config: &ApplyConfig, origin: &Origin) -> Result<Self> {
         let name = format!("apply_{}_{}", config.id, config.capture_name.to_lowercase());
-        let mut connection = server.connect_for_long_work(&format!("piste_{name}")).await?;
+        Self::open(server, &name, "", *origin, LockTimeout::Chosen(config.lock_timeout)).await
+    }
+
+    /// `suffix` ends the names of the session and of its checkpoint.
+    async fn open(
+        server: &Server,
+        name: &str,
+        suffix: &str,
+        origin: Origin,
+        lock_timeout: LockTimeout,
+    ) -> Result<Self> {
+        let mut connection = server.connect_for_long_work(&format!("piste_{name}{suffix}")).await?;
         let sql = "SELECT CASE WHEN N'a' = N'A' COLLATE CATALOG_DEFAULT THEN 0 ELSE 1 END";
         let case_sensitive = connection.row(sql, &[]).await?.get::<i32>(0)? == 1;
-        let lock_timeout = LockTimeout::Chosen(config.lock_timeout);
         connection.set_lock_timeout(lock_timeout).await?;
-        let session = Mutex::new(TargetSession::new(connection, origin));
+        let session = Mutex::new(TargetSession::new(connection, &origin));
         Ok(Self {
             server: server.clone(),
-            checkpoint_row: CheckpointRow::new(sql::literal(&name)),
+            apply_name: name.to_owned(),
+            origin,
+            checkpoint_row: checkpoint_row(name, suffix),
             scratch_tables: ScratchTables::new(format!("load_{name}$"), sql::table),
             case_sensitive,
             lock_timeout,
@@ -125,6 +139,10 @@ impl SqlServerTarget {
             self.checkpoint_row.where_clause()
         )
     }
+}
+
+fn checkpoint_row(apply_name: &str, suffix: &str) -> CheckpointRow {
+    CheckpointRow::new(sql::literal(&format!("{apply_name}{suffix}")))
 }
 
 fn parse_checkpoint(row: &Row) -> Result<StoredCheckpoint> {
@@ -301,7 +319,7 @@ impl Transactional for SqlServerTarget {
         let mut session = self.session.lock().await;
         session.disable_constraints_or_note(names).await?;
         let update = self.checkpoint_row.advance_sql(fence, next);
-        let sql = format!("BEGIN TRANSACTION; {update}; SELECT @@ROWCOUNT; {}", session.origin_sql);
+        let sql = format!("BEGIN TRANSACTION; {update}; SELECT @@ROWCOUNT");
         let updated = match session.connection.batch_rows(&sql).await?.first() {
             Some(row) => row.unsigned(0)? as usize,
             None => 0,
@@ -345,10 +363,11 @@ impl Transactional for SqlServerTarget {
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
         let state = StoredCheckpoint::state(checkpoint)?;
         let update = self.checkpoint_row.store_sql(id, "@P1");
-        let connection = &mut self.session.lock().await.connection;
-        let row = connection.row(&format!("{update}; SELECT @@ROWCOUNT"), &[&state]).await?;
+        let mut session = self.session.lock().await;
+        let row =
+            session.connection.row(&format!("{update}; SELECT @@ROWCOUNT"), &[&state]).await?;
         CheckpointRow::check_fence(row.unsigned(0)? as usize)?;
-        connection.batch("COMMIT").await
+        session.commit().await
     }
 
     async fn rollback(&self) -> Result<()> {
@@ -388,12 +407,18 @@ impl TargetAdmin for SqlServerTarget {
     async fn remove(&self) -> Result<()> {
         self.abort_predecessor().await?;
         self.sweep(&[]).await?;
+        self.run(&checkpoint_row(&self.apply_name, PUBLISHER_SUFFIX).delete_sql()).await?;
         self.run(&self.checkpoint_row.delete_sql()).await
     }
 }
 
 #[async_trait]
 impl Target for SqlServerTarget {
+    async fn connect_publisher(&self) -> Result<Self> {
+        let Self { server, apply_name, origin, lock_timeout, .. } = self;
+        Self::open(server, apply_name, PUBLISHER_SUFFIX, *origin, *lock_timeout).await
+    }
+
     /// Does nothing: the server rolls back when the connection ends.
     async fn close(&self) {}
 }

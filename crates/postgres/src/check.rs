@@ -1,6 +1,6 @@
 //! Finds what would keep a process from working with a database. It changes nothing.
 
-use piste_connector::{ReadPosition, gap};
+use piste_connector::{ReadPosition, gap, not_a_table};
 use piste_home::Host;
 use piste_model::{Error, Result, SlotStatus, TableName};
 use uuid::Uuid;
@@ -43,8 +43,12 @@ pub async fn check_source(host: &Host, tables: &[TableName]) -> Result<Vec<Error
     Ok(problems)
 }
 
-/// All that keeps an apply from starting, and from creating tables in these schemas.
-pub async fn check_target(host: &Host, schemas: &[&str]) -> Result<Vec<Error>> {
+/// All that keeps an apply from starting, and from creating these tables in these schemas.
+pub async fn check_target(
+    host: &Host,
+    schemas: &[&str],
+    tables: &[TableName],
+) -> Result<Vec<Error>> {
     let client = &mut Client::connect(host, "piste", Purpose::Target).await?;
     let mut problems = setup_problems(client, host, &target_steps(), "target").await?;
     for schema in schemas {
@@ -66,6 +70,17 @@ pub async fn check_target(host: &Host, schemas: &[&str]) -> Result<Vec<Error>> {
             _ => problems.push(Error::config(format!(
                 "a target schema is missing: run CREATE SCHEMA {schema};"
             ))),
+        }
+    }
+    let other_relations = "SELECT nspname, relname FROM pg_class c \
+                           JOIN pg_namespace n ON n.oid = relnamespace \
+                           WHERE relkind NOT IN ('r', 'p')";
+    if !tables.is_empty() {
+        for [schema, name] in client.texts(other_relations).await? {
+            let name = TableName::new(schema, name);
+            if tables.contains(&name) {
+                problems.push(not_a_table(&name));
+            }
         }
     }
     Ok(problems)

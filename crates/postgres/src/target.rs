@@ -20,15 +20,16 @@ mod table_sql;
 mod tests;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow_array::ArrayRef;
 use arrow_array::cast::AsArray;
 use async_trait::async_trait;
 use piste_connector::{
     Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists, Lookup,
-    LookupResult, NativeDdl, RowCounts, SchemaEditor, ScratchTables, Sequence, StoredCheckpoint,
-    Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect, Transactional,
-    ValueCheck, Write, WriteBatch, WritePreparer, parse_lookup_result, retarget,
+    LookupResult, NativeDdl, PUBLISHER_SUFFIX, RowCounts, SchemaEditor, ScratchTables, Sequence,
+    StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect,
+    Transactional, ValueCheck, Write, WriteBatch, WritePreparer, parse_lookup_result, retarget,
 };
 use piste_home::{ApplyConfig, Host, POSTGRES};
 use piste_model::{
@@ -49,6 +50,7 @@ const MAX_NAME_BYTES: usize = 63;
 /// One apply's connection to a PostgreSQL target.
 pub struct PostgresTarget {
     host: Host,
+    apply: ApplySettings,
     checkpoint_row: CheckpointRow,
     scratch_tables: ScratchTables,
     /// The session has the replica role, in which triggers and foreign keys do not act.
@@ -56,18 +58,39 @@ pub struct PostgresTarget {
     session: Mutex<TargetSession>,
 }
 
+/// What an apply's connections have in common.
+#[derive(Clone)]
+struct ApplySettings {
+    name: String,
+    origin: Origin,
+    lock_timeout: Duration,
+}
+
+impl ApplySettings {
+    fn checkpoint_row(&self, suffix: &str) -> CheckpointRow {
+        CheckpointRow::new(sql::literal(&format!("{}{suffix}", self.name)))
+    }
+}
+
 impl PostgresTarget {
     pub async fn connect(host: &Host, config: &ApplyConfig, origin: &Origin) -> Result<Self> {
         let name = format!("apply_{}_{}", config.id, config.capture_name.to_lowercase());
+        let apply = ApplySettings { name, origin: *origin, lock_timeout: config.lock_timeout };
+        Self::open(host, apply, "").await
+    }
+
+    /// `suffix` ends the names of the session and of its checkpoint.
+    async fn open(host: &Host, apply: ApplySettings, suffix: &str) -> Result<Self> {
         // For the names of sessions and tables, whose length is limited.
-        let short_name = format!("{}_{:08x}", config.id, crc32fast::hash(name.as_bytes()));
-        let application = format!("piste_{short_name}");
+        let short_name =
+            format!("{}_{:08x}", apply.origin.apply, crc32fast::hash(apply.name.as_bytes()));
+        let application = format!("piste_{short_name}{suffix}");
         let mut client = Client::connect(host, &application, Purpose::Target).await?;
         // Trail files are deleted on the strength of a commit, so it has to be durable.
         if client.is_true("SELECT current_setting('synchronous_commit') = 'off'").await? {
             client.set(&[("synchronous_commit", "local")]).await?;
         }
-        let lock_timeout = config.lock_timeout.as_millis().to_string();
+        let lock_timeout = apply.lock_timeout.as_millis().to_string();
         client.set(&[("lock_timeout", &lock_timeout)]).await?;
         client.wait_while_working(&application);
         // A role that has it as a default may not be allowed to set it again.
@@ -78,11 +101,12 @@ impl PostgresTarget {
             was_replica || client.try_set("session_replication_role", "replica").await?;
         Ok(Self {
             host: client.host.clone(),
-            checkpoint_row: CheckpointRow::new(sql::literal(&name)),
+            checkpoint_row: apply.checkpoint_row(suffix),
             // These names need no quotes.
             scratch_tables: ScratchTables::new(format!("load_{short_name}_"), TableName::to_string),
             is_replica,
-            session: Mutex::new(TargetSession::new(client, origin)),
+            session: Mutex::new(TargetSession::new(client, &apply.origin)),
+            apply,
         })
     }
 
@@ -366,12 +390,17 @@ impl TargetAdmin for PostgresTarget {
     async fn remove(&self) -> Result<()> {
         self.abort_predecessor().await?;
         self.sweep(&[]).await?;
+        self.run(&self.apply.checkpoint_row(PUBLISHER_SUFFIX).delete_sql()).await?;
         self.run(&self.checkpoint_row.delete_sql()).await
     }
 }
 
 #[async_trait]
 impl Target for PostgresTarget {
+    async fn connect_publisher(&self) -> Result<Self> {
+        Self::open(&self.host, self.apply.clone(), PUBLISHER_SUFFIX).await
+    }
+
     /// Does nothing: the server rolls back when the connection ends.
     async fn close(&self) {}
 }

@@ -119,3 +119,23 @@ async fn update_if_at(
     let updated_rows = session.query(&update).await?.sum("number of rows updated")?;
     StoredCheckpoint::check_fence(&table, updated_rows as usize)
 }
+
+/// Aborts the open transactions on this checkpoint. A dead client's transaction would keep its
+/// locks for minutes, or for hours.
+pub(crate) async fn abort_transactions(
+    session: &SnowflakeSession,
+    names: &ObjectNames,
+) -> Result<()> {
+    let own_name = names.transaction();
+    let transactions = session.query("SHOW TRANSACTIONS").await?;
+    for row in transactions.rows().filter(|row| row.get("name") == Some(&own_name)) {
+        let id = row.number("id")?;
+        tracing::info!("aborting transaction {id}, which an earlier run left open");
+        let abort = format!("SELECT SYSTEM$ABORT_TRANSACTION({id})");
+        // It may have ended by itself since.
+        if let Err(refusal) = session.try_query(&abort).await? {
+            tracing::warn!("{}", Error::from(refusal));
+        }
+    }
+    Ok(())
+}

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use piste_connector::WorkTableLayout;
+use piste_connector::{PUBLISHER_SUFFIX, WorkTableLayout};
 use piste_home::Naming;
 use piste_model::{TableDef, TableId, TableName};
 
@@ -46,13 +46,22 @@ pub(crate) struct ObjectNames {
     database: String,
     /// Tells this apply's objects from those of others that write to the database.
     apply_name: String,
+    /// Names the checkpoint and the transactions of one of the apply's two connections.
+    connection_name: String,
     naming: Naming,
 }
 
 impl ObjectNames {
     pub(crate) fn new(database: &str, apply_id: u32, capture_name: &str, naming: Naming) -> Self {
         let apply_name = format!("APPLY_{apply_id}_{}", capture_name.to_ascii_uppercase());
-        Self { database: database.to_owned(), apply_name, naming }
+        let connection_name = apply_name.clone();
+        Self { database: database.to_owned(), apply_name, connection_name, naming }
+    }
+
+    /// The names that the apply's second connection uses.
+    pub(crate) fn of_publisher(&self) -> Self {
+        let connection_name = format!("{}{}", self.apply_name, PUBLISHER_SUFFIX.to_uppercase());
+        Self { connection_name, ..self.clone() }
     }
 
     /// What a name from the source becomes in Snowflake's catalogue. Not quoted.
@@ -90,13 +99,13 @@ impl ObjectNames {
     /// The table that holds the checkpoint. Each apply has its own, since Snowflake locks whole
     /// tables.
     pub(crate) fn checkpoint_table(&self) -> String {
-        self.in_own_schema(&self.apply_name)
+        self.in_own_schema(&self.connection_name)
     }
 
     /// The name of this apply's transactions, not quoted. Transaction names are seen across the
     /// account, so it includes the database.
     pub(crate) fn transaction(&self) -> String {
-        format!("PISTE_{}_{}", self.apply_name, parse_identifier(&self.database))
+        format!("PISTE_{}_{}", self.connection_name, parse_identifier(&self.database))
     }
 
     /// How the names of this apply's scratch tables start, not quoted. `$` cannot occur in a

@@ -43,6 +43,10 @@ impl SnowflakeTarget {
     pub async fn connect(settings: &Snowflake, config: &ApplyConfig) -> Result<Self> {
         let names =
             ObjectNames::new(&settings.database, config.id, &config.capture_name, config.naming);
+        Self::open(settings, names).await
+    }
+
+    async fn open(settings: &Snowflake, names: ObjectNames) -> Result<Self> {
         Ok(Self {
             settings: settings.clone(),
             names,
@@ -148,21 +152,8 @@ impl CheckpointStore for SnowflakeTarget {
         checkpoint::read(&self.writer, &self.names).await
     }
 
-    /// Aborts the open transactions that have this apply's name. A dead client's transaction would
-    /// keep its locks for minutes, or for hours.
     async fn abort_predecessor(&self) -> Result<()> {
-        let own_name = self.names.transaction();
-        let transactions = self.writer.query("SHOW TRANSACTIONS").await?;
-        for row in transactions.rows().filter(|row| row.get("name") == Some(&own_name)) {
-            let id = row.number("id")?;
-            tracing::info!("aborting transaction {id}, which an earlier run left open");
-            let abort = format!("SELECT SYSTEM$ABORT_TRANSACTION({id})");
-            // It may have ended by itself since.
-            if let Err(refusal) = self.writer.try_query(&abort).await? {
-                tracing::warn!("{}", Error::from(refusal));
-            }
-        }
-        Ok(())
+        checkpoint::abort_transactions(&self.writer, &self.names).await
     }
 
     async fn sweep(&self, loading: &[TableId]) -> Result<()> {
@@ -350,17 +341,26 @@ impl TargetAdmin for SnowflakeTarget {
     }
 
     async fn remove(&self) -> Result<()> {
-        self.abort_predecessor().await?;
+        let connections = [self.names.of_publisher(), self.names.clone()];
+        for names in &connections {
+            checkpoint::abort_transactions(&self.writer, names).await?;
+        }
         self.sweep(&[]).await?;
-        // The schema may be missing too, which IF EXISTS does not cover.
-        let drop_checkpoint = format!("DROP TABLE IF EXISTS {}", self.names.checkpoint_table());
-        self.writer.query_if_exists(&drop_checkpoint).await?;
+        for names in &connections {
+            // The schema may be missing too, which IF EXISTS does not cover.
+            let drop_checkpoint = format!("DROP TABLE IF EXISTS {}", names.checkpoint_table());
+            self.writer.query_if_exists(&drop_checkpoint).await?;
+        }
         Ok(())
     }
 }
 
 #[async_trait]
 impl Target for SnowflakeTarget {
+    async fn connect_publisher(&self) -> Result<Self> {
+        Self::open(&self.settings, self.names.of_publisher()).await
+    }
+
     async fn close(&self) {
         let close_side_session = async {
             if let Some(session) = self.side_session.get() {

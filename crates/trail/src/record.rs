@@ -98,9 +98,14 @@ pub struct Tables {
 impl Tables {
     /// Whether it defines a table, or takes one out of the trail.
     pub fn concerns_tables(&self) -> bool {
-        !(self.defined.is_empty()
-            && self.kept_in_targets.is_empty()
-            && self.dropped_in_targets.is_empty())
+        self.table_ids().next().is_some()
+    }
+
+    /// The tables that it defines, or takes out of the trail.
+    pub fn table_ids(&self) -> impl Iterator<Item = TableId> {
+        let defined = self.defined.iter().map(|definition| definition.table.id);
+        let dropped = self.dropped_in_targets.iter().map(|deletion| deletion.table);
+        defined.chain(self.kept_in_targets.iter().copied()).chain(dropped)
     }
 
     /// The tables that DDL has created, altered or dropped. `earlier` gives one as it was before.

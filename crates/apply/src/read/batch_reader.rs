@@ -1,23 +1,20 @@
 //! Gathers trail records into batches, and keeps the checkpoint that will follow them.
 
-use std::collections::{BTreeMap, BTreeSet};
+pub(crate) mod edits;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_model::{
-    Changes, Checkpoint, Error, NeededReload, Position, Result, Seq, TableDef, TableId, TableName,
-    TableState,
-};
+use piste_model::{Changes, Checkpoint, Error, Result, Seq, TableDef, TableId, TableState};
 use piste_netchange::Trust;
-use piste_rules::{ApplyIds, Mapping, Masks, Place};
+use piste_rules::{ApplyIds, Mapping, Place};
 use piste_trail::{CaptureState, End, Entry, FrameMetadata, Record, RecordKind, Tables, Trail};
-use uuid::Uuid;
 
 use super::batch::{Batch, Piece, TrailChanges};
 use super::catch_up::CatchUp;
 use super::cursor::Cursor;
-use super::loads::{LoadBuffer, defer_change};
+use super::loads::{LoadBuffer, Publishing, defer_change};
 use super::replay::{Replay, lowest_behind};
-use super::reset::reset;
 use super::selection::{is_skipped, trust_of};
 use crate::transform::mode::WriteMode;
 
@@ -31,6 +28,7 @@ pub(crate) struct ReadOptions<'a> {
     pub(crate) transaction_bytes: Option<usize>,
     /// Load rows gather up to this, so that files are large.
     pub(crate) load_bytes: usize,
+    pub(crate) publishing: Publishing,
     /// Tables that its rules exclude are not read.
     pub(crate) mapping: &'a Mapping,
     pub(crate) skip_applies: &'a ApplyIds,
@@ -48,31 +46,8 @@ pub(crate) enum CycleEnd {
     PartOfTransaction,
     /// This record defines tables. Commit, carry it out, and call [`BatchReader::pass_definition`].
     TablesRecord(Seq, Tables),
-}
-
-/// What carrying out a definition has done to one table.
-pub(crate) struct DefinedTable {
-    pub(crate) id: TableId,
-    pub(crate) state: TableState,
-    /// Its rows are replicated, and not only its DDL.
-    pub(crate) gets_changes: bool,
-    /// It gets its key and NOT NULL constraints only once its rows are complete.
-    pub(crate) lacks_constraints: bool,
-    /// The name that its definition gives it in the target.
-    pub(crate) defined_name: TableName,
-    /// The name that its target table does have, or `None` if there is no such table.
-    pub(crate) actual_name: Option<TableName>,
-    pub(crate) rows: RowsOutcome,
-}
-
-/// What a definition means for the rows that a table has in the target.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum RowsOutcome {
-    Unchanged,
-    /// A load brings them up to date.
-    Reloaded,
-    /// They need a reload.
-    Outdated(NeededReload),
+    /// The next record defines or drops a table whose load has to be published first.
+    UnpublishedLoad,
 }
 
 /// The source transaction that the last record has left unfinished.
@@ -292,12 +267,13 @@ impl<'a> BatchReader<'a> {
     /// DDL ends a batch, even within a transaction.
     fn reach_definition(&mut self, seq: Seq, tables: Tables) -> CycleEnd {
         self.open_transaction = None;
-        if !self.is_replaying() {
+        let is_unpublished = tables.table_ids().any(|id| has_ended_load(&self.checkpoint, id));
+        if !self.is_replaying() && !is_unpublished {
             return CycleEnd::TablesRecord(seq, tables);
         }
         // Replays finish first, so that none meets a definition other than its own.
         self.cursor.put_back(Entry { seq, record: Record::Tables(tables) });
-        CycleEnd::MoreToRead
+        if self.is_replaying() { CycleEnd::MoreToRead } else { CycleEnd::UnpublishedLoad }
     }
 
     fn defined_table(&self, id: TableId) -> Result<Arc<TableDef>> {
@@ -325,7 +301,8 @@ impl<'a> BatchReader<'a> {
             }
             Record::LoadEnd(end) => {
                 let table = self.defined_table(end.table)?;
-                self.loads.end_load(&table, seq, end, &mut self.checkpoint, &mut self.batch);
+                let Self { loads, options, checkpoint, batch, .. } = self;
+                loads.end_load(&table, seq, end, options.publishing, checkpoint, batch);
             }
             Record::Source(start) => self.checkpoint.point = Some(start.point),
             Record::Progress(progress) => self.checkpoint.point = Some(progress.point),
@@ -406,114 +383,8 @@ impl<'a> BatchReader<'a> {
     }
 }
 
-/// The changes to the checkpoint that come from outside the trail's rows.
-impl BatchReader<'_> {
-    /// The target's rows may differ from the source's, as after a conflict.
-    pub(crate) fn mark_inexact(&mut self, table: TableId) {
-        self.checkpoint.mark_inexact(table);
-    }
-
-    pub(crate) fn note_constraints_added(&mut self, table: TableId) {
-        self.checkpoint.unconstrained.remove(&table);
-    }
-
-    /// The names of the columns that a new rule gives the table. They count as added from now on.
-    pub(crate) fn take_columns_to_add(&mut self, table: TableId) -> BTreeSet<String> {
-        self.checkpoint.columns_to_add.remove(&table).unwrap_or_default()
-    }
-
-    /// Notes that a table whose rename had failed has been given this name in the target.
-    pub(crate) fn note_moved_table(&mut self, table: TableId, name: TableName) {
-        if let Some(catch_up) = &mut self.catch_up {
-            catch_up.note_target_name(table, &name);
-        }
-        if let Some(TableState::Suspended(suspension)) = self.checkpoint.tables.get_mut(&table) {
-            suspension.target = name.clone();
-        }
-        self.checkpoint.target_names.insert(table, Some(name));
-    }
-
-    pub(crate) fn note_request(&mut self, request: Uuid) {
-        self.checkpoint.request = Some(request);
-    }
-
-    /// Has the suspended tables that match catch up, from the next turn on.
-    pub(crate) fn resume_tables(&mut self, masks: &Masks) {
-        for state in self.checkpoint.tables.values_mut() {
-            if let TableState::Suspended(suspension) = state
-                && masks.matches(&suspension.name)
-            {
-                tracing::info!("resuming {}", suspension.name);
-                suspension.resuming = true;
-            }
-        }
-    }
-
-    /// Has the next turn start with the first transaction at or after `from`.
-    pub(crate) fn reset(&mut self, from: &Position, skipped: Option<&Position>) -> Result<()> {
-        reset(&self.trail, &self.end, &mut self.checkpoint, from, skipped)
-    }
-
-    /// Moves past the record of [`CycleEnd::TablesRecord`], which has been carried out. `abandoned`
-    /// are the target's tables that it takes out of the trail.
-    pub(crate) fn pass_definition(
-        &mut self,
-        seq: Seq,
-        record: &Tables,
-        tables: Vec<DefinedTable>,
-        abandoned: Vec<TableName>,
-    ) {
-        let definitions = self.capture_state().definitions_checksum();
-        let checkpoint = &mut self.checkpoint;
-        if self.catch_up.is_none() {
-            checkpoint.definitions = Some(definitions);
-        }
-        checkpoint.abandoned_tables.extend(abandoned);
-        for table in tables {
-            match table.rows {
-                RowsOutcome::Unchanged => {}
-                RowsOutcome::Reloaded => {
-                    checkpoint.needs_reload.remove(&table.id);
-                    checkpoint.abandoned_columns.remove(&table.id);
-                }
-                RowsOutcome::Outdated(needed) => {
-                    checkpoint.needs_reload.insert(table.id, needed);
-                }
-            }
-            if let Some(name) = table.actual_name.as_ref().filter(|_| table.gets_changes) {
-                checkpoint.abandoned_tables.remove(name);
-            }
-            checkpoint.set_state(table.id, table.state);
-            checkpoint.ddl_steps_done.remove(&table.id);
-            if table.lacks_constraints {
-                checkpoint.unconstrained.insert(table.id);
-            }
-            if let (Some(catch_up), Some(name)) = (&mut self.catch_up, &table.actual_name) {
-                catch_up.note_target_name(table.id, name);
-            }
-            if table.actual_name == Some(table.defined_name) {
-                checkpoint.target_names.remove(&table.id);
-            } else {
-                checkpoint.target_names.insert(table.id, table.actual_name);
-            }
-        }
-        let dropped = record.dropped_in_targets.iter().map(|deletion| &deletion.table);
-        for id in record.kept_in_targets.iter().chain(dropped) {
-            // A suspended table comes by this record when it catches up.
-            let is_suspended = matches!(checkpoint.state(*id), TableState::Suspended(_));
-            let is_other = self.catch_up.as_ref().is_some_and(|own| !own.tables.contains(id));
-            if !is_suspended && !is_other {
-                let outdated_name = checkpoint.target_names.get(id).cloned().flatten();
-                checkpoint.forget_table(*id);
-                // A table that stays under an outdated name may yet have to give that up.
-                if outdated_name.is_some() && record.kept_in_targets.contains(id) {
-                    checkpoint.target_names.insert(*id, outdated_name);
-                }
-            }
-        }
-        checkpoint.seq = seq;
-        self.loads.drop_cancelled(checkpoint);
-    }
+fn has_ended_load(checkpoint: &Checkpoint, table: TableId) -> bool {
+    matches!(checkpoint.state(table), TableState::Loading(loading) if loading.ended.is_some())
 }
 
 /// Reads a trail that defines no more tables as one batch, as an apply would. For benchmarks.
@@ -528,6 +399,7 @@ pub fn read_all_changes(
         one_transaction: false,
         transaction_bytes: None,
         load_bytes: 0,
+        publishing: Publishing::InBatch,
         mapping: &Mapping::new(Vec::new(), Place::Capture),
         skip_applies: &ApplyIds::All,
         mode: WriteMode::Direct,
@@ -537,7 +409,9 @@ pub fn read_all_changes(
     loop {
         match reader.read_cycle()? {
             CycleEnd::EndOfTrail => return Ok(reader.take_batch().changes),
-            CycleEnd::TablesRecord(..) => return Err(Error::data("the trail defines more tables")),
+            CycleEnd::TablesRecord(..) | CycleEnd::UnpublishedLoad => {
+                return Err(Error::data("the trail defines more tables"));
+            }
             CycleEnd::MoreToRead | CycleEnd::PartOfTransaction => {}
         }
     }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use piste_model::{
-    Checkpoint, Destination, Loading, Overlap, Result, Rows, Seq, TableDef, TableId, TableState,
+    Checkpoint, Destination, EndedLoad, Loading, Overlap, Result, Rows, Seq, TableDef, TableId,
+    TableState,
 };
 use piste_trail::{End, LoadEnd, Record, RecordKind, Trail};
 
@@ -31,6 +32,20 @@ fn loading_state(checkpoint: &mut Checkpoint, table: TableId) -> Option<&mut Loa
         Some(TableState::Loading(loading)) => Some(loading),
         _ => None,
     }
+}
+
+/// The table's load, while the capture may still send rows for it.
+fn open_load(checkpoint: &mut Checkpoint, table: TableId) -> Option<&mut Loading> {
+    loading_state(checkpoint, table).filter(|loading| loading.ended.is_none())
+}
+
+/// When a load's rows move from its scratch table into the table.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Publishing {
+    /// In the batch in which the load ends.
+    InBatch,
+    /// Later, by [`crate::publisher`], so that other tables need not wait.
+    Deferred,
 }
 
 /// The number after which the table has load rows that are read and not written.
@@ -97,11 +112,13 @@ impl LoadBuffer {
         checkpoint: &mut Checkpoint,
         batch: &mut Batch,
     ) {
-        let Some(loading) = loading_state(checkpoint, table.id) else { return };
+        let Some(loading) = open_load(checkpoint, table.id) else { return };
         for step in mode.actions_before_load(loading) {
             batch.push_load(table, step);
         }
-        *loading = Loading { generation, rows_after: None, changes_after: None, ..*loading };
+        loading.generation = generation;
+        loading.rows_after = None;
+        loading.changes_after = None;
         self.tables.remove(&table.id);
     }
 
@@ -114,7 +131,7 @@ impl LoadBuffer {
         checkpoint: &mut Checkpoint,
         batch: &mut Batch,
     ) {
-        let Some(loading) = loading_state(checkpoint, table.id) else { return };
+        let Some(loading) = open_load(checkpoint, table.id) else { return };
         loading.rows_after.get_or_insert(seq - 1);
         self.add(table, rows);
         let bytes: usize = self.tables.values().map(|buffered| buffered.bytes).sum();
@@ -134,29 +151,31 @@ impl LoadBuffer {
         }
     }
 
-    /// The table goes live, or first replays the changes that were made during its load.
+    /// Once it is published, the table goes live, or first replays the changes that were made
+    /// during its load.
     pub(super) fn end_load(
         &mut self,
         table: &Arc<TableDef>,
         seq: Seq,
         end: LoadEnd,
+        publishing: Publishing,
         checkpoint: &mut Checkpoint,
         batch: &mut Batch,
     ) {
         self.move_to_batch(table.id, checkpoint, batch);
-        let Some(loading) = loading_state(checkpoint, table.id) else { return };
-        if loading.into == Destination::Scratch {
-            batch.push_load(table, LoadAction::Publish(loading.option));
-        }
-        let exact = loading.exact;
+        let Some(loading) = open_load(checkpoint, table.id) else { return };
         let overlap = match end.snapshot {
             Some(position) => Overlap::SkipThrough(position),
             None => Overlap::UpsertThrough(seq),
         };
-        let state = match loading.changes_after {
-            Some(cursor) => TableState::Replaying { cursor, overlap, exact },
-            None => TableState::Live { exact },
-        };
+        if loading.into == Destination::Scratch {
+            if publishing == Publishing::Deferred {
+                loading.ended = Some(EndedLoad { overlap, attempt: None });
+                return;
+            }
+            batch.push_load(table, LoadAction::Publish(loading.option));
+        }
+        let state = loading.next_state(overlap);
         checkpoint.set_state(table.id, state);
     }
 }

@@ -3,6 +3,7 @@
 use piste_model::{Checkpoint, Seq, Suspension, SuspensionCause, TableState};
 use piste_trail::{CaptureState, CapturedTable};
 
+use crate::publisher::is_being_published;
 use crate::retry::RetryState;
 
 /// Has each such table catch up.
@@ -13,6 +14,9 @@ pub(super) fn resume_due_tables(
     retry: &RetryState,
 ) {
     for (id, table_state) in &mut checkpoint.tables {
+        if is_being_published(table_state) {
+            continue;
+        }
         let TableState::Suspended(suspension) = table_state else { continue };
         resume_after_reload(suspension, state.tables.get(id), apply);
         suspension.resuming |= retry.is_retry_due(*id, suspension.cause);

@@ -8,6 +8,7 @@ use piste_trail::{CaptureState, End, Trail, TrailError};
 use super::resumption::resume_due_tables;
 use super::rule_changes::note_rule_changes;
 use crate::context::Context;
+use crate::publisher::is_being_published;
 use crate::retry::RetryState;
 use crate::schema::reload_guard::ReloadGuard;
 
@@ -92,7 +93,10 @@ fn skip_to_reloads(
     let guard = ReloadGuard::new(context)?;
     for (&id, table) in ahead {
         let is_suspended = matches!(checkpoint.state(id), TableState::Suspended(_));
-        if !is_suspended && guard.replaced_at(table).is_some() {
+        if !is_suspended
+            && !is_being_published(checkpoint.state(id))
+            && guard.replaced_at(table).is_some()
+        {
             checkpoint.set_state(id, TableState::AwaitingReload);
         }
     }

@@ -38,14 +38,13 @@ pub(crate) async fn add_constraints<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     source: &Arc<TableDef>,
 ) -> Result<(), BatchFailure> {
-    // This commit fails if another copy of the apply has taken over, so that this one runs no DDL.
-    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+    writer.commit_before_ddl(reader.checkpoint_to_store()).await?;
     writer.forget_binding(source.id);
     let preparer = writer.preparer().clone();
     let schema = writer.committer().connection().await?.schema();
     let route = context.routes.of(source);
     let route = route.ok_or_else(|| Error::internal("a table that is read has no route"))?;
-    match add_missing(&preparer, schema, &route.table).await {
+    match add_missing_constraints(&preparer, schema, &route.table).await {
         Ok(()) => reader.note_constraints_added(source.id),
         Err(error) if error.is_transient() => return Err(BatchFailure::in_table(&route, error)),
         Err(error) => {
@@ -59,7 +58,7 @@ pub(crate) async fn add_constraints<T: Target>(
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
 }
 
-async fn add_missing<T: Target>(
+async fn add_missing_constraints<T: Target>(
     preparer: &Preparer<T>,
     schema: &(impl SchemaEditor + Sync),
     table: &TableDef,

@@ -19,7 +19,8 @@ use super::reload_guard::{ReloadGuard, ReloadVerdict};
 use super::table_ddl::{TableDdl, TableOutcome};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
-use crate::read::batch_reader::{BatchReader, DefinedTable, RowsOutcome};
+use crate::read::batch_reader::BatchReader;
+use crate::read::batch_reader::edits::{DefinedTable, RowsOutcome};
 use crate::write::batch_writer::BatchWriter;
 use crate::write::exceptions::Exception;
 
@@ -36,8 +37,7 @@ pub(crate) async fn define_tables<T: Target>(
     let plans = plan_record(context, reader, &normalize_name, record);
     let mut defined = Vec::new();
     if !plans.is_empty() {
-        // This commit fails if another copy of the apply has taken over, so that this one runs no DDL.
-        writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+        writer.commit_before_ddl(reader.checkpoint_to_store()).await?;
         free_outdated_names(reader, writer, &normalize_name, &plans).await?;
         let latest = context.latest_state()?;
         // A table that is defined again later may have a name by then that does not collide.

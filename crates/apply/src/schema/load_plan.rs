@@ -95,5 +95,13 @@ pub(super) fn loading_state(
     let into =
         if needs_scratch || route.upserts { Destination::Scratch } else { Destination::Table };
     let exact = option.replaces_rows() || into == Destination::Table;
-    Ok(Loading { option, into, exact, generation: 0, rows_after: None, changes_after: None })
+    Ok(Loading {
+        option,
+        into,
+        exact,
+        generation: 0,
+        rows_after: None,
+        changes_after: None,
+        ended: None,
+    })
 }

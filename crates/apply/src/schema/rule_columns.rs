@@ -35,8 +35,7 @@ pub(crate) async fn add_rule_columns<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     source: &Arc<TableDef>,
 ) -> Result<(), BatchFailure> {
-    // This commit fails if another copy of the apply has taken over, so that this one runs no DDL.
-    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+    writer.commit_before_ddl(reader.checkpoint_to_store()).await?;
     writer.forget_binding(source.id);
     let names = reader.take_columns_to_add(source.id);
     // Under another name than its own, the table is not the one to alter.
@@ -51,7 +50,7 @@ pub(crate) async fn add_rule_columns<T: Target>(
         if let Some(abandoned) = reader.checkpoint().abandoned_columns.get(&source.id) {
             allow_null(&preparer, schema, &route, abandoned).await.map_err(failure)?;
         }
-        add_missing(&preparer, schema, &route, &names).await.map_err(failure)?;
+        add_missing_columns(&preparer, schema, &route, &names).await.map_err(failure)?;
     }
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
 }
@@ -83,7 +82,7 @@ async fn allow_null<T: Target>(
 }
 
 /// Adds those of the named columns that the target's table lacks.
-pub(super) async fn add_missing<T: Target>(
+pub(super) async fn add_missing_columns<T: Target>(
     preparer: &Preparer<T>,
     schema: &(impl SchemaEditor + Sync),
     route: &Route,

@@ -5,11 +5,13 @@
 
 use std::ops::Range;
 
-use piste_connector::{Alteration, ExistingTable, IfExists, NativeDdl, SchemaEditor, Target};
+use piste_connector::{
+    Alteration, ExistingTable, IfExists, NativeDdl, SchemaEditor, Target, not_a_table,
+};
 use piste_home::Policy;
 use piste_model::{
-    Destination, Error, ErrorScope, LoadOption, NeededReload, Seq, SuspensionCause, TableDef,
-    TableName, TableState,
+    Destination, Error, LoadOption, NeededReload, Seq, SuspensionCause, TableDef, TableName,
+    TableState,
 };
 use piste_rules::Filter;
 use piste_trail::Definition;
@@ -19,11 +21,11 @@ use super::catalog::describe_table;
 use super::load_plan::{Found, TableStart, loading_state, table_start, was_created};
 use super::plan::TablePlan;
 use super::reload_guard::ReloadVerdict;
-use super::rule_columns::add_missing;
+use super::rule_columns::add_missing_columns;
 use crate::bindings::{bind_table, column_of};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
-use crate::read::batch_reader::RowsOutcome;
+use crate::read::batch_reader::edits::RowsOutcome;
 use crate::read::rule_changes::needed_reload;
 use crate::transform::route_change::{Outdated, RouteChange};
 use crate::write::batch_writer::BatchWriter;
@@ -451,7 +453,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let route = &self.plan.route;
         let names = route.table.columns.iter().map(|column| column.name.clone()).collect();
         let preparer = self.writer.preparer().clone();
-        let outcome = add_missing(&preparer, self.schema().await?, route, &names).await;
+        let outcome = add_missing_columns(&preparer, self.schema().await?, route, &names).await;
         outcome.map_err(|error| self.ddl_failure(error))?;
         Ok(self.describe(&route.table.name).await?.unwrap_or(existing))
     }
@@ -469,8 +471,6 @@ impl<T: Target> TableDdl<'_, '_, T> {
             ));
         }
         let created = self.describe(name).await?;
-        let hidden =
-            format!("{name} exists in the target, and is not a table that this login may use");
-        created.ok_or_else(|| self.failure(Error::config(hidden).within(ErrorScope::Table)))
+        created.ok_or_else(|| self.failure(not_a_table(name)))
     }
 }

@@ -11,7 +11,9 @@ use piste_connector::{
     exceptions_table,
 };
 use piste_home::Policy;
-use piste_model::{Checkpoint, Destination, Error, ErrorScope, Result, Seq, TableDef, TableId};
+use piste_model::{
+    Checkpoint, Destination, Error, ErrorScope, LoadOption, Result, Seq, TableDef, TableId,
+};
 use uuid::Uuid;
 
 use super::committer::{Commit, Committer};
@@ -111,6 +113,12 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         self.committer.advance_locally(checkpoint.clone())
     }
 
+    /// The checkpoint with the last order number, which never goes back.
+    fn with_last_order(&self, checkpoint: Checkpoint) -> Checkpoint {
+        let last_staging_order = self.last_order.max(checkpoint.last_staging_order);
+        Checkpoint { last_staging_order, ..checkpoint }
+    }
+
     /// Writes a part of a large transaction, whose other parts change the `later` tables.
     pub(crate) async fn write_part(
         &mut self,
@@ -168,6 +176,17 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         self.write_at_once(steps, CountCheck::Off).await
     }
 
+    /// The write that publishes a table's load. It may run on either of the apply's connections.
+    pub(crate) async fn prepare_publishing(
+        &mut self,
+        route: &Arc<Route>,
+        option: LoadOption,
+    ) -> Result<Job<T>, BatchFailure> {
+        let step = Step::without_rows(route, StepKind::Publish(option));
+        let (write, _) = self.prepare_step(&step).await?;
+        Ok(Job::Step { write, step, count_check: CountCheck::Off })
+    }
+
     /// Starts to commit the prepared batch. If there is nothing to write, the target is left alone.
     pub(crate) async fn start_commit(
         &mut self,
@@ -176,7 +195,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<(), BatchFailure> {
         self.committer.await_commit().await?;
         jobs.extend(self.prepare_exceptions().await?);
-        let checkpoint = Checkpoint { last_staging_order: self.last_order, ..checkpoint };
+        let checkpoint = self.with_last_order(checkpoint);
         let statistics = std::mem::take(&mut self.statistics);
         let hints = self.retry.take_used_hints(&statistics.tables, &statistics.inexact_tables);
         self.retry.skips_flush_wait = false;
@@ -200,9 +219,17 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<(), BatchFailure> {
         self.committer.claim().await?;
         let jobs = Vec::from_iter(self.prepare_exceptions().await?);
-        let checkpoint = Checkpoint { last_staging_order: self.last_order, ..checkpoint };
+        let checkpoint = self.with_last_order(checkpoint);
         self.committer.start_commit(Commit::of(checkpoint, jobs)).await?;
         self.committer.await_commit().await
+    }
+
+    /// A commit that fails if another copy of the apply has taken over, so that this one runs no DDL.
+    pub(crate) async fn commit_before_ddl(
+        &mut self,
+        checkpoint: Checkpoint,
+    ) -> Result<(), BatchFailure> {
+        self.commit_checkpoint(checkpoint).await
     }
 
     /// Commits only how many steps of a table's DDL are done.
@@ -236,7 +263,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     }
 
     /// Describes those of the tables that are not bound yet.
-    async fn bind(
+    pub(crate) async fn bind(
         &mut self,
         tables: impl Iterator<Item = &Arc<TableDef>>,
     ) -> Result<(), BatchFailure> {

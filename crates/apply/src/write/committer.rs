@@ -359,6 +359,11 @@ impl<'a, T: Target> Committer<'a, T> {
         CommitId { number: self.number_after(last.number), ..last }
     }
 
+    /// The id that follows `last` in the apply's second checkpoint.
+    pub(crate) fn publisher_id_after(&self, last: CommitId) -> CommitId {
+        CommitId { number: self.unused_after(last.number), ..self.position.target_commit }
+    }
+
     /// A number for a claim. It takes a random step, in case the clock was set back too.
     fn unused_after(&self, last: u64) -> u64 {
         let (_, random) = self.context.machine().new_id().as_u64_pair();

@@ -23,13 +23,13 @@ pub(crate) enum Job<T: Target> {
 }
 
 impl<T: Target> Job<T> {
-    pub(super) fn prepared(&self) -> &PreparedWrite<T> {
+    pub(crate) fn prepared(&self) -> &PreparedWrite<T> {
         match self {
             Self::Step { write, .. } | Self::Exceptions(write) => write,
         }
     }
 
-    pub(super) async fn run(&self, transaction: &Transaction<T>) -> Result<(), BatchFailure> {
+    pub(crate) async fn run(&self, transaction: &Transaction<T>) -> Result<(), BatchFailure> {
         let outcome = transaction.write(self.prepared()).await;
         let Self::Step { step, count_check, .. } = self else {
             outcome.map_err(|error| error.context("writing the exceptions table"))?;

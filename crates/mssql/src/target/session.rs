@@ -14,7 +14,7 @@ use crate::watermark_table;
 pub(super) struct TargetSession {
     pub(super) connection: Connection,
     /// Tells a capture of this database who has made a transaction.
-    pub(super) origin_sql: String,
+    origin_sql: String,
     /// The names of the work tables that exist.
     work_tables: HashSet<String>,
     /// The tables whose triggers and foreign keys are known to be off.
@@ -86,7 +86,7 @@ impl TargetSession {
         self.disable_constraints(vec![table]).await?;
         // The DDL may add triggers and foreign keys, which have to be turned off in their turn.
         self.disabled_tables.clear();
-        self.connection.batch(&format!("BEGIN TRANSACTION; {}", self.origin_sql)).await?;
+        self.connection.batch("BEGIN TRANSACTION").await?;
         for batch in batches {
             if let Err(error) = self.connection.batch(batch).await {
                 if keeps_connection(&error) {
@@ -95,7 +95,13 @@ impl TargetSession {
                 return Err(error);
             }
         }
-        self.connection.batch("COMMIT").await
+        self.commit().await
+    }
+
+    /// Writes the origin last, since its row is locked until the commit, and both of an apply's
+    /// connections write the same one. An error in it ends the batch, as XACT_ABORT is on.
+    pub(super) async fn commit(&mut self) -> Result<()> {
+        self.connection.batch(&format!("{}; COMMIT", self.origin_sql)).await
     }
 
     /// Rolls back the open transaction, if there is one.

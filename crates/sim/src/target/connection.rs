@@ -15,13 +15,15 @@ use piste_model::{
 };
 use tokio::sync::Mutex;
 
-use super::database::{OpenTransaction, TargetDatabase, TargetFault};
+use super::database::{OpenTransaction, Role, TargetDatabase, TargetFault};
 use super::table::TargetTable;
 use crate::checker::check_commit;
 use crate::source::SourceDatabase;
 use crate::world::{Shared, World};
 
 const HANG: Duration = Duration::from_secs(20);
+/// The longest that the second connection takes for one table.
+const MAX_PUBLISHING_MILLIS: u64 = 1500;
 
 pub(crate) struct TargetConnection {
     world: World,
@@ -29,6 +31,7 @@ pub(crate) struct TargetConnection {
     /// Only for the checker.
     source: Shared<SourceDatabase>,
     id: u32,
+    role: Role,
     /// Held for the length of a call.
     in_use: Mutex<()>,
 }
@@ -39,15 +42,24 @@ fn lost_connection() -> Error {
 
 impl TargetConnection {
     pub(crate) fn open(database: &Shared<TargetDatabase>, source: &Shared<SourceDatabase>) -> Self {
+        Self::open_as(Role::Main, database, source)
+    }
+
+    fn open_as(
+        role: Role,
+        database: &Shared<TargetDatabase>,
+        source: &Shared<SourceDatabase>,
+    ) -> Self {
         let mut state = database.lock();
         state.last_connection += 1;
         let id = state.last_connection;
-        state.connections.insert(id);
+        state.connections.insert(id, role);
         Self {
             world: state.world.clone(),
             database: database.clone(),
             source: source.clone(),
             id,
+            role,
             in_use: Mutex::new(()),
         }
     }
@@ -68,7 +80,7 @@ impl TargetConnection {
         }
         let answer = {
             let mut database = self.database.lock();
-            if !database.connections.contains(&self.id) {
+            if !database.connections.contains_key(&self.id) {
                 return Err(lost_connection());
             }
             work(&mut database)
@@ -78,11 +90,15 @@ impl TargetConnection {
     }
 
     fn is_in_transaction(&self, database: &TargetDatabase) -> bool {
-        database.open.as_ref().is_some_and(|open| open.connection == self.id)
+        database.open.get(&self.role).is_some_and(|open| open.connection == self.id)
+    }
+
+    fn end_transaction(&self, database: &mut TargetDatabase) {
+        database.open.retain(|_, open| open.connection != self.id);
     }
 
     fn transaction<'a>(&self, database: &'a mut TargetDatabase) -> Result<&'a mut OpenTransaction> {
-        match &mut database.open {
+        match database.open.get_mut(&self.role) {
             Some(open) if open.connection == self.id && !open.has_failed => Ok(open),
             _ => Err(self.contract_violation("a statement needs a sound, open transaction")),
         }
@@ -112,7 +128,7 @@ impl TargetConnection {
             if self.is_in_transaction(database) {
                 return Err(self.contract_violation("DDL runs in a transaction"));
             }
-            if database.open.is_some() {
+            if database.open.contains_key(&self.role) {
                 return Err(Error::transient("another transaction holds a lock"));
             }
             self.world.record(&what);
@@ -159,17 +175,17 @@ impl TargetDialect for TargetConnection {
 #[async_trait]
 impl CheckpointStore for TargetConnection {
     async fn is_at(&self, id: CommitId) -> Result<bool> {
-        self.call(|database| Ok(database.committed.checkpoint.id == id)).await
+        self.call(|database| Ok(database.committed.checkpoint_of(self.role).id == id)).await
     }
 
     async fn read_checkpoint(&self) -> Result<StoredCheckpoint> {
-        self.call(|database| Ok(database.committed.checkpoint.clone())).await
+        self.call(|database| Ok(database.committed.checkpoint_of(self.role).clone())).await
     }
 
     async fn abort_predecessor(&self) -> Result<()> {
         self.call(|database| {
-            database.break_connections();
-            database.connections.insert(self.id);
+            database.connections.retain(|&id, role| *role != self.role || id == self.id);
+            database.open.remove(&self.role);
             Ok(())
         })
         .await
@@ -210,6 +226,7 @@ impl SchemaEditor for TargetConnection {
     async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
         let replace = if_exists == IfExists::Replace;
         self.run_ddl(format!("create {} for table {}", table.name, table.id), |database| {
+            database.check_not_publishing(table);
             let contents = &mut database.committed;
             if contents.tables.contains_key(&table.name) {
                 if !replace {
@@ -226,6 +243,7 @@ impl SchemaEditor for TargetConnection {
     async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
         let table = &binding.table;
         self.run_ddl(format!("create the scratch table of {}", table.name), |database| {
+            database.check_not_publishing(table);
             let scratch =
                 TargetTable { key: Vec::new(), ..TargetTable::new(table, Some(table.id)) };
             database.committed.scratch.insert(table.id, scratch);
@@ -241,6 +259,7 @@ impl SchemaEditor for TargetConnection {
         alteration: &Alteration,
     ) -> Result<()> {
         self.run_ddl(format!("alter {}: {}", table.name, alteration.describe(table)), |database| {
+            database.check_not_publishing(table);
             database.check_lock()?;
             if let Err(refusal) = database.check_ddl(table, alteration) {
                 // Whoever has refused drops skipped removes those tables by hand.
@@ -286,19 +305,20 @@ impl Transactional for TargetConnection {
             if self.is_in_transaction(database) {
                 return Err(self.contract_violation("a transaction begins within another"));
             }
-            if database.open.is_some() {
+            if database.open.contains_key(&self.role) {
                 return Err(Error::transient("another transaction holds the checkpoint"));
             }
-            if database.committed.checkpoint.id != fence {
+            if database.committed.checkpoint_of(self.role).id != fence {
                 return Err(Error::transient("the checkpoint has moved"));
             }
-            database.open = Some(OpenTransaction {
+            let open = OpenTransaction {
                 connection: self.id,
                 id: next,
                 declared,
                 contents: database.committed.clone(),
                 has_failed: false,
-            });
+            };
+            database.open.insert(self.role, open);
             Ok(())
         })
         .await
@@ -306,7 +326,14 @@ impl Transactional for TargetConnection {
 
     async fn write(&self, write: &Write) -> Result<RowCounts> {
         let table = &write.binding.table;
+        if self.role == Role::Publisher {
+            let millis = self.world.draw(|random| random.u64(..MAX_PUBLISHING_MILLIS));
+            tokio::time::sleep(Duration::from_millis(millis)).await;
+        }
         self.call(|database| {
+            if self.role == Role::Main {
+                database.check_not_publishing(table);
+            }
             // The exceptions table needs no work table, and so no declaration.
             if let Action::Append(_, rows) = &write.action
                 && table.name == exceptions_table::<Self>().name
@@ -347,10 +374,11 @@ impl Transactional for TargetConnection {
             if open.id != id {
                 return Err(self.contract_violation("a commit has another id than its begin"));
             }
-            database.committed = open.contents.clone();
-            database.committed.checkpoint =
-                StoredCheckpoint { id, checkpoint: Some(checkpoint.clone()) };
-            database.open = None;
+            database.commit(self.role, checkpoint);
+            if self.role == Role::Publisher {
+                self.world.record("the second connection commits");
+                return self.answer(database, TargetFault::LostCommitAnswer);
+            }
             self.world
                 .record(&format!("commit through {}: {:?}", checkpoint.seq, checkpoint.tables));
             if let Err(violation) = check_commit(&self.source.lock(), database, checkpoint) {
@@ -363,7 +391,7 @@ impl Transactional for TargetConnection {
 
     async fn rollback(&self) -> Result<()> {
         self.call(|database| {
-            database.open.take_if(|open| open.connection == self.id);
+            self.end_transaction(database);
             Ok(())
         })
         .await
@@ -372,10 +400,17 @@ impl Transactional for TargetConnection {
 
 #[async_trait]
 impl Target for TargetConnection {
+    async fn connect_publisher(&self) -> Result<Self> {
+        if self.world.one_in(10) {
+            return Err(Error::transient("too many connections"));
+        }
+        Ok(Self::open_as(Role::Publisher, &self.database, &self.source))
+    }
+
     /// Without this, as after a kill, a transaction stays open until the next owner ends it.
     async fn close(&self) {
         let mut database = self.database.lock();
         database.connections.remove(&self.id);
-        database.open.take_if(|open| open.connection == self.id);
+        self.end_transaction(&mut database);
     }
 }

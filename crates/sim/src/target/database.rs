@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use piste_connector::{Action, Alteration, RowCounts, StoredCheckpoint, Write, WriteBatch};
 use piste_model::{
-    Column, CommitId, Destination, Error, ErrorScope, LogicalType, Result, TableDef, TableId,
-    TableName,
+    Checkpoint, Column, CommitId, Destination, Error, ErrorScope, LogicalType, Result, TableDef,
+    TableId, TableName,
 };
 
 use super::table::TargetTable;
@@ -42,7 +42,15 @@ pub(crate) struct Contents {
     pub(crate) tables: BTreeMap<TableName, TargetTable>,
     pub(crate) scratch: BTreeMap<TableId, TargetTable>,
     pub(crate) checkpoint: StoredCheckpoint,
+    pub(super) publisher_checkpoint: StoredCheckpoint,
     pub(crate) exceptions: Vec<Row>,
+}
+
+/// Which of an apply's two connections. Each has its own checkpoint, and so one open transaction.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Role {
+    Main,
+    Publisher,
 }
 
 pub(super) struct OpenTransaction {
@@ -57,8 +65,8 @@ pub(super) struct OpenTransaction {
 pub(crate) struct TargetDatabase {
     pub(crate) world: World,
     pub(crate) committed: Contents,
-    pub(super) open: Option<OpenTransaction>,
-    pub(super) connections: BTreeSet<u32>,
+    pub(super) open: BTreeMap<Role, OpenTransaction>,
+    pub(super) connections: BTreeMap<u32, Role>,
     pub(super) last_connection: u32,
     pub(crate) faults: Vec<TargetFault>,
     /// Whether rows with [`REFUSED_VALUE`] are refused, and so is dropping a table or a column.
@@ -75,17 +83,19 @@ pub(crate) struct TargetDatabase {
 
 impl TargetDatabase {
     pub(crate) fn new(world: World, setup: &ApplySetup) -> Self {
+        let no_checkpoint = StoredCheckpoint { id: CommitId::default(), checkpoint: None };
         let committed = Contents {
             tables: BTreeMap::new(),
             scratch: BTreeMap::new(),
-            checkpoint: StoredCheckpoint { id: CommitId::default(), checkpoint: None },
+            checkpoint: no_checkpoint.clone(),
+            publisher_checkpoint: no_checkpoint,
             exceptions: Vec::new(),
         };
         Self {
             world,
             committed,
-            open: None,
-            connections: BTreeSet::new(),
+            open: BTreeMap::new(),
+            connections: BTreeMap::new(),
             last_connection: 0,
             faults: Vec::new(),
             has_constraint: false,
@@ -107,7 +117,33 @@ impl TargetDatabase {
 
     pub(crate) fn break_connections(&mut self) {
         self.connections.clear();
-        self.open = None;
+        self.open.clear();
+    }
+
+    /// Makes a transaction's work visible, also to the other open transaction.
+    pub(super) fn commit(&mut self, role: Role, checkpoint: &Checkpoint) {
+        let Some(mut open) = self.open.remove(&role) else { return };
+        let stored = StoredCheckpoint { id: open.id, checkpoint: Some(checkpoint.clone()) };
+        match role {
+            Role::Main => {
+                open.contents.checkpoint = stored;
+                self.committed = open.contents;
+            }
+            Role::Publisher => {
+                let main = self.open.values_mut().map(|main| &mut main.contents);
+                for contents in main.chain([&mut self.committed]) {
+                    contents.take_tables(&open.contents, &open.declared);
+                    contents.publisher_checkpoint = stored.clone();
+                }
+            }
+        }
+    }
+
+    /// Fails the run if the second connection is publishing this table.
+    pub(super) fn check_not_publishing(&self, table: &TableDef) {
+        if self.open.get(&Role::Publisher).is_some_and(|open| open.declared.contains(&table.id)) {
+            self.world.violate(format!("{} is changed while it is being published", table.name));
+        }
     }
 
     /// True if the fault was waiting, and so happens now.
@@ -176,6 +212,23 @@ impl TargetDatabase {
 }
 
 impl Contents {
+    pub(super) fn checkpoint_of(&self, role: Role) -> &StoredCheckpoint {
+        match role {
+            Role::Main => &self.checkpoint,
+            Role::Publisher => &self.publisher_checkpoint,
+        }
+    }
+
+    /// Copies these tables and their scratch tables from other contents.
+    fn take_tables(&mut self, other: &Self, ids: &BTreeSet<TableId>) {
+        for (name, table) in &other.tables {
+            if table.owner.is_some_and(|id| ids.contains(&id)) {
+                self.tables.insert(name.clone(), table.clone());
+            }
+        }
+        self.scratch.retain(|id, _| !ids.contains(id));
+    }
+
     /// The table of the definition's name. It fails the run if that table is another's.
     pub(super) fn own_table(
         &mut self,

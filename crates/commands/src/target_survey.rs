@@ -1,0 +1,80 @@
+//! Looks at what a target has for an apply's tables, over one connection. It changes nothing.
+
+use std::sync::Arc;
+
+use piste_apply_loop::{Route, Routes, bind_table, check_names_differ, refused_rule_sql};
+use piste_connector::Target;
+use piste_databases::with_target;
+use piste_home::{ApplyConfig, Home};
+use piste_model::{Error, Result, TableName};
+use piste_ops::output::block_on;
+
+/// What the target has under a table's name.
+pub(crate) enum Found {
+    Missing,
+    /// It cannot take the table's rows.
+    Unfit(Error),
+    Fit,
+}
+
+/// Whether the target is to try the SQL of filters and formulas.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RuleSql {
+    Try,
+    Skip,
+}
+
+pub(crate) struct TargetSurvey {
+    pub(crate) tables: Vec<(Arc<Route>, Found)>,
+    /// Present if two tables or columns would have one name.
+    pub(crate) name_collision: Option<Error>,
+    pub(crate) refused_sql: Vec<Error>,
+}
+
+impl TargetSurvey {
+    /// The names, as the target's catalogue would have them, of the tables that it lacks.
+    pub(crate) fn missing_tables(&self, config: &ApplyConfig) -> Vec<TableName> {
+        let naming = Routes::new(config);
+        let missing = self.tables.iter().filter(|(_, found)| matches!(found, Found::Missing));
+        missing.map(|(route, _)| naming.catalog_name(&route.table.name)).collect()
+    }
+}
+
+pub(crate) fn survey_target(
+    home: &Home,
+    config: &ApplyConfig,
+    routes: &[Arc<Route>],
+    rule_sql: RuleSql,
+) -> Result<TargetSurvey> {
+    block_on(async {
+        with_target!(home, config, connect => {
+            let target = connect().await?;
+            let survey = survey(&target, routes, rule_sql).await;
+            target.close().await;
+            survey
+        })
+    })
+}
+
+async fn survey(
+    target: &impl Target,
+    routes: &[Arc<Route>],
+    rule_sql: RuleSql,
+) -> Result<TargetSurvey> {
+    let names: Vec<_> = routes.iter().map(|route| &route.table.name).collect();
+    let mut tables = Vec::new();
+    let mut refused_sql = Vec::new();
+    for (route, existing) in routes.iter().zip(target.describe(&names).await?) {
+        let found = match existing.map(|existing| bind_table(target, &route.table, existing)) {
+            None => Found::Missing,
+            Some(Err(error)) => Found::Unfit(error),
+            Some(Ok(_)) => Found::Fit,
+        };
+        tables.push((route.clone(), found));
+        if rule_sql == RuleSql::Try && route.check_fit().is_ok() {
+            refused_sql.extend(refused_rule_sql(target, route).await?);
+        }
+    }
+    let name_collision = check_names_differ(target, routes).err();
+    Ok(TargetSurvey { tables, name_collision, refused_sql })
+}
