@@ -20,12 +20,14 @@ from harness.home import Home
 from harness.mssql import Mssql
 from harness.pipeline import Pipeline
 from harness.postgres_server import PostgresServer
-from harness.selection import uses_postgres
+from harness.selection import further_cases, uses_postgres
 from harness.snowflake import Snowflake
 from harness.system import memory_folder
 from standins.certificates import Authority
 
-PostgresServer.PARENT_FOLDER = memory_folder()
+if folder := memory_folder():
+    PostgresServer.PARENT_FOLDER = folder
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(folder))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,6 +36,8 @@ def pytest_collection_modifyitems(config, items):
 
     Leaves out the slow tests, unless a path, `-k` or `-m` selects what is to run.
     """
+    for item in further_cases(items):
+        item.add_marker("slow")
     if not any(config.getoption(name) for name in ("file_or_dir", "keyword", "markexpr")):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

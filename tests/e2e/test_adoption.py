@@ -56,6 +56,7 @@ def humble(database, name):
     return database.parameters | {"user": name, "password": "Humble-1-Pw"}
 
 
+@pytest.mark.slow
 @on("mssql-mssql", "postgres-postgres")
 def test_a_dba_runs_the_scripts_and_the_workers_need_no_more(pipe):
     home, source, target, name = pipe.home, pipe.source, pipe.target, f"u_{pipe.source.parameters['dbname'].lower()}"

@@ -72,6 +72,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @both_paths
 def test_awkward_changes(pipe, bulkthreshold):
     tables = {f"dbo.[{name}]": case for name, case in CASES.items()}
@@ -125,6 +126,7 @@ def test_the_trail_has_whole_transactions_in_commit_order(pipe):
     assert changes[0]["position"] < changes[1]["position"] == changes[3]["position"]
 
 
+@pytest.mark.slow
 def test_a_transaction_larger_than_every_limit_commits_as_one(pipe, edge):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(max)); CREATE TABLE dbo.u (id int PRIMARY KEY)")
     pipe.prepare({"segmentbytes": 4096}, readbytes=1000, maxtxbytes=100_000, flushbytes=0)

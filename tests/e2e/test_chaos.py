@@ -21,7 +21,7 @@ def chaos(*arguments):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", [pytest.param("mssql", marks=pytest.mark.short), "postgres"])
+@pytest.mark.parametrize("source", ["mssql", "postgres"])
 def test_no_fault_loses_or_doubles_a_row(source):
     done = chaos("--source", source, "--faults", "16")
     assert done.returncode == 0 and "16 faults, with nothing lost" in done.stdout, done.stdout + done.stderr

@@ -138,6 +138,7 @@ def test_tls_modes(start_tds, authority, home):
     assert "does not offer TLS" in home.piste("prepare database=source", code=78, **plain | {"tls": "trust"})
 
 
+@pytest.mark.slow
 def test_a_server_that_does_not_answer_is_worth_retrying(home):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -199,6 +200,7 @@ def test_a_secret_is_read_anew_at_each_login(simple, tds):
     simple.wait_until_equal()
 
 
+@pytest.mark.slow
 def test_status_follows_the_life_of_the_workers(simple):
     home = simple.home
     capture, apply = simple.start()

@@ -74,6 +74,7 @@ def plant(pipe, rows):
     ]
 
 
+@pytest.mark.slow
 @every_database
 def test_each_kind_of_difference_is_found_and_repaired_while_a_workload_runs(pipe):
     changes = Changes(pipe, seed=9)
@@ -160,6 +161,7 @@ def test_rules_are_followed_and_what_cannot_be_judged_is_named(pipe):
     ]
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_a_merge_view_is_compared_and_repaired(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, v text")

@@ -99,6 +99,7 @@ def test_a_suspended_table_loses_nothing_while_the_others_go_on(pipe):
     assert pipe.exceptions("operation") == [("SUSPEND",)]
 
 
+@pytest.mark.slow
 @postgres
 def test_one_refused_row_among_100000_costs_tens_of_statements(pipe):
     two_tables(pipe, "id int PRIMARY KEY CHECK (id <> 77777), v varchar(9)", onbadvalue="log", debuglevel=14)

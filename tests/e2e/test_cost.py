@@ -25,6 +25,7 @@ def fifty(pipe, tds, edge):
     return pipe
 
 
+@pytest.mark.slow
 def test_idle_needs_no_warehouse(fifty, tds, edge):
     fifty.sync()
     _, apply = fifty.start()
@@ -33,6 +34,7 @@ def test_idle_needs_no_warehouse(fifty, tds, edge):
     assert [sql for sql, used_warehouse in edge.statements if used_warehouse] == []
 
 
+@pytest.mark.slow
 def test_one_change_costs_one_statement_on_its_table(fifty, edge):
     fifty.start()
     for value in (1, 2):
@@ -65,6 +67,7 @@ def test_a_backlog_is_netted_up_to_flushbytes(simple, edge, tuning, merges):
     simple.assert_equal()
 
 
+@pytest.mark.slow
 def test_flushinterval_holds_changes_back_until_flushbytes(simple, tds, edge):
     assert (
         simple.home.json("alter process=apply id=1 flushinterval=3600 flushbytes=5000")["warehouse_hours_per_day"]

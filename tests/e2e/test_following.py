@@ -166,6 +166,7 @@ def test_another_scale_of_a_numeric_key_doubles_no_row(pipe):
     assert pipe.target.rows("dbo.t") == [("2.56", 2)]
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_a_staged_key_is_converted_although_an_old_one_cannot_be(pipe):
     loaded(pipe, "CREATE TABLE dbo.t (id text PRIMARY KEY); INSERT INTO dbo.t VALUES ('b')", {"applymode": "staging"})

@@ -60,6 +60,7 @@ def test_systemd_accepts_the_units():
     assert all("RestartPreventExitStatus=65 78" in unit.read_text() for unit in units)
 
 
+@pytest.mark.slow
 def test_the_multi_target_example_with_one_apply_stopped_for_a_while(source, target, new_database, home):
     copy = new_database("mssql")
     load_shop(source)

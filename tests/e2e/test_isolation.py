@@ -83,6 +83,7 @@ def test_two_tables_of_one_name_do_not_stop_the_others(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @cases(
     "lock", ("postgres-postgres", "BEGIN; LOCK dbo.t"), ("postgres-mssql", "BEGIN TRAN; ALTER TABLE dbo.t ADD x int")
 )
@@ -114,6 +115,7 @@ def test_a_reload_waits_for_no_reader_and_shows_none_an_empty_table(pipe):
 ALWAYS = "; CREATE TRIGGER x BEFORE INSERT ON dbo.t EXECUTE FUNCTION x(); ALTER TABLE dbo.t ENABLE ALWAYS TRIGGER x"
 
 
+@pytest.mark.slow
 @postgres
 def test_a_statement_may_work_for_longer_than_iotimeout(pipe):
     loaded(pipe, KEYED, {"iotimeout": 1})
@@ -124,6 +126,7 @@ def test_a_statement_may_work_for_longer_than_iotimeout(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @on("postgres-mssql")
 @pytest.mark.parametrize(("hook", "is_lost"), [("before", False), ("after", True)])
 def test_sql_server_is_asked_whether_a_silent_statement_is_working(pipe, target_tds, hook, is_lost):

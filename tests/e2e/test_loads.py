@@ -196,6 +196,7 @@ def test_changes_of_other_tables_flow_while_loads_run_loadparallel_at_a_time(sim
     simple.wait_until_equal("dbo.a", "dbo.b", "dbo.c")
 
 
+@pytest.mark.slow
 def test_the_lock_on_a_keyless_table_times_out_and_lets_the_application_on(pipe, tds):
     pipe.source.run("CREATE TABLE dbo.t (v int)")
     pipe.prepare()

@@ -47,6 +47,7 @@ def merged_by_model(table, staged, fresh, settings):
     return {key: row for key, row in table.items() if not row[1] or settings.get("delete_type") == "soft"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SETTINGS)
 def test_view_and_merge_table_follow_a_plain_model(home, target, case):
     m, rng, settings = Merging(home, target), random.Random(case), SETTINGS[case]
@@ -105,6 +106,7 @@ def fed(pipe):
     return pipe, m
 
 
+@pytest.mark.slow
 @cases("delete_type", ("mssql-snowflake", "hard"), ("postgres-snowflake", "soft"))
 def test_a_random_workload_reaches_view_and_merge_table(pipe, delete_type):
     changes = Changes(pipe, seed=len(delete_type))
@@ -144,6 +146,7 @@ def test_every_change_is_appended_once_with_what_a_merge_needs(fed):
     ]
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_schema_changes_reach_rows_that_staging_no_longer_has(fed, snowflake_standin):
     pipe, m = fed

@@ -19,6 +19,7 @@ def statements(pipe, *starts):
     return [sql for sql in sent if sql and (not starts or any(start in sql for start in starts))]
 
 
+@pytest.mark.slow
 @every_pair
 def test_random_workloads_under_random_tuning(pipe):
     rng = random.Random(f"{pipe.source.kind} {pipe.target.kind}")
@@ -87,7 +88,7 @@ def test_batchmode(simple, batchmode, commits, updates):
 def test_chunks_bound_inline_values(simple, limit, count):
     simple.alter("apply", bulkthreshold=0, **limit)
     simple.source.run("INSERT INTO dbo.t SELECT n, 'v' FROM generate_series(2, 13) n")
-    assert len([sql for sql in statements(simple, "VALUES") if "checkpoints" not in sql and "INSERT" in sql]) == count
+    assert len([sql for sql in statements(simple, "VALUES") if "piste." not in sql and "INSERT" in sql]) == count
     assert simple.home.status("apply")["tables"]["dbo.t"] == {
         "bulk": 0,
         "row_by_row": 12,
@@ -213,6 +214,7 @@ def test_awkward_changes_cost_as_many_statements_for_1000_rows_as_for_100(new_da
     assert pipe.home.status("apply")["tables"]["dbo.t"]["row_by_row"] == 0
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_200_tables_with_three_changes_cost_about_a_statement_each(pipe, edge):
     tables = [f"dbo.t{n}" for n in range(200)]

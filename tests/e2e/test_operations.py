@@ -183,6 +183,7 @@ def test_a_blocked_apply_shows_lag_and_backlog(simple, hook):
     home.piste("status --check --max-lag 1s")
 
 
+@pytest.mark.slow
 @on("mssql-postgres")
 @pytest.mark.parametrize(
     ("trouble", "told"), [("job", "makes no progress"), ("disk", "makes no progress"), ("server", "keeps failing")]

@@ -44,6 +44,7 @@ def assert_gap_until_reloaded(pipe, *tables):
     pipe.assert_equal("dbo.other")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lost", "overtaken"),
     [
@@ -98,6 +99,7 @@ def test_an_unfinished_load_starts_again_after_a_restart(own, server):
     own.assert_equal()
 
 
+@pytest.mark.slow
 def test_after_a_restored_dump_tables_go_by_their_names(own, server, own_server):
     names = [f"dbo.t{n}" for n in range(24)]
     # The dump creates them in another order, and without the dropped column.
@@ -234,6 +236,7 @@ def test_a_source_is_not_removed_while_a_slot_holds_unread_changes(pipe):
     assert pipe.source.run(f"SELECT slot_name {SLOT}") == []
 
 
+@pytest.mark.slow
 def test_a_target_that_is_put_back_catches_up_while_the_source_is_idle(server, home, new_database):
     target = server.create_database("copy")
     target.create_schemas("dbo")

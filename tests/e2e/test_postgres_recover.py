@@ -63,6 +63,7 @@ def test_ddl_between_the_recovery_and_the_first_start_needs_a_reload(pipe):
     assert_recovers_only_by_reload(pipe)
 
 
+@pytest.mark.slow
 def test_recovery_does_not_pass_a_restore(own_server, home, new_database):
     server = own_server()
     pipe = with_a_change(Pipeline(home, server.create_database("app"), new_database("postgres")))

@@ -32,6 +32,7 @@ KEYS = {
 }
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.short
 def test_a_key_of_any_type_loads_whole_in_ranges(pipe):
@@ -108,6 +109,7 @@ def make_odd(database):
     database.run(";".join(f"{alter} {name} = {value}" for name, value in ODD_SETTINGS.items() if name.lower() in known))
 
 
+@pytest.mark.slow
 @on("postgres-postgres", "postgres-snowflake")
 @pytest.mark.short
 def test_the_settings_of_a_database_make_no_difference(pipe):

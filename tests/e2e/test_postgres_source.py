@@ -154,6 +154,7 @@ def test_a_table_without_a_replica_identity_is_refused_and_stays_writable(pipe, 
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_dropping_a_published_key_does_not_break_the_application(simple):
     simple.alter("capture", ddlinclude="dbo.%")

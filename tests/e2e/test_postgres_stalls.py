@@ -42,6 +42,7 @@ def test_a_locked_partition_stops_neither_the_stream_nor_the_survey(pipe, schema
         pipe.assert_equal("dbo.other", "dbo.new")
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.parametrize("started", [False, True], ids=["first start", "running"])
 def test_a_table_that_a_lock_keeps_unpublished_is_a_problem_and_the_others_go_on(pipe, started):
@@ -60,6 +61,7 @@ def test_a_table_that_a_lock_keeps_unpublished_is_a_problem_and_the_others_go_on
     pipe.wait_until_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_a_reload_that_one_table_has_to_wait_for_loads_the_others_once(pipe):
     loaded(pipe, TABLE)
@@ -72,6 +74,7 @@ def test_a_reload_that_one_table_has_to_wait_for_loads_the_others_once(pipe):
     assert loads(pipe) == 2
 
 
+@pytest.mark.slow
 def test_a_load_that_waits_for_a_transaction_says_so_and_counts_as_lag(own_server, home, new_database):
     server = own_server()
     pipe = Pipeline(home, server.create_database("app"), new_database("postgres"))
@@ -107,6 +110,7 @@ def test_a_load_ends_with_no_polling_delay(pipe):
     pipe.wait_until_equal()
 
 
+@pytest.mark.slow
 @pytest.mark.uses_postgres
 @pytest.mark.parametrize(
     ("encoding", "byte"), [pytest.param("SQL_ASCII", "e9", marks=pytest.mark.short), ("WIN1252", "81")]
@@ -159,6 +163,7 @@ def test_a_load_that_is_refused_stops_its_table_alone(pipe):
     pipe.wait_until_equal()
 
 
+@pytest.mark.slow
 def test_a_reload_gets_past_a_log_that_cannot_be_read(own_server, home, new_database):
     server = own_server()
     pipe = loaded(Pipeline(home, server.create_database("app"), new_database("postgres")), TABLE)

@@ -218,6 +218,7 @@ def test_generated_columns_in_a_full_identity_make_no_write_fail(pipe):
         pipe.source.run("UPDATE dbo.t SET v = 6")
 
 
+@pytest.mark.slow
 def test_without_the_trigger_a_running_capture_unpublishes_a_table_that_refuses_writes(pipe):
     owner = Pipeline(pipe.home, pipe.source.another(**weak_login(pipe, "REPLICATION")), pipe.target)
     loaded(owner, TABLE)

@@ -34,6 +34,7 @@ def retype(pipe, column, kind):
     pipe.source.run(f"ALTER TABLE dbo.t ALTER COLUMN {column} {'TYPE ' * (pipe.source.kind == 'postgres')}{kind}")
 
 
+@pytest.mark.slow
 @on("mssql-mssql", "mssql-snowflake", "postgres-postgres")
 def test_changes_that_need_no_reload(followed):
     run, mssql = followed.source.run, followed.source.kind == "mssql"
@@ -68,6 +69,7 @@ def test_several_changes_while_the_capture_is_down(followed):
     assert_same_tables(followed)
 
 
+@pytest.mark.slow
 @every_target
 def test_postgresql_renames_truncates_and_rekeys(followed):
     for statements in (
@@ -115,6 +117,7 @@ def test_a_table_renamed_while_suspended_spares_a_new_one_that_has_its_interim_n
     assert_same_tables(followed)
 
 
+@pytest.mark.slow
 @on("mssql-postgres")
 def test_sql_server_rolls_over_to_a_second_instance_and_waits_for_another_tools(followed):
     source = followed.source
@@ -132,6 +135,7 @@ def test_sql_server_rolls_over_to_a_second_instance_and_waits_for_another_tools(
     wait_for(lambda: len(now := source.run(instances)) == 1 and now != [first], "the old instance to go")
 
 
+@pytest.mark.slow
 @on("mssql-mssql", "mssql-snowflake")
 def test_release_lifts_cdc_for_a_migration(followed):
     followed.start()
@@ -286,6 +290,7 @@ def test_a_kill_after_each_ddl_statement_ends_right(followed, edge):
     assert_same_tables(followed)
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 @pytest.mark.parametrize("failure", [HttpStatus(503), Refusal("000603", "Internal error", "XX000")], ids=["503", "SQL"])
 def test_a_passing_catalogue_error_leads_to_no_ddl(followed, edge, failure):
@@ -324,6 +329,7 @@ def test_readers_see_the_old_rows_during_a_reload_and_grants_survive(followed, e
     assert seen == {3, 2} and followed.target.run("SHOW GRANTS ON TABLE dbo.t") == [("SELECT", "ANALYST")]
 
 
+@pytest.mark.slow
 @every_database
 def test_random_ddl_changes_reloads_and_kills(pipe):
     rng = random.Random(f"{pipe.source.kind} {pipe.target.kind}")

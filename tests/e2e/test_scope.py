@@ -195,6 +195,7 @@ def test_a_second_apply_joins_although_a_table_was_created_after_its_reload(pipe
     assert (second.rows("dbo.t"), second.rows("dbo.later")) == (pipe.source.rows("dbo.t"), [(1,)])
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 @pytest.mark.parametrize("is_merged_first", [True, False])
 def test_a_reload_leaves_soft_deleted_rows_their_time(pipe, is_merged_first):

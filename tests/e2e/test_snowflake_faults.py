@@ -62,6 +62,7 @@ def test_a_lost_reply_is_asked_for_again_under_the_same_request_id(pending, edge
     )
 
 
+@pytest.mark.slow
 def test_an_unknown_outcome_of_commit_is_settled_by_the_checkpoint(pending, edge):
     assert "trying again" in apply_once(
         pending, at(edge, "after", "COMMIT", lambda: (edge.end_sessions(), raising(HttpStatus(0))()))
@@ -148,6 +149,7 @@ def test_a_second_copy_from_another_home_displaces_the_first(pending, edge, rest
     pending.assert_equal("dbo.t", "dbo.log")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["ADD COLUMN", "SET NOT NULL"])
 def test_ddl_that_keeps_timing_out_is_no_progress(pipe, edge, start):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY); INSERT dbo.t VALUES (1)")

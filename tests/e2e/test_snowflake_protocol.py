@@ -54,6 +54,7 @@ def test_access_token_login(home, edge, target):
     assert "Incorrect username or password" in prepare(home, target, 78, authtype=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arrow", "chunk_headers"), [(True, False), (False, True)])
 def test_results_come_by_polling_and_in_chunks(simple, edge, arrow, chunk_headers):
     edge.arrow, edge.chunk_headers, edge.chunk_rows, edge.polls = arrow, chunk_headers, 1, 2

@@ -77,6 +77,7 @@ def test_a_restored_database_is_noticed_although_positions_repeat(simple, tds):
     follow_advice(simple, log)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("enabled_again", [False, True])
 def test_cdc_turned_off_for_a_table_is_a_gap(simple, enabled_again):
     instance = simple.source.value(
@@ -101,6 +102,7 @@ def test_cdc_turned_off_for_the_database(simple):
     follow_advice(simple, log)
 
 
+@pytest.mark.slow
 def test_a_stopped_capture_job_is_unhealthy_until_it_runs_again(simple):
     simple.start()
     simple.source.run("EXEC sys.sp_cdc_stop_job; INSERT dbo.t VALUES (2, 'waiting')")
@@ -142,6 +144,7 @@ def test_cut_connections_in_the_middle_of_a_transaction_lose_nothing(simple, tds
     simple.assert_equal("dbo.u")
 
 
+@pytest.mark.slow
 def test_a_thousand_idle_tables_cost_a_handful_of_queries(pipe, tds):
     pipe.source.run("; ".join(f"CREATE TABLE dbo.t{n} (id int PRIMARY KEY)" for n in range(1000)))
     pipe.prepare({"loadinclude": ""})

@@ -98,6 +98,7 @@ def test_a_torn_tail_is_cut_off(simple):
     simple.assert_equal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "code", "message"),
     [

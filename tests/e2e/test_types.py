@@ -139,6 +139,7 @@ def test_a_delete_needs_no_old_value_of_a_text_column(pipe):
     assert pipe.target.rows("dbo.t") == [(3, "b")]
 
 
+@pytest.mark.slow
 def test_a_value_of_17_megabytes_arrives_whole(pipe, tds):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(max))")
     pipe.prepare()
@@ -165,6 +166,7 @@ def test_a_value_that_does_not_fit_stops_the_apply_and_loses_nothing(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 def test_half_a_surrogate_pair_is_named_and_a_reload_gets_past_it(simple):
     simple.source.run("INSERT dbo.t VALUES (2, NCHAR(55357))")
     simple.home.once("capture")

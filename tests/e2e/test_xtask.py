@@ -42,6 +42,7 @@ def demo(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_the_demo_survives_its_kills():
     done = demo()
     assert done.returncode == 0, done.stderr
@@ -56,6 +57,7 @@ def test_the_postgres_demo_never_shows_part_of_a_transaction():
     assert "had the same sum" in done.stdout and done.stdout.count("hold the same rows") == 2
 
 
+@pytest.mark.slow
 def test_the_demo_takes_a_dump_as_management_studio_saves_it(tmp_path):
     (tmp_path / "zoo.sql").write_text(DUMP, encoding="utf-16", newline="\r\n")
     done = demo("--script", tmp_path / "zoo.sql")
@@ -69,6 +71,7 @@ def test_the_demo_names_the_place_of_a_bad_statement(tmp_path):
     assert done.returncode == 1 and "bad.sql, in the batch from line 2: Conversion failed" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_sandbox_serves_until_it_is_terminated(home):
     with subprocess.Popen([sys.executable, "-m", "tasks.sandbox"], env=ENVIRONMENT, stdout=subprocess.PIPE) as sandbox:
         try:

@@ -1,8 +1,11 @@
-"""Tells, before a test runs, whether it uses a PostgreSQL server."""
+"""Tells, before a test runs, whether it uses a PostgreSQL server, and whether it is a further case."""
 
 import inspect
+from collections.abc import Iterator
 
 import pytest
+
+from .matrix import TARGETS
 
 FIXTURES = {"postgres_server", "own_server"}
 
@@ -23,3 +26,18 @@ def uses_postgres(test: pytest.Function) -> bool:
         or any(isinstance(value, str) and value == "postgres" for value in parameters)
         or any('"postgres"' in text for text in code)
     )
+
+
+def further_cases(tests: list[pytest.Function]) -> Iterator[pytest.Function]:
+    """Of an end-to-end test's cases, all but the first for each combination of databases.
+
+    The first checks those connectors' SQL.
+    """
+    seen = set()
+    for test in tests:
+        parameters = test.callspec.params.values() if hasattr(test, "callspec") else ()
+        kinds = tuple(value for value in parameters if isinstance(value, str) and value in TARGETS)
+        case = test.path, test.originalname, kinds
+        if case in seen and test.path.parent.name == "e2e":
+            yield test
+        seen.add(case)

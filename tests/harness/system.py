@@ -38,7 +38,9 @@ def wait_for(condition: Callable[[], T], what: str, seconds: float = 90) -> T:
 def memory_folder() -> Path | None:
     """A folder in memory, if the machine has a roomy one. Servers and homes work much faster there."""
     folder = Path("/dev/shm")
-    return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 4 << 30 else None
+    if not os.access(folder, os.W_OK) or os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        return None
+    return folder if shutil.disk_usage(folder).free > 4 << 30 else None
 
 
 def free_port() -> int:

@@ -13,7 +13,8 @@ Usage: cargo xtask TASK [ARGUMENTS]
   demo [--script FILE]  Replicate a sample shop, or your own T-SQL dump, under kills
   demo postgres         Replicate a running pgbench
   sandbox               Start the stand-ins, print their addresses, and wait
-  test [PYTEST ARGS]    Run every test; with arguments, only those end-to-end tests
+  test [PYTEST ARGS]    Run the quick tests; with arguments, only those end-to-end tests.
+                        `test -m slow` runs the other ones
   conformance [--short] Test on the oldest and newest PostgreSQL, with failover, PgBouncer
                         and pg_upgrade; other arguments go to pytest
   sim [--seed S] [--seeds N]

@@ -1,4 +1,4 @@
-"""Runs the slow tests, and those that need other versions of PostgreSQL, or PgBouncer. It installs those first."""
+"""Runs the tests that need other versions of PostgreSQL, or PgBouncer. It installs those first."""
 
 import argparse
 import os
@@ -16,7 +16,6 @@ from harness.system import ROOT, CannotInstall
 PARTS = [
     (f"End-to-end tests on PostgreSQL {OLDEST}", "uses_postgres", OLDEST),
     (f"End-to-end tests on PostgreSQL {NEWEST}", "uses_postgres", NEWEST),
-    ("The other slow end-to-end tests", "slow and not uses_postgres and not conformance", NEWEST),
     ("Failover, PgBouncer, pg_upgrade and mixed versions", "conformance", NEWEST),
 ]
 

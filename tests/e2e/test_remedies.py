@@ -1,0 +1,83 @@
+"""Ways out that messages name, where no test of the fault itself follows them."""
+
+import re
+import shutil
+
+from harness.matrix import on, postgres
+from harness.postgres_cases import loaded, weak_login
+from harness.remedies import follow
+
+KEYED = "CREATE TABLE dbo.t (id int PRIMARY KEY, v int NOT NULL); INSERT INTO dbo.t VALUES (1, 10), (2, 20)"
+
+
+@postgres
+def test_a_missing_or_damaged_trail_is_recovered(pipe):
+    loaded(pipe, KEYED)
+    trail = pipe.home.path("state/capture-1/trail")
+    segment = max(trail.glob("*.trail"))
+    segment.write_bytes(segment.read_bytes()[:-5] + b"wrong")
+    assert "delete the trail's folder and run piste recover" in pipe.home.once("capture", code=65)
+    shutil.rmtree(trail)
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 30)")
+    follow(pipe.home, pipe.home.once("apply", code=65), "recover")
+    pipe.sync()
+    pipe.assert_equal()
+
+
+@postgres
+def test_recover_names_the_apply_that_has_to_be_reloaded(pipe, new_database):
+    loaded(pipe, KEYED)
+    pipe.add_apply(2, second := new_database("postgres"))
+    pipe.home.piste("reload process=capture id=1 table=%.% apply=2")
+    pipe.sync(), pipe.home.once("apply", 2)
+    second.run("ALTER TABLE dbo.t ADD CONSTRAINT small CHECK (v < 100)")
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 300)")
+    pipe.sync(), pipe.home.once("apply", 2, code=65)
+    second.run("ALTER TABLE dbo.t DROP CONSTRAINT small")
+    shutil.rmtree(pipe.home.path("state"))
+    advice = pipe.home.piste("recover id=1")
+    pipe.home.once("capture")
+    follow(pipe.home, advice, "reload")
+    pipe.sync(), pipe.home.once("apply", 2)
+    assert second.rows("dbo.t") == pipe.target.rows("dbo.t") == pipe.source.rows("dbo.t")
+
+
+@on("postgres-snowflake")
+def test_a_staging_table_with_a_new_key_is_reloaded(pipe):
+    loaded(pipe, KEYED, {"applymode": "staging"}, autoreloadrows=0)
+    pipe.source.run("ALTER TABLE dbo.t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, v)")
+    pipe.home.once("capture", code=65)
+    pipe.home.piste("reload process=capture id=1 table=dbo.t option=A")
+    pipe.home.once("capture")
+    log = pipe.home.once("apply", code=65)
+    assert "cannot be merged by the new one" in log
+    follow(pipe.home, log, "reload")
+    pipe.sync()
+    assert (
+        set(pipe.target.rows("dbo.t", "id", "v")) >= {(1, 10), (2, 20)} and not pipe.home.status("apply")["suspended"]
+    )
+
+
+@on("postgres-mssql")
+def test_a_target_with_disabled_constraints_is_removed_once_it_is_promoted(pipe):
+    pipe.target.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v int NOT NULL REFERENCES dbo.t (id))")
+    loaded(pipe, "CREATE TABLE dbo.t (id int PRIMARY KEY, v int NOT NULL); INSERT INTO dbo.t VALUES (1, 1)")
+    assert "Run piste promote first" in pipe.home.piste("remove database=target", code=78, **pipe.target.parameters)
+    pipe.home.piste("promote id=1")
+    pipe.home.piste("remove process=apply id=1")
+    pipe.home.piste("remove database=target", **pipe.target.parameters)
+    pipe.assert_equal()
+    assert pipe.target.run("SELECT is_disabled FROM sys.foreign_keys") == [(False,)]
+
+
+@postgres
+def test_the_grant_for_a_login_that_may_not_create_the_schema(pipe):
+    login = weak_login(pipe, "REPLICATION")
+    pipe.source.run(f"""REVOKE CREATE ON DATABASE "{login["dbname"]}" FROM {login["user"]}""")
+    refusal = pipe.home.piste("prepare database=source", code=78, **login)
+    pipe.source.run(re.search(r"schema: run (GRANT .*?;)", refusal)[1])
+    (owner := pipe.source.another(**login)).run(KEYED)
+    pipe.source = owner
+    pipe.prepare()
+    pipe.sync()
+    pipe.assert_equal()
