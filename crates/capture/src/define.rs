@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use piste_connector::FollowedTable;
 use piste_home::CaptureConfig;
-use piste_model::{Error, LoadOption, LoadPlan, Result, TableDef, TableName};
+use piste_model::{Column, Error, LoadOption, LoadPlan, Result, TableDef, TableName};
 use piste_rules::{Mapping, Projection};
 use piste_trail::{
     CaptureMetadata, CaptureState, CapturedTable, Ddl, Definition, LoadPhase, Pause,
@@ -133,7 +133,9 @@ pub(crate) fn define(
     let needs_reload = if load_fixes_targets {
         None
     } else {
-        cause.needs_reload.or_else(|| before?.metadata.needs_reload.clone())
+        let outdated =
+            || outdated_by_ddl(config, before.filter(|_| !schema_only)?, projection.as_ref()?);
+        cause.needs_reload.or_else(|| before?.metadata.needs_reload.clone()).or_else(outdated)
     };
     let was_loaded = before.is_some_and(|before| before.metadata.loaded);
 
@@ -149,6 +151,24 @@ pub(crate) fn define(
         drift,
     };
     Ok(Definition { table, load, ddl: targets_take_ddl.then_some(ddl), metadata })
+}
+
+/// Why the targets' rows are wrong, if a rename has brought a column under other rules.
+fn outdated_by_ddl(
+    config: &CaptureConfig,
+    before: &Definition,
+    now: &Projection,
+) -> Option<String> {
+    let was = config.mapping.project(before.unmapped()).ok().flatten()?;
+    let existed = |id: &u32| was.source.columns.iter().any(|column| column.id == *id);
+    let is_outdated =
+        |&(index, column): &(usize, &Column)| match was.table.counterpart(&now.table, column) {
+            Some(old_index) => was.derivation(old_index) != now.derivation(index),
+            None => now.derivation(index).inputs().iter().any(existed),
+        };
+    let (_, column) = now.table.columns.iter().enumerate().find(is_outdated)?;
+    (was.source.object == now.source.object)
+        .then(|| format!("other rules now apply to column {}", column.name))
 }
 
 fn with_version(table: &TableDef, version: u32) -> Arc<TableDef> {

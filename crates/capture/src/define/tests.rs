@@ -128,3 +128,17 @@ fn an_option_that_erases_rows_holds_only_for_the_applies_that_it_was_chosen_for(
     let for_all = load(LoadOption::Recreate, None);
     assert_eq!(merge_loads(keep, for_all.clone()), for_all);
 }
+
+#[test]
+fn a_column_that_is_renamed_into_or_out_of_a_rule_needs_a_reload() {
+    let reason = |rule, columns: &[&str]| {
+        let config = config(&[FOLLOWS_DDL, ("map", rule)]);
+        let definition = define(&config, Some(&first_version(&config)), orders(columns), altered());
+        definition.unwrap().metadata.needs_reload
+    };
+    let expected = Some("other rules now apply to column remark".to_owned());
+    assert_eq!(reason("1,rule=(%.%.note:NULL)", &["id", "remark"]), expected);
+    assert_eq!(reason("1,rule=(%.%.remark:%.%.remark,value=hash)", &["id", "remark"]), expected);
+    assert_eq!(reason("1,rule=(%.%.note:NULL)", &["id", "note", "total"]), None);
+    assert_eq!(reason("1,rule=(%.%.remark:NULL)", &["id", "remark"]), None);
+}
