@@ -48,10 +48,7 @@ pub fn note_rule_changes(
         let id = table.id;
         let has_no_table = checkpoint.target_names.get(&id) == Some(&None);
         let Some(new) = new_routes.of(table) else { continue };
-        if has_no_table
-            || new.settings_error.is_some()
-            || *checkpoint.state(id) == TableState::AwaitingReload
-        {
+        if has_no_table || new.settings_error.is_some() {
             continue;
         }
         let outdated = match old_routes.of(table) {
@@ -64,6 +61,9 @@ pub fn note_rule_changes(
                 change.outdated_by_rules()
             }
         };
+        // The reload that it waits for may keep the table, and so its columns' types.
+        let is_awaiting_reload = *checkpoint.state(id) == TableState::AwaitingReload;
+        let outdated = outdated.filter(|outdated| outdated.needs_new_table || !is_awaiting_reload);
         let earlier = checkpoint.needs_reload.get(&id);
         if let Some(needed) = needed_reload(capture, config.id, &table.name, outdated, earlier) {
             checkpoint.needs_reload.insert(id, needed);
