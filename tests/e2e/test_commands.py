@@ -193,9 +193,9 @@ def test_a_secret_is_read_anew_at_each_login(simple, tds):
     simple.home.piste("alter process=capture id=1 password=file:secret")
     simple.start()
     secret.write_text("Rotated-2-Pw\n")
-    simple.source.run("ALTER LOGIN piste WITH PASSWORD = 'Rotated-2-Pw'; INSERT dbo.t VALUES (2, 'b')")
+    simple.source.run("ALTER LOGIN source_testdb WITH PASSWORD = 'Rotated-2-Pw'; INSERT dbo.t VALUES (2, 'b')")
     tds.cut_connections()
-    simple.source = simple.source.another(password="Rotated-2-Pw")
+    simple.source = simple.source.another()
     simple.source.run("INSERT dbo.t VALUES (3, 'c')")
     simple.wait_until_equal()
 

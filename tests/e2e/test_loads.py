@@ -142,7 +142,7 @@ def test_a_row_that_cdc_has_not_shown_yet_arrives_once(pipe, tds, key):
     pipe.prepare()
 
     def after(sql):
-        if "sys.partitions" in sql and "sys.tables" not in sql:
+        if "SUM(p.rows)" in sql:
             source.run("EXEC sys.sp_cdc_stop_job; INSERT dbo.t VALUES (1)")
         elif "FROM [dbo].[t] AS t" in sql:
             source.run("INSERT dbo.t VALUES (2); EXEC sys.sp_cdc_start_job")

@@ -81,3 +81,28 @@ def test_the_grant_for_a_login_that_may_not_create_the_schema(pipe):
     pipe.prepare()
     pipe.sync()
     pipe.assert_equal()
+
+
+@postgres
+def test_the_reload_for_a_suspended_table_has_its_new_name_and_mends_its_types(pipe):
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, secret varchar(9)); INSERT INTO dbo.t VALUES (1, 'a')")
+    pipe.prepare({"ddlinclude": "dbo.%"})
+    pipe.sync()
+    pipe.alter("apply", "map=1,rule=(dbo.%.secret:dbo.%.secret,value=hash)")
+    pipe.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
+    pipe.source.run("ALTER TABLE dbo.t RENAME TO renamed")
+    pipe.home.once("capture")
+    follow(pipe.home, pipe.home.once("apply", code=65).splitlines()[-1], "reload")
+    pipe.sync()
+    assert pipe.target.run("SELECT id, length(secret) FROM dbo.renamed ORDER BY id") == [(1, 64), (2, 64)]
+
+
+@postgres
+def test_a_reload_gets_past_the_column_of_a_rule_that_was_removed(pipe):
+    pipe.source.run(KEYED)
+    pipe.prepare(map="1,rule=(dbo.%.NULL:dbo.%.origin,type=int,value=7)")
+    pipe.sync()
+    pipe.alter("apply", "map=1")
+    pipe.home.piste("reload process=capture id=1 table=dbo.t option=T")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t") == [(1, 10, None), (2, 20, None)]

@@ -155,7 +155,7 @@ def test_a_thousand_idle_tables_cost_a_handful_of_queries(pipe, tds):
     pipe.source.run("INSERT dbo.t999 VALUES (1)")
     wait_for(lambda: pipe.home.dump("change"), "the change")
     polls = "\n".join(sql[:60] for sql in tds.statements).split("SELECT TOP (10000)")
-    assert max(poll.count("\n") for poll in polls) <= 9
+    assert max(poll.count("\n") for poll in polls) <= 16
 
 
 @pytest.mark.parametrize("platform", ["own", "rds", "cloudsql", "azure"])

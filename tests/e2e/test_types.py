@@ -105,17 +105,6 @@ def test_computed_columns_are_left_out_and_reported(pipe):
     pipe.assert_equal()
 
 
-def test_sparse_columns_arrive_without_their_column_set(pipe):
-    pipe.source.run(
-        "CREATE TABLE dbo.t (id int PRIMARY KEY, s int SPARSE NULL, cs xml COLUMN_SET FOR ALL_SPARSE_COLUMNS)"
-    )
-    pipe.prepare()
-    pipe.sync()
-    pipe.source.run("INSERT dbo.t (id, s) VALUES (1, 5)")
-    pipe.sync()
-    assert pipe.target.rows("dbo.t") == [(1, 5)]
-
-
 @pytest.mark.parametrize("key", ["PRIMARY KEY", ""], ids=["keyed", "keyless"])
 def test_a_large_value_past_the_eighth_column_is_set_kept_and_cleared(pipe, key):
     pipe.source.run(

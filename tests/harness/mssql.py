@@ -1,9 +1,11 @@
+import re
 from typing import Any
 
 import certifi
 import pytds
 
 from .database import Database, Row
+from .home import Home
 from .samples import numbers
 
 AS_TEXT = ("time", "datetime", "smalldatetime", "datetime2", "datetimeoffset")
@@ -45,6 +47,30 @@ class Mssql(Database):
             rows = cursor.fetchall() if cursor.description else []
             if not cursor.nextset():
                 return [tuple(row) for row in rows]
+
+    def is_standin(self) -> bool:
+        return bool(self.value("SELECT @@VERSION").startswith("Stand-in"))
+
+    def add_limited_login(self, home: Home, role: str, has_dba: bool = False) -> dict[str, Any]:
+        """Runs what `prepare script=1` prints for a new login, and returns the parameters with that login.
+
+        With `has_dba`, the stand-in enables and disables CDC on tables as the login asks, like a DBA
+        who runs the statements that piste prints.
+        """
+        user = f"{role}_{self.parameters['dbname']}".lower()
+        limited: dict[str, Any] = self.parameters | {"user": user}
+        password = self.parameters["password"]
+        self.run(f"IF SUSER_ID('{user}') IS NULL CREATE LOGIN [{user}] WITH PASSWORD = '{password}'")
+        script = home.piste(f"prepare database={role} script=1", **limited)
+        self.run(script)
+        for grant in re.findall(r"For each target schema: (.*)", script):
+            for (schema,) in self.run(
+                "SELECT name FROM sys.schemas WHERE schema_id = 1 OR schema_id BETWEEN 5 AND 16383"
+            ):
+                self.run(grant.replace("<schema>", quote(schema)))
+        if has_dba and role == "source":
+            self.run(f"EXEC sp_standin_assign_dba '{user}'")
+        return limited
 
     def create_schemas(self, *names: str) -> None:
         for name in names:

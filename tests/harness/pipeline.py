@@ -3,6 +3,7 @@ from typing import Any
 
 from .database import Database, Row, difference
 from .home import Home, Worker
+from .mssql import Mssql
 from .system import wait_for
 
 
@@ -15,12 +16,18 @@ class Pipeline:
     target: Database
 
     def prepare(self, capture: dict[str, Any] | None = None, **apply: Any) -> None:
-        home, source, target = self.home, self.source.parameters, self.target.parameters
-        home.piste("prepare database=source", **source)
-        home.piste("prepare database=target", **target)
+        home = self.home
+        source, target = self.prepare_database("source", self.source), self.prepare_database("target", self.target)
         masks: dict[str, Any] = {"dmlinclude": "dbo.%", "loadinclude": "%.%", "poolingdelay": 0.1}
         home.piste("prepare process=capture id=1 name=test", **source | masks | (capture or {}))
         home.piste("prepare process=apply id=1 capturename=test", **target | apply)
+
+    def prepare_database(self, role: str, database: Database) -> dict[str, Any]:
+        """Returns the parameters to connect with. On the SQL Server stand-in they give only the printed grants."""
+        if isinstance(database, Mssql) and database.is_standin():
+            return database.add_limited_login(self.home, role, has_dba=True)
+        self.home.piste(f"prepare database={role}", **database.parameters)
+        return database.parameters
 
     def create(self, table: str, columns: str, keyless: bool = False) -> None:
         """In `columns`, LONG stands for the source's type of large text."""

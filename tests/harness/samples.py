@@ -27,7 +27,7 @@ TYPES = {
     "datetimeoffset(2)": ["'2024-03-01 00:30:00.12 -00:30'"],
     "char(5)": ["'ab'", "''"],
     "varchar(20)": ["''", r"'\N'", "'NULL'", "'é€ trailing '"],
-    "varchar(20) COLLATE Cyrillic_General_CI_AS": ["N'Привет'"],
+    "varchar(20) COLLATE Latin1_General_CS_AS": ["N'Grüße'"],
     "varchar(8000)": ["REPLICATE('é', 8000)"],
     "nchar(3)": ["N'ü'"],
     "nvarchar(40)": ["N'日本語 😀'", r"N'it''s \ $x " "q" " -- ; ?'", "N'a' + NCHAR(0) + NCHAR(10) + NCHAR(13) + N'b'"],

@@ -125,7 +125,7 @@ MUTANTS = [
 
 def copy_sources(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    for name in ("bin", "crates", "xtask"):
+    for name in ("bin", "crates", "patches", "xtask"):
         shutil.copytree(ROOT / name, folder / name, copy_function=shutil.copy)
     for name in ("Cargo.toml", "Cargo.lock"):
         shutil.copy(ROOT / name, folder / name)

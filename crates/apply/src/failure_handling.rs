@@ -101,8 +101,13 @@ async fn suspend<T: Target>(
     let TableFailure { route, error, target_name, cause, .. } = failure;
     let id = route.table.id;
     let name = route.name();
-    let reason = suspension_reason(context, name, cause, &error);
+    let mut reason = suspension_reason(context, name, cause, &error);
     let mut checkpoint = writer.committer().checkpoint().clone();
+    // A new rule has changed a column's type, which a reload into the same table would not mend.
+    if checkpoint.needs_reload.get(&id).is_some_and(|needed| needed.needs_new_table) {
+        let reload = context.reload_command(name);
+        reason = reason.replace(&format!("{reload}."), &format!("{reload} option=R."));
+    }
     // A table that fails while it catches up is suspended already, at an earlier place.
     let (applied_through, state_to_resume) = match checkpoint.state(id).clone() {
         TableState::Suspended(earlier) => (earlier.applied_through, earlier.state_to_resume),

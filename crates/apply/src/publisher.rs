@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use piste_connector::{CheckpointStore, Closer, Connection, StoredCheckpoint, Target};
-use piste_model::{Checkpoint, CommitId, Error, LoadOption, Result, Seq, TableId, TableState};
+use piste_model::{Checkpoint, CommitId, Error, Loading, Result, Seq, TableId, TableState};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::timeout;
 use uuid::Uuid;
@@ -23,6 +23,7 @@ use uuid::Uuid;
 use crate::context::Context;
 use crate::failure::BatchFailure;
 use crate::failure_handling::handle_batch_failure;
+use crate::transform::changed_keys::changed_keys;
 use crate::write::batch_writer::BatchWriter;
 use crate::write::job::Job;
 
@@ -34,17 +35,15 @@ pub(crate) fn is_being_published(state: &TableState) -> bool {
     state.ended_load().is_some_and(|ended| ended.attempt.is_some())
 }
 
-/// The tables whose loads are to be published, each with its option.
-fn due_loads(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, LoadOption)> {
+/// The tables whose loads are to be published, each with its load.
+fn due_loads(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Loading)> {
     checkpoint.tables.iter().filter_map(|(&table, state)| {
         let state = match state {
             TableState::Suspended(suspension) if suspension.resuming => &suspension.state_to_resume,
             state => state,
         };
         match state {
-            TableState::Loading(loading) if loading.ended.is_some() => {
-                Some((table, loading.option))
-            }
+            TableState::Loading(loading) if loading.ended.is_some() => Some((table, loading)),
             _ => None,
         }
     })
@@ -260,9 +259,9 @@ async fn prepare_due_loads<T: Target>(
     context: &Context<'_>,
     writer: &mut BatchWriter<'_, T>,
 ) -> Result<Vec<Job<T>>, BatchFailure> {
-    let checkpoint = writer.committer().checkpoint();
+    let checkpoint = &writer.committer().checkpoint().clone();
     let mut by_place: BTreeMap<Seq, Vec<TableId>> = BTreeMap::new();
-    let options: HashMap<_, _> = due_loads(checkpoint).collect();
+    let loads: HashMap<_, _> = due_loads(checkpoint).collect();
     for (table, _) in due_loads(checkpoint) {
         by_place.entry(place_of(checkpoint, table)).or_default().push(table);
     }
@@ -276,7 +275,13 @@ async fn prepare_due_loads<T: Target>(
     let mut jobs = Vec::new();
     for route in routes {
         tracing::info!("publishing the load of {}", route.name());
-        jobs.push(writer.prepare_publishing(&route, options[&route.table.id]).await?);
+        let load = loads[&route.table.id];
+        let omitted = load.ended.as_ref().and_then(|ended| load.changes_to_omit(&ended.overlap));
+        if let Some(numbers) = omitted {
+            let keys = changed_keys(context, checkpoint, &route, numbers)?;
+            jobs.extend(writer.prepare_scratch_deletes(&route, keys).await?);
+        }
+        jobs.push(writer.prepare_publishing(&route, load.option).await?);
     }
     Ok(jobs)
 }

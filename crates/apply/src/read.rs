@@ -9,5 +9,5 @@ mod replay;
 pub(crate) mod reset;
 mod resumption;
 pub(crate) mod rule_changes;
-mod selection;
+pub(crate) mod selection;
 pub(crate) mod start;

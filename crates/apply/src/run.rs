@@ -131,8 +131,11 @@ async fn run_connection<T: Target>(
     }
     writer.committer().sweep().await?;
     let checkpoint = writer.committer().checkpoint();
-    let mut errors: Vec<_> =
-        checkpoint.suspended().map(|(_, suspension)| suspension.error()).collect();
+    let latest = context.latest_state()?;
+    let mut errors: Vec<_> = checkpoint
+        .suspended()
+        .map(|(id, suspension)| suspension.error(latest.name_of(id)))
+        .collect();
     errors.extend(checkpoint.reload_messages().into_iter().map(Error::data));
     errors.sort_by_key(Error::is_transient);
     Error::all(errors)?;

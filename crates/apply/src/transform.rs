@@ -2,6 +2,7 @@
 //!
 //! It changes nothing in the target. Filters and formulas are SQL, so the target evaluates those.
 
+pub(crate) mod changed_keys;
 pub(crate) mod changelog;
 mod formulas;
 pub(crate) mod lookups;

@@ -84,6 +84,14 @@ impl Barriers {
         passed.map(|barrier| barrier.waiter).collect()
     }
 
+    /// Removes the barriers of releases, whatever they wait for.
+    pub(crate) fn take_releases(&mut self) -> Vec<Waiter> {
+        let is_release = |barrier: &mut Barrier| {
+            matches!(barrier.waiter, Waiter::Request { kind: RequestKind::Release { .. }, .. })
+        };
+        self.0.extract_if(.., is_release).map(|barrier| barrier.waiter).collect()
+    }
+
     /// Whether some barrier's watermark has arrived, and no round has begun since.
     pub(crate) fn need_discovery(&self) -> bool {
         self.0.iter().any(|barrier| barrier.awaiting == Awaiting::DiscoveryStart)

@@ -71,7 +71,10 @@ impl PlanExecutor {
         tables: &[TableToEnable],
         recorder: &mut Recorder<'_, impl Source>,
     ) -> Result<Vec<Result<Definition>>> {
-        let outcomes = enable_capture(tables, recorder.config, &mut recorder.source).await?;
+        let outcomes = {
+            let Recorder { config, source, writer, .. } = recorder;
+            enable_capture(tables, config, writer.state(), source).await?
+        };
         let mut definitions = Vec::new();
         for (new, outcome) in tables.iter().zip(outcomes) {
             let definition = outcome
@@ -112,6 +115,7 @@ impl PlanExecutor {
 async fn enable_capture(
     tables: &[TableToEnable],
     config: &CaptureConfig,
+    state: &CaptureState,
     source: &mut impl Source,
 ) -> Result<Vec<Result<FollowedTable>>> {
     let to_inspect: Vec<_> = tables.iter().map(|new| new.table.clone()).collect();
@@ -122,7 +126,10 @@ async fn enable_capture(
     for (index, (new, inspection)) in tables.iter().zip(inspections).enumerate() {
         let outcome = inspection.and_then(|inspection| {
             if config.dml.has(&new.table.name) || new.load.is_some() {
-                with_rows.push(check_capturable(new, &inspection, config)?);
+                let takes_over = state.rebuilt_at.is_some() && state.tables.is_empty();
+                let is_replicated = takes_over || state.tables.contains_key(&new.table.id);
+                Error::all(obstacle(&inspection, is_replicated))?;
+                with_rows.push(table_to_capture(new, &inspection, config)?);
                 indices_with_rows.push(index);
             }
             warn_of_left_out_columns(new, &inspection);
@@ -143,15 +150,22 @@ async fn enable_capture(
     Ok(outcomes)
 }
 
-/// Fails if the table's rows cannot be captured. Otherwise returns what to ask of the source.
-fn check_capturable(
+/// Why a table's rows cannot be captured. One that `is_replicated` already goes on despite a risk,
+/// of which the source warns.
+pub(crate) fn obstacle(inspection: &Inspection, is_replicated: bool) -> Option<Error> {
+    if is_replicated {
+        inspection.refusal.clone().or_else(|| inspection.side_effect.clone())
+    } else {
+        inspection.obstacle()
+    }
+}
+
+/// What to ask of the source for a table.
+fn table_to_capture(
     new: &TableToEnable,
     inspection: &Inspection,
     config: &CaptureConfig,
 ) -> Result<TableToCapture> {
-    if let Some(obstacle) = inspection.refusal.as_ref().or(inspection.side_effect.as_ref()) {
-        return Err(obstacle.clone());
-    }
     let projection = config.mapping.project(&inspection.table)?;
     let needs_old_rows = projection.is_some_and(|projection| projection.needs_old_rows);
     Ok(TableToCapture { needs_old_rows, ..new.table.clone() })
@@ -160,7 +174,8 @@ fn check_capturable(
 fn warn_of_left_out_columns(new: &TableToEnable, inspection: &Inspection) {
     if !inspection.left_out.is_empty() {
         tracing::warn!(
-            "{}: the log has no values for computed columns, so these are left out: {}",
+            "{}: the log has no values for computed columns, so a target that cannot \
+             compute them has these left out: {}",
             new.table.name,
             inspection.left_out.join(", ")
         );

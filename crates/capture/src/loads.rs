@@ -21,6 +21,11 @@ use crate::gap::trail_end;
 /// A load that has failed is tried again after this long, and then after twice as long each time.
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(30);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(3600);
+/// The same after a transient error.
+const FIRST_TRANSIENT_DELAY: Duration = Duration::from_millis(500);
+const MAX_TRANSIENT_DELAY: Duration = Duration::from_secs(60);
+/// So many transient errors in a row are no problem yet, and `--once` waits for the next try.
+const MAX_QUIET_FAILURES: u32 = 3;
 
 /// What a load's task reports, after the watermark that identifies the load.
 pub(crate) type LoadMessage = (Uuid, LoadEvent);
@@ -72,8 +77,15 @@ pub(crate) struct LoadFailure {
 /// A load that failed for a reason of its table's own, and waits for a retry. The others go on.
 struct PostponedLoad {
     failure: LoadFailure,
-    delay: Duration,
+    /// How often it has failed since it last sent rows.
+    failures: u32,
     retry_at: Instant,
+}
+
+impl PostponedLoad {
+    fn is_problem(&self) -> bool {
+        !self.failure.error.is_transient() || self.failures > MAX_QUIET_FAILURES
+    }
 }
 
 impl<L: Loader> Loads<L> {
@@ -96,14 +108,17 @@ impl<L: Loader> Loads<L> {
         }
     }
 
-    /// Whether no load is active or queued. Postponed ones do not count.
+    /// Whether no load is active or queued. Those that are a problem do not count.
     pub(crate) fn are_done(&self) -> bool {
-        !self.has_queued && self.active.is_empty()
+        !self.has_queued
+            && self.active.is_empty()
+            && self.postponed.values().all(PostponedLoad::is_problem)
     }
 
     /// Why each postponed load failed.
     pub(crate) fn failures(&self) -> impl Iterator<Item = Error> {
-        self.postponed.values().map(|postponed| postponed.failure.error.clone())
+        let problems = self.postponed.values().filter(|postponed| postponed.is_problem());
+        problems.map(|postponed| postponed.failure.error.clone())
     }
 
     /// Gives up the loads that a schema change or a moved row has overtaken.
@@ -134,16 +149,21 @@ impl<L: Loader> Loads<L> {
         }
         self.active.remove(&id);
         self.reporter.forget_load(id);
-        let reload = reload_command(self.capture, Some(&table.definition.unmapped().name));
-        failure.error = failure.error.advice(format!(
-            "The other tables go on. Once that is corrected, restart the capture or run {reload}"
-        ));
-        let delay = match self.postponed.get(&id) {
-            Some(last) => MAX_RETRY_DELAY.min(2 * last.delay),
-            None => FIRST_RETRY_DELAY,
+        let earlier_failures = self.postponed.get(&id).map_or(0, |last| last.failures);
+        let factor = 2_u32.saturating_pow(earlier_failures);
+        let delay = if failure.error.is_transient() {
+            failure.error = failure.error.advice("The other tables go on, and this one is retried");
+            FIRST_TRANSIENT_DELAY.saturating_mul(factor).min(MAX_TRANSIENT_DELAY)
+        } else {
+            let reload = reload_command(self.capture, Some(&table.definition.unmapped().name));
+            failure.error = failure.error.advice(format!(
+                "The other tables go on. Once that is corrected, restart the capture or run {reload}"
+            ));
+            FIRST_RETRY_DELAY.saturating_mul(factor).min(MAX_RETRY_DELAY)
         };
         let retry_at = Instant::now() + delay;
-        self.postponed.insert(id, PostponedLoad { failure, delay, retry_at });
+        let failures = earlier_failures + 1;
+        self.postponed.insert(id, PostponedLoad { failure, failures, retry_at });
     }
 
     /// Voids the rows of all unfinished loads, which then begin again.
@@ -152,26 +172,17 @@ impl<L: Loader> Loads<L> {
             load.task.abort();
             self.reporter.forget_load(id);
         }
-        let state = writer.state();
-        let mut records = Vec::new();
-        for (&id, table) in &state.tables {
-            if let LoadPhase::Reading { snapshot, last_key: Some(_), .. } = table.load {
+        let mut resumable = Vec::new();
+        for (&id, table) in &writer.state().tables {
+            if let LoadPhase::Reading { last_key: Some(_), .. } = table.load {
                 tracing::info!(
                     "the load of {} starts again, as the source has restarted or failed over",
                     table.definition.table.name
                 );
-                records.push(LoadBegin {
-                    table: id,
-                    generation: table.generation + 1,
-                    position: trail_end(state).position,
-                    snapshot,
-                });
+                resumable.push(id);
             }
         }
-        for begin in records {
-            writer.append(Record::LoadBegin(begin))?;
-        }
-        Ok(())
+        resumable.into_iter().try_for_each(|id| void_rows(id, writer))
     }
 
     /// Begins loads until `loadparallel` tables are being read.
@@ -322,11 +333,27 @@ impl<L: Loader> Loads<L> {
                 self.reporter.set_load_wait(id, reason);
             }
             LoadEvent::Rows { rows, last_key } => {
+                // Only a load that can go on from here has got past its failures.
+                if last_key.is_some() {
+                    self.postponed.remove(&id);
+                }
                 load.write_rows(rows, last_key, writer, &self.reporter)?;
             }
-            LoadEvent::Done(Err(error)) if error.is_transient() => return Err(error),
             LoadEvent::Done(Err(error)) => {
-                return Ok(Some(LoadFailure { table: id, version: load.table.version, error }));
+                let failure = LoadFailure { table: id, version: load.table.version, error };
+                if !failure.error.is_transient() {
+                    return Ok(Some(failure));
+                }
+                tracing::warn!("{} (trying again)", failure.error);
+                self.postpone(failure, writer.state());
+            }
+            LoadEvent::Done(Ok(Loaded::OutOfOrder)) => {
+                tracing::info!(
+                    "the load of {} starts again, as its order has changed",
+                    load.table.name
+                );
+                self.active.remove(&id);
+                void_rows(id, writer)?;
             }
             LoadEvent::Done(Ok(loaded)) => {
                 load.loaded = Some(loaded);
@@ -366,6 +393,17 @@ impl<L: Loader> Loads<L> {
         }
         Ok(())
     }
+}
+
+/// Voids the rows that a table's load has sent, so that it begins again.
+fn void_rows(id: TableId, writer: &mut Writer) -> Result<()> {
+    let state = writer.state();
+    let Some(table) = state.tables.get(&id) else { return Ok(()) };
+    let LoadPhase::Reading { snapshot, .. } = table.load else { return Ok(()) };
+    let generation = table.generation + 1;
+    let position = trail_end(state).position;
+    writer.append(Record::LoadBegin(LoadBegin { table: id, generation, position, snapshot }))?;
+    Ok(())
 }
 
 impl ActiveLoad {

@@ -81,10 +81,10 @@ impl<'a, S: Source> Recorder<'a, S> {
         self.source.keep_only(&followed_tables(self.writer.state())).await
     }
 
-    /// As [`Self::disable_unused_capture`], but a refusal is only a warning: what the source goes
+    /// As [`Self::disable_unused_capture`], but it may end later, and a refusal is only a warning: what the source goes
     /// on logging is of no use any more, and does the trail no harm.
     pub(crate) async fn try_disable_unused_capture(&mut self) -> Result<()> {
-        match self.disable_unused_capture().await {
+        match self.source.start_to_keep_only(&followed_tables(self.writer.state())).await {
             Err(error) if !error.is_transient() => {
                 tracing::warn!("{error}");
                 Ok(())

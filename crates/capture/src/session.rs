@@ -34,6 +34,8 @@ const MIN_POLL: Duration = Duration::from_millis(1);
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(500);
 /// After this many rounds of table discovery have found a table locked, barriers stop waiting for it.
 const MAX_DELAYED_ROUNDS: u32 = 4;
+/// While barriers wait for the source's schema work, rounds of table discovery are this far apart.
+const SCHEMA_WORK_POLL: Duration = Duration::from_millis(500);
 
 /// Whether the source has more changes to give right now.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -129,7 +131,10 @@ impl<'a, S: Source> CaptureSession<'a, S> {
     }
 
     fn has_work_under_way(&self) -> bool {
-        !self.barriers.is_empty() || !self.loads.are_done() || self.discovery.is_under_way()
+        !self.barriers.is_empty()
+            || !self.loads.are_done()
+            || self.discovery.is_under_way()
+            || self.recorder.source.has_schema_work()
     }
 
     /// Reads up to the next end of a transaction that the source reports.
@@ -172,7 +177,14 @@ impl<'a, S: Source> CaptureSession<'a, S> {
                 }
                 Event::Idle { trouble } => {
                     match trouble {
-                        Some(cause) => self.recorder.stall(cause)?,
+                        Some(cause) => {
+                            // No watermark will arrive, and a release may be what ends the trouble.
+                            let releases = self.barriers.take_releases();
+                            if releases.is_empty() {
+                                self.recorder.stall(cause)?;
+                            }
+                            self.serve(releases).await?;
+                        }
                         None => self.report_running(Backlog::CaughtUp),
                     }
                     return Ok(Backlog::CaughtUp);
@@ -279,7 +291,23 @@ impl<'a, S: Source> CaptureSession<'a, S> {
     /// far as they can be.
     async fn end_discovery_round(&mut self) -> Result<()> {
         self.has_discovered_tables = true;
-        for waiter in self.barriers.take_passed() {
+        if self.recorder.source.has_schema_work() {
+            if !self.barriers.is_empty() {
+                self.discovery.schedule(SCHEMA_WORK_POLL);
+            }
+            return Ok(());
+        }
+        let passed = self.barriers.take_passed();
+        self.serve(passed).await?;
+        if self.barriers.need_discovery() {
+            self.discovery.schedule_now();
+        }
+        Ok(())
+    }
+
+    /// Does the work that has waited behind barriers.
+    async fn serve(&mut self, waiters: Vec<Waiter>) -> Result<()> {
+        for waiter in waiters {
             match waiter {
                 Waiter::Once | Waiter::LastConfirmation => {}
                 Waiter::Request { id, kind } => {
@@ -290,9 +318,6 @@ impl<'a, S: Source> CaptureSession<'a, S> {
                 }
                 Waiter::FailedLoad(failure) => self.loads.postpone(failure, self.recorder.state()),
             }
-        }
-        if self.barriers.need_discovery() {
-            self.discovery.schedule_now();
         }
         Ok(())
     }

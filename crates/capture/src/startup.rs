@@ -7,7 +7,7 @@ use piste_model::{Error, ErrorScope, Position, Result, TableName};
 use piste_trail::{Record, SourceStart, table_checksum};
 
 use crate::discovery::{Discovered, Discovery};
-use crate::executor::PlanExecutor;
+use crate::executor::{PlanExecutor, obstacle};
 use crate::findings::Findings;
 use crate::follow::follow;
 use crate::gap::{advise_recovery_by_reload, detach_tables, is_reload_requested, stored_gap};
@@ -125,7 +125,8 @@ impl<S: Source> Startup<'_, '_, S> {
                     if let Some(projection) = config.mapping.project(&inspection.table)? {
                         checksum = checksum.wrapping_add(table_checksum(&projection.table, true));
                     }
-                    obstacles.extend(inspection.refusal.or(inspection.side_effect));
+                    let is_replicated = self.recorder.state().rebuilt_at.is_some();
+                    obstacles.extend(obstacle(&inspection, is_replicated));
                 }
                 Err(error) => obstacles.push(error),
             }

@@ -111,7 +111,10 @@ pub(crate) fn apply_warnings(home: &Home, apply: u32) -> Result<Vec<String>> {
     warnings.extend(shared_table_warning(home, config, &tables)?);
     warnings.extend(rule_change_warnings(home, config)?);
     let checkpoint = home.checkpoint(apply)?.unwrap_or_default();
-    warnings.extend(checkpoint.suspended().map(|(_, suspension)| suspension.reason.clone()));
+    for (id, suspension) in checkpoint.suspended() {
+        let latest = tables.iter().find(|table| table.id == id);
+        warnings.push(suspension.error(latest.map(|table| &table.name)).to_string());
+    }
     warnings.extend(damaged_tables(home, config, &checkpoint)?);
     // On Snowflake this wakes a warehouse, so only new rules are tried.
     if checkpoint.seq > 0 && checkpoint.rules != Some(config.recorded_rules()) {

@@ -66,7 +66,7 @@ impl CapturePreview {
         let mut refusal = None;
         if config.dml.has(&listed.name) {
             captured.push("rows");
-            refusal = inspection.refusal.or(inspection.side_effect);
+            refusal = inspection.obstacle();
         }
         if config.ddl.has(&listed.name) {
             captured.push("DDL");

@@ -117,9 +117,7 @@ async fn check_new_capture(config: &CaptureConfig) -> Result<Vec<Error>> {
             continue;
         }
         names.push(listed.name);
-        if let Some(refusal) = inspection.refusal.or(inspection.side_effect) {
-            table_problems.push(refusal);
-        }
+        table_problems.extend(inspection.obstacle());
     }
     let mut problems = Database::of(&config.connection)?.check(Role::Source, &names).await?;
     problems.extend(table_problems);

@@ -140,6 +140,9 @@ pub enum Loaded {
     AtWatermark,
     /// The rows are exactly the table as it was at this position, which the watermark follows.
     At(Position),
+    /// The load cannot go on from its last key, since the source now orders the table differently.
+    /// No watermark was committed.
+    OutOfOrder,
 }
 
 /// Reads whole tables beside the change stream, with the same conversions.

@@ -2,7 +2,11 @@
 //!
 //! A scratch table, in piste's own schema, takes the rows of a load until the load is published.
 
-use piste_model::{TableId, TableName};
+use std::sync::Arc;
+
+use piste_model::{TableDef, TableId, TableName};
+
+use crate::{ExistingTable, TableBinding};
 
 /// The scratch tables of one apply. Each is named by a prefix and the id of its table.
 pub struct ScratchTables {
@@ -18,7 +22,24 @@ impl ScratchTables {
 
     /// The name of a table's scratch table, as it is written in SQL.
     pub fn name(&self, table: TableId) -> String {
-        (self.quote)(&TableName::new("piste", format!("{}{table}", self.prefix)))
+        (self.quote)(&self.unquoted_name(table))
+    }
+
+    fn unquoted_name(&self, table: TableId) -> TableName {
+        TableName::new("piste", format!("{}{table}", self.prefix))
+    }
+
+    /// The binding of a table's scratch table, whose columns are named by a letter and their index.
+    pub fn binding(&self, binding: &TableBinding, letter: char) -> TableBinding {
+        let name = self.unquoted_name(binding.table.id);
+        let mut table = TableDef { name, ..TableDef::clone(&binding.table) };
+        let mut columns = binding.columns.clone();
+        for (index, (defined, existing)) in table.columns.iter_mut().zip(&mut columns).enumerate() {
+            defined.name = format!("{letter}{index}");
+            existing.name.clone_from(&defined.name);
+            existing.identity = false;
+        }
+        TableBinding { table: Arc::new(table), existing: ExistingTable::default(), columns }
     }
 
     /// Statements that drop the scratch tables of all but the `loading` tables. `existing` are the

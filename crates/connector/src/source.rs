@@ -62,6 +62,16 @@ pub struct Inspection {
     pub refusal: Option<Error>,
     /// What capturing it would do to the application, unless the operator has accepted that.
     pub side_effect: Option<Error>,
+    /// How its changes may arrive wrong, unless the operator has accepted that. A table that is
+    /// replicated already goes on, with a warning.
+    pub risk: Option<Error>,
+}
+
+impl Inspection {
+    /// Why the table may not join a trail.
+    pub fn obstacle(&self) -> Option<Error> {
+        self.refusal.clone().or_else(|| self.side_effect.clone()).or_else(|| self.risk.clone())
+    }
 }
 
 /// A table that a source follows.
@@ -221,6 +231,16 @@ pub trait Source: Send {
 
     /// Undoes `enable_capture` for all but these tables, as far as no other trail needs it.
     async fn keep_only(&mut self, tables: &[FollowedTable]) -> Result<()>;
+
+    /// As `keep_only`, but it may go on beside the stream after it has returned.
+    async fn start_to_keep_only(&mut self, tables: &[FollowedTable]) -> Result<()> {
+        self.keep_only(tables).await
+    }
+
+    /// Whether work on tables' definitions is under way beside the stream.
+    fn has_schema_work(&self) -> bool {
+        false
+    }
 
     /// Undoes `start` and `enable_capture`.
     async fn remove(&mut self) -> Result<()>;

@@ -59,6 +59,10 @@ pub struct CaptureConfig {
     pub min_free_bytes: u64,
     /// The operator accepts that writes above SQL Server's `max text repl size` will fail.
     pub accepts_size_limit: bool,
+    /// The operator accepts that CDC may damage text in another code page than the database's.
+    pub accepts_other_code_pages: bool,
+    /// SQL Server's capture instances are created so that partitions can be switched.
+    pub allows_partition_switch: bool,
 }
 
 impl CaptureConfig {
@@ -106,6 +110,8 @@ impl Settings {
             segment_bytes: self.required("segmentbytes")?,
             min_free_bytes: self.required("minfreebytes")?,
             accepts_size_limit: self.is_on("acceptreplsize"),
+            accepts_other_code_pages: self.is_on("acceptcodepage"),
+            allows_partition_switch: self.is_on("partitionswitch"),
         })
     }
 

@@ -7,7 +7,7 @@ use piste_model::Result;
 
 use crate::POSTGRES;
 use crate::database_type::ConnectionKind;
-use crate::host_list::parse_host_list;
+use crate::host_list::{parse_host_list, split_instance};
 use crate::layout::Home;
 use crate::process::Process;
 use crate::secret::Secret;
@@ -32,7 +32,11 @@ impl Connection {
                 } else {
                     host.database.to_lowercase()
                 };
-                format!("{dbtype}://{server}:{}/{database}", host.port)
+                let port = match &host.sql_server.browser {
+                    Some(browser) => browser.instance.to_lowercase(),
+                    None => host.port.to_string(),
+                };
+                format!("{dbtype}://{server}:{port}/{database}")
             }
             Self::Snowflake(Snowflake { account, url, database, .. }) => {
                 let url = url.as_deref().unwrap_or_default();
@@ -65,6 +69,27 @@ pub struct Host {
     pub tls: Tls,
     /// The longest silence in an answer.
     pub timeout: Duration,
+    pub sql_server: SqlServerOptions,
+}
+
+/// The ways to reach a server and log in that only SQL Server has.
+#[derive(Clone, Debug, Default)]
+pub struct SqlServerOptions {
+    /// Present if the port is to be asked of SQL Server Browser.
+    pub browser: Option<Browser>,
+    /// A Microsoft Entra access token, in place of the password.
+    pub token: Option<Secret>,
+    /// TLS starts with the first byte, as in TDS 8.
+    pub has_strict_tls: bool,
+    /// The name to expect in the certificate, if that is not the host's.
+    pub certificate_name: Option<String>,
+}
+
+/// A named instance, and the UDP port of the service that knows its TCP port.
+#[derive(Clone, Debug)]
+pub struct Browser {
+    pub instance: String,
+    pub port: u16,
 }
 
 impl Host {
@@ -113,7 +138,7 @@ impl Settings {
         match database_type.connection {
             ConnectionKind::Host { needs_password, .. } => {
                 let host = self.host()?;
-                if needs_password && !self.is_given("password") {
+                if needs_password && !self.is_given("password") && !self.is_given("token") {
                     return Err(self.missing("password"));
                 }
                 Ok(Connection::Host { dbtype: database_type.name, host })
@@ -123,14 +148,33 @@ impl Settings {
     }
 
     fn host(&self) -> Result<Host> {
+        let given: String = self.required("server")?;
+        let (server, instance) = split_instance(&given);
         Ok(Host {
-            server: self.required("server")?,
+            server: server.to_owned(),
+            sql_server: self.sql_server_options(instance)?,
             port: self.required("port")?,
             database: self.required("dbname")?,
             user: self.required("user")?,
             password: Secret::parse("password", self.get("password").unwrap_or_default()),
             tls: self.tls()?,
             timeout: self.seconds("iotimeout")?,
+        })
+    }
+
+    /// As in Microsoft's drivers, a port that is given wins over an instance's name.
+    fn sql_server_options(&self, instance: Option<&str>) -> Result<SqlServerOptions> {
+        let browser = match instance {
+            Some(instance) if !self.is_given("port") => {
+                Some(Browser { instance: instance.to_owned(), port: self.required("browserport")? })
+            }
+            _ => None,
+        };
+        Ok(SqlServerOptions {
+            browser,
+            token: self.get("token").map(|token| Secret::parse("token", token)),
+            has_strict_tls: self.get("tls") == Some("strict"),
+            certificate_name: self.optional("tlsname")?,
         })
     }
 

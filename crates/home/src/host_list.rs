@@ -1,4 +1,4 @@
-//! Parses a `server` that names several hosts.
+//! Parses a `server` that names several hosts, or an instance of SQL Server.
 
 /// One entry of a list of hosts.
 #[derive(Debug, PartialEq, Eq)]
@@ -12,6 +12,22 @@ pub(crate) fn parse_host_list(text: &str) -> Option<Vec<ListedHost<'_>>> {
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     let hosts: Vec<_> = entries.map(parse_entry).collect::<Option<_>>()?;
     if hosts.len() > 1 { Some(hosts) } else { None }
+}
+
+/// Splits `host\INSTANCE` in two. Any other text is a host alone.
+pub(crate) fn split_instance(text: &str) -> (&str, Option<&str>) {
+    let is_name_character =
+        |character: char| character.is_alphanumeric() || "_$#".contains(character);
+    match text.split_once('\\') {
+        Some((host, instance))
+            if !host.is_empty()
+                && !instance.is_empty()
+                && instance.chars().all(is_name_character) =>
+        {
+            (host, Some(instance))
+        }
+        _ => (text, None),
+    }
 }
 
 fn parse_entry(text: &str) -> Option<ListedHost<'_>> {

@@ -34,7 +34,7 @@ pub use apply_config::{ApplyConfig, ApplyMode, BatchMode, Naming, Policies, Poli
 pub use capture_config::{CaptureConfig, Selection};
 pub use catalog::Subject;
 pub use channel::{Channel, Mailer};
-pub use connection::{Connection, Host, Login, Snowflake, Tls};
+pub use connection::{Browser, Connection, Host, Login, Snowflake, Tls};
 pub use database_type::{DatabaseType, DatabaseTypes, MSSQL, POSTGRES, SNOWFLAKE};
 pub use files::{read_json, write_json};
 pub use flags::Flag;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use piste_model::Position;
 use piste_rules::{ApplyIds, Filter, LoadMasks, Masks, OptionMasks, Rule, table_names};
 
-use crate::host_list::parse_host_list;
+use crate::host_list::{parse_host_list, split_instance};
 use crate::secret::Secret;
 
 const MAX_NAME_BYTES: usize = 64;
@@ -166,8 +166,9 @@ fn check_name(value: &str) -> Result<(), String> {
 
 fn check_host(value: &str) -> Result<(), String> {
     // An IPv6 address has more than one colon.
-    let has_port = value.matches(':').count() == 1;
-    let is_host_alone = !has_port && !value.contains([',', '\\', '/', ' ']);
+    let (host, _instance) = split_instance(value);
+    let has_port = host.matches(':').count() == 1;
+    let is_host_alone = !has_port && !host.contains([',', '\\', '/', ' ']);
     if !is_host_alone && parse_host_list(value).is_none() {
         return Err(must_be("a host name or address alone, with the port in port=", value));
     }

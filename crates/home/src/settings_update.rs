@@ -5,7 +5,7 @@ use std::path::Path;
 use piste_model::{Error, Result};
 
 use crate::database_type::Constraint;
-use crate::host_list::parse_host_list;
+use crate::host_list::{parse_host_list, split_instance};
 use crate::parameter::{Multiplicity, Parameter};
 use crate::parameters::UNSUPPORTED;
 use crate::settings::Settings;
@@ -41,13 +41,6 @@ const MODES: &[Mode] = &[
     },
     Mode { parameter: "type", value: "email", explanation: "", unused: &["url"] },
 ];
-
-const TLSCA_NEEDS_VERIFICATION: Constraint = Constraint::OnlyWith {
-    parameter: "tlsca",
-    described_as: "tlsca",
-    other: "tls",
-    value: "verify",
-};
 
 impl Settings {
     /// Sets each parameter, or unsets it if its value is empty. Paths are taken from `base`.
@@ -152,7 +145,8 @@ impl Settings {
             ));
         }
         self.check_several_hosts()?;
-        self.check_constraint(&TLSCA_NEEDS_VERIFICATION)?;
+        self.check_instance()?;
+        self.check_verification()?;
         for database in self.catalog.possible_types(self.dbtype()) {
             for constraint in database.constraints {
                 self.check_constraint(constraint)?;
@@ -190,6 +184,30 @@ impl Settings {
         }
         let allowed = allowed.join(" or ");
         Err(Error::usage(format!("server takes several hosts only with dbtype={allowed}")))
+    }
+
+    fn check_instance(&self) -> Result<()> {
+        let (_, instance) = split_instance(self.get("server").unwrap_or_default());
+        let may_have_instance = self.catalog.find("browserport", self.dbtype()).is_some();
+        if instance.is_some() && !may_have_instance {
+            return Err(Error::usage("server takes an instance's name only with dbtype=mssql"));
+        }
+        if self.is_given("browserport") && (instance.is_none() || self.is_given("port")) {
+            return Err(Error::usage(
+                r"browserport has an effect only with server=HOST\INSTANCE, and without port",
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_verification(&self) -> Result<()> {
+        let is_verified = matches!(self.get("tls"), Some("verify" | "strict"));
+        match ["tlsca", "tlsname"].into_iter().find(|name| self.is_given(name)) {
+            Some(name) if !is_verified => {
+                Err(Error::usage(format!("{name} has an effect only with tls=verify")))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_constraint(&self, constraint: &Constraint) -> Result<()> {

@@ -221,12 +221,22 @@ pub enum SuspensionCause {
 }
 
 impl Suspension {
-    /// The error with which a run with `--once` reports it.
-    pub fn error(&self) -> Error {
+    /// The error to report, for a table that has this name at the trail's end.
+    ///
+    /// A reload goes by that name, whereas the apply knows the table by the one that it had.
+    pub fn error(&self, latest_name: Option<&TableName>) -> Error {
+        let reason = match latest_name.filter(|&name| *name != self.name) {
+            Some(name) => {
+                let [old, new] =
+                    [&self.name, name].map(|name| format!("table={} apply=", name.shell_mask()));
+                format!("{}. A reload needs its new name, {name}", self.reason.replace(&old, &new))
+            }
+            None => self.reason.clone(),
+        };
         match self.cause {
-            SuspensionCause::Config => Error::config(&self.reason),
-            SuspensionCause::Lock => Error::transient(&self.reason),
-            _ => Error::data(&self.reason),
+            SuspensionCause::Config => Error::config(reason),
+            SuspensionCause::Lock => Error::transient(reason),
+            _ => Error::data(reason),
         }
     }
 }
@@ -298,6 +308,10 @@ pub struct Loading {
     pub rows_after: Option<Seq>,
     /// Changes after this number have been passed, to be replayed when the load ends.
     pub changes_after: Option<Seq>,
+    /// The rows that changed during the load are not published, and come with the replay. Read at
+    /// different moments, they could break a second unique index.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub omits_changed_rows: bool,
     /// Present once all its rows are in the scratch table, until they are published.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended: Option<EndedLoad>,
@@ -314,6 +328,18 @@ pub struct EndedLoad {
 }
 
 impl Loading {
+    /// The numbers of the changes whose rows are to be taken out of the scratch table, if any are.
+    pub fn changes_to_omit(&self, overlap: &Overlap) -> Option<Range<Seq>> {
+        match (self.changes_after, overlap) {
+            (Some(after), &Overlap::UpsertThrough(last))
+                if self.omits_changed_rows && after < last =>
+            {
+                Some(after + 1..last + 1)
+            }
+            _ => None,
+        }
+    }
+
     /// The table's state once the load's rows are in it.
     pub fn next_state(&self, overlap: Overlap) -> TableState {
         match self.changes_after {

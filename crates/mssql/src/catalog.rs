@@ -2,65 +2,20 @@
 
 use std::collections::HashMap;
 
-use piste_connector::{CatalogFinding, ListedTable};
-use piste_model::{Column, Identity, Result, TableName};
+use piste_model::{Column, Generated, Identity, Result};
 
 use crate::connection::{Connection, Row};
-use crate::sql;
+pub(crate) use crate::locks::{IDS_PER_QUERY, ObjectId};
+use crate::locks::{id_list, read_by_id};
 use crate::types::DeclaredType;
 
-/// The server's id for a table, which survives a rename.
-pub(crate) type ObjectId = i32;
-
-/// The most tables that one query asks about. A long IN list is slow to compile.
-pub(crate) const IDS_PER_QUERY: usize = 500;
-const PAGE_BYTES: u64 = 8192;
-/// The `temporal_type` of a table whose history the server keeps.
+// Values of `temporal_type`.
+const HISTORY_TABLE: u8 = 1;
 const SYSTEM_VERSIONED: u8 = 2;
 
-#[derive(Clone, Copy, Default)]
-struct TableSize {
-    rows: u64,
-    bytes: u64,
-}
-
-/// Lists all user tables by name, with estimates of their sizes.
-pub(crate) async fn list_tables(connection: &mut Connection) -> Result<Vec<ListedTable>> {
-    let sql = "SELECT s.name, t.name, t.object_id, CONVERT(nvarchar(23), t.modify_date, 121) \
-               FROM sys.tables AS t JOIN sys.schemas AS s ON s.schema_id = t.schema_id \
-               WHERE t.is_ms_shipped = 0 ORDER BY s.name, t.name; \
-               SELECT p.object_id, SUM(CASE WHEN a.type = 1 THEN p.rows ELSE 0 END), \
-                 SUM(a.used_pages) \
-               FROM sys.partitions AS p \
-               JOIN sys.allocation_units AS a ON a.container_id = p.partition_id \
-               WHERE p.index_id IN (0, 1) GROUP BY p.object_id";
-    let [table_rows, size_rows] = connection.result_sets(sql, &[]).await?;
-
-    let mut sizes: HashMap<ObjectId, TableSize> = HashMap::new();
-    for row in size_rows {
-        let rows = row.get::<i64>(1)?.unsigned_abs();
-        let pages = row.get::<i64>(2)?.unsigned_abs();
-        sizes.insert(row.get(0)?, TableSize { rows, bytes: pages * PAGE_BYTES });
-    }
-    let mut tables = Vec::new();
-    for row in table_rows {
-        let object: ObjectId = row.get(2)?;
-        let size = sizes.get(&object).copied().unwrap_or_default();
-        tables.push(ListedTable {
-            name: TableName::new(row.text(0)?, row.text(1)?),
-            object: object.into(),
-            rows: size.rows,
-            bytes: size.bytes,
-            schema_fingerprint: row.text(3)?,
-            finding: CatalogFinding::Unchanged,
-        });
-    }
-    Ok(tables)
-}
-
-/// The names of the tables in piste's own schema.
+/// The names of the tables in piste's own schema. It waits for no other session's DDL.
 pub(crate) async fn own_table_names(connection: &mut Connection) -> Result<Vec<String>> {
-    let sql = "SELECT name FROM sys.tables WHERE schema_id = SCHEMA_ID(N'piste')";
+    let sql = "SELECT name FROM sys.tables WITH (NOLOCK) WHERE schema_id = SCHEMA_ID(N'piste')";
     connection.rows(sql, &[]).await?.iter().map(|row| row.text(0)).collect()
 }
 
@@ -71,6 +26,16 @@ pub(crate) struct CatalogTable {
     pub(crate) columns: Vec<Column>,
     /// The names of the computed columns. CDC gives NULL for these, whatever they hold.
     pub(crate) computed_columns: Vec<String>,
+    /// Those of them whose expressions this login may see.
+    computed: Vec<Generated>,
+    /// What kind of table it is, if CDC refuses that kind.
+    pub(crate) refused_kind: Option<&'static str>,
+    /// A column that Always Encrypted protects.
+    pub(crate) encrypted_column: Option<String>,
+    /// The names of the `char`, `varchar` and `text` columns in another code page than the database's.
+    pub(crate) other_code_pages: Vec<String>,
+    /// The ids of the partitions that hold its rows, in order.
+    pub(crate) partitions: Vec<i64>,
     /// It has a column that repeats the sparse columns as XML, which CDC refuses.
     pub(crate) has_column_set: bool,
     /// It has a capture instance, of piste's or of anyone else's.
@@ -100,11 +65,31 @@ impl CatalogTable {
         self.keys().find(forbids_null).or_else(|| self.keys().next()).unwrap_or_default()
     }
 
+    /// The computed columns, each with the columns that it reads.
+    pub(crate) fn computed(&self) -> Vec<Generated> {
+        let with_inputs = |computed: &Generated| {
+            let inputs =
+                self.columns.iter().filter(|column| mentions(&computed.expression, &column.name));
+            Generated { inputs: inputs.map(|column| column.id).collect(), ..computed.clone() }
+        };
+        self.computed.iter().map(with_inputs).collect()
+    }
+
     /// Takes in a row of [`properties_sql`].
     fn set_properties(&mut self, row: &Row) -> Result<()> {
         self.has_cdc = row.get(1)?;
         self.is_temporal = row.get::<u8>(2)? == SYSTEM_VERSIONED;
         self.has_row_level_security = row.get::<i32>(3)? > 0;
+        let is_set = |column| row.by_name(column) == Some(true);
+        let kinds = [
+            (row.get::<u8>(2)? == HISTORY_TABLE, "the history of a temporal table"),
+            (row.get::<i32>(4)? > 0, "a clustered columnstore table"),
+            (is_set("is_memory_optimized"), "a memory-optimized table"),
+            (is_set("is_external"), "an external table"),
+            (is_set("is_node") || is_set("is_edge"), "a graph table"),
+            (row.by_name::<u8>("ledger_type").is_some_and(|kind| kind != 0), "a ledger table"),
+        ];
+        self.refused_kind = kinds.into_iter().find(|(applies, _)| *applies).map(|(_, kind)| kind);
         Ok(())
     }
 
@@ -120,11 +105,18 @@ impl CatalogTable {
         if is_masked {
             self.masked_column = Some(row.text(2)?);
         }
+        if row.optional::<i32>(17)?.is_some() {
+            self.encrypted_column = Some(row.text(2)?);
+        }
         if is_column_set {
             self.has_column_set = true;
         } else if is_computed {
             self.computed_columns.push(row.text(2)?);
+            self.computed.extend(parse_computed(row)?);
         } else {
+            if row.get::<i32>(18)? == 1 {
+                self.other_code_pages.push(row.text(2)?);
+            }
             self.columns.push(parse_column(row)?);
         }
         Ok(())
@@ -147,19 +139,42 @@ pub(crate) async fn describe_tables(
     connection: &mut Connection,
     ids: &[ObjectId],
 ) -> Result<HashMap<ObjectId, CatalogTable>> {
-    let mut tables: HashMap<ObjectId, CatalogTable> = HashMap::new();
+    let mut rows = Vec::new();
     for ids in ids.chunks(IDS_PER_QUERY) {
-        let ids = sql::list(ids.iter().map(ToString::to_string));
-        let sql = [columns_sql(&ids), unique_indexes_sql(&ids), properties_sql(&ids)].join("; ");
-        let [columns, index_columns, properties] = connection.result_sets(&sql, &[]).await?;
-        for row in properties {
-            tables.entry(row.get(0)?).or_default().set_properties(&row)?;
-        }
-        for row in columns {
-            tables.entry(row.get(0)?).or_default().add_column(&row)?;
-        }
-        for row in index_columns {
-            tables.entry(row.get(0)?).or_default().add_index_column(&row)?;
+        rows.extend(connection.rows(&describe_sql(&id_list(ids)), &[]).await?);
+    }
+    parse_tables(&rows)
+}
+
+/// The definitions of some tables, of which others are locked by DDL that is not committed.
+pub(crate) struct Described {
+    pub(crate) tables: HashMap<ObjectId, CatalogTable>,
+    pub(crate) locked: Vec<ObjectId>,
+}
+
+/// As [`describe_tables`], but it waits for no lock, and also reads their partitions.
+pub(crate) async fn describe_unlocked(
+    connection: &mut Connection,
+    ids: &[ObjectId],
+) -> Result<Described> {
+    let query = |ids: &str| format!("{}; {}", describe_sql(ids), partitions_sql(ids));
+    let found = read_by_id(connection, ids, query).await?;
+    Ok(Described { tables: parse_tables(&found.rows)?, locked: found.locked })
+}
+
+fn describe_sql(ids: &str) -> String {
+    [columns_sql(ids), unique_indexes_sql(ids), properties_sql(ids)].join("; ")
+}
+
+fn parse_tables(rows: &[Row]) -> Result<HashMap<ObjectId, CatalogTable>> {
+    let mut tables: HashMap<ObjectId, CatalogTable> = HashMap::new();
+    for row in rows {
+        let table = tables.entry(row.get(0)?).or_default();
+        match row.result_set() {
+            0 => table.add_column(row)?,
+            1 => table.add_index_column(row)?,
+            2 => table.set_properties(row)?,
+            _ => table.partitions.push(row.get(1)?),
         }
     }
     Ok(tables)
@@ -167,6 +182,9 @@ pub(crate) async fn describe_tables(
 
 /// A query with one row for each column of the tables.
 fn columns_sql(ids: &str) -> String {
+    // 65001 is UTF-8, which holds the characters of every code page.
+    let database_code_page = "CAST(COLLATIONPROPERTY(\
+        CAST(DATABASEPROPERTYEX(DB_NAME(), 'Collation') AS nvarchar(128)), 'CodePage') AS int)";
     // Type ids from 256 on are aliases, except those of CLR types, whose base is 240.
     format!(
         "SELECT c.object_id, c.column_id, c.name, \
@@ -181,9 +199,16 @@ fn columns_sql(ids: &str) -> String {
            c.generated_always_type, \
            CASE WHEN c.is_masked = 1 \
              AND HAS_PERMS_BY_NAME(QUOTENAME(DB_NAME()), N'DATABASE', N'UNMASK') = 0 \
-             THEN 1 ELSE 0 END \
+             THEN 1 ELSE 0 END, \
+           c.encryption_type, \
+           CASE WHEN c.system_type_id IN (35, 167, 175) AND {database_code_page} <> 65001 \
+             AND CAST(COLLATIONPROPERTY(c.collation_name, 'CodePage') AS int) <> {database_code_page} \
+             THEN 1 ELSE 0 END, \
+           x.definition, x.is_persisted \
          FROM sys.columns AS c LEFT JOIN sys.identity_columns AS n \
            ON n.object_id = c.object_id AND n.column_id = c.column_id \
+         LEFT JOIN sys.computed_columns AS x \
+           ON x.object_id = c.object_id AND x.column_id = c.column_id \
          WHERE c.object_id IN ({ids}) ORDER BY c.object_id, c.column_id"
     )
 }
@@ -199,15 +224,46 @@ fn unique_indexes_sql(ids: &str) -> String {
     )
 }
 
-/// A query with one row for each table.
+/// A query with one row for each table. Older servers lack some of the last columns.
 fn properties_sql(ids: &str) -> String {
     format!(
         "SELECT t.object_id, t.is_tracked_by_cdc, t.temporal_type, \
            (SELECT COUNT(*) FROM sys.security_predicates AS p \
             JOIN sys.security_policies AS s ON s.object_id = p.object_id \
-            WHERE p.target_object_id = t.object_id AND p.predicate_type = 0 AND s.is_enabled = 1) \
+            WHERE p.target_object_id = t.object_id AND p.predicate_type = 0 AND s.is_enabled = 1), \
+           (SELECT COUNT(*) FROM sys.indexes AS i WHERE i.object_id = t.object_id AND i.type = 5), \
+           t.* \
          FROM sys.tables AS t WHERE t.object_id IN ({ids})"
     )
+}
+
+fn partitions_sql(ids: &str) -> String {
+    format!(
+        "SELECT object_id, partition_id FROM sys.partitions \
+         WHERE object_id IN ({ids}) AND index_id IN (0, 1) ORDER BY partition_id"
+    )
+}
+
+/// Whether a name occurs in some SQL as a whole word.
+pub(crate) fn mentions(sql: &str, name: &str) -> bool {
+    let text = sql.to_lowercase();
+    let name = name.to_lowercase().replace(']', "]]");
+    let is_word_character = |character: char| character.is_alphanumeric() || character == '_';
+    text.match_indices(&name).any(|(start, _)| {
+        let before = &text[..start];
+        let after = &text[start + name.len()..];
+        !before.ends_with(is_word_character) && !after.starts_with(is_word_character)
+    })
+}
+
+/// The computed column that a row of [`columns_sql`] describes, without its inputs. `None` if the
+/// login may not see its expression.
+fn parse_computed(row: &Row) -> Result<Option<Generated>> {
+    let Some(definition) = row.optional::<&str>(19)? else { return Ok(None) };
+    let storage = if row.optional(20)? == Some(true) { " PERSISTED" } else { "" };
+    let expression = format!("{definition}{storage}");
+    let column = parse_column(row)?;
+    Ok(Some(Generated { column, fingerprint: expression.clone(), expression, inputs: Vec::new() }))
 }
 
 /// The column that a row of [`columns_sql`] describes.

@@ -3,6 +3,7 @@
 use piste_model::{Error, Result, TableName};
 
 use crate::connection::Connection;
+use crate::limits::database_refusal;
 use crate::readiness::check_prepared;
 use crate::server::Server;
 use crate::sql;
@@ -99,6 +100,9 @@ impl Checker {
 /// Returns what would keep a capture from reading these tables.
 pub async fn check_source(server: &Server, tables: &[TableName]) -> Result<Vec<Error>> {
     let mut checker = Checker::connect(server).await?;
+    if let Some(refusal) = database_refusal(&mut checker.connection).await? {
+        return Ok(vec![refusal]);
+    }
     match check_prepared(&mut checker.connection).await {
         Ok(()) => {
             checker.require(&["SELECT"], Securable::Schema, "cdc").await?;
@@ -128,7 +132,7 @@ pub async fn check_target(
         checker.require(&["CREATE TABLE"], Securable::Database, &database).await?;
     }
     if !tables.is_empty() {
-        let other_objects = "SELECT SCHEMA_NAME(schema_id), name FROM sys.objects \
+        let other_objects = "SELECT SCHEMA_NAME(schema_id), name FROM sys.objects WITH (NOLOCK) \
                              WHERE type <> 'U' AND is_ms_shipped = 0";
         for row in checker.connection.rows(other_objects, &[]).await? {
             let name = TableName::new(row.get::<&str>(0)?, row.get::<&str>(1)?);

@@ -75,6 +75,26 @@ impl Connection {
         self.batch(&timeout.sql()).await
     }
 
+    /// Has each statement read committed versions of rows, and so wait for no writer.
+    pub(crate) async fn use_snapshots(&mut self) -> Result<()> {
+        self.batch("SET TRANSACTION ISOLATION LEVEL SNAPSHOT").await
+    }
+
+    /// Runs a batch that calls CDC's procedures. They catch errors of their own, which XACT_ABORT
+    /// would make fatal.
+    pub(crate) async fn call_cdc_procedure(
+        &mut self,
+        sql: &str,
+        timeout: LockTimeout,
+    ) -> Result<()> {
+        self.batch(&format!("SET XACT_ABORT OFF; {}", timeout.sql())).await?;
+        let outcome = self.batch(sql).await;
+        let restore =
+            format!("IF @@TRANCOUNT > 0 ROLLBACK; SET XACT_ABORT ON; {}", LockTimeout::Long.sql());
+        let restored = self.batch(&restore).await;
+        outcome.and(restored)
+    }
+
     /// Runs a plain batch. Its SET options, temporary tables and transactions outlast it, which
     /// those of the methods that take parameters do not.
     pub(crate) async fn batch(&mut self, sql: &str) -> Result<()> {
@@ -131,7 +151,7 @@ impl Connection {
     ) -> Result<[Vec<Row>; N]> {
         let mut result_sets = std::array::from_fn(|_| Vec::new());
         for row in self.rows(sql, parameters).await? {
-            if let Some(result_set) = result_sets.get_mut(row.0.result_index()) {
+            if let Some(result_set) = result_sets.get_mut(row.result_set()) {
                 result_set.push(row);
             }
         }
@@ -182,6 +202,11 @@ impl Connection {
 pub(crate) struct Row(tiberius::Row);
 
 impl Row {
+    /// Which of a request's queries it is from, counted from zero.
+    pub(crate) fn result_set(&self) -> usize {
+        self.0.result_index()
+    }
+
     /// The value of a column that may be NULL.
     pub(crate) fn optional<'a, T: FromSql<'a>>(&'a self, column: usize) -> Result<Option<T>> {
         self.0.try_get(column).map_err(classify)

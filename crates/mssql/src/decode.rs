@@ -26,6 +26,9 @@ pub(crate) struct RowDecoder {
     text_buffer: String,
 }
 
+/// A value or NULL, or else why the source has given neither.
+pub(crate) type GivenCell<'a> = Result<&'a Cell, CellState<'static>>;
+
 impl RowDecoder {
     pub(crate) fn new(table: &Arc<TableDef>) -> Self {
         let rows = RowsBuilder::new(&table.columns);
@@ -34,13 +37,13 @@ impl RowDecoder {
 
     /// Appends a row of a result, in which the table's columns start at `first_column`.
     pub(crate) fn push_row(&mut self, row: &Row, first_column: usize) -> Result<()> {
-        self.push_cells(row.cells_from(first_column).map(Some))
+        self.push_cells(row.cells_from(first_column).map(Ok))
     }
 
-    /// Appends one row. A cell that is `None` is unknown, which is not the same as NULL.
+    /// Appends one row.
     pub(crate) fn push_cells<'a>(
         &mut self,
-        cells: impl Iterator<Item = Option<&'a Cell>>,
+        cells: impl Iterator<Item = GivenCell<'a>>,
     ) -> Result<()> {
         let Self { table, rows, text_buffer } = self;
         for (index, cell) in cells.take(rows.columns.len()).enumerate() {
@@ -48,9 +51,12 @@ impl RowDecoder {
                 let column = &table.columns[index].name;
                 Error::data(format!("{}, column {column}: {problem}", table.name))
             };
-            let Some(cell) = cell else {
-                rows.push_cell_state(index, CellState::Unknown);
-                continue;
+            let cell = match cell {
+                Ok(cell) => cell,
+                Err(state) => {
+                    rows.push_cell_state(index, state);
+                    continue;
+                }
             };
             if let ColumnData::Binary(Some(bytes)) = cell {
                 if bytes.len() > MAX_VALUE_BYTES {

@@ -8,10 +8,13 @@ mod cdc;
 mod check;
 mod connection;
 mod decode;
+mod dial;
 mod errors;
 #[cfg(test)]
 mod fixtures;
 mod inventory;
+mod limits;
+mod locks;
 mod lsn;
 mod prepare;
 mod readiness;

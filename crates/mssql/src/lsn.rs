@@ -20,6 +20,16 @@ impl Lsn {
         }
     }
 
+    /// Parses the form of the recovery views: the three parts as 10, 10 and 5 decimal digits.
+    pub(crate) fn from_decimal(digits: &str) -> Option<Self> {
+        let number: u128 = digits.parse().ok()?;
+        let file = u32::try_from(number / 10_u128.pow(15)).ok()?;
+        let block = u32::try_from(number / 10_u128.pow(5) % 10_u128.pow(10)).ok()?;
+        let slot = u16::try_from(number % 10_u128.pow(5)).ok()?;
+        let parts = [&file.to_be_bytes()[..], &block.to_be_bytes(), &slot.to_be_bytes()];
+        Self::from_bytes(&parts.concat()).ok()
+    }
+
     pub(crate) fn from_position(position: &Position) -> Result<Self> {
         Self::from_bytes(&position.0)
     }
@@ -55,4 +65,11 @@ impl fmt::Display for Lsn {
 fn the_successor_carries_into_higher_bytes() {
     let lsn = Lsn([0, 0, 0, 1, 0, 0, 0, 7, 255, 255]);
     assert_eq!(lsn.successor().to_string(), "0x00000001000000080000");
+}
+
+#[cfg(test)]
+#[test]
+fn the_decimal_form_has_three_parts() {
+    let lsn = Lsn::from_decimal("43000000152800027").unwrap();
+    assert_eq!(lsn.to_string(), "0x0000002B000005F8001B");
 }

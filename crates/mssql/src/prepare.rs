@@ -1,10 +1,11 @@
 //! Readies a database to be a source or a target, or prints the SQL with which a DBA does so.
 
 use piste_connector::{PrepareMode, exceptions_table};
-use piste_model::Result;
+use piste_model::{Error, Result};
 
 use crate::cdc::{self, WATERMARK_INSTANCE};
-use crate::connection::Connection;
+use crate::connection::{Connection, LockTimeout};
+use crate::limits::database_refusal;
 use crate::readiness::SourceReadiness;
 use crate::server::Server;
 use crate::sql;
@@ -51,10 +52,11 @@ pub async fn prepare_source(
     snapshots: SnapshotIsolation,
 ) -> Result<Vec<String>> {
     if mode == PrepareMode::Script {
-        return Ok(source_script(server.database(), server.user(), snapshots));
+        return Ok(source_script(&ScriptUser::of(server), snapshots));
     }
     let connection = &mut server.connect().await?;
     let readiness = SourceReadiness::read(connection).await?;
+    Error::all(database_refusal(connection).await?)?;
     announce_side_effects(connection, &readiness, snapshots).await?;
     let mut reports = Vec::new();
     if !readiness.has_cdc {
@@ -66,7 +68,8 @@ pub async fn prepare_source(
     }
     for step in source_steps(server.database(), snapshots) {
         if !(step.is_done)(&readiness) {
-            connection.batch(&step.sql).await.map_err(|error| error.advice(NEEDS_DB_OWNER))?;
+            let done = connection.call_cdc_procedure(&step.sql, LockTimeout::Long).await;
+            done.map_err(|error| error.advice(NEEDS_DB_OWNER))?;
             reports.push(step.report.to_owned());
         }
     }
@@ -77,7 +80,7 @@ pub async fn prepare_source(
 /// SQL.
 pub async fn prepare_target(server: &Server, mode: PrepareMode) -> Result<Vec<String>> {
     if mode == PrepareMode::Script {
-        return Ok(target_script(server.user()));
+        return Ok(target_script(&ScriptUser::of(server)));
     }
     let connection = &mut server.connect().await?;
     let mut reports = Vec::new();
@@ -172,8 +175,36 @@ fn create_own_table_sql(table: &str, columns: &str) -> String {
     format!("IF OBJECT_ID(N'piste.{table}') IS NULL CREATE TABLE piste.{table} ({columns});")
 }
 
+/// Who a script gives rights to, and in which database.
+struct ScriptUser<'a> {
+    database: &'a str,
+    name: &'a str,
+    /// It is an identity in Microsoft Entra, and has no login.
+    is_external: bool,
+}
+
+impl<'a> ScriptUser<'a> {
+    fn of(server: &'a Server) -> Self {
+        Self { database: server.database(), name: server.user(), is_external: server.uses_token() }
+    }
+
+    /// The lines with which a script starts, so that it prepares no other database.
+    fn opening(&self) -> Vec<String> {
+        let name = sql::name(self.name);
+        let origin = if self.is_external {
+            "FROM EXTERNAL PROVIDER".to_owned()
+        } else {
+            format!("FOR LOGIN {name}")
+        };
+        let create =
+            format!("IF USER_ID({}) IS NULL CREATE USER {name} {origin};", sql::literal(self.name));
+        vec![format!("USE {};", sql::name(self.database)), create]
+    }
+}
+
 /// The SQL that prepares a source, and gives a user the rights to capture it.
-fn source_script(database: &str, user: &str, snapshots: SnapshotIsolation) -> Vec<String> {
+fn source_script(user: &ScriptUser<'_>, snapshots: SnapshotIsolation) -> Vec<String> {
+    let database = user.database;
     // A line break would end the comment.
     let database_literal = sql::literal(database).replace(['\r', '\n'], " ");
     let managed_servers = format!(
@@ -190,18 +221,25 @@ fn source_script(database: &str, user: &str, snapshots: SnapshotIsolation) -> Ve
         "VIEW DEFINITION",
         "UNMASK",
     ];
-    let user = sql::name(user);
-    let mut script = vec![managed_servers, enable.to_owned()];
+    let mut script = user.opening();
+    let user = sql::name(user.name);
+    script.extend([managed_servers, enable.to_owned()]);
     script.extend(source_steps(database, snapshots).into_iter().map(|step| step.sql));
     script.extend(privileges.map(|privilege| format!("GRANT {privilege} TO {user};")));
+    let user = user.replace(['\r', '\n'], " ");
+    script.push(format!(
+        "-- Optional, to let piste see the jobs' interval and retention: \
+         USE msdb; CREATE USER {user}; GRANT SELECT ON dbo.cdc_jobs TO {user};"
+    ));
     script
 }
 
 /// The SQL that prepares a target, and gives a user the rights to apply to it.
-fn target_script(user: &str) -> Vec<String> {
-    let user = sql::name(user);
+fn target_script(user: &ScriptUser<'_>) -> Vec<String> {
+    let mut script = user.opening();
+    let user = sql::name(user.name);
     let privileges = "SELECT, INSERT, UPDATE, DELETE, ALTER";
-    let mut script = Vec::from(target_steps().map(|step| step.sql));
+    script.extend(target_steps().map(|step| step.sql));
     script.extend([
         format!("GRANT CREATE TABLE TO {user};"),
         format!("GRANT {privileges} ON SCHEMA::piste TO {user};"),
@@ -225,7 +263,8 @@ async fn announce_side_effects(
     tracing::info!(
         "A capture turns CDC on for the tables it selects. SQL Server then refuses TRUNCATE, \
          column renames and primary key changes on them, and keeps its log until the capture job \
-         has read it."
+         has read it. DDL on them needs db_ddladmin. Online index operations, online ALTER COLUMN \
+         before SQL Server 2025, and WRITETEXT are not supported on them."
     );
     if let Some(limit) = cdc::value_size_limit(connection).await? {
         tracing::warn!(
@@ -247,7 +286,7 @@ async fn enable_cdc(connection: &mut Connection) -> Result<()> {
             }
         }
     }
-    connection.batch("EXEC sys.sp_cdc_enable_db").await
+    connection.call_cdc_procedure("EXEC sys.sp_cdc_enable_db", LockTimeout::Long).await
 }
 
 #[cfg(test)]
@@ -256,13 +295,13 @@ mod tests {
 
     #[test]
     fn script_for_a_source() {
-        insta::assert_snapshot!(
-            source_script("shop", "reader", SnapshotIsolation::Allow).join("\n")
-        );
+        let reader = ScriptUser { database: "shop", name: "reader", is_external: false };
+        insta::assert_snapshot!(source_script(&reader, SnapshotIsolation::Allow).join("\n"));
     }
 
     #[test]
     fn script_for_a_target() {
-        insta::assert_snapshot!(target_script("writer").join("\n"));
+        let writer = ScriptUser { database: "copy", name: "writer", is_external: true };
+        insta::assert_snapshot!(target_script(&writer).join("\n"));
     }
 }

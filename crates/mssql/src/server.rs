@@ -2,24 +2,22 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use piste_home::{Host, Tls};
 use piste_model::{Error, Result};
-use socket2::{SockRef, TcpKeepalive};
 use tiberius::error::Error as DriverError;
 use tiberius::{AuthMethod, Client, Config, EncryptionLevel};
-use tokio::net::TcpStream;
 use tokio_util::compat::TokioAsyncWriteCompatExt;
 
 use crate::connection::{Connection, DriverClient};
-use crate::errors::{CANNOT_OPEN_DATABASE, LOGIN_FAILED, classify};
+use crate::dial::{self, CONNECT_TIMEOUT};
+use crate::errors::{CANNOT_OPEN_DATABASE, LOGIN_FAILED, classify, reason_of};
 use crate::watchdog::Watchdog;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// After this much silence, the system starts to check that the server is still there.
-const KEEPALIVE_TIME: Duration = Duration::from_secs(30);
-const PACKET_BYTES: u32 = 16_384;
+/// Under TLS the server takes no more than 16,383.
+const PACKET_BYTES: u32 = 16_000;
+/// The server's error for a Windows login from a domain that it does not trust.
+const UNTRUSTED_DOMAIN: u32 = 18452;
 
 /// A database to connect to.
 #[derive(Clone)]
@@ -68,13 +66,24 @@ impl Server {
     }
 
     async fn connect_with(&self, mut config: Config) -> Result<Connection> {
-        let Host { server, port, .. } = self.settings.as_ref();
-        let login = match log_in(config.clone(), server, *port).await {
+        let Host { server, port, sql_server, .. } = self.settings.as_ref();
+        let port = match &sql_server.browser {
+            Some(browser) => {
+                let port = dial::instance_port(server, browser).await;
+                port.map_err(|error| error.context(self.cannot_connect()))?
+            }
+            None => *port,
+        };
+        config.port(port);
+        let login = match log_in(config.clone(), server, port).await {
             // Azure's gateway hands each login on to the node that holds the database.
             Err(DriverError::Routing { host, port }) => {
+                let without_instance = host.split('\\').next().unwrap_or(&host);
                 config.host(&host);
                 config.port(port);
-                let without_instance = host.split('\\').next().unwrap_or(&host);
+                if sql_server.certificate_name.is_none() {
+                    config.hostname_in_certificate(without_instance);
+                }
                 log_in(config, without_instance, port).await
             }
             other => other,
@@ -88,12 +97,19 @@ impl Server {
         let settings = &self.settings;
         let mut config = Config::new();
         config.host(&settings.server);
-        config.port(settings.port);
         config.database(&settings.database);
-        config.authentication(AuthMethod::sql_server(&settings.user, settings.password.reveal()?));
+        config.authentication(self.authentication()?);
         config.packet_size(PACKET_BYTES);
         config.command_timeout(Some(settings.timeout));
-        config.encryption(EncryptionLevel::Required);
+        let is_strict = settings.sql_server.has_strict_tls;
+        config.encryption(if is_strict {
+            EncryptionLevel::Strict
+        } else {
+            EncryptionLevel::Required
+        });
+        if let Some(name) = &settings.sql_server.certificate_name {
+            config.hostname_in_certificate(name);
+        }
         match &settings.tls {
             Tls::Verify { authorities: None } => {}
             Tls::Verify { authorities: Some(path) } => {
@@ -107,12 +123,40 @@ impl Server {
         Ok(config)
     }
 
+    /// Only a Windows login has a backslash in its name.
+    fn authentication(&self) -> Result<AuthMethod> {
+        let Host { user, password, sql_server, .. } = self.settings.as_ref();
+        Ok(match &sql_server.token {
+            Some(token) => AuthMethod::aad_token(token.reveal()?),
+            None if user.contains('\\') => AuthMethod::windows(user, password.reveal()?),
+            None => AuthMethod::sql_server(user, password.reveal()?),
+        })
+    }
+
+    pub(crate) fn uses_token(&self) -> bool {
+        self.settings.sql_server.token.is_some()
+    }
+
+    fn cannot_connect(&self) -> String {
+        let Host { server, port, sql_server, .. } = self.settings.as_ref();
+        match &sql_server.browser {
+            Some(browser) => {
+                format!("cannot connect to SQL Server at {server}\\{}", browser.instance)
+            }
+            None => format!("cannot connect to SQL Server at {server}:{port}"),
+        }
+    }
+
     /// Classifies a failed login, and names the settings to check.
     fn login_error(&self, cause: DriverError) -> Error {
-        let Host { server, port, database, user, password, tls, .. } = self.settings.as_ref();
+        let Host { database, user, password, tls, sql_server, .. } = self.settings.as_ref();
         let error = match (&cause, cause.code()) {
-            (_, Some(LOGIN_FAILED)) => {
-                classify(cause).advice(format!("Check user ({user}) and {}", password.origin()))
+            (_, Some(LOGIN_FAILED | UNTRUSTED_DOMAIN)) => {
+                let advice = match &sql_server.token {
+                    Some(token) => format!("Check that {} has not expired", token.origin()),
+                    None => format!("Check user ({user}) and {}", password.origin()),
+                };
+                classify(cause).advice(advice)
             }
             // During a failover a database cannot be opened for a moment; a misspelled one never.
             (_, Some(CANNOT_OPEN_DATABASE)) if self.has_connected.load(Ordering::Relaxed) => {
@@ -123,10 +167,17 @@ impl Server {
             (DriverError::Protocol(message), _) if message.contains("encryption") => Error::config(
                 "the server does not offer TLS. Give it a certificate, or use tls=off",
             ),
-            _ if is_tls_failure(&cause) => Error::config(&cause).advice(tls_advice(tls)),
+            _ if is_tls_failure(&cause) => {
+                Error::config(format!("the TLS handshake failed: {}", reason_of(&cause)))
+                    .advice(tls_advice(tls))
+            }
+            // A server that is starting or stopping does the same, so this stays transient.
+            _ if is_cut_handshake(&cause) && !self.has_connected.load(Ordering::Relaxed) => {
+                classify(cause).advice(handshake_advice(self.settings.as_ref()))
+            }
             _ => classify(cause),
         };
-        error.context(format!("cannot connect to SQL Server at {server}:{port}"))
+        error.context(self.cannot_connect())
     }
 }
 
@@ -141,20 +192,41 @@ fn is_tls_failure(cause: &DriverError) -> bool {
     }
 }
 
+/// Whether the server took the connection, and then ended it before the login.
+fn is_cut_handshake(cause: &DriverError) -> bool {
+    use std::io::ErrorKind::{
+        BrokenPipe, ConnectionAborted, ConnectionReset, InvalidData, UnexpectedEof,
+    };
+    matches!(
+        cause,
+        DriverError::Io {
+            kind: BrokenPipe | ConnectionAborted | ConnectionReset | InvalidData | UnexpectedEof,
+            ..
+        }
+    )
+}
+
+fn handshake_advice(settings: &Host) -> &'static str {
+    if settings.sql_server.has_strict_tls {
+        "If the server is older than 2022 or has no certificate, use tls=verify"
+    } else {
+        "If the server forces strict encryption, use tls=strict. If it runs on Windows Server \
+         2012 R2 or older, it needs TLS 1.2 with an ECDHE and AES-GCM cipher suite"
+    }
+}
+
 fn tls_advice(tls: &Tls) -> &'static str {
     match tls {
         Tls::Off => "The server demands TLS: use tls=verify or tls=trust",
         _ => {
             "Name a PEM file with the certificate of the server's authority in tlsca, \
-             and the server as its certificate does; or skip the check with tls=trust"
+             and the server as its certificate does, or give that name in tlsname; or \
+             skip the check with tls=trust"
         }
     }
 }
 
 async fn log_in(config: Config, host: &str, port: u16) -> tiberius::Result<DriverClient> {
-    let connected = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await;
-    let socket = connected.map_err(std::io::Error::from)??;
-    socket.set_nodelay(true)?;
-    SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))?;
+    let socket = dial::connect(host, port).await?;
     Client::connect(config, socket.compat_write()).await
 }

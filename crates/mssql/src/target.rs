@@ -31,8 +31,8 @@ use piste_connector::{
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
-    Checkpoint, Column, CommitId, Error, ErrorClass, ErrorScope, LogicalType, Origin, Result, Rows,
-    TableDef, TableId, TableName,
+    Checkpoint, Column, CommitId, Error, ErrorClass, ErrorScope, Generated, LogicalType, Origin,
+    Result, Rows, TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, mpsc};
 
@@ -116,12 +116,13 @@ impl SqlServerTarget {
         self.session.lock().await.connection.batch(sql).await
     }
 
-    /// Reads the checkpoint's row, after inserting it if it is missing.
+    /// Reads the checkpoint's row, after inserting it if it is missing. The hint makes it wait for
+    /// a predecessor also where reads are versioned, as on Azure.
     async fn select_checkpoint(&self, connection: &mut Connection) -> Result<StoredCheckpoint> {
         let initial_values = self.checkpoint_row.initial_values();
         let own_row = self.checkpoint_row.where_clause();
         let sql = format!(
-            "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINT_TABLE} {own_row}) \
+            "IF NOT EXISTS (SELECT 1 FROM {CHECKPOINT_TABLE} WITH (READCOMMITTEDLOCK) {own_row}) \
                INSERT INTO {CHECKPOINT_TABLE} VALUES ({initial_values}); {}",
             self.select_checkpoint_sql()
         );
@@ -151,6 +152,12 @@ fn parse_checkpoint(row: &Row) -> Result<StoredCheckpoint> {
 
 impl TargetDialect for SqlServerTarget {
     const DIALECT: &'static str = MSSQL;
+
+    const COMPUTES_COLUMNS: bool = true;
+
+    fn scratch_binding(&self, binding: &TableBinding) -> Option<TableBinding> {
+        Some(self.scratch_tables.binding(binding, 'C'))
+    }
 
     fn normalize_name(&self, name: &str) -> String {
         let name = name.trim_end();
@@ -222,6 +229,22 @@ fn explain_equal_keys(error: Error, table: &TableDef) -> Error {
     )
 }
 
+/// Adds a computed column, or warns that it is left out, as when it calls a function of the source's.
+async fn add_computed_column(
+    session: &mut TargetSession,
+    table: &TableDef,
+    computed: &Generated,
+) -> Result<()> {
+    match session.run_ddl(&table.name, &[ddl::add_computed_sql(&table.name, computed)]).await {
+        Err(error) if !error.is_transient() => {
+            let column = &computed.column.name;
+            tracing::warn!("{} is left without its computed column {column}: {error}", table.name);
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
 /// Kills the other sessions of this apply that have a transaction open.
 ///
 /// Without the rights for this, the server ends such a transaction when it finds its client gone.
@@ -258,7 +281,11 @@ impl SchemaEditor for SqlServerTarget {
             batches.push(ddl::drop_sql(&table.name));
         }
         batches.push(create_sql(table));
-        session.run_ddl(&table.name, &batches).await
+        session.run_ddl(&table.name, &batches).await?;
+        for computed in table.generated.iter().filter(|_| table.dialect == MSSQL) {
+            add_computed_column(&mut session, table, computed).await?;
+        }
+        Ok(())
     }
 
     async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
@@ -273,6 +300,9 @@ impl SchemaEditor for SqlServerTarget {
         alteration: &Alteration,
     ) -> Result<()> {
         let mut session = self.session.lock().await;
+        if let &Alteration::AddGenerated(index) = alteration {
+            return add_computed_column(&mut session, table, &table.generated[index]).await;
+        }
         let drops =
             constraints::drop_dependents_sql(&mut session.connection, table, alteration).await?;
         let plan = ddl::plan_alteration(table, existing, alteration, drops)?;

@@ -12,6 +12,8 @@ use crate::state::{State, read_state};
 use crate::status::ProcessStatus;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
+/// A capture that is stalled still carries out a release, which may be what ends the stall.
+const RELEASE_GRACE: Duration = Duration::from_secs(10);
 /// A worker that is still starting after this long is taken to have started well.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// A command waits for a worker through this many of its retries.
@@ -153,11 +155,14 @@ pub fn check_not_failing(home: &Home, process: Process) -> Result<()> {
 
 /// Sends a request to a worker, and blocks until it is done. A stopped worker is run once for it.
 pub fn request_and_wait(home: &Home, process: Process, kind: RequestKind) -> Result<()> {
+    let grace =
+        if matches!(kind, RequestKind::Release { .. }) { RELEASE_GRACE } else { Duration::ZERO };
+    let judged_from = Instant::now() + grace;
     let request = home.request(process, kind)?;
     while home.is_request_pending(process, request) {
         let outcome = if home.is_running(process)? {
             std::thread::sleep(POLL_INTERVAL);
-            check_not_failing(home, process)
+            if Instant::now() < judged_from { Ok(()) } else { check_not_failing(home, process) }
         } else {
             run_once(home, process)
         };

@@ -185,10 +185,10 @@ impl ProcessStatus {
         self.add_apply_loads(&captured, &checkpoint);
         // The report has them too, from the time at which the apply last looked.
         self.problems = checkpoint.reload_messages();
-        for (_, suspension) in checkpoint.suspended() {
+        for (id, suspension) in checkpoint.suspended() {
             self.suspended.push(SuspendedTable {
                 table: suspension.name.to_string(),
-                reason: suspension.reason.clone(),
+                reason: suspension.error(captured.name_of(id)).to_string(),
                 resuming: suspension.resuming,
             });
         }

@@ -104,6 +104,11 @@ pub enum LoadPhase {
 }
 
 impl CaptureState {
+    /// The name that a table has in the trail, if it is still there.
+    pub fn name_of(&self, table: TableId) -> Option<&piste_model::TableName> {
+        self.tables.get(&table).map(|table| &table.definition.table.name)
+    }
+
     /// A checksum of the tables' names, columns and keys, and of whether their changes are
     /// captured. Checkpoints store it, so it has to stay the same in every release.
     pub fn definitions_checksum(&self) -> u32 {

@@ -27,6 +27,10 @@ class SqlServer(socketserver.ThreadingTCPServer):
         if tls:
             # TDS 7 wraps the handshake in packets, which TLS 1.3 does not survive.
             tls.maximum_version = ssl.TLSVersion.TLSv1_2
+            tls.set_alpn_protocols(["tds/8.0"])
+        self.forces_strict_tls = False
+        # The access tokens that it accepts, each with its user.
+        self.tokens: dict[str, str] = {}
         self.logins: list[str] = []
         # What piste has sent. Tests may hook in before and after each, and cut the connection by raising.
         self.statements: list[str] = []

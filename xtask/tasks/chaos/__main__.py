@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100, help="for each source")
     parser.add_argument("--source", choices=["mssql", "postgres"], help="only this one")
     parser.add_argument("--break", choices=["fence", "sync"], dest="broken", help="show that the checker can fail")
+    parser.add_argument("--job-interval", type=int, default=0, metavar="SECONDS", help="of SQL Server's capture job")
     arguments, struck = parser.parse_args(), Counter[str]()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for source in [arguments.source] if arguments.source else ["mssql", "postgres"]:
@@ -60,6 +61,7 @@ def main() -> None:
         folder = Path(tempfile.mkdtemp(prefix="piste-chaos-"))
         with contextlib.ExitStack() as ends:
             world = World(folder, source, arguments.seed, ends)
+            world.tds["source"].server.polling_interval = arguments.job_interval
             try:
                 world.begin()
                 sabotage(world, arguments.broken) if arguments.broken else inject(world, arguments.faults, struck)

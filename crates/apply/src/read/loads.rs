@@ -169,7 +169,7 @@ impl LoadBuffer {
             None => Overlap::UpsertThrough(seq),
         };
         if loading.into == Destination::Scratch {
-            if publishing == Publishing::Deferred {
+            if publishing == Publishing::Deferred || loading.changes_to_omit(&overlap).is_some() {
                 loading.ended = Some(EndedLoad { overlap, attempt: None });
                 return;
             }

@@ -6,7 +6,7 @@ use piste_rules::ApplyIds;
 
 /// Whether the transaction is left out: an operator has moved past it, or an apply whose work is
 /// not passed on has made it.
-pub(super) fn is_skipped(
+pub(crate) fn is_skipped(
     transaction: &Transaction,
     checkpoint: &Checkpoint,
     skip_applies: &ApplyIds,

@@ -1,8 +1,8 @@
 //! Decides how a newly defined table is loaded, and in which state it goes on. No I/O.
 
-use piste_connector::IfExists;
-use piste_home::ApplyConfig;
-use piste_model::{Destination, Error, ErrorScope, LoadOption, Loading, Result, TableState};
+use piste_connector::{ExistingTable, IfExists};
+use piste_home::{ApplyConfig, MSSQL};
+use piste_model::{Destination, Error, ErrorScope, LoadOption, Loading, Result, Role, TableState};
 use piste_trail::Definition;
 
 use crate::transform::mode::WriteMode;
@@ -69,6 +69,7 @@ pub(super) fn loading_state(
     definition: &Definition,
     option: LoadOption,
     found: Found,
+    existing: &ExistingTable,
 ) -> Result<Loading> {
     let name = route.name();
     if found == Found::Rows && !option.replaces_rows() && option != LoadOption::Append {
@@ -92,9 +93,13 @@ pub(super) fn loading_state(
         Found::EmptyTable => !mode.may_load_into_empty_table(),
         Found::Rows => true,
     };
-    let into =
-        if needs_scratch || route.upserts { Destination::Scratch } else { Destination::Table };
-    let exact = option.replaces_rows() || into == Destination::Table;
+    let omits_changed_rows = existing.has_other_unique_index && can_replay_whole_rows(route);
+    let into = if needs_scratch || route.upserts || omits_changed_rows {
+        Destination::Scratch
+    } else {
+        Destination::Table
+    };
+    let exact = option.replaces_rows() || !(needs_scratch || route.upserts);
     Ok(Loading {
         option,
         into,
@@ -102,6 +107,19 @@ pub(super) fn loading_state(
         generation: 0,
         rows_after: None,
         changes_after: None,
+        omits_changed_rows,
         ended: None,
     })
+}
+
+/// Whether the replay after a load alone can bring every row that has changed meanwhile. A source
+/// that leaves cells out reads a table with a second unique index from one snapshot instead.
+fn can_replay_whole_rows(route: &Route) -> bool {
+    let source = &route.projection.source;
+    let has_computed_key =
+        route.table.key.iter().any(|&index| route.table.columns[index].role != Role::Copied);
+    source.dialect == MSSQL
+        && !route.table.is_keyless()
+        && !has_computed_key
+        && route.filters.is_empty()
 }

@@ -423,7 +423,8 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let binding = bind_table(self.writer.preparer().dialect(), table, existing);
         let binding = binding.map_err(|error| self.failure(error))?;
         let Some(option) = option else { return Ok(TableState::Live { exact: false }) };
-        let loading = loading_state(self.context.mode, route, definition, option, found);
+        let loading =
+            loading_state(self.context.mode, route, definition, option, found, &binding.existing);
         let loading = loading.map_err(|error| self.failure(error))?;
         if loading.into == Destination::Scratch {
             let created = self.schema().await?.create_scratch(&binding).await;

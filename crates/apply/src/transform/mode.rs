@@ -143,6 +143,7 @@ mod tests {
             generation: 0,
             rows_after: None,
             changes_after: None,
+            omits_changed_rows: false,
             ended: None,
         };
         let actions = WriteMode::Staging.actions_before_load(&loading);

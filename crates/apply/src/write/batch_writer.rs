@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use piste_connector::{
-    Action, Connection, PreparedWrite, Preparer, TableBinding, Target, Write, WriteBatch,
-    exceptions_table,
+    Action, Connection, PreparedWrite, Preparer, TableBinding, Target, TargetDialect, Write,
+    WriteBatch, exceptions_table,
 };
 use piste_home::Policy;
 use piste_model::{
     Checkpoint, Destination, Error, ErrorScope, LoadOption, Result, Seq, TableDef, TableId,
 };
+use piste_netchange::NetRows;
 use uuid::Uuid;
 
 use super::committer::{Commit, Committer};
@@ -185,6 +186,22 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let step = Step::without_rows(route, StepKind::Publish(option));
         let (write, _) = self.prepare_step(&step).await?;
         Ok(Job::Step { write, step, count_check: CountCheck::Off })
+    }
+
+    /// The write that deletes these keys from a table's scratch table, if that is needed.
+    pub(crate) async fn prepare_scratch_deletes(
+        &mut self,
+        route: &Arc<Route>,
+        keys: Vec<NetRows>,
+    ) -> Result<Option<Job<T>>, BatchFailure> {
+        let scratch = self.preparer.dialect().scratch_binding(&*self.binding(route)?);
+        let Some(binding) = scratch.filter(|_| !keys.is_empty()) else { return Ok(None) };
+        let rows = self.transfer().apply_to(WriteBatch::changes(&binding.table, &keys));
+        let write = Write { binding: Arc::new(binding), action: Action::Change(rows) };
+        let write = self.preparer.prepare(write).await;
+        let write = write.map_err(|error| BatchFailure::in_transfer(route, error))?;
+        let step = Step::without_rows(route, StepKind::Empty(Destination::Scratch));
+        Ok(Some(Job::Step { write, step, count_check: CountCheck::Off }))
     }
 
     /// Starts to commit the prepared batch. If there is nothing to write, the target is left alone.

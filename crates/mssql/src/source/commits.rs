@@ -23,15 +23,20 @@ async fn commit_columns(connection: &mut Connection) -> Result<String> {
             Some(!connection.rows_unless_refused(&trial).await?.is_empty());
     }
     if connection.knows_time_zone == Some(true) {
-        return Ok(format!("start_lsn, tran_end_time, ISNULL({}, 0)", offset_at("tran_end_time")));
+        return Ok(format!(
+            "start_lsn, tran_end_time, ISNULL({}, 0), tran_id",
+            offset_at("tran_end_time")
+        ));
     }
-    Ok(format!("start_lsn, tran_end_time, {PRESENT_OFFSET}"))
+    Ok(format!("start_lsn, tran_end_time, {PRESENT_OFFSET}, tran_id"))
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Commit {
     pub(super) lsn: Lsn,
     pub(super) time: DateTime<Utc>,
+    /// It is no transaction: the job has noted its position in an idle database.
+    pub(super) is_idle_entry: bool,
 }
 
 impl Commit {
@@ -41,7 +46,8 @@ impl Commit {
         let local_time = ticks.and_then(|ticks| DateTime::from_timestamp_micros(ticks / 10));
         let offset = TimeDelta::minutes(row.get::<i32>(2)?.into());
         let time = local_time.map_or_else(Utc::now, |local_time| local_time - offset);
-        Ok(Self { lsn: row.lsn(0)?, time })
+        let is_idle_entry = row.optional::<&[u8]>(3)? == Some(&[0]);
+        Ok(Self { lsn: row.lsn(0)?, time, is_idle_entry })
     }
 
     fn point(self) -> SourcePoint {
@@ -94,4 +100,10 @@ pub(super) async fn between(
     );
     let rows = connection.rows(&sql, &[&after.bytes(), &before.bytes()]).await?;
     rows.iter().map(Commit::parse).collect()
+}
+
+/// The position of the last recorded commit.
+pub(super) async fn newest(connection: &mut Connection) -> Result<Lsn> {
+    let row = connection.row("SELECT sys.fn_cdc_get_max_lsn()", &[]).await?;
+    Ok(row.optional_lsn(0)?.unwrap_or(Lsn::ZERO))
 }

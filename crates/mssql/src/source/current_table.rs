@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use piste_connector::TableToCapture;
 use piste_home::MSSQL;
-use piste_model::{Error, TableDef};
+use piste_model::{Column, Error, TableDef};
 
+use super::instances::CaptureInstance;
 use crate::catalog::{CatalogTable, ObjectId};
 use crate::types::{is_large, is_legacy_large};
 
@@ -21,6 +22,7 @@ impl CurrentTable {
         let mut table = TableDef::new(wanted.id, wanted.name.clone(), catalog.columns.clone(), key);
         table.dialect = MSSQL.into();
         table.object = wanted.object;
+        table.generated = catalog.computed();
         Self { table: Arc::new(table), catalog }
     }
 
@@ -37,6 +39,12 @@ impl CurrentTable {
                  GRANT UNMASK to the capture's user, or list the table in dmlexclude"
             )));
         }
+        // A server that has let the table have an instance knows better.
+        if let Some(what) = self.what_cdc_refuses().filter(|_| !self.catalog.has_cdc) {
+            return Some(Error::config(format!(
+                "SQL Server's CDC cannot capture {name}, which {what}. List it in dmlexclude"
+            )));
+        }
         if self.table.is_keyless()
             && let Some(column) = self.table.columns.iter().find(|column| is_legacy_large(column))
         {
@@ -50,21 +58,49 @@ impl CurrentTable {
         None
     }
 
-    /// How enabling CDC would harm the application, if the server limits values to `limit` bytes.
-    pub(super) fn size_limit_problem(&self, limit: i32) -> Option<Error> {
-        // The application lives with the limit already.
-        if self.catalog.has_cdc {
-            return None;
+    fn what_cdc_refuses(&self) -> Option<String> {
+        if let Some(kind) = self.catalog.refused_kind {
+            Some(format!("is {kind}"))
+        } else if self.catalog.has_column_set {
+            Some("has a column set".to_owned())
+        } else {
+            let column = self.catalog.encrypted_column.as_ref()?;
+            Some(format!("has the Always Encrypted column {column}"))
         }
-        let column = self.table.columns.iter().find(|column| is_large(column))?;
+    }
+
+    /// How an instance with all columns would harm the application, if the server limits values
+    /// to `limit` bytes. It lives with that already in the columns that `existing` ones capture.
+    pub(super) fn size_limit_problem(
+        &self,
+        limit: i32,
+        existing: &[CaptureInstance],
+    ) -> Option<Error> {
+        let is_captured =
+            |column: &Column| existing.iter().any(|instance| instance.copies(column.id));
+        let column =
+            self.table.columns.iter().find(|column| is_large(column) && !is_captured(column))?;
         Some(Error::config(format!(
             "with CDC on {}, the application's writes of over {limit} bytes to its column {} would \
-             fail (error 7139). Run EXEC sp_configure 'max text repl size', -1; RECONFIGURE; \
-             (on RDS, set it in the parameter group), or accept that with acceptreplsize=1",
+             fail (error 7139). {SIZE_LIMIT_ADVICE}",
             self.table.name, column.name
         )))
     }
+
+    /// How CDC may damage the text of one of these columns.
+    pub(super) fn code_page_risk(&self, columns: &[Column]) -> Option<Error> {
+        let column =
+            columns.iter().find(|column| self.catalog.other_code_pages.contains(&column.name))?;
+        Some(Error::config(format!(
+            "column {} of {} has another code page than the database, so CDC may damage its \
+             characters outside ASCII. Change it to nvarchar, or accept that with acceptcodepage=1",
+            column.name, self.table.name
+        )))
+    }
 }
+
+pub(super) const SIZE_LIMIT_ADVICE: &str = "Run EXEC sp_configure 'max text repl size', -1; \
+    RECONFIGURE; (on RDS, set it in the parameter group), or accept that with acceptreplsize=1";
 
 /// The error for a table that changed between two reads of the catalogue. A retry reads both anew.
 pub(super) fn changed_meanwhile(table: &TableDef) -> Error {

@@ -1,13 +1,16 @@
 //! Reads the DDL that CDC has recorded in `cdc.ddl_history`.
 
+use std::collections::HashMap;
+
 use piste_model::{Column, Result};
 
 use super::source_state::SourceState;
-use crate::catalog::ObjectId;
+use crate::catalog::{self, ObjectId};
 use crate::connection::{Connection, Row};
 use crate::lsn::Lsn;
 
 /// One DDL statement, as recorded for one capture instance of its table.
+#[derive(Clone)]
 pub(super) struct DdlStatement {
     pub(super) change_table: ObjectId,
     pub(super) at: Lsn,
@@ -26,11 +29,14 @@ impl DdlStatement {
         })
     }
 
-    /// Whether the statement is about this table, and not yet part of its definition.
-    pub(super) fn is_new_for(&self, state: &SourceState) -> bool {
-        self.change_table == state.change_table
-            && self.at.position() > state.ddl_through
-            && !state.later_ddl.contains(&self.at.position())
+    /// Whether the statement is not yet part of its table's definition.
+    fn is_new_for(&self, state: &SourceState) -> bool {
+        self.at.position() > state.ddl_through && !state.later_ddl.contains(&self.at.position())
+    }
+
+    /// Whether it may have changed rows without logging them.
+    pub(super) fn is_risky(&self) -> bool {
+        self.converts_column || self.switches_partition()
     }
 
     pub(super) fn switches_partition(&self) -> bool {
@@ -40,34 +46,47 @@ impl DdlStatement {
 
     /// Whether the column's name occurs in the statement as a whole word.
     pub(super) fn mentions(&self, column: &Column) -> bool {
-        let text = self.text.to_lowercase();
-        let name = column.name.to_lowercase().replace(']', "]]");
-        let is_word_character = |character: char| character.is_alphanumeric() || character == '_';
-        text.match_indices(&name).any(|(start, _)| {
-            let before = &text[..start];
-            let after = &text[start + name.len()..];
-            !before.ends_with(is_word_character) && !after.starts_with(is_word_character)
-        })
+        catalog::mentions(&self.text, &column.name)
     }
 }
 
-/// Every recorded statement, oldest first.
-pub(super) async fn all(connection: &mut Connection) -> Result<Vec<DdlStatement>> {
-    read(connection, "").await
+/// A copy of the history, which is read again only when it has changed.
+#[derive(Default)]
+pub(super) struct DdlHistory {
+    /// By change table, oldest first.
+    statements: HashMap<ObjectId, Vec<DdlStatement>>,
+    /// How many statements there were, and the last one's position.
+    extent: (i64, Option<Lsn>),
 }
 
-/// The statements that may have changed rows without logging them, oldest first.
-pub(super) async fn risky(connection: &mut Connection) -> Result<Vec<DdlStatement>> {
-    let filter = "WHERE required_column_update = 1 OR UPPER(ddl_command) LIKE N'%SWITCH%' ";
-    read(connection, filter).await
-}
+impl DdlHistory {
+    pub(super) async fn refresh(&mut self, connection: &mut Connection) -> Result<()> {
+        let row =
+            connection.row("SELECT COUNT_BIG(*), MAX(ddl_lsn) FROM cdc.ddl_history", &[]).await?;
+        let extent = (row.get(0)?, row.optional_lsn(1)?);
+        if extent == self.extent {
+            return Ok(());
+        }
+        let sql = "SELECT object_id, ddl_lsn, required_column_update, ddl_command \
+                   FROM cdc.ddl_history ORDER BY ddl_lsn";
+        let rows = connection.rows(sql, &[]).await?;
+        self.statements.clear();
+        for row in &rows {
+            let statement = DdlStatement::parse(row)?;
+            self.statements.entry(statement.change_table).or_default().push(statement);
+        }
+        self.extent = extent;
+        Ok(())
+    }
 
-async fn read(connection: &mut Connection, filter: &str) -> Result<Vec<DdlStatement>> {
-    let sql = format!(
-        "SELECT object_id, ddl_lsn, required_column_update, ddl_command FROM cdc.ddl_history \
-         {filter}ORDER BY ddl_lsn"
-    );
-    connection.rows(&sql, &[]).await?.iter().map(DdlStatement::parse).collect()
+    /// A table's statements that are not yet part of its definition, oldest first.
+    pub(super) fn new_for<'a>(
+        &'a self,
+        state: &'a SourceState,
+    ) -> impl Iterator<Item = &'a DdlStatement> {
+        let all = self.statements.get(&state.change_table).into_iter().flatten();
+        all.filter(|statement| statement.is_new_for(state))
+    }
 }
 
 #[cfg(test)]

@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 
-use piste_model::{Column, Position, Result, TableDef};
+use piste_model::{Column, Error, LogicalType, Position, Result, TableDef};
 
 use super::current_table::changed_meanwhile;
 use super::source_state::SourceState;
 use crate::catalog::{self, ObjectId};
 use crate::cdc::OWN_INSTANCE_PREFIX;
 use crate::connection::Connection;
+use crate::locks::{IDS_PER_QUERY, id_list};
 use crate::lsn::Lsn;
-use crate::types::is_large;
+use crate::sql;
 
 /// One change table for one source table. It keeps the columns that it was created with.
+#[derive(Clone)]
 pub(super) struct CaptureInstance {
     pub(super) name: String,
     change_table: ObjectId,
@@ -23,6 +25,7 @@ pub(super) struct CaptureInstance {
     change_table_columns: Vec<Column>,
 }
 
+#[derive(Clone)]
 struct CapturedColumn {
     name: String,
     /// Its bit in the update mask.
@@ -38,8 +41,50 @@ impl CaptureInstance {
     fn captures_column(&self, column: &Column) -> bool {
         let captured = self.captured_columns.get(&column.id);
         let has_same_name = captured.is_some_and(|captured| captured.name == column.name);
-        let is_same = |own: &Column| own.name == column.name && own.logical == column.logical;
-        has_same_name && self.change_table_columns.iter().any(is_same)
+        // A change table may have `int` or `bigint` for an identity of any type. Pages cast it back.
+        let stands_for_identity = |own: LogicalType| {
+            column.identity.is_some() && (own == LogicalType::Int64 || own.holds(column.logical))
+        };
+        let fits = |own: &Column| own.logical == column.logical || stands_for_identity(own.logical);
+        has_same_name && self.change_table_column(&column.name).is_some_and(fits)
+    }
+
+    fn change_table_column(&self, name: &str) -> Option<&Column> {
+        self.change_table_columns.iter().find(|own| own.name == name)
+    }
+
+    /// Whether the server copies the values of the column with this id, in whatever type.
+    pub(super) fn copies(&self, column: u32) -> bool {
+        self.captured_columns.contains_key(&column)
+    }
+
+    /// The error for an instance that was made for this very definition, and does not capture it.
+    pub(super) fn misfit(&self, table: &TableDef) -> Option<Error> {
+        let column = table.columns.iter().find(|column| !self.captures_column(column))?;
+        let found = self.change_table_column(&column.name).map_or("missing", |own| &own.native);
+        Some(Error::config(format!(
+            "column {} of {} is {}, and {found} in the change table that SQL Server has made for \
+             it. Change the column's type, or list the table in dmlexclude",
+            column.name, table.name, column.native
+        )))
+    }
+
+    /// A column whose new type may not hold the values in the change table. The capture job then
+    /// fails to convert them, and stops for the whole database.
+    pub(super) fn narrowed_column<'c>(&self, columns: &'c [Column]) -> Option<&'c Column> {
+        columns.iter().find(|column| {
+            let old = self.change_table_column(&column.name).filter(|_| self.copies(column.id));
+            !self.captures_column(column) && old.is_some_and(|old| !column.widens(old))
+        })
+    }
+
+    /// The quoted name of its change table.
+    pub(super) fn change_table_name(&self) -> String {
+        sql::change_table(&self.name)
+    }
+
+    pub(super) fn has_started(&self) -> bool {
+        self.start.is_some()
     }
 
     pub(super) fn has_all_changes_after(&self, position: &Position) -> bool {
@@ -63,12 +108,10 @@ impl CaptureInstance {
         ddl_through: Position,
     ) -> Result<SourceState> {
         let mut mask_ordinals = Vec::new();
-        if table.columns.iter().any(is_large) {
-            for column in &table.columns {
-                // A column that was dropped a moment ago is no longer listed.
-                let captured = self.captured_columns.get(&column.id);
-                mask_ordinals.push(captured.map_or(0, |captured| captured.ordinal));
-            }
+        for column in &table.columns {
+            // A column that was dropped a moment ago is no longer listed.
+            let captured = self.captured_columns.get(&column.id);
+            mask_ordinals.push(captured.map_or(0, |captured| captured.ordinal));
         }
         Ok(SourceState {
             instance: self.name.clone(),
@@ -78,18 +121,50 @@ impl CaptureInstance {
             later_ddl: Vec::new(),
             mask_ordinals,
             keyless,
+            partitions: Vec::new(),
+            enlarged_columns: Vec::new(),
         })
     }
 }
 
-/// The capture instances of each source table, with piste's own first.
-pub(super) async fn by_table(
+/// The capture instances of some source tables, each table's with piste's own first.
+#[derive(Default)]
+pub(super) struct Instances(HashMap<ObjectId, Vec<CaptureInstance>>);
+
+impl Instances {
+    pub(super) async fn read(connection: &mut Connection, tables: &[ObjectId]) -> Result<Self> {
+        let mut instances = HashMap::new();
+        for tables in tables.chunks(IDS_PER_QUERY) {
+            instances.extend(read_some(connection, tables).await?);
+        }
+        Ok(Self(instances))
+    }
+
+    pub(super) fn of(&self, table: ObjectId) -> &[CaptureInstance] {
+        self.0.get(&table).map_or(&[], Vec::as_slice)
+    }
+
+    /// The table's instance of this name. Fails as transient if it is gone.
+    pub(super) fn named(&self, table: &TableDef, name: &str) -> Result<&CaptureInstance> {
+        let found = self.of(table.object as ObjectId).iter().find(|instance| instance.name == name);
+        found.ok_or_else(|| changed_meanwhile(table))
+    }
+}
+
+async fn read_some(
     connection: &mut Connection,
+    tables: &[ObjectId],
 ) -> Result<HashMap<ObjectId, Vec<CaptureInstance>>> {
-    let sql = "SELECT source_object_id, object_id, capture_instance, \
-                 sys.fn_cdc_get_min_lsn(capture_instance) FROM cdc.change_tables; \
-               SELECT object_id, column_id, column_name, column_ordinal FROM cdc.captured_columns";
-    let [instance_rows, column_rows] = connection.result_sets(sql, &[]).await?;
+    // `sys.fn_cdc_get_min_lsn` would give zeros to a login outside an instance's gating role.
+    let ids = id_list(tables);
+    let sql = format!(
+        "SELECT source_object_id, object_id, capture_instance, start_lsn FROM cdc.change_tables \
+         WHERE source_object_id IN ({ids}); \
+         SELECT k.object_id, k.column_id, k.column_name, k.column_ordinal \
+         FROM cdc.change_tables AS c JOIN cdc.captured_columns AS k ON k.object_id = c.object_id \
+         WHERE c.source_object_id IN ({ids})"
+    );
+    let [instance_rows, column_rows] = connection.result_sets(&sql, &[]).await?;
 
     let mut captured: HashMap<ObjectId, HashMap<u32, CapturedColumn>> = HashMap::new();
     for row in column_rows {
@@ -115,22 +190,4 @@ pub(super) async fn by_table(
         of_table.sort_by_key(|instance| !instance.name.starts_with(OWN_INSTANCE_PREFIX));
     }
     Ok(instances)
-}
-
-/// The capture instances of one source table, with piste's own first.
-pub(super) async fn of_table(
-    connection: &mut Connection,
-    table: ObjectId,
-) -> Result<Vec<CaptureInstance>> {
-    Ok(by_table(connection).await?.remove(&table).unwrap_or_default())
-}
-
-/// Finds the instance that was chosen for a table. Fails as transient if it no longer fits.
-pub(super) fn find_chosen<'a>(
-    instances: &'a [CaptureInstance],
-    name: &str,
-    table: &TableDef,
-) -> Result<&'a CaptureInstance> {
-    let found = instances.iter().find(|instance| instance.name == name && instance.captures(table));
-    found.ok_or_else(|| changed_meanwhile(table))
 }

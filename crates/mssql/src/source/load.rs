@@ -5,6 +5,7 @@
 //! the table's lock and writes the watermark. No change to the table can fall between the two, so
 //! the watermark's position is exactly the snapshot's.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -17,12 +18,14 @@ use piste_model::{Error, Result, Rows, TableDef, text};
 use tiberius::{ColumnData, ToSql};
 use tokio::sync::Mutex;
 
+use super::current_table::changed_meanwhile;
+use super::key_order::{KeyOrder, RangeQueries};
 use super::row_size::RowSizeEstimate;
 use crate::connection::{Connection, LockTimeout, Parameters, Row};
 use crate::decode::RowDecoder;
 use crate::readiness::SourceReadiness;
 use crate::server::Server;
-use crate::types::{key_bound, select_list};
+use crate::types::select_list;
 use crate::{sql, watermark_table};
 
 const RANGE_BYTES: usize = 16 << 20;
@@ -42,27 +45,26 @@ impl TableLoader {
     }
 
     /// A connection that reads under snapshot isolation, if the database allows that.
-    async fn take_connection(&self) -> Result<Connection> {
+    pub(super) async fn take_connection(&self) -> Result<Connection> {
         if let Some(connection) = self.idle_connections.lock().await.pop() {
             return Ok(connection);
         }
         let mut connection = self.server.connect().await?;
         if SourceReadiness::read(&mut connection).await?.allows_snapshots {
-            connection.batch("SET TRANSACTION ISOLATION LEVEL SNAPSHOT").await?;
+            connection.use_snapshots().await?;
         }
         Ok(connection)
     }
 
     /// Keeps a connection for reuse. One that has failed is dropped instead.
-    async fn return_connection(&self, connection: Connection) {
+    pub(super) async fn return_connection(&self, connection: Connection) {
         self.idle_connections.lock().await.push(connection);
     }
 
     /// Sends the table's rows as they were at the job's watermark.
     async fn read_snapshot(&self, job: &LoadJob) -> Result<()> {
         let mut connection = self.open_snapshot_with_retries(job).await?;
-        let sql = format!("SELECT {}", columns_and_table(&job.table.table, None));
-        send_rows(&mut connection, job, &sql, &[], RowOrder::Any).await?;
+        send_unordered(&mut connection, job, None).await?;
         connection.batch("COMMIT").await?;
         self.return_connection(connection).await;
         Ok(())
@@ -98,7 +100,7 @@ impl TableLoader {
         }
         let mut reader = self.take_connection().await?;
         // An idle connection may be from before the database allowed it.
-        reader.batch("SET TRANSACTION ISOLATION LEVEL SNAPSHOT").await?;
+        reader.use_snapshots().await?;
         locker.set_lock_timeout(LockTimeout::Short).await?;
         // A snapshot is fixed by its first read, not by BEGIN.
         let begin_and_read = format!("BEGIN TRANSACTION; SELECT TOP (1) 1 FROM {table}");
@@ -117,13 +119,14 @@ impl TableLoader {
         Ok(reader)
     }
 
-    /// Sends the table's rows range by range, and then commits the job's watermark.
-    async fn read_ranges(&self, job: &LoadJob, queries: RangeQueries) -> Result<()> {
+    /// Sends each row of the job's table at least once, in ranges if its key allows that.
+    pub(super) async fn read_without_watermark(&self, job: &LoadJob) -> Result<()> {
         let mut connection = self.take_connection().await?;
-        let row_size = RowSizeEstimate::new(&job.table.table);
-        let mut reader = RangeReader { connection: &mut connection, job, queries, row_size };
-        send_key_ranges(job, &mut reader).await?;
-        watermark_table::commit_watermark(&mut connection, job.watermark).await?;
+        match send_ranges(&mut connection, job).await? {
+            Some(Loaded::InRanges) => {}
+            Some(_) => return Err(changed_meanwhile(&job.table.table)),
+            None => send_unordered(&mut connection, job, None).await?,
+        }
         self.return_connection(connection).await;
         Ok(())
     }
@@ -132,102 +135,77 @@ impl TableLoader {
 #[async_trait]
 impl Loader for TableLoader {
     async fn load(&self, job: &LoadJob) -> Result<Loaded> {
-        let table = &job.table.table;
         let mut connection = self.take_connection().await?;
-        let statistics = TableStatistics::read(&mut connection, table).await?;
+        send_estimate(&mut connection, job).await?;
+        let loaded = if job.snapshot { None } else { send_ranges(&mut connection, job).await? };
+        if loaded == Some(Loaded::InRanges) {
+            watermark_table::commit_watermark(&mut connection, job.watermark).await?;
+        }
         self.return_connection(connection).await;
-        job.send(LoadEvent::Estimate(statistics.rows)).await?;
-
-        let needs_snapshot = job.needs_snapshot(statistics.has_second_unique_index);
-        if !needs_snapshot && let Some(queries) = RangeQueries::new(table) {
-            self.read_ranges(job, queries).await?;
-            Ok(Loaded::InRanges)
-        } else {
-            self.read_snapshot(job).await?;
-            Ok(Loaded::AtWatermark)
+        match loaded {
+            Some(loaded) => Ok(loaded),
+            None => self.read_snapshot(job).await.map(|()| Loaded::AtWatermark),
         }
     }
 
     async fn scan(&self, Scan { job, subset }: &Scan) -> Result<()> {
-        let table = &job.table.table;
         let mut connection = self.take_connection().await?;
-        let statistics = TableStatistics::read(&mut connection, table).await?;
-        job.send(LoadEvent::Estimate(statistics.rows)).await?;
-        let sql = format!("SELECT {}", columns_and_table(table, subset.as_ref()));
-        send_rows(&mut connection, job, &sql, &[], RowOrder::Any).await?;
+        send_estimate(&mut connection, job).await?;
+        send_unordered(&mut connection, job, subset.as_ref()).await?;
         self.return_connection(connection).await;
         Ok(())
     }
 }
 
-struct TableStatistics {
-    /// An estimate.
-    rows: u64,
-    has_second_unique_index: bool,
+async fn send_estimate(connection: &mut Connection, job: &LoadJob) -> Result<()> {
+    let sql = "SELECT COALESCE(SUM(p.rows), 0) FROM sys.partitions AS p \
+               WHERE p.object_id = @P1 AND p.index_id IN (0, 1)";
+    let rows: i64 = connection.row(sql, &[&job.table.table.object]).await?.get(0)?;
+    job.send(LoadEvent::Estimate(rows.unsigned_abs())).await
 }
 
-impl TableStatistics {
-    async fn read(connection: &mut Connection, table: &TableDef) -> Result<Self> {
-        let sql = "SELECT COALESCE(SUM(p.rows), 0), \
-                     (SELECT COUNT(*) FROM sys.indexes WHERE object_id = @P1 AND is_unique = 1) \
-                   FROM sys.partitions AS p WHERE p.object_id = @P1 AND p.index_id IN (0, 1)";
-        let row = connection.row(sql, &[&table.object]).await?;
-        let rows = row.get::<i64>(0)?.unsigned_abs();
-        let unique_indexes = row.unsigned(1)?;
-        Ok(Self { rows, has_second_unique_index: unique_indexes > 1 })
-    }
-}
-
-/// What follows SELECT in a query for a table's rows: `columns FROM table AS t`.
-fn columns_and_table(table: &TableDef, subset: Option<&Subset>) -> String {
+/// Sends the table's rows, or a subset of them, with one query.
+async fn send_unordered(
+    connection: &mut Connection,
+    job: &LoadJob,
+    subset: Option<&Subset>,
+) -> Result<()> {
+    let table = &job.table.table;
     let column_name = |index: usize| sql::name(&table.columns[index].name);
     let from = Subset::of(subset, &sql::table(&table.name), column_name, sql::literal);
-    format!("{} FROM {from}", select_list(&table.columns))
+    let sql = format!("SELECT {} FROM {from}", select_list(&table.columns));
+    let mut sender = PieceSender::new(job, RowOrder::Any);
+    send_rows(connection, table, &sql, &[], &mut sender, None).await?;
+    Ok(())
 }
 
-/// The queries for a table's key ranges. Only the server compares keys.
-struct RangeQueries {
-    /// For the first `@P1` rows.
-    first: String,
-    /// For the `@P1` rows after the key in `@P2` and on.
-    next: String,
-}
-
-impl RangeQueries {
-    /// The key by which the table is read in ranges, if it has one that can bound a range.
-    fn new(table: &TableDef) -> Option<Self> {
-        let mut names = Vec::new();
-        let mut bounds = Vec::new();
-        for (&index, parameter) in table.key.iter().zip(2..) {
-            let column = &table.columns[index];
-            names.push(format!("t.{}", sql::name(&column.name)));
-            bounds.push(key_bound(column, &format!("@P{parameter}"))?);
-        }
-        // This follows from the rest, but the server can seek by it.
-        let seek = format!("{} >= {}", names.first()?, bounds.first()?);
-
-        // T-SQL cannot compare rows, so there is a case for each column that may differ first.
-        let mut cases = Vec::new();
-        let mut equal_so_far = String::new();
-        for (name, bound) in names.iter().zip(&bounds) {
-            cases.push(format!("({equal_so_far}{name} > {bound})"));
-            equal_so_far.push_str(&format!("{name} = {bound} AND "));
-        }
-        let is_after_key = cases.join(" OR ");
-
-        let select = format!("SELECT TOP (@P1) {}", columns_and_table(table, None));
-        let order = format!("ORDER BY {}", sql::list(&names));
-        Some(Self {
-            first: format!("{select} {order}"),
-            next: format!("{select} WHERE {seek} AND ({is_after_key}) {order}"),
-        })
+/// Sends the table's rows range by range. `None` if its key cannot bound a range.
+async fn send_ranges(connection: &mut Connection, job: &LoadJob) -> Result<Option<Loaded>> {
+    let table = &job.table.table;
+    let stored_tag = job.last_key.as_ref().map(|key| key.get(table.key.len()));
+    let order = match stored_tag {
+        // A load that has begun in the plain order can always go on in it.
+        Some(None) => KeyOrder::default(),
+        _ => KeyOrder::read(connection, table).await?,
+    };
+    if stored_tag.is_some_and(|tag| tag != order.tag().as_ref()) {
+        return Ok(Some(Loaded::OutOfOrder));
     }
+    let Some(queries) = RangeQueries::new(table, &order) else { return Ok(None) };
+    let row_size = RowSizeEstimate::new(table);
+    let mut reader = RangeReader { connection, job, order: &order, queries, row_size };
+    send_key_ranges(job, &mut reader).await?;
+    // Splitting or merging a partition may have moved unread rows behind the last key.
+    let has_moved_rows =
+        order.partitioning.is_some() && KeyOrder::read(connection, table).await? != order;
+    Ok(Some(if has_moved_rows { Loaded::OutOfOrder } else { Loaded::InRanges }))
 }
 
 /// Runs a table's [`RangeQueries`].
 struct RangeReader<'a> {
     connection: &'a mut Connection,
     job: &'a LoadJob,
+    order: &'a KeyOrder,
     queries: RangeQueries,
     row_size: RowSizeEstimate,
 }
@@ -242,43 +220,71 @@ impl KeyRangeReader for RangeReader<'_> {
     }
 
     async fn send_range(&mut self, after: Option<&[String]>, limit: usize) -> Result<SentRows> {
-        let top = limit as i64;
-        let mut parameters: Vec<&dyn ToSql> = vec![&top];
-        let sql = match after {
-            None => &self.queries.first,
-            Some(key) => {
-                parameters.extend(key.iter().map(|bound| bound as &dyn ToSql));
-                &self.queries.next
+        let table = &self.job.table.table;
+        let key: Vec<_> = after.into_iter().flatten().take(table.key.len()).collect();
+        let first_partition = match &self.queries.partition_of_key {
+            Some(sql) if after.is_some() => {
+                self.connection.row(sql, &range_parameters(&0, &0, &key)).await?.get(0)?
             }
+            _ => 1,
         };
-        send_rows(self.connection, self.job, sql, &parameters, RowOrder::ByKey).await
+        let last_partition = self.order.partitioning.as_ref().map_or(1, |by| by.partitions);
+        let mut sender = PieceSender::new(self.job, RowOrder::ByKey);
+        let mut wanted = limit as i64;
+        for partition in first_partition..=last_partition {
+            let follows_key = after.is_some() && partition == first_partition;
+            let sql = if follows_key { &self.queries.next } else { &self.queries.first };
+            let top = wanted;
+            let parameters = range_parameters(&top, &partition, &key);
+            wanted -=
+                send_rows(self.connection, table, sql, &parameters, &mut sender, self.order.tag())
+                    .await?;
+            if wanted == 0 {
+                break;
+            }
+        }
+        Ok(sender.finish())
     }
 }
 
-/// Runs a query, and sends its rows to the job in pieces.
+/// The parameters that [`RangeQueries`] take.
+fn range_parameters<'a>(
+    top: &'a i64,
+    partition: &'a i32,
+    key: &[&'a String],
+) -> Vec<&'a dyn ToSql> {
+    let mut parameters: Vec<&dyn ToSql> = vec![top, partition];
+    parameters.extend(key.iter().map(|&bound| bound as &dyn ToSql));
+    parameters
+}
+
+/// Runs a query, sends its rows in pieces, and counts them. `tag` is that of their [`KeyOrder`].
 async fn send_rows(
     connection: &mut Connection,
-    job: &LoadJob,
+    table: &Arc<TableDef>,
     sql: &str,
     parameters: Parameters<'_>,
-    order: RowOrder,
-) -> Result<SentRows> {
-    let table = &job.table.table;
+    sender: &mut PieceSender<'_>,
+    tag: Option<String>,
+) -> Result<i64> {
     let mut stream = connection.stream(sql, parameters).await?;
     let mut decoder = RowDecoder::new(table);
-    let mut sender = PieceSender::new(job, order);
+    let mut count = 0;
     let mut next_row = stream.try_next().await?;
     while let Some(row) = next_row {
         decoder.push_row(&row, 0)?;
+        count += 1;
         next_row = stream.try_next().await?;
         if next_row.is_none() || sender.is_full(&decoder.rows) {
-            sender.send(&mut decoder.rows, |rows| last_key(table, &row, rows)).await?;
+            let tagged_key =
+                |rows: &Rows| last_key(table, &row, rows).into_iter().chain(tag.clone()).collect();
+            sender.send(&mut decoder.rows, tagged_key).await?;
         }
     }
-    Ok(sender.finish())
+    Ok(count)
 }
 
-/// The key of `last_row`, which is the last of `rows`, in the form that [`key_bound`] takes.
+/// The key of `last_row`, which is the last of `rows`, in the form that a bound takes.
 fn last_key(table: &TableDef, last_row: &Row, rows: &Rows) -> Vec<String> {
     let key_text = |&index: &usize| match last_row.cell(index) {
         Some(ColumnData::Binary(Some(bytes))) => hex::encode(bytes),
@@ -287,23 +293,4 @@ fn last_key(table: &TableDef, last_row: &Row, rows: &Rows) -> Vec<String> {
             .unwrap_or_default(),
     };
     table.key.iter().map(key_text).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::fixtures::{int, nvarchar, table};
-
-    #[test]
-    fn queries_for_key_ranges() {
-        let table = table(vec![int(1, "a"), int(2, "b"), int(3, "c")], &[2, 0, 1]);
-        let queries = RangeQueries::new(&table).unwrap();
-        insta::assert_snapshot!(format!("{}\n{}", queries.first, queries.next));
-    }
-
-    #[test]
-    fn a_table_without_a_key_or_with_nulls_in_it_has_no_ranges() {
-        assert!(RangeQueries::new(&table(vec![int(1, "a")], &[])).is_none());
-        assert!(RangeQueries::new(&table(vec![nvarchar(1, "a", 5)], &[0])).is_none());
-    }
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use piste_model::{Column, Error, Op, Result, Rows, TableDef};
+use piste_model::{CellState, Column, Error, Op, Result, Rows, TableDef};
 
 use super::row_size::RowSizeEstimate;
 use crate::connection::{Cell, Connection, Row};
-use crate::decode::{RowDecoder, is_null};
+use crate::decode::{GivenCell, RowDecoder, is_null};
 use crate::lsn::Lsn;
 use crate::sql;
 use crate::types::{change_table_select_list, is_large, is_legacy_large};
@@ -79,15 +79,20 @@ pub(super) struct PageReader {
 
 impl PageReader {
     pub(super) fn new(table: &TableDef, instance: &str) -> Self {
-        let sql = format!(
+        let select = format!(
             "SELECT TOP (@P5) t.__$start_lsn, t.__$command_id, t.__$seqval, t.__$operation, \
-               t.__$update_mask, {} FROM {} AS t \
-             WHERE t.__$start_lsn >= @P1 AND t.__$start_lsn <= @P4 AND (t.__$start_lsn > @P1 \
-               OR (t.__$start_lsn = @P1 AND t.__$command_id > @P2) \
-               OR (t.__$start_lsn = @P1 AND t.__$command_id = @P2 AND t.__$seqval >= @P3)) \
-             ORDER BY t.__$start_lsn, t.__$command_id, t.__$seqval, t.__$operation",
+               t.__$update_mask, {} FROM {} AS t",
             change_table_select_list(&table.columns),
             sql::change_table(instance)
+        );
+        let order = "ORDER BY t.__$start_lsn, t.__$command_id, t.__$seqval, t.__$operation";
+        // The rest of one commit, and then the later ones. Each is a seek, which one query with an
+        // OR over both need not be: it could read a large transaction again for each page.
+        let sql = format!(
+            "{select} WHERE t.__$start_lsn = @P1 AND t.__$command_id >= @P2 \
+               AND (t.__$command_id > @P2 OR t.__$seqval >= @P3) {order}; \
+             SET @P5 = @P5 - @@ROWCOUNT; \
+             {select} WHERE t.__$start_lsn > @P1 AND t.__$start_lsn <= @P4 {order}"
         );
         Self { sql, row_size: RowSizeEstimate::new(table) }
     }
@@ -120,7 +125,7 @@ impl PageReader {
                 continue;
             }
             let key = ChangeKey::of(&row)?;
-            let starts_change = last_key != Some(key);
+            let starts_change = last_key != Some(key) && page.old_row.is_none();
             last_key = Some(key);
             let is_full = rows_taken >= wanted_rows || page.decoder.rows.bytes >= 2 * bytes;
             if starts_change && is_full {
@@ -165,7 +170,7 @@ impl<'a> PageBuilder<'a> {
 
     fn push_row(&mut self, key: ChangeKey, row: Row) -> Result<()> {
         match (row.get(OPERATION_COLUMN)?, self.old_row.take()) {
-            (INSERT, None) => self.push_change(key, Op::Insert, table_cells(&row).map(Some)),
+            (INSERT, None) => self.push_change(key, Op::Insert, table_cells(&row).map(Ok)),
             (DELETE, None) => self.push_delete(key, &row),
             (OLD_ROW, None) => {
                 self.old_row = Some(row);
@@ -176,12 +181,12 @@ impl<'a> PageBuilder<'a> {
         }
     }
 
-    /// Appends one change. A cell that is `None` is unknown.
+    /// Appends one change. A cell is a value, or a state in the place of one.
     fn push_change<'c>(
         &mut self,
         key: ChangeKey,
         op: Op,
-        cells: impl Iterator<Item = Option<&'c Cell>>,
+        cells: impl Iterator<Item = GivenCell<'c>>,
     ) -> Result<()> {
         self.keys.push(key);
         self.ops.push(op as u8);
@@ -192,7 +197,7 @@ impl<'a> PageBuilder<'a> {
         let cells = table_cells(row).zip(&self.table.columns).map(|(cell, column)| {
             // Servers have been seen to give NULL for a NOT NULL column of a deleted row.
             let is_unknown = is_null(cell) && (!column.nullable || is_legacy_large(column));
-            if is_unknown { None } else { Some(cell) }
+            if is_unknown { Err(CellState::Unknown) } else { Ok(cell) }
         });
         self.push_change(key, Op::Delete, cells)
     }
@@ -206,7 +211,24 @@ impl<'a> PageBuilder<'a> {
         if self.table.is_keyless() || self.table.key.iter().any(differs) {
             self.push_old_row(key, old, new)?;
         }
-        self.push_change(key, Op::Update, table_cells(new).map(Some))
+        let mask: &[u8] = new.get(UPDATE_MASK_COLUMN)?;
+        let mask_ordinals = self.mask_ordinals;
+        let cell_pairs = table_cells(old).zip(table_cells(new));
+        let cells = self.table.columns.iter().enumerate().zip(cell_pairs).map(
+            |((index, column), (old_cell, new_cell))| {
+                // A server may leave out a default that was added after the row was last written.
+                if !is_null(new_cell) {
+                    Ok(new_cell)
+                } else if !is_null(old_cell) && is_unchanged(mask, mask_ordinals, index) {
+                    Ok(old_cell)
+                } else if column.nullable {
+                    Ok(new_cell)
+                } else {
+                    Err(CellState::Unchanged)
+                }
+            },
+        );
+        self.push_change(key, Op::Update, cells)
     }
 
     /// Appends an update's old row. CDC leaves out its unchanged large values, so those are taken
@@ -214,13 +236,11 @@ impl<'a> PageBuilder<'a> {
     fn push_old_row(&mut self, key: ChangeKey, old: &Row, new: &Row) -> Result<()> {
         let mask: &[u8] = new.get(UPDATE_MASK_COLUMN)?;
         let mask_ordinals = self.mask_ordinals;
-        let is_unchanged =
-            |index| mask_ordinals.get(index).is_some_and(|&ordinal| !has_bit(mask, ordinal));
         let cell_pairs = table_cells(old).zip(table_cells(new));
         let cells = self.table.columns.iter().enumerate().zip(cell_pairs).map(
             |((index, column), (old_cell, new_cell))| {
-                if is_large(column) && is_unchanged(index) {
-                    Some(new_cell)
+                if is_large(column) && is_unchanged(mask, mask_ordinals, index) {
+                    Ok(new_cell)
                 } else {
                     known_old_value(column, old_cell)
                 }
@@ -235,10 +255,15 @@ fn table_cells(row: &Row) -> impl Iterator<Item = &Cell> {
 }
 
 /// A cell of an update's old row, unless CDC has not given its value.
-fn known_old_value<'a>(column: &Column, cell: &'a Cell) -> Option<&'a Cell> {
+fn known_old_value<'a>(column: &Column, cell: &'a Cell) -> GivenCell<'a> {
     // This happens for a default that was added after the row was last written.
     let is_impossible_null = is_null(cell) && !column.nullable;
-    if is_legacy_large(column) || is_impossible_null { None } else { Some(cell) }
+    if is_legacy_large(column) || is_impossible_null { Err(CellState::Unknown) } else { Ok(cell) }
+}
+
+/// Whether the mask shows that an update has left the column at this index as it was.
+fn is_unchanged(mask: &[u8], mask_ordinals: &[usize], index: usize) -> bool {
+    mask_ordinals.get(index).is_some_and(|&ordinal| ordinal > 0 && !has_bit(mask, ordinal))
 }
 
 /// Whether an update mask has a column's bit set. Ordinal 1 is the lowest bit of the *last* byte.

@@ -3,10 +3,15 @@
 use std::sync::Arc;
 
 use piste_connector::{FollowedTable, SchemaChange};
-use piste_model::{Error, Result, TableDef, TableName};
+use piste_model::{Error, Result, TableDef};
 
+use super::addition::Addition;
+use super::current_table::CurrentTable;
+use super::listing::Entry;
 use super::page::PageReader;
+use super::registry::Reservation;
 use super::source_state::SourceState;
+use super::watermarks::AwaitedWatermark;
 use crate::catalog::ObjectId;
 use crate::lsn::Lsn;
 
@@ -15,9 +20,7 @@ pub(super) struct PolledTable {
     pub(super) table: Arc<TableDef>,
     pub(super) source_state: SourceState,
     pub(super) reader: PageReader,
-    /// What the catalogue showed when `pending` was worked out. `None` if that is yet to be done.
-    pub(super) examined_version: Option<CatalogVersion>,
-    pub(super) pending: PendingSchemaChanges,
+    pub(super) examination: Examination,
 }
 
 impl PolledTable {
@@ -27,8 +30,7 @@ impl PolledTable {
             table: followed.table.clone(),
             reader: PageReader::new(&followed.table, &source_state.instance),
             source_state,
-            examined_version: None,
-            pending: PendingSchemaChanges::default(),
+            examination: Examination::default(),
         })
     }
 
@@ -41,36 +43,59 @@ impl PolledTable {
         self.table.id == other.table.id
             && self.table.name == other.table.name
             && self.table.columns == other.table.columns
-            && self.source_state == other.source_state
+            && self.source_state.reads_like(&other.source_state)
     }
 
-    /// Where the table's next schema change takes effect, if one is pending.
+    /// Where the table's next schema change takes effect, if one is scheduled.
     pub(super) fn next_schema_change(&self) -> Option<Lsn> {
-        self.pending.changes.first().map(|scheduled| scheduled.at)
+        self.examination.scheduled.first().map(|scheduled| scheduled.at)
     }
 }
 
-/// A cheap summary of a table's entry in the catalogue. While it stays the same, so does the table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct CatalogVersion {
-    pub(super) name: TableName,
-    pub(super) modify_date: String,
-    pub(super) capture_instances: usize,
-    /// How many new statements may have changed its rows without logging them.
-    pub(super) risky_statements: usize,
+/// What the catalogue has shown of a table, and what follows from that for the stream.
+#[derive(Default)]
+pub(super) struct Examination {
+    /// The table's entry when its definition was last read.
+    pub(super) entry: Option<Entry>,
+    /// The definition that was read, if it had to be followed.
+    pub(super) current: Option<Arc<CurrentTable>>,
+    /// All DDL through here has been dealt with.
+    pub(super) through: Option<Lsn>,
+    /// The last check could not read the table, because another session is changing it.
+    pub(super) is_locked: bool,
+    pub(super) planning: Planning,
+    /// The schema changes that the stream has not reached, in the order of their positions.
+    pub(super) scheduled: Vec<ScheduledChange>,
+    /// The work on added columns, until their change is scheduled.
+    pub(super) addition: Option<Addition>,
+    /// How CDC may damage the table's values.
+    pub(super) risk: Option<Error>,
 }
 
-/// A table's schema changes that the catalogue shows, and that the stream has not reached.
-#[derive(Default)]
-pub(super) struct PendingSchemaChanges {
-    /// In the order of their positions.
-    pub(super) changes: Vec<ScheduledChange>,
-    /// Why an added column has to wait.
-    pub(super) obstacle: Option<Error>,
+impl Examination {
+    /// Whether a schema change is on its way, and needs nothing of an operator.
+    pub(super) fn has_work(&self) -> bool {
+        self.planning != Planning::Done
+            || !self.scheduled.is_empty()
+            || self.addition.as_ref().is_some_and(Addition::is_under_way)
+    }
+}
+
+/// How far the way to a table's current definition has been worked out.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Planning {
+    /// The history has the statements behind the definition once this watermark is recorded.
+    AwaitsHistory(AwaitedWatermark),
+    /// The next check can plan.
+    Due,
+    #[default]
+    Done,
 }
 
 /// A schema change that comes before the commits from `at` on.
 pub(super) struct ScheduledChange {
     pub(super) at: Lsn,
     pub(super) change: SchemaChange,
+    /// Keeps the capture instance that the change brings.
+    pub(super) _reservation: Option<Reservation>,
 }

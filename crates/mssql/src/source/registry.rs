@@ -1,36 +1,76 @@
 //! Creates, shares and drops capture instances on behalf of a trail.
 //!
 //! `piste.instances` records which trail reads which instance. One that piste created is dropped
-//! when no trail reads it; any other is left alone.
+//! when no trail reads it; any other is left alone. Several tasks use the registry at once, each
+//! with its own connection.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
-use piste_connector::{FollowedTable, TableToCapture};
 use piste_model::{Error, Position, Result, TableDef, TableName};
 use uuid::Uuid;
 
-use super::current_table::CurrentTable;
-use super::instances::{self, CaptureInstance};
-use super::source_state::SourceState;
+use super::current_table::{CurrentTable, changed_meanwhile};
+use super::instances::{CaptureInstance, Instances};
 use super::watermarks;
+use crate::catalog::{self, ObjectId};
 use crate::cdc::{self, OWN_INSTANCE_PREFIX};
 use crate::connection::{Connection, LockTimeout};
+use crate::errors::unless_refused;
 use crate::readiness::SourceReadiness;
 use crate::sql;
 
 /// SQL Server allows no more.
 const MAX_INSTANCES_PER_TABLE: usize = 2;
+/// After a failure to create a table's instance, the next try waits this long, and then twice as long.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 
-/// One trail's use of capture instances.
-pub(super) struct InstanceRegistry<'a> {
-    pub(super) connection: &'a mut Connection,
-    pub(super) trail: Uuid,
+/// Keeps an instance from being dropped before its table is read from it, for as long as it is held.
+pub(super) type Reservation = Arc<()>;
+
+/// A table that needs an instance with all its columns.
+#[derive(Clone)]
+pub(super) struct InstanceRequest {
+    pub(super) current: Arc<CurrentTable>,
+    /// The instance from which the trail still reads it.
+    pub(super) in_use: Option<String>,
+    /// Its changes are needed from here on, which only an existing instance can have.
+    pub(super) since: Option<Position>,
+    pub(super) reservation: Weak<()>,
 }
 
-/// A table with the name of the instance that it is to be read from.
+/// One trail's use of capture instances.
+pub(super) struct InstanceRegistry {
+    trail: Uuid,
+    allows_partition_switch: bool,
+    /// Held while an instance is chosen or released.
+    turn: tokio::sync::Mutex<()>,
+    memory: Mutex<Memory>,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// The instances that the trail reads, once that is known.
+    followed: Option<HashSet<String>>,
+    reserved: Vec<(String, Weak<()>)>,
+    failures: HashMap<ObjectId, Failure>,
+}
+
+/// Why no instance could be created for one definition of a table.
+struct Failure {
+    table: Arc<TableDef>,
+    error: Error,
+    pause: Duration,
+    /// `None` if another try would end the same.
+    retry_at: Option<Instant>,
+}
+
+/// The instance that a table is to be read from.
 struct Choice {
-    current: CurrentTable,
-    instance: String,
+    name: String,
+    is_new: bool,
 }
 
 /// What became of an instance that a trail no longer reads.
@@ -41,195 +81,322 @@ enum Released {
     LeftAlone,
 }
 
-impl InstanceRegistry<'_> {
-    /// Gives each table a capture instance, and waits until those have a position.
+impl InstanceRegistry {
+    pub(super) fn new(trail: Uuid, allows_partition_switch: bool) -> Self {
+        Self {
+            trail,
+            allows_partition_switch,
+            turn: tokio::sync::Mutex::default(),
+            memory: Mutex::default(),
+        }
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives each table an instance that has a position, or says why it has none. An error among
+    /// the `requests` is passed on.
     ///
-    /// `current_tables` has the definition of each of `tables`. DDL up to `read_through` is taken
-    /// to be part of those definitions.
-    pub(super) async fn enable_capture(
-        &mut self,
-        tables: &[TableToCapture],
-        current_tables: Vec<Result<CurrentTable>>,
-        read_through: &Position,
-    ) -> Result<Vec<Result<FollowedTable>>> {
-        let mut existing = instances::by_table(self.connection).await?;
+    /// It creates all before it waits for the capture job, once, and only if it has to.
+    pub(super) async fn provide(
+        &self,
+        connection: &mut Connection,
+        requests: Vec<Result<InstanceRequest>>,
+    ) -> Result<Vec<Result<CaptureInstance>>> {
+        let ids: Vec<_> =
+            requests.iter().flatten().map(|request| request.current.object()).collect();
+        let mut instances = Instances::read(connection, &ids).await?;
         let mut choices = Vec::new();
-        for (table, current) in tables.iter().zip(current_tables) {
-            choices.push(match current {
-                Ok(current) => {
-                    let existing = existing.remove(&current.object()).unwrap_or_default();
-                    self.choose_first_instance(table, current, existing).await
+        let mut needs_job = false;
+        for request in requests {
+            let choose = async {
+                let request = request?;
+                let existing = instances.of(request.current.object());
+                let choice = self.share_or_create(connection, &request, existing).await?;
+                needs_job |= choice.is_new
+                    || !instances.named(&request.current.table, &choice.name)?.has_started();
+                Ok((request.current, choice))
+            };
+            choices.push(choose.await);
+        }
+        if needs_job {
+            // The watermark gives the job something to record, and so the new instances a start.
+            watermarks::wait_for_capture_job(connection).await?;
+            instances = Instances::read(connection, &ids).await?;
+        }
+        let mut provided = Vec::new();
+        for choice in choices {
+            provided.push(match choice {
+                Ok((current, choice)) => {
+                    self.check_fit(connection, &current, &choice, &instances).await
                 }
                 Err(error) => Err(error),
             });
         }
-
-        // The watermark gives the capture job something to record, and so the new instances a
-        // start.
-        watermarks::wait_for_capture_job(self.connection).await?;
-        let existing = instances::by_table(self.connection).await?;
-        let follow = |(table, choice): (&TableToCapture, Result<Choice>)| {
-            let Choice { current, instance } = choice?;
-            let existing = existing.get(&current.object()).map_or(&[][..], Vec::as_slice);
-            let instance = instances::find_chosen(existing, &instance, &current.table)?;
-            let needed_after = table.since.as_ref().unwrap_or(read_through).clone();
-            let ddl_through = needed_after.max(instance.start(&current.table)?.position());
-            let state = instance.source_state(&current.table, table.needs_old_rows, ddl_through)?;
-            state.with_table(&current.table)
-        };
-        Ok(tables.iter().zip(choices).map(follow).collect())
+        Ok(provided)
     }
 
-    /// Chooses the instance for a table that is not followed yet. If past changes are needed, only
-    /// an instance that has them will do.
-    async fn choose_first_instance(
-        &mut self,
-        table: &TableToCapture,
-        current: CurrentTable,
-        mut existing: Vec<CaptureInstance>,
-    ) -> Result<Choice> {
-        if let Some(since) = &table.since {
-            existing.retain(|instance| instance.has_all_changes_after(since));
-            if !existing.iter().any(|instance| instance.captures(&current.table)) {
-                return Err(Error::data(format!(
-                    "CDC does not have all changes of {} since that position. \
-                     Start without startlsn, and load it",
-                    table.name
-                )));
-            }
+    async fn check_fit(
+        &self,
+        connection: &mut Connection,
+        current: &CurrentTable,
+        choice: &Choice,
+        instances: &Instances,
+    ) -> Result<CaptureInstance> {
+        let table = &current.table;
+        let instance = instances.named(table, &choice.name)?;
+        let Some(misfit) = instance.misfit(table) else { return Ok(instance.clone()) };
+        let described = catalog::describe_unlocked(connection, &[current.object()]).await?.tables;
+        let is_unchanged =
+            described.get(&current.object()).is_some_and(|now| now.columns == table.columns);
+        if !choice.is_new || !is_unchanged {
+            return Err(changed_meanwhile(table));
         }
-        let instance = self.share_or_create(&current, existing, None).await?;
-        Ok(Choice { current, instance })
+        let failure = Failure {
+            table: table.clone(),
+            error: misfit.clone(),
+            pause: MAX_PAUSE,
+            retry_at: None,
+        };
+        self.memory().failures.insert(current.object(), failure);
+        Err(misfit)
     }
 
     /// The SQL with which a DBA enables CDC on these tables, and lets a user read them.
     pub(super) async fn script(
-        &mut self,
+        &self,
+        connection: &mut Connection,
         tables: &[CurrentTable],
         quoted_user: &str,
     ) -> Result<Vec<String>> {
-        let existing = if SourceReadiness::read(self.connection).await?.can_list_instances() {
-            instances::by_table(self.connection).await?
-        } else {
-            HashMap::new()
-        };
+        let instances = instances_if_readable(connection, &Vec::from_iter(tables)).await?;
         let mut script = Vec::new();
         for current in tables {
-            let existing = existing.get(&current.object()).map_or(&[][..], Vec::as_slice);
+            let existing = instances.of(current.object());
             if !existing.iter().any(|instance| instance.captures(&current.table)) {
-                script.push(enable_sql(current, &free_instance_name(current, existing)?));
+                let taken: Vec<_> =
+                    existing.iter().map(|instance| instance.name.as_str()).collect();
+                script.push(self.enable_sql(current, &free_instance_name(current, &taken)?));
             }
             script.push(grant_sql(&current.table.name, quoted_user));
         }
         Ok(script)
     }
 
-    /// Returns the name of an instance that has every column of the table.
+    /// Chooses an instance that has every column of the table.
     ///
     /// It shares an existing one if it can, since each one more slows the source. To make room for
-    /// a new one it may release any instance but `in_use`, from which the trail still reads.
-    pub(super) async fn share_or_create(
-        &mut self,
-        current: &CurrentTable,
-        mut existing: Vec<CaptureInstance>,
-        in_use: Option<&str>,
-    ) -> Result<String> {
-        if let Some(instance) = existing.iter().find(|instance| instance.captures(&current.table)) {
-            self.record_use(&instance.name).await?;
-            return Ok(instance.name.clone());
+    /// a new one it may release any instance but the one in use.
+    async fn share_or_create(
+        &self,
+        connection: &mut Connection,
+        request: &InstanceRequest,
+        existing: &[CaptureInstance],
+    ) -> Result<Choice> {
+        let current = &request.current;
+        let _turn = self.turn.lock().await;
+        if request.reservation.strong_count() == 0 {
+            return Err(changed_meanwhile(&current.table));
         }
-        for index in (0..existing.len()).rev() {
-            let name = existing[index].name.as_str();
-            let lacks_room = existing.len() == MAX_INSTANCES_PER_TABLE;
-            if lacks_room && in_use != Some(name) && self.release(name).await? == Released::Dropped
+        let suits = |instance: &&CaptureInstance| {
+            instance.captures(&current.table)
+                && request.since.as_ref().is_none_or(|since| instance.has_all_changes_after(since))
+        };
+        if let Some(instance) = existing.iter().find(suits) {
+            self.record_use(connection, &instance.name, request).await?;
+            return Ok(Choice { name: instance.name.clone(), is_new: false });
+        }
+        if request.since.is_some() {
+            return Err(Error::data(format!(
+                "CDC does not have all changes of {} since that position. \
+                 Start without startlsn, and load it",
+                current.table.name
+            )));
+        }
+        let last_pause = self.check_pause_is_over(current)?;
+        let mut taken: Vec<_> = existing.iter().map(|instance| instance.name.as_str()).collect();
+        let note_failure = |error: Error| self.note_failure(current, error, last_pause);
+        for index in (0..taken.len()).rev() {
+            if taken.len() == MAX_INSTANCES_PER_TABLE
+                && request.in_use.as_deref() != Some(taken[index])
+                && self.release(connection, taken[index]).await.map_err(note_failure)?
+                    == Released::Dropped
             {
-                existing.remove(index);
+                taken.remove(index);
             }
         }
-        let instance = free_instance_name(current, &existing)?;
-        self.create(current, &instance).await?;
-        Ok(instance)
+        let name = free_instance_name(current, &taken)?;
+        self.record_use(connection, &name, request).await?;
+        self.create(connection, current, &name).await.map_err(note_failure)?;
+        self.memory().failures.remove(&current.object());
+        Ok(Choice { name, is_new: true })
     }
 
-    async fn create(&mut self, current: &CurrentTable, instance: &str) -> Result<()> {
-        self.record_use(instance).await?;
+    /// Gives the table's last error again until it may be tried anew. Returns the pause that has ended.
+    fn check_pause_is_over(&self, current: &CurrentTable) -> Result<Option<Duration>> {
+        let memory = self.memory();
+        let failure = memory.failures.get(&current.object());
+        match failure.filter(|failure| failure.table.columns == current.table.columns) {
+            Some(failure) if failure.retry_at.is_none_or(|time| Instant::now() < time) => {
+                Err(failure.error.clone())
+            }
+            failure => Ok(failure.map(|failure| failure.pause)),
+        }
+    }
+
+    fn note_failure(
+        &self,
+        current: &CurrentTable,
+        error: Error,
+        last_pause: Option<Duration>,
+    ) -> Error {
+        let pause = last_pause.map_or(FIRST_PAUSE, |last| MAX_PAUSE.min(2 * last));
+        let retry_at = Some(Instant::now() + pause);
+        let failure =
+            Failure { table: current.table.clone(), error: error.clone(), pause, retry_at };
+        self.memory().failures.insert(current.object(), failure);
+        error
+    }
+
+    async fn create(
+        &self,
+        connection: &mut Connection,
+        current: &CurrentTable,
+        instance: &str,
+    ) -> Result<()> {
         let table = &current.table.name;
         tracing::info!("enabling CDC on {table}");
-        let enable = enable_sql(current, instance);
-        let grant = grant_sql(table, &sql::name(&self.connection.user));
-        self.run_with_short_lock_timeout(&enable).await.map_err(|error| {
+        let enable = self.enable_sql(current, instance);
+        let grant = grant_sql(table, &sql::name(&connection.user));
+        connection.call_cdc_procedure(&enable, LockTimeout::Short).await.map_err(|error| {
             error
                 .config_advice(format!("Have a DBA run: {enable} {grant}"))
                 .context(format!("cannot enable CDC on {table}"))
         })
     }
 
-    /// Releases every instance that the trail has used, except those of these tables.
-    pub(super) async fn keep_only(&mut self, tables: &[FollowedTable]) -> Result<()> {
-        if !SourceReadiness::read(self.connection).await?.can_list_instances() {
-            return Ok(());
-        }
-        let mut needed = HashSet::new();
-        for table in tables {
-            needed.insert(SourceState::of(table)?.instance);
-        }
-        let sql = "SELECT capture_instance FROM piste.instances WHERE trail = @P1";
-        for row in self.connection.rows(sql, &[&self.trail]).await? {
-            let instance = row.text(0)?;
-            if !needed.contains(&instance) {
-                self.release(&instance).await?;
-            }
-        }
-        Ok(())
+    /// Takes the names of the instances that the trail reads from now on. Returns whether that may
+    /// have left one unused.
+    pub(super) fn set_followed(&self, instances: HashSet<String>) -> bool {
+        let mut memory = self.memory();
+        let reserved_before = memory.reserved.len();
+        let has_others = memory.followed.as_ref() != Some(&instances);
+        memory.followed = Some(instances);
+        // Until now, an instance whose reservation has ended may have been about to be followed.
+        memory.reserved.retain(|(_, reservation)| reservation.strong_count() > 0);
+        has_others || memory.reserved.len() < reserved_before
     }
 
-    async fn record_use(&mut self, instance: &str) -> Result<()> {
+    fn is_needed(&self, instance: &str) -> bool {
+        let memory = self.memory();
+        memory.followed.as_ref().is_none_or(|followed| followed.contains(instance))
+            || memory.reserved.iter().any(|(name, _)| name == instance)
+    }
+
+    /// Releases every instance that the trail has used and no longer needs. Returns why some could
+    /// not be dropped.
+    pub(super) async fn release_unused(&self, connection: &mut Connection) -> Result<Vec<Error>> {
+        if !SourceReadiness::read(connection).await?.can_list_instances() {
+            return Ok(Vec::new());
+        }
+        let mut failures = Vec::new();
+        let sql = "SELECT capture_instance FROM piste.instances WHERE trail = @P1";
+        for row in connection.rows(sql, &[&self.trail]).await? {
+            let instance = row.text(0)?;
+            let _turn = self.turn.lock().await;
+            if !self.is_needed(&instance) {
+                failures.extend(self.release(connection, &instance).await.err());
+            }
+        }
+        Ok(failures)
+    }
+
+    async fn record_use(
+        &self,
+        connection: &mut Connection,
+        instance: &str,
+        request: &InstanceRequest,
+    ) -> Result<()> {
+        self.memory().reserved.push((instance.to_owned(), request.reservation.clone()));
         let sql = "IF NOT EXISTS \
                      (SELECT 1 FROM piste.instances WHERE trail = @P1 AND capture_instance = @P2) \
                    INSERT INTO piste.instances (trail, capture_instance) VALUES (@P1, @P2)";
-        self.connection.execute(sql, &[&self.trail, &instance]).await
+        connection.execute(sql, &[&self.trail, &instance]).await
     }
 
     /// Ends the trail's use of an instance, and drops it if it is piste's and has no other reader.
-    async fn release(&mut self, instance: &str) -> Result<Released> {
-        let table_unless_shared = "SELECT SCHEMA_NAME(t.schema_id), t.name \
-             FROM cdc.change_tables AS c JOIN sys.tables AS t ON t.object_id = c.source_object_id \
+    async fn release(&self, connection: &mut Connection, instance: &str) -> Result<Released> {
+        // A name that is not committed only makes the procedure wait for the table's lock.
+        let table_unless_shared = "SELECT SCHEMA_NAME(t.schema_id), t.name FROM cdc.change_tables AS c \
+             JOIN sys.tables AS t WITH (NOLOCK) ON t.object_id = c.source_object_id \
              WHERE c.capture_instance = @P2 AND NOT EXISTS \
                (SELECT 1 FROM piste.instances WHERE capture_instance = @P2 AND trail <> @P1)";
-        let rows = self.connection.rows(table_unless_shared, &[&self.trail, &instance]).await?;
+        let rows = connection.rows(table_unless_shared, &[&self.trail, &instance]).await?;
         let released = match rows.last() {
             Some(row) if instance.starts_with(OWN_INSTANCE_PREFIX) => {
-                self.drop_instance(&TableName::new(row.text(0)?, row.text(1)?), instance).await?;
+                drop_instance(connection, &TableName::new(row.text(0)?, row.text(1)?), instance)
+                    .await?;
                 Released::Dropped
             }
             _ => Released::LeftAlone,
         };
         let sql = "DELETE FROM piste.instances WHERE trail = @P1 AND capture_instance = @P2";
-        self.connection.execute(sql, &[&self.trail, &instance]).await?;
+        connection.execute(sql, &[&self.trail, &instance]).await?;
         Ok(released)
     }
 
-    async fn drop_instance(&mut self, table: &TableName, instance: &str) -> Result<()> {
-        tracing::info!("dropping capture instance {instance} of {table}");
-        let disable = cdc::disable_sql(table, instance);
-        self.run_with_short_lock_timeout(&disable).await.map_err(|error| {
-            error
-                .context(format!("cannot disable CDC on {table}"))
-                .config_advice(format!("Have a DBA run: {disable}"))
-        })
-    }
-
-    async fn run_with_short_lock_timeout(&mut self, sql: &str) -> Result<()> {
-        self.connection.set_lock_timeout(LockTimeout::Short).await?;
-        let outcome = self.connection.batch(sql).await;
-        let restored = self.connection.set_lock_timeout(LockTimeout::Long).await;
-        outcome.and(restored)
+    /// The statement that creates a capture instance.
+    fn enable_sql(&self, current: &CurrentTable, instance: &str) -> String {
+        let TableDef { name, columns, .. } = current.table.as_ref();
+        let mut options = String::new();
+        // Where a server takes a table with a column set at all, it needs a list of the others.
+        if current.catalog.has_column_set {
+            let names = sql::list(columns.iter().map(|column| sql::name(&column.name)));
+            options += &format!(", @captured_column_list = {}", sql::literal(&names));
+        }
+        if !self.allows_partition_switch {
+            options += ", @allow_partition_switch = 0";
+        }
+        format!(
+            "EXEC sys.sp_cdc_enable_table @source_schema = {}, @source_name = {}, @role_name = NULL, \
+             @capture_instance = N'{instance}', @supports_net_changes = 0{options};",
+            sql::literal(&name.schema),
+            sql::literal(&name.table),
+        )
     }
 }
 
-/// A name for a new instance of a table. Fails if the `existing` ones leave no room for it.
-fn free_instance_name(current: &CurrentTable, existing: &[CaptureInstance]) -> Result<String> {
-    let taken: Vec<_> = existing.iter().map(|instance| instance.name.as_str()).collect();
+/// The tables' instances, or none in a database that is not prepared, or not for this login.
+pub(super) async fn instances_if_readable(
+    connection: &mut Connection,
+    tables: &[&CurrentTable],
+) -> Result<Instances> {
+    let ids: Vec<_> = tables
+        .iter()
+        .copied()
+        .filter(|table| table.catalog.has_cdc)
+        .map(CurrentTable::object)
+        .collect();
+    Ok(unless_refused(Instances::read(connection, &ids).await)?.unwrap_or_default())
+}
+
+async fn drop_instance(
+    connection: &mut Connection,
+    table: &TableName,
+    instance: &str,
+) -> Result<()> {
+    tracing::info!("dropping capture instance {instance} of {table}");
+    let disable = cdc::disable_sql(table, instance);
+    connection.call_cdc_procedure(&disable, LockTimeout::Short).await.map_err(|error| {
+        error
+            .context(format!("cannot disable CDC on {table}"))
+            .config_advice(format!("Have a DBA run: {disable}"))
+    })
+}
+
+/// A name for a new instance of a table. Fails if those that are `taken` leave no room for it.
+fn free_instance_name(current: &CurrentTable, taken: &[&str]) -> Result<String> {
     if taken.len() < MAX_INSTANCES_PER_TABLE {
         for number in 1..=MAX_INSTANCES_PER_TABLE {
             let name = format!("{OWN_INSTANCE_PREFIX}{}_{number}", current.object());
@@ -244,24 +411,6 @@ fn free_instance_name(current: &CurrentTable, existing: &[CaptureInstance]) -> R
         current.table.name,
         taken.join(" and ")
     )))
-}
-
-/// The statement that creates a capture instance.
-fn enable_sql(current: &CurrentTable, instance: &str) -> String {
-    let TableDef { name, columns, .. } = current.table.as_ref();
-    // CDC refuses a column set, so it has to be given a list of the other columns.
-    let column_list = if current.catalog.has_column_set {
-        let names = sql::list(columns.iter().map(|column| sql::name(&column.name)));
-        format!(", @captured_column_list = {}", sql::literal(&names))
-    } else {
-        String::new()
-    };
-    format!(
-        "EXEC sys.sp_cdc_enable_table @source_schema = {}, @source_name = {}, @role_name = NULL, \
-         @capture_instance = N'{instance}', @supports_net_changes = 0{column_list};",
-        sql::literal(&name.schema),
-        sql::literal(&name.table),
-    )
 }
 
 fn grant_sql(table: &TableName, quoted_user: &str) -> String {

@@ -23,12 +23,18 @@ pub(super) struct SourceState {
     /// The positions of later DDL that is part of the definition too.
     #[serde(rename = "followed", default, skip_serializing_if = "Vec::is_empty")]
     pub(super) later_ddl: Vec<Position>,
-    /// Each column's bit in the update mask. Empty unless some column is large.
+    /// Each column's bit in the update mask. Earlier releases stored none unless some column is large.
     #[serde(rename = "ordinals", default, skip_serializing_if = "Vec::is_empty")]
     pub(super) mask_ordinals: Vec<usize>,
     /// The table is defined without a key, whatever keys it has.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) keyless: bool,
+    /// The ids of the partitions that held its rows when it was last listed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) partitions: Vec<i64>,
+    /// The ids of the columns that DDL has made large while they were captured.
+    #[serde(rename = "enlarged", default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) enlarged_columns: Vec<u32>,
 }
 
 impl SourceState {
@@ -37,6 +43,11 @@ impl SourceState {
             let name = &followed.table.name;
             Error::config(format!("the trail's {name} was not captured from SQL Server"))
         })
+    }
+
+    /// Whether a table is read in the same way with both.
+    pub(super) fn reads_like(&self, other: &Self) -> bool {
+        *self == Self { partitions: self.partitions.clone(), ..other.clone() }
     }
 
     /// Pairs the state with a definition, as the capture loop takes them.

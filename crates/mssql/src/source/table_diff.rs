@@ -4,6 +4,8 @@ use piste_model::{Column, TableDef};
 
 use super::ddl_history::DdlStatement;
 
+pub(super) const PARTITION_SWITCHED: &str = "a partition was switched";
+
 /// A table before and after some DDL.
 #[derive(Clone, Copy)]
 pub(super) struct TableDiff<'a> {
@@ -52,11 +54,20 @@ impl<'a> TableDiff<'a> {
         key_ids(self.old) != key_ids(self.new)
     }
 
-    /// Why only a reload can follow this change, which `statements` made. `None` if the stream can.
-    pub(super) fn reload_reason(self, statements: &[DdlStatement]) -> Option<String> {
-        if statements.iter().any(DdlStatement::switches_partition) {
-            return Some("a partition was switched".into());
-        }
+    /// The computed columns that only one of the two has, or that they compute differently.
+    pub(super) fn changed_computed_columns(self) -> Vec<&'a Column> {
+        let gone = self.old.generated.iter().filter(|old| !self.new.generated.contains(old));
+        let come = self.new.generated.iter().filter(|new| !self.old.generated.contains(new));
+        gone.chain(come).map(|computed| &computed.column).collect()
+    }
+
+    /// Whether some rows after the change do not fit the old definition.
+    pub(super) fn loosens(self) -> bool {
+        !TableDiff { old: self.old, new: &self.loosened() }.altered_columns().is_empty()
+    }
+
+    /// Why only a reload can follow this change, as far as the two definitions show that.
+    pub(super) fn evident_reload_reason(self) -> Option<String> {
         if self.changes_key() {
             return Some("its key was changed".into());
         }
@@ -64,6 +75,23 @@ impl<'a> TableDiff<'a> {
             if !new.widens(old) || new.collation != old.collation || new.name != old.name {
                 return Some(format!("column {} was converted to {}", new.name, new.native));
             }
+        }
+        match self.added_columns().first() {
+            Some(column) if self.new.is_keyless() => Some(format!(
+                "column {} was added, and the old rows of its deletes would not show it",
+                column.name
+            )),
+            _ => None,
+        }
+    }
+
+    /// Why only a reload can follow this change, which `statements` made. `None` if the stream can.
+    pub(super) fn reload_reason(self, statements: &[DdlStatement]) -> Option<String> {
+        if statements.iter().any(DdlStatement::switches_partition) {
+            return Some(PARTITION_SWITCHED.into());
+        }
+        if let Some(reason) = self.evident_reload_reason() {
+            return Some(reason);
         }
         let altered = self.altered_columns();
         // A column that was converted and converted back looks untouched, though its values are
@@ -83,13 +111,7 @@ impl<'a> TableDiff<'a> {
                 return Some(format!("column {} changed at an unknown place", column.name));
             }
         }
-        match added.first() {
-            Some(column) if self.new.is_keyless() => Some(format!(
-                "column {} was added, and the old rows of its deletes would not show it",
-                column.name
-            )),
-            _ => None,
-        }
+        None
     }
 
     /// The definition that holds every row from before and after the change: the columns that
@@ -105,7 +127,8 @@ impl<'a> TableDiff<'a> {
             columns.iter().position(|column| column.id == id)
         };
         let key = self.old.key.iter().filter_map(new_index).collect();
-        TableDef { columns, key, ..self.old.clone() }
+        let kept = self.old.generated.iter().filter(|old| self.new.generated.contains(old));
+        TableDef { columns, key, generated: kept.cloned().collect(), ..self.old.clone() }
     }
 }
 

@@ -27,19 +27,39 @@ pub(super) struct OwnWrites {
     pub(super) origins: BTreeMap<Lsn, Origin>,
 }
 
+/// A watermark that has been committed, to learn when the capture job has come as far.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct AwaitedWatermark {
+    id: Uuid,
+    /// It is recorded after this position.
+    after: Lsn,
+}
+
+impl AwaitedWatermark {
+    pub(super) async fn commit(connection: &mut Connection) -> Result<Self> {
+        let after = commits::newest(connection).await?;
+        let id = Uuid::new_v4();
+        watermark_table::commit_watermark(connection, id).await?;
+        Ok(Self { id, after })
+    }
+
+    pub(super) async fn is_recorded(&self, connection: &mut Connection) -> Result<bool> {
+        let sql = format!(
+            "SELECT 1 FROM {} WHERE __$start_lsn > @P1 AND mark = @P2",
+            sql::change_table(WATERMARK_INSTANCE)
+        );
+        Ok(!connection.rows(&sql, &[&self.after.bytes(), &self.id]).await?.is_empty())
+    }
+}
+
 /// Returns once the capture job has recorded all that was committed before the call.
 ///
-/// Fails as transient if the job is not running.
+/// Fails as transient if the job is in trouble.
 pub(super) async fn wait_for_capture_job(connection: &mut Connection) -> Result<()> {
-    let job = JobMonitor::new(connection).await?;
-    let after = commits::last_recorded(connection, None).await?.position;
-    let watermark = Uuid::new_v4();
-    watermark_table::commit_watermark(connection, watermark).await?;
-    let sql = format!(
-        "SELECT 1 FROM {} WHERE __$start_lsn > @P1 AND mark = @P2",
-        sql::change_table(WATERMARK_INSTANCE)
-    );
-    while connection.rows(&sql, &[&after.0, &watermark]).await?.is_empty() {
+    let mut job = JobMonitor::new(connection).await?;
+    let watermark = AwaitedWatermark::commit(connection).await?;
+    job.note_watermark();
+    while !watermark.is_recorded(connection).await? {
         if let Some(trouble) = job.find_trouble(connection).await? {
             return Err(trouble);
         }

@@ -1,5 +1,7 @@
 //! A window: a run of commits, whose changes are merged from all change tables into commit order.
 
+use std::collections::BTreeSet;
+
 use arrow_array::UInt8Array;
 use chrono::Utc;
 use piste_model::{Changes, Error, Op, Result, Seq, SourcePoint, TableChanges, Transaction};
@@ -22,7 +24,8 @@ const TABLES_PER_PROBE: usize = 500;
 
 /// Queries that find which tables have changes in a range, with one index seek for each table.
 ///
-/// Their text seldom changes, so the server compiles each once.
+/// Their text seldom changes, so the server compiles each once. The hint keeps it from doing so
+/// again whenever one of the tables has new statistics.
 pub(super) struct Probes(Vec<String>);
 
 impl Probes {
@@ -35,7 +38,8 @@ impl Probes {
             )
         };
         let selects: Vec<_> = tables.iter().enumerate().map(probe).collect();
-        Self(selects.chunks(TABLES_PER_PROBE).map(|selects| selects.join(" UNION ALL ")).collect())
+        let unite = |selects: &[String]| selects.join(" UNION ALL ") + " OPTION (KEEPFIXED PLAN)";
+        Self(selects.chunks(TABLES_PER_PROBE).map(unite).collect())
     }
 }
 
@@ -45,6 +49,7 @@ pub(super) struct Window {
     after: Lsn,
     through: Lsn,
     pub(super) own_writes: OwnWrites,
+    pub(super) has_passed_a_check: bool,
     /// One for each table that still has changes to give.
     cursors: Vec<TableCursor>,
 }
@@ -114,18 +119,27 @@ impl Window {
         let through = last_commit.lsn;
         let own_writes = watermarks::own_writes(connection, after, through).await?;
         let mut cursors = Vec::new();
-        for probe in &probes.0 {
+        let watermarks: BTreeSet<_> = own_writes.watermarks.iter().map(|(_, at)| at).collect();
+        let has_no_changes =
+            |commit: &Commit| commit.is_idle_entry || watermarks.contains(&commit.lsn.position());
+        let probes = if commits.iter().all(has_no_changes) { &[] } else { probes.0.as_slice() };
+        for probe in probes {
             for row in connection.rows(probe, &[&after.bytes(), &through.bytes()]).await? {
                 let table = row.unsigned(0)? as usize;
                 cursors.push(TableCursor { table, page: None, rows_taken: 0 });
             }
         }
-        Ok(Some(Self { commits, after, through, own_writes, cursors }))
+        Ok(Some(Self { commits, after, through, own_writes, has_passed_a_check: false, cursors }))
     }
 
     /// Whether the window took all the commits that there were, and was not cut short by its size.
     pub(super) fn reaches_newest_commit(&self) -> bool {
         self.commits.len() < MAX_COMMITS
+    }
+
+    /// The position of its last commit.
+    pub(super) fn through(&self) -> Lsn {
+        self.through
     }
 
     /// The window's last commit.
@@ -191,7 +205,7 @@ impl Window {
             transactions.push(Transaction {
                 changes: seq - first_seq,
                 commit: self.point_of(commit),
-                origin: self.own_writes.origins.get(&commit).cloned(),
+                origin: self.own_writes.origins.get(&commit).copied(),
             });
         }
         let open = match (merged.last(), first_unread) {

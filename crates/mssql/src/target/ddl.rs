@@ -1,7 +1,7 @@
 //! Builds the SQL that creates, alters and drops a target's tables. No I/O.
 
 use piste_connector::{Alteration, ExistingTable, TableBinding, TargetColumn, retarget};
-use piste_model::{Column, Error, LogicalType, Result, TableDef, TableName};
+use piste_model::{Column, Error, Generated, LogicalType, Result, TableDef, TableName};
 
 use super::types::{self, base_type};
 use crate::sql::{self, list};
@@ -41,6 +41,12 @@ pub(crate) fn create_sql(table: &TableDef) -> String {
         create.push_str(&format!("; CREATE INDEX piste_rows ON {name} ({key})"));
     }
     format!("IF {} IS NULL BEGIN {create} END", sql::object_id(&table.name))
+}
+
+/// The expression is the source's own, as its catalogue has it.
+pub(super) fn add_computed_sql(table: &TableName, computed: &Generated) -> String {
+    let column = sql::name(&computed.column.name);
+    format!("ALTER TABLE {} ADD {column} AS {}", sql::table(table), computed.expression)
 }
 
 pub(super) fn drop_sql(table: &TableName) -> String {
@@ -104,7 +110,12 @@ pub(super) fn plan_alteration(
                 .ok_or_else(|| Error::internal("a key was to be added to a table that has none"))?;
             vec![ddl.alter(&format!("ADD {key}"))]
         }
-        Alteration::AddGenerated(_) | Alteration::DropGenerated { .. } => Vec::new(),
+        Alteration::AddGenerated(index) => {
+            vec![add_computed_sql(&table.name, &table.generated[*index])]
+        }
+        Alteration::DropGenerated { name, .. } => {
+            vec![ddl.alter(&format!("DROP COLUMN {}", sql::name(name)))]
+        }
     };
     Ok(AlterationPlan { batches, fallback })
 }

@@ -307,7 +307,7 @@ impl TableDescription {
             }
         }
         let refusal = self.refusal(&table);
-        Ok(Inspection { table: table.into(), left_out, refusal, side_effect: None })
+        Ok(Inspection { table: table.into(), left_out, refusal, side_effect: None, risk: None })
     }
 }
 

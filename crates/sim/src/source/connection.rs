@@ -112,6 +112,7 @@ impl Source for SourceConnection {
             left_out: Vec::new(),
             refusal: None,
             side_effect: None,
+            risk: None,
         };
         let followed_table = self.enable_capture(tables).await?;
         Ok(followed_table.into_iter().map(|table| table.map(inspection)).collect())

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import uuid
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..convert import load
+from ..convert import convert, load
 from ..errors import SqlError, not_modelled
 from ..syntax.tokens import Node, Tokens
-from .catalog import Sequence, User
+from .catalog import PartitionFunction, PartitionScheme, Sequence, User
 from .queries import Compiler
 
 if TYPE_CHECKING:
@@ -36,6 +35,10 @@ class Administration:
         self.session.require(database, "ALTER", error=5011)
         if node.option == "ALLOW_SNAPSHOT_ISOLATION":
             database.allows_snapshots = node.value == "ON"
+        elif node.option == "DELAYED_DURABILITY":
+            database.has_delayed_durability = node.value != "DISABLED"
+        elif node.option == "ACCELERATED_DATABASE_RECOVERY":
+            database.has_accelerated_recovery = node.value == "ON"
         elif node.option not in ("OFFLINE", "ONLINE", "SINGLE_USER", "MULTI_USER", "RECOVERY"):
             raise not_modelled(f"database option {node.option}")
         if node.force:
@@ -105,6 +108,32 @@ class Administration:
         self.session.require(self.database, "ALTER", sequence.schema)
         sequence.current, sequence.is_used = node.start, False
 
+    def create_partition_function(self, node: Node) -> None:
+        kind = Compiler(self.session).declared(node.type)
+        bounds = [convert(value.constant, value.type, kind) for value in map(self.session.evaluate, node.bounds)]
+        self.database.partition_functions[node.name.lower()] = PartitionFunction(
+            next(self.server.store.ids),
+            node.name,
+            kind,
+            node.side == "RIGHT",
+            sorted(bounds),
+            self.server.next_modification(),
+        )
+
+    def create_partition_scheme(self, node: Node) -> None:
+        function = self.database.partition_functions[node.function.lower()]
+        self.database.partition_schemes[node.name.lower()] = PartitionScheme(next(self.server.store.ids), function)
+
+    def split_partition(self, node: Node) -> None:
+        function, value = self.database.partition_functions[node.name.lower()], self.session.evaluate(node.bound)
+        tables = [t for t in self.database.tables.values() if t.partitioning and t.partitioning[0].function is function]
+        for table in tables:
+            self.session.modify(table, "ALTER", "exclusive")
+        bound = convert(value.constant, value.type, function.type)
+        for table in tables:
+            table.partition_ids.insert(function.number(bound), next(self.server.store.ids))
+        function.bounds, function.modified = sorted([*function.bounds, bound]), self.server.next_modification()
+
     def create_login(self, node: Node) -> None:
         self._as_admin()
         self.server.passwords[node.name.lower()] = self.session.evaluate(node.password).constant
@@ -132,7 +161,9 @@ class Administration:
 
     def grant(self, node: Node) -> None:
         user = self._user(node.user)
-        on = "" if node.on is None else node.on[1][0].lower() if node.on[0] else self.session.table(node.on[1]).id
+        is_schema, name = node.on or (True, [""])
+        is_job_table = self.database.name == "msdb" and name[-1] == "cdc_jobs"
+        on = name[-1].lower() if is_schema or is_job_table else self.session.table(name).id
         rights = {(right, on) for right in node.rights}
         user.grants = user.grants | rights if node.granted else user.grants - rights
 
@@ -160,5 +191,5 @@ class Administration:
                 self.server.store.sqlite.execute(
                     f"INSERT INTO t{id} VALUES (?, ?, NULL{', ?' * len(row[3:])})", row[:2] + row[3:]
                 )
-        database.fork = uuid.uuid4()
+        database.start_fork()
         self.server.databases[node.name.lower()] = database

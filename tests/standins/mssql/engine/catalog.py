@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import uuid
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import SqlError
 from ..syntax.tokens import Node
@@ -39,6 +40,8 @@ class Index:
     primary: bool = False
     constraint: bool = False
     where: Node | None = None
+    descending: tuple[int, ...] = ()
+    columnstore: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,26 @@ class Trigger:
 
 
 @dataclass(eq=False)
+class PartitionFunction:
+    id: int
+    name: str
+    type: SqlType
+    # Whether a bound is in the partition to its right.
+    is_right: bool
+    bounds: list[Any]
+    modified: int
+
+    def number(self, stored: Any) -> int:
+        return 1 + (bisect.bisect_right if self.is_right else bisect.bisect_left)(self.bounds, stored)
+
+
+@dataclass(frozen=True)
+class PartitionScheme:
+    id: int
+    function: PartitionFunction
+
+
+@dataclass(eq=False)
 class Table:
     """Its lists are replaced, never changed, so that a shallow copy can undo DDL."""
 
@@ -88,6 +111,11 @@ class Table:
     modified: int = 0
     shipped: bool = False
     filtered: bool = False
+    # A scheme, with the id of the column that it goes by.
+    partitioning: tuple[PartitionScheme, int] | None = None
+    partition_ids: list[int] = field(default_factory=list)
+    # Columns of sys.tables that tests set, for kinds of tables that only the catalogue and CDC tell apart.
+    properties: dict[str, int] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -118,6 +146,8 @@ class User:
     roles: set[str] = field(default_factory=set)
     # Each right with what it is on: "" for the database, a schema's name or a table's id.
     grants: set[tuple[str, str | int]] = field(default_factory=set)
+    # A DBA is at hand, who enables and disables CDC on tables as the user asks, and lets it read them.
+    has_dba: bool = False
 
 
 @dataclass
@@ -149,6 +179,12 @@ class Database:
     sequences: dict[tuple[str, str], Sequence] = field(default_factory=dict)
     allows_snapshots: bool = False
     fork: uuid.UUID = field(default_factory=uuid.uuid4)
+    # The fork that it has left, and the first position that the two do not share.
+    fork_origin: tuple[uuid.UUID, int] | None = None
+    partition_functions: dict[str, PartitionFunction] = field(default_factory=dict)
+    partition_schemes: dict[str, PartitionScheme] = field(default_factory=dict)
+    has_delayed_durability: bool = False
+    has_accelerated_recovery: bool = False
     rowversion: int = 2000
     cdc: Cdc | None = None
 
@@ -160,6 +196,10 @@ class Database:
         if (found := self.sequences.get((schema.lower(), own.lower()))) is None:
             raise SqlError(208, f"Invalid object name '{'.'.join(name)}'.")
         return found
+
+    def start_fork(self) -> None:
+        self.fork_origin = self.fork, (self.cdc.last_lsn if self.cdc else 0) + 1
+        self.fork = uuid.uuid4()
 
     def add(self, table: Table) -> None:
         self.tables[table.id] = self.names[table.schema.lower(), table.name.lower()] = table

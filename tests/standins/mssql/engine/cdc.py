@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .. import types
 from ..convert import convert, store
 from ..errors import SqlError
-from ..types import BIT, INT, LSN, sql_type
+from ..types import BIGINT, BIT, INT, LSN, SqlType, sql_type
 from .catalog import Column, Database, Table
 from .store import Row, Transaction
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 DELETE, INSERT, BEFORE, AFTER = 1, 2, 3, 4
 DATETIME = sql_type("datetime")
 IDLE_ENTRY_SECONDS = 300
+KEPT_SCANS = 32
 
 
 def lsn_bytes(number: int) -> bytes:
@@ -35,6 +36,10 @@ class Instance:
     start: int
     # Until the job's next scan, the start reads as NULL.
     scanned: bool = False
+    # Only its members may call the instance's functions.
+    gating_role: str | None = None
+    allows_switch: bool = True
+    created: int = 0
 
     def drop(self, server: Server) -> None:
         if cdc := self.source.database.cdc:
@@ -44,9 +49,17 @@ class Instance:
             )
         server.drop_table(self.table)
 
+    def _copy(self, cell: Any, kind: SqlType, own_kind: SqlType) -> Any:
+        """Text passes through a variable in the database's code page."""
+        if cell and kind.name in ("char", "varchar", "text") and not cell.isascii():
+            codec = replace(kind, collation=self.source.database.collation).codec
+            return cell.encode(codec, "replace").decode(codec)
+        return cell if kind.family == own_kind.family else convert(cell, kind, own_kind)
+
     def rows(self, commit: int, command: int, change: Change) -> list[Row]:
         def cells(row: dict[int, Any], omit: Any = lambda column: False) -> list[Any]:
-            return [None if column.computed or omit(column) else row.get(column.id) for column in self.captured]
+            pairs = zip(self.captured, self.table.columns[5:], strict=False)
+            return [None if c.computed or omit(c) else self._copy(row.get(c.id), c.type, own.type) for c, own in pairs]
 
         def entry(operation: int, bits: list[bool], cells: list[Any]) -> Row:
             mask = sum(bit << place for place, bit in enumerate(bits)).to_bytes((len(bits) + 7) // 8, "big")
@@ -83,6 +96,15 @@ class Ddl:
     time: int
 
 
+@dataclass
+class Scan:
+    """One pass of the capture job."""
+
+    id: int
+    time: int
+    error: SqlError | None = None
+
+
 @dataclass(eq=False)
 class Cdc:
     database: Database
@@ -95,7 +117,10 @@ class Cdc:
     running: bool = True
     polling_interval: int = 0
     retention_minutes: int = 4320
-    last_scan: int | None = None
+    commit_times: dict[bytes, int] = field(default_factory=dict)
+    has_job: bool = True
+    # The last ones since the server started.
+    scans: list[Scan] = field(default_factory=list)
     next_scan: float = 0.0
     next_idle_entry: float = 0.0
 
@@ -110,6 +135,7 @@ class Cdc:
             database,
             _own_table(server, database, "lsn_time_mapping", mapping),
             _own_table(server, database, "ddl_history", history),
+            polling_interval=server.polling_interval,
         )
 
     def of(self, table: Table) -> list[Instance]:
@@ -123,12 +149,14 @@ class Cdc:
         self.last_lsn += step
         return self.last_lsn
 
-    def add_instance(self, server: Server, source: Table, name: str, captured: list[Column]) -> None:
+    def add_instance(self, server: Server, source: Table, name: str, captured: list[Column]) -> Instance:
         own = [("__$start_lsn", LSN), ("__$end_lsn", LSN), ("__$seqval", LSN), ("__$operation", INT)]
         own += [("__$update_mask", sql_type("varbinary", 128))]
-        own += [(c.name, sql_type("binary", 8) if c.type.name == "timestamp" else c.type) for c in captured]
+        own += [(c.name, _change_table_type(c)) for c in captured]
         table = _own_table(server, self.database, f"{name}_CT", [*own, ("__$command_id", INT)], order=(0, -1, 2, 3))
-        self.instances[name.lower()] = Instance(name, source, table, captured, self.next_lsn(0x8_0000))
+        instance = Instance(name, source, table, captured, self.next_lsn(0x8_0000), created=server.next_modification())
+        self.instances[name.lower()] = instance
+        return instance
 
     def log_write(
         self,
@@ -141,7 +169,8 @@ class Cdc:
         if not (instances := self.of(table)):
             return
         old, new = ([{c.id: cell for c, cell in zip(table.columns, row, strict=True)} for row in side] for side in rows)
-        for column in table.columns if most_bytes >= 0 else []:
+        captured = {column.id for instance in instances for column in instance.captured}
+        for column in [c for c in table.columns if c.id in captured] if most_bytes >= 0 else []:
             written = column.type.large and (assigned is None or column.id in assigned)
             if written and any(len(row[column.id] or "") * (1 + column.type.wide) > most_bytes for row in new):
                 raise SqlError(7139, f"Length of LOB data to be replicated exceeds configured maximum {most_bytes}.")
@@ -168,11 +197,17 @@ class Cdc:
     def scan(self, server: Server) -> None:
         """One pass of the capture job. It runs under the store's lock, so all change tables move together."""
         self.next_scan = time.monotonic() + self.polling_interval
-        self.last_scan = int(store(server.now(), DATETIME))
+        scan = Scan(self.scans[-1].id + 1 if self.scans else 1, int(store(server.now(), DATETIME)))
+        self.scans = [*self.scans[1 - KEPT_SCANS :], scan]
         fresh = [instance for instance in self.instances.values() if not instance.scanned]
         if not self.log and (fresh or time.monotonic() > self.next_idle_entry):
-            self.committed([], self.last_scan)
-        for commit, at, entries in self.log:
+            self.committed([], scan.time)
+        for done, (commit, at, entries) in enumerate(self.log):
+            try:
+                self._try_conversions(server, entries)
+            except SqlError as error:
+                scan.error, self.log = error, self.log[done:]
+                return
             pending: dict[Instance, list[Row]] = {}
             for command, entry in enumerate(entries, 1):
                 for instance in filter(lambda i: self.instances.get(i.name.lower()) is i, entry.instances):
@@ -184,6 +219,7 @@ class Cdc:
             for instance, rows in pending.items():
                 server.store.append(instance.table, rows)
             self.max_lsn = lsn_bytes(commit)
+            self.commit_times[self.max_lsn] = at
             server.store.append(
                 self.mapping, [[self.max_lsn, at, at, self.max_lsn[4:] if entries else b"\0", self.max_lsn]]
             )
@@ -192,6 +228,17 @@ class Cdc:
         for instance in fresh:
             instance.scanned = True
             server.catalog_version += 1
+
+    def _try_conversions(self, server: Server, entries: list[Change | Ddl]) -> None:
+        """Fails if a change table has a value that a column's new type does not hold. Every later scan then does."""
+        for ddl in entries:
+            if isinstance(ddl, Change) or not (new := ddl.retyped):
+                continue
+            for instance in filter(lambda i: self.instances.get(i.name.lower()) is i, ddl.instances):
+                for captured, own in zip(instance.captured, instance.table.columns[5:], strict=False):
+                    if captured.id == new.id:
+                        for (stored,) in server.store.sqlite.execute(f"SELECT {own.slot} FROM t{instance.table.id}"):
+                            convert(stored, own.type, new.type)
 
     def _follow_ddl(self, server: Server, instance: Instance, ddl: Ddl, commit: int) -> None:
         table, new = instance.table, ddl.retyped
@@ -213,6 +260,12 @@ class Cdc:
             server.store.sqlite.execute(
                 f"DELETE FROM t{table.id} WHERE {table.columns[0].slot} < ?", [lsn_bytes(start)]
             )
+
+
+def _change_table_type(column: Column) -> SqlType:
+    if column.identity and column.type.precision < 19:
+        return INT if column.type.family == "integer" else BIGINT
+    return sql_type("binary", 8) if column.type.name == "timestamp" else column.type
 
 
 def _own_table(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def new_table(session: Session, name: list[str], columns: list[tuple[str, SqlType]]) -> Table:
-    server, temporary = session.server, name[-1].startswith("#")
+    server, temporary = session.server, name[-1].startswith(("#", "@"))
     database, schema = (session.temporary, "dbo") if temporary else session.locate(name)
     if session.find_table(name):
         raise SqlError(2714, f"There is already an object named '{name[-1]}' in the database.")
@@ -34,6 +34,7 @@ def new_table(session: Session, name: list[str], columns: list[tuple[str, SqlTyp
     database.add(table)
     session.current.steps.append((lambda: server.drop_table(table), None))
     session.store.acquire(table.id, "exclusive", session.current)
+    session.current.altered[table.id] = database
     session.made_temporary += [table] if temporary else []
     return table
 
@@ -47,6 +48,10 @@ def create_table(session: Session, node: Node) -> None:
     alteration = Alteration(session, table, keyed)
     for element in sorted(node.elements, key=lambda element: (element.kind != "column", element.kind == "foreign_key")):
         alteration.carry_out(element)
+    if node.partitioning:
+        scheme = table.database.partition_schemes[node.partitioning[0].lower()]
+        table.partitioning = scheme, table.column(node.partitioning[1]).id
+        table.partition_ids += [next(session.store.ids) for _ in scheme.function.bounds]
 
 
 def alter_table(session: Session, node: Node) -> None:
@@ -55,10 +60,15 @@ def alter_table(session: Session, node: Node) -> None:
     before = dict(vars(table))
     session.current.steps.append((lambda: vars(table).update(before), None))
     alteration = Alteration(session, table, set())
+    if alteration.tracked and not session.has_role("db_ddladmin"):
+        raise SqlError(
+            22914, "Only members of sysadmin, db_owner or db_ddladmin can do this when Change Data Capture is enabled."
+        )
     for action in node.actions:
         alteration.carry_out(action)
     table.modified = session.server.next_modification()
-    if table.database.cdc and node.actions[0].kind not in ("index", "trigger"):
+    # No source says that the history has a switch.
+    if table.database.cdc and node.actions[0].kind not in ("index", "trigger", "switch_rows"):
         table.database.cdc.log_ddl(session.current, table, node.text, alteration.retyped, table.modified)
 
 
@@ -125,6 +135,8 @@ class Alteration:
         table, kind = self.table, self._type(node)
         if table.find(node.name):
             raise SqlError(2705, f"Column name '{node.name}' in table '{table.name}' is specified more than once.")
+        if node.column_set and self.tracked:
+            raise SqlError(22854, "A column set cannot be added to a table that is enabled for Change Data Capture.")
         required = node.identity or node.name.lower() in self.keyed or kind.name == "timestamp"
         nullable = not required if node.nullable is None else node.nullable
         default = node.default and Node(**{**vars(node.default), "name": self._name(node.default, "DF")})
@@ -168,16 +180,24 @@ class Alteration:
         if node.primary and (self.table.primary_key or any(self.table.column(name).nullable for name in node.columns)):
             raise SqlError(8111, f"Table '{self.table.name}' has a PRIMARY KEY already, or a key column allows NULL.")
         name = self._name(node, "PK" if node.primary else "UQ")
-        self._add_index(
-            Index(1 if node.primary else next(self.store.ids), name, self._ids(node.columns), True, node.primary, True)
-        )
+        id = 1 if node.primary else next(self.store.ids)
+        self._add_index(Index(id, name, self._ids(node.columns), True, node.primary, True), node)
+
+    def _columnstore(self, node: Node) -> None:
+        if self.tracked:
+            raise SqlError(
+                35353, "A clustered columnstore index cannot be created on a table enabled for Change Data Capture."
+            )
+        self.table.indexes = [*self.table.indexes, Index(next(self.store.ids), node.name, [], columnstore=True)]
 
     def _index(self, node: Node) -> None:
         self._ids(node.included)
-        self._add_index(Index(next(self.store.ids), node.name, self._ids(node.columns), node.unique, where=node.where))
+        self._add_index(
+            Index(next(self.store.ids), node.name, self._ids(node.columns), node.unique, where=node.where), node
+        )
 
-    def _add_index(self, index: Index) -> None:
-        table = self.table
+    def _add_index(self, index: Index, node: Node) -> None:
+        table, index = self.table, replace(index, descending=tuple(self._ids(node.descending)))
         if any(other.name.lower() == index.name.lower() for other in table.indexes):
             raise SqlError(1913, f"An index with name '{index.name}' already exists on table '{table.label}'.")
         if any(column.type.large for column in table.pick(index.columns)):
@@ -235,11 +255,24 @@ class Alteration:
         self.table.triggers = [replace(t, enabled=node.enable) if t.name == node.name else t for t in triggers]
 
     def _switch_rows(self, node: Node) -> None:
-        """The rows move without a word in the log."""
-        other, rows = self.session.table(node.other), self._rows()
+        """The rows move with their partition, and without a word in the log."""
+        table, other, transaction = self.table, self.session.table(node.other), self.session.current
         self.session.modify(other, "ALTER", "exclusive")
-        self.store.insert(other, [row[1:] for row in rows], self.session.current)
-        self.store.delete(self.table, [row[0] for row in rows], self.session.current)
+        for side, error in ((other, 22842), (table, 22843)):
+            instances = side.database.cdc.of(side) if side.database.cdc else []
+            if side.partitioning and not all(instance.allows_switch for instance in instances):
+                raise SqlError(error, f"ALTER TABLE SWITCH failed: CDC on '{side.label}' does not allow it.")
+        rows = self._rows()
+        if table.partitioning:
+            function, (place,) = table.partitioning[0].function, table.places([table.partitioning[1]])
+            rows = [row for row in rows if function.number(row[1 + place]) == node.partition]
+        self.store.insert(other, [row[1:] for row in rows], transaction)
+        self.store.delete(table, [row[0] for row in rows], transaction)
+        own, others, before = list(table.partition_ids), list(other.partition_ids), other.partition_ids
+        transaction.steps.append((lambda: setattr(other, "partition_ids", before), None))
+        here, there = node.partition - 1, node.other_partition - 1
+        own[here], others[there] = others[there], own[here]
+        table.partition_ids, other.partition_ids = own, others
 
     def _drop_constraint(self, node: Node) -> None:
         table, name = self.table, node.name.lower()

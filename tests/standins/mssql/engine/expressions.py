@@ -135,6 +135,11 @@ class ExpressionCompiler:
         sequence = self.session.database.sequence(node.name)
         return Value(types.BIGINT, f"call_each_time({self.register(sequence.next_value)})")
 
+    def _value_partition_number(self, node: Node, scope: Scope) -> Value:
+        if (function := self.session.database.partition_functions.get(node.function.lower())) is None:
+            raise SqlError(208, f"Invalid object name '{node.function}'.")
+        return self.apply(INT, function.number, self.cast(self.value(node.inner, scope), function.type))
+
     def _value_string(self, node: Node, scope: Scope) -> Value:
         wide = node.text[0] != "'"
         text = node.text[1 + wide : -1].replace("''", "'")
@@ -292,7 +297,7 @@ class ExpressionCompiler:
         text = text if text.type.family == "text" else self.cast(text, self.text_type(types.TEXT))
         escape = self.value(node.escape, scope).constant if node.escape else ""
         blind = text.type.ordering == "case_blind"
-        return self.sql(self.apply(INT, lambda t, p: int(bool(_like(p, escape, blind).fullmatch(t))), text, pattern))
+        return self.sql(self.apply(INT, lambda t, p: int(bool(like(p, escape, blind).fullmatch(t))), text, pattern))
 
 
 def _balanced(terms: list[str], word: str) -> str:
@@ -302,7 +307,7 @@ def _balanced(terms: list[str], word: str) -> str:
 
 
 @lru_cache(maxsize=64)
-def _like(pattern: str, escape: str, case_blind: bool) -> re.Pattern[str]:
+def like(pattern: str, escape: str, case_blind: bool) -> re.Pattern[str]:
     def translate(piece: re.Match[str]) -> str:
         return {"%": ".*", "_": "."}.get(piece[0]) or (piece[0] if piece[0][0] == "[" else re.escape(piece[0][-1]))
 

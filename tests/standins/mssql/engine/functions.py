@@ -52,7 +52,7 @@ FIXED_TYPE: dict[str, tuple[SqlType, Callable[..., Any]]] = {
 
 
 def call(compiler: ExpressionCompiler, node: Node, scope: Scope) -> Value:
-    name = ".".join(node.name).lower()
+    name = ".".join(node.name[-2:]).lower()
     if name in ("count", "count_big", "min", "max", "sum", "avg", "row_number"):
         return _aggregate(compiler, name, node, scope)
     if name in ("datediff", "dateadd", "datepart"):
@@ -86,6 +86,10 @@ def _scalar(compiler: ExpressionCompiler, name: str, arguments: list[Value]) -> 
         case "newid" | "newsequentialid", []:
             function = compiler.register(lambda: types.store_guid(uuid.uuid4()))
             return Value(sql_type("uniqueidentifier"), f"call_each_time({function})")
+        case "todatetimeoffset", [moment, minutes]:
+            return compiler.compute(
+                sql_type("datetimeoffset"), lambda at, offset: at._replace(offset=offset), moment, minutes
+            )
         case "rand", []:
             return Value(FLOAT, None, random.random())
         case "coalesce" | "isnull", [first, _, *_]:

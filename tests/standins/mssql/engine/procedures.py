@@ -6,11 +6,12 @@ import inspect
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..errors import SqlError
+from ..errors import NOT_MODELLED, SqlError
 from ..syntax.tokens import Tokens
-from ..types import BIGINT, NAME
+from . import cdc_views
 from .catalog import Database, Table
 from .cdc import Cdc
+from .odbc_catalog import OdbcCatalog
 from .writes import MOST_REPLICATED_BYTES
 
 if TYPE_CHECKING:
@@ -31,14 +32,12 @@ def call(session: Session, name: list[str], arguments: list[tuple[str | None, An
     procedure(*bound.args, **bound.kwargs)
 
 
-class Procedures:
-    def __init__(self, session: Session) -> None:
-        self.session, self.server, self.database = session, session.server, session.database
-
-    def _cdc(self) -> Cdc:
+class Procedures(OdbcCatalog):
+    def _cdc(self, dba_may_help: bool = False) -> Cdc:
         if self.database.cdc is None:
             raise SqlError(22901, f"The database '{self.database.name}' is not enabled for Change Data Capture.")
-        if not self.session.may(self.database, "CONTROL"):
+        user = self.database.users.get(self.session.login)
+        if not (self.session.may(self.database, "CONTROL") or (dba_may_help and user and user.has_dba)):
             raise SqlError(
                 22904, "Caller is not authorized to initiate the requested action. DBO privileges are required."
             )
@@ -47,7 +46,10 @@ class Procedures:
     def _source(self, schema: str, name: str) -> Table:
         if (table := self.database.find(schema, name)) is None:
             raise SqlError(22931, f"Source table '{schema}.{name}' does not exist in the current database.")
+        if self.session.options["ISOLATION"] == "SNAPSHOT":
+            raise SqlError(3964, "This DDL statement is not allowed inside a snapshot isolation transaction.")
         self.session.store.acquire(table.id, "exclusive", self.session.current)
+        table.modified = self.server.next_modification()
         return table
 
     def _enable(self, database: Database, allowed: bool) -> None:
@@ -55,6 +57,10 @@ class Procedures:
             raise SqlError(
                 22902, "Caller is not authorized to initiate the requested action. Sysadmin privileges are required."
             )
+        if self.server.edition.startswith(("Express", "Web")):
+            raise SqlError(22988, f"This instance is the {self.server.edition}, which has no change data capture.")
+        if database.has_delayed_durability:
+            raise SqlError(22891, "Change Data Capture cannot be enabled on a database with delayed durability.")
         database.cdc = database.cdc or Cdc.enable(self.server, database)
 
     def sp_cdc_enable_db(self) -> None:
@@ -76,12 +82,13 @@ class Procedures:
         self,
         source_schema: str,
         source_name: str,
-        role_name: None,
+        role_name: str | None,
         capture_instance: str | None = None,
         supports_net_changes: int = 0,
         captured_column_list: str | None = None,
+        allow_partition_switch: int = 1,
     ) -> None:
-        cdc, table = self._cdc(), self._source(source_schema, source_name)
+        cdc, table = self._cdc(dba_may_help=True), self._source(source_schema, source_name)
         name = capture_instance or f"{table.schema}_{table.name}"
         if len(cdc.of(table)) == 2:
             raise SqlError(22962, f"Two capture instances already exist for source table '{table.label}'.")
@@ -91,12 +98,28 @@ class Procedures:
         captured = (
             [table.column(name) for name in listed.separated(listed.name)] if captured_column_list else table.columns
         )
-        if any(column.column_set for column in captured):
-            raise SqlError(22996, "Change Data Capture cannot capture a column set.")
-        cdc.add_instance(self.server, table, name, sorted(captured, key=lambda column: column.id))
+        if any(column.column_set for column in table.columns):
+            raise SqlError(22854, "Change data capture cannot be enabled on a table with a column set.")
+        if any(index.columnstore for index in table.indexes):
+            raise SqlError(
+                35353, "Change data capture cannot be enabled on a table with a clustered columnstore index."
+            )
+        if table.properties and table.properties != {"temporal_type": 2}:
+            raise SqlError(NOT_MODELLED, f"Change data capture is not supported for tables with {table.properties}.")
+        instance = cdc.add_instance(self.server, table, name, sorted(captured, key=lambda column: column.id))
+        instance.gating_role, instance.allows_switch = role_name, bool(allow_partition_switch)
+        for user in self.database.users.values():
+            user.grants |= {("SELECT", table.id)} if user.has_dba else set()
+
+    def sp_standin_assign_dba(self, user: str) -> None:
+        """See `User.has_dba`. No real server has this."""
+        self.session.require(self.database, "CONTROL")
+        self.database.users[user.lower()].has_dba = True
+        instances = self.database.cdc.instances.values() if self.database.cdc else []
+        self.database.users[user.lower()].grants |= {("SELECT", instance.source.id) for instance in instances}
 
     def sp_cdc_disable_table(self, source_schema: str, source_name: str, capture_instance: str) -> None:
-        instances = self._cdc().of(self._source(source_schema, source_name))
+        instances = self._cdc(dba_may_help=True).of(self._source(source_schema, source_name))
         instances = [instance for instance in instances if capture_instance.lower() in ("all", instance.name.lower())]
         if not instances:
             raise SqlError(
@@ -106,11 +129,25 @@ class Procedures:
             instance.drop(self.server)
 
     def sp_cdc_help_jobs(self) -> None:
-        cdc = self._cdc()
-        columns = [("job_type", NAME), ("pollinginterval", BIGINT), ("retention", BIGINT)]
-        self.session.output.append(
-            ("rows", columns, [("capture", cdc.polling_interval, 0), ("cleanup", 0, cdc.retention_minutes)])
+        self._cdc()
+        self.session.output.append(("rows", cdc_views.JOB_COLUMNS, cdc_views.jobs(self.session)))
+
+    def sp_cdc_help_change_data_capture(self) -> None:
+        """The instances that the caller may read."""
+        rows = [
+            (i.source.schema, i.source.name, i.name, i.table.id, i.source.id, cdc.min_lsn(i.name), None)
+            for cdc in filter(None, [self.database.cdc])
+            for i in cdc.instances.values()
+            if self.session.may(self.database, "SELECT", i.source.schema, i.source.id)
+            and (not i.gating_role or self.session.has_role(i.gating_role))
+        ]
+        self.answer(
+            "source_schema source_table capture_instance object_id source_object_id start_lsn:lsn end_lsn:lsn", rows
         )
+
+    def sp_cdc_add_job(self, job_type: str) -> None:
+        if job_type == "capture":
+            self._cdc().has_job = self._cdc().running = True
 
     def sp_cdc_change_job(
         self, job_type: str = "capture", pollinginterval: int | None = None, retention: int | None = None
@@ -123,6 +160,8 @@ class Procedures:
         self._cdc().running &= job_type != "capture"
 
     def sp_cdc_start_job(self, job_type: str = "capture") -> None:
+        if not self._cdc().has_job:
+            raise SqlError(22985, f"The change data capture job 'cdc.{self.database.name}_{job_type}' does not exist.")
         self._cdc().running |= job_type == "capture"
 
     def sp_cdc_scan(self) -> None:

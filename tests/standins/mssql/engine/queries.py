@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ..errors import SqlError, not_modelled
 from ..syntax.tokens import Node
 from ..types import BIGINT
-from . import system_views
+from . import catalog_locks, cdc_views, system_views
 from .catalog import Table
 from .expressions import ExpressionCompiler
 from .scope import COLUMN, Scope, Source, Value
@@ -15,7 +15,7 @@ from .store import VISIBLE
 
 # SQLite takes at most 500 terms in one compound SELECT.
 MOST_TERMS = 400
-HINTS = {"NOLOCK", "TABLOCK", "TABLOCKX", "HOLDLOCK", "UPDLOCK", "ROWLOCK"}
+HINTS = {"NOLOCK", "TABLOCK", "TABLOCKX", "HOLDLOCK", "UPDLOCK", "ROWLOCK", "READCOMMITTEDLOCK"}
 
 
 @dataclass
@@ -116,12 +116,17 @@ class Compiler(ExpressionCompiler):
     def from_where(self, sources: list[Node], where: Node | None, scope: Scope) -> str:
         sql = ""
         for node in sources:
-            source = self._table(node) if node.kind == "table" else self._derived(node, scope.outer)
+            if node.kind == "changes":
+                source = self._changes(node)
+            else:
+                source = self._table(node) if node.kind == "table" else self._derived(node, scope.outer)
             if scope.source(source.name):
                 raise SqlError(1013, f'The name "{source.name}" is used twice in the FROM clause.')
             scope.sources.append(source)
             sql += f" {node.join} JOIN {source.sql}" if sql else f" FROM {source.sql}"
             sql += f" ON {self.condition(node.on, scope)}" if node.on else ""
+        if sources:
+            catalog_locks.wait_for_ddl(self, sources[0], where, scope)
         return sql + (f" WHERE {self.condition(where, scope)}" if where else "")
 
     def _alias(self) -> str:
@@ -130,7 +135,7 @@ class Compiler(ExpressionCompiler):
 
     def _table(self, node: Node) -> Source:
         session = self.session
-        table, rows = system_views.find(session, node.name), "1"
+        table, rows = cdc_views.find(session, node.name) or system_views.find(session, node.name), "1"
         if table is None:
             table, rows = session.table(node.name), VISIBLE
             if node.hints - HINTS:
@@ -143,6 +148,28 @@ class Compiler(ExpressionCompiler):
         ]
         sql = f"(SELECT * FROM t{table.id} WHERE {rows}) AS {alias}"
         return Source(node.alias or node.name[-1], columns, sql, table if rows == VISIBLE else None, f"{alias}.id")
+
+    def _changes(self, node: Node) -> Source:
+        """cdc.fn_cdc_get_all_changes_<instance>, which refuses a range that the instance does not have."""
+        session, cdc = self.session, self.session.database.cdc
+        if cdc is None or (instance := cdc.instances.get(node.instance.lower())) is None:
+            raise SqlError(208, f"Invalid object name 'cdc.fn_cdc_get_all_changes_{node.instance}'.")
+        session.require(session.database, "SELECT", instance.source.schema, instance.source)
+        first, last, option = (session.evaluate(argument).constant for argument in node.arguments)
+        is_shut_out = instance.gating_role and not session.has_role(instance.gating_role)
+        if is_shut_out or not (
+            first and last and (cdc.min_lsn(instance.name) or b"\xff") <= first <= last <= (cdc.max_lsn or b"")
+        ):
+            raise SqlError(
+                313,
+                "An insufficient number of arguments were supplied for the procedure or function cdc.fn_cdc_get_all_changes_ ... .",
+            )
+        table, alias = instance.table, self._alias()
+        position, _, _, operation = (column.slot for column in table.columns[:4])
+        rows = f"{position} BETWEEN x'{first.hex()}' AND x'{last.hex()}'" + f" AND {operation} <> 3" * (option == "all")
+        shown = [column for column in table.columns if column.name not in ("__$end_lsn", "__$command_id")]
+        columns = [(column.name, Value(column.type, f"{alias}.{column.slot}", None, COLUMN)) for column in shown]
+        return Source(node.alias, columns, f"(SELECT * FROM t{table.id} WHERE {rows}) AS {alias}")
 
     def _derived(self, node: Node, outer: Scope | None) -> Source:
         query, alias = self.query(node.inner, outer, with_ids=True), self._alias()

@@ -38,6 +38,11 @@ class Server:
         self.databases: dict[str, Database] = {}
         self.sessions: set[Session] = set()
         self.backups: dict[str, tuple[Database, Any]] = {}
+        self.edition, self.version = "Developer Edition (64-bit)", "16.0.4200.1"
+        # A contained user, or one without VIEW ANY DATABASE, does not see them.
+        self.shows_forks = True
+        # The pause of a capture job that has just been created.
+        self.polling_interval = 0
         self.catalog_version = 0
         self.view_copies: dict[tuple[int, str, str], tuple[int, Table]] = {}
         self._last_modification = 0
@@ -45,6 +50,7 @@ class Server:
         self.clock_error = timedelta()
         self.summer_time_from: datetime | None = None
         self.create_database("master")
+        self.create_database("msdb")
 
     def now(self) -> Moment:
         now = datetime.now(ZONE) + self.clock_error
@@ -78,6 +84,7 @@ class Server:
             name,
             modified=store(self.now(), DATETIME),
             last_column_id=len(columns),
+            partition_ids=[next(self.store.ids)],
         )
         for id, (column, kind) in enumerate(columns, 1):
             table.columns.append(
@@ -106,6 +113,17 @@ class Server:
         ]:
             session.close()
             session.hang_up()
+
+    def fail_over(self, name: str, is_forced: bool) -> None:
+        """To a replica that has every commit. Jobs are not part of a database, so it has none."""
+        with self.store.lock:
+            database = self.database(name)
+            if is_forced:
+                database.start_fork()
+            if cdc := database.cdc:
+                cdc.has_job, cdc.running, cdc.scans = False, False, []
+            self.catalog_version += 1
+            self.disconnect(database)
 
     def run_capture_jobs(self) -> None:
         with self.store.lock:

@@ -34,6 +34,7 @@ OPTIONS: dict[str, Any] = {
     "LOCK_TIMEOUT": -1,
     "ISOLATION": "READ COMMITTED",
     "TEXTSIZE": 0,
+    "IMPLICIT_TRANSACTIONS": "OFF",
 }
 # The stand-in always behaves as if these were on.
 ALWAYS_ON = (
@@ -89,7 +90,7 @@ class Session:
     def find_table(self, name: list[str]) -> Table | None:
         if len(name) == 1 and name[0].lower() in self.pseudo:
             return self.pseudo[name[0].lower()]
-        if name[-1].startswith("#"):
+        if name[-1].startswith(("#", "@")):
             return self.temporary.find("dbo", name[-1])
         if len(name) > 2 and name[-3].lower() not in self.server.databases:
             return None
@@ -143,6 +144,12 @@ class Session:
     def modify(self, table: Table, right: str, lock: str = "write") -> None:
         self.require(table.database, right, table.schema, table)
         self.store.acquire(table.id, lock, self.current)
+        if right == "ALTER":
+            self.current.altered[table.id] = table.database
+
+    def has_role(self, role: str) -> bool:
+        roles = self.database.users.get(self.login, User()).roles
+        return self.is_admin or not roles.isdisjoint(("db_owner", role.lower()))
 
     def variable(self, name: str) -> Value:
         own = {"@@rowcount": self.row_count, "@@trancount": self.depth, "@@lock_timeout": self.options["LOCK_TIMEOUT"]}
@@ -243,6 +250,9 @@ class Session:
             self.guarded(lambda statement=statement: self._run(statement))  # type: ignore[misc]
 
     def _run(self, node: Node) -> None:
+        reads_nothing = node.kind == "select" and not any(select.sources for select in node.query.selects)
+        if self.options["IMPLICIT_TRANSACTIONS"] == "ON" and node.kind in COUNTED and not (self.depth or reads_nothing):
+            self.begin_transaction()
         if node.kind in COUNTED:
             self.row_count = self.atomically(lambda: COUNTED[node.kind](self, node))
             self.output.append(("done", node.kind, None if self.options["NOCOUNT"] == "ON" else self.row_count))
@@ -300,7 +310,7 @@ class Session:
                 elif table.id in self.temporary.tables:
                     self.atomically(lambda table=table: ddl.drop_table(self, Node(names=[[table.name]])))  # type: ignore[misc]
             self.variables, self.options, self.made_temporary, self.identity_insert, self.database = saved
-        if self.depth != depth:
+        if self.depth != depth and self.options["IMPLICIT_TRANSACTIONS"] == "OFF":
             raise SqlError(
                 266, "Transaction count after EXECUTE indicates a mismatching number of BEGIN and COMMIT statements."
             )
@@ -316,6 +326,15 @@ class Session:
         self.execute(node.name, [(name, self._value(value)) for name, value in node.arguments])
         if node.status:
             self.assign(node.status, Value(INT, None, 0))
+
+    def _insert_executed(self, node: Node) -> None:
+        self._execute(node.call)
+        _, columns, rows = self.output.pop()
+        table = self.table(node.table)
+        cells: list[list[dml.Cell]] = [
+            [(cell, kind) for cell, (_, kind) in zip(row, columns, strict=True)] for row in rows
+        ]
+        self.atomically(lambda: dml.insert_cells(self, table, table.columns, cells))
 
     def _truncate(self, node: Node) -> None:
         self.atomically(lambda: dml.truncate(self, node))

@@ -31,6 +31,8 @@ class Transaction:
     open: bool = True
     waiting_for: Transaction | None = None
     locks: dict[int | str, set[str]] = field(default_factory=dict)
+    # The tables that it creates, alters or drops, by id, each with its database.
+    altered: dict[int, Any] = field(default_factory=dict)
     # Each step's way back, and what its commit has to do.
     steps: list[tuple[Callable[[], object], Callable[[], object] | None]] = field(default_factory=list)
     # What CDC will read from the log, by database.
@@ -184,7 +186,8 @@ class Store:
                 raise SqlError(1205, "Transaction was deadlocked and has been chosen as the deadlock victim.", 13)
         transaction.waiting_for = other
         try:
-            while not self.lock.wait_for(lambda: not other.open, 0.05):
+            has_time = deadline is None or time.monotonic() < deadline
+            while not self.lock.wait_for(lambda: not other.open, 0.05 if has_time else 0):
                 if gone():
                     raise ConnectionAbortedError
                 if deadline is not None and time.monotonic() > deadline:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from .. import types
-from ..errors import SqlError
 from ..types import sql_type
 from .catalog import Column, Table
 from .cdc import Instance
@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 
 Rows = Callable[["Session"], Iterable[Row]]
 VIEWS: dict[str, tuple[list[tuple[str, types.SqlType]], Rows]] = {}
+# Those of `cdc_views`, which checks the rights for them.
+CDC_VIEWS: set[str] = set()
 ALWAYS_FRESH = (
     "sys.partitions",
     "sys.dm_cdc_log_scan_sessions",
+    "sys.dm_cdc_errors",
+    "sys.database_recovery_status",
     "sys.identity_columns",
     "sys.allocation_units",
     "sys.dm_exec_sessions",
@@ -29,16 +33,22 @@ ALWAYS_FRESH = (
 )
 
 
-def view(name: str, columns: str) -> Callable[[Rows], Rows]:
+def declared(columns: str) -> list[tuple[str, types.SqlType]]:
     """Columns are written `name:type`. Without a type, one that starts `is_` or `has_` is a bit."""
 
     def declare(column: str) -> tuple[str, types.SqlType]:
         name, _, kind = column.partition(":")
         kind = kind or ("bit" if name.startswith(("is_", "has_")) else "int" if name.endswith("_id") else "sysname")
-        return name, {"lsn": types.LSN, "text": types.TEXT}.get(kind) or sql_type(kind)
+        return name, {"lsn": types.LSN, "decimal_lsn": sql_type("numeric", 25), "text": types.TEXT}.get(
+            kind
+        ) or sql_type(kind)
 
+    return list(map(declare, columns.split()))
+
+
+def view(name: str, columns: str) -> Callable[[Rows], Rows]:
     def register(rows: Rows) -> Rows:
-        VIEWS[name] = (list(map(declare, columns.split())), rows)
+        VIEWS[name] = (declared(columns), rows)
         return rows
 
     return register
@@ -46,13 +56,11 @@ def view(name: str, columns: str) -> Callable[[Rows], Rows]:
 
 def find(session: Session, parts: list[str]) -> Table | None:
     name = "dbo.sysdatabases" if parts[-1].lower() == "sysdatabases" else ".".join(parts[-2:]).lower()
-    if name not in VIEWS or (name.startswith("cdc.") and not session.database.cdc):
-        return None
+    return copy_of(session, name) if name in VIEWS and name not in CDC_VIEWS else None
+
+
+def copy_of(session: Session, name: str) -> Table:
     server, (columns, rows) = session.server, VIEWS[name]
-    if name.startswith("cdc."):
-        session.require(session.database, "SELECT", "cdc")
-    elif name.startswith("sys.dm_") and not session.may(session.database, "VIEW DATABASE STATE"):
-        raise SqlError(262, f"VIEW DATABASE STATE permission denied in database '{session.database.name}'.", 14)
     key = (session.database.id, session.login, name)
     version, table = server.view_copies.get(key) or (None, server.new_table(session.database, "sys", name, columns))
     if version != server.catalog_version or name in ALWAYS_FRESH:
@@ -71,13 +79,26 @@ def _columns(session: Session) -> Iterator[tuple[Table, Column]]:
     return ((table, column) for table in _tables(session) for column in table.columns)
 
 
-def _instances(session: Session) -> list[Instance]:
+def instances(session: Session) -> list[Instance]:
     return list(session.database.cdc.instances.values()) if session.database.cdc else []
 
 
-@view("sys.databases", "name database_id is_cdc_enabled snapshot_isolation_state:tinyint collation_name")
+@view(
+    "sys.databases",
+    "name database_id is_cdc_enabled snapshot_isolation_state:tinyint collation_name delayed_durability:int "
+    "is_accelerated_database_recovery_on",
+)
 def _databases(session: Session) -> Iterable[Row]:
-    return [(d.name, d.id, bool(d.cdc), d.allows_snapshots, d.collation) for d in session.server.databases.values()]
+    for d in session.server.databases.values():
+        yield (
+            d.name,
+            d.id,
+            bool(d.cdc),
+            d.allows_snapshots,
+            d.collation,
+            2 * d.has_delayed_durability,
+            d.has_accelerated_recovery,
+        )
 
 
 @view("dbo.sysdatabases", "name dbid:smallint")
@@ -85,9 +106,18 @@ def _old_databases(session: Session) -> Iterable[Row]:
     return [row[:2] for row in _databases(session)]
 
 
-@view("sys.database_recovery_status", "database_id recovery_fork_guid:uniqueidentifier")
+@view(
+    "sys.database_recovery_status",
+    "database_id recovery_fork_guid:uniqueidentifier first_recovery_fork_guid:uniqueidentifier fork_point_lsn:decimal_lsn",
+)
 def _recovery(session: Session) -> Iterable[Row]:
-    return [(database.id, types.store_guid(database.fork)) for database in session.server.databases.values()]
+    for database in session.server.databases.values() if session.server.shows_forks else []:
+        first_fork, point = database.fork_origin or (database.fork, None)
+        # A position's three parts, in decimal.
+        number = point and types.store_decimal(
+            Decimal(f"{point >> 48}{point >> 16 & 0xFFFFFFFF:010}{point & 0xFFFF:05}")
+        )
+        yield database.id, types.store_guid(database.fork), types.store_guid(first_fork), number
 
 
 @view("sys.configurations", "name value_in_use:int")
@@ -106,16 +136,27 @@ def _types(session: Session) -> Iterable[Row]:
 
 
 TABLE_COLUMNS = (
-    "name object_id schema_id type is_ms_shipped modify_date:datetime is_tracked_by_cdc temporal_type:tinyint"
+    "name object_id schema_id type is_ms_shipped modify_date:datetime is_tracked_by_cdc temporal_type:tinyint "
+    "is_memory_optimized is_external is_node ledger_type:tinyint"
 )
+TABLE_PROPERTIES = ("temporal_type", "is_memory_optimized", "is_external", "is_node", "ledger_type")
 
 
 @view("sys.objects", TABLE_COLUMNS)
 @view("sys.tables", TABLE_COLUMNS)
 def _table_rows(session: Session) -> Iterable[Row]:
-    tracked, schemas = {instance.source.id for instance in _instances(session)}, session.database.schemas
+    tracked, schemas = {instance.source.id for instance in instances(session)}, session.database.schemas
     return [
-        (t.name, t.id, schemas[t.schema.lower()][0], "U", t.shipped, t.modified, t.id in tracked, 0)
+        (
+            t.name,
+            t.id,
+            schemas[t.schema.lower()][0],
+            "U",
+            t.shipped,
+            t.modified,
+            t.id in tracked,
+            *(t.properties.get(name, 0) for name in TABLE_PROPERTIES),
+        )
         for t in _tables(session)
     ]
 
@@ -123,7 +164,8 @@ def _table_rows(session: Session) -> Iterable[Row]:
 @view(
     "sys.columns",
     "object_id name column_id system_type_id:tinyint user_type_id max_length:smallint precision:tinyint scale:tinyint "
-    "collation_name is_nullable is_identity is_computed is_column_set is_masked generated_always_type:tinyint",
+    "collation_name is_nullable is_identity is_computed is_column_set is_masked generated_always_type:tinyint "
+    "encryption_type:int",
 )
 def _column_rows(session: Session) -> Iterable[Row]:
     for table, c in _columns(session):
@@ -140,7 +182,20 @@ def _column_rows(session: Session) -> Iterable[Row]:
             c.column_set,
             c.masked,
             0,
+            None,
         )
+
+
+def _definition(session: Session, table: Table, text: str) -> str | None:
+    may_see = any(session.may(table.database, right, table.schema, table.id) for right in ("VIEW DEFINITION", "ALTER"))
+    return f"({text})" if may_see else None
+
+
+@view("sys.computed_columns", "object_id name column_id definition:text is_persisted")
+def _computed_columns(session: Session) -> Iterable[Row]:
+    for table, c in _columns(session):
+        if c.computed:
+            yield table.id, c.name, c.id, _definition(session, table, c.computed.source), c.computed.is_persisted
 
 
 @view("sys.security_policies", "object_id is_enabled")
@@ -168,19 +223,54 @@ def _sequences(session: Session) -> Iterable[Row]:
 
 @view("sys.default_constraints", "name parent_object_id parent_column_id definition:text")
 def _defaults(session: Session) -> Iterable[Row]:
-    return [(c.default.name, table.id, c.id, f"({c.default.text})") for table, c in _columns(session) if c.default]
+    return [
+        (c.default.name, table.id, c.id, _definition(session, table, c.default.text))
+        for table, c in _columns(session)
+        if c.default
+    ]
 
 
-@view("sys.indexes", "object_id name index_id is_unique is_primary_key is_unique_constraint has_filter is_disabled")
+@view(
+    "sys.indexes",
+    "object_id name index_id is_unique is_primary_key is_unique_constraint has_filter is_disabled type:tinyint data_space_id",
+)
 def _indexes(session: Session) -> Iterable[Row]:
     for table in _tables(session):
         for i in table.indexes:
-            yield table.id, i.name, i.id, i.unique, i.primary, i.constraint and not i.primary, bool(i.where), False
+            yield (
+                table.id,
+                i.name,
+                i.id,
+                i.unique,
+                i.primary,
+                i.constraint and not i.primary,
+                bool(i.where),
+                False,
+                5 if i.columnstore else 1 if i.primary else 2,
+                table.partitioning[0].id if table.partitioning else 1,
+            )
 
 
-@view("sys.index_columns", "object_id index_id column_id key_ordinal:tinyint")
+@view(
+    "sys.index_columns", "object_id index_id column_id key_ordinal:tinyint is_descending_key partition_ordinal:tinyint"
+)
 def _index_columns(session: Session) -> Iterable[Row]:
-    return [(t.id, i.id, id, n) for t in _tables(session) for i in t.indexes for n, id in enumerate(i.columns, 1)]
+    for table in _tables(session):
+        partitioned_by = table.partitioning and table.partitioning[1]
+        for i in table.indexes:
+            yield from (
+                (table.id, i.id, id, n, id in i.descending, id == partitioned_by) for n, id in enumerate(i.columns, 1)
+            )
+
+
+@view("sys.partition_schemes", "name data_space_id function_id")
+def _partition_schemes(session: Session) -> Iterable[Row]:
+    return [(name, scheme.id, scheme.function.id) for name, scheme in session.database.partition_schemes.items()]
+
+
+@view("sys.partition_functions", "name function_id fanout:int modify_date:datetime")
+def _partition_functions(session: Session) -> Iterable[Row]:
+    return [(f.name, f.id, len(f.bounds) + 1, f.modified) for f in session.database.partition_functions.values()]
 
 
 @view("sys.foreign_keys", "name object_id parent_object_id referenced_object_id is_disabled is_not_trusted")
@@ -214,7 +304,10 @@ def _count(session: Session, table: Table) -> Any:
 
 @view("sys.partitions", "object_id index_id rows:bigint partition_id:bigint")
 def _partitions(session: Session) -> Iterable[Row]:
-    return [(t.id, int(bool(t.primary_key)), _count(session, t), t.id) for t in _tables(session) if not t.shipped]
+    """A table's rows are all counted in its first partition."""
+    for table in _tables(session):
+        for place, id in enumerate([] if table.shipped else table.partition_ids):
+            yield table.id, int(bool(table.primary_key)), 0 if place else _count(session, table), id
 
 
 @view("sys.allocation_units", "container_id:bigint type:tinyint used_pages:bigint")
@@ -222,7 +315,8 @@ def _allocations(session: Session) -> Iterable[Row]:
     def pages(table: Table) -> Any:
         return -(-_count(session, table) * sum(abs(column.type.max_length) for column in table.columns) // 8060)
 
-    return [(table.id, 1, pages(table)) for table in _tables(session) if not table.shipped]
+    tables = [table for table in _tables(session) if not table.shipped]
+    return [(id, 1, 0 if place else pages(table)) for table in tables for place, id in enumerate(table.partition_ids)]
 
 
 @view("sys.dm_exec_requests", "session_id:smallint")
@@ -265,28 +359,3 @@ def _standard_columns(session: Session) -> Iterable[Row]:
             *digits,
             c.type.collation,
         )
-
-
-@view("cdc.change_tables", "object_id source_object_id capture_instance start_lsn:lsn")
-def _change_tables(session: Session) -> Iterable[Row]:
-    cdc = session.database.cdc
-    return [(i.table.id, i.source.id, i.name, cdc and cdc.min_lsn(i.name)) for i in _instances(session)]
-
-
-@view("cdc.captured_columns", "object_id column_name column_id column_type column_ordinal:int is_computed")
-def _captured_columns(session: Session) -> Iterable[Row]:
-    for instance in _instances(session):
-        for ordinal, c in enumerate(instance.captured, 1):
-            yield instance.table.id, c.name, c.id, c.type.name, ordinal, bool(c.computed)
-
-
-@view("sys.dm_cdc_log_scan_sessions", "session_id start_time:datetime end_time:datetime error_count:int")
-def _scans(session: Session) -> Iterable[Row]:
-    cdc = session.database.cdc
-    return [(id, cdc.last_scan, cdc.last_scan, 0) for id in (0, 1)] if cdc and cdc.last_scan else []
-
-
-@view("sys.dm_cdc_errors", "session_id entry_time:datetime error_message:text")
-def _scan_errors(session: Session) -> Iterable[Row]:
-    """The modelled job never fails."""
-    return []

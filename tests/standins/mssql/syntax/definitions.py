@@ -1,5 +1,7 @@
 """CREATE, ALTER and DROP."""
 
+from typing import Any
+
 from .queries import QueryParser
 from .tokens import Node
 
@@ -11,8 +13,17 @@ class DefinitionParser(QueryParser):
         if self.take("TABLE"):
             name = self.dotted()
             elements = self.enclosed(self._elements)
-            self._storage_options()
-            return Node("create_table", name=name, elements=elements)
+            return Node("create_table", name=name, elements=elements, partitioning=self._storage_options())
+        if self.take("PARTITION FUNCTION"):
+            return self._create_partition_function()
+        if self.take("PARTITION SCHEME"):
+            scheme, function = self.name(), self.expect("AS PARTITION") and self.name()
+            self.expect("ALL TO")
+            self.listed(self.name)
+            return Node("create_partition_scheme", name=scheme, function=function)
+        if self.take("CLUSTERED COLUMNSTORE INDEX"):
+            index = Node("columnstore", name=self.name())
+            return Node("alter_table", name=self.expect("ON") and self.dotted(), actions=[index])
         if self.take("DATABASE"):
             return self._create_database()
         if self.take("TRIGGER"):
@@ -34,11 +45,17 @@ class DefinitionParser(QueryParser):
             return Node("create_login", name=self.name(), password=self.expect("WITH PASSWORD =") and self.value())
         if self.take("USER"):
             user = self.name()
+            self.take("FROM EXTERNAL PROVIDER")
             return Node("create_user", login=self.name() if self.take("FOR LOGIN", "FROM LOGIN") else user)
         return self._create_index()
 
     def statements(self, closer: str) -> list[Node]:
         raise NotImplementedError
+
+    def _create_partition_function(self) -> Node:
+        name, declared, side = self.name(), self.enclosed(self.data_type), self.expect("AS RANGE") and self.next().key
+        bounds = self.expect("FOR VALUES") and self.listed(self.value)
+        return Node("create_partition_function", name=name, type=declared, side=side, bounds=bounds)
 
     def _create_trigger(self) -> Node:
         name, _, table, _ = self.dotted()[-1], self.expect("ON"), self.dotted(), self.expect("AFTER", "FOR")
@@ -62,22 +79,31 @@ class DefinitionParser(QueryParser):
         unique = bool(self.take("UNIQUE"))
         self.take("CLUSTERED", "NONCLUSTERED")
         _, name, _, table = self.expect("INDEX"), self.name(), self.expect("ON"), self.dotted()
-        columns = self._key_columns()
+        key = self._key_columns()
         included = self.listed(self.name) if self.take("INCLUDE") else []
-        index = Node("index", name=name, columns=columns, included=included, unique=unique, where=self.where())
+        index = Node("index", name=name, included=included, unique=unique, where=self.where(), **key)
         self._storage_options()
         return Node("alter_table", name=table, actions=[index])
 
-    def _key_columns(self) -> list[str]:
-        return self.listed(lambda: (self.name(), self.take("ASC", "DESC"))[0])
+    def _key_columns(self) -> dict[str, Any]:
+        columns = self.listed(lambda: (self.name(), self.take("ASC", "DESC")))
+        return {
+            "columns": [name for name, _ in columns],
+            "descending": [name for name, way in columns if way == "DESC"],
+        }
 
-    def _storage_options(self) -> None:
-        """They change where rows lie, never what they are."""
+    def _storage_options(self) -> tuple[str, str] | None:
+        """They change where rows lie, never what they are. Returns a partition scheme with its column."""
+        partitioning = None
         if self.sees("WITH ("):
             self.next()
             self.listed(lambda: (self.next(), self.expect("="), self.next()))
         while self.take("ON", "TEXTIMAGE_ON"):
-            self.next()
+            if self.peek(1).key == "(":
+                partitioning = self.name(), self.enclosed(self.name)
+            else:
+                self.next()
+        return partitioning
 
     def _elements(self) -> list[Node]:
         elements: list[Node] = []
@@ -88,7 +114,11 @@ class DefinitionParser(QueryParser):
     def _column(self) -> list[Node]:
         """A column and the constraints written beside it."""
         column = Node("column", name=self.name(), type=None, nullable=None, identity=None, collation=None)
+        start = self.peek(1).start
         column.computed = self.value() if self.take("AS") else None
+        if column.computed:
+            column.computed = Node(**vars(column.computed), source=self.text[start : self.peek().start].strip())
+            column.computed.is_persisted = bool(self.take("PERSISTED"))
         column.type = None if column.computed else self.data_type()
         column.column_set = column.fill = column.masked = False
         column.default = None
@@ -110,16 +140,16 @@ class DefinitionParser(QueryParser):
                 constraints.append(self._constraint(column.name))
                 if constraints[-1].kind == "default":
                     column.default = constraints.pop()
-            elif not self.take("SPARSE", "PERSISTED", "ROWGUIDCOL", "NOT FOR REPLICATION"):
+            elif not self.take("SPARSE", "ROWGUIDCOL", "NOT FOR REPLICATION"):
                 return [column, *constraints]
 
     def _constraint(self, column: str | None) -> Node:
         name = self.name() if self.take("CONSTRAINT") else None
         if word := self.take("PRIMARY KEY", "UNIQUE"):
             self.take("CLUSTERED", "NONCLUSTERED")
-            columns = [column] if column and not self.sees("(") else self._key_columns()
+            key = {"columns": [column], "descending": []} if column and not self.sees("(") else self._key_columns()
             self._storage_options()
-            return Node("key", name=name, columns=columns, primary=word != "UNIQUE")
+            return Node("key", name=name, primary=word != "UNIQUE", **key)
         if self.take("CHECK"):
             return Node("check", name=name, condition=self.enclosed(self.expression), trusted=True)
         if self.take("DEFAULT"):
@@ -150,13 +180,17 @@ class DefinitionParser(QueryParser):
         if self.take("DATABASE"):
             name = None if self.take("CURRENT") else self.name()
             _, option = self.expect("SET"), self.next().key
-            value = self.take("ON", "OFF", "SIMPLE", "FULL")
+            self.take("=")
+            value = self.take("ON", "OFF", "SIMPLE", "FULL", "FORCED", "DISABLED")
             return Node(
                 "alter_database", name=name, option=option, value=value, force=self.take("WITH ROLLBACK IMMEDIATE")
             )
         if self.take("SEQUENCE"):
             sequence, _, start = self.dotted(), self.expect("RESTART WITH"), self.integer()
             return Node("restart_sequence", name=sequence, start=start)
+        if self.take("PARTITION FUNCTION"):
+            function, _ = self.name(), self.expect("( ) SPLIT RANGE")
+            return Node("split_partition", name=function, bound=self.enclosed(self.value))
         if self.take("ROLE"):
             return Node("add_member", role=self.name(), user=self.expect("ADD MEMBER") and self.name())
         if self.take("LOGIN"):
@@ -175,8 +209,9 @@ class DefinitionParser(QueryParser):
             return elements
         if word := self.take("ENABLE TRIGGER", "DISABLE TRIGGER"):
             return [Node("switch_trigger", name=self.name(), enable=word.startswith("ENABLE"))]
-        if self.take("SWITCH TO"):
-            return [Node("switch_rows", other=self.dotted())]
+        if self.take("SWITCH"):
+            own, _, other = self._partition_number(), self.expect("TO"), self.dotted()
+            return [Node("switch_rows", partition=own, other=other, other_partition=self._partition_number())]
         if self.take("ALTER COLUMN"):
             return [Node("alter_column", column=self._column()[0])]
         if self.take("DROP COLUMN"):
@@ -186,6 +221,9 @@ class DefinitionParser(QueryParser):
         enable = self.expect("CHECK CONSTRAINT", "NOCHECK CONSTRAINT") == "CHECK CONSTRAINT"
         names = None if self.take("ALL") else self.separated(self.name)
         return [Node("switch_constraints", names=names, enable=enable, validate=validation == "WITH CHECK")]
+
+    def _partition_number(self) -> int:
+        return self.integer() if self.take("PARTITION") else 1
 
     def drop(self) -> Node:
         what = self.expect("TABLE", "DATABASE", "SCHEMA", "INDEX", "LOGIN").lower()

@@ -1,11 +1,17 @@
 """Expressions and SELECT."""
 
+from collections.abc import Mapping
+
 from .tokens import Node, Tokens
 
 COMPARISONS = ("=", "<>", "!=", "<", "<=", ">", ">=")
+CHANGE_FUNCTION = "fn_cdc_get_all_changes_"
 
 
 class QueryParser(Tokens):
+    # The queries of the statement's WITH clause, by name.
+    common_tables: Mapping[str, Node] = {}
+
     def expression(self) -> Node:
         """A value or a condition. The compiler tells them apart."""
         return self._joined("OR")
@@ -82,6 +88,8 @@ class QueryParser(Tokens):
             return self._cast(word)
         if self.take("NEXT VALUE FOR"):
             return Node("next_value", name=self.dotted())
+        if self.take("$ PARTITION ."):
+            return Node("partition_number", function=self.name(), inner=self.enclosed(self.value))
         if self.take("CURRENT_TIMESTAMP"):
             return Node("call", name=["getdate"], arguments=[], distinct=False, over=None)
         name = [self.next().text] if token.key in ("LEFT", "RIGHT") else self.dotted()
@@ -140,6 +148,7 @@ class QueryParser(Tokens):
             offset, _ = self.value(), self.expect("ROWS", "ROW")
             if self.take("FETCH NEXT", "FETCH FIRST"):
                 fetch, _ = self.value(), self.expect("ROWS ONLY", "ROW ONLY")
+        self.take("OPTION ( KEEPFIXED PLAN )")
         return Node("query", selects=selects, operators=operators, order=order, offset=offset, fetch=fetch)
 
     def top(self) -> Node | None:
@@ -194,12 +203,27 @@ class QueryParser(Tokens):
 
     def _source(self) -> Node:
         if not self.take("("):
-            return Node("table", name=self.dotted(), alias=self._alias(), hints=self.hints())
+            name = self.table_name()
+            if self.sees("("):
+                return self._change_function(name)
+            if len(name) == 1 and name[0].lower() in self.common_tables:
+                inner = self.common_tables[name[0].lower()]
+                return Node("derived", inner=inner, alias=self._alias() or name[0], columns=None)
+            return Node("table", name=name, alias=self._alias(), hints=self.hints())
         inner = self.values() if self.sees("VALUES") else self.query()
         self.expect(")")
         if (alias := self._alias()) is None:
             raise self.unexpected()
         return Node("derived", inner=inner, alias=alias, columns=self.listed(self.name) if self.sees("(") else None)
+
+    def table_name(self) -> list[str]:
+        return [self.next().text] if self.peek().kind == "variable" else self.dotted()
+
+    def _change_function(self, name: list[str]) -> Node:
+        instance = name[-1].removeprefix(CHANGE_FUNCTION)
+        if instance == name[-1]:
+            raise self.unexpected()
+        return Node("changes", instance=instance, arguments=self.listed(self.value), alias=self._alias() or name[-1])
 
     def hints(self) -> set[str]:
         if not self.sees("WITH ("):

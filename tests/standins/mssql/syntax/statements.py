@@ -30,10 +30,16 @@ class StatementParser(DefinitionParser):
 
     def statement(self) -> Node:
         start = self.peek().start
+        self.common_tables = {}
+        if self.take("WITH"):
+            name, _ = self.name(), self.expect("AS")
+            self.common_tables = {name.lower(): self.enclosed(self.query)}
         if self.sees("SELECT"):
             statement = Node("select", query=self.query())
         elif self.peek().key in STATEMENTS:
             statement = getattr(self, STATEMENTS[self.next().key])()
+        elif self.at == 0 and self.peek().key.startswith("SP_"):
+            statement = self._execute()
         else:
             raise self.unexpected()
         statement.text = self.text[start : self.peek().start].strip()
@@ -45,7 +51,9 @@ class StatementParser(DefinitionParser):
             table, declared = self.dotted(), self.listed(lambda: self._column()[0])
             return Node("insert_bulk", table=table, columns=declared, hints=self.hints())
         self.take("INTO")
-        table, hints = self.dotted(), self.hints()
+        table, hints = self.table_name(), self.hints()
+        if self.take("EXEC"):
+            return Node("insert_executed", table=table, call=self._execute())
         columns = self.listed(self.name) if self.sees("(") else None
         if self.take("DEFAULT VALUES"):
             columns, rows = [], Node("values", rows=[[]])
@@ -94,6 +102,10 @@ class StatementParser(DefinitionParser):
         return Node("while", condition=self.expression(), body=self.statement())
 
     def declarations(self) -> Node:
+        if self.peek(1).key == "TABLE":
+            name, _ = self.next().text, self.next()
+            return Node("create_table", name=[name], elements=self.enclosed(self._elements), partitioning=None)
+
         def declaration() -> Node:
             name, _, declared = self.next().text, self.take("AS"), self.data_type()
             self.take("OUTPUT", "OUT")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import struct
 from typing import TYPE_CHECKING, Any
 from unittest.mock import Mock
 
@@ -15,6 +14,7 @@ from ..errors import SqlError, not_modelled
 from ..syntax.tokens import Tokens
 from ..types import decode_text
 from . import replies
+from .login import log_in
 from .transport import Transport
 from .values import Reader
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ..standin import SqlServer
 
 BATCH, RPC, ATTENTION, BULK, TRANSACTION = 0x01, 0x03, 0x06, 0x07, 0x0E
-ENCRYPT_LOGIN, ENCRYPT, NO_ENCRYPTION, ENCRYPTION_REQUIRED = range(4)
 NUMBERED_PROCEDURES = {10: "sp_executesql", 11: "sp_prepare", 12: "sp_execute", 13: "sp_prepexec", 15: "sp_unprepare"}
 MOST_PARAMETERS = 2100
 
@@ -31,62 +30,17 @@ class Conversation:
     def __init__(self, standin: SqlServer, connection: socket.socket) -> None:
         self.standin, self.server, self.transport = standin, standin.server, Transport(connection)
         self.prepared: list[tuple[str, str]] = []
-        self.application = ""
 
     def serve(self) -> None:
-        if (session := self._log_in()) is None:
+        if (session := log_in(self.standin, self.transport)) is None:
             return
+        session.hang_up, session.client_is_gone = self.hang_up, self.transport.is_closed
         try:
             while True:
                 self.transport.send(self._answer(session, *self.transport.receive()))
         finally:
             with self.server.store.lock:
                 session.close()
-
-    def _negotiate(self) -> int:
-        _, hello = self.transport.receive()
-        options = {kind: at for kind, at, _ in struct.iter_unpack(">BHH", hello[: hello.index(b"\xff") // 5 * 5])}
-        wanted = hello[options[1]] & 0x03
-        agreed = NO_ENCRYPTION if self.standin.tls is None else ENCRYPT if wanted == ENCRYPTION_REQUIRED else wanted
-        fields = [(0, replies.VERSION + bytes(2)), (1, bytes([agreed])), (2, b"\0"), (3, b""), (4, b"\0")]
-        table, data = b"", b""
-        for kind, value in fields:
-            table += struct.pack(">BHH", kind, 5 * len(fields) + 1 + len(data), len(value))
-            data += value
-        self.transport.send(table + b"\xff" + data)
-        if self.standin.tls and agreed != NO_ENCRYPTION:
-            self.transport.start_tls(self.standin.tls)
-        return agreed
-
-    def _log_in(self) -> Session | None:
-        encryption = self._negotiate()
-        _, login = self.transport.receive()
-        if encryption == ENCRYPT_LOGIN:
-            self.transport.tls = None
-
-        def field(at: int) -> bytes:
-            start, length = struct.unpack_from("<HH", login, at)
-            return login[start : start + 2 * length]
-
-        user, self.application, name = (field(at).decode("utf-16-le") for at in (40, 48, 68))
-        password = bytes(((byte ^ 0xA5) >> 4 | (byte ^ 0xA5) << 4) & 0xFF for byte in field(44)).decode("utf-16-le")
-        self.standin.logins.append(user)
-        database = self.server.databases.get(name.lower() or "master")
-        errors = [SqlError(18456, f"Login failed for user '{user}'.", 14)]
-        if self.server.passwords.get(user.lower()) == password:
-            if database and (user.lower() in (self.server.admin, *database.users) or database.name == "master"):
-                size = min(max(struct.unpack_from("<I", login, 8)[0] or 4096, 512), 32767)
-                with self.server.store.lock:
-                    session = Session(self.server, user, database, self.application)
-                session.hang_up, session.client_is_gone = self.hang_up, self.transport.is_closed
-                self.transport.send(replies.welcome(database.name, size))
-                self.transport.packet_size = size
-                return session
-            errors.insert(
-                0, SqlError(4060, f'Cannot open database "{name}" requested by the login. The login failed.', 11)
-            )
-        self.transport.send(b"".join(map(replies.notice, errors)) + replies.done(replies.DONE, replies.FAILED))
-        return None
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):

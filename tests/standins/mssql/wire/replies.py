@@ -35,10 +35,18 @@ def changed(what: int, new: str) -> bytes:
     return token(0xE3, bytes([what]) + text16(new, "<B") + text16(new, "<B"))
 
 
-def welcome(database: str, packet_size: int) -> bytes:
+def welcome(database: str, packet_size: int, is_federated: bool) -> bytes:
     acknowledgement = b"\x01\x74\x00\x00\x04" + text16("Microsoft SQL Server", "<B") + VERSION
     collated = token(0xE3, b"\x07\x05" + collation(SqlType("varchar")) + b"\0")
-    return changed(1, database) + collated + token(0xAD, acknowledgement) + changed(4, str(packet_size)) + done(DONE, 0)
+    features = b"\xae\x02" + bytes(4) + b"\xff" if is_federated else b""
+    return (
+        changed(1, database)
+        + collated
+        + token(0xAD, acknowledgement)
+        + features
+        + changed(4, str(packet_size))
+        + done(DONE, 0)
+    )
 
 
 def handle(number: int) -> bytes:

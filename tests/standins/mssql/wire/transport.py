@@ -6,6 +6,7 @@ import struct
 
 PRELOGIN, REPLY = 0x12, 0x04
 HEADER = struct.Struct(">BBHHBB")
+TLS_HANDSHAKE = b"\x16"
 LAST, RESET = 0x01, 0x08
 
 
@@ -52,18 +53,31 @@ class Transport:
                 self.tls.write(packet)
             self.socket.sendall(self._outgoing.read() if self.tls else packet)
 
-    def start_tls(self, context: ssl.SSLContext) -> None:
+    def starts_with_tls(self) -> bool:
+        """As a client of TDS 8 does."""
+        return self.socket.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE
+
+    def start_tls(self, context: ssl.SSLContext, in_packets: bool = True) -> None:
         tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         while True:
-            self._incoming.write(self.receive()[1])
+            self._incoming.write(self.receive()[1] if in_packets else self._exactly(1) + self._waiting())
             try:
                 tls.do_handshake()
                 break
             except ssl.SSLWantReadError:
                 continue
             finally:
-                self.send(self._outgoing.read(), PRELOGIN)
+                if in_packets:
+                    self.send(self._outgoing.read(), PRELOGIN)
+                else:
+                    self.socket.sendall(self._outgoing.read())
         self.tls = tls
+
+    def _waiting(self) -> bytes:
+        try:
+            return self.socket.recv(1 << 16, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return b""
 
     def is_closed(self) -> bool:
         try:

@@ -1,0 +1,68 @@
+"""Loads and change tables are read with seeks, in the order of an index."""
+
+from harness.matrix import on
+from harness.mssql_cases import Pause, loaded
+from harness.samples import numbers
+from harness.system import wait_for
+
+pytestmark = on("mssql-mssql")
+
+# With a large column, the first range has 256 rows.
+BY_MONTH = f"""CREATE PARTITION FUNCTION months (int) AS RANGE RIGHT FOR VALUES (3, 6, 100);
+    CREATE PARTITION SCHEME by_month AS PARTITION months ALL TO ([PRIMARY]);
+    CREATE TABLE dbo.t (id int, month int, pad varchar(max), PRIMARY KEY (id, month)) ON by_month (month);
+    INSERT dbo.t SELECT n, n % 12, '' FROM {numbers(900)}"""
+
+
+def range_queries(tds):
+    return [sql for sql in tds.statements if "FROM [dbo].[t] AS t" in sql]
+
+
+def interrupt_load(pipe, tds):
+    second_range = Pause(tds, lambda sql: "t.[id] >" in sql)
+    capture = pipe.home.start("capture")
+    second_range.wait()
+    wait_for(lambda: pipe.home.dump("load_row"), "rows in the trail")
+    capture.kill()
+    second_range.end()
+
+
+def test_a_composite_key_with_mixed_directions_is_read_by_seeks(pipe, tds):
+    pipe.source.run(
+        "CREATE TABLE dbo.t (a int, b int, c int, pad varchar(max), PRIMARY KEY (a, b DESC, c)); "
+        f"INSERT dbo.t SELECT n % 2, n % 7, n, '' FROM {numbers(900)}"
+    )
+    pipe.prepare({"loadrate": 600})
+    pipe.sync()
+    pipe.assert_equal()
+    queries = range_queries(tds)
+    assert len(queries) > 2 and all("t.[b] DESC" in sql and " OR " not in sql for sql in queries)
+
+
+def test_a_partitioned_table_is_read_and_resumed_partition_by_partition(pipe, tds):
+    pipe.source.run(BY_MONTH)
+    pipe.prepare(cleanuptrail=-1)
+    interrupt_load(pipe, tds)
+    assert "resuming the load of dbo.t" in pipe.sync()
+    pipe.assert_equal()
+    assert len(pipe.home.dump("load_row")) == 900 and all("$PARTITION" in sql for sql in range_queries(tds))
+
+
+def test_a_load_begins_again_if_its_partitions_are_split(pipe, tds):
+    pipe.source.run(BY_MONTH)
+    pipe.prepare(cleanuptrail=-1)
+    interrupt_load(pipe, tds)
+    pipe.source.run("ALTER PARTITION FUNCTION months () SPLIT RANGE (4)")
+    assert "its order has changed" in pipe.sync()
+    pipe.assert_equal()
+
+
+def test_pages_of_a_large_transaction_seek_within_its_commit(pipe, tds):
+    loaded(pipe, "CREATE TABLE dbo.big (id int PRIMARY KEY, pad varchar(max))")
+    pipe.source.run(f"INSERT dbo.big SELECT n, '' FROM {numbers(2000)}; UPDATE dbo.big SET id = id + 1")
+    tds.statements.clear()
+    pipe.sync()
+    pipe.assert_equal("dbo.big")
+    pages = [sql for sql in tds.statements if "__$update_mask" in sql]
+    assert len(pages) > 1 and all("__$start_lsn = @P1 AND t.__$command_id >= @P2" in sql for sql in pages)
+    assert next(sql for sql in tds.statements if sql.startswith("SELECT 0 WHERE")).endswith("OPTION (KEEPFIXED PLAN)")
