@@ -23,6 +23,8 @@ jobs:
   sql-server:
     runs-on: ubuntu-24.04
     timeout-minutes: 300
+    env:
+      PISTE_TEST_MSSQL: server=127.0.0.1 port=1433 user=sa password=Throwaway-1-Pw tls=trust
     services:
       mssql:
         image: mcr.microsoft.com/mssql/server:2022-latest
@@ -45,6 +47,11 @@ jobs:
         run: >-
           docker exec ${{ job.services.mssql.id }} /opt/mssql-tools18/bin/sqlcmd -b -C -U sa -P Throwaway-1-Pw
           -Q "EXEC sp_configure 'max text repl size', -1; RECONFIGURE"
-      - run: cargo xtask test tests/e2e
-        env:
-          PISTE_TEST_MSSQL: server=127.0.0.1 port=1433 user=sa password=Throwaway-1-Pw tls=trust
+      - name: What piste assumes of a real server
+        run: cargo xtask test tests/e2e/test_sql_server_undecided.py tests/e2e/test_sql_server_peers.py
+      - name: With the printed grants alone
+        if: ${{ !cancelled() }}
+        run: cargo xtask test tests/e2e -k "printed_grants or gating_role"
+      - name: All end-to-end tests
+        if: ${{ !cancelled() }}
+        run: cargo xtask test tests/e2e

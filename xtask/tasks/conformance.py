@@ -1,4 +1,4 @@
-"""Runs the tests that need other versions of PostgreSQL, or PgBouncer. It installs those first."""
+"""Runs the tests that need other versions of PostgreSQL, PgBouncer or Debezium. It installs those first."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ from harness.system import ROOT, CannotInstall
 PARTS = [
     (f"End-to-end tests on PostgreSQL {OLDEST}", "uses_postgres", OLDEST),
     (f"End-to-end tests on PostgreSQL {NEWEST}", "uses_postgres", NEWEST),
-    ("Failover, PgBouncer, pg_upgrade and mixed versions", "conformance", NEWEST),
+    ("Failover, PgBouncer, pg_upgrade, mixed versions and Debezium", "conformance", NEWEST),
 ]
 
 

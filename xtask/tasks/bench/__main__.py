@@ -17,6 +17,7 @@ BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "latency": latency.run,
     "ddl": ddl.run,
     "mssql": standins.mssql,
+    "mssql-ddl": standins.mssql_ddl,
     "snowflake": standins.snowflake,
     "growth": growth.run,
     "huge": growth.huge_transaction,

@@ -2,21 +2,19 @@
 
 import contextlib
 import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from harness.debezium import FOLDER as DEBEZIUM_FOLDER
+from harness.debezium import java_command
 from harness.postgres_programs import programs
 from harness.servers import PASSWORD, USER
-from harness.system import TARGET, wait_for
+from harness.system import wait_for
 
 from .measure import Cost, goal, interleaved, timed
 from .rig import ORDERS, Rig, rig, until
-
-DEBEZIUM = "pydbzengine==3.6.3.0"
 
 
 class Backlog:
@@ -93,18 +91,7 @@ class Backlog:
         return cost
 
     def debezium(self) -> Callable[[], Cost]:
-        folder = TARGET / "debezium"
-        if not folder.exists():
-            subprocess.run(
-                [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, DEBEZIUM],
-                check=True,
-            )
-        if not shutil.which("javac"):
-            raise SystemExit("Debezium needs a JDK of version 17 or later")
-        classes = f"{folder}:{folder}/pydbzengine/debezium/libs/*:{folder}/pydbzengine/config"
-        subprocess.run(
-            ["javac", "-proc:none", "-cp", classes, "-d", folder, Path(__file__).with_name("Drain.java")], check=True
-        )
+        java = java_command(Path(__file__).with_name("Drain.java"))
         settings = [
             f"database.port={self.rig.server.port}",
             f"database.user={USER}",
@@ -114,9 +101,8 @@ class Backlog:
 
         def run() -> Cost:
             self.rewind()
-            java = ["java", "-Xmx1g", "-XX:+UseParallelGC", "-cp", classes]
             # Debezium writes its log into the working folder.
-            return timed([*java, "Drain", str(self.changes + 1), *settings], folder=folder)
+            return timed([*java, str(self.changes + 1), *settings], folder=DEBEZIUM_FOLDER)
 
         return run
 

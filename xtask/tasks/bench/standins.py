@@ -18,6 +18,7 @@ from .measure import Cost, goal, interleaved, timed
 from .rig import rig
 
 CHANGES, DELAY = 200_000, 0.2
+ALTERED_TABLES = 200
 
 
 def mssql(folder: Path, runs: int) -> bool:
@@ -62,6 +63,37 @@ def mssql(folder: Path, runs: int) -> bool:
 
 def _has_committed(edge: Edge) -> bool:
     return any(statement.sql.endswith("COMMIT") for statement in edge.statements)
+
+
+def mssql_ddl(folder: Path, _runs: int) -> bool:
+    print(
+        f"A column is added to each of {ALTERED_TABLES} SQL Server tables, with a capture job that pauses 5 s",
+        flush=True,
+    )
+    authority, source_server, target_server = Authority(folder), servers.start_mssql(None), servers.start_mssql(None)
+    source, target = (Mssql(**servers.mssql_parameters(server, authority)) for server in (source_server, target_server))
+    source_server.server.polling_interval = 5
+    pipe, tables = Pipeline(Home(folder, "release"), source, target), [f"dbo.t{n}" for n in range(ALTERED_TABLES)]
+    for table in [*tables, "dbo.other"]:
+        source.run(f"CREATE TABLE {table} (id int PRIMARY KEY); INSERT {table} VALUES (0)")
+    try:
+        pipe.prepare({"ddlinclude": "dbo.%", "loadparallel": 64})
+        pipe.sync()
+        pipe.start()
+        began, longest = time.monotonic(), 0.0
+        for table in tables:
+            source.run(f"ALTER TABLE {table} ADD added int")
+        while target.value("SELECT COUNT(*) FROM sys.columns WHERE name = 'added'") < ALTERED_TABLES:
+            written = time.monotonic()
+            source.run("INSERT dbo.other SELECT MAX(id) + 1 FROM dbo.other")
+            pipe.wait_until_equal("dbo.other")
+            longest = max(longest, time.monotonic() - written)
+        print(f"  The target has all columns after {time.monotonic() - began:.0f} s")
+    finally:
+        pipe.home.close()
+        source_server.stop()
+        target_server.stop()
+    return goal("Longest delay of another table's change, in seconds", longest, most=30)
 
 
 def snowflake(folder: Path, runs: int) -> bool:
