@@ -15,7 +15,17 @@ from .checker import RULES, difference
 
 COMMAND = re.compile(r"piste (?:reload|resume|recover)(?: \w+=(?:'[^']*'|[^\s,;\"\\]*[^\s,;.\"\\]))+")
 # A table that is suspended for what its target table holds, where a reload is one of the ways out.
-RELOAD_OR_RESUME = re.compile(r"(?:reload it with|reloading it:) (option=\w).*?piste resume id=1 (table=\w+\.\w+)")
+RELOAD_OR_RESUME = re.compile(
+    r"(?:reload it with|reloading it:) (option=\w).*?piste resume id=1 table=(\w+\.\w+)(?:\. A reload needs its new name, (\w+\.\w+))?"
+)
+# After DDL that no trail has, a target table may have other columns or an older key than the source's.
+OUTDATED_SHAPE = re.compile(
+    r"(?:Widen the target's column|duplicate key|violates not-null).*?piste resume id=1 table=(\w+\.\w+)(?:\. A reload needs its new name, (\w+\.\w+))?"
+)
+# piste never drops a table that it has stopped replicating, or that has taken a name meanwhile.
+LEFTOVER_IN_THE_WAY = re.compile(
+    r"changing \w+\.(\w+): [^;]*?already|(\w+) was created at the source, and its target table has"
+)
 # How often the operator follows advice before the pipeline counts as stuck.
 MAX_ROUNDS = 8
 # The exit codes of a worker that needs an operator.
@@ -156,7 +166,13 @@ class Operator:
 
     def _follow(self, message: str) -> bool:
         """Runs the commands that a message names, and says whether it named any."""
-        message = RELOAD_OR_RESUME.sub(r"piste reload process=capture id=1 \2 \1", message)
+        reload = "piste reload process=capture id=1 table"
+        message = RELOAD_OR_RESUME.sub(lambda found: f"{reload}={found[3] or found[2]} {found[1]}", message)
+        if self.may_have_leftovers:
+            message = OUTDATED_SHAPE.sub(lambda found: f"{reload}={found[2] or found[1]} option=R", message)
+            for table in {renamed or created for renamed, created in LEFTOVER_IN_THE_WAY.findall(message)}:
+                self.log.append(f"-- in the target: drop {table}")
+                self.pipe.target.run(f"DROP TABLE IF EXISTS {self.schema}.{table}")
         commands = list(dict.fromkeys(COMMAND.findall(message)))
         for command in commands:
             self._piste(*shlex.split(command)[1:])
@@ -205,6 +221,7 @@ class Operator:
 
     def _compare_and_drop_extra_columns(self) -> bool:
         """Drops the columns that `compare` names as extra, where a rule or missed DDL explains them.
+        After missed DDL it also has the tables with a narrower column created anew.
 
         Returns whether it has called all tables equal.
         """
@@ -213,4 +230,9 @@ class Operator:
             if self.may_have_leftovers or column.lower() in ("hidden", "origin"):
                 self.log.append(f"-- in the target: drop column {column} of {table}")
                 self.pipe.target.run(f"ALTER TABLE {self.schema}.{table} DROP COLUMN {column}")
-        return self.home.workers[-1].process.returncode == 0
+        is_equal = self.home.workers[-1].process.returncode == 0
+        for table in set(re.findall(r"(dbo\.\w+): column \w+ is .* in the target, and needs", report)):
+            if self.may_have_leftovers:
+                self._piste("reload", "process=capture", "id=1", f"table={table}", "option=R")
+                self.settle()
+        return is_equal
