@@ -5,6 +5,7 @@ import pytds
 import pytest
 
 from harness.matrix import cases, on, postgres
+from harness.mssql_cases import grant_job_settings
 from harness.pipeline import Pipeline
 from harness.samples import TYPES
 from harness.system import wait_for
@@ -222,6 +223,7 @@ def test_a_stopped_apply_holds_the_trail_and_a_late_one_is_told_how_to_join(pipe
 
 @on("mssql-postgres")
 def test_the_capture_pauses_below_minfreebytes(simple):
+    grant_job_settings(simple)
     simple.alter("capture", minfreebytes=2**62)
     simple.source.run("UPDATE dbo.t SET v = 'b'")
     capture = simple.home.start("capture")

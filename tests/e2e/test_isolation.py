@@ -130,7 +130,8 @@ def test_a_statement_may_work_for_longer_than_iotimeout(pipe):
 @on("postgres-mssql")
 @pytest.mark.parametrize(("hook", "is_lost"), [("before", False), ("after", True)])
 def test_sql_server_is_asked_whether_a_silent_statement_is_working(pipe, target_tds, hook, is_lost):
-    loaded(pipe, KEYED, {"iotimeout": 1})
+    """That takes VIEW SERVER STATE, which the printed grants lack."""
+    loaded(pipe, KEYED, {"iotimeout": 1, "user": pipe.target.parameters["user"]})
     pauses = [3.5]
     setattr(target_tds, hook, lambda sql: "INSERT INTO [dbo].[t]" in sql and pauses and time.sleep(pauses.pop()))
     pipe.source.run("INSERT INTO dbo.t VALUES (3, 30)")

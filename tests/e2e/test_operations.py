@@ -10,6 +10,7 @@ import pytest
 
 from harness.inboxes import Mailbox, Webhook
 from harness.matrix import every_database, on, postgres
+from harness.mssql_cases import grant_job_settings
 from harness.servers import PASSWORD
 from harness.system import wait_for
 
@@ -189,6 +190,7 @@ def test_a_blocked_apply_shows_lag_and_backlog(simple, hook):
     ("trouble", "told"), [("job", "makes no progress"), ("disk", "makes no progress"), ("server", "keeps failing")]
 )
 def test_a_capture_that_cannot_go_on_is_notified(simple, hook, tds, trouble, told):
+    grant_job_settings(simple)
     simple.alter("capture", notification=2, minfreebytes=2**62 if trouble == "disk" else 0)
     simple.source.run("EXEC sys.sp_cdc_stop_job 'capture'" if trouble == "job" else "SELECT 1")
     tds.stop() if trouble == "server" else None

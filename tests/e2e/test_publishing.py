@@ -86,3 +86,42 @@ def test_a_target_that_gives_no_second_connection_is_reloaded_on_the_first(pipe)
     pipe.home.piste(RELOAD)
     pipe.wait_until_equal()
     assert "the other tables wait" in apply.log
+
+
+def held(pipe, request, locktimeout):
+    """Running workers whose reload of dbo.t waits at its last step. Returns the apply, and what lets it go on."""
+    loaded(pipe, KEYLESS, {"locktimeout": locktimeout})
+    _, apply = pipe.start()
+    is_waiting, release = hold_publishing(pipe, request)
+    pipe.home.piste(RELOAD)
+    wait_for(is_waiting, "the last step")
+    return apply, release
+
+
+@postgres
+def test_changes_that_wait_for_it_are_lag(pipe, request):
+    _, release = held(pipe, request, 600)
+    pipe.source.run("INSERT INTO dbo.t VALUES (2, 2)")
+    other_table_replicates(pipe)
+    status = wait_for(lambda: (status := pipe.home.status("apply"))["handling_lag_seconds"] > 1.5 and status, "lag")
+    assert "lock" in status["loads"][0]["waits_for"]
+    release()
+    wait_for(lambda: pipe.home.status("apply")["handling_lag_seconds"] == 0, "no lag")
+
+
+@postgres
+@pytest.mark.slow
+def test_promote_gives_up_on_a_table_that_stays_locked(pipe, request):
+    _, release = held(pipe, request, 1)
+    assert "lock" in pipe.home.spawn("promote", "piste", "promote", "id=1").wait(75)
+    release()
+    pipe.home.piste("promote id=1")
+    pipe.assert_equal()
+
+
+@postgres
+def test_remove_ends_the_statement_that_a_stopped_apply_has_left(pipe, request):
+    apply, _ = held(pipe, request, 600)
+    apply.stop()
+    pipe.home.spawn("remove", "piste", "remove", "process=apply", "id=1").wait()
+    assert pipe.target.value("SELECT count(*) FROM piste.checkpoints") == 0

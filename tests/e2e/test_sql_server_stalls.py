@@ -5,6 +5,7 @@ import pytest
 from harness.matrix import on
 from harness.mssql_cases import (
     Pause,
+    grant_job_settings,
     instances,
     load_count,
     loaded,
@@ -148,9 +149,7 @@ def test_a_job_with_a_long_interval_that_piste_may_not_see_counts_as_running(pip
 def test_the_optional_grant_shows_the_retention(pipe, tds):
     loaded(pipe)
     assert pipe.home.status("capture")["seconds_until_purge"] is None
-    script = pipe.home.piste("prepare database=source script=1", **pipe.source.parameters | {"user": "source_testdb"})
-    pipe.source.another().run(script.partition("interval and retention: ")[2])
-    pipe.home.once("capture")
+    grant_job_settings(pipe)
     assert pipe.home.status("capture")["seconds_until_purge"] > 2 * 24 * 3600
 
 

@@ -34,6 +34,14 @@ def prepare_without_dba(pipe: Pipeline, **capture: Any) -> None:
     home.piste("prepare process=apply id=1 capturename=test", **pipe.prepare_database("target", target))
 
 
+def grant_job_settings(pipe: Pipeline) -> None:
+    """Gives a prepared pipeline's capture the optional grant that the script names, and runs it once."""
+    user = {"user": f"source_{pipe.source.parameters['dbname']}".lower()}
+    script = pipe.home.piste("prepare database=source script=1", **pipe.source.parameters | user)
+    pipe.source.run(f"{script.partition('interval and retention: ')[2]} USE {pipe.source.parameters['dbname']}")
+    pipe.home.once("capture")
+
+
 def run_for_dba(source: Database, message: str) -> None:
     """Runs the statements that a message asks a DBA for."""
     if not (statements := re.findall(r"Have a DBA run: ((?:(?:EXEC|GRANT) [^;]*; ?)+)", message)):

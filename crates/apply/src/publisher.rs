@@ -271,7 +271,7 @@ async fn prepare_due_loads<T: Target>(
         let defined = tables.iter().filter_map(|table| state.tables.get(table));
         routes.extend(context.routes.all(defined.map(|table| &table.definition.table)));
     }
-    writer.bind(routes.iter().map(|route| &route.table)).await?;
+    writer.bind(&routes).await?;
     let mut jobs = Vec::new();
     for route in routes {
         tracing::info!("publishing the load of {}", route.name());

@@ -92,6 +92,8 @@ pub(crate) struct RetryState {
     bulk_pause: Option<(String, Instant)>,
     /// A batch has failed, so the next need not wait for `flushinterval` once more.
     pub(crate) skips_flush_wait: bool,
+    /// How often a run with `--once` has come to the trail's end.
+    pub(crate) finished_rounds: u32,
 }
 
 impl RetryState {
@@ -105,6 +107,7 @@ impl RetryState {
             failed_uploads: 0,
             bulk_pause: None,
             skips_flush_wait: false,
+            finished_rounds: 0,
         }
     }
 

@@ -28,6 +28,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// While resumed tables catch up, they and the other tables take turns of these lengths.
 const CATCH_UP_TURN: Duration = Duration::from_secs(2);
 const MAIN_TURN: Duration = Duration::from_secs(1);
+/// With `--once`, a table that is locked gets so many tries.
+const MAX_ROUNDS: u32 = 4;
 const TRAIL_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Why an apply has ended without an error.
@@ -50,7 +52,7 @@ pub async fn run<T: Target>(
     let mut retry = RetryState::new(config.policies);
     // It outlives connections, since an apply that another has displaced must not claim again.
     let mut epoch = None;
-    let mut run_end = RunEnd::Done;
+    let mut run_end = Ok(RunEnd::Done);
     let attempt = async || {
         let Some(target) = worker.unless_stopped(connect()).await? else { return Ok(()) };
         let connection = Connection::new(target);
@@ -60,11 +62,15 @@ pub async fn run<T: Target>(
         let outcome = worker.unless_stopped(applying).await;
         // If this gets no answer, the next connection ends what is left open.
         let _ = timeout(CLOSE_TIMEOUT, join(closer.close(), publisher.close())).await;
-        run_end = outcome?.unwrap_or(RunEnd::Done);
+        run_end = match outcome {
+            // Each round commits something, so the worker would try again for ever.
+            Err(locked) if retry.finished_rounds >= MAX_ROUNDS => Err(locked),
+            outcome => Ok(outcome?.unwrap_or(RunEnd::Done)),
+        };
         Ok(())
     };
     worker.retry(attempt).await?;
-    Ok(run_end)
+    run_end
 }
 
 async fn run_connection<T: Target>(
@@ -130,6 +136,7 @@ async fn run_connection<T: Target>(
         }
     }
     writer.committer().sweep().await?;
+    writer.retry_state().finished_rounds += 1;
     let checkpoint = writer.committer().checkpoint();
     let latest = context.latest_state()?;
     let mut errors: Vec<_> = checkpoint

@@ -174,8 +174,8 @@ fn table_to_capture(
 fn warn_of_left_out_columns(new: &TableToEnable, inspection: &Inspection) {
     if !inspection.left_out.is_empty() {
         tracing::warn!(
-            "{}: the log has no values for computed columns, so a target that cannot \
-             compute them has these left out: {}",
+            "{}: the log has no values for computed columns. A target of the source's kind \
+             computes them, and in any other these are left out: {}",
             new.table.name,
             inspection.left_out.join(", ")
         );

@@ -157,6 +157,17 @@ impl Checkpoint {
     pub fn lowest_cursor(&self) -> Seq {
         self.tables.values().map(TableState::lowest_cursor).fold(self.seq, Seq::min)
     }
+
+    /// The number through which all tables have their changes, except those that are suspended or
+    /// still being read from the source.
+    pub fn applied_through(&self) -> Seq {
+        let waiting_after = |state: &TableState| match state {
+            TableState::Loading(loading) if loading.ended.is_some() => loading.changes_after,
+            TableState::Replaying { cursor, .. } => Some(*cursor),
+            _ => None,
+        };
+        self.tables.values().filter_map(waiting_after).fold(self.seq, Seq::min)
+    }
 }
 
 /// A table is *exact* if it was loaded while empty and nothing else has written to it since.

@@ -197,7 +197,7 @@ impl CheckpointStore for SqlServerTarget {
         connection.set_lock_timeout(self.lock_timeout).await?;
         match first_try {
             Err(error) if error.is_transient() => {
-                kill_predecessors(connection).await?;
+                kill_predecessors(connection, "").await?;
                 self.select_checkpoint(connection).await
             }
             outcome => outcome,
@@ -205,7 +205,7 @@ impl CheckpointStore for SqlServerTarget {
     }
 
     async fn abort_predecessor(&self) -> Result<()> {
-        kill_predecessors(&mut self.session.lock().await.connection).await
+        kill_predecessors(&mut self.session.lock().await.connection, "").await
     }
 
     async fn sweep(&self, loading: &[TableId]) -> Result<()> {
@@ -248,11 +248,12 @@ async fn add_computed_column(
 /// Kills the other sessions of this apply that have a transaction open.
 ///
 /// Without the rights for this, the server ends such a transaction when it finds its client gone.
-async fn kill_predecessors(connection: &mut Connection) -> Result<()> {
+/// Their name is this session's, followed by `suffix`.
+async fn kill_predecessors(connection: &mut Connection, suffix: &str) -> Result<()> {
     let sql = "SELECT CAST(session_id AS int) FROM sys.dm_exec_sessions \
-               WHERE program_name = APP_NAME() AND database_id = DB_ID() \
+               WHERE program_name = APP_NAME() + @P1 AND database_id = DB_ID() \
                  AND session_id <> @@SPID AND open_transaction_count > 0";
-    for row in connection.rows_unless_refused(sql).await? {
+    for row in unless_refused(connection.rows(sql, &[&suffix]).await)?.unwrap_or_default() {
         tracing::info!("aborting a transaction that an earlier run left open");
         let session_id: i32 = row.get(0)?;
         unless_refused(connection.batch(&format!("KILL {session_id}")).await)?;
@@ -436,6 +437,7 @@ impl TargetAdmin for SqlServerTarget {
 
     async fn remove(&self) -> Result<()> {
         self.abort_predecessor().await?;
+        kill_predecessors(&mut self.session.lock().await.connection, PUBLISHER_SUFFIX).await?;
         self.sweep(&[]).await?;
         self.run(&checkpoint_row(&self.apply_name, PUBLISHER_SUFFIX).delete_sql()).await?;
         self.run(&self.checkpoint_row.delete_sql()).await

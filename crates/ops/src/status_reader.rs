@@ -14,6 +14,9 @@ use crate::slot::latest_slot_status;
 use crate::state::{State, read_state};
 use crate::status::{ProcessStatus, Status, SuspendedTable, TableLoad, TrailStatus};
 
+/// What an apply's load waits for once all its rows have arrived.
+const WAITS_TO_BE_PUBLISHED: &str =
+    "the target to replace its rows, which another session's lock can hold up";
 /// A worker that has work, and has finished none of it for longer than this, is stuck.
 const MAX_TIME_WITHOUT_PROGRESS: Duration = Duration::from_secs(300);
 
@@ -194,7 +197,7 @@ impl ProcessStatus {
         }
 
         let source_lag = capture_lag(home, capture, captured.point.as_ref())?;
-        let oldest_unapplied = first_commit_after(&trail, &end, checkpoint.seq)?;
+        let oldest_unapplied = first_commit_after(&trail, &end, checkpoint.applied_through())?;
         let (_, capture_report) = read_state(home, Process::capture(capture))?;
         let age = oldest_unapplied.map(|time| seconds_since(capture_report.on_own_clock(time)));
         let lag = ApplyLag::new(source_lag, age);
@@ -202,7 +205,7 @@ impl ProcessStatus {
         self.source_lag_seconds = lag.source;
         self.handling_lag_seconds = lag.handling;
         self.backlog = Some(match oldest_unapplied {
-            Some(_) => end.seq.saturating_sub(checkpoint.seq),
+            Some(_) => end.seq.saturating_sub(checkpoint.applied_through()),
             None => 0,
         });
         Ok(())
@@ -222,7 +225,10 @@ impl ProcessStatus {
                     table: table.definition.table.name.to_string(),
                     rows: None,
                     estimated_rows: None,
-                    waits_for: None,
+                    waits_for: checkpoint
+                        .state(id)
+                        .ended_load()
+                        .map(|_| WAITS_TO_BE_PUBLISHED.to_owned()),
                 });
             }
         }

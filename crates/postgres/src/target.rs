@@ -79,6 +79,21 @@ impl PostgresTarget {
         Self::open(host, apply, "").await
     }
 
+    /// Ends the other sessions that are writing, and have this one's name followed by `suffix`.
+    async fn abort_transactions(&self, suffix: &str) -> Result<()> {
+        let sql = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+             WHERE application_name = current_setting('application_name') || {} \
+             AND datname = current_database() AND usename = current_user \
+             AND pid <> pg_backend_pid() AND backend_xid IS NOT NULL",
+            sql::literal(suffix)
+        );
+        if !self.texts::<1>(&sql).await?.is_empty() {
+            tracing::info!("aborting a transaction that an earlier run left open");
+        }
+        Ok(())
+    }
+
     /// `suffix` ends the names of the session and of its checkpoint.
     async fn open(host: &Host, apply: ApplySettings, suffix: &str) -> Result<Self> {
         // For the names of sessions and tables, whose length is limited.
@@ -202,14 +217,7 @@ impl CheckpointStore for PostgresTarget {
     }
 
     async fn abort_predecessor(&self) -> Result<()> {
-        let sql = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
-                   WHERE application_name = current_setting('application_name')
-                   AND datname = current_database() AND usename = current_user \
-                   AND pid <> pg_backend_pid() AND backend_xid IS NOT NULL";
-        if !self.texts::<1>(sql).await?.is_empty() {
-            tracing::info!("aborting a transaction that an earlier run left open");
-        }
-        Ok(())
+        self.abort_transactions("").await
     }
 
     async fn sweep(&self, loading: &[TableId]) -> Result<()> {
@@ -394,6 +402,7 @@ impl TargetAdmin for PostgresTarget {
 
     async fn remove(&self) -> Result<()> {
         self.abort_predecessor().await?;
+        self.abort_transactions(PUBLISHER_SUFFIX).await?;
         self.sweep(&[]).await?;
         self.run(&self.apply.checkpoint_row(PUBLISHER_SUFFIX).delete_sql()).await?;
         self.run(&self.checkpoint_row.delete_sql()).await

@@ -155,7 +155,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             return Ok(Vec::new());
         }
         self.committer.claim().await?;
-        self.bind(routes.iter().map(|route| &route.table)).await?;
+        self.bind(&routes).await?;
         self.commits = batch.commits;
         let mut steps = self.load_steps(batch.loads).await?;
         steps.extend(self.change_steps(batch.changed, batch.changes).await?);
@@ -280,26 +280,44 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     }
 
     /// Describes those of the tables that are not bound yet.
-    pub(crate) async fn bind(
-        &mut self,
-        tables: impl Iterator<Item = &Arc<TableDef>>,
-    ) -> Result<(), BatchFailure> {
-        let tables: Vec<_> = tables.filter(|table| !self.bindings.has(table)).collect();
-        if tables.is_empty() {
+    pub(crate) async fn bind(&mut self, routes: &[Arc<Route>]) -> Result<(), BatchFailure> {
+        let routes: Vec<_> =
+            routes.iter().filter(|route| !self.bindings.has(&route.table)).collect();
+        if routes.is_empty() {
             return Ok(());
         }
-        let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
-        let described = self.committer.describe(&names).await?;
-        for (table, existing) in tables.into_iter().zip(described) {
-            self.bindings.insert(self.preparer.dialect(), table, existing);
+        let names: Vec<_> = routes.iter().map(|route| &route.table.name).collect();
+        let described = match self.committer.describe(&names).await {
+            Err(BatchFailure::Fatal(error)) if error.scope == ErrorScope::Lock => {
+                return Err(self.blame_lock(&routes, error).await);
+            }
+            outcome => outcome?,
+        };
+        for (route, existing) in routes.into_iter().zip(described) {
+            self.bindings.insert(self.preparer.dialect(), &route.table, existing);
         }
         Ok(())
+    }
+
+    /// Finds the table whose definition another session's DDL has locked, so that it waits alone.
+    async fn blame_lock(&mut self, routes: &[&Arc<Route>], error: Error) -> BatchFailure {
+        if let [route] = routes {
+            return BatchFailure::in_table(route, error);
+        }
+        for route in routes {
+            if let Err(BatchFailure::Fatal(error)) =
+                self.committer.describe(&[&route.table.name]).await
+            {
+                return BatchFailure::in_table(route, error);
+            }
+        }
+        error.into()
     }
 
     /// Opens a transaction for these tables, unless one is open.
     async fn open(&mut self, routes: &[Arc<Route>]) -> Result<(), BatchFailure> {
         self.committer.claim().await?;
-        self.bind(routes.iter().map(|route| &route.table)).await?;
+        self.bind(routes).await?;
         let mut tables = Vec::new();
         for route in routes {
             // Formulas are computed from the projection's columns.
@@ -507,7 +525,10 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             return Ok(None);
         }
         let table = Arc::new(exceptions_table::<T>());
-        self.bind(std::iter::once(&table)).await?;
+        if !self.bindings.has(&table) {
+            let existing = self.committer.describe(&[&table.name]).await?.pop().flatten();
+            self.bindings.insert(self.preparer.dialect(), &table, existing);
+        }
         let binding = self.bindings.get(&table);
         let binding = binding.map_err(|error| error.advice("Run piste prepare database=target"))?;
         let exceptions = std::mem::take(&mut self.exceptions);
