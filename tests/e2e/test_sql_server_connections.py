@@ -110,3 +110,15 @@ def test_a_fork_that_becomes_hidden_or_visible_is_no_restore(pipe, tds):
         pipe.source.run(f"INSERT dbo.t VALUES ({id}, 'b')")
         pipe.sync()
     pipe.assert_equal()
+
+
+@pytest.mark.slow
+def test_a_job_that_waits_for_a_secondary_is_not_taken_for_an_idle_database(pipe, tds):
+    loaded(pipe)
+    pipe.start()
+    cdc = tds.server.database("testDB").cdc
+    cdc.awaits_secondary = True
+    pipe.source.run("INSERT dbo.t VALUES (2, 'b'); CREATE TABLE dbo.new (id int PRIMARY KEY)")
+    problem(pipe, "waits for every secondary")
+    cdc.awaits_secondary = False
+    pipe.wait_until_equal()

@@ -66,3 +66,17 @@ def test_pages_of_a_large_transaction_seek_within_its_commit(pipe, tds):
     pages = [sql for sql in tds.statements if "__$update_mask" in sql]
     assert len(pages) > 1 and all("__$start_lsn = @P1 AND t.__$command_id >= @P2" in sql for sql in pages)
     assert next(sql for sql in tds.statements if sql.startswith("SELECT 0 WHERE")).endswith("OPTION (KEEPFIXED PLAN)")
+
+
+def test_change_tables_are_read_without_row_locks(pipe, tds):
+    loaded(pipe)
+    levels = set()
+
+    def note_level(sql):
+        if "__$update_mask" in sql:
+            levels.update(session.options["ISOLATION"] for session in list(tds.server.sessions) if session.is_working)
+
+    tds.before = note_level
+    pipe.source.run("INSERT dbo.t VALUES (2, 'b')")
+    pipe.sync()
+    assert "SNAPSHOT" in levels

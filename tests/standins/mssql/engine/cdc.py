@@ -118,6 +118,8 @@ class Cdc:
     polling_interval: int = 0
     retention_minutes: int = 4320
     commit_times: dict[bytes, int] = field(default_factory=dict)
+    # The job reads only what every secondary replica has.
+    awaits_secondary: bool = False
     has_job: bool = True
     # The last ones since the server started.
     scans: list[Scan] = field(default_factory=list)
@@ -199,6 +201,8 @@ class Cdc:
         self.next_scan = time.monotonic() + self.polling_interval
         scan = Scan(self.scans[-1].id + 1 if self.scans else 1, int(store(server.now(), DATETIME)))
         self.scans = [*self.scans[1 - KEPT_SCANS :], scan]
+        if self.awaits_secondary:
+            return
         fresh = [instance for instance in self.instances.values() if not instance.scanned]
         if not self.log and (fresh or time.monotonic() > self.next_idle_entry):
             self.committed([], scan.time)
