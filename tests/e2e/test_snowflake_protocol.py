@@ -1,10 +1,15 @@
 """Logins, results and uploads, against the scripted edge."""
 
+import subprocess
+import time
+
+import jwt
 import pytest
 from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, NoEncryption, PrivateFormat
 
 from harness.system import wait_for
 from standins.certificates import new_key
+from standins.snowflake.errors import HttpStatus
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +36,57 @@ def test_key_pair_login(home, edge, target, key, form):
         assert "Prepared DWH" in prepare(home, target, password="", authtype=1, account="Xy_1.eu-west-1", **given)
 
 
-@pytest.mark.parametrize("form", [PrivateFormat.PKCS8, PrivateFormat.TraditionalOpenSSL])
-def test_an_encrypted_key_is_refused_by_name(home, edge, target, key, form):
-    (home.folder / "key.p8").write_bytes(key.private_bytes(Encoding.PEM, form, BestAvailableEncryption(b"x")))
-    assert "key.p8) is encrypted" in prepare(home, target, 78, authtype=1, privatekeyfile="key.p8")
+@pytest.mark.parametrize("cipher", ["des3", "aes256"])
+def test_an_encrypted_key_needs_its_passphrase(home, edge, target, key, cipher):
+    edge.public_key, plain = key.public_key(), key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    encrypt = ["openssl", "pkcs8", "-topk8", "-v2", cipher, "-passout", "pass:open sesame"]
+    pem = subprocess.run(encrypt, input=plain, capture_output=True, check=True).stdout
+    (home.folder / "key.p8").write_bytes(b"\xef\xbb\xbf" + pem.replace(b"\n", b"\r\n"))
+    given = {"password": "", "privatekeyfile": "key.p8"}
+    assert "Prepared DWH" in prepare(home, target, privatekeypassphrase="open sesame", **given)
+    assert "Give privatekeypassphrase" in prepare(home, target, 78, **given)
+    error = prepare(home, target, 78, privatekeypassphrase="barley", **given)
+    assert "key.p8) cannot be decrypted" in error and "barley" not in error
+
+
+def test_a_key_in_openssls_old_encrypted_form_is_refused_by_name(home, edge, target, key):
+    pem = key.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, BestAvailableEncryption(b"x"))
+    (home.folder / "key.p8").write_bytes(pem)
+    assert "key.p8) is encrypted in OpenSSL's old form" in prepare(
+        home, target, 78, authtype=1, privatekeyfile="key.p8"
+    )
+
+
+def test_the_secret_says_how_to_log_in(home, edge, target):
+    assert "Prepared DWH" in prepare(home, target, password="", token=edge.access_token)
+    assert "Prepared DWH" in prepare(home, target, password="", oauthtoken=edge.oauth_token)
+    assert "may have expired" in prepare(home, target, 78, password="", oauthtoken=edge.access_token)
+    assert "two ways to log in" in prepare(home, target, 78, privatekeyfile="key.p8")
+    assert "give privatekeyfile or token" in prepare(home, target, 78, password="wrong")
+
+
+def test_a_login_that_is_sent_again_is_signed_anew(home, edge, target, key):
+    edge.public_key, tokens = key.public_key(), []
+    (home.folder / "key.p8").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+
+    def stall_once(data):
+        tokens.append(data["TOKEN"])
+        if len(tokens) == 1:
+            issued = jwt.decode(tokens[0], options={"verify_signature": False})["iat"]
+            wait_for(lambda: time.time() > issued + 1, "the next second")
+            raise HttpStatus(503)
+
+    edge.before_login = stall_once
+    prepare(home, target, password="", privatekeyfile="key.p8")
+    assert len(set(tokens)) == 2
+
+
+def test_an_accounts_limit_on_results_hides_no_rows(pipe, edge):
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY); INSERT dbo.t VALUES (1), (2), (3)")
+    pipe.prepare()
+    pipe.sync()
+    edge.default_parameters["ROWS_PER_RESULTSET"] = 1
+    assert "Equal: 1, different: 0" in pipe.home.piste("compare id=1")
 
 
 def test_other_bad_keys_are_named(home, edge, target, key):

@@ -36,7 +36,7 @@ def prepare_without_dba(pipe: Pipeline, **capture: Any) -> None:
 
 def grant_job_settings(pipe: Pipeline) -> None:
     """Gives a prepared pipeline's capture the optional grant that the script names, and runs it once."""
-    user = {"user": f"source_{pipe.source.parameters['dbname']}".lower()}
+    user: dict[str, Any] = {"user": f"source_{pipe.source.parameters['dbname']}".lower()}
     script = pipe.home.piste("prepare database=source script=1", **pipe.source.parameters | user)
     pipe.source.run(f"{script.partition('interval and retention: ')[2]} USE {pipe.source.parameters['dbname']}")
     pipe.home.once("capture")

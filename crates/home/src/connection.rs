@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use piste_model::Result;
+use piste_model::{Error, Result};
 
 use crate::POSTGRES;
 use crate::database_type::ConnectionKind;
@@ -126,10 +126,23 @@ pub struct Snowflake {
 #[derive(Clone, Debug)]
 pub enum Login {
     Password(Secret),
-    /// The private key, in PEM.
-    KeyPair(Secret),
+    KeyPair {
+        /// The private key, in PEM.
+        key: Secret,
+        passphrase: Option<Secret>,
+    },
+    /// A programmatic access token, which Snowflake has issued.
     AccessToken(Secret),
+    OAuth(Secret),
 }
+
+/// For each `authtype`, the parameters that ask for it.
+const AUTHTYPE_SECRETS: [&[&str]; 4] = [
+    &["password"],
+    &["privatekey", "privatekeyfile", "privatekeypassphrase"],
+    &["token"],
+    &["oauthtoken"],
+];
 
 impl Settings {
     /// The connection, of the kind that the type of database declares.
@@ -194,11 +207,35 @@ impl Settings {
     }
 
     fn snowflake_login(&self) -> Result<Login> {
-        Ok(match self.number("authtype")? {
+        Ok(match self.authtype()? {
             0 => Login::Password(self.required_secret("password")?),
-            1 => Login::KeyPair(self.private_key()?),
-            _ => Login::AccessToken(self.required_secret("password")?),
+            1 => {
+                let passphrase = self.required_secret("privatekeypassphrase").ok();
+                Login::KeyPair { key: self.private_key()?, passphrase }
+            }
+            2 if self.is_given("password") => Login::AccessToken(self.required_secret("password")?),
+            2 => Login::AccessToken(self.required_secret("token")?),
+            _ => Login::OAuth(self.required_secret("oauthtoken")?),
         })
+    }
+
+    /// The one that is given, or else the one that the secret asks for.
+    fn authtype(&self) -> Result<usize> {
+        if let Some(given) = self.optional("authtype")? {
+            return Ok(given);
+        }
+        let given_secret = |(authtype, names): (usize, &&[&'static str])| {
+            Some((authtype, *names.iter().find(|name| self.is_given(name))?))
+        };
+        let given: Vec<_> = AUTHTYPE_SECRETS.iter().enumerate().filter_map(given_secret).collect();
+        match given.as_slice() {
+            [] => Err(self.missing("privatekeyfile, token, oauthtoken or password")),
+            [(authtype, _)] => Ok(*authtype),
+            [(_, first), (_, second), ..] => {
+                let problem = format!("{first} and {second} are two ways to log in");
+                Err(Error::config(problem).advice(format!("Unset one, as with {first}=")))
+            }
+        }
     }
 
     fn private_key(&self) -> Result<Secret> {

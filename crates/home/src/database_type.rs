@@ -87,7 +87,7 @@ impl ConnectionKind {
 pub enum Constraint {
     /// At most one of the two may be given.
     NotBoth(&'static str, &'static str),
-    /// `parameter` may be given only while `other` has `value`. The error calls it `described_as`.
+    /// `parameter` may be given only while `other` is unset or has `value`. The error calls it `described_as`.
     OnlyWith {
         parameter: &'static str,
         described_as: &'static str,

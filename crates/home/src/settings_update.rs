@@ -218,7 +218,7 @@ impl Settings {
                 }
             }
             Constraint::OnlyWith { parameter, described_as, other, value } => {
-                if self.is_given(parameter) && self.get(other) != Some(value) {
+                if self.is_given(parameter) && self.get(other).is_some_and(|given| given != value) {
                     let problem = format!("{described_as} has an effect only with {other}={value}");
                     return Err(Error::usage(problem));
                 }

@@ -83,7 +83,7 @@ fn a_parameter_of_another_type_is_refused_with_the_types_that_take_it() {
         "dbtype must be mssql or postgres here, not 'snowflake'"
     );
     assert_eq!(
-        refusal(APPLY, "privatekey=key"),
+        refusal(APPLY, "authtype=0 privatekey=key"),
         "a private key has an effect only with authtype=1"
     );
 }

@@ -59,7 +59,10 @@ class Edge:
     def __init__(self, url: str, user: str, password: str) -> None:
         self.account, self.storage, self.url = Account(), Storage(url), url
         self.user, self.password = user.upper(), password
-        self.access_token = secrets.token_hex()
+        self.access_token, self.oauth_token = secrets.token_hex(), secrets.token_hex()
+        # What an administrator has set for the account.
+        self.default_parameters: Json = {}
+        self.before_login: Callable[[Json], None] = lambda data: None
         self.public_key: RSAPublicKey | None = None
         self.logins: list[Login] = []
         # How results come back.
@@ -114,9 +117,13 @@ class Edge:
         return success()
 
     def _log_in(self, query: dict[str, str], data: Json) -> Json:
+        self.before_login(data)
         authenticator, secret = data.get("AUTHENTICATOR", "").upper(), data.get("PASSWORD") or data.get("TOKEN")
         if authenticator == "SNOWFLAKE_JWT":
             self._check_jwt(data["TOKEN"], f"{data['ACCOUNT_NAME'].upper()}.{self.user}")
+        elif authenticator == "OAUTH":
+            if secret != self.oauth_token:
+                raise Refusal("390303", "Invalid OAuth access token.", "08001")
         elif data["LOGIN_NAME"].upper() != self.user or secret not in (
             self.access_token,
             None if "TOKEN" in data else self.password,
@@ -131,7 +138,8 @@ class Edge:
             )
         known = database if database in self.account.databases else None
         with self.account.lock:
-            session = Session(self.account, known, schema or "PUBLIC", data.get("SESSION_PARAMETERS") or {})
+            chosen = self.default_parameters | (data.get("SESSION_PARAMETERS") or {})
+            session = Session(self.account, known, schema or "PUBLIC", chosen)
         login = Login(session, data["CLIENT_ENVIRONMENT"].get("APPLICATION") == "piste")
         self.logins.append(login)
         # The sandbox has any warehouse but one called NONE.
@@ -199,7 +207,10 @@ class Edge:
         if put := re.fullmatch(rf"PUT ({LITERAL}) {PLACE} AUTO_COMPRESS ?= ?FALSE.*", sql):
             session.used_warehouse = False
             return self.storage.instructions(*session.stage(put[2]), put[1][1:-1].rpartition("/")[2])
-        return self._data(session.run(sql)) | {
+        result = session.run(sql)
+        if (most_rows := int(session.parameters.get("ROWS_PER_RESULTSET", 0))) and result.statement == "select":
+            result.rows = result.rows[:most_rows]
+        return self._data(result) | {
             "queryId": secrets.token_hex(),
             "finalDatabaseName": session.database,
             "parameters": [],

@@ -61,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             reply = json.dumps(failure(refusal)).encode()
         except HttpStatus as scripted:
-            status = scripted.status
+            status, reply = scripted.status, scripted.body
         if not status:
             raise ConnectionAbortedError
         self.send_response(status)

@@ -76,7 +76,10 @@ class Storage:
         if self.expired_uploads:
             self.expired_uploads -= 1
             del self._permits[id]
-            raise HttpStatus(EXPIRED_STATUS[self.cloud])
+            raise HttpStatus(
+                EXPIRED_STATUS[self.cloud],
+                f"<Error><Code>ExpiredToken</Code><Token-0>{permit.secret}</Token-0></Error>".encode(),
+            )
         prefix = {"S3": "x-amz-meta-", "AZURE": "x-ms-meta-"}.get(self.cloud, "x-goog-meta-")
         metadata = {
             key.lower().removeprefix(prefix): value for key, value in headers.items() if key.lower().startswith(prefix)

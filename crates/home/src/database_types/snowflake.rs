@@ -16,9 +16,12 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         DBNAME,
         USER,
         PASSWORD,
-        Parameter::new("authtype", ValueType::Integer(0, 2)).default("0"),
+        Parameter::new("authtype", ValueType::Integer(0, 3)),
         Parameter::new("privatekey", ValueType::Secret),
         Parameter::new("privatekeyfile", ValueType::Path),
+        Parameter::new("privatekeypassphrase", ValueType::Secret),
+        Parameter::new("token", ValueType::Secret),
+        Parameter::new("oauthtoken", ValueType::Secret),
         Parameter::new("clientid", ValueType::Text).default("Go/1.17.0"),
         TLS,
         TLSCA,
@@ -30,8 +33,12 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
     defaults: &[],
     constraints: &[
         Constraint::NotBoth("privatekey", "privatekeyfile"),
-        only_with_key_pair_login("privatekey"),
-        only_with_key_pair_login("privatekeyfile"),
+        Constraint::NotBoth("password", "token"),
+        only_with_authtype("privatekey", "a private key", "1"),
+        only_with_authtype("privatekeyfile", "a private key", "1"),
+        only_with_authtype("privatekeypassphrase", "a passphrase", "1"),
+        only_with_authtype("token", "token", "2"),
+        only_with_authtype("oauthtoken", "oauthtoken", "3"),
     ],
     source: None,
     can_be_promoted: false,
@@ -39,6 +46,10 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
     has_removal_options: false,
 };
 
-const fn only_with_key_pair_login(parameter: &'static str) -> Constraint {
-    Constraint::OnlyWith { parameter, described_as: "a private key", other: "authtype", value: "1" }
+const fn only_with_authtype(
+    parameter: &'static str,
+    described_as: &'static str,
+    value: &'static str,
+) -> Constraint {
+    Constraint::OnlyWith { parameter, described_as, other: "authtype", value }
 }

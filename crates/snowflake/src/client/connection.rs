@@ -17,7 +17,8 @@ use crate::names::quote_setting;
 
 /// The media type that most requests accept.
 pub(super) const SNOWFLAKE_MEDIA_TYPE: &str = "application/snowflake";
-const LOGIN_RETRIES: u32 = 1;
+/// The pause before the one retry of a login.
+const LOGIN_PAUSE: Duration = Duration::from_millis(750);
 
 /// One call of Snowflake's API.
 pub(super) struct Request<'a> {
@@ -83,9 +84,18 @@ impl ApiConnection {
         if let Some(role) = &settings.role {
             url.query_pairs_mut().append_pair("roleName", &quote_setting(role));
         }
-        let body = login::body(settings)?;
-        let request = Request { retries: LOGIN_RETRIES, ..Request::post(url.as_str(), &body) };
-        let reply = self.send(&request, None).await?;
+        // Each attempt has its own body, since a signed token lasts less long than a request may.
+        let attempt = async || {
+            self.send(&Request::post_once(url.as_str(), &login::body(settings)?), None).await
+        };
+        let reply = match attempt().await {
+            Err(error) if error.is_transient() => {
+                tracing::warn!("{error} (logging in again)");
+                tokio::time::sleep(LOGIN_PAUSE).await;
+                attempt().await?
+            }
+            outcome => outcome?,
+        };
         if !reply.success {
             // Never transient: trying a rejected login again could lock the user out.
             return Err(Error::config(Error::from(reply)).advice(login::advice(settings)));

@@ -4,6 +4,9 @@ use piste_home::{Snowflake, Tls};
 use piste_model::{Error, Result};
 use reqwest::Url;
 
+/// What may follow an account's name in place of a region.
+const SPECIAL_DOMAINS: [&str; 2] = ["privatelink", "global"];
+
 /// An account identifier, in lower case.
 struct Account {
     name: String,
@@ -41,6 +44,15 @@ fn host(account: &str, region: Option<&str>) -> Result<String> {
         )));
     }
     let name = account.name;
+    // Every region's name has a hyphen.
+    if let Some(rest) = &account.region
+        && !rest.contains(['-', '.'])
+        && !SPECIAL_DOMAINS.contains(&rest.as_str())
+    {
+        let problem = format!("account: {rest} is no region");
+        return Err(Error::config(problem)
+            .advice(format!("For an account of an organisation, write {name}-{rest}")));
+    }
     let region = account.region.or(region_setting);
     let host = match region.as_deref() {
         None | Some("us-west-2") => format!("{name}.snowflakecomputing.com"),
@@ -95,7 +107,9 @@ mod tests {
             assert_eq!(host(account, region).unwrap(), expected);
         }
         assert!(host("xy12345.eu-west-1", Some("us-east-1")).is_err());
-        assert!(host("example.test/x?", None).is_err());
+        assert!(host("example.test-1/x?", None).is_err());
+        assert!(host("ACME.PROD", None).unwrap_err().to_string().ends_with("write acme-prod"));
+        assert!(host("acme-prod.privatelink", None).is_ok());
     }
 
     #[test]

@@ -7,6 +7,8 @@ use base64::prelude::*;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use piste_home::{Login, Secret, Snowflake};
 use piste_model::{Error, Result};
+use pkcs8::der::pem::LineEnding;
+use pkcs8::{EncryptedPrivateKeyInfoRef, SecretDocument};
 use serde_json::{Value, json};
 
 use super::endpoint::account_name;
@@ -30,6 +32,10 @@ pub(super) fn body(settings: &Snowflake) -> Result<Value> {
             "TRANSACTION_ABORT_ON_ERROR": true,
             "ERROR_ON_NONDETERMINISTIC_MERGE": true,
             "QUOTED_IDENTIFIERS_IGNORE_CASE": false,
+            // A result must not be cut short, nor a bad row diverted to a table of errors.
+            "ROWS_PER_RESULTSET": 0,
+            "OPT_OUT_ERROR_LOGGING": true,
+            "GO_QUERY_RESULT_FORMAT": "ARROW",
             "LOCK_TIMEOUT": 120,
             "TIMEZONE": "UTC",
             "DATE_INPUT_FORMAT": "AUTO",
@@ -45,10 +51,14 @@ pub(super) fn body(settings: &Snowflake) -> Result<Value> {
             data["AUTHENTICATOR"] = "PROGRAMMATIC_ACCESS_TOKEN".into();
             data["TOKEN"] = token.reveal()?.trim().into();
         }
-        Login::KeyPair(key) => {
+        Login::OAuth(token) => {
+            data["AUTHENTICATOR"] = "OAUTH".into();
+            data["TOKEN"] = token.reveal()?.trim().into();
+        }
+        Login::KeyPair { key, passphrase } => {
             data["AUTHENTICATOR"] = "SNOWFLAKE_JWT".into();
             let subject = format!("{account}.{}", settings.user.to_uppercase());
-            data["TOKEN"] = signed_jwt(&subject, key)?.into();
+            data["TOKEN"] = signed_jwt(&subject, key, passphrase.as_ref())?.into();
         }
     }
     Ok(json!({ "data": data }))
@@ -57,30 +67,63 @@ pub(super) fn body(settings: &Snowflake) -> Result<Value> {
 /// Tells the operator which settings to check after a rejected login.
 pub(super) fn advice(settings: &Snowflake) -> String {
     let user = &settings.user;
+    let check =
+        |secret: &Secret| format!("Check account, user ({user}), role and {}", secret.origin());
     match &settings.login {
-        Login::Password(secret) | Login::AccessToken(secret) => {
-            format!("Check account, user ({user}), role and {}", secret.origin())
-        }
-        Login::KeyPair(key) => {
+        Login::Password(secret) => format!(
+            "{}. Most accounts no longer take a password alone: give privatekeyfile or token",
+            check(secret)
+        ),
+        Login::AccessToken(secret) => {
             format!(
-                "Check account and role, and that RSA_PUBLIC_KEY of user {user} belongs to {}",
-                key.origin()
+                "{}. A token expires, and by default its user needs a network policy",
+                check(secret)
             )
         }
+        Login::OAuth(secret) => format!("{}, which may have expired", check(secret)),
+        Login::KeyPair { key, .. } => format!(
+            "Check account, role and this machine's clock, and that RSA_PUBLIC_KEY of user {user} \
+             belongs to {}",
+            key.origin()
+        ),
     }
 }
 
-/// Signs a short-lived token with the user's private key. `subject` is `ACCOUNT.USER`.
-fn signed_jwt(subject: &str, secret: &Secret) -> Result<String> {
+/// The private key in PEM, without encryption.
+fn plain_pem(key: &Secret, passphrase: Option<&Secret>) -> Result<String> {
     // A key that went through an environment file often has its line ends written as \n.
-    let pem = secret.reveal()?.replace(r"\n", "\n");
-    if pem.contains("ENCRYPTED PRIVATE KEY") || pem.contains(",ENCRYPTED") {
-        return Err(Error::config(format!(
-            "{} is encrypted, and piste takes no passphrase. Write a copy without one: \
-             openssl pkcs8 -topk8 -nocrypt -in KEY -out COPY",
-            secret.origin()
-        )));
+    let pem = key.reveal()?.replace(r"\n", "\n");
+    let refusal = |problem: &str| Error::config(format!("{} {problem}", key.origin()));
+    if pem.contains(",ENCRYPTED") {
+        return Err(refusal(
+            "is encrypted in OpenSSL's old form. Convert it: openssl pkcs8 -topk8 -in KEY -out COPY",
+        ));
     }
+    let passphrase = match (pem.contains("ENCRYPTED PRIVATE KEY"), passphrase) {
+        (false, None) => return Ok(pem),
+        (false, Some(_)) => {
+            return Err(refusal("is not encrypted, so privatekeypassphrase has no effect"));
+        }
+        (true, None) => return Err(refusal("is encrypted. Give privatekeypassphrase")),
+        (true, Some(passphrase)) => passphrase,
+    };
+    let words = passphrase.reveal()?;
+    let decrypt = || -> pkcs8::Result<_> {
+        let (_, document) = SecretDocument::from_pem(pem.trim())?;
+        let plain = EncryptedPrivateKeyInfoRef::try_from(document.as_bytes())?.decrypt(words)?;
+        Ok(plain.to_pem("PRIVATE KEY", LineEnding::LF)?.to_string())
+    };
+    decrypt().map_err(|_| {
+        let problem = format!("cannot be decrypted with {}", passphrase.origin());
+        refusal(&problem).advice(
+            "If that is right, convert the key: openssl pkcs8 -topk8 -v2 aes256 -in KEY -out COPY",
+        )
+    })
+}
+
+/// Signs a short-lived token with the user's private key. `subject` is `ACCOUNT.USER`.
+fn signed_jwt(subject: &str, secret: &Secret, passphrase: Option<&Secret>) -> Result<String> {
+    let pem = plain_pem(secret, passphrase)?;
     let unusable = || {
         Error::config(format!(
             "{} is no RSA private key of 2048 bits or more in PEM \
