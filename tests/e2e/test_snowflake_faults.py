@@ -206,3 +206,32 @@ def test_a_quiet_table_is_not_left_behind_by_a_busy_one(pending, edge):
     wait_for(lambda: len(pending.target.rows("dbo.t")) > 1, "a flush")
     apply.kill()
     apply_once(pending, [])
+
+
+@pytest.mark.parametrize(("start", "code", "state"), [("COPY", "091003", "22000"), ("MERGE", "390400", "")])
+def test_a_passing_fault_of_the_service_blames_no_row_and_no_table(pending, edge, start, code, state):
+    fault = raising(Refusal(code, "The service has failed.", state))
+    log = apply_once(pending, at(edge, "before", start, fault, fault))
+    assert log.count("trying again") == 2 and "suspended" not in log
+
+
+def test_a_statement_that_keeps_timing_out_stops_with_advice(pending, edge):
+    timeout = raising(Refusal("000630", "Statement reached its statement or warehouse timeout.", "57014"))
+    unused = at(edge, "before", "MERGE", timeout, timeout, timeout)
+    assert "Raise STATEMENT_TIMEOUT_IN_SECONDS" in pending.home.start("apply").wait(78)
+    apply_once(pending, unused)
+
+
+@pytest.mark.slow
+def test_a_large_load_waits_for_the_stage_and_shows_its_error(pipe, edge):
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(8000))")
+    pipe.source.run(f"INSERT dbo.t SELECT n, REPLICATE('x', 8000) FROM {numbers(600)}")
+    pipe.prepare()
+    pipe.home.once("capture")
+    edge.storage.expired_uploads = 1000
+    apply = pipe.home.start("apply")
+    apply.wait_for_log("bulkthreshold=0")
+    assert "(ExpiredToken)" in apply.log and "Token-0" not in apply.log
+    assert not any("xxxx" in sql for sql, _ in edge.statements)
+    edge.storage.expired_uploads = 0
+    pipe.wait_until_equal()

@@ -300,10 +300,12 @@ impl RetryState {
         if error.is_transient() && self.failed_uploads < MAX_FAILED_UPLOADS {
             return RetryAction::Stop(error);
         }
-        if self.bulk_pause().is_none() {
-            tracing::warn!("going row by row for {} minutes: {error}", BULK_PAUSE.as_secs() / 60);
-            self.bulk_pause = Some((error.to_string(), Instant::now()));
+        if self.bulk_pause().is_some() {
+            let advice = "These rows are too many to go row by row, unless you set bulkthreshold=0";
+            return RetryAction::Stop(Error::transient(error).advice(advice));
         }
+        tracing::warn!("going row by row for {} minutes: {error}", BULK_PAUSE.as_secs() / 60);
+        self.bulk_pause = Some((error.to_string(), Instant::now()));
         RetryAction::ReadAgain
     }
 }

@@ -10,6 +10,7 @@ mod login;
 mod reply;
 mod result_set;
 mod session;
+mod timeouts;
 
 pub(crate) use reply::NO_SUCH_OBJECT;
 pub use result_set::{ResultSet, Row};

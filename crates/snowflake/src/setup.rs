@@ -53,7 +53,7 @@ fn shared_objects(database: &str) -> [SharedObject; 3] {
             create: exceptions.create_target(IfExists::Keep),
             name: exceptions.target,
             container: "schema PISTE",
-            privileges: "INSERT",
+            privileges: "SELECT, INSERT",
         },
     ]
 }

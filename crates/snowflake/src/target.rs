@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
@@ -33,6 +34,8 @@ pub struct SnowflakeTarget {
     writer: SnowflakeSession,
     /// Uploads, describes and scans while the writer may be busy. It logs in when first needed.
     side_session: OnceCell<SnowflakeSession>,
+    /// The writer has run DDL since its last transaction began. Another session may not see that yet.
+    has_fresh_ddl: AtomicBool,
     /// The work tables that the writer's session has created.
     work_tables: Mutex<HashSet<String>>,
     /// The tables whose scratch tables the open transaction has published.
@@ -52,6 +55,7 @@ impl SnowflakeTarget {
             names,
             writer: SnowflakeSession::login(settings).await?,
             side_session: OnceCell::new(),
+            has_fresh_ddl: AtomicBool::new(false),
             work_tables: Mutex::default(),
             published_tables: Mutex::default(),
         })
@@ -175,7 +179,9 @@ impl SchemaEditor for SnowflakeTarget {
         if tables.is_empty() {
             return Ok(Vec::new());
         }
-        catalog::describe_tables(self.side_session().await?, &self.names, tables).await
+        let has_fresh_ddl = self.has_fresh_ddl.load(Ordering::Relaxed);
+        let session = if has_fresh_ddl { &self.writer } else { self.side_session().await? };
+        catalog::describe_tables(session, &self.names, tables).await
     }
 
     async fn has_rows(&self, table: &TableName) -> Result<bool> {
@@ -185,6 +191,7 @@ impl SchemaEditor for SnowflakeTarget {
     }
 
     async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
+        self.has_fresh_ddl.store(true, Ordering::Relaxed);
         self.writer.execute(&TableSql::new(&self.names, table).create_target(if_exists)).await
     }
 
@@ -200,6 +207,7 @@ impl SchemaEditor for SnowflakeTarget {
         existing: &ExistingTable,
         alteration: &Alteration,
     ) -> Result<()> {
+        self.has_fresh_ddl.store(true, Ordering::Relaxed);
         self.writer.set_autocommit(true).await?;
         let outcome = alter::alter(&self.writer, &self.names, table, existing, alteration).await;
         self.writer.set_autocommit(false).await?;
@@ -254,6 +262,7 @@ impl Transactional for SnowflakeTarget {
             self.ensure_work_table(table).await?;
         }
         self.published_tables.lock().await.clear();
+        self.has_fresh_ddl.store(false, Ordering::Relaxed);
         let name = sql::identifier(&self.names.transaction());
         self.writer.execute(&format!("BEGIN TRANSACTION NAME {name}")).await?;
         checkpoint::fence(&self.writer, &self.names, fence, next).await

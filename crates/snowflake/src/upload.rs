@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use piste_model::{Error, Result};
-use reqwest::StatusCode;
 use serde::Deserialize;
 
 use self::cloud::StageInfo;
 use self::encryption::EncryptionMaterial;
 use self::payload::Payload;
-use crate::client::{SnowflakeSession, http};
+use crate::client::SnowflakeSession;
+use crate::client::http::{self, HttpResponse};
 use crate::sql;
 
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -56,15 +56,22 @@ pub(crate) async fn put(
 ) -> Result<()> {
     let source = sql::literal(&format!("file:///piste/{name}"));
     let statement = format!("PUT {source} {folder} AUTO_COMPRESS = FALSE OVERWRITE = TRUE");
-    let mut status = try_put(session, &statement, name, contents.clone()).await?;
-    if status.is_client_error() {
+    let mut response = try_put(session, &statement, name, contents.clone()).await?;
+    if response.status.is_client_error() {
         // Each cloud has its own status for expired credentials. A new PUT brings fresh ones.
-        status = try_put(session, &statement, name, contents).await?;
+        response = try_put(session, &statement, name, contents).await?;
     }
-    if !status.is_success() {
-        return Err(Error::transient(format!("the stage's storage answered {status}")));
+    if response.status.is_success() {
+        return Ok(());
     }
-    Ok(())
+    let code = error_code(&response.body).map_or(String::new(), |code| format!(" ({code})"));
+    Err(Error::transient(format!("the stage's storage answered {}{code}", response.status)))
+}
+
+/// The code in a storage's error, which all three clouds give alike. The rest may quote credentials.
+fn error_code(body: &[u8]) -> Option<&str> {
+    let (_, rest) = std::str::from_utf8(body).ok()?.split_once("<Code>")?;
+    Some(rest.split_once("</Code>")?.0)
 }
 
 /// Runs the PUT statement and sends the file as that says. Returns the storage's answer.
@@ -73,7 +80,7 @@ async fn try_put(
     statement: &str,
     name: &str,
     contents: Bytes,
-) -> Result<StatusCode> {
+) -> Result<HttpResponse> {
     let reply = session.request_upload(statement).await?;
     // The parser's own error is left out, since it could quote credentials.
     let instructions: UploadInstructions = serde_json::from_value(reply).map_err(|_| {
@@ -88,6 +95,5 @@ async fn try_put(
         let request = stage.upload_request(session.http(), name, &payload)?;
         Ok(request.timeout(UPLOAD_TIMEOUT))
     };
-    let response = http::send(http::RETRIES, build).await?;
-    Ok(response.status)
+    http::send(http::RETRIES, build).await
 }

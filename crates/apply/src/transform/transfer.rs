@@ -9,11 +9,16 @@ pub const SHORT_RUN: &str = "fewer rows than bulkthreshold";
 /// A row above this size, and above the limit for one statement, goes in bulk even if it is alone.
 const MIN_LARGE_ROW_BYTES: usize = 1 << 16;
 
+/// With the default `chunkbytes`, this is some dozens of statements.
+const MAX_METERED_INLINE_BYTES: usize = 4 << 20;
+
 #[derive(Clone, Copy)]
 pub(crate) struct TransferPolicy<'a> {
     pub(crate) config: &'a ApplyConfig,
     /// Why nothing goes in bulk for now.
     pub(crate) bulk_pause: Option<&'a str>,
+    /// Each statement costs money, so a large write waits until it can go in bulk.
+    pub(crate) is_metered: bool,
 }
 
 impl<'a> TransferPolicy<'a> {
@@ -22,7 +27,8 @@ impl<'a> TransferPolicy<'a> {
         if self.config.bulk_threshold == 0 {
             return Some("bulkthreshold=0");
         }
-        if self.bulk_pause.is_some() {
+        let bytes = || rows.pieces.iter().map(|piece| piece.bytes()).sum::<usize>();
+        if self.bulk_pause.is_some() && !(self.is_metered && bytes() > MAX_METERED_INLINE_BYTES) {
             return self.bulk_pause;
         }
         let is_short = rows.rows() < self.config.bulk_threshold && !self.has_large_rows(rows);

@@ -328,12 +328,20 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     }
 
     fn transfer(&self) -> TransferPolicy<'_> {
-        TransferPolicy { config: self.context.config, bulk_pause: self.retry.bulk_pause() }
+        TransferPolicy {
+            config: self.context.config,
+            bulk_pause: self.retry.bulk_pause(),
+            is_metered: T::IS_METERED,
+        }
     }
 
     fn transformer(&mut self) -> Transformer<'_, T> {
         let config = self.context.config;
-        let transfer = TransferPolicy { config, bulk_pause: self.retry.bulk_pause() };
+        let transfer = TransferPolicy {
+            config,
+            bulk_pause: self.retry.bulk_pause(),
+            is_metered: T::IS_METERED,
+        };
         let machine = self.context.machine();
         Transformer {
             context: self.context,

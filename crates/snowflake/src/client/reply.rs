@@ -8,15 +8,19 @@ use serde_json::Value;
 pub(super) const STILL_RUNNING: [&str; 2] = ["333333", "333334"];
 pub(super) const TOKEN_EXPIRED: [&str; 1] = ["390112"];
 pub(crate) const NO_SUCH_OBJECT: [&str; 2] = ["002003", "002043"];
-const SESSION_GONE: [&str; 5] = ["390104", "390111", "390113", "390114", "390115"];
+pub(super) const TIMED_OUT: [&str; 1] = ["000630"];
+/// The stage's storage has failed, or a file is missing from it.
+const STAGE_FAULT: [&str; 2] = ["091003", "100112"];
+/// How the codes of sessions and of the service start.
+const SERVICE_CODES: &str = "390";
+/// How the codes of bad values and violated constraints start. Their SQLSTATE has other uses too.
+const ROW_CODES: &str = "100";
 const NO_USABLE_WAREHOUSE: [&str; 3] = ["000606", "090064", "090073"];
 
 /// The SQLSTATE for a missing privilege.
 const INSUFFICIENT_PRIVILEGE: &str = "42501";
 /// SQLSTATE classes: connection, transaction state, rollback, cancelled or timed out, internal.
 const TRANSIENT_CLASSES: [&str; 5] = ["08", "25", "40", "57", "XX"];
-/// SQLSTATE classes: a bad value, a violated constraint.
-const ROW_CLASSES: [&str; 2] = ["22", "23"];
 
 /// The body of every reply. Failures too come in this form, with HTTP status 200.
 #[derive(Debug, Deserialize)]
@@ -43,16 +47,24 @@ impl Reply {
         classes.iter().any(|class| self.text("sqlState").starts_with(class))
     }
 
+    fn code_starts_with(&self, digits: &str) -> bool {
+        self.code.as_deref().is_some_and(|code| code.starts_with(digits))
+    }
+
+    /// Whether the fault is Snowflake's, and not the statement's.
+    fn is_service_fault(&self) -> bool {
+        self.code_starts_with(SERVICE_CODES)
+            || self.has_code(&STAGE_FAULT)
+            || self.text("sqlState").is_empty()
+    }
+
     fn error_class(&self) -> ErrorClass {
-        if self.has_code(&SESSION_GONE) || self.has_code(&TOKEN_EXPIRED) {
-            return ErrorClass::Transient;
-        }
         let is_misconfigured = self.has_code(&NO_SUCH_OBJECT)
             || self.has_code(&NO_USABLE_WAREHOUSE)
             || self.text("sqlState") == INSUFFICIENT_PRIVILEGE;
         if is_misconfigured {
             ErrorClass::Config
-        } else if self.has_sqlstate_class(&TRANSIENT_CLASSES) {
+        } else if self.is_service_fault() || self.has_sqlstate_class(&TRANSIENT_CLASSES) {
             ErrorClass::Transient
         } else {
             ErrorClass::Data
@@ -64,7 +76,7 @@ impl Reply {
             ErrorScope::Table
         } else if self.text("sqlState") == INSUFFICIENT_PRIVILEGE {
             ErrorScope::Privilege
-        } else if self.has_sqlstate_class(&ROW_CLASSES) {
+        } else if self.code_starts_with(ROW_CODES) && !self.is_service_fault() {
             ErrorScope::Row
         } else {
             ErrorScope::Process
@@ -96,6 +108,11 @@ mod tests {
             ("003001", Some("42501"), ErrorClass::Config, ErrorScope::Privilege),
             ("000630", Some("57014"), ErrorClass::Transient, ErrorScope::Process),
             ("100038", Some("22018"), ErrorClass::Data, ErrorScope::Row),
+            ("100112", Some("22000"), ErrorClass::Transient, ErrorScope::Process),
+            ("091003", Some("22000"), ErrorClass::Transient, ErrorScope::Process),
+            ("390400", Some("22000"), ErrorClass::Transient, ErrorScope::Process),
+            ("000603", None, ErrorClass::Transient, ErrorScope::Process),
+            ("040053", Some("22000"), ErrorClass::Data, ErrorScope::Process),
             ("001003", Some("42000"), ErrorClass::Data, ErrorScope::Process),
         ] {
             let body = json!({ "success": false, "code": code, "data": { "sqlState": sqlstate } });

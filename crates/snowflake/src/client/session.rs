@@ -15,6 +15,7 @@ use uuid::Uuid;
 use super::connection::{ApiConnection, Request, SNOWFLAKE_MEDIA_TYPE};
 use super::reply::{NO_SUCH_OBJECT, Reply, STILL_RUNNING};
 use super::result_set::{ResultPages, ResultSet};
+use super::timeouts;
 
 const QUERY_PATH: &str = "/queries/v1/query-request";
 const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);
@@ -155,6 +156,7 @@ impl SnowflakeSession {
             reply = self.connection.call(&poll).await?;
         }
         *self.running_request.lock().await = None;
+        timeouts::note_reply(sql, &reply)?;
         Ok(reply)
     }
 

@@ -34,7 +34,6 @@ pub(super) struct StageInfo {
     end_point: Option<String>,
     storage_account: Option<String>,
     presigned_url: Option<String>,
-    use_s3_regional_url: Option<bool>,
     use_regional_url: Option<bool>,
     use_virtual_url: Option<bool>,
     creds: Option<HashMap<String, Option<String>>>,
@@ -127,7 +126,8 @@ impl StageInfo {
         let region = self.lowercase_region();
         if region.starts_with("cn-") {
             format!("{bucket}.s3.{region}.amazonaws.com.cn")
-        } else if self.use_regional_url == Some(true) || self.use_s3_regional_url == Some(true) {
+        } else if !region.is_empty() {
+            // The global host may answer with a redirect, which loses the signature.
             format!("{bucket}.s3.{region}.amazonaws.com")
         } else {
             format!("{bucket}.s3.amazonaws.com")
@@ -223,11 +223,8 @@ mod tests {
     #[test]
     fn each_kind_of_stage_has_its_address() {
         for (mut info, expected) in [
-            (json!({"locationType": "S3", "region": "eu-west-1"}), "b.s3.amazonaws.com"),
-            (
-                json!({"locationType": "S3", "region": "eu-west-1", "useS3RegionalUrl": true}),
-                "b.s3.eu-west-1.amazonaws.com",
-            ),
+            (json!({"locationType": "S3"}), "b.s3.amazonaws.com"),
+            (json!({"locationType": "S3", "region": "eu-west-1"}), "b.s3.eu-west-1.amazonaws.com"),
             (
                 json!({"locationType": "S3", "region": "cn-north-1", "endPoint": null}),
                 "b.s3.cn-north-1.amazonaws.com.cn",
