@@ -8,6 +8,7 @@ import snowflake.connector
 
 from harness.merging import DEFINITION, Merging
 from harness.system import wait_for
+from standins.snowflake.errors import Refusal
 
 
 @pytest.fixture
@@ -470,3 +471,16 @@ def test_the_view_is_current_over_a_new_stream_and_reading_it_takes_nothing(m):
     m.call("merge")
     assert m.rows("model") == m.rows("t_merge") == [(1, "before"), (2, "after")]
     assert [merge["trigger"] for merge in m.stats()] == ["manual", "deploy"]
+
+
+def test_a_refused_view_leaves_the_task_to_merge(m, clock, edge):
+    def refuse_views(sql):
+        if re.match(r"CREATE (OR REPLACE )?VIEW", sql):
+            raise Refusal("000002", "Unsupported feature 'CHANGES'.", "0A000")
+
+    edge.before = refuse_views
+    with pytest.raises(AssertionError, match="Unsupported feature"):
+        m.create(merge_schedule_time=10, merge_schedule_type="Minutes")
+    m.stage((1, "a", 1, "I"))
+    clock.advance(minutes=10)
+    assert m.rows("t_merge") == [(1, "a")]

@@ -106,3 +106,17 @@ def test_a_reload_gets_past_the_column_of_a_rule_that_was_removed(pipe):
     pipe.home.piste("reload process=capture id=1 table=dbo.t option=T")
     pipe.sync()
     assert pipe.target.rows("dbo.t") == [(1, 10, None), (2, 20, None)]
+
+
+@postgres
+def test_a_table_that_fails_at_its_own_drop_is_not_said_to_be_reloadable(pipe):
+    loaded(pipe, KEYED)
+    pipe.target.run("CREATE VIEW dbo.report AS SELECT * FROM dbo.t")
+    pipe.source.run("DROP TABLE dbo.t")
+    pipe.home.once("capture")
+    error = pipe.home.once("apply", code=65).splitlines()[-1]
+    assert error.endswith("so it cannot be reloaded")
+    pipe.target.run("DROP VIEW dbo.report")
+    follow(pipe.home, error, "resume")
+    pipe.sync()
+    assert "dbo.t" not in pipe.target.tables()

@@ -174,3 +174,15 @@ def test_a_target_column_that_would_round_is_refused(pipe, declared):
     pipe.home.once("capture")
     assert "which would change values that need NUMBER(12,2)" in pipe.home.once("apply", code=78)
     assert pipe.target.rows("dbo.t") == []
+
+
+def test_names_that_snowflake_refuses_for_columns_are_in_lower_case(pipe):
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, LocalTime int); INSERT dbo.t VALUES (1, 1)")
+    pipe.prepare({"ddlinclude": "dbo.%"})
+    pipe.sync()
+    pipe.source.run("ALTER TABLE dbo.t ADD [CURRENT_USER] int; ALTER TABLE dbo.t ALTER COLUMN LocalTime bigint")
+    pipe.source.run("INSERT dbo.t VALUES (2, 2, 2)")
+    pipe.sync()
+    assert list(pipe.target.columns("dbo.t")) == ["ID", "localtime", "current_user"]
+    pipe.assert_equal()
+    pipe.home.piste("compare id=1")

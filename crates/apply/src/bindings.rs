@@ -13,7 +13,7 @@ pub fn column_of<'a>(
     existing: &'a ExistingTable,
     name: &str,
 ) -> Option<&'a TargetColumn> {
-    let name = dialect.normalize_name(name);
+    let name = dialect.normalize_column_name(name);
     existing.columns.iter().find(|column| dialect.normalize_catalog_name(&column.name) == name)
 }
 
@@ -30,7 +30,7 @@ pub fn bind_table<D: TargetDialect>(
     }
     let mut columns = Vec::new();
     for (index, column) in table.columns.iter().enumerate() {
-        let found = by_name.get(&dialect.normalize_name(&column.name)).copied();
+        let found = by_name.get(&dialect.normalize_column_name(&column.name)).copied();
         let found = check_column::<D>(table, index, found).map_err(|problem| {
             let message = format!(
                 "the target's {} cannot take the source's rows: {problem}. \

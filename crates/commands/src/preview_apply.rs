@@ -5,7 +5,7 @@ use std::sync::Arc;
 use piste_apply_loop::{Route, Routes};
 use piste_connector::Target;
 use piste_databases::with_target;
-use piste_home::{ApplyConfig, Home, Process};
+use piste_home::{ApplyConfig, Connection, Home, Process};
 use piste_model::{Error, Result, Role, TableDef};
 use piste_ops::output::{Output, table};
 use serde::Serialize;
@@ -81,7 +81,11 @@ fn preview_table(
         let origin = source.columns.iter().find(|origin| origin.id == column.id);
         columns.push(ColumnPreview {
             column: origin.map(|origin| origin.name.clone()),
-            target: Some(config.naming.spell(&column.name)),
+            target: Some(if matches!(config.connection, Connection::Snowflake(_)) {
+                config.naming.spell_column(&column.name)
+            } else {
+                config.naming.spell(&column.name)
+            }),
             target_type: Some(target_type),
             rule: route.projection.column_rules[route.stored[index]],
         });

@@ -62,7 +62,7 @@ fn report_extra_columns(
     report: &mut TableReport,
 ) {
     let expected: Vec<_> =
-        table.columns.iter().map(|column| target.normalize_name(&column.name)).collect();
+        table.columns.iter().map(|column| target.normalize_column_name(&column.name)).collect();
     for found in &existing.columns {
         if !found.generated && !expected.contains(&target.normalize_catalog_name(&found.name)) {
             report.structure.push(format!("the target has the extra column {}", found.name));

@@ -33,6 +33,11 @@ pub trait TargetDialect {
     /// give the same result.
     fn normalize_name(&self, name: &str) -> String;
 
+    /// The same for the name of a column.
+    fn normalize_column_name(&self, name: &str) -> String {
+        self.normalize_name(name)
+    }
+
     /// Normalises a name from the target's catalogue, for comparison with [`Self::normalize_name`].
     fn normalize_catalog_name(&self, name: &str) -> String {
         self.normalize_name(name)

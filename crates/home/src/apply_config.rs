@@ -23,7 +23,27 @@ pub enum Naming {
     Preserve,
 }
 
+/// Snowflake refuses these as names of columns even in quotes, and takes them in lower case.
+const RESERVED_COLUMNS: [&str; 6] = [
+    "CURRENT_DATE",
+    "CURRENT_TIME",
+    "CURRENT_TIMESTAMP",
+    "CURRENT_USER",
+    "LOCALTIME",
+    "LOCALTIMESTAMP",
+];
+
 impl Naming {
+    /// As [`Self::spell`], for a column in Snowflake.
+    pub fn spell_column(self, name: &str) -> String {
+        let spelled = self.spell(name);
+        if RESERVED_COLUMNS.contains(&spelled.as_str()) {
+            spelled.to_ascii_lowercase()
+        } else {
+            spelled
+        }
+    }
+
     /// The source's name as the target has it.
     pub fn spell(self, name: &str) -> String {
         match self {

@@ -232,17 +232,20 @@ pub enum SuspensionCause {
 }
 
 impl Suspension {
-    /// The error to report, for a table that has this name at the trail's end.
+    /// The error to report, for a table that has this name at the trail's end, if it is still there.
     ///
     /// A reload goes by that name, whereas the apply knows the table by the one that it had.
     pub fn error(&self, latest_name: Option<&TableName>) -> Error {
-        let reason = match latest_name.filter(|&name| *name != self.name) {
+        let reason = match latest_name {
+            None => {
+                format!("{}. It is no longer replicated, so it cannot be reloaded", self.reason)
+            }
+            Some(name) if *name == self.name => self.reason.clone(),
             Some(name) => {
                 let [old, new] =
                     [&self.name, name].map(|name| format!("table={} apply=", name.shell_mask()));
                 format!("{}. A reload needs its new name, {name}", self.reason.replace(&old, &new))
             }
-            None => self.reason.clone(),
         };
         match self.cause {
             SuspensionCause::Config => Error::config(reason),

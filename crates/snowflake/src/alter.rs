@@ -73,18 +73,18 @@ pub(crate) fn plan_alteration(
         }
         Alteration::AddColumn(column, fill) => add_column(&sql, existing, *column, fill.as_deref()),
         Alteration::DropColumn(name) => {
-            vec![format!("ALTER TABLE {target} DROP COLUMN {}", names.quoted(name))]
+            vec![format!("ALTER TABLE {target} DROP COLUMN {}", names.quoted_column(name))]
         }
         Alteration::RenameColumn(from, to) => {
-            let from = names.quoted(from);
-            let to = names.quoted(to);
+            let from = names.quoted_column(from);
+            let to = names.quoted_column(to);
             vec![format!("ALTER TABLE {target} RENAME COLUMN {from} TO {to}")]
         }
         &Alteration::Retype { column, keeps_values } => {
             let on_cast_failure =
                 if keeps_values { OnCastFailure::Fail } else { OnCastFailure::LeaveNull };
             return Ok(AlterPlan::Retype {
-                column: names.fold(&table.columns[column].name),
+                column: names.fold_column(&table.columns[column].name),
                 new_type: sql.column_type(column),
                 on_cast_failure,
             });

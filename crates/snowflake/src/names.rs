@@ -74,6 +74,15 @@ impl ObjectNames {
         identifier(&self.fold(name))
     }
 
+    /// As [`Self::fold`], for a column.
+    pub(crate) fn fold_column(&self, name: &str) -> String {
+        self.naming.spell_column(name)
+    }
+
+    pub(crate) fn quoted_column(&self, name: &str) -> String {
+        identifier(&self.fold_column(name))
+    }
+
     /// The schema of a target table, with its database.
     pub(crate) fn schema(&self, table: &TableName) -> String {
         format!("{}.{}", quote_setting(&self.database), self.quoted(&table.schema))
@@ -85,7 +94,7 @@ impl ObjectNames {
     }
 
     pub(crate) fn columns(&self, table: &TableDef) -> Vec<String> {
-        table.columns.iter().map(|column| self.quoted(&column.name)).collect()
+        table.columns.iter().map(|column| self.quoted_column(&column.name)).collect()
     }
 
     pub(crate) fn own_schema(&self) -> String {

@@ -120,6 +120,10 @@ impl TargetDialect for SnowflakeTarget {
         self.names.fold(name)
     }
 
+    fn normalize_column_name(&self, name: &str) -> String {
+        self.names.fold_column(name)
+    }
+
     fn normalize_catalog_name(&self, name: &str) -> String {
         name.to_owned()
     }

@@ -18,6 +18,8 @@ from .translate import to_duckdb
 if TYPE_CHECKING:
     from .session import Session
 
+RESERVED_COLUMNS = ("CURRENT_DATE", "CURRENT_TIME", "CURRENT_TIMESTAMP", "CURRENT_USER", "LOCALTIME", "LOCALTIMESTAMP")
+
 
 def create(session: Session, node: exp.Create) -> Result:
     account, what = session.account, node.kind
@@ -90,6 +92,8 @@ def _columns(elements: list[exp.Expr]) -> list[Column]:
         }
     columns = []
     for element in (element for element in elements if isinstance(element, exp.ColumnDef)):
+        if element.name in RESERVED_COLUMNS:
+            raise Refusal("002318", f"invalid column definition name '{element.name}' (ANSI reserved)", "42601")
         key_kind = "primary" if element.find(exp.PrimaryKeyColumnConstraint) else keys.get(element.name, "")
         not_null, default = element.find(exp.NotNullColumnConstraint), element.find(exp.DefaultColumnConstraint)
         nullable = key_kind != "primary" and (not not_null or bool(not_null.args.get("allow_null")))

@@ -125,8 +125,9 @@ impl Manager<'_> {
         if needs_new_stream {
             self.catch_up_stream(new).await?;
         }
-        self.deploy_view(new).await?;
+        // The task comes first, so that merges run even if Snowflake refuses the view.
         self.deploy_task(new).await?;
+        self.deploy_view(new).await?;
         tracing::debug!("deployed the merge objects of {staging}");
         self.save_deployment(new)
     }
