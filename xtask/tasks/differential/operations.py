@@ -162,7 +162,7 @@ class Operator:
             self.run_capture(rng)
         self.log.append("-- lose all of the home but its configuration")
         shutil.rmtree(self.home.path("state"))
-        self._follow(self._piste("recover", "id=1", codes=(0, 65)))
+        self._follow(self._piste("recover", "id=1", codes=(0, *NEEDS_OPERATOR)))
 
     def _follow(self, message: str) -> bool:
         """Runs the commands that a message names, and says whether it named any."""
