@@ -160,12 +160,10 @@ fn outdated_by_ddl(
     now: &Projection,
 ) -> Option<String> {
     let was = config.mapping.project(before.unmapped()).ok().flatten()?;
-    let existed = |id: &u32| was.source.columns.iter().any(|column| column.id == *id);
-    let is_outdated =
-        |&(index, column): &(usize, &Column)| match was.table.counterpart(&now.table, column) {
-            Some(old_index) => was.derivation(old_index) != now.derivation(index),
-            None => now.derivation(index).inputs().iter().any(existed),
-        };
+    let is_outdated = |&(index, column): &(usize, &Column)| {
+        let old_index = was.table.counterpart(&now.table, column);
+        now.outdated_values(index, &was, old_index).is_some()
+    };
     let (_, column) = now.table.columns.iter().enumerate().find(is_outdated)?;
     (was.source.object == now.source.object)
         .then(|| format!("other rules now apply to column {}", column.name))

@@ -25,7 +25,7 @@ pub use mask::Mask;
 pub use mask_list::{LoadMasks, Masks, OptionMasks, table_names};
 pub use parser::MaskError;
 pub use place::Place;
-pub use projection::{Derivation, Projection};
+pub use projection::{Derivation, OutdatedValues, Projection};
 pub use rule::Rule;
 
 #[cfg(test)]

@@ -51,7 +51,7 @@ pub enum Derivation {
 
 impl Derivation {
     /// The source's columns that it reads.
-    pub fn inputs(&self) -> Vec<u32> {
+    fn inputs(&self) -> Vec<u32> {
         let input = |term: &Term| match term {
             Term::Input(id) => Some(*id),
             Term::Sql(_) => None,
@@ -62,6 +62,15 @@ impl Derivation {
             Self::Formula(terms) => terms.iter().filter_map(input).collect(),
         }
     }
+}
+
+/// What is wrong with a column in the rows that an older projection has written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutdatedValues {
+    /// Its values came about in another way.
+    OtherRule,
+    /// It was not written, although the source had values for it.
+    Missing,
 }
 
 /// What rules make of one table: its new definition, and how to convert its rows.
@@ -114,6 +123,23 @@ impl Projection {
             }
             (ValueSource::Constant(text), _) => Derivation::Constant(text.clone()),
         }
+    }
+
+    /// What is wrong with a column in the rows that `old` has written, if anything is.
+    /// `old_column` is its index in `old`, if that has it.
+    pub fn outdated_values(
+        &self,
+        column: usize,
+        old: &Self,
+        old_column: Option<usize>,
+    ) -> Option<OutdatedValues> {
+        let derivation = self.derivation(column);
+        if let Some(old_column) = old_column {
+            let has_changed = old.derivation(old_column) != derivation;
+            return has_changed.then_some(OutdatedValues::OtherRule);
+        }
+        let existed = |id: &u32| old.source.columns.iter().any(|column| column.id == *id);
+        derivation.inputs().iter().any(existed).then_some(OutdatedValues::Missing)
     }
 
     /// A formula's term, with the source's column in place of the input that copies it.

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use piste_model::Column;
-use piste_rules::{Derivation, Filter};
+use piste_rules::{Filter, OutdatedValues};
 
 use super::route::Route;
 
@@ -76,22 +76,17 @@ impl RouteChange<'_> {
 
     /// Names the first column whose values in the target are outdated or missing.
     fn changed_values(&self, old_index: impl Fn(&Column) -> Option<usize>) -> Option<String> {
-        let old_source = &self.old.projection.source;
-        let existed = |id: &u32| old_source.columns.iter().any(|column| column.id == *id);
-        for (index, column) in self.new.replica_table.columns.iter().enumerate() {
-            let name = &column.name;
-            let derivation: Derivation = self.new.derivation(index);
-            match old_index(column) {
-                Some(was) if self.old.derivation(was) != derivation => {
-                    return Some(format!(
-                        "column {name} still has the values from before its rule changed"
-                    ));
+        let Self { old, new } = self;
+        for (column, &index) in new.replica_table.columns.iter().zip(&new.stored) {
+            let was = old_index(column).map(|stored| old.stored[stored]);
+            let problem = match new.projection.outdated_values(index, &old.projection, was) {
+                Some(OutdatedValues::OtherRule) => {
+                    "still has the values from before its rule changed"
                 }
-                None if derivation.inputs().iter().any(existed) => {
-                    return Some(format!("column {name} has no values in the older rows"));
-                }
-                _ => {}
-            }
+                Some(OutdatedValues::Missing) => "has no values in the older rows",
+                None => continue,
+            };
+            return Some(format!("column {} {problem}", column.name));
         }
         None
     }
