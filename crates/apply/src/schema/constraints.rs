@@ -38,7 +38,7 @@ pub(crate) async fn add_constraints<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     source: &Arc<TableDef>,
 ) -> Result<(), BatchFailure> {
-    writer.commit_before_ddl(reader.checkpoint_to_store()).await?;
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
     writer.forget_binding(source.id);
     let preparer = writer.preparer().clone();
     let schema = writer.committer().connection().await?.schema();

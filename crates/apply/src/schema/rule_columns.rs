@@ -35,7 +35,7 @@ pub(crate) async fn add_rule_columns<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     source: &Arc<TableDef>,
 ) -> Result<(), BatchFailure> {
-    writer.commit_before_ddl(reader.checkpoint_to_store()).await?;
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
     writer.forget_binding(source.id);
     let names = reader.take_columns_to_add(source.id);
     // Under another name than its own, the table is not the one to alter.

@@ -1,6 +1,6 @@
 //! Chooses how rows travel to the target: in bulk, or as inline values in a statement. No I/O.
 
-use piste_connector::{InlineLimits, WriteBatch};
+use piste_connector::{InlineLimits, Target, WriteBatch};
 use piste_home::ApplyConfig;
 
 /// The usual reason for rows not to go in bulk.
@@ -22,6 +22,10 @@ pub(crate) struct TransferPolicy<'a> {
 }
 
 impl<'a> TransferPolicy<'a> {
+    pub(crate) fn new<T: Target>(config: &'a ApplyConfig, bulk_pause: Option<&'a str>) -> Self {
+        Self { config, bulk_pause, is_metered: T::IS_METERED }
+    }
+
     /// Why these rows travel as inline values, or `None` if they go in bulk.
     pub(crate) fn inline_reason(&self, rows: &WriteBatch) -> Option<&'a str> {
         if self.config.bulk_threshold == 0 {

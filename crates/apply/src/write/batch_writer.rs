@@ -3,36 +3,33 @@
 //! A batch is usually prepared while the one before it commits. If it needs lookups, or is a part
 //! of a large transaction, its transaction is opened first and each step is written at once.
 
+mod binding;
+mod steps;
+
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use piste_connector::{
-    Action, Connection, PreparedWrite, Preparer, TableBinding, Target, TargetDialect, Write,
-    WriteBatch, exceptions_table,
+    Action, Connection, PreparedWrite, Preparer, Target, TargetDialect, Write, WriteBatch,
 };
 use piste_home::Policy;
-use piste_model::{
-    Checkpoint, Destination, Error, ErrorScope, LoadOption, Result, Seq, TableDef, TableId,
-};
+use piste_model::{Checkpoint, Destination, LoadOption, Result, TableDef, TableId};
 use piste_netchange::NetRows;
 use uuid::Uuid;
 
 use super::committer::{Commit, Committer};
-use super::conflicts::ConflictResolver;
 use super::exceptions::{Exception, exception_rows};
 use super::job::{Conflicts, CountCheck, Job, action_for};
 use super::statistics::{CommitStatistics, RowsWritten};
 use crate::bindings::Bindings;
 use crate::context::Context;
 use crate::failure::BatchFailure;
-use crate::read::batch::{Batch, ChangedTables, LoadAction, SourceCommits, TrailChanges};
+use crate::read::batch::{Batch, SourceCommits};
 use crate::retry::RetryState;
-use crate::transform::changelog::Changelog;
-use crate::transform::lookups::Lookups;
 use crate::transform::route::Route;
 use crate::transform::step::{Step, StepKind};
 use crate::transform::transfer::TransferPolicy;
-use crate::transform::transformer::{RepairRows, Transformer};
+use crate::transform::transformer::RepairRows;
 
 const PARALLEL_UPLOADS: usize = 4;
 
@@ -230,6 +227,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     }
 
     /// Commits this checkpoint, with the exceptions so far and what the open transaction has written.
+    ///
+    /// It fails if another copy of the apply has taken over, so call it before any DDL too.
     pub(crate) async fn commit_checkpoint(
         &mut self,
         checkpoint: Checkpoint,
@@ -239,14 +238,6 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let checkpoint = self.with_last_order(checkpoint);
         self.committer.start_commit(Commit::of(checkpoint, jobs)).await?;
         self.committer.await_commit().await
-    }
-
-    /// A commit that fails if another copy of the apply has taken over, so that this one runs no DDL.
-    pub(crate) async fn commit_before_ddl(
-        &mut self,
-        checkpoint: Checkpoint,
-    ) -> Result<(), BatchFailure> {
-        self.commit_checkpoint(checkpoint).await
     }
 
     /// Commits only how many steps of a table's DDL are done.
@@ -279,41 +270,6 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         failure
     }
 
-    /// Describes those of the tables that are not bound yet.
-    pub(crate) async fn bind(&mut self, routes: &[Arc<Route>]) -> Result<(), BatchFailure> {
-        let routes: Vec<_> =
-            routes.iter().filter(|route| !self.bindings.has(&route.table)).collect();
-        if routes.is_empty() {
-            return Ok(());
-        }
-        let names: Vec<_> = routes.iter().map(|route| &route.table.name).collect();
-        let described = match self.committer.describe(&names).await {
-            Err(BatchFailure::Fatal(error)) if error.scope == ErrorScope::Lock => {
-                return Err(self.blame_lock(&routes, error).await);
-            }
-            outcome => outcome?,
-        };
-        for (route, existing) in routes.into_iter().zip(described) {
-            self.bindings.insert(self.preparer.dialect(), &route.table, existing);
-        }
-        Ok(())
-    }
-
-    /// Finds the table whose definition another session's DDL has locked, so that it waits alone.
-    async fn blame_lock(&mut self, routes: &[&Arc<Route>], error: Error) -> BatchFailure {
-        if let [route] = routes {
-            return BatchFailure::in_table(route, error);
-        }
-        for route in routes {
-            if let Err(BatchFailure::Fatal(error)) =
-                self.committer.describe(&[&route.table.name]).await
-            {
-                return BatchFailure::in_table(route, error);
-            }
-        }
-        error.into()
-    }
-
     /// Opens a transaction for these tables, unless one is open.
     async fn open(&mut self, routes: &[Arc<Route>]) -> Result<(), BatchFailure> {
         self.committer.claim().await?;
@@ -328,133 +284,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     }
 
     fn transfer(&self) -> TransferPolicy<'_> {
-        TransferPolicy {
-            config: self.context.config,
-            bulk_pause: self.retry.bulk_pause(),
-            is_metered: T::IS_METERED,
-        }
-    }
-
-    fn transformer(&mut self) -> Transformer<'_, T> {
-        let config = self.context.config;
-        let transfer = TransferPolicy {
-            config,
-            bulk_pause: self.retry.bulk_pause(),
-            is_metered: T::IS_METERED,
-        };
-        let machine = self.context.machine();
-        Transformer {
-            context: self.context,
-            bindings: &self.bindings,
-            lookups: Lookups { transaction: self.committer.transaction(), transfer },
-            changelog: Changelog {
-                machine,
-                commits: &self.commits,
-                last_order: &mut self.last_order,
-            },
-            activity: &mut self.statistics.activity,
-        }
-    }
-
-    /// The steps for a batch's loads, in order.
-    async fn load_steps(
-        &mut self,
-        loads: Vec<(Arc<TableDef>, LoadAction)>,
-    ) -> Result<Vec<Step>, BatchFailure> {
-        let mut steps = Vec::new();
-        for (table, action) in loads {
-            // Without the step that empties or publishes, rows would double or a whole load be lost.
-            if !matches!(action, LoadAction::Rows(..))
-                && let Some(reason) = self.retry.skip_reason(table.id)
-                && let Some(route) = self.context.routes.of(&table)
-            {
-                return Err(BatchFailure::in_table(&route, Error::data(reason)).without_skipping());
-            }
-            if let Some(route) = self.route_unless_skipped(&table, 0)? {
-                steps.push(self.transformer().load_step(&table, &route, action).await?);
-            }
-        }
-        Ok(steps)
-    }
-
-    /// The steps for a batch's changes, in order.
-    async fn change_steps(
-        &mut self,
-        tables: ChangedTables,
-        changes: TrailChanges,
-    ) -> Result<Vec<Step>, BatchFailure> {
-        let mut routes = Vec::new();
-        for (table, first_seq) in tables.into_values() {
-            routes.extend(self.route_unless_skipped(&table, first_seq)?);
-        }
-        self.transformer().change_steps(changes, routes).await
-    }
-
-    /// The table's route, unless a rule excludes it or `ontableerror` leaves it out of this batch.
-    fn route_unless_skipped(
-        &mut self,
-        table: &Arc<TableDef>,
-        seq: Seq,
-    ) -> Result<Option<Arc<Route>>, BatchFailure> {
-        let Some(route) = self.context.routes.of(table) else { return Ok(None) };
-        route.check_fit().map_err(|error| BatchFailure::in_table(&route, error))?;
-        let is_first_step = self.statistics.tables.insert(table.id);
-        let Some(error) = self.retry.skip_reason(table.id) else { return Ok(Some(route)) };
-        self.statistics.inexact_tables.insert(table.id);
-        if is_first_step && self.context.config.policies.table_error == Policy::Log {
-            let error = format!("{error}; the table's changes in this batch were skipped");
-            self.exceptions.push(Exception::of_table(&table.name, "TABLE", seq, error));
-        }
-        Ok(None)
-    }
-
-    fn binding(&self, route: &Arc<Route>) -> Result<Arc<TableBinding>, BatchFailure> {
-        self.bindings.get(&route.table).map_err(|error| {
-            let reload = self.context.reload_command(route.name());
-            let advice = format!("To have piste create it anew, run {reload} option=R");
-            let error = if error.scope == ErrorScope::Table { error.advice(advice) } else { error };
-            BatchFailure::in_table(route, error)
-        })
-    }
-
-    /// Applies the policies to a step, and returns what is left to write.
-    async fn apply_policies(&mut self, mut step: Step) -> Result<Vec<Step>, BatchFailure> {
-        let route = step.route.clone();
-        let id = route.table.id;
-        let binding = self.binding(&route)?;
-        let mut resolver = ConflictResolver::new(self.context, &binding, &self.commits);
-        let rejected = self.retry.hints(id).map(|hints| &hints.rejected_rows);
-        resolver.remove_bad_values::<T>(&mut step, rejected)?;
-        let mut duplicates = None;
-        if matches!(step.kind, StepKind::Change(_))
-            && self.retry.looks_up_first(id)
-            && step.rows() > 0
-        {
-            let transaction = self.committer.transaction();
-            let lookups = Lookups { transaction, transfer: self.transfer() };
-            duplicates = Some(resolver.resolve_conflicts(&lookups, &mut step).await?);
-        }
-        if resolver.has_applied_policy || !route.filters.is_empty() {
-            self.statistics.inexact_tables.insert(id);
-        }
-        if let Some(first) = resolver.exceptions.first() {
-            self.statistics.warnings.push(format!(
-                "{}, row {}: {}. The exceptions table lists {} such rows of this batch; \
-                 to be sure of the others, run {}",
-                first.table,
-                first.key.as_deref().unwrap_or_default(),
-                first.error,
-                resolver.exceptions.len(),
-                self.context.reload_command(route.name())
-            ));
-        }
-        self.exceptions.append(&mut resolver.exceptions);
-        // One count of deleted rows cannot show a missing row beside an optional delete.
-        let reports_missing_rows = self.context.config.policies.delete_missing != Policy::Ignore;
-        let optional_deletes =
-            if reports_missing_rows { step.split_off_optional_deletes()? } else { None };
-        let steps = optional_deletes.into_iter().chain([step]).chain(duplicates);
-        Ok(steps.filter(Step::has_effect).collect())
+        TransferPolicy::new::<T>(self.context.config, self.retry.bulk_pause())
     }
 
     /// Writes in the open transaction, so that each step's lookups see what those before it have done.
@@ -532,13 +362,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         if self.exceptions.is_empty() {
             return Ok(None);
         }
-        let table = Arc::new(exceptions_table::<T>());
-        if !self.bindings.has(&table) {
-            let existing = self.committer.describe(&[&table.name]).await?.pop().flatten();
-            self.bindings.insert(self.preparer.dialect(), &table, existing);
-        }
-        let binding = self.bindings.get(&table);
-        let binding = binding.map_err(|error| error.advice("Run piste prepare database=target"))?;
+        let binding = self.bind_exceptions_table().await?;
+        let table = binding.table.clone();
         let exceptions = std::mem::take(&mut self.exceptions);
         let now = self.context.machine().now();
         let rows = exception_rows(&table, exceptions, self.context.config.id, &self.commits, now);
