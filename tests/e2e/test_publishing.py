@@ -88,9 +88,9 @@ def test_a_target_that_gives_no_second_connection_is_reloaded_on_the_first(pipe)
     assert "the other tables wait" in apply.log
 
 
-def held(pipe, request, locktimeout):
+def held(pipe, request, locktimeout, table=KEYLESS):
     """Running workers whose reload of dbo.t waits at its last step. Returns the apply, and what lets it go on."""
-    loaded(pipe, KEYLESS, {"locktimeout": locktimeout})
+    loaded(pipe, table, {"locktimeout": locktimeout})
     _, apply = pipe.start()
     is_waiting, release = hold_publishing(pipe, request)
     pipe.home.piste(RELOAD)
@@ -125,3 +125,32 @@ def test_remove_ends_the_statement_that_a_stopped_apply_has_left(pipe, request):
     apply.stop()
     pipe.home.spawn("remove", "piste", "remove", "process=apply", "id=1").wait()
     assert pipe.target.value("SELECT count(*) FROM piste.checkpoints") == 0
+
+
+@postgres
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE dbo.t ADD x int; INSERT INTO dbo.t VALUES (2, 2, 2)",
+        None,
+        f"DROP TABLE dbo.t; {KEYLESS}, (3, 3)",
+        "ALTER TABLE dbo.t RENAME TO x; ALTER TABLE dbo.u RENAME TO t; ALTER TABLE dbo.x RENAME TO u",
+    ],
+    ids=["ddl", "second_reload", "drop_and_create", "swap"],
+)
+@pytest.mark.slow
+def test_the_tables_next_definition_holds_no_other_table(pipe, request, change):
+    pipe.source.run("CREATE TABLE dbo.u (id int PRIMARY KEY); INSERT INTO dbo.u VALUES (5)")
+    _, release = held(pipe, request, 600, f"{KEYLESS}; ALTER TABLE dbo.t ADD PRIMARY KEY (id)")
+    if change:
+        pipe.source.run(change)
+    else:
+        pipe.home.piste(RELOAD)
+        wait_for(lambda: len(pipe.home.dump("load_end")) == 5, "the second load")
+    other_table_replicates(pipe)
+    status = pipe.home.status("apply")
+    assert all("by itself" in table["reason"] for table in status["suspended"])
+    assert status["healthy"] == ("RENAME" not in str(change))
+    release()
+    pipe.wait_until_equal("dbo.t", "dbo.u")
+    pipe.wait_until_running()

@@ -162,6 +162,7 @@ fn suspension_reason(
     match cause {
         SuspensionCause::Lock => error.advice("It goes on by itself once the lock is gone"),
         SuspensionCause::UnchosenLoadOption => error,
+        SuspensionCause::NameOf(_) => error.advice("It goes on by itself when that table does"),
         _ => error.advice(format!("Once the cause is fixed, run {resume}")),
     }
     .to_string()

@@ -15,7 +15,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use piste_connector::{CheckpointStore, Closer, Connection, StoredCheckpoint, Target};
-use piste_model::{Checkpoint, CommitId, Error, Loading, Result, Seq, TableId, TableState};
+use piste_model::{
+    Checkpoint, CommitId, Error, Loading, Result, Seq, Suspension, SuspensionCause, TableDef,
+    TableId, TableName, TableState,
+};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::timeout;
 use uuid::Uuid;
@@ -47,6 +50,26 @@ fn due_loads(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Loading
             _ => None,
         }
     })
+}
+
+/// Has a table stay at the checkpoint until its load is published, and catch up after that.
+/// `target` is its name in the target.
+pub(crate) fn wait_for_publishing(
+    checkpoint: &mut Checkpoint,
+    table: &TableDef,
+    target: &TableName,
+) {
+    let suspension = Suspension {
+        name: table.name.clone(),
+        target: target.clone(),
+        reason: format!("{} waits until its load is published", table.name),
+        applied_through: checkpoint.seq,
+        state_to_resume: checkpoint.state(table.id).clone(),
+        failed_at: checkpoint.seq,
+        resuming: true,
+        cause: SuspensionCause::Publishing,
+    };
+    checkpoint.set_state(table.id, TableState::Suspended(Box::new(suspension)));
 }
 
 /// The last record that the table has taken.

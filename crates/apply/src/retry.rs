@@ -135,6 +135,7 @@ impl RetryState {
     pub(crate) fn is_retry_due(&self, table: TableId, cause: SuspensionCause) -> bool {
         match (cause, self.suspended_here.get(&table)) {
             (SuspensionCause::Data | SuspensionCause::UnchosenLoadOption, _) => false,
+            (SuspensionCause::Publishing | SuspensionCause::NameOf(_), _) => false,
             (_, None) => true,
             (SuspensionCause::Lock, Some(here)) => {
                 here.retry_at.is_none_or(|time| time <= Instant::now())

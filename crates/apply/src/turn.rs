@@ -1,17 +1,18 @@
 //! Decides when to read, when to commit and when to wait.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use piste_connector::Target;
 use piste_home::{BatchMode, RequestKind};
-use piste_model::{Result, Seq};
+use piste_model::{Result, Seq, TableDef};
 use piste_ops::{Phase, clean_trail};
 use piste_trail::Tables;
 use tokio::time::{Instant, sleep_until};
 
 use crate::context::Context;
 use crate::failure::BatchFailure;
-use crate::publisher::Publisher;
+use crate::publisher::{Publisher, wait_for_publishing};
 use crate::read::batch_reader::{BatchReader, CycleEnd};
 use crate::requests;
 use crate::schema::constraints::{add_constraints, table_lacking_constraints};
@@ -33,7 +34,7 @@ pub(crate) enum TurnEnd {
     Over,
     /// Loads have ended and are to be published, or have been.
     Publish,
-    /// The reading cannot go on until a load is published.
+    /// The apply runs with `--once`, and cannot go on until a load is published.
     AwaitPublishing,
     /// The apply has to start over with its new settings.
     NewSettings,
@@ -88,10 +89,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
                         return Ok(TurnEnd::Over);
                     }
                 }
-                CycleEnd::UnpublishedLoad => {
-                    self.commit_all().await?;
-                    return Ok(TurnEnd::AwaitPublishing);
-                }
+                CycleEnd::UnpublishedLoads(tables) => return self.leave_behind(&tables).await,
                 CycleEnd::EndOfTrail => {
                     if let Some(end) = self.at_end_of_trail(wake).await? {
                         return Ok(end);
@@ -178,6 +176,25 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         self.commit_all().await?;
         define_tables(self.context, self.reader, self.writer, seq, record).await?;
         Ok(self.context.report_notices(self.reader.capture_state(), self.reader.checkpoint())?)
+    }
+
+    /// Has tables whose loads are still to be published stand still, so that the others go on.
+    async fn leave_behind(&mut self, tables: &[Arc<TableDef>]) -> Result<TurnEnd, BatchFailure> {
+        self.commit_all().await?;
+        if self.context.worker.once {
+            return Ok(TurnEnd::AwaitPublishing);
+        }
+        // Tables that catch up stand still by themselves while they have such a load.
+        if !self.reader.is_catching_up() {
+            let mut checkpoint = self.reader.checkpoint_to_store();
+            for table in tables {
+                let route = self.context.routes.of(table);
+                let target = route.as_ref().map_or(&table.name, |route| &route.table.name);
+                wait_for_publishing(&mut checkpoint, table, target);
+            }
+            self.writer.commit_checkpoint(checkpoint).await?;
+        }
+        Ok(TurnEnd::Publish)
     }
 
     /// Commits or waits, as the settings say. Returns `None` if the turn goes on.

@@ -164,6 +164,9 @@ impl Checkpoint {
         let waiting_after = |state: &TableState| match state {
             TableState::Loading(loading) if loading.ended.is_some() => loading.changes_after,
             TableState::Replaying { cursor, .. } => Some(*cursor),
+            TableState::Suspended(suspension) if suspension.is_part_of_load() => {
+                Some(suspension.applied_through)
+            }
             _ => None,
         };
         self.tables.values().filter_map(waiting_after).fold(self.seq, Seq::min)
@@ -229,9 +232,24 @@ pub enum SuspensionCause {
     Lock,
     /// A reload would erase rows unasked. The next load that an operator asks for resumes it.
     UnchosenLoadOption,
+    /// Its next definition has come while its load is still being published. It catches up by
+    /// itself after that.
+    Publishing,
+    /// This suspended table still has the name that it needs. It goes on when that one does.
+    NameOf(TableId),
 }
 
 impl Suspension {
+    /// Whether it only waits for its own load, so that nothing is wrong.
+    pub fn is_part_of_load(&self) -> bool {
+        self.cause == SuspensionCause::Publishing
+    }
+
+    /// Whether it is being read from where it stands. A load that has ended is published first.
+    pub fn is_catching_up(&self) -> bool {
+        self.resuming && self.state_to_resume.ended_load().is_none()
+    }
+
     /// The error to report, for a table that has this name at the trail's end, if it is still there.
     ///
     /// A reload goes by that name, whereas the apply knows the table by the one that it had.

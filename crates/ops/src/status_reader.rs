@@ -189,6 +189,9 @@ impl ProcessStatus {
         // The report has them too, from the time at which the apply last looked.
         self.problems = checkpoint.reload_messages();
         for (id, suspension) in checkpoint.suspended() {
+            if suspension.is_part_of_load() {
+                continue;
+            }
             self.suspended.push(SuspendedTable {
                 table: suspension.name.to_string(),
                 reason: suspension.error(captured.name_of(id)).to_string(),
@@ -218,8 +221,11 @@ impl ProcessStatus {
                 .plans
                 .iter()
                 .any(|(seq, plan)| *seq > checkpoint.seq && plan.is_for(self.process.id));
-            let is_loading =
-                !matches!(checkpoint.state(id), TableState::Live { .. } | TableState::Suspended(_));
+            let is_loading = match checkpoint.state(id) {
+                TableState::Live { .. } => false,
+                TableState::Suspended(suspension) => suspension.is_part_of_load(),
+                _ => true,
+            };
             if has_load_ahead || is_loading {
                 self.loads.push(TableLoad {
                     table: table.definition.table.name.to_string(),

@@ -59,7 +59,7 @@ pub(crate) fn check_commit(
     checkpoint: &Checkpoint,
 ) -> Verdict {
     for (_, suspension) in checkpoint.suspended() {
-        if !is_caused_by_run(&suspension.reason) {
+        if !suspension.is_part_of_load() && !is_caused_by_run(&suspension.reason) {
             return Err(format!("a table is suspended without cause: {}", suspension.reason));
         }
     }

@@ -196,8 +196,11 @@ impl Run {
         {
             home.request(Process::capture(CAPTURE_ID), reload_all(apply))?;
         }
-        // A table that met a lock must go on by itself.
-        if checkpoint.suspended().any(|(_, suspension)| suspension.cause != SuspensionCause::Lock) {
+        let must_go_on_by_itself = |cause| {
+            use SuspensionCause::{Lock, NameOf, Publishing};
+            matches!(cause, Lock | Publishing | NameOf(_))
+        };
+        if checkpoint.suspended().any(|(_, suspension)| !must_go_on_by_itself(suspension.cause)) {
             home.request(apply, RequestKind::Resume { tables: "%.%".into() })?;
         }
         Ok(())

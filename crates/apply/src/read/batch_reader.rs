@@ -46,8 +46,8 @@ pub(crate) enum CycleEnd {
     PartOfTransaction,
     /// This record defines tables. Commit, carry it out, and call [`BatchReader::pass_definition`].
     TablesRecord(Seq, Tables),
-    /// The next record defines or drops a table whose load has to be published first.
-    UnpublishedLoad,
+    /// The next record defines or drops these tables, whose loads have to be published first.
+    UnpublishedLoads(Vec<Arc<TableDef>>),
 }
 
 /// The source transaction that the last record has left unfinished.
@@ -267,13 +267,18 @@ impl<'a> BatchReader<'a> {
     /// DDL ends a batch, even within a transaction.
     fn reach_definition(&mut self, seq: Seq, tables: Tables) -> CycleEnd {
         self.open_transaction = None;
-        let is_unpublished = tables.table_ids().any(|id| has_ended_load(&self.checkpoint, id));
-        if !self.is_replaying() && !is_unpublished {
+        let ended = tables.table_ids().filter(|&id| has_ended_load(&self.checkpoint, id));
+        let unpublished: Vec<_> = ended.filter_map(|id| self.earlier_table(id)).cloned().collect();
+        if !self.is_replaying() && unpublished.is_empty() {
             return CycleEnd::TablesRecord(seq, tables);
         }
         // Replays finish first, so that none meets a definition other than its own.
         self.cursor.put_back(Entry { seq, record: Record::Tables(tables) });
-        if self.is_replaying() { CycleEnd::MoreToRead } else { CycleEnd::UnpublishedLoad }
+        if self.is_replaying() {
+            CycleEnd::MoreToRead
+        } else {
+            CycleEnd::UnpublishedLoads(unpublished)
+        }
     }
 
     fn defined_table(&self, id: TableId) -> Result<Arc<TableDef>> {
@@ -409,7 +414,7 @@ pub fn read_all_changes(
     loop {
         match reader.read_cycle()? {
             CycleEnd::EndOfTrail => return Ok(reader.take_batch().changes),
-            CycleEnd::TablesRecord(..) | CycleEnd::UnpublishedLoad => {
+            CycleEnd::TablesRecord(..) | CycleEnd::UnpublishedLoads(_) => {
                 return Err(Error::data("the trail defines more tables"));
             }
             CycleEnd::MoreToRead | CycleEnd::PartOfTransaction => {}

@@ -16,11 +16,9 @@ pub(crate) struct CatchUp {
     pub(super) main_checkpoint: Checkpoint,
 }
 
-/// The tables that catch up. One whose load has ended waits until that is published.
+/// The tables that catch up.
 fn resuming(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Suspension)> {
-    checkpoint.suspended().filter(|(_, suspension)| {
-        suspension.resuming && suspension.state_to_resume.ended_load().is_none()
-    })
+    checkpoint.suspended().filter(|(_, suspension)| suspension.is_catching_up())
 }
 
 impl CatchUp {

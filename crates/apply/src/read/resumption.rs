@@ -1,6 +1,6 @@
 //! Decides which suspended tables are tried again without `piste resume`. No I/O.
 
-use piste_model::{Checkpoint, Seq, Suspension, SuspensionCause, TableState};
+use piste_model::{Checkpoint, Seq, Suspension, SuspensionCause, TableId, TableState};
 use piste_trail::{CaptureState, CapturedTable};
 
 use crate::publisher::is_being_published;
@@ -21,6 +21,25 @@ pub(super) fn resume_due_tables(
         resume_after_reload(suspension, state.tables.get(id), apply);
         suspension.resuming |= retry.is_retry_due(*id, suspension.cause);
     }
+    while let Some(id) = next_with_free_name(checkpoint) {
+        if let Some(TableState::Suspended(suspension)) = checkpoint.tables.get_mut(&id) {
+            suspension.resuming = true;
+        }
+    }
+}
+
+/// A table that waits for the name of one which has gone on since. Two that swap their names have
+/// to catch up together.
+fn next_with_free_name(checkpoint: &Checkpoint) -> Option<TableId> {
+    let goes_on = |holder| match checkpoint.state(holder) {
+        TableState::Suspended(suspension) => suspension.is_catching_up(),
+        _ => true,
+    };
+    let (id, _) = checkpoint.suspended().find(|(_, suspension)| {
+        let SuspensionCause::NameOf(holder) = suspension.cause else { return false };
+        !suspension.resuming && goes_on(holder)
+    })?;
+    Some(id)
 }
 
 /// Resumes a table that has been reloaded since its failure, or has left the trail.

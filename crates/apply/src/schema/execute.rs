@@ -37,7 +37,7 @@ pub(crate) async fn define_tables<T: Target>(
     let plans = plan_record(context, reader, &normalize_name, record);
     let mut defined = Vec::new();
     if !plans.is_empty() {
-        writer.commit_before_ddl(reader.checkpoint_to_store()).await?;
+        writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
         free_outdated_names(reader, writer, &normalize_name, &plans).await?;
         let latest = context.latest_state()?;
         // A table that is defined again later may have a name by then that does not collide.
@@ -130,6 +130,14 @@ struct NameHolder {
     table: TableId,
     /// Says which table it is, and how to get past it.
     explanation: String,
+    /// It stands at an earlier place, and may give up the name when it goes on.
+    is_behind: bool,
+}
+
+impl NameHolder {
+    fn for_good(table: TableId, explanation: String) -> Self {
+        Self { table, explanation, is_behind: false }
+    }
 }
 
 /// By normalised name: the tables that stand at another place in the trail, or were not renamed.
@@ -140,8 +148,8 @@ fn taken_names(
 ) -> Result<HashMap<TableName, NameHolder>> {
     let whole = reader.checkpoint_to_store();
     let mut taken = HashMap::new();
-    let mut take = |name: &TableName, table, explanation| {
-        taken.insert(normalize_table_name(normalize_name, name), NameHolder { table, explanation });
+    let mut take = |name: &TableName, holder| {
+        taken.insert(normalize_table_name(normalize_name, name), holder);
     };
     if reader.is_catching_up() {
         let ahead = context.trail.read_after(&reader.end(), whole.seq)?;
@@ -149,34 +157,36 @@ fn taken_names(
             let id = route.table.id;
             let is_suspended = matches!(whole.state(id), TableState::Suspended(_));
             if !is_suspended && !whole.target_names.contains_key(&id) {
-                take(&route.table.name, id, name_taken_later(route.name()));
+                take(&route.table.name, taken_later_by(id, route.name()));
             }
         }
     }
     for (id, name) in outdated_names(&whole) {
-        take(&name, id, "a table that could not be renamed still has this name".to_owned());
+        let explanation = "a table that could not be renamed still has this name".to_owned();
+        take(&name, NameHolder::for_good(id, explanation));
     }
     for (id, suspension) in whole.suspended() {
         let has_table = whole.target_names.get(&id) != Some(&None);
         if has_table && !reader.catches_up(id) {
             let is_ahead =
                 reader.is_catching_up() && suspension.applied_through >= reader.last_read();
-            let explanation = if is_ahead {
-                name_taken_later(&suspension.name)
+            let holder = if is_ahead {
+                taken_later_by(id, &suspension.name)
             } else {
-                format!(
-                    "the suspended table {} still has this name. Resume that one first",
-                    suspension.name
-                )
+                let explanation =
+                    format!("the suspended table {} still has this name", suspension.name);
+                NameHolder { table: id, explanation, is_behind: true }
             };
-            take(&suspension.target, id, explanation);
+            take(&suspension.target, holder);
         }
     }
     Ok(taken)
 }
 
-fn name_taken_later(holder: &TableName) -> String {
-    format!("the table {holder} has this name by now. Reload this one to get past that")
+fn taken_later_by(table: TableId, name: &TableName) -> NameHolder {
+    let explanation =
+        format!("the table {name} has this name by now. Reload this one to get past that");
+    NameHolder::for_good(table, explanation)
 }
 
 /// The work on one record.
@@ -336,7 +346,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             name.filter(|name| Some(name) != plan.name_after(planned_steps).as_ref())
         {
             let explanation = format!("{} still has this name", plan.route.name());
-            let holder = NameHolder { table: id, explanation };
+            let holder = NameHolder::for_good(id, explanation);
             self.taken_names.insert(normalize_table_name(self.normalize_name, &name), holder);
         }
     }
@@ -353,7 +363,13 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         let Some(holder) = self.name_holder(plan) else { return Ok(()) };
         let error = Error::data(&holder.explanation);
         let error = error.context(format!("changing {}", plan.route.table.name));
-        Err(TableFailure::new(&plan.route, error).into())
+        let mut failure = TableFailure::new(&plan.route, error);
+        if holder.is_behind {
+            failure.cause = SuspensionCause::NameOf(holder.table);
+            failure.may_skip = false;
+            failure.policy = Some(Policy::Suspend);
+        }
+        Err(failure.into())
     }
 
     /// Decides whether the record goes on although this table's DDL has failed, and how the table
@@ -374,7 +390,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
                 TableOutcome { state, name: name.clone(), rows: RowsOutcome::Unchanged },
             )
         };
-        if failure.cause == SuspensionCause::Lock {
+        if matches!(failure.cause, SuspensionCause::Lock | SuspensionCause::NameOf(_)) {
             return Err(failure.into());
         }
         let is_dropped_later = !self.latest.tables.contains_key(&id);
