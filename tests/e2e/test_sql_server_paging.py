@@ -80,3 +80,25 @@ def test_change_tables_are_read_without_row_locks(pipe, tds):
     pipe.source.run("INSERT dbo.t VALUES (2, 'b')")
     pipe.sync()
     assert "SNAPSHOT" in levels
+
+
+def test_the_pages_of_many_busy_tables_share_a_round_trip(pipe, tds):
+    names = [f"dbo.t{number}" for number in range(12)]
+    loaded(pipe, "; ".join(f"CREATE TABLE {name} (id int PRIMARY KEY, pad varchar(max))" for name in names))
+    inserts = (f"INSERT {name} SELECT n, '{name}' FROM {numbers(1 + 6 * at)}" for at, name in enumerate(names))
+    pipe.source.run(f"BEGIN TRAN; {'; '.join(inserts)}; COMMIT")
+    tds.statements.clear()
+    pipe.sync()
+    pipe.assert_equal(*names)
+    pages = [sql.count("sp_executesql") for sql in tds.statements if "__$update_mask" in sql or "@P5 bigint" in sql]
+    assert pages[0] == len(names) and 1 < len(pages) < len(names)
+
+
+def test_numbers_and_times_reach_the_target_as_short_text(pipe, target_tds):
+    pipe.source.run("CREATE TABLE dbo.t (id decimal(38, 38) PRIMARY KEY, at datetimeoffset(7))")
+    pipe.prepare(bulkthreshold=1)
+    pipe.source.run(f"INSERT dbo.t VALUES (-0.{'9' * 38}, '9999-12-31 23:59:59.9999999 +14:00')")
+    pipe.sync()
+    pipe.assert_equal()
+    (create,) = {sql for sql in target_tds.statements if "CREATE TABLE #piste" in sql}
+    assert "C0 nvarchar(64)" in create and "C1 nvarchar(64)" in create

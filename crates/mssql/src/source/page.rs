@@ -1,9 +1,10 @@
-//! Reads one change table in pages of bounded size.
+//! Reads change tables in pages of bounded size.
 
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 use piste_model::{CellState, Column, Error, Op, Result, Rows, TableDef};
+use tiberius::ToSql;
 
 use super::row_size::RowSizeEstimate;
 use crate::connection::{Cell, Connection, Row};
@@ -19,6 +20,11 @@ const SEQVAL_COLUMN: usize = 2;
 const OPERATION_COLUMN: usize = 3;
 const UPDATE_MASK_COLUMN: usize = 4;
 const FIRST_TABLE_COLUMN: usize = 5;
+
+const PARAMETER_DECLARATIONS: &str =
+    "@P1 binary(10), @P2 int, @P3 binary(10), @P4 binary(10), @P5 bigint";
+const PARAMETERS_PER_PAGE: usize = 5;
+const RESULT_SETS_PER_PAGE: usize = 2;
 
 // The values of `__$operation`. An update is an old row followed by a new one.
 const DELETE: i32 = 1;
@@ -59,6 +65,8 @@ pub(super) struct Page {
     /// Each is an [`Op`].
     pub(super) ops: Vec<u8>,
     pub(super) rows: Rows,
+    /// The size of the rows as they were read.
+    bytes: usize,
     /// The first change that did not fit, if any.
     pub(super) next_page_start: Option<ChangeKey>,
 }
@@ -96,55 +104,73 @@ impl PageReader {
         );
         Self { sql, row_size: RowSizeEstimate::new(table) }
     }
+}
 
-    /// Reads one page. `mask_ordinals` has each column's bit in the update mask.
-    pub(super) async fn read(
-        &mut self,
-        connection: &mut Connection,
-        table: &Arc<TableDef>,
-        mask_ordinals: &[usize],
-        PageRequest { start, through, bytes }: PageRequest,
-    ) -> Result<Page> {
-        let wanted_rows = self.row_size.rows_in(bytes);
-        // The spare rows finish the last change, and show where the next page starts.
-        let limit = wanted_rows + MAX_ROWS_PER_KEY;
-        let top = limit as i64;
-        let commit = start.commit.bytes();
-        let seqval = start.seqval.bytes();
-        let mut rows = connection
-            .stream(&self.sql, &[&commit, &start.command, &seqval, &through.bytes(), &top])
-            .await?;
+/// One table's part in a round trip.
+pub(super) struct PageQuery<'a> {
+    pub(super) reader: &'a mut PageReader,
+    pub(super) table: &'a Arc<TableDef>,
+    /// Each column's bit in the update mask.
+    pub(super) mask_ordinals: &'a [usize],
+    pub(super) request: PageRequest,
+}
 
-        let mut page = PageBuilder::new(table, mask_ordinals);
-        let mut rows_taken = 0;
-        let mut last_key = None;
-        let mut next_page_start = None;
-        while let Some(row) = rows.try_next().await? {
-            // The page is complete, but the result has to be read to its end.
-            if next_page_start.is_some() {
-                continue;
-            }
-            let key = ChangeKey::of(&row)?;
-            let starts_change = last_key != Some(key) && page.old_row.is_none();
-            last_key = Some(key);
-            let is_full = rows_taken >= wanted_rows || page.decoder.rows.bytes >= 2 * bytes;
-            if starts_change && is_full {
-                next_page_start = Some(key);
-            } else {
-                rows_taken += 1;
-                page.push_row(key, row)?;
-            }
-        }
-        let lacks_new_row = page.old_row.is_some();
-        let has_too_many_rows_per_key = rows_taken == limit && next_page_start.is_none();
-        if lacks_new_row || has_too_many_rows_per_key {
-            return Err(unpaired_rows(table, last_key.unwrap_or(start)));
-        }
-
-        let PageBuilder { mut decoder, keys, ops, .. } = page;
-        self.row_size.observe(decoder.rows.len(), decoder.rows.bytes);
-        Ok(Page { keys, ops, rows: decoder.rows.finish(), next_page_start })
+impl PageQuery<'_> {
+    fn wanted_rows(&self) -> usize {
+        self.reader.row_size.rows_in(self.request.bytes)
     }
+
+    /// The values of the query's parameters, of the types in [`PARAMETER_DECLARATIONS`].
+    fn arguments(&self) -> [Box<dyn ToSql>; PARAMETERS_PER_PAGE] {
+        let PageRequest { start, through, .. } = self.request;
+        // The spare rows finish the last change, and show where the next page starts.
+        let limit = self.wanted_rows() + MAX_ROWS_PER_KEY;
+        [
+            Box::new(start.commit.bytes().to_vec()),
+            Box::new(start.command),
+            Box::new(start.seqval.bytes().to_vec()),
+            Box::new(through.bytes().to_vec()),
+            Box::new(limit as i64),
+        ]
+    }
+}
+
+/// Reads a page for each of the queries, in one round trip.
+pub(super) async fn read_pages(
+    connection: &mut Connection,
+    queries: &mut [PageQuery<'_>],
+) -> Result<Vec<Page>> {
+    let (sql, arguments) = request_for(queries);
+    let parameters: Vec<&dyn ToSql> = arguments.iter().map(Box::as_ref).collect();
+    let mut rows = connection.stream(&sql, &parameters).await?;
+    let mut builders: Vec<_> = queries.iter().map(PageBuilder::new).collect();
+    while let Some(row) = rows.try_next().await? {
+        let builder = builders.get_mut(row.result_set() / RESULT_SETS_PER_PAGE);
+        builder.ok_or_else(|| Error::internal("a row belongs to no page"))?.take_row(row)?;
+    }
+    let pages = builders.into_iter().map(PageBuilder::finish).collect::<Result<Vec<_>>>()?;
+    for (query, page) in queries.iter_mut().zip(&pages) {
+        query.reader.row_size.observe(page.rows.len(), page.bytes);
+    }
+    Ok(pages)
+}
+
+/// The SQL and the arguments for a round trip. Several queries are passed as arguments themselves,
+/// so that the server compiles each once, whichever others come with it.
+fn request_for(queries: &[PageQuery<'_>]) -> (String, Vec<Box<dyn ToSql>>) {
+    if let [query] = queries {
+        return (query.reader.sql.clone(), query.arguments().into());
+    }
+    let mut calls = Vec::new();
+    let mut arguments: Vec<Box<dyn ToSql>> = Vec::new();
+    for query in queries {
+        arguments.push(Box::new(query.reader.sql.clone()));
+        let text = arguments.len();
+        arguments.extend(query.arguments());
+        let values = sql::list((text + 1..=arguments.len()).map(|number| format!("@P{number}")));
+        calls.push(format!("EXEC sp_executesql @P{text}, N'{PARAMETER_DECLARATIONS}', {values}"));
+    }
+    (calls.join("; "), arguments)
 }
 
 fn unpaired_rows(table: &TableDef, key: ChangeKey) -> Error {
@@ -160,12 +186,62 @@ struct PageBuilder<'a> {
     ops: Vec<u8>,
     /// The old row of an update, until its new row comes.
     old_row: Option<Row>,
+    request: PageRequest,
+    wanted_rows: usize,
+    rows_taken: usize,
+    last_key: Option<ChangeKey>,
+    next_page_start: Option<ChangeKey>,
 }
 
 impl<'a> PageBuilder<'a> {
-    fn new(table: &'a Arc<TableDef>, mask_ordinals: &'a [usize]) -> Self {
-        let decoder = RowDecoder::new(table);
-        Self { table, mask_ordinals, decoder, keys: Vec::new(), ops: Vec::new(), old_row: None }
+    fn new(query: &PageQuery<'a>) -> Self {
+        Self {
+            table: query.table,
+            mask_ordinals: query.mask_ordinals,
+            decoder: RowDecoder::new(query.table),
+            keys: Vec::new(),
+            ops: Vec::new(),
+            old_row: None,
+            request: query.request,
+            wanted_rows: query.wanted_rows(),
+            rows_taken: 0,
+            last_key: None,
+            next_page_start: None,
+        }
+    }
+
+    /// Takes the next row of the result, unless the page is complete.
+    fn take_row(&mut self, row: Row) -> Result<()> {
+        if self.next_page_start.is_some() {
+            return Ok(());
+        }
+        let key = ChangeKey::of(&row)?;
+        let starts_change = self.last_key != Some(key) && self.old_row.is_none();
+        self.last_key = Some(key);
+        let is_full = self.rows_taken >= self.wanted_rows
+            || self.decoder.rows.bytes >= 2 * self.request.bytes;
+        if starts_change && is_full {
+            self.next_page_start = Some(key);
+            return Ok(());
+        }
+        self.rows_taken += 1;
+        self.push_row(key, row)
+    }
+
+    fn finish(mut self) -> Result<Page> {
+        let lacks_new_row = self.old_row.is_some();
+        let has_too_many_rows_per_key = self.rows_taken == self.wanted_rows + MAX_ROWS_PER_KEY
+            && self.next_page_start.is_none();
+        if lacks_new_row || has_too_many_rows_per_key {
+            return Err(unpaired_rows(self.table, self.last_key.unwrap_or(self.request.start)));
+        }
+        Ok(Page {
+            keys: self.keys,
+            ops: self.ops,
+            bytes: self.decoder.rows.bytes,
+            rows: self.decoder.rows.finish(),
+            next_page_start: self.next_page_start,
+        })
     }
 
     fn push_row(&mut self, key: ChangeKey, row: Row) -> Result<()> {

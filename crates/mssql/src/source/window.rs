@@ -1,13 +1,13 @@
 //! A window: a run of commits, whose changes are merged from all change tables into commit order.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use arrow_array::UInt8Array;
 use chrono::Utc;
 use piste_model::{Changes, Error, Op, Result, Seq, SourcePoint, TableChanges, Transaction};
 
 use super::commits::{self, Commit};
-use super::page::{ChangeKey, Page, PageRequest};
+use super::page::{ChangeKey, Page, PageQuery, PageRequest, read_pages};
 use super::polled_table::PolledTable;
 use super::watermarks::{self, OwnWrites};
 use crate::connection::Connection;
@@ -19,6 +19,7 @@ const MAX_COMMITS: usize = 10_000;
 const WINDOW_BYTES: usize = 32 << 20;
 const MIN_PAGE_BYTES: usize = 32 << 10;
 const MAX_PAGE_BYTES: usize = 8 << 20;
+const PAGES_PER_ROUND_TRIP: usize = 50;
 /// One query asks this many change tables whether they have changes.
 const TABLES_PER_PROBE: usize = 500;
 
@@ -166,15 +167,26 @@ impl Window {
     ) -> Result<Changes> {
         let share = WINDOW_BYTES / self.cursors.len().max(1);
         let bytes = share.clamp(MIN_PAGE_BYTES, MAX_PAGE_BYTES);
+        let mut unread: HashMap<_, _> = tables.iter_mut().enumerate().collect();
+        let mut cursors = Vec::new();
+        let mut queries = Vec::new();
         for cursor in &mut self.cursors {
             let Some(start) = cursor.page_to_read(self.after) else { continue };
             let Some(PolledTable { reader, table, source_state, .. }) =
-                tables.get_mut(cursor.table)
+                unread.remove(&cursor.table)
             else {
                 return Err(Error::internal("a window has a table that is not followed"));
             };
             let request = PageRequest { start, through: self.through, bytes };
-            let page = reader.read(connection, table, &source_state.mask_ordinals, request).await?;
+            let mask_ordinals = &source_state.mask_ordinals;
+            queries.push(PageQuery { reader, table, mask_ordinals, request });
+            cursors.push(cursor);
+        }
+        let mut pages = Vec::new();
+        for queries in queries.chunks_mut(PAGES_PER_ROUND_TRIP) {
+            pages.extend(read_pages(connection, queries).await?);
+        }
+        for (cursor, page) in cursors.into_iter().zip(pages) {
             cursor.page = Some(page);
             cursor.rows_taken = 0;
         }

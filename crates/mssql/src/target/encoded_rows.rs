@@ -13,7 +13,7 @@ use piste_connector::{InlineLimits, WriteBatch};
 use piste_model::{LogicalType, Rows, text};
 use tiberius::ColumnData;
 
-use super::types::{TEXT_TRANSFER_TYPE, transfer_type};
+use super::types::{is_text, transfer_type};
 
 /// A batch's rows in their [`transfer_type`]s.
 pub(super) struct EncodedRows {
@@ -26,7 +26,7 @@ pub(super) struct EncodedRows {
 impl EncodedRows {
     pub(super) fn new(batch: &WriteBatch) -> Self {
         let encode_column = |(&logical, array): (&LogicalType, &ArrayRef)| -> ArrayRef {
-            if transfer_type(logical) == TEXT_TRANSFER_TYPE {
+            if is_text(transfer_type(logical)) {
                 Arc::new(text::column(logical, array))
             } else {
                 array.clone()

@@ -6,8 +6,6 @@ use piste_model::{Column, LogicalType, TableDef};
 
 use crate::sql;
 
-/// The [`transfer_type`] of every value that travels as text.
-pub(super) const TEXT_TRANSFER_TYPE: &str = "nvarchar(max)";
 /// The most characters that a clustered key of `nvarchar` holds.
 const MAX_KEY_CHARS: u32 = 450;
 const MAX_KEY_BYTES: u32 = 2 * MAX_KEY_CHARS;
@@ -148,7 +146,16 @@ pub(super) fn transfer_type(logical: LogicalType) -> &'static str {
         LogicalType::Float32 => "real",
         LogicalType::Float64 => "float",
         LogicalType::Binary { .. } => "varbinary(max)",
-        _ => TEXT_TRANSFER_TYPE,
+        // The server joins and sorts short text much faster than text of any length.
+        LogicalType::Decimal { .. }
+        | LogicalType::Date
+        | LogicalType::Time { .. }
+        | LogicalType::Timestamp { .. }
+        | LogicalType::TimestampOffset { .. }
+        | LogicalType::Instant { .. }
+        | LogicalType::Uuid => "nvarchar(64)",
+        // A column whose DDL is not followed may have grown beyond its definition.
+        _ => "nvarchar(max)",
     }
 }
 

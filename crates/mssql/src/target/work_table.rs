@@ -11,7 +11,7 @@ use piste_model::{Result, TableDef};
 use tiberius::{ColumnData, ToSql};
 
 use super::encoded_rows::EncodedRows;
-use super::types::{TEXT_TRANSFER_TYPE, transfer_type};
+use super::types::{is_text, transfer_type};
 use crate::connection::Connection;
 use crate::decode::is_null;
 use crate::sql::list;
@@ -93,8 +93,7 @@ impl WorkTable {
         let declare = |column: usize| {
             let sql_type = self.types[column];
             // The default would be the collation of tempdb.
-            let collate =
-                if sql_type == TEXT_TRANSFER_TYPE { " COLLATE DATABASE_DEFAULT" } else { "" };
+            let collate = if is_text(sql_type) { " COLLATE DATABASE_DEFAULT" } else { "" };
             format!("C{column} {sql_type}{collate} NULL")
         };
         let create = |part| {
