@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use piste_connector::Source;
 use piste_model::{Error, ErrorScope, Position, Result, TableName};
-use piste_trail::{Record, SourceStart, table_checksum};
+use piste_trail::{Record, SourceStart, whole_table_checksum};
 
 use crate::discovery::{Discovered, Discovery};
 use crate::executor::{PlanExecutor, obstacle};
@@ -123,7 +123,7 @@ impl<S: Source> Startup<'_, '_, S> {
             match inspection {
                 Ok(inspection) => {
                     if let Some(projection) = config.mapping.project(&inspection.table)? {
-                        checksum = checksum.wrapping_add(table_checksum(&projection.table, true));
+                        checksum = checksum.wrapping_add(whole_table_checksum(&projection.table));
                     }
                     let is_replicated = self.recorder.state().rebuilt_at.is_some();
                     obstacles.extend(obstacle(&inspection, is_replicated));

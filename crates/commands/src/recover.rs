@@ -6,7 +6,7 @@ use piste_databases::{stored_checkpoint, with_source};
 use piste_home::{CaptureConfig, Home, Process, ProcessKind, RequestKind};
 use piste_model::{Checkpoint, Error, Position, Result, SourcePoint};
 use piste_ops::output::{Output, block_on};
-use piste_trail::{Record, SourceStart, Writer, table_checksum};
+use piste_trail::{Record, SourceStart, Writer, whole_table_checksum};
 use serde_json::json;
 use uuid::Uuid;
 
@@ -170,7 +170,7 @@ async fn check_definitions(config: &CaptureConfig, checkpoints: &[ApplyCheckpoin
     let mut checksum = 0_u32;
     for table in source_tables(config).await? {
         if let Some(projection) = config.mapping.project(&table.inspection.table)? {
-            checksum = checksum.wrapping_add(table_checksum(&projection.table, true));
+            checksum = checksum.wrapping_add(whole_table_checksum(&projection.table));
         }
     }
     for ApplyCheckpoint { apply, checkpoint, is_complete } in checkpoints {

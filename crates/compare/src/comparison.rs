@@ -120,7 +120,8 @@ impl<T> Comparison<'_, T> {
     /// Runs the stopped apply once. Its failure counts only if it has not done what was wanted, as
     /// it also fails for a table that is suspended.
     pub(crate) async fn run_apply_until(&self, is_done: impl Fn() -> Result<bool>) -> Result<()> {
-        let (home, apply) = (self.home.clone(), self.apply_process());
+        let home = self.home.clone();
+        let apply = self.apply_process();
         let run = tokio::task::spawn_blocking(move || control::run_once(&home, apply));
         let outcome = run.await.map_err(Error::internal)?;
         if is_done()? { Ok(()) } else { outcome }

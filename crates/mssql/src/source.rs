@@ -132,7 +132,8 @@ async fn read_current_tables(
     let entries = Entries::read(connection, &ids).await?;
     let mut described = catalog::describe_unlocked(connection, &ids).await?;
     let current_table = |table: &TableToCapture| {
-        let (id, name) = (table.object as ObjectId, &table.name);
+        let id = table.object as ObjectId;
+        let name = &table.name;
         match (entries.presence(id), described.tables.remove(&id)) {
             (Presence::Present(entry), Some(definition)) if entry.name == *name => {
                 Ok(CurrentTable::new(table, definition))
@@ -178,7 +179,8 @@ impl Source for CdcSource {
 
     async fn inspect(&mut self, tables: &[TableToCapture]) -> Result<Vec<Result<Inspection>>> {
         let currents = self.current_tables(tables).await?;
-        let (context, connection) = (&self.context, &mut self.connection);
+        let context = &self.context;
+        let connection = &mut self.connection;
         Error::all(limits::database_refusal(connection).await?)?;
         let size_limit = context.unaccepted_size_limit(connection).await?;
         let instances =

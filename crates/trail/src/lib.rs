@@ -37,7 +37,7 @@ pub use record::{
     Record, SourceStart, Tables,
 };
 pub use segment::SegmentInfo;
-pub use state::{CaptureState, CapturedTable, LoadPhase, table_checksum};
+pub use state::{CaptureState, CapturedTable, LoadPhase, whole_table_checksum};
 pub use trail::Trail;
 pub use writer::Writer;
 

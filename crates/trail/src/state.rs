@@ -262,9 +262,14 @@ impl CaptureState {
     }
 }
 
-/// One table's share of [`CaptureState::definitions_checksum`]. It is `is_whole` unless it is paused
-/// or needs a reload.
-pub fn table_checksum(table: &TableDef, is_whole: bool) -> u32 {
+/// The share in [`CaptureState::definitions_checksum`] of a table that is neither paused nor in
+/// need of a reload.
+pub fn whole_table_checksum(table: &TableDef) -> u32 {
+    let is_whole = true;
+    table_checksum(table, is_whole)
+}
+
+fn table_checksum(table: &TableDef, is_whole: bool) -> u32 {
     let mut text = format!("{}\0{}\0{is_whole}", table.object, table.name);
     for (index, column) in table.columns.iter().enumerate() {
         let is_in_key = table.key.contains(&index);

@@ -3,10 +3,11 @@
 //! It never waits for a lock or for the capture job. The history of DDL is complete as far as the
 //! job has come, so it shows how far the stream may read while a table cannot be planned yet.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use piste_connector::{SchemaChange, TableToCapture};
-use piste_model::{Error, Result, TableName};
+use piste_model::{Error, Result};
 use tokio::task::JoinSet;
 
 use super::addition::{self, Addition};
@@ -86,23 +87,30 @@ impl Examiner {
                 }
             }
         }
-        if renames_and_drops.is_empty() {
-            self.read_definitions(connection, stale, newest).await?;
-            self.plan_due_tables(connection, tables, newest).await?;
-            for PolledTable { examination, .. } in tables.iter_mut() {
-                if !examination.is_locked && examination.planning == Planning::Done {
-                    examination.through = Some(newest);
-                }
-            }
-            let has_enlarged =
-                tables.iter().any(|polled| !polled.source_state.enlarged_columns.is_empty());
-            self.size_limit = if has_enlarged {
-                self.context.unaccepted_size_limit(connection).await?
-            } else {
-                None
-            };
+        if !renames_and_drops.is_empty() {
+            return Ok(renames_and_drops);
         }
-        Ok(renames_and_drops)
+        self.read_definitions(connection, stale, newest).await?;
+        self.plan_due_tables(connection, tables, newest).await?;
+        for PolledTable { examination, .. } in tables.iter_mut() {
+            if examination.is_settled() {
+                examination.through = Some(newest);
+            }
+        }
+        self.refresh_size_limit(connection, tables).await?;
+        Ok(Vec::new())
+    }
+
+    async fn refresh_size_limit(
+        &mut self,
+        connection: &mut Connection,
+        tables: &[PolledTable],
+    ) -> Result<()> {
+        let has_enlarged =
+            tables.iter().any(|polled| !polled.source_state.enlarged_columns.is_empty());
+        self.size_limit =
+            if has_enlarged { self.context.unaccepted_size_limit(connection).await? } else { None };
+        Ok(())
     }
 
     /// A table's statements through `newest` that are not part of its definition.
@@ -172,9 +180,13 @@ impl Examiner {
             return if has_risky_ddl || is_risky { Finding::NeedsPlan } else { Finding::Unchanged };
         }
         // The job may be stuck on this very change, so the history is not waited for.
-        let refusal =
-            current.refusal().filter(|_| !diff.is_empty()).map(|refusal| refusal.to_string());
-        diff.evident_reload_reason().or(refusal).map_or(Finding::NeedsPlan, Finding::NeedsReload)
+        if let Some(reason) = diff.evident_reload_reason() {
+            return Finding::NeedsReload(reason);
+        }
+        match current.refusal() {
+            Some(refusal) if !diff.is_empty() => Finding::NeedsReload(refusal.to_string()),
+            _ => Finding::NeedsPlan,
+        }
     }
 
     async fn plan_due_tables(
@@ -213,17 +225,22 @@ impl Examiner {
         connection: &mut Connection,
         tables: &mut [PolledTable],
     ) -> Result<bool> {
-        let mut answers: Vec<(AwaitedWatermark, bool)> = Vec::new();
+        // Many tables wait for the same watermark, which is looked for once.
+        let mut asked = Vec::new();
+        let mut recorded = Vec::new();
         for polled in tables {
             let Planning::AwaitsHistory(watermark) = polled.examination.planning else { continue };
-            if !answers.iter().any(|(asked, _)| *asked == watermark) {
-                answers.push((watermark, watermark.is_recorded(connection).await?));
+            if !asked.contains(&watermark) {
+                asked.push(watermark);
+                if watermark.is_recorded(connection).await? {
+                    recorded.push(watermark);
+                }
             }
-            if answers.contains(&(watermark, true)) {
+            if recorded.contains(&watermark) {
                 polled.examination.planning = Planning::Due;
             }
         }
-        Ok(answers.iter().any(|&(_, is_recorded)| is_recorded))
+        Ok(!recorded.is_empty())
     }
 
     /// Starts the work on added columns that is due, and schedules the changes of those that are
@@ -261,23 +278,26 @@ impl Examiner {
 
     /// The first statement after `position` whose effect on the rows that follow is not known yet.
     pub(super) fn hold<'a>(&self, tables: &'a [PolledTable], position: Lsn) -> Option<Hold<'a>> {
-        let hold_of = |table: &'a PolledTable| {
-            let Examination { is_locked, planning, current, through, .. } = &table.examination;
-            if !is_locked && *planning == Planning::Done {
-                return None;
-            }
-            // The old definition fits all rows of a table that has only gained columns or NOT NULL.
-            let loosens = |current: &Arc<CurrentTable>| {
-                TableDiff { old: &table.table, new: &current.table }.loosens()
-            };
-            let any_matters = *is_locked || current.as_ref().is_some_and(loosens);
-            let mut statements = self.history.new_for(&table.source_state);
-            let holds = |ddl: &&DdlStatement| {
-                Some(ddl.at) > *through.max(&Some(position)) && (any_matters || ddl.is_risky())
-            };
-            statements.find(holds).map(|ddl| Hold { at: ddl.at, table })
-        };
-        tables.iter().filter_map(hold_of).min_by_key(|hold| hold.at)
+        let holds = tables.iter().filter_map(|table| self.hold_of(table, position));
+        holds.min_by_key(|hold| hold.at)
+    }
+
+    fn hold_of<'a>(&self, table: &'a PolledTable, position: Lsn) -> Option<Hold<'a>> {
+        let examination = &table.examination;
+        if examination.is_settled() {
+            return None;
+        }
+        // The old definition fits all rows of a table that has only gained columns or NOT NULL.
+        let is_loosened = examination
+            .current
+            .as_ref()
+            .is_some_and(|current| TableDiff { old: &table.table, new: &current.table }.loosens());
+        let any_statement_matters = examination.is_locked || is_loosened;
+        let known_through = examination.through.unwrap_or(position).max(position);
+        let statements = self.history.new_for(&table.source_state);
+        let mut unknown = statements.filter(|ddl| ddl.at > known_through);
+        let first = unknown.find(|ddl| any_statement_matters || ddl.is_risky())?;
+        Some(Hold { at: first.at, table })
     }
 
     /// What an operator has to see to.
@@ -302,25 +322,28 @@ impl Examiner {
 /// Has a table count as locked if its new name is still another's. The two were read at different
 /// moments.
 fn lock_unfinished_swaps(tables: &[PolledTable], presences: &mut [Presence]) {
-    let new_name = |polled: &PolledTable, presence: &Presence| -> Option<TableName> {
-        let Presence::Present(entry) = presence else { return None };
-        (entry.name != polled.table.name).then(|| entry.name.clone())
-    };
-    loop {
-        let is_taken = |name: TableName| {
-            tables.iter().zip(&*presences).any(|(other, presence)| {
-                other.table.name == name
-                    && *presence != Presence::Dropped
-                    && new_name(other, presence).is_none()
-            })
-        };
-        let mut pairs = tables.iter().zip(&*presences);
-        match pairs.position(|(polled, presence)| new_name(polled, presence).is_some_and(is_taken))
-        {
-            Some(index) => presences[index] = Presence::Locked,
-            None => return,
+    while let Some(index) = first_with_taken_name(tables, presences) {
+        presences[index] = Presence::Locked;
+    }
+}
+
+/// The index of a renamed table whose new name another table seems to keep.
+fn first_with_taken_name(tables: &[PolledTable], presences: &[Presence]) -> Option<usize> {
+    let mut kept_names = HashSet::new();
+    let mut renamed = Vec::new();
+    for (index, (polled, presence)) in tables.iter().zip(presences).enumerate() {
+        match presence {
+            Presence::Dropped => {}
+            Presence::Present(entry) if entry.name != polled.table.name => {
+                renamed.push((index, &entry.name));
+            }
+            Presence::Present(_) | Presence::Locked => {
+                kept_names.insert(&polled.table.name);
+            }
         }
     }
+    let (index, _) = renamed.into_iter().find(|(_, new_name)| kept_names.contains(new_name))?;
+    Some(index)
 }
 
 fn current_table(polled: &PolledTable, definition: CatalogTable) -> CurrentTable {

@@ -111,7 +111,8 @@ impl RangeQueries {
             } else {
                 format!(" WHERE {}", conditions.join(" AND "))
             };
-            let (columns, from) = (select_list(&table.columns), sql::table(&table.name));
+            let columns = select_list(&table.columns);
+            let from = sql::table(&table.name);
             format!("SELECT TOP (@P1) {columns} FROM {from} AS t{filter} ORDER BY {order_by}")
         };
         let partition_of = |values: &[String]| {

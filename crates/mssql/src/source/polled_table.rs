@@ -73,6 +73,11 @@ pub(super) struct Examination {
 }
 
 impl Examination {
+    /// Whether the effect of all the table's DDL so far is known.
+    pub(super) fn is_settled(&self) -> bool {
+        !self.is_locked && self.planning == Planning::Done
+    }
+
     /// Whether a schema change is on its way, and needs nothing of an operator.
     pub(super) fn has_work(&self) -> bool {
         self.planning != Planning::Done

@@ -50,7 +50,7 @@ pub(super) fn dropped(polled: &PolledTable) -> SchemaChange {
 /// The schema change for a table that has a new name.
 pub(super) fn renamed(polled: &PolledTable, name: &TableName) -> Result<SchemaChange> {
     let table = Arc::new(TableDef { name: name.clone(), ..TableDef::clone(&polled.table) });
-    Ok(schema_change(polled, &[], altered(polled.source_state.with_table(&table)?, false)))
+    Ok(schema_change(polled, &[], altered(polled.source_state.with_table(&table)?)))
 }
 
 /// The schema change, due at once, for a table whose DDL the stream cannot follow.
@@ -85,7 +85,8 @@ pub(super) fn plan(
     let (Some(first), Some(last)) = (statements.first(), statements.last()) else {
         return Ok(plan);
     };
-    let (first_statement_at, last_statement_at) = (first.at, last.at);
+    let first_statement_at = first.at;
+    let last_statement_at = last.at;
 
     let loosened = Arc::new(diff.loosened());
     let second_step = TableDiff { old: &loosened, new: current };
@@ -102,7 +103,13 @@ pub(super) fn plan(
     if added.is_empty() {
         let at = if has_second_step { last_statement_at.successor() } else { first_statement_at };
         let now = last_step.followed_table(polled, current, instance)?;
-        let change = schema_change(polled, &last_step.statements, altered(now, is_complete));
+        let kind = SchemaChangeKind::Altered {
+            now,
+            complete: is_complete,
+            fills: BTreeMap::new(),
+            unlogged: None,
+        };
+        let change = schema_change(polled, &last_step.statements, kind);
         plan.scheduled.push(scheduled(at, change));
     } else {
         plan.adding_step = Some(last_step);
@@ -133,10 +140,8 @@ fn loosen_first(
     }
 
     let at = statements.first().map_or(last_step.last_statement_at, |ddl| ddl.at);
-    Ok(scheduled(
-        at,
-        schema_change(polled, &statements, altered(state.with_table(loosened)?, false)),
-    ))
+    let kind = altered(state.with_table(loosened)?);
+    Ok(scheduled(at, schema_change(polled, &statements, kind)))
 }
 
 impl LastStep {
@@ -209,9 +214,9 @@ fn next_state(
     })
 }
 
-/// A new definition that adds no column.
-fn altered(now: FollowedTable, complete: bool) -> SchemaChangeKind {
-    SchemaChangeKind::Altered { now, complete, fills: BTreeMap::new(), unlogged: None }
+/// A new definition that adds no column, and that the user's statements alone do not make.
+fn altered(now: FollowedTable) -> SchemaChangeKind {
+    SchemaChangeKind::Altered { now, complete: false, fills: BTreeMap::new(), unlogged: None }
 }
 
 fn scheduled(at: Lsn, change: SchemaChange) -> ScheduledChange {

@@ -16,6 +16,7 @@ use super::examiner::Examiner;
 use super::fork::Lineage;
 use super::guard::GapGuard;
 use super::job::JobMonitor;
+use super::listing::Entry;
 use super::polled_table::PolledTable;
 use super::reconnect::Reconnects;
 use super::window::{Probes, Window};
@@ -185,35 +186,49 @@ impl ChangeStream {
 
     async fn take_turn(&mut self) -> Result<Turn> {
         if self.window.is_none() {
-            if self.examiner.poll_history(&mut self.connection, &mut self.tables).await? {
-                self.next_idle_check = Instant::now();
-            }
-            if Instant::now() >= self.next_idle_check {
-                self.check_job().await?;
-                self.check().await?;
-                if !self.ready.is_empty() {
-                    return Ok(Turn::Busy);
-                }
+            self.check_if_due().await?;
+            if !self.ready.is_empty() {
+                return Ok(Turn::Busy);
             }
         }
-        let error = match self.advance().await {
-            Err(error) if !error.is_transient() => error,
-            outcome => return outcome,
-        };
-        // The server says only that a table or column is not there. The catalogue shows why.
+        match self.advance().await {
+            Err(error) if !error.is_transient() => self.look_for_ddl_behind(error).await,
+            outcome => outcome,
+        }
+    }
+
+    /// Between two windows: checks the job and the tables from time to time, and as soon as some
+    /// table's DDL can be planned.
+    async fn check_if_due(&mut self) -> Result<()> {
+        let can_plan = self.examiner.poll_history(&mut self.connection, &mut self.tables).await?;
+        if can_plan {
+            self.next_idle_check = Instant::now();
+        }
+        if Instant::now() >= self.next_idle_check {
+            self.check_job().await?;
+            self.check().await?;
+        }
+        Ok(())
+    }
+
+    /// After a failed read. The server says only that a table or column is not there, and the
+    /// catalogue shows why. The error stands if no table has changed.
+    async fn look_for_ddl_behind(&mut self, error: Error) -> Result<Turn> {
         if self.within_transaction {
             self.guard.check(&mut self.connection, &self.tables, self.position).await?;
             return Err(Error::transient(format!(
                 "a large transaction was read only in part: {error}"
             )));
         }
-        let entries = |tables: &[PolledTable]| {
-            Vec::from_iter(tables.iter().map(|polled| polled.examination.entry.clone()))
-        };
-        let examined_before = entries(&self.tables);
+        let entries_before = self.examined_entries();
         self.close_window();
         self.check().await?;
-        if entries(&self.tables) == examined_before { Err(error) } else { Ok(Turn::Busy) }
+        if self.examined_entries() == entries_before { Err(error) } else { Ok(Turn::Busy) }
+    }
+
+    /// What the catalogue said of each table when its definition was last read.
+    fn examined_entries(&self) -> Vec<Option<Entry>> {
+        self.tables.iter().map(|polled| polled.examination.entry.clone()).collect()
     }
 
     /// Does the next thing: reads commits up to the next schema change, makes that change, or hands
