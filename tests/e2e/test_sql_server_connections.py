@@ -1,13 +1,17 @@
 """The ways to reach a SQL Server and to log in to it, and its failovers."""
 
+import itertools
+
 import pytest
 
 from harness.matrix import on
-from harness.mssql_cases import instances, load_count, loaded, problem, wait_for_job
+from harness.mssql_cases import Pause, instances, load_count, loaded, problem, wait_for_job
 from harness.system import wait_for
 from standins.mssql.browser import Browser
 
 pytestmark = on("mssql-mssql")
+
+OPEN_TRANSACTIONS = "SELECT COUNT(*) FROM sys.dm_exec_sessions WHERE open_transaction_count > 0"
 
 
 def log_in(pipe, code=0, without=(), **changes):
@@ -122,3 +126,29 @@ def test_a_job_that_waits_for_a_secondary_is_not_taken_for_an_idle_database(pipe
     problem(pipe, "waits for every secondary")
     cdc.awaits_secondary = False
     pipe.wait_until_equal()
+
+
+@pytest.mark.tls
+def test_after_a_redirect_the_certificate_has_the_hosts_name_without_the_instance(pipe, tds, start_tds):
+    node = start_tds()
+    tds.redirects_to = (r"localhost\node7", node.port)
+    log_in(pipe)
+    assert node.statements and not tds.statements
+
+
+@pytest.mark.slow
+def test_a_predecessors_open_transaction_is_ended_where_reads_are_versioned(pipe, target_tds):
+    loaded(pipe)
+    pipe.alter("apply", **pipe.target.parameters)
+    commit = Pause(target_tds, lambda sql: sql.endswith("COMMIT") and bool(pipe.target.value(OPEN_TRANSACTIONS)))
+    pipe.source.run("INSERT dbo.t VALUES (2, 'b')")
+    pipe.home.once("capture")
+    first = pipe.home.start("apply")
+    commit.wait()
+    first.kill()
+    target_tds.statements.clear()
+    assert "aborting a transaction" in pipe.home.once("apply")
+    commit.end()
+    pipe.assert_equal()
+    before_kill = itertools.takewhile(lambda sql: not sql.startswith("KILL"), target_tds.statements)
+    assert sum("READCOMMITTEDLOCK" in sql for sql in before_kill) == 1

@@ -146,6 +146,15 @@ def test_a_job_with_a_long_interval_that_piste_may_not_see_counts_as_running(pip
     assert "not running" not in pipe.home.once("capture")
 
 
+@pytest.mark.slow
+def test_a_stopped_job_is_noticed_by_the_interval_that_its_scans_have_shown(pipe, tds):
+    tds.server.polling_interval = 1
+    loaded(pipe)
+    pipe.start()
+    pipe.source.run("EXEC sys.sp_cdc_stop_job")
+    assert "grant SELECT on msdb.dbo.cdc_jobs" in problem(pipe, "is not running")
+
+
 def test_the_optional_grant_shows_the_retention(pipe, tds):
     loaded(pipe)
     assert pipe.home.status("capture")["seconds_until_purge"] is None

@@ -29,6 +29,8 @@ class SqlServer(socketserver.ThreadingTCPServer):
             tls.maximum_version = ssl.TLSVersion.TLSv1_2
             tls.set_alpn_protocols(["tds/8.0"])
         self.forces_strict_tls = False
+        # The host and port to which it hands each login on, as Azure's gateway does.
+        self.redirects_to: tuple[str, int] | None = None
         # The access tokens that it accepts, each with its user.
         self.tokens: dict[str, str] = {}
         self.logins: list[str] = []

@@ -142,6 +142,9 @@ class Compiler(ExpressionCompiler):
                 raise not_modelled(f"the table hints {node.hints - HINTS}")
             held = "HOLDLOCK" in node.hints and "TABLOCK" in node.hints
             session.read(table, "exclusive" if "TABLOCKX" in node.hints else "shared" if held else "read")
+            # Other reads are versioned, as on Azure. This one waits for any writer of the table.
+            if "READCOMMITTEDLOCK" in node.hints:
+                session.store.wait_for_writers(table, session.current)
         alias = self._alias()
         columns = [
             (column.name, Value(column.type, f"{alias}.{column.slot}", None, COLUMN)) for column in table.columns

@@ -147,6 +147,10 @@ class Store:
         )
         return ids
 
+    def wait_for_writers(self, table: Table, transaction: Transaction) -> None:
+        for (died,) in self.sqlite.execute(f"SELECT DISTINCT died FROM t{table.id} WHERE died < 0").fetchall():
+            self.wait_for_writer(died, transaction)
+
     def delete(self, table: Table, ids: list[int], transaction: Transaction) -> None:
         for id in ids:
             (died,) = self.sqlite.execute(f"SELECT died FROM t{table.id} WHERE id = ?", [id]).fetchone()

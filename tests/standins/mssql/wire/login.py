@@ -33,6 +33,9 @@ def log_in(standin: SqlServer, transport: Transport) -> Session | None:
     standin.logins.append(user)
     server = standin.server
     database = server.databases.get(name.lower() or "master")
+    if is_proven and standin.redirects_to:
+        transport.send(replies.welcome(name, 4096, False, replies.redirect(*standin.redirects_to)))
+        return None
     errors = [SqlError(18456, f"Login failed for user '{user}'.", 14)]
     if is_proven and database and (user.lower() in (server.admin, *database.users) or database.name == "master"):
         size = min(max(struct.unpack_from("<I", login, 8)[0] or 4096, 512), 32767)

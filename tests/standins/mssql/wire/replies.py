@@ -35,7 +35,7 @@ def changed(what: int, new: str) -> bytes:
     return token(0xE3, bytes([what]) + text16(new, "<B") + text16(new, "<B"))
 
 
-def welcome(database: str, packet_size: int, is_federated: bool) -> bytes:
+def welcome(database: str, packet_size: int, is_federated: bool, more: bytes = b"") -> bytes:
     acknowledgement = b"\x01\x74\x00\x00\x04" + text16("Microsoft SQL Server", "<B") + VERSION
     collated = token(0xE3, b"\x07\x05" + collation(SqlType("varchar")) + b"\0")
     features = b"\xae\x02" + bytes(4) + b"\xff" if is_federated else b""
@@ -45,8 +45,15 @@ def welcome(database: str, packet_size: int, is_federated: bool) -> bytes:
         + token(0xAD, acknowledgement)
         + features
         + changed(4, str(packet_size))
+        + more
         + done(DONE, 0)
     )
+
+
+def redirect(host: str, port: int) -> bytes:
+    """Follows a login's acknowledgement, and sends the client elsewhere."""
+    address = struct.pack("<BH", 0, port) + text16(host, "<H")
+    return token(0xE3, struct.pack("<BH", 20, len(address)) + address + bytes(2))
 
 
 def handle(number: int) -> bytes:
