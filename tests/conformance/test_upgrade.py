@@ -5,6 +5,7 @@ import pytest
 from harness import pgbench
 from harness.pgbench import DATABASE, TABLES
 from harness.pipeline import Pipeline
+from harness.remedies import follow
 from harness.system import wait_for
 
 RELOAD = "reload process=capture id=1 table=%.%"
@@ -14,7 +15,7 @@ RELOAD = "reload process=capture id=1 table=%.%"
 def upgraded(own_server, start_upgraded, new_database, home):
     """Gives a pipeline that had caught up before the upgrade, and the new server."""
 
-    def upgrade(version, more_tables="", running=False):
+    def upgrade(version, more_tables="", running=False, before=lambda: None):
         """With `running`, the server shuts down under the capture. Otherwise the capture has ended by `--once`."""
         # pg_upgrade refuses a slot with an unread transaction, and an automatic ANALYZE would be one.
         old = own_server(version, autovacuum="off")
@@ -29,6 +30,7 @@ def upgraded(own_server, start_upgraded, new_database, home):
             pgbench.run(old, 50)
             confirmed = "SELECT confirmed_flush_lsn >= pg_current_wal_lsn() FROM pg_replication_slots"
             wait_for(lambda: old.value(confirmed), "the capture to catch up")
+        before()
         old.shut_down()
         if running:
             capture.stop()
@@ -73,5 +75,17 @@ def test_a_generated_column_in_a_replica_identity_does_not_stop_updates(upgraded
     pipe.source.run("UPDATE t SET a = 3 WHERE a = 1; DELETE FROM t WHERE a = 2")
     if code:
         home.piste(RELOAD)
+    pipe.sync()
+    assert pipe.target.run("SELECT a, b FROM t") == [(3, 6)]
+
+
+def test_the_warning_before_an_upgrade_names_a_command_that_keeps_updates_working(upgraded, home):
+    table = """CREATE TABLE t (a int, b int GENERATED ALWAYS AS (a * 2) STORED); ALTER TABLE t REPLICA IDENTITY FULL;
+        INSERT INTO t VALUES (1)"""
+    warnings = []
+    pipe, _ = upgraded(17, table, before=lambda: warnings.append(home.piste("validate")))
+    assert "after an upgrade to PostgreSQL 18" in warnings[0]
+    follow(home, warnings[0], "prepare", *(f"{name}={value}" for name, value in pipe.source.parameters.items()))
+    pipe.source.run("UPDATE t SET a = 3")
     pipe.sync()
     assert pipe.target.run("SELECT a, b FROM t") == [(3, 6)]

@@ -11,6 +11,7 @@ import pytest
 from harness.inboxes import Mailbox, Webhook
 from harness.matrix import every_database, on, postgres
 from harness.mssql_cases import grant_job_settings
+from harness.remedies import follow
 from harness.servers import PASSWORD
 from harness.system import wait_for
 
@@ -124,6 +125,20 @@ def test_the_supervisor_restarts_failures_and_leaves_what_was_stopped_on_purpose
     home.piste("stop")
     home.piste("supervise --once")
     assert states(home) == ["stopped", "stopped"]
+
+
+@postgres
+def test_the_command_in_an_alert_brings_the_process_back(simple, mailbox):
+    home = simple.home
+    home.piste("prepare channel id=1", **mailbox.parameters)
+    simple.alter("apply", notification=1)
+    home.piste("run")
+    kill(home, "apply")
+    home.piste("status --check --notify", code=1)
+    assert mailbox.subjects() == ["apply 1 has died"]
+    follow(home, mailbox.messages[0].get_content(), "run")
+    simple.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
+    simple.wait_until_equal()
 
 
 @postgres

@@ -1,6 +1,7 @@
 """Ways out that messages name, where no test of the fault itself follows them."""
 
 import re
+import shlex
 import shutil
 
 from harness.matrix import on, postgres
@@ -120,3 +121,91 @@ def test_a_table_that_fails_at_its_own_drop_is_not_said_to_be_reloadable(pipe):
     follow(pipe.home, error, "resume")
     pipe.sync()
     assert "dbo.t" not in pipe.target.tables()
+
+
+@on("postgres-postgres", "mssql-mssql", "postgres-snowflake")
+def test_a_target_that_has_lost_pistes_tables_is_prepared_again(pipe):
+    pipe.source.run(KEYED)
+    pipe.prepare()
+    pipe.sync()
+    pipe.target.run("DELETE FROM dbo.t WHERE id = 1")
+    pipe.target.run("DROP TABLE piste.exceptions")
+    pipe.source.run("DELETE FROM dbo.t WHERE id = 1")
+    pipe.home.once("capture")
+    log = pipe.home.once("apply", code=78)
+    follow(pipe.home, log, "prepare", *(f"{name}={value}" for name, value in pipe.target.parameters.items()))
+    pipe.sync()
+    pipe.assert_equal()
+
+
+@postgres
+def test_the_commands_for_missing_and_existing_settings(pipe):
+    source = [f"{name}={value}" for name, value in pipe.source.parameters.items()]
+    home = pipe.home
+    pipe.source.run(KEYED)
+    capture = ["name=test", "dmlinclude=dbo.%", "loadinclude=%.%", *source]
+    follow(home, home.once("capture", code=78), "prepare", *capture)
+    follow(home, home.once("capture", code=78), "prepare", *source)
+    follow(home, home.piste("prepare process=capture id=1", *capture, code=78), "alter", "poolingdelay=0.1")
+    pipe.add_apply(1, pipe.target)
+    file = home.path("config/apply-1.toml")
+    file.write_text(re.sub(r"dbname = .*", "", file.read_text()))
+    follow(home, home.once("apply", code=78), "alter", f"dbname={pipe.target.parameters['dbname']}")
+    pipe.sync()
+    pipe.assert_equal()
+
+
+@postgres
+def test_the_commands_after_a_release_and_a_promotion(pipe):
+    loaded(pipe, KEYED)
+    advice = pipe.home.piste("release begin id=1 table=dbo.t")
+    pipe.source.run("UPDATE dbo.t SET v = v + 1")
+    pipe.home.run(*shlex.split(advice.partition("run ")[2]))
+    pipe.sync()
+    pipe.home.piste("promote id=1")
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 30)")
+    follow(pipe.home, pipe.home.once("apply", code=78), "resume")
+    pipe.sync()
+    pipe.assert_equal()
+
+
+@postgres
+def test_a_source_is_removed_once_its_capture_is(pipe):
+    loaded(pipe, KEYED)
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 30)")
+    refusal = pipe.home.piste("remove database=source", code=78, **pipe.source.parameters)
+    pipe.sync()
+    pipe.home.piste("remove process=apply id=1")
+    follow(pipe.home, refusal, "remove", "id=1")
+    pipe.home.piste("remove database=source", **pipe.source.parameters)
+    pipe.assert_equal()
+
+
+@postgres
+def test_a_trail_that_was_restored_from_a_copy_is_recovered_by_a_reload(pipe):
+    loaded(pipe, KEYED)
+    trail = pipe.home.path("state/capture-1/trail")
+    copy = shutil.copytree(trail, pipe.home.folder / "copy")
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 30)")
+    pipe.sync()
+    shutil.rmtree(trail)
+    shutil.copytree(copy, trail)
+    log = pipe.home.once("apply", code=65)
+    assert "Delete the trail's folder" in log
+    shutil.rmtree(trail)
+    follow(pipe.home, log, "recover")
+    pipe.sync()
+    pipe.assert_equal()
+
+
+@postgres
+def test_a_missing_event_trigger_is_installed_again(pipe):
+    loaded(pipe, KEYED)
+    for (name,) in pipe.source.run("SELECT evtname FROM pg_event_trigger"):
+        pipe.source.run(f"DROP EVENT TRIGGER {name}")
+    warning = pipe.home.piste("validate")
+    follow(pipe.home, warning, "prepare", *(f"{name}={value}" for name, value in pipe.source.parameters.items()))
+    assert "event trigger" not in pipe.home.piste("validate")
+    pipe.source.run("ALTER TABLE dbo.t ADD x int DEFAULT 1")
+    pipe.sync()
+    pipe.assert_equal()
