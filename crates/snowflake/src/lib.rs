@@ -17,6 +17,7 @@ mod setup;
 pub mod sql;
 #[cfg(test)]
 mod sql_tests;
+mod stage;
 pub mod staging;
 mod statements;
 mod target;

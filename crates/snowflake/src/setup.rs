@@ -7,6 +7,7 @@ use piste_model::{Error, Result};
 use crate::client::SnowflakeSession;
 use crate::names::{ObjectNames, PREPARE_ADVICE, own_schema, own_stage, quote_setting};
 use crate::sql::identifier;
+use crate::stage;
 use crate::statements::TableSql;
 use crate::target::SnowflakeTarget;
 
@@ -43,7 +44,7 @@ fn shared_objects(database: &str) -> [SharedObject; 3] {
         },
         SharedObject {
             keyword: "STAGE",
-            create: format!("CREATE STAGE IF NOT EXISTS {stage}"),
+            create: stage::create_sql(database),
             name: stage,
             container: "schema PISTE",
             privileges: "READ, WRITE",
@@ -88,6 +89,7 @@ pub(crate) fn setup_script(
         script.push(format!("{create};"));
         script.push(format!("GRANT {privileges} ON {keyword} {name} TO ROLE {role};"));
     }
+    script.push(format!("{};", stage::set_format_sql(database)));
     script.push(format!(
         "-- For each target schema: GRANT USAGE, CREATE TABLE ON SCHEMA <schema> TO ROLE {role};"
     ));
@@ -106,7 +108,24 @@ async fn create_missing_objects(session: &SnowflakeSession, database: &str) -> R
         })?;
         actions.push(format!("created {} {name}", keyword.to_lowercase()));
     }
+    actions.extend(set_stage_format(session, database).await?);
     Ok(actions)
+}
+
+/// Gives the stage of an earlier release its file format, and says so. It works without one too.
+async fn set_stage_format(session: &SnowflakeSession, database: &str) -> Result<Option<String>> {
+    if stage::has_format(session, database).await? != Some(false) {
+        return Ok(None);
+    }
+    let alter = stage::set_format_sql(database);
+    match session.execute(&alter).await {
+        Ok(()) => Ok(Some(format!("set the file format of stage {}", own_stage(database)))),
+        Err(error) if error.is_transient() => Err(error),
+        Err(error) => {
+            tracing::warn!("{}", error.advice(format!("Have the stage's owner run {alter};")));
+            Ok(None)
+        }
+    }
 }
 
 /// Drops what piste has made in schema PISTE, and returns the statements that it ran. The schema

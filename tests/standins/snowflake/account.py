@@ -61,6 +61,8 @@ class Task:
 @dataclass
 class Stage:
     server_side_encryption: bool
+    # The type of its own file format, by which queries read its files.
+    format_type: str = "CSV"
     files: dict[str, bytes] = field(default_factory=dict)
 
 
@@ -111,6 +113,8 @@ class Account:
         self.storage: Name = ()
         # How far tests have moved the clock.
         self.skew = timedelta()
+        # The seconds after which the idle warehouse suspends.
+        self.auto_suspend: int | None = 60
 
     def now(self) -> datetime:
         return datetime.now(UTC).replace(tzinfo=None) + self.skew

@@ -39,12 +39,18 @@ def create(session: Session, node: exp.Create) -> Result:
         drop_schema(session, name)
         account.schemas.add(name)
     elif what == "STAGE":
-        account.stages[name] = Stage("SNOWFLAKE_SSE" in node.sql("snowflake").upper())
+        text = node.sql("snowflake").upper()
+        account.stages[name] = Stage("SNOWFLAKE_SSE" in text, format_type(text))
     elif what in ("TABLE", "VIEW"):
         _create_table(session, node, name, tables)
     else:
         raise Refusal("001003", f"The Snowflake stand-in cannot create a {what}.")
     return status(f"{what.capitalize()} {name[-1]} successfully created.")
+
+
+def format_type(options: str) -> str:
+    found = re.search(r"FILE_FORMAT\s*=\s*\(\s*TYPE\s*=\s*'?(\w+)", options.upper())
+    return found[1] if found else "CSV"
 
 
 def _create_table(session: Session, node: exp.Create, name: Name, tables: dict[Name, Table]) -> None:
@@ -225,7 +231,10 @@ def describe(session: Session, what: str, name: Name) -> Result:
     if what in ("SCHEMA", "STAGE"):
         if name not in (session.account.schemas if what == "SCHEMA" else session.account.stages):
             raise missing(what.capitalize(), name)
-        return Result.of("name", [])
+        if what == "SCHEMA":
+            return Result.of("name", [])
+        properties = [["STAGE_FILE_FORMAT", "TYPE", session.account.stages[name].format_type]]
+        return Result.of("parent_property,property,property_value", properties)
 
     def row(c: Column) -> list[Any]:
         flags = ["Y" if flag else "N" for flag in (c.nullable, c.key == "primary", c.key == "unique")]

@@ -184,17 +184,20 @@ class Edge:
         with self._lock:
             first = request_id not in login.replies
             reply = login.replies.setdefault(request_id, Future())
-            for stale in list(login.replies)[:-8]:
+            for stale in list(login.replies)[:-256]:
                 del login.replies[stale]
         if first:
-            try:
-                reply.set_result(success(self._execute(login.session, self.rewrite(sql))))
-            except Refusal as refusal:
-                reply.set_result(failure(refusal))
-            except Exception as error:
-                reply.set_result(failure(Refusal("001003", f"The Snowflake stand-in failed: {error!r}")))
+            # A session's statements overlap only in the hooks. They share its transaction, in any order.
+            with login.session.busy:
+                try:
+                    reply.set_result(success(self._execute(login.session, self.rewrite(sql))))
+                except Refusal as refusal:
+                    reply.set_result(failure(refusal))
+                except Exception as error:
+                    reply.set_result(failure(Refusal("001003", f"The Snowflake stand-in failed: {error!r}")))
+                if hooked:
+                    self.statements.append(Statement(sql, login.session.used_warehouse))
             if hooked:
-                self.statements.append(Statement(sql, login.session.used_warehouse))
                 self.after(sql)
         if not self.polls:
             return reply.result()

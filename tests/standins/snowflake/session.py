@@ -39,8 +39,11 @@ OWN = {
     r"ALTER SESSION SET (\w+) ?= ?'?([^']+)'?": "_set",
     rf"GRANT (.+) ON TABLE ({NAME}) TO ROLE (\w+)": "_grant",
     rf"SHOW GRANTS ON TABLE ({NAME})": "_show_grants",
-    rf"(REMOVE|LIST) {PLACE}": "_files",
+    r"SHOW WAREHOUSES": "_show_warehouses",
+    rf"ALTER STAGE ({NAME}) SET (FILE_FORMAT.*)": "_set_file_format",
+    rf"(REMOVE|LIST) {PLACE}(?: PATTERN ?= ?({LITERAL}))?": "_files",
     rf"COPY INTO ({NAME}) (\(.*?\)) FROM \((SELECT .*) FROM {PLACE}\) (.*)": "_copy",
+    rf"(MERGE INTO {NAME} AS T USING \(SELECT [^@]*?|SELECT [^@]*?) FROM {PLACE}(.*)": "_read_files",
 }
 FAILURES: dict[type[Exception], tuple[str, str]] = {
     duckdb.ConstraintException: ("100072", "22000"),
@@ -370,12 +373,45 @@ class Session:
             "privilege,grantee_name", [grant.rsplit(" ", 1) for grant in self.table(self.qualified(parts(name))).grants]
         )
 
-    def _files(self, verb: str, place: str) -> Result:
+    def _show_warehouses(self) -> Result:
+        return Result.of("name,is_current,auto_suspend", [["OTHER", "N", 5], ["LOAD", "Y", self.account.auto_suspend]])
+
+    def _set_file_format(self, name: str, options: str) -> Result:
+        self._end("COMMIT")
+        self.stage(f"@{name}")[0].format_type = definitions.format_type(options)
+        return status()
+
+    def _files(self, verb: str, place: str, pattern: str | None) -> Result:
         stage, prefix = self.stage(place)
         take = stage.files.pop if verb.upper() == "REMOVE" else stage.files.__getitem__
-        return Result.of(
-            "name,size", [[name, len(take(name))] for name in list(stage.files) if name.startswith(prefix)]
-        )
+        wanted = re.compile(self.parse(pattern).name if pattern else ".*")
+        names = [name for name in list(stage.files) if name.startswith(prefix) and wanted.fullmatch(name)]
+        return Result.of("name,size", [[name, len(take(name))] for name in names])
+
+    @staticmethod
+    def _parquet_files(stage: Stage, prefix: str) -> dict[str, pa.Table]:
+        return {
+            name: pq.read_table(io.BytesIO(data)) for name, data in list(stage.files.items()) if name.startswith(prefix)
+        }
+
+    def _run_on_rows(self, before: str, rows: pa.Table, after: str = "") -> Result:
+        """Runs a statement whose `$1:C0` and so on are the columns of these rows."""
+        self.duck.register("staged", rows)
+        scan = self.qualified(("STAGED$",))
+        self.temporary[scan] = Table(("temp", "main", "staged"), [])
+        try:
+            return self._run(f"{re.sub(r'[$]1:', '', before)} FROM STAGED${after}")
+        finally:
+            del self.temporary[scan]
+
+    def _read_files(self, before: str, place: str, after: str) -> Result:
+        """A folder without files reads as no rows."""
+        stage, prefix = self.stage(place)
+        if stage.format_type != "PARQUET":
+            raise Refusal("001044", "SQL compilation error: Invalid argument types for function 'GET'", "42P13")
+        files = self._parquet_files(stage, prefix).values()
+        nothing = pa.table({name: pa.array([], pa.string()) for name in ["C0", *re.findall(r"[$]1:(\w+)", before)]})
+        return self._run_on_rows(before, pa.concat_tables(files) if files else nothing, after)
 
     def _copy(self, target: str, columns: str, select: str, place: str, options: str) -> Result:
         stage, prefix = self.stage(place)
@@ -384,18 +420,9 @@ class Session:
             raise Refusal(
                 "001003", "The Snowflake stand-in copies only Parquet, with the vectorized scanner and FORCE."
             )
-        files = {
-            name: pq.read_table(io.BytesIO(data)) for name, data in list(stage.files.items()) if name.startswith(prefix)
-        }
-        if not files:
+        if not (files := self._parquet_files(stage, prefix)):
             return status("Copy executed with 0 files processed.")
-        self.duck.register("staged", pa.concat_tables(files.values()))
-        scan = self.qualified(("STAGED$",))
-        self.temporary[scan] = Table(("temp", "main", "staged"), [])
-        try:
-            self._write(self.parse(f"INSERT INTO {target} {columns} {re.sub(r'[$]1:', '', select)} FROM STAGED$"))
-        finally:
-            del self.temporary[scan]
+        self._run_on_rows(f"INSERT INTO {target} {columns} {select}", pa.concat_tables(files.values()))
         for name in files if "PURGE=TRUE" in given else []:
             stage.files.pop(name, None)
         return Result.of(

@@ -16,6 +16,8 @@ from .scheduler import Scheduler
 class Snowflake(ThreadingHTTPServer):
     """Listens on a free loopback port until `stop`. It is also an HTTPS proxy whose every tunnel ends in itself."""
 
+    request_queue_size = 128
+
     def __init__(self, user: str, password: str, tls: ssl.SSLContext) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         self.tls, self.url = tls, f"http://127.0.0.1:{self.server_address[1]}"

@@ -58,6 +58,8 @@ def to_duckdb(session: Session, statement: exp.Expr) -> str:
             node.replace(exp.Var(this=f"TIMESTAMP '{now}'"))
         elif isinstance(node, exp.Anonymous) and node.name.upper() == "SYSTEM$STREAM_HAS_DATA":
             node.replace(exp.convert(session.has_data(node.expressions[0].name)))
+        elif isinstance(node, exp.CurrentTransaction):
+            node.replace(exp.Literal.string(session.transaction.id) if session.transaction else exp.null())
         elif isinstance(node, exp.CurrentWarehouse):
             node.replace(exp.Literal.string("LOAD"))
         elif isinstance(node, exp.Merge):
