@@ -1,25 +1,32 @@
-"""Append-only streams, tasks, and the scripting that tasks run."""
+"""Append-only streams, and tasks."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
-
-from sqlglot import exp
 
 from .account import Name, Table, Task, quoted
 from .errors import Refusal, missing
 from .results import Result, status
+from .scripting import execute_immediate
 from .syntax import LITERAL, NAME, PART, match, parts
 
 if TYPE_CHECKING:
     from .session import Session
 
-QUOTED = rf'{LITERAL}|"(?:[^"]|"")*+"'
-PARAMETER = "(?:AUTOCOMMIT = TRUE|QUOTED_IDENTIFIERS_IGNORE_CASE = FALSE|TIMEZONE = 'UTC')"
+PARAMETER = (
+    "(?:AUTOCOMMIT = TRUE|TRANSACTION_ABORT_ON_ERROR = TRUE|QUOTED_IDENTIFIERS_IGNORE_CASE = FALSE|TIMEZONE = 'UTC')"
+)
 FAILURES_UNTIL_SUSPENDED = 10
+DEFAULT_TIMEOUT_MS, MAX_TIMEOUT_MS = 3_600_000, 604_800_000
+
+
+@dataclass
+class CreatedTask(Task):
+    timeout_ms: int = DEFAULT_TIMEOUT_MS
+    grants: set[tuple[str, str]] = field(default_factory=set)
 
 
 def _new_name(session: Session, name: str, taken: object, replacing: str | None) -> Name:
@@ -72,22 +79,43 @@ def create_task(
     name: str,
     warehouse: str,
     schedule: str,
+    timeout_ms: str | None,
     comment: str | None,
     condition: str | None,
     body: str,
 ) -> Result:
-    full = _new_name(session, name, session.account.tasks.get(session.qualified(parts(name))), replacing)
+    """OR REPLACE makes a new task. OR ALTER keeps the grants and the history of one, which must be suspended."""
+    old = session.account.tasks.get(session.qualified(parts(name)))
+    full = _new_name(session, name, old, replacing)
     next_run(_text(session, schedule), session.account.now())
-    session.account.tasks[full] = Task(
+    task = CreatedTask(
         parts(warehouse)[0], _text(session, schedule), condition or "TRUE", body, _text(session, comment)
     )
+    task.timeout_ms = int(timeout_ms or DEFAULT_TIMEOUT_MS)
+    if task.timeout_ms > MAX_TIMEOUT_MS:
+        raise Refusal("001008", f"SQL compilation error:\ninvalid value [{timeout_ms}] for USER_TASK_TIMEOUT_MS")
+    if isinstance(old, CreatedTask) and replacing and replacing.split()[-1].upper() == "ALTER":
+        if old.due:
+            raise Refusal("091421", "Unable to update the task, since it is not suspended.", "22000")
+        task.grants, task.history = old.grants, old.history
+    session.account.tasks[full] = task
     return status()
 
 
-def _task(session: Session, name: str) -> Task:
-    if (task := session.account.tasks.get(session.qualified(parts(name)))) is None:
+def _task(session: Session, name: str) -> CreatedTask:
+    task = session.account.tasks.get(session.qualified(parts(name)))
+    if not isinstance(task, CreatedTask):
         raise missing("Task", parts(name))
     return task
+
+
+def grant_on_task(session: Session, privilege: str, name: str, role: str) -> Result:
+    _task(session, name).grants.add((privilege.upper(), role.upper()))
+    return status()
+
+
+def show_task_grants(session: Session, name: str) -> Result:
+    return Result.of("privilege,grantee_name", sorted(_task(session, name).grants))
 
 
 def alter_task(session: Session, name: str, verb: str | None, schedule: str | None) -> Result:
@@ -140,53 +168,15 @@ def set_comment(session: Session, name: str, comment: str) -> Result:
     return status()
 
 
-def execute_immediate(session: Session, literal: str) -> Result:
-    """A statement, or a block with variables."""
-    script = _text(session, literal).strip()
-    block = match(r"BEGIN (.*?;) ?END;?", script)
-    return _run_block(session, block[1]) if block else session._run(script)
-
-
-def _run_block(session: Session, body: str) -> Result:
-    variables: dict[str, str] = {}
-    last = status()
-
-    def substitute(found: re.Match[str]) -> str:
-        if found[1]:
-            return variables[found[1].upper()]
-        if not found[2]:
-            return found[0]
-        cells = (
-            f"{exp.convert(cell).sql('snowflake')} AS {quoted((name,))}"
-            for cell, (name, _) in zip(last.rows[0], last.columns, strict=True)
-        )
-        return f"(SELECT {', '.join(cells)})"
-
-    for statement in re.findall(rf"""((?:{QUOTED}|[^;'"])++);""", body, re.DOTALL):
-        sql = re.sub(
-            rf"{QUOTED}|(?<![:\w]):(\w+)|(TABLE\(RESULT_SCAN\(LAST_QUERY_ID\(\)\)\))",
-            substitute,
-            statement.strip(),
-            flags=re.DOTALL,
-        )
-        if let := match(r"LET (\w+) (\w+) := (?:\((SELECT .*)\)|(.*))", sql):
-            value = session._run(let[3] or f"SELECT {let[4]}").rows[0][0]
-            literal = exp.Literal.string(value).sql("snowflake")
-            variables[let[1].upper()] = {"VARCHAR": literal, "INTEGER": str(value)}.get(
-                let[2].upper(), f"{literal}::{let[2]}(6)"
-            )
-        else:
-            last = session._run(sql)
-    return status()
-
-
 STATEMENTS: dict[str, Callable[..., Result]] = {
     rf"CREATE( OR REPLACE)? STREAM ({NAME})(?: COPY GRANTS)? ON TABLE ({NAME}) APPEND_ONLY ?= ?TRUE"
     rf"(?: COMMENT ?= ?({LITERAL}))?": create_stream,
-    rf"CREATE( OR REPLACE)? TASK ({NAME}) WAREHOUSE ?= ?({PART}) SCHEDULE ?= ?({LITERAL})"
-    rf"(?: {PARAMETER}(?:, {PARAMETER})*)?(?: COMMENT ?= ?({LITERAL}))?"
+    rf"CREATE( OR (?:REPLACE|ALTER))? TASK ({NAME}) WAREHOUSE ?= ?({PART}) SCHEDULE ?= ?({LITERAL})"
+    rf"(?: USER_TASK_TIMEOUT_MS ?= ?(\d+))?(?: {PARAMETER}(?:, {PARAMETER})*)?(?: COMMENT ?= ?({LITERAL}))?"
     rf"(?: WHEN (SYSTEM\$STREAM_HAS_DATA\({LITERAL}\)))? AS (.*)": create_task,
     rf"ALTER TASK ({NAME}) (?:(RESUME|SUSPEND)|SET SCHEDULE ?= ?({LITERAL}))": alter_task,
+    rf"GRANT (MONITOR|OPERATE) ON TASK ({NAME}) TO ROLE (\w+)": grant_on_task,
+    rf"SHOW GRANTS ON TASK ({NAME})": show_task_grants,
     rf"EXECUTE TASK ({NAME})": execute_task,
     rf"DROP (STREAM|TASK)( IF EXISTS)? ({NAME})": drop,
     rf"ALTER (?:TABLE|STREAM) ({NAME}) SET COMMENT ?= ?({LITERAL})": set_comment,
