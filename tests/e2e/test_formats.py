@@ -1,11 +1,13 @@
 """What a release has stored opens in every later one. Never change a folder of fixtures: add one.
 
 v1 holds a home whose applies are behind, their targets as SQL, and the dump of each trail. A later
-folder holds what has changed its format.
+folder holds what has changed its format. Each merge-vN holds a merge process with labels of version N, and the
+statements that built its objects: with merged rows that staging has lost, and with unmerged ones.
 """
 
 import json
 import shutil
+import tomllib
 
 import pytest
 
@@ -45,3 +47,44 @@ def test_configuration_and_state_are_read(stored, home, target):
     assert "dbo.%" in home.piste("show process=capture id=2") and "ops@example.com" in home.piste("show channel id=1")
     home.piste("alter process=merge id=1", **{"url": ""} | target.parameters)
     assert json.loads(home.merge("get-settings DWH.OTHER"))["delete_type"] == "soft"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", ["merge-v1", "merge-v2"], indirect=True)
+def test_merge_objects_go_on_with_nothing_lost(stored, home, target, snowflake_standin):
+    def rows(suffix):
+        return [
+            target.rows(f"dbo.{t}{suffix}", "id", "v", flag)
+            for t, flag in (("a", "piste_operation"), ("t", "gldelflag"))
+        ]
+
+    def tasks():
+        return {name[2]: task for name, task in snowflake_standin.edge.account.tasks.items()}
+
+    for statement in json.loads((stored / "snowflake.json").read_text()):
+        target.run(statement)
+    granted = {"TABLE dbo.a_view": "SELECT", "TABLE dbo.t_merge": "SELECT", "TASK dbo.a_task": "MONITOR"}
+    for name, privilege in granted.items():
+        target.run(f"GRANT {privilege} ON {name} TO ROLE reader")
+    home.piste("alter process=merge id=1", **target.parameters)
+    home.once("merge")
+
+    merged = [(1, "merged", "I"), (2, "deleted", "D")]
+    current = [*merged, (3, "unmerged", "I")]
+    assert (rows("_merge"), rows("_view")) == ([merged] * 2, [current] * 2)
+    assert [target.run(f"SHOW GRANTS ON {name}") for name in granted] == [[(p, "READER")] for p in granted.values()]
+    assert [(name, bool(task.due), task.schedule, task.timeout_ms) for name, task in sorted(tasks().items())] == [
+        (f"{table}_TASK", table != "U", "10 MINUTES", 86_400_000) for table in "ATU"
+    ]
+    assert not [table for table in target.tables() if "_bak_" in table]
+    assert target.rows("dbo.A_VIEW$PENDING", "id") == [(3,)]
+    snowflake_standin.scheduler.advance(minutes=10)
+    assert (rows("_merge"), target.rows("dbo.A_VIEW$PENDING")) == ([current] * 2, [])
+
+    [source] = tomllib.loads(home.path("config/merge-1.sources.toml").read_text())["source"]
+    assert (source["settings"]["delete_type"], source["tables"]) == (
+        "soft",
+        {"U": {"suspended": True, "cluster": ["ID"]}},
+    )
+    assert not home.path("state/merge-1/sources.json").exists()
+    assert "deployed again" not in home.once("merge")

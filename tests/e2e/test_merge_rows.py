@@ -5,7 +5,7 @@ import random
 import pytest
 
 from harness.matrix import cases, on
-from harness.merging import Merging
+from harness.merging import UNCHANGED, Merging
 from harness.pipeline import Pipeline
 from harness.workload import Changes
 
@@ -81,6 +81,63 @@ def test_view_and_merge_table_follow_a_plain_model(home, target, case):
             m.call("merge")
             table, fresh = expected, []
             assert (read("t_merge"), read("t_view")) == (table, shown)
+
+
+def random_change(rng, live):
+    """A change that a source with these keys could make."""
+    free = [id for id in range(8) if id not in live]
+    n, v = rng.randrange(100), rng.choice([None, *"abc"])
+    if rng.random() < 0.06:
+        return "T", None, None, None, None
+    if not live or (free and rng.random() < 0.35):
+        return "I", None, rng.choice(free), n, v
+    id = rng.choice(live)
+    if rng.random() < 0.25:
+        return "D", None, id, None, None
+    return "U", id, rng.choice([id, id, *free[:2]]), n, rng.choice([v, UNCHANGED])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["hard", "soft", "soft shown"])
+def test_the_view_of_an_apply_is_right_wherever_its_merges_stand(home, target, case):
+    m, rng, settings = Merging(home, target), random.Random(case), SETTINGS[case]
+    m.set(**settings)
+    m.create_as_apply()
+    m.look()
+    table = {}
+
+    def live():
+        return [id for id, row in table.items() if not row[2]]
+
+    def read(name):
+        return {id: (n, v, flag == "D") for id, n, v, flag in m.rows(name, "id", "n", "v", "piste_operation")}
+
+    def pending_view_after(order):
+        columns = 'ID, N, V, PISTE_OPERATION, PISTE_ORDER, PISTE_COMMITTED, "ID$OLD", "V$UNCHANGED"'
+        [comment] = (row[-1] for row in target.run("SHOW VIEWS IN SCHEMA dbo") if row[1] == "A_VIEW$PENDING")
+        select = f"SELECT {columns} FROM {m.database}.dbo.a WHERE PISTE_ORDER > {order}"
+        target.run(f"CREATE OR REPLACE VIEW dbo.\"A_VIEW$PENDING\" COMMENT = '{comment}' AS {select}")
+
+    for _ in range(10):
+        changes = []
+        for _ in range(6):
+            changes.append(random_change(rng, live()))
+            operation, old, id, n, v = changes[-1]
+            v = table[old][1] if v == UNCHANGED else v
+            for gone in {"T": live(), "D": [id], "U": [old], "I": []}[operation]:
+                table[gone] = (*table[gone][:2], True)
+            table |= {id: (n, v, False)} if operation in "IU" else {}
+        m.append(*changes)
+        shown = {id: row for id, row in table.items() if not row[2] or settings.get("show_soft_deletes")}
+        assert read("a_view") == shown
+        if rng.random() < 0.6:
+            before = m.rows("a_view", "id", "piste_order", "piste_committed")
+            m.call("merge")
+            assert read("a_merge") == (shown if case == "hard" else table)
+            assert m.rows("a_view", "id", "piste_order", "piste_committed") == before
+            # As when merges were cut short before they could move it.
+            pending_view_after(m.order - rng.randrange(20))
+            assert read("a_view") == shown
 
 
 def assert_current(pipe, m, *tables):
@@ -172,7 +229,7 @@ def test_schema_changes_reach_rows_that_staging_no_longer_has(fed, snowflake_sta
     assert len(pipe.home.dump("load_begin")) == 2
     pipe.source.run("DROP TABLE dbo.u")
     assert_current(pipe, m)
-    assert m.names("VIEWS") == ["T_VIEW"]
+    assert m.names("VIEWS") == ["T_VIEW", "T_VIEW$PENDING"]
 
 
 @on("postgres-snowflake")

@@ -1,6 +1,7 @@
 """Merge process 1, with the source DWH.DBO and a table T that a test fills as any loader would."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,23 @@ DEFINITION = [
     {"fieldname": "v", "type": "varchar(10)"},
 ]
 
+# Those of dbo.t (id int PRIMARY KEY, n int, v text) under a staging apply.
+APPLY_COLUMNS = {
+    "ID": "NUMBER(10,0)",
+    "N": "NUMBER(10,0)",
+    "V": "VARCHAR(20)",
+    "PISTE_OPERATION": "VARCHAR(1)",
+    "PISTE_ORDER": "NUMBER(19,0)",
+    "PISTE_COMMITTED": "TIMESTAMP_NTZ(6)",
+    "ID$OLD": "NUMBER(10,0)",
+    "V$UNCHANGED": "BOOLEAN",
+}
+UNCHANGED = "<unchanged>"
+
+
+def literal(cell: Any) -> str:
+    return "NULL" if cell is None else repr(cell)
+
 
 @dataclass
 class Merging:
@@ -22,6 +40,7 @@ class Merging:
         self.database = self.snowflake.parameters["dbname"]
         self.home.piste("prepare process=merge id=1", **self.snowflake.parameters)
         self.call("register-source")
+        self.order = 1_700_000_000_000_000_000
 
     def call(self, verb: str, *more: Any, **options: Any) -> str:
         return self.home.merge(f"{verb} {self.database} dbo", *more, **options)
@@ -35,10 +54,6 @@ class Merging:
 
     def stage(self, *rows: Row, table: str = "t") -> None:
         """Each row is its values, the second of its timestamp in 2020, and its flag."""
-
-        def literal(cell: Any) -> str:
-            return "NULL" if cell is None else repr(cell)
-
         values = (
             f"({', '.join(map(literal, cells))}, '2020-01-01 00:{second // 60:02}:{second % 60:02}', {literal(flag)})"
             for *cells, second, flag in rows
@@ -46,6 +61,26 @@ class Merging:
         width = len(rows[0])
         columns = (f"COLUMN{n}{'::TIMESTAMP_NTZ(9)' * (n == width - 1)}" for n in range(1, width + 1))
         self.snowflake.run(f"INSERT INTO dbo.{table} SELECT {', '.join(columns)} FROM VALUES {', '.join(values)}")
+
+    def create_as_apply(self, table: str = "a", token: str = "1") -> None:
+        """A staging table in an apply's layout, for tests that choose each of its rows."""
+        columns = (
+            f"\"{name}\" {kind} COMMENT '{json.dumps({'piste_column': f'{token}{place}'})}'"
+            for place, (name, kind) in enumerate(APPLY_COLUMNS.items())
+        )
+        self.snowflake.run(f"CREATE TABLE dbo.{table} ({', '.join(columns)}, PISTE_SHAPE_1 BOOLEAN)")
+
+    def append(self, *changes: Row, table: str = "a") -> None:
+        """Each change is its operation, old id, id, n and v."""
+        values = []
+        for operation, old, id, n, v in changes:
+            self.order += 1
+            cells = (id, n, None if v == UNCHANGED else v, operation, self.order, "2020-01-01", old, v == UNCHANGED)
+            values.append(f"({', '.join(map(literal, cells))}, NULL)")
+        self.snowflake.run(f"INSERT INTO dbo.{table} VALUES {', '.join(values)}")
+
+    def backups(self, table: str = "t") -> list[str]:
+        return [name for name in self.names("TABLES") if re.fullmatch(rf"{table.upper()}_BAK_\d{{14}}", name)]
 
     def rows(self, name: str, *columns: str) -> list[Row]:
         return self.snowflake.rows(name if "." in name else f"dbo.{name}", *columns or ("id", "v"))

@@ -18,6 +18,7 @@ mod flags;
 mod host_list;
 mod layout;
 mod lock;
+mod merge_sources;
 mod parameter;
 mod parameters;
 mod position;

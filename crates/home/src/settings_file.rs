@@ -43,7 +43,7 @@ pub(crate) fn write_settings(path: &Path, settings: &Settings) -> Result<()> {
     replace(&RealMachine, path, text.as_bytes())
 }
 
-fn parse_toml(text: &str) -> Result<toml::Table> {
+pub(crate) fn parse_toml(text: &str) -> Result<toml::Table> {
     // The parser's own rendering quotes the line, which may hold a password.
     text.parse().map_err(|cause: toml::de::Error| {
         let before = cause.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
@@ -52,7 +52,7 @@ fn parse_toml(text: &str) -> Result<toml::Table> {
     })
 }
 
-fn parse_version(name: &str, value: Value) -> Result<i64> {
+pub(crate) fn parse_version(name: &str, value: Value) -> Result<i64> {
     let text = scalar_as_text(name, value)?;
     text.trim().parse().map_err(|_| Error::config("version must be a whole number"))
 }

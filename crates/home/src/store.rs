@@ -65,6 +65,10 @@ impl Home {
     pub fn remove(&self, process: Process) -> Result<()> {
         let state = self.state_directory(process);
         if_present("remove", &state, fs::remove_dir_all(&state))?;
+        if process.kind == ProcessKind::Merge {
+            let sources = self.merge_sources_file(process.id);
+            if_present("remove", &sources, fs::remove_file(&sources))?;
+        }
         let config = self.config_file(process);
         if_present("remove", &config, fs::remove_file(&config))?;
         Ok(())

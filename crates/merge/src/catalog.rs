@@ -19,6 +19,8 @@ pub(crate) struct ListedObject {
     pub(crate) label: Option<Label>,
     /// For a table: its number of rows.
     pub(crate) rows: u64,
+    /// For a table: how many days of Time Travel it has.
+    pub(crate) retention_days: Option<u64>,
     /// For a stream: it was not read for so long that Snowflake has lost its changes.
     pub(crate) is_stale: bool,
     /// For a task: whether it runs.
@@ -39,6 +41,7 @@ impl ListedObject {
         Self {
             label: row.get("comment").and_then(|comment| serde_json::from_str(comment).ok()),
             rows: row.number("rows").unwrap_or(0),
+            retention_days: row.number("retention_time").ok(),
             is_stale: has("stale", "true"),
             task_state: if is_started { TaskState::Started } else { TaskState::Suspended },
         }
@@ -52,6 +55,11 @@ impl ListedObject {
 
     pub(crate) fn is_backup(&self) -> bool {
         self.label.as_ref().is_some_and(|label| label.is_backup)
+    }
+
+    /// Whether an earlier release has deployed it.
+    pub(crate) fn is_outdated(&self) -> bool {
+        self.label.as_ref().is_some_and(|label| label.version < LABEL_VERSION)
     }
 
     /// Whether this stream and its merge table together have every row of the staging table.

@@ -64,6 +64,12 @@ impl MergeConnection {
         NaiveDateTime::parse_from_str(&now, "%F %T").map_err(Error::transient)
     }
 
+    /// Whether a table's stream may have rows. It needs no warehouse.
+    pub(crate) async fn stream_has_data(&self, deployment: &Deployment) -> Result<bool> {
+        let has_data = format!("IFF({}, 1, 0)", deployment.stream_has_data());
+        Ok(self.select_value(&has_data).await?.as_deref() != Some("0"))
+    }
+
     /// The warehouse on which a table is merged, quoted.
     pub(crate) fn warehouse_for(&self, deployment: &Deployment) -> String {
         let configured = &deployment.settings.warehouse;

@@ -45,6 +45,8 @@ struct SourcePass {
     started_at: Instant,
     tables: Vec<MergeStatus>,
     problems: Vec<Error>,
+    /// What is worth knowing, and keeps no merge from running.
+    notices: Vec<String>,
 }
 
 /// A merge that is due because `delta_size` rows are waiting.
@@ -104,21 +106,25 @@ impl<'a> Controller<'a> {
     /// Makes one pass over a source. Only a transient error fails it. Any other becomes the pass's
     /// problem, so that the other sources are still looked after.
     async fn make_pass(&self, source: &SchemaName) -> Result<SourcePass> {
-        let started_at = Instant::now();
-        let mut tables = Vec::new();
-        let problems = match self.look_after(source, &mut tables).await {
+        let mut pass = SourcePass {
+            started_at: Instant::now(),
+            tables: Vec::new(),
+            problems: Vec::new(),
+            notices: Vec::new(),
+        };
+        pass.problems = match self.look_after(source, &mut pass).await {
             Ok(problems) => problems.into_values().collect(),
             Err(error) if error.is_transient() => return Err(error),
             Err(error) => vec![error],
         };
-        Ok(SourcePass { started_at, tables, problems })
+        Ok(pass)
     }
 
-    /// Reconciles a source, runs its merges that are due, and adds each table's status to `tables`.
+    /// Reconciles a source, runs its merges that are due, and adds each table's status to `pass`.
     async fn look_after(
         &self,
         source: &SchemaName,
-        tables: &mut Vec<MergeStatus>,
+        pass: &mut SourcePass,
     ) -> Result<TableProblems> {
         let mut manager = self.lock_registry().await?;
         let mut problems = manager.reconcile(source).await?;
@@ -137,7 +143,8 @@ impl<'a> Controller<'a> {
 
         for deployment in manager.registry.deployments(source)? {
             let health = manager.table_health(&deployment).await?;
-            tables.push(health.status);
+            pass.tables.push(health.status);
+            pass.notices.extend(manager.find_retention_problem(&deployment).await?);
             if let Some(problem) = health.problem {
                 problems.entry(deployment.table().name.clone()).or_insert(problem);
             }
@@ -191,6 +198,15 @@ impl<'a> Controller<'a> {
             } else {
                 problems.push(error.to_string());
             }
+        }
+        notices.extend(self.last_passes.values().flat_map(|pass| pass.notices.clone()));
+        for source in registry.unlisted_source_names() {
+            let file = self.worker.home.merge_sources_file(self.worker.process.id);
+            notices.push(format!(
+                "{source} is missing from {}, and its tasks go on unwatched. \
+                 Put it back, or run piste-merge remove-source",
+                file.display()
+            ));
         }
         if registry.sources.is_empty() {
             notices.push("no source is registered: run piste-merge register-source".to_owned());

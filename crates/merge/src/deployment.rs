@@ -10,6 +10,9 @@ use crate::names::{ObjectKind, ObjectName};
 use crate::settings::SourceSettings;
 use crate::staging::{MetadataColumns, StagingTable};
 
+/// What the name of a pending view has after that of its view.
+const PENDING_VIEW_SUFFIX: &str = "$PENDING";
+
 /// Whether a task runs on its schedule.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum TaskState {
@@ -49,6 +52,39 @@ impl Deployment {
     /// The name of one of its merge objects.
     pub(crate) fn object(&self, kind: ObjectKind) -> ObjectName {
         self.settings.object_name(kind, self.table())
+    }
+
+    /// The name of the view of the rows after the last merge. Only an apply's table has one.
+    pub(crate) fn pending_view(&self) -> Option<ObjectName> {
+        if !self.staging.is_written_by_apply() {
+            return None;
+        }
+        let view = self.object(ObjectKind::View);
+        Some(view.parent.object(&format!("{}{PENDING_VIEW_SUFFIX}", view.name)))
+    }
+
+    /// The names of all its objects of one kind. There may be two views.
+    pub(crate) fn objects(&self, kind: ObjectKind) -> Vec<ObjectName> {
+        let mut objects = vec![self.object(kind)];
+        if kind == ObjectKind::View {
+            objects.extend(self.pending_view());
+        }
+        objects
+    }
+
+    /// Fails if the cluster key has a column that cannot cluster, as an edited file may give it.
+    pub(crate) fn check_cluster_key(&self) -> Result<()> {
+        for name in &self.cluster_key {
+            let is_declared_key = self.staging.field(name).is_some_and(|field| field.is_key);
+            if !is_declared_key {
+                return Err(Error::config(format!(
+                    "{} cannot cluster by {name}, which is not in its primary key. \
+                     Take it out of the table's cluster in the file of sources",
+                    self.table()
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn metadata_columns(&self) -> MetadataColumns {

@@ -4,9 +4,13 @@ use piste_snowflake::sql::literal;
 use serde::{Deserialize, Serialize};
 
 use crate::names::{ObjectKind, ObjectName};
+use crate::rules::MergeRules;
 
 /// The format of the labels, and of the objects that bear them.
-pub(crate) const LABEL_VERSION: u32 = 1;
+///
+/// In version 1 merges and views had no constant bounds, and merge tables no rules. Such tasks and
+/// views are deployed again.
+pub(crate) const LABEL_VERSION: u32 = 2;
 
 /// The comment on a merge object or a backup, stored as JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +24,9 @@ pub(crate) struct Label {
     pub(crate) staging_table: String,
     #[serde(rename = "backup", default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_backup: bool,
+    /// Only on a merge table, and on a backup that may become one again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) rules: Option<MergeRules>,
     /// Only on a stream. Absent until the rows from before the stream are merged.
     #[serde(flatten)]
     pub(crate) last_merge: Option<LastMerge>,
@@ -31,7 +38,7 @@ pub(crate) struct LastMerge {
     /// The number of rows in the staging table.
     #[serde(rename = "staged")]
     pub(crate) staging_rows: u64,
-    /// How many of those have an unknown flag or no timestamp.
+    /// How many rows had an unknown flag or no timestamp, in all merges since the stream is new.
     #[serde(rename = "rejected")]
     pub(crate) rejected_rows: u64,
     /// In UTC. Absent if the table was empty when its stream was created, and has had no merge.
@@ -45,6 +52,7 @@ impl Label {
             app_name: app_name.to_owned(),
             staging_table: staging_table.to_string(),
             is_backup: false,
+            rules: None,
             last_merge: None,
         }
     }

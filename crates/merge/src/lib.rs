@@ -11,9 +11,9 @@
 //! | `controller`, `commands`, `process` | The ways in: the loop, the commands, and calls from `piste` |
 //! | `manager` | Changes objects in Snowflake and records that in the registry |
 //! | `connection`, `catalog`, `statistics` | Talk to Snowflake |
-//! | `registry`, `locked_registry` | The file that holds the sources, settings and deployments |
+//! | `registry`, `locked_registry` | The files that hold the sources, settings and deployments |
 //! | `query`, `script`, `schedule` | Build the SQL of a merge. No I/O |
-//! | The rest | Names, settings, columns and labels |
+//! | The rest | Names, settings, rules, columns and labels |
 
 mod catalog;
 mod commands;
@@ -33,6 +33,7 @@ mod names;
 mod process;
 mod query;
 mod registry;
+mod rules;
 mod schedule;
 mod script;
 mod settings;
@@ -44,6 +45,7 @@ mod statistics;
 pub use commands::{CommandOutput, Commands, Confirmation};
 pub use controller::run;
 pub use definition::Definition;
+pub use input::parse_table_list;
 pub use locked_registry::RunMode;
 pub use manager::{Manager, Outcome};
 pub use names::{ObjectKind, SchemaName};

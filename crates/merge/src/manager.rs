@@ -13,8 +13,10 @@ mod objects;
 mod reconcile;
 mod sources;
 mod status;
+mod strays;
 mod tables;
 mod tasks;
+mod views;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -71,7 +73,7 @@ impl<'a> Manager<'a> {
         Label::new(&self.registry.app.app_name, staging_table)
     }
 
-    /// Stores a deployment in the registry's file.
+    /// Stores a deployment in the registry's files.
     fn save_deployment(&mut self, deployment: &Deployment) -> Result<()> {
         let table = deployment.table();
         let source = self.registry.source_mut(&table.parent)?;

@@ -20,7 +20,8 @@ pub const GRANTS: &str = "\
 /// Drops the tasks, views and streams of all sources. The tables stay.
 pub async fn remove(home: &Home, id: u32) -> Result<()> {
     let registry = LockedRegistry::open(home, id, RunMode::Live)?;
-    let sources = registry.source_names();
+    let mut sources = registry.source_names();
+    sources.extend(registry.unlisted_source_names().cloned());
     if sources.is_empty() {
         return Ok(());
     }

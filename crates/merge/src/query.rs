@@ -13,6 +13,8 @@
 //! | `WALK` | Each key's newest event, with the cells that its former keys give | `inheritance` |
 //! | `OUTCOME` | Each key's final row, and whether it is `REMOVED` from the merge table | `statements` |
 //!
+//! The module `bounds` keeps what a MERGE reads in proportion to the pending rows.
+//!
 //! An event has these columns, where *n* is the index of a column of the merge table:
 //!
 //! | Column | Holds |
@@ -24,15 +26,18 @@
 //! | `MOVED` | Whether it is an update that changes the key |
 //! | `FRESH` | 1 for a change, and 0 for a row of the merge table |
 
+mod bounds;
 mod history;
 mod inheritance;
 mod statements;
+mod views;
 
 use piste_model::staging::{COMMITTED, TRUNCATE, UNCHANGED};
 use piste_model::{Error, Result};
 use piste_snowflake::ColumnType;
 use piste_snowflake::sql::{all_of, list, literal};
 
+pub(crate) use self::bounds::{Bound, HIGHEST_ORDER, TRUNCATED_AT};
 use crate::deployment::Deployment;
 use crate::field::Field;
 use crate::names::ObjectKind;
@@ -43,16 +48,29 @@ use crate::staging::MetadataColumns;
 pub(crate) const INSERTED_AT: &str = "PISTE_INSERTED_AT";
 pub(crate) const UPDATED_AT: &str = "PISTE_UPDATED_AT";
 
-/// Where the query reads the rows that are not merged yet.
+/// Which rows a merge is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PendingRows {
-    /// From the stream. DML that reads a stream consumes its rows.
+    /// Those in the stream.
     Stream,
-    /// The same rows, from the staging table's CHANGES. The view reads these, since a user's
-    /// CREATE TABLE AS SELECT must not consume them.
-    ChangesSinceStream,
     /// The whole staging table. That is for the merge after a new stream, which starts empty.
     WholeTable,
+}
+
+/// Whether there is a truncation among the rows to merge.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Truncation {
+    Absent,
+    Present,
+}
+
+/// The statement that the query is built for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// It must not read the stream, since a user's CREATE TABLE AS SELECT would consume the rows.
+    View,
+    /// It is part of a script, and may use the variables of the bounds.
+    Merge(PendingRows, Truncation),
 }
 
 /// One common table expression of the query.
@@ -161,6 +179,14 @@ impl<'a> MergeQuery<'a> {
         }
         let has_known_flag = flag_is_one_of(&self.name(self.flag_column), &flags);
         format!("{has_known_flag} AND {} IS NOT NULL", self.name(self.order_column))
+    }
+
+    /// What to select from to get the pending rows.
+    pub(crate) fn pending_source(&self, pending: PendingRows) -> String {
+        match pending {
+            PendingRows::Stream => self.deployment.object(ObjectKind::Stream).sql(),
+            PendingRows::WholeTable => self.staging_table.clone(),
+        }
     }
 
     fn all_columns(&self) -> Vec<usize> {

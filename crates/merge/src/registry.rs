@@ -1,16 +1,24 @@
-//! The sources, their settings and their deployments: one file, which the commands and the
-//! controller share.
+//! The sources, their settings and their deployments, which the commands and the controller share.
+//!
+//! What users decide is stored as configuration, and what is deployed as state.
+
+mod config;
+mod files;
+mod legacy;
+mod state;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
 use chrono::NaiveDateTime;
-use piste_home::{Home, Process, nearest, read_json};
+use piste_home::{Home, nearest};
 use piste_model::{Error, Result};
 use piste_snowflake::OWN_SCHEMA;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+pub(crate) use self::config::Config;
+pub(crate) use self::files::RegistryFiles;
+use self::state::SourceState;
 use crate::deployment::Deployment;
 use crate::field::Field;
 use crate::names::{ObjectName, SchemaName, parse_name};
@@ -18,40 +26,113 @@ use crate::settings::overwrite::{OmittedSettings, overwrite};
 use crate::settings::{AppSettings, SettingsScope, SourceSettings};
 use crate::staging::StagingTable;
 
-/// The contents of a merge process's `sources.json`.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+/// All that one merge process knows.
+#[derive(Default)]
 pub(crate) struct Registry {
     pub(crate) app: AppSettings,
     /// The settings with which a new source starts.
-    #[serde(rename = "default")]
     pub(crate) default_settings: SourceSettings,
     pub(crate) sources: Vec<RegisteredSource>,
+    /// What is deployed for sources that someone has taken out of the configuration file. It is
+    /// kept for when they come back.
+    unlisted_sources: Vec<SourceState>,
     pub(crate) housekeeping_suspended: bool,
     /// By Snowflake's clock, in UTC.
     pub(crate) last_housekeeping: Option<NaiveDateTime>,
 }
 
 /// A schema of staging tables that the controller looks after.
-#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RegisteredSource {
-    #[serde(flatten)]
     pub(crate) name: SchemaName,
     pub(crate) settings: SourceSettings,
-    /// Tables that join it start with their merges suspended.
+    /// The merges of its tables are suspended, unless a table's own settings say otherwise.
     pub(crate) suspended: bool,
+    /// By the name of the staging table. Most tables have none.
+    pub(crate) table_settings: BTreeMap<String, TableSettings>,
     /// By the name of the staging table.
-    #[serde(rename = "tables")]
     pub(crate) deployments: BTreeMap<String, Deployment>,
     /// The backups that were the merge tables of staging tables that have vanished, by the staging
     /// table's token. If such a table was only renamed, it gets its merge table back.
-    #[serde(rename = "retired")]
     pub(crate) reclaimable_backups: BTreeMap<String, ObjectName>,
     /// The schemas in which it has left backups.
     pub(crate) backup_schemas: BTreeSet<String>,
 }
 
+/// What users have decided for one staging table.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct TableSettings {
+    /// Absent if it is as for the source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) suspended: Option<bool>,
+    #[serde(rename = "cluster", skip_serializing_if = "Vec::is_empty")]
+    cluster_key: Vec<String>,
+}
+
 impl RegisteredSource {
+    /// A source without tables.
+    fn new(name: SchemaName, settings: SourceSettings) -> Self {
+        Self {
+            name,
+            settings,
+            suspended: false,
+            table_settings: BTreeMap::new(),
+            deployments: BTreeMap::new(),
+            reclaimable_backups: BTreeMap::new(),
+            backup_schemas: BTreeSet::new(),
+        }
+    }
+
+    /// Whether the configuration has the merges of a table suspended.
+    pub(crate) fn is_suspended(&self, table: &str) -> bool {
+        let own = self.table_settings.get(table).and_then(|settings| settings.suspended);
+        own.unwrap_or(self.suspended)
+    }
+
+    /// The cluster key that the configuration gives a table.
+    pub(crate) fn cluster_key(&self, table: &str) -> Vec<String> {
+        self.table_settings.get(table).map_or_else(Vec::new, |table| table.cluster_key.clone())
+    }
+
+    /// Suspends or resumes one table's merges in the configuration.
+    pub(crate) fn record_suspension(&mut self, deployment: &Deployment) {
+        let cluster_key = self.cluster_key(&deployment.table().name);
+        self.record_table_settings(&Deployment { cluster_key, ..deployment.clone() });
+    }
+
+    /// Makes a deployment's suspension and cluster key part of the configuration.
+    pub(crate) fn record_table_settings(&mut self, deployment: &Deployment) {
+        let table = &deployment.table().name;
+        let is_unchanged = self.is_suspended(table) == deployment.suspended
+            && self.cluster_key(table) == deployment.cluster_key;
+        if is_unchanged {
+            return;
+        }
+        let settings = TableSettings {
+            suspended: Some(deployment.suspended).filter(|&own| own != self.suspended),
+            cluster_key: deployment.cluster_key.clone(),
+        };
+        if settings == TableSettings::default() {
+            self.table_settings.remove(table);
+        } else {
+            self.table_settings.insert(table.clone(), settings);
+        }
+    }
+
+    fn record_settings_of_all_tables(&mut self) {
+        for deployment in self.deployments.clone().values() {
+            self.record_table_settings(deployment);
+        }
+    }
+
+    /// Has every table's merges suspended or not as the source's are.
+    pub(crate) fn forget_suspensions_of_tables(&mut self) {
+        self.table_settings.retain(|_, settings| {
+            settings.suspended = None;
+            *settings != TableSettings::default()
+        });
+    }
+
     /// The lowest slot of the schedule that no table has.
     fn free_schedule_slot(&self) -> u32 {
         let mut slot = 0;
@@ -63,13 +144,14 @@ impl RegisteredSource {
 }
 
 impl Registry {
-    pub(crate) fn path(home: &Home, id: u32) -> PathBuf {
-        home.state_directory(Process::merge(id)).join("sources.json")
+    /// Reads the files without taking their lock. The registry is empty if there are none yet.
+    pub(crate) fn read(home: &Home, id: u32) -> Result<Self> {
+        RegistryFiles::new(home, id).read()
     }
 
-    /// Reads the file without taking its lock. The registry is empty if there is no file yet.
-    pub(crate) fn read(home: &Home, id: u32) -> Result<Self> {
-        Ok(read_json(&Self::path(home, id))?.unwrap_or_default())
+    /// The sources that have deployments, and that the configuration lacks.
+    pub(crate) fn unlisted_source_names(&self) -> impl Iterator<Item = &SchemaName> {
+        self.unlisted_sources.iter().map(|state| &state.name)
     }
 
     pub(crate) fn has_source(&self, name: &SchemaName) -> bool {
@@ -94,17 +176,32 @@ impl Registry {
         self.source_names().into_iter().filter(|name| name.database == database).collect()
     }
 
-    /// Adds a source with the default settings and no tables.
+    /// Adds a source with the default settings. One that was unlisted gets its tables back.
     pub(crate) fn add_source(&mut self, name: &SchemaName) -> Result<()> {
-        self.sources.push(RegisteredSource {
-            name: name.clone(),
-            settings: self.default_settings.clone(),
-            suspended: false,
-            deployments: BTreeMap::new(),
-            reclaimable_backups: BTreeMap::new(),
-            backup_schemas: BTreeSet::new(),
-        });
+        let mut source = RegisteredSource::new(name.clone(), self.default_settings.clone());
+        if let Some(index) = self.unlisted_sources.iter().position(|state| state.name == *name) {
+            self.unlisted_sources.remove(index).add_to(&mut source);
+            source.record_settings_of_all_tables();
+        }
+        self.sources.push(source);
         self.check_custom_schemas()
+    }
+
+    /// Finds the one source that has this schema, in whichever database.
+    fn source_with_schema(&self, schema: &str) -> Result<SchemaName> {
+        let mut names = self.source_names();
+        names.retain(|name| name.schema == schema);
+        match names.as_slice() {
+            [name] => Ok(name.clone()),
+            [] => Err(Error::usage(format!(
+                "no source is named {schema}. Write APP, DEFAULT, SOURCE or DATABASE.SOURCE"
+            ))),
+            several => {
+                let names: Vec<_> = several.iter().map(SchemaName::to_string).collect();
+                let choices = names.join(" or ");
+                Err(Error::usage(format!("several sources are named {schema}. Write {choices}")))
+            }
+        }
     }
 
     /// The deployment of a staging table, if it has one.
@@ -148,7 +245,7 @@ impl Registry {
     }
 
     /// The deployment that a staging table with these columns gets under its source's present
-    /// settings. A table that has one already keeps its cluster key, slot and suspension.
+    /// settings. A table that has one already keeps its slot.
     pub(crate) fn plan_deployment(
         &self,
         table: &ObjectName,
@@ -161,12 +258,12 @@ impl Registry {
             staging,
             settings: source.settings.effective(&self.app),
             has_timestamps: self.app.preview_timestamps,
-            cluster_key: previous.map_or_else(Vec::new, |previous| previous.cluster_key.clone()),
+            cluster_key: source.cluster_key(&table.name),
             schedule_slot: match previous {
                 Some(previous) => previous.schedule_slot,
                 None => source.free_schedule_slot(),
             },
-            suspended: previous.map_or(source.suspended, |previous| previous.suspended),
+            suspended: source.is_suspended(&table.name),
             dropped: BTreeSet::new(),
         })
     }
@@ -177,6 +274,9 @@ impl Registry {
             SettingsScope::App => json!(self.app),
             SettingsScope::Default => json!(self.default_settings),
             SettingsScope::Source(name) => json!(self.source(name)?.settings),
+            SettingsScope::BareSource(schema) => {
+                json!(self.source(&self.source_with_schema(schema)?)?.settings)
+            }
         })
     }
 
@@ -194,6 +294,10 @@ impl Registry {
             }
             SettingsScope::Default => &mut self.default_settings,
             SettingsScope::Source(name) => &mut self.source_mut(name)?.settings,
+            SettingsScope::BareSource(schema) => {
+                let scope = SettingsScope::Source(self.source_with_schema(schema)?);
+                return self.change_settings(&scope, given, omitted);
+            }
         };
         *settings = overwrite(settings, given, omitted)?;
         settings.validate()?;
@@ -295,24 +399,40 @@ mod tests {
     }
 
     #[test]
-    fn a_stored_source_is_read_and_written_back_unchanged() {
+    fn a_legacy_registry_is_split_with_nothing_lost() {
         let backup = json!({ "database": "DWH", "schema": "A", "name": "T_BAK_20240101000000" });
+        let orders = Deployment { cluster_key: vec!["ID".into()], ..external_table(json!({})) };
+        let state_of_source = json!({
+            "database": "DWH",
+            "schema": "A",
+            "tables": { "ORDERS": orders },
+            "retired": { "0123": backup },
+            "backup_schemas": ["A"],
+        });
+        let mut source = state_of_source.clone();
+        source["settings"] = json!({ "delete_type": "soft" });
+        source["suspended"] = json!(true);
         let stored = json!({
-            "app": AppSettings::default(),
-            "default": SourceSettings::default(),
-            "sources": [{
-                "database": "DWH",
-                "schema": "A",
-                "settings": SourceSettings::default(),
-                "suspended": true,
-                "tables": { "ORDERS": external_table(json!({})) },
-                "retired": { "0123": backup },
-                "backup_schemas": ["A"],
-            }],
+            "app": { "app_name": "ours" },
+            "default": { "delta_size": 5 },
+            "sources": [source],
             "housekeeping_suspended": true,
             "last_housekeeping": "2024-01-02T03:04:05",
         });
-        let registry: Registry = serde_json::from_value(stored.clone()).unwrap();
-        assert_eq!(json!(registry), stored);
+        let legacy: legacy::LegacyRegistry = serde_json::from_value(stored).unwrap();
+        let registry = legacy.into_registry();
+
+        let state =
+            json!({ "sources": [state_of_source], "last_housekeeping": "2024-01-02T03:04:05" });
+        assert_eq!(json!(state::State::of(&registry)), state);
+        let configured = Config::of(&registry).into_registry().unwrap();
+        let source = configured.source(&schema("dwh.a")).unwrap();
+        assert_eq!(source.settings, registry.sources[0].settings);
+        assert_eq!(source.cluster_key("ORDERS"), ["ID"]);
+        assert!(!source.is_suspended("ORDERS"));
+        assert!(source.is_suspended("NEW"));
+        assert!(configured.housekeeping_suspended);
+        assert_eq!(configured.app.app_name, "ours");
+        assert_eq!(configured.default_settings.delta_size, 5);
     }
 }

@@ -12,7 +12,7 @@ use piste_model::Error;
 use piste_snowflake::parse_identifier;
 use serde::{Deserialize, Serialize};
 
-use crate::names::{ObjectKind, ObjectName, SchemaName};
+use crate::names::{ObjectKind, ObjectName, SchemaName, parse_name};
 
 /// The least number of days for which merged rows stay in a staging table, and also the default.
 const MIN_STAGING_DAYS: u32 = 30;
@@ -24,6 +24,8 @@ pub enum SettingsScope {
     /// The settings with which a new source starts.
     Default,
     Source(SchemaName),
+    /// A source that is named by its schema alone.
+    BareSource(String),
 }
 
 impl FromStr for SettingsScope {
@@ -33,9 +35,12 @@ impl FromStr for SettingsScope {
         match text.trim().to_uppercase().as_str() {
             "APP" => Ok(Self::App),
             "DEFAULT" => Ok(Self::Default),
-            _ => SchemaName::parse(text)
-                .map(Self::Source)
-                .ok_or_else(|| "write APP, DEFAULT or DATABASE.SCHEMA".to_owned()),
+            _ => match SchemaName::parse(text) {
+                Some(name) => Ok(Self::Source(name)),
+                None => parse_name("source", text)
+                    .map(Self::BareSource)
+                    .map_err(|_| "write APP, DEFAULT, SOURCE or DATABASE.SOURCE".to_owned()),
+            },
         }
     }
 }

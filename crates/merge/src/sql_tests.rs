@@ -5,12 +5,12 @@ use serde_json::json;
 use crate::deployment::Deployment;
 use crate::fixtures::{apply_table, apply_table_with_unchanged_cells, external_table};
 use crate::label::Label;
-use crate::query::{MergeQuery, PendingRows};
+use crate::query::{MergeQuery, PendingRows, Truncation};
 use crate::script::{MergeTrigger, merge_script};
 
 fn statements(deployment: &Deployment) -> String {
     let query = MergeQuery::new(deployment).unwrap();
-    let merge = query.merge(PendingRows::Stream);
+    let merge = query.merge(PendingRows::Stream, Truncation::Absent);
     let view = query.view();
     let cleanup = query.clean_up("<expired>");
     format!("-- merge\n{merge}\n\n-- view\n{view}\n\n-- cleanup\n{cleanup}")
@@ -53,8 +53,9 @@ fn apply_table_that_inherits_unchanged_cells() {
 
 #[test]
 fn first_merge_over_all_of_staging() {
-    let deployment = apply_table(json!({}));
-    insta::assert_snapshot!(MergeQuery::new(&deployment).unwrap().merge(PendingRows::WholeTable));
+    let deployment = external_table(json!({}));
+    let query = MergeQuery::new(&deployment).unwrap();
+    insta::assert_snapshot!(query.merge(PendingRows::WholeTable, Truncation::Absent));
 }
 
 #[test]
@@ -62,5 +63,13 @@ fn script_of_a_scheduled_merge() {
     let deployment = external_table(json!({}));
     let label = Label::new("Ann's app", deployment.table());
     let script = merge_script(&deployment, &label, MergeTrigger::Schedule, "STATISTICS");
+    insta::assert_snapshot!(script.unwrap());
+}
+
+#[test]
+fn script_for_an_apply_table() {
+    let deployment = apply_table(json!({}));
+    let label = Label::new("piste", deployment.table());
+    let script = merge_script(&deployment, &label, MergeTrigger::Manual, "STATISTICS");
     insta::assert_snapshot!(script.unwrap());
 }

@@ -63,7 +63,7 @@ impl StagingTable {
     /// The id that a table of an apply's keeps through renames: the token of its order column.
     /// `None` for an external writer's table.
     pub(crate) fn token(&self) -> Option<String> {
-        Some(self.field(ORDER)?.tag()?.token)
+        token_of(&self.fields)
     }
 
     pub(crate) fn is_written_by_apply(&self) -> bool {
@@ -160,6 +160,11 @@ impl StagingTable {
         }
         Ok(self)
     }
+}
+
+/// The [`StagingTable::token`] of a table with these columns, which its merge table has too.
+pub(crate) fn token_of(fields: &[Field]) -> Option<String> {
+    Some(find_field(fields, ORDER)?.tag()?.token)
 }
 
 #[cfg(test)]

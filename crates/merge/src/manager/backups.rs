@@ -10,6 +10,7 @@ use crate::catalog::ListedObject;
 use crate::deployment::Deployment;
 use crate::label::Label;
 use crate::names::{ObjectKind, ObjectName, SchemaName};
+use crate::rules::MergeRules;
 
 const NAME_INFIX: &str = "_BAK_";
 const NAME_TIME_FORMAT: &str = "%Y%m%d%H%M%S";
@@ -21,7 +22,8 @@ impl Manager<'_> {
         let backup = self.reserve_backup_name(deployment).await?;
         let clone = format!("CREATE TABLE {} CLONE {}", backup.sql(), table.sql());
         self.connection.execute(&clone).await?;
-        self.label_as_backup(deployment, &backup).await?;
+        let label = self.backup_label(deployment);
+        self.connection.execute(&label.set_on(ObjectKind::Table, &backup)).await?;
         tracing::info!("the backup of {table} is {backup}");
         Ok(backup)
     }
@@ -41,28 +43,32 @@ impl Manager<'_> {
             None => None,
         };
         let staging = deployment.table();
-        self.registry.source_mut(&staging.parent)?.deployments.remove(&staging.name);
+        let source = self.registry.source_mut(&staging.parent)?;
+        source.deployments.remove(&staging.name);
+        source.table_settings.remove(&staging.name);
         self.registry.save()?;
         Ok(backup)
     }
 
     /// Renames the merge table, so that it becomes a backup. Returns the new name.
-    async fn turn_into_backup(
+    pub(super) async fn turn_into_backup(
         &mut self,
         deployment: &Deployment,
         reclaim: Reclaim,
     ) -> Result<ObjectName> {
         let backup = self.reserve_backup_name(deployment).await?;
+        let mut label = self.backup_label(deployment);
         if reclaim == Reclaim::IfRenamed
             && let Some(token) = deployment.staging.token()
         {
             let source = self.registry.source_mut(&deployment.table().parent)?;
             source.reclaimable_backups.insert(token, backup.clone());
             self.registry.save()?;
+            label.rules = Some(MergeRules::of(deployment));
         }
         let table = deployment.object(ObjectKind::Table);
         self.rename_table(&table, &backup).await?;
-        self.label_as_backup(deployment, &backup).await?;
+        self.connection.execute(&label.set_on(ObjectKind::Table, &backup)).await?;
         tracing::info!("{table} becomes the backup {backup}");
         Ok(backup)
     }
@@ -91,11 +97,6 @@ impl Manager<'_> {
         Label { is_backup: true, ..self.label_for(deployment.table()) }
     }
 
-    async fn label_as_backup(&self, deployment: &Deployment, backup: &ObjectName) -> Result<()> {
-        let set_label = self.backup_label(deployment).set_on(ObjectKind::Table, backup);
-        self.connection.execute(&set_label).await
-    }
-
     /// Drops a source's backups that were made before `cutoff`. Returns their names.
     pub(super) async fn drop_expired_backups(
         &mut self,
@@ -103,7 +104,13 @@ impl Manager<'_> {
         cutoff: NaiveDateTime,
     ) -> Result<Vec<ObjectName>> {
         let mut dropped = Vec::new();
-        for schema in self.registry.source(source)?.backup_schemas.clone() {
+        let registered = self.registry.source(source)?;
+        let mut schemas = registered.backup_schemas.clone();
+        // After a loss of the state, that record lacks the earlier backups.
+        for deployment in registered.deployments.values() {
+            schemas.insert(deployment.object(ObjectKind::Table).parent.schema);
+        }
+        for schema in schemas {
             let schema = source.sibling(schema);
             let tables = self.catalog.list(ObjectKind::Table, &schema).await?;
             for (name, listed) in tables {
@@ -122,7 +129,7 @@ impl Manager<'_> {
 }
 
 /// When a backup was made, according to its name.
-fn backup_time(name: &str) -> Option<NaiveDateTime> {
+pub(super) fn backup_time(name: &str) -> Option<NaiveDateTime> {
     let (_, timestamp) = name.rsplit_once(NAME_INFIX)?;
     NaiveDateTime::parse_from_str(timestamp, NAME_TIME_FORMAT).ok()
 }

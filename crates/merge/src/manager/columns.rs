@@ -10,9 +10,28 @@ use crate::connection::MergeConnection;
 use crate::field::{Field, find_field};
 use crate::names::ObjectName;
 
-/// Whether [`ColumnEditor::change_to`] would drop a column that holds data.
-pub(super) fn would_drop_column(present: &[Field], wanted: &[Field]) -> bool {
-    present.iter().any(|field| !is_interim(field) && counterpart(field, wanted).is_none())
+/// Whether [`ColumnEditor::change_to`] would drop a column that holds data, or give one a type that
+/// may not hold its values. A change of type that is under way does not count again.
+pub(super) fn would_lose_values(present: &[Field], wanted: &[Field]) -> bool {
+    present.iter().filter(|field| !is_interim(field)).any(|field| {
+        let Some(new) = counterpart(field, wanted) else { return true };
+        let interim_name = format!("{}{INTERIM_SUFFIX}", field.name);
+        let is_under_way = find_field(present, &interim_name).is_some();
+        !is_under_way && !holds_every_value(&new.data_type, &field.data_type)
+    })
+}
+
+/// Whether a new type is the old one, or a longer form of it.
+fn holds_every_value(new_type: &str, old_type: &str) -> bool {
+    use ColumnType::{Number, Varchar};
+    match (ColumnType::parse(new_type), ColumnType::parse(old_type)) {
+        (Some(Varchar(length)), Some(Varchar(old_length))) => length >= old_length,
+        (
+            Some(Number { precision, scale }),
+            Some(Number { precision: old_precision, scale: old_scale }),
+        ) => scale == old_scale && precision >= old_precision,
+        _ => new_type == old_type,
+    }
 }
 
 /// Whether a column is left over from a change of type that was cut short.
@@ -182,14 +201,23 @@ mod tests {
 
     #[test]
     fn a_tagged_column_is_followed_by_its_token_and_not_its_name() {
-        assert!(!would_drop_column(&[tagged("A", "1")], &[tagged("B", "1")]));
-        assert!(would_drop_column(&[tagged("A", "1")], &[tagged("A", "2")]));
+        assert!(!would_lose_values(&[tagged("A", "1")], &[tagged("B", "1")]));
+        assert!(would_lose_values(&[tagged("A", "1")], &[tagged("A", "2")]));
+    }
+
+    #[test]
+    fn only_a_longer_type_is_sure_to_keep_the_values() {
+        let loses = |old, new| would_lose_values(&[Field::new("A", old)], &[Field::new("A", new)]);
+        assert!(!loses("VARCHAR(5)", "VARCHAR(6)"));
+        assert!(!loses("NUMBER(5,2)", "NUMBER(6,2)"));
+        assert!(loses("NUMBER(5,2)", "NUMBER(6,0)"));
+        assert!(loses("VARCHAR(5)", "DATE"));
     }
 
     #[test]
     fn a_leftover_interim_column_needs_no_backup() {
         let present = [Field::new("A", "DATE"), Field::new("A$PISTE", "FLOAT")];
-        assert!(!would_drop_column(&present, &[Field::new("A", "FLOAT")]));
-        assert!(would_drop_column(&present, &[Field::new("B", "FLOAT")]));
+        assert!(!would_lose_values(&present, &[Field::new("A", "FLOAT")]));
+        assert!(would_lose_values(&present, &[Field::new("B", "FLOAT")]));
     }
 }

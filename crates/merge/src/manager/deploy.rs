@@ -3,16 +3,14 @@
 use std::collections::BTreeSet;
 
 use piste_model::{Error, Result};
-use piste_snowflake::sql::list;
 
 use super::{Manager, Outcome, Reclaim};
 use crate::catalog::ListedObject;
 use crate::deployment::{Deployment, TaskState};
-use crate::field::Field;
 use crate::label::{Label, LastMerge};
 use crate::names::{ObjectKind, ObjectName, SchemaName, parse_name};
-use crate::query::MergeQuery;
 use crate::script::MergeTrigger;
+use crate::settings::DeleteType;
 
 /// What the command `deploy` has done so far.
 #[derive(Default)]
@@ -105,15 +103,20 @@ impl Manager<'_> {
                 "{staging} is being altered by its apply, and merges wait for that"
             )));
         }
+        new.check_cluster_key()?;
         self.check_names_are_free(new).await?;
+        self.check_retention(new).await?;
         let old = self.reuse_or_retire_previous(new).await?;
+        self.registry.source_mut(&staging.parent)?.record_table_settings(new);
         self.ensure_statistics_table().await?;
         for custom in new.settings.custom_schemas() {
             self.ensure_schema(&staging.parent.sibling(custom.name)).await?;
         }
-        if let Some(old) = &old {
-            self.set_task_state(old, TaskState::Suspended).await?;
-            self.drop_renamed_objects(old, new).await?;
+        // Even a table that the registry does not know may have a task that runs.
+        self.set_task_state(new, TaskState::Suspended).await?;
+        match &old {
+            Some(old) => self.drop_renamed_objects(old, new).await?,
+            None => self.drop_strays(new).await?,
         }
 
         let needs_new_stream = self.needs_new_stream(old.as_ref(), new).await?;
@@ -127,9 +130,22 @@ impl Manager<'_> {
         }
         // The task comes first, so that merges run even if Snowflake refuses the view.
         self.deploy_task(new).await?;
-        self.deploy_view(new).await?;
+        self.deploy_views(new).await?;
         tracing::debug!("deployed the merge objects of {staging}");
         self.save_deployment(new)
+    }
+
+    /// Refuses a table whose view would fail between merges. If it is being merged already, only
+    /// warns, so that its merges go on.
+    pub(super) async fn check_retention(&mut self, deployment: &Deployment) -> Result<()> {
+        let Some(problem) = self.find_retention_problem(deployment).await? else { return Ok(()) };
+        let is_registered = self.registry.deployment(deployment.table()).is_some();
+        let has_merge_table = self.find_managed(deployment, ObjectKind::Table).await?.is_some();
+        if !is_registered && !has_merge_table {
+            return Err(Error::config(problem));
+        }
+        tracing::warn!("{problem}");
+        Ok(())
     }
 
     /// Returns the table's previous deployment, if `new` can go on with its merge table. One that
@@ -180,7 +196,11 @@ impl Manager<'_> {
         let reads_rows_alike = old.is_some_and(|old| {
             old.staging == new.staging && old.metadata_columns() == new.metadata_columns()
         });
-        if !reads_rows_alike {
+        // With soft deletes, the merge table must have every delete that a late row could undo.
+        let begins_soft_deletes = new.settings.delete_type == DeleteType::Soft
+            && old.is_some_and(|old| old.settings.delete_type == DeleteType::Hard);
+        let lacks_deletes = begins_soft_deletes && !new.staging.is_written_by_apply();
+        if !reads_rows_alike || lacks_deletes {
             return Ok(true);
         }
         let merge_table = self.find_managed(new, ObjectKind::Table).await?;
@@ -223,24 +243,12 @@ impl Manager<'_> {
     }
 
     /// Whether a table has rows. Snowflake answers this from metadata, with no warehouse.
-    async fn has_rows(&self, table: &ObjectName) -> Result<bool> {
+    pub(super) async fn has_rows(&self, table: &ObjectName) -> Result<bool> {
         let count = format!("SELECT COUNT(*) AS STAGED FROM {}", table.sql());
         // In a dry run of `create-table` the table is missing.
         let Some(result) = self.connection.session.query_if_exists(&count).await? else {
             return Ok(false);
         };
         Ok(result.rows().any(|row| row.get("STAGED") != Some("0")))
-    }
-
-    async fn deploy_view(&mut self, deployment: &Deployment) -> Result<()> {
-        if !deployment.is_enabled(ObjectKind::View) {
-            return Ok(());
-        }
-        let label = self.label_for(deployment.table());
-        let columns = list(deployment.staging.merged_fields().iter().map(Field::sql));
-        let query = MergeQuery::new(deployment)?.view();
-        let definition =
-            format!("({columns}) COPY GRANTS COMMENT = {} AS\n{query}", label.literal());
-        self.create_or_replace(deployment, ObjectKind::View, label, &definition).await
     }
 }

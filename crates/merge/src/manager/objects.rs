@@ -17,7 +17,17 @@ impl Manager<'_> {
         deployment: &Deployment,
         kind: ObjectKind,
     ) -> Result<Option<ListedObject>> {
-        let listed = self.catalog.find(kind, &deployment.object(kind)).await?;
+        self.find_managed_as(deployment, kind, &deployment.object(kind)).await
+    }
+
+    /// As [`Self::find_managed`], for any of [`Deployment::objects`].
+    pub(super) async fn find_managed_as(
+        &mut self,
+        deployment: &Deployment,
+        kind: ObjectKind,
+        object: &ObjectName,
+    ) -> Result<Option<ListedObject>> {
+        let listed = self.catalog.find(kind, object).await?;
         Ok(listed.filter(|listed| listed.belongs_to(deployment.table())))
     }
 
@@ -29,19 +39,29 @@ impl Manager<'_> {
 
     /// Fails if something else has a name that the deployment needs.
     pub(super) async fn check_names_are_free(&mut self, deployment: &Deployment) -> Result<()> {
-        let staging = deployment.table();
         for kind in ObjectKind::ALL {
-            let object = deployment.object(kind);
-            // No merge object may share its name with a table or a view either.
-            for found_kind in [kind, ObjectKind::Table, ObjectKind::View] {
-                let Some(found) = self.catalog.find(found_kind, &object).await? else { continue };
-                let is_this_object = found_kind == kind && found.belongs_to(staging);
-                if !is_this_object {
-                    return Err(Error::config(format!(
-                        "{staging} needs the name {object}, which an object has that piste does \
-                         not manage for it. Rename that, or set another suffix"
-                    )));
-                }
+            for object in deployment.objects(kind) {
+                self.check_name_is_free(deployment.table(), kind, &object).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn check_name_is_free(
+        &mut self,
+        staging: &ObjectName,
+        kind: ObjectKind,
+        object: &ObjectName,
+    ) -> Result<()> {
+        // No merge object may share its name with a table or a view either.
+        for found_kind in [kind, ObjectKind::Table, ObjectKind::View] {
+            let Some(found) = self.catalog.find(found_kind, object).await? else { continue };
+            let is_this_object = found_kind == kind && found.belongs_to(staging);
+            if !is_this_object {
+                return Err(Error::config(format!(
+                    "{staging} needs the name {object}, which an object has that piste does \
+                     not manage for it. Rename that, or set another suffix"
+                )));
             }
         }
         Ok(())
@@ -68,7 +88,7 @@ impl Manager<'_> {
         self.catalog.insert(ObjectKind::Table, &table, ListedObject::default()).await
     }
 
-    /// Creates or replaces a stream, view or task. `definition` is the SQL after the object's name,
+    /// Creates or replaces a stream or view. `definition` is the SQL after the object's name,
     /// and must make `label` its comment.
     pub(super) async fn create_or_replace(
         &mut self,
@@ -78,13 +98,24 @@ impl Manager<'_> {
         definition: &str,
     ) -> Result<()> {
         let object = deployment.object(kind);
+        let create = format!("CREATE OR REPLACE {} {} {definition}", kind.keyword(), object.sql());
+        self.create_object(kind, &object, label, &create).await
+    }
+
+    /// Runs a statement that creates an object, with `label` as its comment.
+    pub(super) async fn create_object(
+        &mut self,
+        kind: ObjectKind,
+        object: &ObjectName,
+        label: Label,
+        create: &str,
+    ) -> Result<()> {
         let keyword = kind.keyword();
-        let create = format!("CREATE OR REPLACE {keyword} {} {definition}", object.sql());
-        self.connection.execute(&create).await.map_err(|error| {
+        self.connection.execute(create).await.map_err(|error| {
             let advice = format!("Grant this role CREATE {keyword} on schema {}", object.parent);
             error.context(format!("cannot create {object}")).config_advice(advice)
         })?;
-        self.catalog.insert(kind, &object, ListedObject::with_label(label)).await
+        self.catalog.insert(kind, object, ListedObject::with_label(label)).await
     }
 
     /// Renames a table. The caller enters the new name in the cached listing.
@@ -94,20 +125,30 @@ impl Manager<'_> {
         self.catalog.remove(ObjectKind::Table, from).await
     }
 
-    /// Drops one of a deployment's merge objects, and returns its name. `None` if it is missing, or
-    /// if something else has taken its name.
+    /// Drops a deployment's objects of one kind, and returns their names. One that is missing, or
+    /// whose name something else has taken, is left out.
     pub(super) async fn drop_managed(
         &mut self,
         deployment: &Deployment,
         kind: ObjectKind,
-    ) -> Result<Option<ObjectName>> {
-        if self.find_managed(deployment, kind).await?.is_none() {
-            return Ok(None);
+    ) -> Result<Vec<ObjectName>> {
+        let mut dropped = Vec::new();
+        for object in deployment.objects(kind) {
+            if self.find_managed_as(deployment, kind, &object).await?.is_some() {
+                self.drop_object(kind, &object).await?;
+                dropped.push(object);
+            }
         }
-        let object = deployment.object(kind);
+        Ok(dropped)
+    }
+
+    pub(super) async fn drop_object(
+        &mut self,
+        kind: ObjectKind,
+        object: &ObjectName,
+    ) -> Result<()> {
         let drop_object = format!("DROP {} IF EXISTS {}", kind.keyword(), object.sql());
         self.connection.execute(&drop_object).await?;
-        self.catalog.remove(kind, &object).await?;
-        Ok(Some(object))
+        self.catalog.remove(kind, object).await
     }
 }

@@ -70,14 +70,21 @@ impl Manager<'_> {
         let Some(old) = self.registry.deployment(&table.name).cloned() else {
             return self.deploy_if_staging_table(table).await;
         };
-        let new = Deployment { staging: table.validated(&old.settings)?, ..old.clone() };
-        let broken_objects = self.find_broken_objects(&old).await?;
-        for &kind in &broken_objects {
-            let object = old.object(kind);
-            tracing::warn!("{object} is stale or missing, and is recovered from {}", old.table());
-        }
-        if new != old || !broken_objects.is_empty() {
+        let source = self.registry.source(&table.name.parent)?;
+        let new = Deployment {
+            suspended: source.is_suspended(&table.name.name),
+            cluster_key: source.cluster_key(&table.name.name),
+            staging: table.validated(&old.settings)?,
+            ..old.clone()
+        };
+        let kinds_to_renew = self.find_kinds_to_renew(&old).await?;
+        if new != old || kinds_to_renew.iter().any(|&kind| kind != ObjectKind::View) {
             self.deploy(&new).await?;
+        } else if !kinds_to_renew.is_empty() {
+            // The task is left alone. If Snowflake refuses the view at every pass, restarting the
+            // task's schedule each time would keep it from ever running.
+            self.check_names_are_free(&new).await?;
+            self.deploy_views(&new).await?;
         }
         Ok(())
     }
@@ -94,22 +101,33 @@ impl Manager<'_> {
         Ok(())
     }
 
-    /// The objects that a deployment should have and lacks, and its stream if that lacks rows.
-    async fn find_broken_objects(&mut self, deployment: &Deployment) -> Result<Vec<ObjectKind>> {
-        let mut broken = Vec::new();
+    /// The kinds of a deployment's objects that are missing or stale, or an earlier release's.
+    async fn find_kinds_to_renew(&mut self, deployment: &Deployment) -> Result<Vec<ObjectKind>> {
+        let mut kinds = Vec::new();
         for kind in ObjectKind::ALL {
             if !deployment.is_enabled(kind) {
                 continue;
             }
-            let is_broken = match self.find_managed(deployment, kind).await? {
-                Some(listed) => kind == ObjectKind::Stream && !listed.is_caught_up(),
-                None => true,
-            };
-            if is_broken {
-                broken.push(kind);
+            for object in deployment.objects(kind) {
+                let listed = self.find_managed_as(deployment, kind, &object).await?;
+                // A stream is the same in every release, and its rows must not be lost.
+                let is_stream = kind == ObjectKind::Stream;
+                match listed {
+                    Some(listed) if is_stream && listed.is_caught_up() => continue,
+                    Some(listed) if !is_stream && !listed.is_outdated() => continue,
+                    Some(_) if !is_stream => {
+                        tracing::info!("{object} is an earlier release's, and is deployed again");
+                    }
+                    _ => tracing::warn!(
+                        "{object} is stale or missing, and is recovered from {}",
+                        deployment.table()
+                    ),
+                }
+                kinds.push(kind);
+                break;
             }
         }
-        Ok(broken)
+        Ok(kinds)
     }
 
     /// Returns the problem to report for a failed statement about a table as it was `seen`.

@@ -23,9 +23,14 @@ impl Manager<'_> {
     /// Drops a source's tasks, views and streams, and forgets it. Its staging tables, merge tables
     /// and backups stay.
     pub async fn remove_source(&mut self, name: &SchemaName) -> Result<Outcome> {
+        let is_unlisted = self.registry.unlisted_source_names().any(|unlisted| unlisted == name);
+        if is_unlisted {
+            self.registry.add_source(name)?;
+        }
         let mut removed = Vec::new();
         if self.registry.has_source(name) {
             self.drop_objects(name, None, None).await?;
+            self.drop_labelled_objects(name).await?;
             self.registry.sources.retain(|source| source.name != *name);
             self.registry.save()?;
             removed.push(name);
@@ -56,9 +61,7 @@ impl Manager<'_> {
             // A task that loses its stream must stop.
             self.restore_task_state(&deployment).await?;
             for &kind in &kinds {
-                if let Some(object) = self.drop_managed(&deployment, kind).await? {
-                    dropped.push(object);
-                }
+                dropped.extend(self.drop_managed(&deployment, kind).await?);
             }
         }
         Ok(Outcome::new("Dropped", dropped))

@@ -53,8 +53,7 @@ impl Manager<'_> {
             return Ok(0);
         }
         // The counts also differ if a row arrived as the merge began, or a writer has deleted rows.
-        let has_data = format!("IFF({}, 1, 0)", deployment.stream_has_data());
-        if self.connection.select_value(&has_data).await?.as_deref() == Some("0") {
+        if !self.connection.stream_has_data(deployment).await? {
             return Ok(0);
         }
         // If the table has shrunk, any of its rows may be new.

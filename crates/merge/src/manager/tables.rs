@@ -161,7 +161,15 @@ impl Manager<'_> {
         let columns = list(fields.iter().map(Field::declaration));
         let key = list(fields.iter().filter(|field| field.is_key).map(Field::sql));
         let create = format!("CREATE TABLE {} ({columns}, PRIMARY KEY ({key}))", table.sql());
-        self.connection.execute(&create).await
+        self.connection.execute(&create).await?;
+
+        // The table has its Time Travel from the schema, the database or the account.
+        self.catalog.invalidate(ObjectKind::Table, &table.parent);
+        if let Err(error) = self.check_retention(deployment).await {
+            self.drop_object(ObjectKind::Table, table).await?;
+            return Err(error);
+        }
+        Ok(())
     }
 }
 

@@ -11,8 +11,11 @@ use crate::script::{MergeTrigger, merge_script};
 
 /// The session parameters of each task. It would otherwise get the account's, and not those that
 /// piste logs in with.
-const TASK_PARAMETERS: &str =
-    "AUTOCOMMIT = TRUE, QUOTED_IDENTIFIERS_IGNORE_CASE = FALSE, TIMEZONE = 'UTC'";
+const TASK_PARAMETERS: &str = "AUTOCOMMIT = TRUE, TRANSACTION_ABORT_ON_ERROR = TRUE, \
+    QUOTED_IDENTIFIERS_IGNORE_CASE = FALSE, TIMEZONE = 'UTC'";
+/// How long a scheduled merge may take: a day. Under Snowflake's default of an hour, a merge that
+/// needs longer would be paid for and cancelled at every run, with ever more rows waiting.
+const TASK_TIMEOUT_MS: u32 = 24 * 60 * 60 * 1000;
 
 impl Manager<'_> {
     /// Stops the merges on a schedule and by delta size. Without `tables` it does so for the whole
@@ -46,12 +49,15 @@ impl Manager<'_> {
         let suspended = state == TaskState::Suspended;
         let deployments = self.registry.select_deployments(source, tables)?;
         if tables.is_empty() {
-            self.registry.source_mut(source)?.suspended = suspended;
+            let source = self.registry.source_mut(source)?;
+            source.suspended = suspended;
+            source.forget_suspensions_of_tables();
         }
         let mut changed = Vec::new();
         for mut deployment in deployments {
             deployment.suspended = suspended;
             self.restore_task_state(&deployment).await?;
+            self.registry.source_mut(source)?.record_suspension(&deployment);
             self.save_deployment(&deployment)?;
             changed.push(deployment.staging.name);
         }
@@ -67,6 +73,9 @@ impl Manager<'_> {
             deployment.settings.merge_schedule_time = settings.merge_schedule_time;
             deployment.settings.merge_schedule_type = settings.merge_schedule_type;
             deployment.settings.merge_schedule_step = settings.merge_schedule_step;
+            if let Some(problem) = self.find_retention_problem(&deployment).await? {
+                tracing::warn!("{problem}");
+            }
             if self.find_managed(&deployment, ObjectKind::Task).await?.is_some() {
                 self.alter_task_schedule(&deployment).await?;
             }
@@ -85,7 +94,8 @@ impl Manager<'_> {
         self.restore_task_state(deployment).await
     }
 
-    /// Creates or replaces a deployment's task, and starts it unless its merges are suspended.
+    /// Creates a deployment's task, or alters a suspended one, which keeps its grants that way.
+    /// Then starts it unless its merges are suspended.
     pub(super) async fn deploy_task(&mut self, deployment: &Deployment) -> Result<()> {
         if !deployment.is_enabled(ObjectKind::Task) {
             return Ok(());
@@ -97,11 +107,14 @@ impl Manager<'_> {
         let has_data = deployment.stream_has_data();
         let statistics_table = self.connection.statistics_table();
         let script = merge_script(deployment, &label, MergeTrigger::Schedule, &statistics_table)?;
-        let definition = format!(
-            "WAREHOUSE = {warehouse} SCHEDULE = {schedule} {TASK_PARAMETERS} \
-             COMMENT = {comment} WHEN {has_data} AS {script}"
+        let task = deployment.object(ObjectKind::Task);
+        let create = format!(
+            "CREATE OR ALTER TASK {} WAREHOUSE = {warehouse} SCHEDULE = {schedule} \
+             USER_TASK_TIMEOUT_MS = {TASK_TIMEOUT_MS} {TASK_PARAMETERS} \
+             COMMENT = {comment} WHEN {has_data} AS {script}",
+            task.sql()
         );
-        self.create_or_replace(deployment, ObjectKind::Task, label, &definition).await?;
+        self.create_object(ObjectKind::Task, &task, label, &create).await?;
         self.restore_task_state(deployment).await
     }
 

@@ -3,59 +3,84 @@
 use piste_model::staging::{DELETE, OLD, TRUNCATE, UNCHANGED, UPDATE};
 use piste_snowflake::sql::{list, literal};
 
-use super::{Cte, MergeQuery, PendingRows, value_columns};
-use crate::names::ObjectKind;
+use super::bounds::{HIGHEST_ORDER, LOWEST_ORDER, TRUNCATED_AT};
+use super::{Cte, MergeQuery, PendingRows, Purpose, Truncation, value_columns};
 
 impl MergeQuery<'_> {
     /// The expressions up to `HISTORY`.
-    pub(super) fn history_ctes(&self, pending: PendingRows) -> Vec<Cte> {
+    pub(super) fn history_ctes(&self, purpose: Purpose) -> Vec<Cte> {
+        let delta = if self.is_written_by_apply {
+            self.delta_of_apply(purpose)
+        } else {
+            self.delta_of_external_writer(purpose)
+        };
         vec![
-            Cte::new("DELTA", self.delta(pending)),
+            Cte::new("DELTA", delta),
             Cte::new("CHANGED", self.changed()),
-            Cte::new("KNOWN", self.known()),
-            Cte::new("HISTORY", self.history()),
+            Cte::new("KNOWN", self.known(purpose)),
+            Cte::new("HISTORY", self.history(purpose)),
         ]
     }
 
-    /// Selects the pending rows. It adds the removals in the staging table from the oldest pending
-    /// row on, even those that are merged already, since a late row must not undo one of them.
-    fn delta(&self, pending: PendingRows) -> String {
+    /// Selects the pending rows of an apply's table. They are never late, so they are all the rows
+    /// after some order.
+    fn delta_of_apply(&self, purpose: Purpose) -> String {
         let columns = self.staging_row_as_event();
-        let source = self.pending_source(pending);
+        let is_valid = self.is_valid_row();
+        if purpose == Purpose::View
+            && let Some(pending_view) = self.deployment.pending_view()
+        {
+            return format!("SELECT {columns} FROM {} WHERE {is_valid}", pending_view.sql());
+        }
         let staging = &self.staging_table;
         let order = self.name(self.order_column);
-        let flag = self.name(self.flag_column);
-
-        let mut is_mergeable = self.is_valid_row();
-        if let Some(marker) = self.deployment.staging.marker()
-            && pending != PendingRows::ChangesSinceStream
-        {
+        let mut query = format!(
+            "SELECT {columns} FROM {staging} \
+             WHERE {order} BETWEEN :{LOWEST_ORDER} AND :{HIGHEST_ORDER} AND {is_valid}"
+        );
+        if let Some(marker) = self.deployment.staging.marker() {
             // Always true. It makes a merge fail once DDL has renamed the marker.
-            is_mergeable += &format!(" AND {} IS NULL", marker.sql());
+            query += &format!(" AND {} IS NULL", marker.sql());
         }
-        let mut is_removal = self.is_delete(&flag);
-        if self.is_written_by_apply {
-            is_removal += &format!(" OR {flag} = '{TRUNCATE}' OR {}", self.changes_key());
-        }
-        format!(
-            "SELECT {columns} FROM {source} WHERE {is_mergeable}\n  \
-             UNION ALL SELECT {columns} FROM {staging} \
-             WHERE ({is_removal}) AND {order} >= (SELECT MIN({order}) FROM {source})"
-        )
+        query
     }
 
-    /// What to select from to get the pending rows.
-    fn pending_source(&self, pending: PendingRows) -> String {
-        let stream = self.deployment.object(ObjectKind::Stream).sql();
-        match pending {
-            PendingRows::Stream => stream,
-            PendingRows::ChangesSinceStream => format!(
-                "{} CHANGES (INFORMATION => APPEND_ONLY) AT (STREAM => {})",
-                self.staging_table,
-                literal(&stream)
-            ),
-            PendingRows::WholeTable => self.staging_table.clone(),
+    /// Selects the pending rows of an external writer's table.
+    ///
+    /// A late row must not undo a delete. A soft delete is still in the merge table. A hard one is
+    /// only in the staging table, so those of the pending keys are added.
+    fn delta_of_external_writer(&self, purpose: Purpose) -> String {
+        let columns = self.staging_row_as_event();
+        let staging = &self.staging_table;
+        let source = match purpose {
+            Purpose::Merge(pending, _) => self.pending_source(pending),
+            Purpose::View => {
+                let stream = literal(&self.pending_source(PendingRows::Stream));
+                format!("{staging} CHANGES (INFORMATION => APPEND_ONLY) AT (STREAM => {stream})")
+            }
+        };
+        let pending_rows = format!("SELECT {columns} FROM {source} WHERE {}", self.is_valid_row());
+        let has_every_row = matches!(purpose, Purpose::Merge(PendingRows::WholeTable, _));
+        if self.has_soft_deletes || has_every_row {
+            return pending_rows;
         }
+
+        let order = self.name(self.order_column);
+        let is_recent = match purpose {
+            Purpose::Merge(..) => format!("S.{order} >= :{LOWEST_ORDER}"),
+            Purpose::View => format!("S.{order} IS NOT NULL"),
+        };
+        let is_delete = self.is_delete(&self.name(self.flag_column));
+        // The prefix keeps these apart from the staging table's own columns.
+        let renamed = |&column: &usize| format!("{} AS PISTE_C{column}", self.name(column));
+        let group = list(self.group_columns().iter().map(renamed));
+        let is_in_group = self.columns_equal("S", "N.PISTE_C", self.group_columns());
+        format!(
+            "{pending_rows}\n  \
+             UNION ALL SELECT {columns} FROM {staging} AS S \
+             JOIN (SELECT DISTINCT {group} FROM {source}) AS N ON {is_in_group} \
+             WHERE {is_delete} AND {is_recent}"
+        )
     }
 
     /// The select list that turns a row of the staging table into an event.
@@ -118,8 +143,9 @@ impl MergeQuery<'_> {
         )
     }
 
-    /// Selects `CHANGED`, and the merge table's rows that a change or a truncation affects.
-    fn known(&self) -> String {
+    /// Selects `CHANGED`, and the merge table's rows that a change or a truncation affects. The
+    /// view reads the whole merge table anyway, and applies a truncation to the other rows then.
+    fn known(&self, purpose: Purpose) -> String {
         let merge_table = &self.merge_table;
         let merged_row = self.merged_row_as_event();
         let group = value_columns(self.group_columns());
@@ -129,12 +155,16 @@ impl MergeQuery<'_> {
              UNION ALL SELECT {merged_row} FROM {merge_table} AS M \
              JOIN (SELECT DISTINCT {group} FROM CHANGED) AS N ON {is_in_group}"
         );
-        if self.is_written_by_apply {
+        if purpose != Purpose::View
+            && let Some(is_in_range) = self.merged_row_is_in_key_range()
+        {
+            query += &format!(" WHERE {is_in_range}");
+        }
+        if let Purpose::Merge(_, Truncation::Present) = purpose {
             let order = self.name(self.order_column);
-            let truncation = self.last_truncation();
             query += &format!(
                 "\n  UNION ALL SELECT {merged_row} FROM {merge_table} AS M \
-                 WHERE M.{order} < {truncation}"
+                 WHERE M.{order} < :{TRUNCATED_AT}"
             );
         }
         query
@@ -151,12 +181,11 @@ impl MergeQuery<'_> {
 
     /// Selects `KNOWN`, and a delete for each row from before the last truncation. Of events that
     /// are alike in key, order and `GONE` it keeps one.
-    fn history(&self) -> String {
+    fn history(&self, purpose: Purpose) -> String {
         let order = self.order_column;
         let key = value_columns(&self.key_columns);
         let mut events = "SELECT * FROM KNOWN".to_owned();
-        if self.is_written_by_apply {
-            let truncation = self.last_truncation();
+        if let Some(truncation) = self.last_truncation(purpose) {
             let delete = self.implied_delete('C', &truncation);
             // A row that was deleted before the truncation keeps the time of its own delete.
             events += &format!(
@@ -187,8 +216,17 @@ impl MergeQuery<'_> {
         list(terms)
     }
 
+    /// SQL for the order of the last pending truncation. `None` if there cannot be one.
+    fn last_truncation(&self, purpose: Purpose) -> Option<String> {
+        match purpose {
+            Purpose::Merge(_, Truncation::Present) => Some(format!(":{TRUNCATED_AT}")),
+            Purpose::View if self.is_written_by_apply => Some(self.last_truncation_in_delta()),
+            Purpose::Merge(_, Truncation::Absent) | Purpose::View => None,
+        }
+    }
+
     /// A subquery for the order of the last truncation in `DELTA`. It is NULL if there is none.
-    fn last_truncation(&self) -> String {
+    pub(super) fn last_truncation_in_delta(&self) -> String {
         let order = self.order_column;
         let flag = self.flag_column;
         format!("(SELECT MAX(C{order}) FROM DELTA WHERE C{flag} = '{TRUNCATE}')")

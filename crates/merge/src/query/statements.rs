@@ -1,40 +1,15 @@
-//! The last part of the query, and the whole statements: the view, the MERGE and the cleanup.
+//! The last part of the query, and the statements that change tables: the MERGE and the cleanup.
 
 use piste_snowflake::sql::{identifier, list};
 
-use super::{Cte, INSERTED_AT, MergeQuery, PendingRows, UPDATED_AT, value_columns};
+use super::{
+    Cte, INSERTED_AT, MergeQuery, PendingRows, Purpose, Truncation, UPDATED_AT, value_columns,
+};
 
 impl MergeQuery<'_> {
-    /// The view's query: the merge table's rows without pending changes, and the outcome for the
-    /// keys that have some.
-    pub(crate) fn view(&self) -> String {
-        let with_outcome = self.with_outcome(PendingRows::ChangesSinceStream);
-        let merge_table = &self.merge_table;
-        let merged_columns = list(self.fields.iter().map(|field| format!("M.{}", field.sql())));
-        let outcome_columns = value_columns(&self.all_columns());
-        let is_same_key = self.columns_equal("M", "R.C", &self.key_columns);
-
-        // `GONE` is NULL only where the join has found no outcome.
-        let mut shows_merged_row = "R.GONE IS NULL".to_owned();
-        let mut shows_outcome = "NOT REMOVED".to_owned();
-        let shows_deleted_rows =
-            self.has_soft_deletes && self.deployment.settings.show_soft_deletes;
-        if !shows_deleted_rows {
-            let is_deleted = self.is_delete(&format!("M.{}", self.name(self.flag_column)));
-            shows_merged_row += &format!(" AND NOT ({is_deleted})");
-            shows_outcome += " AND NOT GONE";
-        }
-        format!(
-            "{with_outcome}\n\
-             SELECT {merged_columns} FROM {merge_table} AS M \
-             LEFT JOIN OUTCOME AS R ON {is_same_key} WHERE {shows_merged_row}\n\
-             UNION ALL SELECT {outcome_columns} FROM OUTCOME WHERE {shows_outcome}"
-        )
-    }
-
     /// The MERGE that brings the merge table up to date. It leaves alone a row that would stay as
     /// it is.
-    pub(crate) fn merge(&self, pending: PendingRows) -> String {
+    pub(crate) fn merge(&self, pending: PendingRows, truncation: Truncation) -> String {
         let mut names = Vec::new();
         let mut values = Vec::new();
         for column in self.all_columns() {
@@ -57,12 +32,23 @@ impl MergeQuery<'_> {
         let mut compared = self.all_columns();
         compared.retain(|&column| column == self.order_column || self.is_comparable(column));
         let is_same_row = self.columns_equal("M", "R.C", &compared);
-        let is_same_key = self.columns_equal("M", "R.C", &self.key_columns);
+        let mut is_match = self.columns_equal("M", "R.C", &self.key_columns);
+        let mut outcome = "SELECT * FROM OUTCOME".to_owned();
+        // A truncation reaches every key.
+        if truncation == Truncation::Absent
+            && let Some(merged_is_in_range) = self.merged_row_is_in_key_range()
+            && let Some(is_in_range) = self.is_in_key_range(|column| format!("C{column}"))
+        {
+            is_match += &format!(" AND {merged_is_in_range}");
+            // A row that has arrived since the bounds were found would match none, and be doubled.
+            // It stays in the stream for the next merge.
+            outcome += &format!(" WHERE {is_in_range}");
+        }
         let merge_table = &self.merge_table;
-        let with_outcome = self.with_outcome(pending);
+        let with_outcome = self.with_outcome(Purpose::Merge(pending, truncation));
         format!(
             "MERGE INTO {merge_table} AS M USING ({with_outcome}\n\
-             SELECT * FROM OUTCOME) AS R ON {is_same_key}\n\
+             {outcome}) AS R ON {is_match}\n\
              WHEN MATCHED AND R.REMOVED THEN DELETE\n\
              WHEN MATCHED AND NOT ({is_same_row}) THEN UPDATE SET {assignments}\n\
              WHEN NOT MATCHED AND NOT R.REMOVED THEN INSERT ({names}) VALUES ({values})"
@@ -109,8 +95,8 @@ impl MergeQuery<'_> {
     }
 
     /// The WITH clause that defines `OUTCOME` and all that it needs.
-    fn with_outcome(&self, pending: PendingRows) -> String {
-        let mut ctes = self.history_ctes(pending);
+    pub(super) fn with_outcome(&self, purpose: Purpose) -> String {
+        let mut ctes = self.history_ctes(purpose);
         let has_inheritance = !self.inheriting_columns.is_empty();
         if has_inheritance {
             ctes.extend(self.inheritance_ctes());
