@@ -484,3 +484,64 @@ def test_a_refused_view_leaves_the_task_to_merge(m, clock, edge):
     m.stage((1, "a", 1, "I"))
     clock.advance(minutes=10)
     assert m.rows("t_merge") == [(1, "a")]
+
+
+def test_a_view_that_stays_refused_does_not_restart_the_schedule(m, clock, edge):
+    def refuse_views(sql):
+        if re.match(r"CREATE (OR REPLACE )?VIEW", sql):
+            raise Refusal("003001", "Insufficient privileges to operate on schema 'DBO'", "42501")
+
+    m.create(merge_schedule_time=10, merge_schedule_type="Minutes")
+    m.snowflake.run("DROP VIEW dbo.t_view")
+    edge.before = refuse_views
+    m.stage((1, "a", 1, "I"))
+    for _ in range(2):
+        m.look(code=78)
+        clock.advance(minutes=6)
+    assert m.rows("t_merge") == [(1, "a")]
+
+
+def test_a_scheduled_merge_may_take_a_day(m, edge):
+    m.create()
+    assert tasks(edge)["T_TASK"].timeout_ms == 24 * 3_600_000
+
+
+def test_a_bare_source_is_a_scope(m):
+    m.home.merge("update_settings dbo", {"delta_size": 5})
+    assert json.loads(m.home.merge(f"get_settings {m.database}.dbo"))["delta_size"] == 5
+    assert json.loads(m.home.merge("set_settings DBO", {"retention_period": 3}))["delta_size"] == 1_000_000
+    assert json.loads(m.home.merge('get_settings "DBO"'))["retention_period"] == 3
+    assert "no source is named OTHER" in m.home.merge("get_settings other", code=2)
+    m.home.merge(f"create_db {m.database}_2")
+    m.home.merge(f"register-source {m.database}_2 dbo")
+    assert f"{m.database}.DBO or {m.database}_2.DBO" in m.home.merge("update_settings dbo", {"delta_size": 6}, code=2)
+    m.home.merge(f"delete_db {m.database}_2 --yes")
+
+
+def test_tables_can_be_given_as_an_array(m, edge):
+    def running():
+        return [name for name, task in tasks(edge).items() if task.due]
+
+    for table in "tuv":
+        m.create(table)
+    m.call("suspend_merge", ["t", "U"])
+    assert running() == ["V_TASK"]
+    assert "is empty" in m.call("suspend_merge", [], code=2)
+    assert "no array of names" in m.call("suspend_merge", '["v"', code=2)
+    m.call("resume_merge", "['U']")
+    assert running() == ["U_TASK", "V_TASK"]
+    for verb in ("alter_merge_schedule", "merge"):
+        assert json.loads(m.call(verb, ["t", "v"], "--json"))["objects"] == [f"{m.database}.DBO.{t}" for t in "TV"]
+    assert [merge["table"] for merge in json.loads(m.call("stats", ["v"], "--json"))["merges"]] == ["DWH.DBO.V"]
+
+
+def test_a_call_is_taken_in_any_letter_case_and_with_its_schema(m, edge):
+    m.call("CORE.Create_Glue_Table", "t", DEFINITION)
+    for suspend, resume in (("SUSPEND_MERGE", "core.resume_merge"), ("--json glue.core.suspend_merge", "RESUME_MERGE")):
+        m.call(suspend)
+        assert not tasks(edge)["T_TASK"].due
+        m.call(resume)
+        assert tasks(edge)["T_TASK"].due
+    # A folder that is named like a command stays a folder.
+    assert "/MERGE" in m.home.merge("--home MERGE GET_SETTINGS APP", code=78)
+    assert "other.resume_merge" in m.call("other.resume_merge", code=2)

@@ -9,6 +9,7 @@ use piste_ops::WorkerArgs;
 ///
 /// Without a command it runs as the controller, until it is stopped. Names are folded to upper case
 /// unless they are in double quotes. JSON is given inline, as a file's path, or as - for stdin.
+/// A command may be in any letter case, and have core. before it.
 #[derive(Parser)]
 #[command(
     name = "piste-merge",
@@ -65,14 +66,14 @@ pub(crate) struct DefinitionArgs {
 pub(crate) struct TablesArgs {
     #[command(flatten)]
     pub(crate) source: SourceArgs,
-    /// [default: all]
+    /// Names, or a JSON array of them [default: all]
     pub(crate) tables: Vec<String>,
 }
 
 /// The arguments that give new settings for a scope.
 #[derive(Args)]
 pub(crate) struct SettingsArgs {
-    /// APP, DEFAULT or DATABASE.SOURCE
+    /// APP, DEFAULT, SOURCE or DATABASE.SOURCE
     pub(crate) scope: SettingsScope,
     /// A JSON object
     pub(crate) settings: String,
@@ -92,7 +93,7 @@ pub(crate) enum Command {
     /// Print the settings of a scope
     #[command(alias = "get_settings", after_help = example!("get-settings DWH.SALES"))]
     GetSettings {
-        /// APP, DEFAULT or DATABASE.SOURCE
+        /// APP, DEFAULT, SOURCE or DATABASE.SOURCE
         scope: SettingsScope,
     },
     /// Overwrite some settings, and keep the rest

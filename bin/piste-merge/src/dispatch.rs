@@ -1,7 +1,7 @@
 //! Hands each parsed command to the function in the merge controller's crate that carries it out.
 
 use piste_merge_controller::{
-    CommandOutput, Commands, Confirmation, Definition, ObjectKind, SchemaName,
+    CommandOutput, Commands, Confirmation, Definition, ObjectKind, SchemaName, parse_table_list,
 };
 use piste_model::Result;
 
@@ -26,7 +26,7 @@ pub(crate) fn run(commands: &Commands, command: Command) -> Result<CommandOutput
                 (Some(database), Some(schema)) => Some(SchemaName::from_typed(&database, &schema)?),
                 _ => None,
             };
-            commands.statistics(source.as_ref(), &tables, limit)
+            commands.statistics(source.as_ref(), &parse_table_list(&tables)?, limit)
         }
     }
 }
@@ -70,14 +70,25 @@ fn run_in_snowflake(commands: &Commands, command: SnowflakeCommand) -> Result<Co
             })
         }
         Merge(TablesArgs { source, tables }) => {
+            let tables = parse_table_list(&tables)?;
             commands.with_manager(async |manager| manager.merge(&source.name()?, &tables).await)
         }
-        ResumeMerge(TablesArgs { source, tables }) => commands
-            .with_manager(async |manager| manager.resume_merges(&source.name()?, &tables).await),
-        SuspendMerge(TablesArgs { source, tables }) => commands
-            .with_manager(async |manager| manager.suspend_merges(&source.name()?, &tables).await),
-        AlterMergeSchedule(TablesArgs { source, tables }) => commands
-            .with_manager(async |manager| manager.reschedule(&source.name()?, &tables).await),
+        ResumeMerge(TablesArgs { source, tables }) => {
+            let tables = parse_table_list(&tables)?;
+            commands
+                .with_manager(async |manager| manager.resume_merges(&source.name()?, &tables).await)
+        }
+        SuspendMerge(TablesArgs { source, tables }) => {
+            let tables = parse_table_list(&tables)?;
+            commands.with_manager(async |manager| {
+                manager.suspend_merges(&source.name()?, &tables).await
+            })
+        }
+        AlterMergeSchedule(TablesArgs { source, tables }) => {
+            let tables = parse_table_list(&tables)?;
+            commands
+                .with_manager(async |manager| manager.reschedule(&source.name()?, &tables).await)
+        }
         Deploy { database, source, table } => commands.with_manager(async |manager| {
             manager.deploy_all(database.as_deref(), source.as_deref(), table.as_deref()).await
         }),

@@ -2,9 +2,11 @@
 
 mod arguments;
 mod dispatch;
+mod spelling;
 
 use std::process::ExitCode;
 
+use clap::Parser;
 use piste_home::{Home, ProcessKind};
 use piste_merge_controller::{Commands, RunMode};
 use piste_model::{Error, Result};
@@ -13,7 +15,10 @@ use piste_ops::output::Output;
 use crate::arguments::Arguments;
 
 fn main() -> ExitCode {
-    let arguments: Arguments = piste_ops::parse_arguments();
+    let arguments: Arguments = match spelling::respell_command(std::env::args_os().collect()) {
+        Some(words) => Arguments::parse_from(words),
+        None => piste_ops::parse_arguments(),
+    };
     let runs_controller = arguments.command.is_none() && !arguments.dry_run && !arguments.json;
     if runs_controller {
         return arguments.worker.run(ProcessKind::Merge, piste_merge_controller::run);
