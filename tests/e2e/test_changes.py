@@ -138,7 +138,7 @@ def test_a_transaction_larger_than_every_limit_commits_as_one(pipe, edge):
     edge.statements.clear()
     pipe.sync()
     assert seen == {(0, 0), (2000, 1)}
-    assert sum(sql.startswith("COPY") for sql, _ in edge.statements) > 2
+    assert sum("FROM '@" in sql for sql, _ in edge.statements) > 2
     pipe.assert_equal("dbo.t", "dbo.u")
 
 

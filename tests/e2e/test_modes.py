@@ -202,7 +202,7 @@ def test_awkward_changes_cost_as_many_statements_for_1000_rows_as_for_100(new_da
     pipe.create("dbo.t", columns, keyless="KEY" not in columns)
     pipe.source.run(f"INSERT INTO dbo.t (id, n) SELECT n, 0 FROM {pipe.source.numbers(1100)}")
     # Rows that went inline would then take more statements.
-    pipe.prepare(readbytes=10**9, chunkrows=100)
+    pipe.prepare(readbytes=10**9, chunkrows=99)
     pipe.sync()
     counts = []
     for condition in ("id <= 100", "id > 100"):
@@ -238,6 +238,7 @@ def test_a_stage_that_cannot_be_used_falls_back_and_says_why(simple, edge):
             raise Refusal("003001", "Insufficient privileges to operate on stage 'FILES'", "42501")
 
     edge.before = refuse_uploads
+    simple.alter("apply", bulkthreshold=10)
     simple.source.run("INSERT INTO dbo.t SELECT n, 'v' FROM generate_series(2, 101) n")
     assert "going row by row" in simple.sync()
     assert "100 row by row (cannot upload to the stage" in simple.home.piste("status")

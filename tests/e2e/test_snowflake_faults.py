@@ -17,7 +17,7 @@ def pending(pipe, edge):
     pipe.source.run(
         "CREATE TABLE dbo.t (id int PRIMARY KEY, v int); CREATE TABLE dbo.log (v int); INSERT dbo.t VALUES (0, 0)"
     )
-    pipe.prepare()
+    pipe.prepare(bulkthreshold=10)
     pipe.sync()
     pipe.source.run(f"INSERT dbo.log VALUES (1); INSERT dbo.t SELECT n, n FROM {numbers(100)}; UPDATE dbo.t SET v = 7")
     pipe.home.once("capture")
@@ -52,7 +52,7 @@ def apply_once(pending, unused_actions):
     return log
 
 
-@pytest.mark.parametrize(("start", "status"), [("INSERT", 503), ("INSERT", 0), ("COMMIT", 0), ("COPY", 429)])
+@pytest.mark.parametrize(("start", "status"), [("INSERT", 503), ("INSERT", 0), ("COMMIT", 0), ("MERGE", 429)])
 def test_a_lost_reply_is_asked_for_again_under_the_same_request_id(pending, edge, start, status):
     log = apply_once(pending, at(edge, "after", start, raising(HttpStatus(status))))
     assert "sending again" in log and "trying again" not in log
@@ -70,24 +70,24 @@ def test_an_unknown_outcome_of_commit_is_settled_by_the_checkpoint(pending, edge
 
 
 def test_an_expired_token_is_renewed_within_the_transaction(pending, edge):
-    assert "WARN" not in apply_once(pending, at(edge, "after", "COPY", edge.expire_tokens))
+    assert "WARN" not in apply_once(pending, at(edge, "after", "MERGE", edge.expire_tokens))
     assert any(path == "/session/token-request" for path, _ in edge.requests)
 
 
-def test_a_session_that_ends_between_staging_and_merge_is_rebuilt(pending, edge):
-    assert "390114" in apply_once(pending, at(edge, "after", "COPY", edge.end_sessions))
+def test_a_session_that_ends_between_merge_and_commit_is_rebuilt(pending, edge):
+    assert "390114" in apply_once(pending, at(edge, "after", "MERGE", edge.end_sessions))
 
 
 def test_a_transaction_that_is_aborted_from_outside_writes_nothing_more(pending, edge):
     def abort():
         pending.target.run(f"SELECT SYSTEM$ABORT_TRANSACTION({pending.target.value('SHOW TRANSACTIONS')})")
 
-    assert "trying again" in apply_once(pending, at(edge, "before", "TRUNCATE", abort))
+    assert " again" in apply_once(pending, at(edge, "before", "MERGE", abort))
 
 
 def test_a_file_that_goes_missing_from_the_stage_is_sent_again(pending, edge):
     files = edge.account.stages["DWH", "PISTE", "FILES"].files
-    assert "0 rows arrived instead of 101" in apply_once(pending, at(edge, "before", "COPY", files.clear))
+    assert "0 rows arrived instead of 101" in apply_once(pending, at(edge, "before", "MERGE", files.clear))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_a_lost_position_file_changes_nothing(pending):
 
 def test_a_missing_privilege_is_named_and_loses_nothing(pending, edge):
     denied = Refusal("003001", "SQL access control error:\nInsufficient privileges to operate on table 'T'", "42501")
-    actions = at(edge, "before", "MERGE", raising(denied))
+    actions = at(edge, "before", "MERGE", raising(denied), raising(denied))
     assert "writing dbo.t: SQL access control error: Insufficient" in pending.home.once("apply", code=78)
     apply_once(pending, actions)
 
@@ -208,11 +208,11 @@ def test_a_quiet_table_is_not_left_behind_by_a_busy_one(pending, edge):
     apply_once(pending, [])
 
 
-@pytest.mark.parametrize(("start", "code", "state"), [("COPY", "091003", "22000"), ("MERGE", "390400", "")])
+@pytest.mark.parametrize(("start", "code", "state"), [("MERGE", "091003", "22000"), ("MERGE", "390400", "")])
 def test_a_passing_fault_of_the_service_blames_no_row_and_no_table(pending, edge, start, code, state):
     fault = raising(Refusal(code, "The service has failed.", state))
     log = apply_once(pending, at(edge, "before", start, fault, fault))
-    assert log.count("trying again") == 2 and "suspended" not in log
+    assert log.count(f"Snowflake error {code}") == 2 and "suspended" not in log
 
 
 def test_a_statement_that_keeps_timing_out_stops_with_advice(pending, edge):

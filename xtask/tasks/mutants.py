@@ -97,6 +97,12 @@ MUTANTS = [
         "let claimed = if stored.id.number <= expected.number {",
     ),
     Mutant(
+        "a batch does not wait for all its tables",
+        "apply/src/write/parallel.rs",
+        ".buffer_unordered(tables_at_once).collect::<()>()",
+        ".buffer_unordered(tables_at_once).take(1).collect::<()>()",
+    ),
+    Mutant(
         "staging rows follow a clock that jumps back",
         "apply/src/transform/changelog.rs",
         "now.max(*self.last_order + 1)",

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use piste_connector::{Preparer, Target};
 use piste_home::ApplyConfig;
 use piste_machine::Machine;
 use piste_model::{Checkpoint, Result, Seq, TableName};
@@ -93,6 +94,13 @@ impl<'a> Context<'a> {
         notices.extend(neighbors.broken_chain());
         self.worker.reporter.set_findings(checkpoint.reload_messages(), notices);
         Ok(())
+    }
+
+    /// Has `piste report` show the statements that were sent since the last call.
+    pub(crate) fn report_statements<T: Target>(&self, preparer: &Preparer<T>) {
+        for statement in preparer.take_sent_statements() {
+            self.worker.reporter.count_statement(statement);
+        }
     }
 
     /// Whether the stored settings are no longer those that the apply runs with.

@@ -22,6 +22,9 @@ pub(crate) enum BatchFailure {
     /// The target has rejected some value in this step, and does not say which.
     RowsRejected(Step, Error),
     Table(Box<TableFailure>),
+    /// One of several statements that ran at the same time has failed. That ends the transaction
+    /// for all, so the error may not be the cause.
+    InParallel(Error),
 }
 
 /// A failure of one table as a whole.
@@ -91,7 +94,20 @@ impl BatchFailure {
             Self::Conflict(route, _) => Some(route.table.id),
             Self::RowsRejected(step, _) => Some(step.route.table.id),
             Self::Table(failure) => Some(failure.route.table.id),
-            Self::Fatal(_) | Self::CheckpointMoved | Self::Upload(_) => None,
+            Self::Fatal(_) | Self::CheckpointMoved | Self::Upload(_) | Self::InParallel(_) => None,
+        }
+    }
+
+    /// What has gone wrong, without what is to be done about it.
+    pub(crate) fn into_error(self) -> Error {
+        match self {
+            Self::CheckpointMoved => Error::transient("the target's checkpoint has moved"),
+            Self::Table(failure) => failure.error,
+            Self::Fatal(error)
+            | Self::Upload(error)
+            | Self::Conflict(_, error)
+            | Self::RowsRejected(_, error)
+            | Self::InParallel(error) => error,
         }
     }
 

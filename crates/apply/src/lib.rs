@@ -36,4 +36,4 @@ pub use schema::plan::check_names_differ;
 pub use transform::route::Route;
 pub use transform::routes::Routes;
 pub use transform::rule_sql::refused_rule_sql;
-pub use transform::transfer::SHORT_RUN;
+pub use transform::transfer::USUAL_INLINE_REASONS;

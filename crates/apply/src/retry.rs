@@ -28,6 +28,11 @@ const MAX_LOCK_PAUSE: Duration = Duration::from_secs(120);
 const MAX_FAILED_UPLOADS: u32 = 3;
 const BULK_PAUSE: Duration = Duration::from_secs(600);
 
+/// After this many batches within [`PARALLEL_PAUSE`] that fail only in parallel, tables are written
+/// one at a time for that long.
+const MAX_PARALLEL_FAILURES: usize = 3;
+const PARALLEL_PAUSE: Duration = Duration::from_secs(600);
+
 /// The target's reason for each row that it rejects, by [`Step::row_hash`].
 pub(crate) type RejectedRows = HashMap<u64, String>;
 
@@ -92,6 +97,10 @@ pub(crate) struct RetryState {
     bulk_pause: Option<(String, Instant)>,
     /// A batch has failed, so the next need not wait for `flushinterval` once more.
     pub(crate) skips_flush_wait: bool,
+    /// A batch has failed, so its tables are written one at a time.
+    is_serial_try: bool,
+    /// When batches have failed in parallel, and not when they were tried again.
+    parallel_failures: Vec<Instant>,
     /// How often a run with `--once` has come to the trail's end.
     pub(crate) finished_rounds: u32,
 }
@@ -107,6 +116,8 @@ impl RetryState {
             failed_uploads: 0,
             bulk_pause: None,
             skips_flush_wait: false,
+            is_serial_try: false,
+            parallel_failures: Vec::new(),
             finished_rounds: 0,
         }
     }
@@ -129,6 +140,19 @@ impl RetryState {
     pub(crate) fn bulk_pause(&self) -> Option<&str> {
         let (reason, since) = self.bulk_pause.as_ref()?;
         (since.elapsed() < BULK_PAUSE).then_some(reason)
+    }
+
+    /// How many tables of the next batch are written at the same time, if the settings allow `most`.
+    pub(crate) fn tables_at_once(&self, most: usize) -> usize {
+        let is_paused = self.parallel_failures.len() >= MAX_PARALLEL_FAILURES
+            && self.parallel_failures.last().is_some_and(|last| last.elapsed() < PARALLEL_PAUSE);
+        if self.is_serial_try || is_paused { 1 } else { most }
+    }
+
+    /// Notes that a batch is about to be committed, so that the one after it is no second try.
+    pub(crate) fn end_try(&mut self) {
+        self.skips_flush_wait = false;
+        self.is_serial_try = false;
     }
 
     /// Whether a table that is suspended for this cause is to be tried again now.
@@ -213,7 +237,13 @@ impl RetryState {
 
     pub(crate) fn on_failure(&mut self, failure: BatchFailure) -> RetryAction {
         self.skips_flush_wait = true;
+        self.is_serial_try = true;
+        if failure.table().is_some() {
+            // That explains them.
+            self.parallel_failures.clear();
+        }
         match failure {
+            BatchFailure::InParallel(error) => self.on_parallel_failure(&error),
             BatchFailure::Fatal(error) => {
                 self.forget_skips();
                 RetryAction::Stop(error)
@@ -296,6 +326,20 @@ impl RetryState {
         }
     }
 
+    fn on_parallel_failure(&mut self, error: &Error) -> RetryAction {
+        tracing::info!("writing the batch again, one table at a time: {error}");
+        self.parallel_failures.retain(|time| time.elapsed() < PARALLEL_PAUSE);
+        self.parallel_failures.push(Instant::now());
+        if self.parallel_failures.len() == MAX_PARALLEL_FAILURES {
+            tracing::warn!(
+                "writing one table at a time for {} minutes, since batches keep failing in \
+                 parallel: {error}. If that goes on, set parallelstatements=1",
+                PARALLEL_PAUSE.as_secs() / 60
+            );
+        }
+        RetryAction::ReadAgain
+    }
+
     fn on_failed_upload(&mut self, error: Error) -> RetryAction {
         self.failed_uploads += 1;
         if error.is_transient() && self.failed_uploads < MAX_FAILED_UPLOADS {
@@ -358,6 +402,17 @@ mod tests {
     fn an_internal_error_is_never_blamed_on_a_table() {
         let failure = BatchFailure::in_table(&route(1, "t"), Error::internal("broken"));
         assert!(matches!(state(Policy::Ignore).on_failure(failure), RetryAction::Stop(_)));
+    }
+
+    #[test]
+    fn a_failed_batch_is_tried_serially_and_three_pause_parallel_writes() {
+        let mut state = state(Policy::Suspend);
+        for tables_in_next_batch in [8, 8, 1] {
+            state.on_failure(BatchFailure::InParallel(Error::transient("aborted")));
+            assert_eq!(state.tables_at_once(8), 1);
+            state.end_try();
+            assert_eq!(state.tables_at_once(8), tables_in_next_batch);
+        }
     }
 
     #[test]

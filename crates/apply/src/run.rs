@@ -57,11 +57,13 @@ pub async fn run<T: Target>(
         let Some(target) = worker.unless_stopped(connect()).await? else { return Ok(()) };
         let connection = Connection::new(target);
         let closer = connection.closer();
+        let preparer = connection.preparer();
         let mut publisher = Publisher::new();
         let applying = run_connection(&context, connection, &mut publisher, &mut epoch, &mut retry);
         let outcome = worker.unless_stopped(applying).await;
         // If this gets no answer, the next connection ends what is left open.
         let _ = timeout(CLOSE_TIMEOUT, join(closer.close(), publisher.close())).await;
+        context.report_statements(&preparer);
         run_end = match outcome {
             // Each round commits something, so the worker would try again for ever.
             Err(locked) if retry.finished_rounds >= MAX_ROUNDS => Err(locked),

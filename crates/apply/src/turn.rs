@@ -78,6 +78,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     pub(crate) async fn run(mut self, wake: &Wake) -> Result<TurnEnd, BatchFailure> {
         self.context.worker.reporter.set_phase(Phase::Running, None);
         loop {
+            self.context.report_statements(self.writer.preparer());
             if let Some(end) = self.between_transactions().await? {
                 return Ok(end);
             }

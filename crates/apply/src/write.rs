@@ -6,4 +6,5 @@ pub(crate) mod committer;
 mod conflicts;
 pub(crate) mod exceptions;
 pub(crate) mod job;
+mod parallel;
 mod statistics;

@@ -1,12 +1,13 @@
-//! `report` counts the changes of each kind that a process has handled, per table.
+//! `report` counts the changes of each kind that a process has handled, per table, and what an
+//! apply has used of its warehouse.
 
 use chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
 use piste_home::{Home, ProcessKind};
-use piste_model::{Error, Position, Result, SourcePoint};
+use piste_model::{Error, Position, Result, SourcePoint, WarehouseUse};
 use piste_ops::output::{Output, table};
 use piste_ops::{Activity, ProcessStatus};
 use piste_trail::Record;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::parameters::Parameters;
 use crate::results::json_about;
@@ -23,6 +24,7 @@ pub fn run(home: &Home, words: &[String], output: &mut Output) -> Result<()> {
     };
     let mut results = Vec::new();
     let mut rows = Vec::new();
+    let mut warehouse_lines = Vec::new();
     for process in parameters.into_processes(home)? {
         if process.kind == ProcessKind::Merge {
             continue;
@@ -44,10 +46,46 @@ pub fn run(home: &Home, words: &[String], output: &mut Output) -> Result<()> {
                 counts.loaded.to_string(),
             ]);
         }
-        results.push(json_about(process, json!({ "since": since, "tables": activity })));
+        // The trail does not show what was sent.
+        let warehouse = status.warehouse.filter(|_| !range.is_given());
+        if let Some(used) = &warehouse {
+            warehouse_lines.push(format!("{process} {}", describe_warehouse_use(used)));
+        }
+        let warehouse = warehouse.as_ref().map(warehouse_use_as_json);
+        let result = json!({ "since": since, "tables": activity, "warehouse": warehouse });
+        results.push(json_about(process, result));
     }
     let header = ["PROCESS", "TABLE", "INSERTS", "UPDATES", "DELETES", "DDL", "LOADED"];
-    output.result(&json!({ "processes": results }), table(header, rows))
+    let mut parts = vec![table(header, rows)];
+    parts.extend(warehouse_lines);
+    output.result(&json!({ "processes": results }), parts.join("\n"))
+}
+
+fn warehouse_use_as_json(used: &WarehouseUse) -> Value {
+    json!({
+        "statements": used.statements,
+        "warehouse_statements": used.warehouse_statements,
+        "wakes": used.wakes,
+        "awake_seconds": used.awake_seconds(),
+        "auto_suspend_seconds": used.auto_suspend_seconds,
+    })
+}
+
+/// A sentence about it, without its subject.
+fn describe_warehouse_use(used: &WarehouseUse) -> String {
+    let WarehouseUse { statements, warehouse_statements, wakes, .. } = used;
+    if *wakes == 0 {
+        return format!("has sent {statements} statements, and none has woken the warehouse");
+    }
+    let setting = match used.auto_suspend_seconds {
+        Some(seconds) => format!("AUTO_SUSPEND = {seconds}"),
+        None => "it never suspends, so it is billed between them too: set AUTO_SUSPEND".to_owned(),
+    };
+    let minutes = used.awake_seconds() / 60.0;
+    format!(
+        "has sent {statements} statements. {warehouse_statements} of them have kept the warehouse \
+         awake for {minutes:.1} minutes (wakes: {wakes}; {setting})"
+    )
 }
 
 /// Joins each word `from` or `until` with the word after it.

@@ -157,7 +157,7 @@ fn describe_trail(trail: &TrailStatus, capture: &ProcessStatus) -> String {
 fn describe_fallbacks(table: &str, counts: &TableCounts) -> Option<String> {
     let mut reasons: Vec<_> = counts.fallbacks.keys().map(String::as_str).collect();
     // Short runs are meant to go row by row.
-    reasons.retain(|&reason| reason != piste_apply_loop::SHORT_RUN);
+    reasons.retain(|&reason| !piste_apply_loop::USUAL_INLINE_REASONS.contains(&reason));
     if reasons.is_empty() {
         return None;
     }

@@ -8,7 +8,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use piste_model::{Checkpoint, CommitId, Error, Result, TableDef, TableId, TableName};
+use piste_model::{
+    Checkpoint, CommitId, Error, Result, SentStatement, TableDef, TableId, TableName,
+};
 
 use crate::exceptions::exceptions_table;
 use crate::target::{CheckpointStore, SchemaEditor, Target, TargetDialect};
@@ -42,6 +44,13 @@ pub struct Transaction<T> {
     id: CommitId,
     /// A target gets ready for each table at `begin`, since it can run no DDL afterwards.
     declared: BTreeSet<TableId>,
+}
+
+impl<T: Target> PreparedWrite<T> {
+    /// The table that it writes to.
+    pub fn table(&self) -> TableId {
+        self.table.id
+    }
 }
 
 impl<T: Target> Connection<T> {
@@ -95,6 +104,11 @@ impl<T: Target> Preparer<T> {
         self.target.as_ref()
     }
 
+    /// As [`Target::take_sent_statements`].
+    pub fn take_sent_statements(&self) -> Vec<SentStatement> {
+        self.target.take_sent_statements()
+    }
+
     /// Opens the connection of [`Target::connect_publisher`].
     pub async fn connect_publisher(&self) -> Result<Connection<T>> {
         Ok(Connection::new(self.target.connect_publisher().await?))
@@ -126,6 +140,11 @@ impl<T: Target> Transaction<T> {
             return Ok(());
         }
         Err(Error::internal(format!("{} was not declared when its transaction began", table.name)))
+    }
+
+    /// Gets ready for writes to different tables at the same time.
+    pub async fn allow_parallel_writes(&self) -> Result<()> {
+        self.connection.target.mark_transaction().await
     }
 
     pub async fn write(&self, write: &PreparedWrite<T>) -> Result<RowCounts> {

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_model::{
-    Checkpoint, Column, CommitId, LogicalType, Result, Rows, TableDef, TableId, TableName,
+    Checkpoint, Column, CommitId, Error, LogicalType, Result, Rows, SentStatement, TableDef,
+    TableId, TableName,
 };
 use tokio::sync::mpsc;
 
@@ -172,6 +173,12 @@ pub trait Transactional: WritePreparer {
         later: &[Arc<TableDef>],
     ) -> Result<()>;
 
+    /// Called before writes to different tables run at the same time, which only a target with
+    /// `parallelstatements` allows. `commit` must then prove that the transaction is still this one.
+    async fn mark_transaction(&self) -> Result<()> {
+        Err(Error::internal("this target takes one write at a time"))
+    }
+
     async fn write(&self, prepared: &Self::Prepared) -> Result<RowCounts>;
 
     /// Runs a query about the given rows. It sees what the open transaction has written.
@@ -194,6 +201,11 @@ pub trait Target:
     async fn connect_publisher(&self) -> Result<Self>
     where
         Self: Sized;
+
+    /// The statements that both connections have sent since the last call, if the target bills them.
+    fn take_sent_statements(&self) -> Vec<SentStatement> {
+        Vec::new()
+    }
 
     /// Rolls back what is under way and logs out.
     async fn close(&self);

@@ -103,6 +103,21 @@ impl WriteBatch {
         self.pieces.iter().map(Rows::len).sum()
     }
 
+    /// Whether the rows surely fit in one statement with inline values, however a target quotes.
+    pub fn fits(&self, limits: InlineLimits) -> bool {
+        if self.rows() > limits.rows {
+            return false;
+        }
+        let mut bytes = 0;
+        for cells in self.texts() {
+            bytes += "()".len() + cells.iter().map(longest_literal).sum::<usize>();
+            if bytes > limits.bytes {
+                return false;
+            }
+        }
+        true
+    }
+
     /// Each row's cells as text.
     pub fn texts(&self) -> impl Iterator<Item = Vec<Option<String>>> {
         self.pieces
@@ -129,6 +144,17 @@ impl WriteBatch {
         }
         tuples
     }
+}
+
+/// The most bytes that a cell takes in a list of values, with the separator after it.
+fn longest_literal(cell: &Option<String>) -> usize {
+    let Some(text) = cell else { return "NULL, ".len() };
+    let escaped_bytes = |byte| match byte {
+        b'\'' | b'\\' => 2,
+        0 => r"\u0000".len(),
+        _ => 1,
+    };
+    "'', ".len() + text.bytes().map(escaped_bytes).sum::<usize>()
 }
 
 /// The chunk's rows with a column for their operations, which it also counts.
@@ -261,6 +287,22 @@ mod tests {
             "CASE WHEN S.C3 LIKE '%,1,%' THEN T.body ELSE S.C1 END"
         );
         assert_eq!(layout.upserts("scratch").0, "(SELECT C0, C1, 'M' AS C2 FROM scratch)");
+    }
+
+    #[test]
+    fn rows_fit_exactly_if_they_make_one_chunk() {
+        let table = table();
+        let mut rows = RowsBuilder::new(&table.columns);
+        rows.push_texts([Some("1"), Some("it's")]);
+        rows.push_texts([Some("22"), None]);
+        let batch = WriteBatch::plain(&table, vec![rows.finish()]);
+        let tuples = batch.tuples(|_, text| format!("'{}'", text.replace('\'', "''")));
+        for (rows, bytes) in
+            [1, 2].into_iter().flat_map(|rows| (0..40).map(move |bytes| (rows, bytes)))
+        {
+            let limits = InlineLimits { rows, bytes };
+            assert_eq!(batch.fits(limits), limits.chunks(&tuples, String::len).len() == 1);
+        }
     }
 
     #[test]

@@ -143,8 +143,11 @@ pub struct ApplyConfig {
     pub on_create: OptionMasks<&'static str>,
     /// What to do when the source drops a table.
     pub on_drop: OptionMasks<&'static str>,
-    /// A table with this many net changes goes in bulk. With 0, none does.
-    pub bulk_threshold: usize,
+    /// A table with this many net changes goes in bulk. With 0, none does. With `None`, one does
+    /// whose changes do not fit in one statement.
+    pub bulk_threshold: Option<usize>,
+    /// How many tables are written at the same time.
+    pub parallel_statements: usize,
     /// The most rows in one statement with inline values.
     pub chunk_rows: usize,
     /// The most bytes of values in such a statement.
@@ -219,7 +222,8 @@ impl Settings {
             native_ddl: self.get("ddlprocessing") == Some("native"),
             on_create: self.option_masks("ddlcreate", ON_CREATE)?,
             on_drop: self.option_masks("ddldrop", ON_DROP)?,
-            bulk_threshold: self.required("bulkthreshold")?,
+            bulk_threshold: self.optional("bulkthreshold")?,
+            parallel_statements: self.optional("parallelstatements")?.unwrap_or(1),
             chunk_rows: self.required("chunkrows")?,
             chunk_bytes: self.required("chunkbytes")?,
             read_bytes: self.required("readbytes")?,

@@ -11,6 +11,9 @@ pub const POSTGRES: &str = "postgres";
 /// Snowflake's `dbtype` and dialect.
 pub const SNOWFLAKE: &str = "snowflake";
 
+/// Stands in [`DatabaseType::defaults`] for a parameter that is unset unless it is given.
+pub(crate) const NO_DEFAULT: &str = "";
+
 /// All the types of database that a program knows, in the order in which messages name them.
 pub type DatabaseTypes = &'static [&'static DatabaseType];
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use piste_model::{Error, Result};
 
 use crate::catalog::{Catalog, Subject};
-use crate::database_type::{DatabaseType, DatabaseTypes, SourceTraits};
+use crate::database_type::{DatabaseType, DatabaseTypes, NO_DEFAULT, SourceTraits};
 use crate::parameter::{Parameter, ValueType, parse_ids};
 use crate::secret::Secret;
 
@@ -53,7 +53,10 @@ impl Settings {
             return Some(given);
         }
         let parameter = self.catalog.find(name, self.dbtype())?;
-        self.default_of_database_type(name).or(parameter.default)
+        match self.default_of_database_type(name) {
+            Some(NO_DEFAULT) => None,
+            own_default => own_default.or(parameter.default),
+        }
     }
 
     fn default_of_database_type(&self, name: &str) -> Option<&'static str> {

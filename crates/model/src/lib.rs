@@ -13,6 +13,7 @@ pub mod staging;
 mod table;
 pub mod text;
 mod types;
+mod warehouse;
 
 pub use build::{ColumnBuilder, RowsBuilder};
 pub use cell_state::{CellState, CellStates, encode_cell_states};
@@ -30,3 +31,4 @@ pub use table::{
     TableId, TableName, Term,
 };
 pub use types::{Element, LogicalType, TICKS_PER_SECOND};
+pub use warehouse::{SentStatement, WarehouseUse};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use piste_model::{SlotStatus, SourcePoint, TableId};
+use piste_model::{SlotStatus, SourcePoint, TableId, WarehouseUse};
 use serde::{Deserialize, Serialize};
 
 use crate::activity::Activity;
@@ -59,6 +59,7 @@ pub(crate) struct Report {
     pub(crate) failures: u32,
     pub(crate) last_error: Option<LastError>,
     pub(crate) activity: Activity,
+    pub(crate) warehouse: Option<WarehouseUse>,
     pub(crate) rows_per_second: u64,
     pub(crate) seconds_until_disk_full: Option<u64>,
     /// The [`boot_id`] at the time, if a signal has stopped the worker. A shutdown sends signals

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use chrono::{DateTime, TimeDelta, Utc};
 use piste_home::{read_json, write_json};
-use piste_model::{SlotStatus, SourcePoint, TableId};
+use piste_model::{SentStatement, SlotStatus, SourcePoint, TableId};
 
 use crate::activity::Activity;
 use crate::report::{LastError, MergeStatus, Phase, Report, boot_id};
@@ -126,6 +126,11 @@ impl Reporter {
     /// Lets `count` add to the counts of changes per table.
     pub fn record(&self, count: impl FnOnce(&mut Activity)) {
         count(&mut self.lock().report.activity);
+    }
+
+    /// Counts a statement for which the target bills.
+    pub fn count_statement(&self, statement: SentStatement) {
+        self.lock().report.warehouse.get_or_insert_default().add(statement);
     }
 
     /// Records how much the capture may still write before it has to pause, and estimates when

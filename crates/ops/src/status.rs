@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
 use piste_home::Process;
-use piste_model::{Position, Seq, SlotStatus};
+use piste_model::{Position, Seq, SlotStatus, WarehouseUse};
 use serde::Serialize;
 
 use crate::activity::Activity;
@@ -67,6 +67,9 @@ pub struct ProcessStatus {
     pub last_error: Option<LastError>,
     /// The changes that it has handled since it started.
     pub activity: Activity,
+    /// What it has used of a target that bills. Only `piste report` shows it.
+    #[serde(skip)]
+    pub warehouse: Option<WarehouseUse>,
     /// The tables whose load has not ended.
     pub loads: Vec<TableLoad>,
     /// Why it is in its state.

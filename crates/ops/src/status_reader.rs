@@ -111,6 +111,7 @@ impl ProcessStatus {
         self.message = report.message.clone();
         self.last_error = report.last_error.clone();
         self.activity = report.activity.clone();
+        self.warehouse = report.warehouse;
         self.merges = report.merges.clone();
         self.problems = report.problems.clone();
         self.notices = report.notices.clone();

@@ -55,7 +55,9 @@ impl Environment {
         write_configuration(&home, Process::capture(CAPTURE_ID), &capture, &plan.capture)?;
         let mut targets = Vec::new();
         for (index, setup) in plan.applies.iter().enumerate() {
-            let connection = if setup.is_staging() { SNOWFLAKE } else { POSTGRES };
+            // With these settings an apply writes several tables at the same time.
+            let is_snowflake = setup.is_staging() || index > 0;
+            let connection = if is_snowflake { SNOWFLAKE } else { POSTGRES };
             let apply = format!("{connection}dbname = 'target{index}'\ncapturename = 'main'\n");
             write_configuration(&home, apply_process(index), &apply, &setup.parameters)?;
             targets.push(Shared::new(TargetDatabase::new(world.clone(), setup)));

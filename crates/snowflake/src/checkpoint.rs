@@ -3,6 +3,11 @@
 //! The first update is the fence, and takes the table's lock. The last stores the checkpoint and
 //! proves that the transaction is still the same one: had it been aborted in between, the later
 //! statements would have opened another, unfenced.
+//!
+//! Snowflake does not promise that statements which run at the same time leave a transaction whole.
+//! So before those, the transaction writes its own id in front of the stored state. The last update
+//! must find it there, and takes it away. A state that is read with such a mark was committed with
+//! only a part of its batch.
 
 use piste_connector::{CHECKPOINT_VERSION, StoredCheckpoint};
 use piste_model::{Checkpoint, CommitId, Error, Result};
@@ -10,6 +15,17 @@ use piste_model::{Checkpoint, CommitId, Error, Result};
 use crate::client::{ResultSet, SnowflakeSession};
 use crate::names::{ObjectNames, PREPARE_ADVICE};
 use crate::sql;
+
+/// SQL for the mark of the open transaction.
+const MARK: &str = "CURRENT_TRANSACTION() || ':'";
+
+/// Whether the open transaction has put its mark in front of the state.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Marked {
+    Yes,
+    #[default]
+    No,
+}
 
 /// Reads the checkpoint, and first creates its table if that is missing.
 pub(crate) async fn read(
@@ -52,7 +68,21 @@ fn parse(table: &str, result: &ResultSet) -> Result<StoredCheckpoint> {
         )));
     };
     let cells = ["FORMAT_VERSION", "EPOCH", "COMMIT_NUMBER", "STATE"].map(|column| row.get(column));
+    if let Some(mark_length) = row.get("STATE").and_then(mark_length) {
+        return Err(Error::data(format!(
+            "Snowflake has committed a part of a batch by itself, so some changes could be written \
+             twice. Set parallelstatements=1, reload this apply's tables, and then run \
+             UPDATE {table} SET STATE = SUBSTR(STATE, {});",
+            mark_length + 1
+        )));
+    }
     StoredCheckpoint::parse(table, cells)
+}
+
+/// The length of the transaction's mark in front of a state, if there is one.
+fn mark_length(state: &str) -> Option<usize> {
+    let (id, _) = state.split_once(':')?;
+    id.bytes().all(|byte| byte.is_ascii_digit()).then_some(id.len() + 1)
 }
 
 /// Creates the table and its row in one statement, so that two first starts cannot each add a row.
@@ -89,7 +119,13 @@ pub(crate) async fn fence(
     to: CommitId,
 ) -> Result<()> {
     let assignments = format!("EPOCH = {}, COMMIT_NUMBER = {}", to.epoch, to.number);
-    update_if_at(session, names, &assignments, from).await
+    update_row(session, names, &assignments, &is_at_sql(from)).await
+}
+
+/// Puts the open transaction's mark in front of the state.
+pub(crate) async fn mark(session: &SnowflakeSession, names: &ObjectNames) -> Result<()> {
+    let assignment = format!("STATE = {MARK} || STATE");
+    update_row(session, names, &assignment, "CURRENT_TRANSACTION() IS NOT NULL").await
 }
 
 /// A transaction's last update: stores the checkpoint under the id that [`fence`] has set.
@@ -98,24 +134,30 @@ pub(crate) async fn store(
     names: &ObjectNames,
     id: CommitId,
     checkpoint: &Checkpoint,
+    marked: Marked,
 ) -> Result<()> {
     let state = StoredCheckpoint::state(checkpoint)?;
     let assignment = format!("STATE = {}", sql::literal(&state));
-    update_if_at(session, names, &assignment, id).await
+    let mut condition = is_at_sql(id);
+    if marked == Marked::Yes {
+        condition += &format!(" AND STARTSWITH(STATE, {MARK})");
+    }
+    update_row(session, names, &assignment, &condition).await
 }
 
-/// Updates the row. Fails as transient if it has another id than `expected`.
-async fn update_if_at(
+fn is_at_sql(id: CommitId) -> String {
+    format!("EPOCH = {} AND COMMIT_NUMBER = {}", id.epoch, id.number)
+}
+
+/// Updates the row. Fails as transient if it does not meet the condition.
+async fn update_row(
     session: &SnowflakeSession,
     names: &ObjectNames,
     assignments: &str,
-    expected: CommitId,
+    condition: &str,
 ) -> Result<()> {
     let table = names.checkpoint_table();
-    let update = format!(
-        "UPDATE {table} SET {assignments} WHERE EPOCH = {} AND COMMIT_NUMBER = {}",
-        expected.epoch, expected.number
-    );
+    let update = format!("UPDATE {table} SET {assignments} WHERE {condition}");
     let updated_rows = session.query(&update).await?.sum("number of rows updated")?;
     StoredCheckpoint::check_fence(&table, updated_rows as usize)
 }

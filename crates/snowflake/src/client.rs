@@ -10,8 +10,10 @@ mod login;
 mod reply;
 mod result_set;
 mod session;
+mod statement_log;
 mod timeouts;
 
 pub(crate) use reply::NO_SUCH_OBJECT;
 pub use result_set::{ResultSet, Row};
 pub use session::SnowflakeSession;
+pub(crate) use statement_log::StatementLog;

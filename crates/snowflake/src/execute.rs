@@ -46,6 +46,14 @@ pub(crate) async fn run_statements(
                 counts.written += affected.inserted + affected.updated;
                 counts.deleted += affected.deleted;
             }
+            Effect::MergesFiles { rows, ref count_query } => {
+                counts.written += affected.inserted + affected.updated;
+                counts.deleted += affected.deleted;
+                if counts.written + counts.deleted == 0 {
+                    let arrived = session.query(count_query).await?.sum("N")?;
+                    check_all_arrived(arrived as usize, rows)?;
+                }
+            }
             Effect::FillsUnchangedCells => counts.pre_images_found = Some(affected.updated),
             Effect::SavesDuplicates => saved_duplicates = affected.inserted,
         }
@@ -56,8 +64,8 @@ pub(crate) async fn run_statements(
     Ok(counts)
 }
 
-/// Fails unless an insert has brought every row. The usual cause is a file that went missing from
-/// the stage, which COPY does not report.
+/// Fails unless every row has arrived. The usual cause is a file that went missing from the stage,
+/// which Snowflake does not report.
 fn check_all_arrived(inserted: usize, expected: usize) -> Result<()> {
     if inserted != expected {
         return Err(Error::transient(format!(

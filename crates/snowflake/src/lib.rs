@@ -18,6 +18,7 @@ pub mod sql;
 #[cfg(test)]
 mod sql_tests;
 mod stage;
+mod staged_files;
 pub mod staging;
 mod statements;
 mod target;

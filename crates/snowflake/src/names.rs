@@ -129,13 +129,13 @@ impl ObjectNames {
     }
 
     /// The temporary table that holds a batch's rows while they are merged. Only its session sees
-    /// it. Tables with the same column types share one.
+    /// it. Each table has its own, since tables are written at the same time.
     pub(crate) fn work_table(&self, table: &TableDef) -> String {
         let mut hasher = DefaultHasher::new();
         for (logical, _) in WorkTableLayout::columns(table) {
             logical.hash(&mut hasher);
         }
-        self.in_own_schema(&format!("WORK_{:016X}", hasher.finish()))
+        self.in_own_schema(&format!("WORK_{}_{:016X}", table.id, hasher.finish()))
     }
 
     /// A folder of this apply's in the stage, as a string literal.

@@ -23,9 +23,19 @@ pub struct PreparedWrite {
     pub(crate) needs_work_table: bool,
     /// The statements publish the table's scratch table, which can be dropped after the commit.
     pub(crate) publishes_scratch_table: bool,
+    /// The name of the folder whose files the statements read and leave behind, if there is one.
+    pub(crate) folder_to_remove: Option<Uuid>,
 }
 
-/// A Parquet file, and the folder in the stage from which a COPY will load it.
+/// How a MERGE gets at the rows of staged files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FileAccess {
+    Query,
+    /// The stage has no file format, so they are first copied into the work table.
+    Copy,
+}
+
+/// A Parquet file, and the folder in the stage from which a statement will read it.
 pub(crate) struct PendingFile {
     pub(crate) folder: String,
     pub(crate) contents: Bytes,
@@ -38,7 +48,7 @@ pub(crate) struct Statement {
 }
 
 /// What a statement does, which says how to read the row counts in its result.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Effect {
     /// Its counts are of no interest.
     Uncounted,
@@ -46,6 +56,9 @@ pub(crate) enum Effect {
     Inserts { rows: usize, purpose: InsertPurpose },
     /// It inserts, updates or deletes rows of the target.
     ChangesTarget,
+    /// It changes the target by the rows of staged files, or not at all if any is missing.
+    /// `count_query` tells which, should it have changed nothing.
+    MergesFiles { rows: usize, count_query: String },
     /// It updates each row of the work table whose pre-image it finds in the target.
     FillsUnchangedCells,
     /// It saves the duplicates that a keyless delete takes out and puts back.
@@ -61,7 +74,11 @@ pub(crate) enum InsertPurpose {
     FillWorkTable,
 }
 
-pub(crate) fn plan_write(write: &Write, names: &ObjectNames) -> Result<PreparedWrite> {
+pub(crate) fn plan_write(
+    write: &Write,
+    names: &ObjectNames,
+    file_access: FileAccess,
+) -> Result<PreparedWrite> {
     let table = &write.binding.table;
     let scratch_table = names.scratch_table(table.id);
     let table_sql = TableSql::new(names, table);
@@ -78,9 +95,18 @@ pub(crate) fn plan_write(write: &Write, names: &ObjectNames) -> Result<PreparedW
         }
         Action::Publish(option) => planner.publish(&scratch_table, *option),
         Action::Change(batch) if table.is_keyless() => planner.change_keyless(batch)?,
+        Action::Change(batch) if file_access == FileAccess::Query && can_merge_files(write) => {
+            planner.merge_files(batch)?;
+        }
         Action::Change(batch) => planner.change_keyed(batch)?,
     }
     Ok(planner.prepared)
+}
+
+/// Whether the write is one MERGE over staged files, on a stage that queries can read.
+pub(crate) fn can_merge_files(write: &Write) -> bool {
+    let Action::Change(batch) = &write.action else { return false };
+    batch.inline.is_none() && !batch.op_counts.has_key_changes && !write.binding.table.is_keyless()
 }
 
 /// How a lookup's query gets at a batch's rows.
@@ -124,6 +150,7 @@ impl<'a> WritePlanner<'a> {
             files: Vec::new(),
             needs_work_table: false,
             publishes_scratch_table: false,
+            folder_to_remove: None,
         };
         Self { names, table, sql, prepared }
     }
@@ -186,6 +213,27 @@ impl<'a> WritePlanner<'a> {
         Ok(())
     }
 
+    fn merge_files(&mut self, batch: &WriteBatch) -> Result<()> {
+        let folder_name = Uuid::new_v4();
+        let folder = self.add_files(folder_name, batch)?;
+        let rows = batch.rows();
+        let source = format!("({})", self.sql.select_files(&folder, batch.types.len(), rows));
+        let merge = self.sql.merge(&source, &key_ranges(self.table, batch)?, &batch.op_counts);
+        let count_query = format!("SELECT COUNT(*) AS N FROM {folder}");
+        self.push(merge, Effect::MergesFiles { rows, count_query });
+        self.prepared.folder_to_remove = Some(folder_name);
+        Ok(())
+    }
+
+    /// Encodes the batch as files for a new folder of the stage. Returns that as a string literal.
+    fn add_files(&mut self, folder_name: Uuid, batch: &WriteBatch) -> Result<String> {
+        let folder = self.names.stage_folder(&format!("{folder_name}/"));
+        for contents in parquet_file::encode(batch)? {
+            self.prepared.files.push(PendingFile { folder: folder.clone(), contents });
+        }
+        Ok(folder)
+    }
+
     /// Makes the batch's rows available to a query. Returns the tables or subqueries that together
     /// have them.
     fn row_sources(&mut self, batch: &WriteBatch) -> Result<Vec<String>> {
@@ -220,10 +268,7 @@ impl<'a> WritePlanner<'a> {
             }
             return Ok(());
         }
-        let folder = self.names.stage_folder(&format!("{}/", Uuid::new_v4()));
-        for contents in parquet_file::encode(batch)? {
-            self.prepared.files.push(PendingFile { folder: folder.clone(), contents });
-        }
+        let folder = self.add_files(Uuid::new_v4(), batch)?;
         self.push(self.sql.copy(into, &folder), Effect::Inserts { rows: batch.rows(), purpose });
         Ok(())
     }

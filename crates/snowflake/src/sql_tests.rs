@@ -16,7 +16,7 @@ use piste_netchange::{NetOp, NetRows};
 use crate::alter::{AlterPlan, plan_alteration};
 use crate::catalog::DescribedTable;
 use crate::names::ObjectNames;
-use crate::plan::plan_write;
+use crate::plan::{FileAccess, plan_write};
 use crate::retype::{RetypeStep, plan_retype};
 use crate::setup::setup_script;
 use crate::statements::TableSql;
@@ -123,12 +123,21 @@ fn script(statements: impl IntoIterator<Item = String>) -> String {
 
 /// The statements that carry out these actions on a table.
 fn planned(table: TableDef, actions: impl IntoIterator<Item = Action>) -> String {
+    planned_with(FileAccess::Query, table, actions)
+}
+
+fn planned_with(
+    file_access: FileAccess,
+    table: TableDef,
+    actions: impl IntoIterator<Item = Action>,
+) -> String {
     let table = Arc::new(table);
     let binding =
         Arc::new(TableBinding { table, existing: ExistingTable::default(), columns: Vec::new() });
     let mut statements = Vec::new();
     for action in actions {
-        let prepared = plan_write(&Write { binding: binding.clone(), action }, &names()).unwrap();
+        let prepared =
+            plan_write(&Write { binding: binding.clone(), action }, &names(), file_access).unwrap();
         statements.extend(prepared.statements.into_iter().map(|statement| statement.sql));
     }
     script(statements)
@@ -137,6 +146,12 @@ fn planned(table: TableDef, actions: impl IntoIterator<Item = Action>) -> String
 #[test]
 fn changes_in_bulk() {
     insta::assert_snapshot!(planned(orders(), [Action::Change(one_of_each_op())]));
+}
+
+#[test]
+fn changes_in_bulk_through_a_stage_without_a_format() {
+    let change = Action::Change(one_of_each_op());
+    insta::assert_snapshot!(planned_with(FileAccess::Copy, orders(), [change]));
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use piste_connector::{
     Alteration, CheckpointStore, ExistingTable, IfExists, Lookup, LookupResult, NativeDdl,
     RowCounts, SchemaEditor, Sequence, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin,
@@ -14,17 +15,19 @@ use piste_connector::{
 };
 use piste_home::{ApplyConfig, SNOWFLAKE, Snowflake};
 use piste_model::{
-    Checkpoint, Column, CommitId, Error, ErrorScope, LogicalType, Result, Rows, RowsBuilder,
+    Checkpoint, Column, CommitId, Error, LogicalType, Result, Rows, RowsBuilder, SentStatement,
     TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, OnceCell, mpsc};
 
-use crate::client::SnowflakeSession;
+use crate::checkpoint::Marked;
+use crate::client::{SnowflakeSession, StatementLog};
 use crate::names::{ObjectNames, PREPARE_ADVICE};
-use crate::plan::{PreparedWrite, plan_lookup, plan_write};
+use crate::plan::{FileAccess, PreparedWrite, can_merge_files, plan_lookup, plan_write};
+use crate::staged_files::StagedFiles;
 use crate::statements::TableSql;
 use crate::types::ColumnType;
-use crate::{alter, catalog, checkpoint, execute, sql, staging, upload};
+use crate::{alter, catalog, checkpoint, execute, sql, staging, warehouse};
 
 /// One apply's connection to Snowflake.
 pub struct SnowflakeTarget {
@@ -33,7 +36,12 @@ pub struct SnowflakeTarget {
     /// Runs the transactions, and DDL between them.
     writer: SnowflakeSession,
     /// Uploads, describes and scans while the writer may be busy. It logs in when first needed.
-    side_session: OnceCell<SnowflakeSession>,
+    side_session: OnceCell<Arc<SnowflakeSession>>,
+    log: Arc<StatementLog>,
+    files: StagedFiles,
+    /// How many statements the writer may run at the same time.
+    parallel_statements: usize,
+    marked: Mutex<Marked>,
     /// The writer has run DDL since its last transaction began. Another session may not see that yet.
     has_fresh_ddl: AtomicBool,
     /// The work tables that the writer's session has created.
@@ -46,47 +54,67 @@ impl SnowflakeTarget {
     pub async fn connect(settings: &Snowflake, config: &ApplyConfig) -> Result<Self> {
         let names =
             ObjectNames::new(&settings.database, config.id, &config.capture_name, config.naming);
-        Self::open(settings, names).await
+        Self::open(settings, names, config.parallel_statements, Arc::default()).await
     }
 
-    async fn open(settings: &Snowflake, names: ObjectNames) -> Result<Self> {
+    async fn open(
+        settings: &Snowflake,
+        names: ObjectNames,
+        parallel_statements: usize,
+        log: Arc<StatementLog>,
+    ) -> Result<Self> {
         Ok(Self {
             settings: settings.clone(),
             names,
-            writer: SnowflakeSession::login(settings).await?,
+            writer: SnowflakeSession::login_with_log(settings, &log).await?,
             side_session: OnceCell::new(),
+            log,
+            files: StagedFiles::new(),
+            parallel_statements,
+            marked: Mutex::default(),
             has_fresh_ddl: AtomicBool::new(false),
             work_tables: Mutex::default(),
             published_tables: Mutex::default(),
         })
     }
 
-    async fn side_session(&self) -> Result<&SnowflakeSession> {
-        self.side_session.get_or_try_init(|| SnowflakeSession::login(&self.settings)).await
+    async fn side_session(&self) -> Result<&Arc<SnowflakeSession>> {
+        let login = async || {
+            SnowflakeSession::login_with_log(&self.settings, &self.log).await.map(Arc::new)
+        };
+        self.side_session.get_or_try_init(login).await
     }
 
     /// Puts a write's files in the stage, and frees their memory.
     async fn upload_files(&self, prepared: &mut PreparedWrite) -> Result<()> {
-        for (number, file) in prepared.files.drain(..).enumerate() {
-            let session = self.side_session().await?;
-            let name = format!("{number}.parquet");
-            upload::put(session, &file.folder, &name, file.contents).await.map_err(|error| {
-                error
-                    .context("cannot upload to the stage")
-                    .config_advice(PREPARE_ADVICE)
-                    .within(ErrorScope::Bulk)
-            })?;
+        if prepared.files.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        self.files.upload(self.side_session().await?, std::mem::take(&mut prepared.files)).await
     }
 
-    /// Creates the table's work table, unless this session has it already.
-    async fn ensure_work_table(&self, table: &TableDef) -> Result<()> {
-        let name = self.names.work_table(table);
-        let is_new = self.work_tables.lock().await.insert(name.clone());
-        if is_new {
-            let create = TableSql::new(&self.names, table).create_work_table(&name);
-            self.writer.execute(&create).await?;
+    /// Creates those of the tables' work tables that this session does not have yet.
+    async fn ensure_work_tables(&self, tables: &[&Arc<TableDef>]) -> Result<()> {
+        let mut statements = Vec::new();
+        for table in tables {
+            let name = self.names.work_table(table);
+            if self.work_tables.lock().await.insert(name.clone()) {
+                statements.push(TableSql::new(&self.names, table).create_work_table(&name));
+            }
+        }
+        let creations: Vec<_> = statements.iter().map(|sql| self.writer.execute(sql)).collect();
+        stream::iter(creations).buffer_unordered(self.parallel_statements).try_collect().await
+    }
+
+    /// Runs COMMIT or ROLLBACK, unless a statement may still be running: it would go on in
+    /// another transaction. Only the end of the session stops that.
+    async fn end_transaction(&self, verb: &str) -> Result<()> {
+        if self.writer.has_unfinished_statement().await {
+            return Err(Error::transient("Snowflake has not answered a statement"));
+        }
+        self.writer.execute(verb).await?;
+        if let Some(session) = self.side_session.get() {
+            self.files.start_removal(session, &self.names).await;
         }
         Ok(())
     }
@@ -165,6 +193,7 @@ impl CheckpointStore for SnowflakeTarget {
     }
 
     async fn sweep(&self, loading: &[TableId]) -> Result<()> {
+        self.files.finish_removals().await;
         let remove_files = format!("REMOVE {}", self.names.stage_folder(""));
         // A refusal is ignored: a stage that cannot be used holds nothing of this apply's.
         let _ = self.writer.try_query(&remove_files).await?;
@@ -239,8 +268,13 @@ impl WritePreparer for SnowflakeTarget {
     type Prepared = PreparedWrite;
 
     async fn prepare(&self, write: Write) -> Result<PreparedWrite> {
+        let mut file_access = FileAccess::Copy;
+        if can_merge_files(&write) {
+            let session = self.side_session().await?;
+            file_access = self.files.file_access(session, &self.settings.database).await?;
+        }
         let names = self.names.clone();
-        let planning = tokio::task::spawn_blocking(move || plan_write(&write, &names));
+        let planning = tokio::task::spawn_blocking(move || plan_write(&write, &names, file_access));
         let mut prepared = planning.await.map_err(Error::internal)??;
         self.upload_files(&mut prepared).await?;
         Ok(prepared)
@@ -257,14 +291,11 @@ impl Transactional for SnowflakeTarget {
         later: &[Arc<TableDef>],
     ) -> Result<()> {
         // Any DDL would commit the transaction, so the work tables come first.
-        for write in prepared {
-            if write.needs_work_table {
-                self.ensure_work_table(&write.table).await?;
-            }
-        }
-        for table in later {
-            self.ensure_work_table(table).await?;
-        }
+        let writes = prepared.iter().filter(|write| write.needs_work_table);
+        let tables: Vec<_> = writes.map(|write| &write.table).chain(later).collect();
+        self.ensure_work_tables(&tables).await?;
+        warehouse::read_auto_suspend(&self.writer, &self.log).await?;
+        *self.marked.lock().await = Marked::No;
         self.published_tables.lock().await.clear();
         self.has_fresh_ddl.store(false, Ordering::Relaxed);
         let name = sql::identifier(&self.names.transaction());
@@ -272,7 +303,19 @@ impl Transactional for SnowflakeTarget {
         checkpoint::fence(&self.writer, &self.names, fence, next).await
     }
 
+    async fn mark_transaction(&self) -> Result<()> {
+        let mut marked = self.marked.lock().await;
+        if *marked == Marked::No {
+            checkpoint::mark(&self.writer, &self.names).await?;
+            *marked = Marked::Yes;
+        }
+        Ok(())
+    }
+
     async fn write(&self, prepared: &PreparedWrite) -> Result<RowCounts> {
+        if let Some(folder) = prepared.folder_to_remove {
+            self.files.note_read(folder).await;
+        }
         let counts = execute::run_statements(&self.writer, &prepared.statements).await?;
         if prepared.publishes_scratch_table {
             self.published_tables.lock().await.push(prepared.table.id);
@@ -306,8 +349,9 @@ impl Transactional for SnowflakeTarget {
     }
 
     async fn commit(&self, id: CommitId, checkpoint: &Checkpoint) -> Result<()> {
-        checkpoint::store(&self.writer, &self.names, id, checkpoint).await?;
-        self.writer.execute("COMMIT").await?;
+        let marked = *self.marked.lock().await;
+        checkpoint::store(&self.writer, &self.names, id, checkpoint, marked).await?;
+        self.end_transaction("COMMIT").await?;
         let published_tables = std::mem::take(&mut *self.published_tables.lock().await);
         for table in published_tables {
             self.drop_scratch_table(table).await?;
@@ -316,7 +360,7 @@ impl Transactional for SnowflakeTarget {
     }
 
     async fn rollback(&self) -> Result<()> {
-        self.writer.execute("ROLLBACK").await
+        self.end_transaction("ROLLBACK").await
     }
 }
 
@@ -371,7 +415,12 @@ impl TargetAdmin for SnowflakeTarget {
 #[async_trait]
 impl Target for SnowflakeTarget {
     async fn connect_publisher(&self) -> Result<Self> {
-        Self::open(&self.settings, self.names.of_publisher()).await
+        let names = self.names.of_publisher();
+        Self::open(&self.settings, names, self.parallel_statements, self.log.clone()).await
+    }
+
+    fn take_sent_statements(&self) -> Vec<SentStatement> {
+        self.log.take()
     }
 
     async fn close(&self) {

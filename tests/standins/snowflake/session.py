@@ -236,6 +236,11 @@ class Session:
 
     def _merge(self, node: exp.Merge, sql: str) -> Result:
         whens = node.args["whens"].expressions
+        if (source := node.args["using"]).find(exp.Qualify) and self.qualified(("STAGED$",)) in self.temporary:
+            # DuckDB takes minutes to plan a MERGE over a wide window query, so that runs first.
+            self.duck.register("staged", self.duck.sql(to_duckdb(self, source.this)).to_arrow_table())
+            source.set("this", self.parse("SELECT * FROM STAGED$"))
+            sql = to_duckdb(self, node)
         if any(when.args["matched"] for when in whens):
             row = exp.column("rowid", node.this.alias_or_name, quoted=True)
             joined = (

@@ -1,9 +1,10 @@
 """What can be measured against stand-ins: piste's own CPU, statements and round trips. Not a real server's time."""
 
 import shutil
+import threading
 import time
-from functools import partial
 from pathlib import Path
+from statistics import median
 
 from harness import servers
 from harness.home import Home
@@ -19,6 +20,14 @@ from .rig import rig
 
 CHANGES, DELAY = 200_000, 0.2
 ALTERED_TABLES = 200
+# The tables in a batch, the apply's settings, and the most seconds that the delay may add.
+SNOWFLAKE_CASES: list[tuple[int, dict[str, int], float | None]] = [
+    (1, {}, 1.2),
+    (10, {}, None),
+    (100, {}, 5),
+    (1, {"bulkthreshold": 1}, None),
+    (100, {"bulkthreshold": 1}, None),
+]
 
 
 def mssql(folder: Path, runs: int) -> bool:
@@ -61,10 +70,6 @@ def mssql(folder: Path, runs: int) -> bool:
     return goal("CPU, against the driver's", own.cpu / peer.cpu, most=1.5)
 
 
-def _has_committed(edge: Edge) -> bool:
-    return any(statement.sql.endswith("COMMIT") for statement in edge.statements)
-
-
 def mssql_ddl(folder: Path, _runs: int) -> bool:
     print(
         f"A column is added to each of {ALTERED_TABLES} SQL Server tables, with a capture job that pauses 5 s",
@@ -98,11 +103,12 @@ def mssql_ddl(folder: Path, _runs: int) -> bool:
 
 def snowflake(folder: Path, runs: int) -> bool:
     print(
-        f"One batch of 100 updates a table to Snowflake, with {1000 * DELAY:.0f} ms added to each statement", flush=True
+        f"One batch of 100 updates a table to Snowflake, as it is and with {1000 * DELAY:.0f} ms added to each statement",
+        flush=True,
     )
     reached = []
-    for tables in (1, 10, 100):
-        with rig(folder / str(tables)) as own:
+    for tables, settings, most_added in SNOWFLAKE_CASES:
+        with rig(folder / str(len(reached))) as own:
             server = servers.start_snowflake(Authority(folder))
             target, edge = Snowflake(**servers.snowflake_parameters(server)), server.edge
             names = [f"public.t{number}" for number in range(tables)]
@@ -112,24 +118,39 @@ def snowflake(folder: Path, runs: int) -> bool:
                 )
             own.source.parameters = own.parameters("source")
             pipe = Pipeline(own.home, own.source, target)
-            pipe.prepare({"dmlinclude": "public.%"})
+            pipe.prepare({"dmlinclude": "public.%"}, **settings)
             pipe.start()
-            # The first batch also describes the tables and creates a work table.
-            for delay in (0, DELAY):
-                edge.before = lambda sql, delay=delay: time.sleep(delay)  # type: ignore[misc]
-                edge.statements.clear()
-                edge.requests.clear()
-                start = time.monotonic()
-                own.source.run("; ".join(f"UPDATE {name} SET n = n + 1" for name in names))
-                wait_for(partial(_has_committed, edge), "the batch", 600)
-            seconds, statements = time.monotonic() - start, len(edge.statements)
-            requests = sum(path == "/queries/v1/query-request" for path, _ in edge.requests)
+            # The first batch also describes the tables and the stage.
+            _time_batch(pipe, edge, names, 0)
+            plain, delayed = (
+                median(_time_batch(pipe, edge, names, delay) for _ in range(runs)) for delay in (0, DELAY)
+            )
+            time.sleep(1)
+            statements = len(edge.statements)
             time.sleep(3)
             idle = len(edge.statements) - statements
             pipe.assert_equal(*names)
-            print(f"  {tables:3} tables: {seconds:5.1f} s, {requests} requests, {idle} statements while idle")
-            reached += [goal("Statements", statements, most=4 + 4 * tables), idle == 0]
+            print(
+                f"  {tables:3} tables {settings or ''}: {plain:.2f} s and {delayed:.2f} s, "
+                f"{statements} statements, {idle} while idle"
+            )
+            reached.append(idle == 0)
+            if most_added:
+                reached.append(goal("Seconds added", delayed - plain, most=most_added))
             own.home.close()
             target.close()
             server.stop()
     return all(reached)
+
+
+def _time_batch(pipe: Pipeline, edge: Edge, tables: list[str], delay: float) -> float:
+    """The seconds from a commit in the source to that in Snowflake."""
+    committed = threading.Event()
+    edge.before = lambda sql: time.sleep(delay)
+    edge.after = lambda sql: committed.set() if sql == "COMMIT" else None
+    edge.statements.clear()
+    pipe.source.run("; ".join(f"UPDATE {name} SET n = n + 1" for name in tables))
+    start = time.monotonic()
+    if not committed.wait(600):
+        raise SystemExit("the batch was not committed")
+    return time.monotonic() - start

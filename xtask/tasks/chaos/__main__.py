@@ -35,7 +35,7 @@ def inject(world: World, count: int, struck: Counter[str]) -> None:
 def sabotage(world: World, what: str) -> None:
     """Takes one safeguard away, and injects the fault that it is there for."""
     if what == "fence":
-        world.snowflake.edge.rewrite = lambda sql: re.sub(r" WHERE EPOCH = \d+ AND COMMIT_NUMBER = \d+", "", sql)
+        world.snowflake.edge.rewrite = lambda sql: re.sub(r"EPOCH = \d+ AND COMMIT_NUMBER = \d+", "TRUE", sql)
         Faults(world).overtaken_apply()
     else:
         (world.orders(CAPTURE) / "careless").touch()

@@ -101,6 +101,9 @@ class World:
             (target := self.connect[name]()).create_schemas("dbo")
             home.piste("prepare database=target", **target.parameters)
             tuning = {"bulkthreshold": rng.choice([1, 10]), "maxtxbytes": rng.choice([0, 4000]), "cleanuptrail": -1}
+            if name == "staging":
+                # Left unset, it chooses by bytes. Both Snowflake applies write several tables at a time.
+                del tuning["bulkthreshold"]
             rules = [
                 "applymode=staging",
                 *(f"map={id},rule=({table}:NULL)" for id, table in enumerate(self.unstaged, 1)),

@@ -20,6 +20,7 @@ use uuid::Uuid;
 use super::committer::{Commit, Committer};
 use super::exceptions::{Exception, exception_rows};
 use super::job::{Conflicts, CountCheck, Job, action_for};
+use super::parallel::run_jobs;
 use super::statistics::{CommitStatistics, RowsWritten};
 use crate::bindings::Bindings;
 use crate::context::Context;
@@ -31,7 +32,7 @@ use crate::transform::step::{Step, StepKind};
 use crate::transform::transfer::TransferPolicy;
 use crate::transform::transformer::RepairRows;
 
-const PARALLEL_UPLOADS: usize = 4;
+const PARALLEL_UPLOADS: usize = 8;
 
 /// Writes batches over one connection.
 pub(crate) struct BatchWriter<'a, T: Target> {
@@ -212,7 +213,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let checkpoint = self.with_last_order(checkpoint);
         let statistics = std::mem::take(&mut self.statistics);
         let hints = self.retry.take_used_hints(&statistics.tables, &statistics.inexact_tables);
-        self.retry.skips_flush_wait = false;
+        let tables_at_once = self.tables_at_once();
+        self.retry.end_try();
         let has_moved = checkpoint.position() != self.committer.checkpoint().position();
         let must_store_point = self.stores_next_point && has_moved;
         if has_moved {
@@ -223,7 +225,12 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         if !has_work && !must_store_point {
             return Ok(self.committer.advance_locally(checkpoint)?);
         }
-        self.committer.start_commit(Commit { checkpoint, jobs, statistics, hints }).await
+        let commit = Commit { checkpoint, jobs, tables_at_once, statistics, hints };
+        self.committer.start_commit(commit).await
+    }
+
+    fn tables_at_once(&self) -> usize {
+        self.retry.tables_at_once(self.context.config.parallel_statements)
     }
 
     /// Commits this checkpoint, with the exceptions so far and what the open transaction has written.
@@ -293,16 +300,27 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         steps: Vec<Step>,
         check: CountCheck,
     ) -> Result<(), BatchFailure> {
+        let mut waiting = Vec::new();
         for step in steps {
-            let steps = self.apply_policies(step).await?;
-            for job in self.prepare_steps(steps, check).await? {
-                job.run(self.committer.open_transaction()?).await?;
+            if self.retry.looks_up_first(step.route.table.id) {
+                self.write_steps(std::mem::take(&mut waiting), check).await?;
             }
+            waiting.extend(self.apply_policies(step).await?);
         }
+        self.write_steps(waiting, check).await?;
         if let Some(job) = self.prepare_exceptions().await? {
             job.run(self.committer.open_transaction()?).await?;
         }
         Ok(())
+    }
+
+    async fn write_steps(
+        &mut self,
+        steps: Vec<Step>,
+        check: CountCheck,
+    ) -> Result<(), BatchFailure> {
+        let jobs = self.prepare_steps(steps, check).await?;
+        run_jobs(self.committer.open_transaction()?, &jobs, self.tables_at_once()).await
     }
 
     /// Encodes and uploads the steps' rows, several at a time. Changes no table.

@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 use uuid::Uuid;
 
 use super::job::Job;
+use super::parallel::run_jobs;
 use super::statistics::CommitStatistics;
 use crate::context::Context;
 use crate::failure::BatchFailure;
@@ -36,6 +37,7 @@ enum State<T> {
 pub(super) struct Commit<T: Target> {
     pub(super) checkpoint: Checkpoint,
     pub(super) jobs: Vec<Job<T>>,
+    pub(super) tables_at_once: usize,
     pub(super) statistics: CommitStatistics,
     pub(super) hints: UsedHints,
 }
@@ -46,6 +48,7 @@ impl<T: Target> Commit<T> {
         Self {
             checkpoint,
             jobs,
+            tables_at_once: 1,
             statistics: CommitStatistics::default(),
             hints: UsedHints::default(),
         }
@@ -378,12 +381,12 @@ impl<'a, T: Target> Committer<'a, T> {
 
 /// The task of one commit. It has the connection until it ends.
 async fn run_commit<T: Target>(transaction: Transaction<T>, commit: Commit<T>) -> CommitOutcome<T> {
-    let Commit { checkpoint, jobs, statistics, hints } = commit;
-    for job in jobs {
-        if let Err(failure) = job.run(&transaction).await {
-            return CommitOutcome::WriteFailed(transaction, failure, hints);
-        }
+    let Commit { checkpoint, jobs, tables_at_once, statistics, hints } = commit;
+    if let Err(failure) = run_jobs(&transaction, &jobs, tables_at_once).await {
+        return CommitOutcome::WriteFailed(transaction, failure, hints);
     }
+    // Their rows need not stay in memory during the commit.
+    drop(jobs);
     let target_commit = transaction.id();
     match transaction.commit(&checkpoint).await {
         Ok(connection) => {

@@ -1,6 +1,8 @@
 //! The parameters and traits of `dbtype=snowflake`.
 
-use crate::database_type::{ConnectionKind, Constraint, DBNAME, PASSWORD, TLS, TLSCA, USER};
+use crate::database_type::{
+    ConnectionKind, Constraint, DBNAME, NO_DEFAULT, PASSWORD, TLS, TLSCA, USER,
+};
 use crate::{DatabaseType, Parameter, SNOWFLAKE, ValueType};
 
 pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
@@ -29,8 +31,10 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
     apply_parameters: &[
         Parameter::new("identifiers", ValueType::Choice(&["fold", "preserve"])).default("fold"),
         Parameter::new("applymode", ValueType::Choice(&["direct", "staging"])).default("direct"),
+        Parameter::new("parallelstatements", ValueType::Integer(1, 64)).default("8"),
     ],
-    defaults: &[],
+    // Rows go inline if they fit in one statement, however many they are.
+    defaults: &[("bulkthreshold", NO_DEFAULT)],
     constraints: &[
         Constraint::NotBoth("privatekey", "privatekeyfile"),
         Constraint::NotBoth("password", "token"),

@@ -1,5 +1,6 @@
 //! An apply's connection to the simulated target.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use piste_connector::{
 use piste_model::{
     Checkpoint, Column, CommitId, Error, LogicalType, Result, TableDef, TableId, TableName,
 };
-use tokio::sync::Mutex;
+use tokio::sync::RwLock;
 
 use super::database::{OpenTransaction, Role, TargetDatabase, TargetFault};
 use super::table::TargetTable;
@@ -32,8 +33,10 @@ pub(crate) struct TargetConnection {
     source: Shared<SourceDatabase>,
     id: u32,
     role: Role,
-    /// Held for the length of a call.
-    in_use: Mutex<()>,
+    /// Held for the length of a call. Writes that may run at the same time share it.
+    in_use: RwLock<()>,
+    /// Present if the open transaction allows such writes: the tables that are being written.
+    parallel_writes: Shared<Option<BTreeSet<TableId>>>,
 }
 
 fn lost_connection() -> Error {
@@ -60,7 +63,8 @@ impl TargetConnection {
             source: source.clone(),
             id,
             role,
-            in_use: Mutex::new(()),
+            in_use: RwLock::new(()),
+            parallel_writes: Shared::new(None),
         }
     }
 
@@ -72,7 +76,39 @@ impl TargetConnection {
     /// One round trip.
     async fn call<T>(&self, work: impl FnOnce(&mut TargetDatabase) -> Result<T>) -> Result<T> {
         let _in_use =
-            self.in_use.try_lock().map_err(|_| self.contract_violation("two calls overlap"))?;
+            self.in_use.try_write().map_err(|_| self.contract_violation("two calls overlap"))?;
+        self.round_trip(work).await
+    }
+
+    /// The round trip of a write, which may overlap those to other tables if that is allowed.
+    async fn call_to_write<T>(
+        &self,
+        table: TableId,
+        work: impl FnOnce(&mut TargetDatabase) -> Result<T>,
+    ) -> Result<T> {
+        let is_alone = self.parallel_writes.lock().as_mut().map(|tables| tables.insert(table));
+        let Some(is_alone) = is_alone else { return self.call(work).await };
+        let in_use = self.in_use.try_read();
+        if !is_alone || in_use.is_err() {
+            return Err(self.contract_violation("a write overlaps a call that it depends on"));
+        }
+        let unless_aborted = |database: &mut TargetDatabase| {
+            if database.open.get(&self.role).is_some_and(|open| open.has_failed) {
+                return Err(Error::transient("another statement has aborted the transaction"));
+            }
+            work(database)
+        };
+        let answer = self.round_trip(unless_aborted).await;
+        if let Some(tables) = self.parallel_writes.lock().as_mut() {
+            tables.remove(&table);
+        }
+        answer
+    }
+
+    async fn round_trip<T>(
+        &self,
+        work: impl FnOnce(&mut TargetDatabase) -> Result<T>,
+    ) -> Result<T> {
         self.world.delay().await;
         if self.world.one_in(4) && self.database.lock().take_fault(TargetFault::Hang) {
             tokio::time::sleep(HANG).await;
@@ -301,6 +337,7 @@ impl Transactional for TargetConnection {
     ) -> Result<()> {
         let tables = prepared.iter().map(|write| &write.binding.table).chain(later);
         let declared = tables.map(|table| table.id).collect();
+        *self.parallel_writes.lock() = None;
         self.call(|database| {
             if self.is_in_transaction(database) {
                 return Err(self.contract_violation("a transaction begins within another"));
@@ -324,13 +361,19 @@ impl Transactional for TargetConnection {
         .await
     }
 
+    async fn mark_transaction(&self) -> Result<()> {
+        self.call(|database| self.transaction(database).map(drop)).await?;
+        *self.parallel_writes.lock() = Some(BTreeSet::new());
+        Ok(())
+    }
+
     async fn write(&self, write: &Write) -> Result<RowCounts> {
         let table = &write.binding.table;
         if self.role == Role::Publisher {
             let millis = self.world.draw(|random| random.u64(..MAX_PUBLISHING_MILLIS));
             tokio::time::sleep(Duration::from_millis(millis)).await;
         }
-        self.call(|database| {
+        self.call_to_write(table.id, |database| {
             if self.role == Role::Main {
                 database.check_not_publishing(table);
             }

@@ -1,9 +1,12 @@
 //! Runs statements in one session of Snowflake's.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use chrono::Utc;
+use futures_util::future::try_join_all;
 use piste_home::Snowflake;
 use piste_model::{Error, Result};
 use reqwest::Client;
@@ -15,6 +18,7 @@ use uuid::Uuid;
 use super::connection::{ApiConnection, Request, SNOWFLAKE_MEDIA_TYPE};
 use super::reply::{NO_SUCH_OBJECT, Reply, STILL_RUNNING};
 use super::result_set::{ResultPages, ResultSet};
+use super::statement_log::StatementLog;
 use super::timeouts;
 
 const QUERY_PATH: &str = "/queries/v1/query-request";
@@ -30,8 +34,9 @@ pub struct SnowflakeSession {
     connection: Arc<ApiConnection>,
     /// The number of the next statement, which the protocol asks for.
     sequence: AtomicU64,
-    /// The request id of the statement that is running, so that `close` can cancel it.
-    running_request: Mutex<Option<Uuid>>,
+    /// The request ids of the statements that have been sent and not seen to end.
+    running_requests: Mutex<HashSet<Uuid>>,
+    log: Option<Arc<StatementLog>>,
     /// Present in a dry run: the statements that were not sent.
     skipped_statements: Option<Mutex<Vec<String>>>,
     /// Dropping this stops the heartbeat.
@@ -49,7 +54,8 @@ impl SnowflakeSession {
         let session = Self {
             connection,
             sequence: AtomicU64::new(1),
-            running_request: Mutex::default(),
+            running_requests: Mutex::default(),
+            log: None,
             skipped_statements: None,
             _heartbeat: heartbeat,
         };
@@ -58,6 +64,21 @@ impl SnowflakeSession {
             return Err(error);
         }
         Ok(session)
+    }
+
+    /// Logs in, and notes each of the session's statements in `log`.
+    pub(crate) async fn login_with_log(
+        settings: &Snowflake,
+        log: &Arc<StatementLog>,
+    ) -> Result<Self> {
+        let mut session = Self::login(settings).await?;
+        session.log = Some(log.clone());
+        Ok(session)
+    }
+
+    /// Whether a statement may still be running, since its request has failed or was dropped.
+    pub(crate) async fn has_unfinished_statement(&self) -> bool {
+        !self.running_requests.lock().await.is_empty()
     }
 
     /// From now on runs only the statements that read, and collects the others.
@@ -143,7 +164,8 @@ impl SnowflakeSession {
         piste_connector::trace_statement(sql);
         let body = query_body(sql, self.sequence.fetch_add(1, Ordering::Relaxed));
         let request = Request { accept, ..Request::post(QUERY_PATH, &body) };
-        *self.running_request.lock().await = Some(request.id);
+        self.running_requests.lock().await.insert(request.id);
+        let started = Utc::now();
 
         let mut reply = self.connection.call(&request).await?;
         let mut result_path = String::new();
@@ -155,7 +177,10 @@ impl SnowflakeSession {
             let poll = Request { path: &result_path, id: Uuid::new_v4(), body: None, ..request };
             reply = self.connection.call(&poll).await?;
         }
-        *self.running_request.lock().await = None;
+        self.running_requests.lock().await.remove(&request.id);
+        if let Some(log) = &self.log {
+            log.note(sql, started);
+        }
         timeouts::note_reply(sql, &reply)?;
         Ok(reply)
     }
@@ -166,15 +191,17 @@ impl SnowflakeSession {
     }
 
     async fn try_close(&self) -> Result<()> {
-        let running_request = self.running_request.lock().await.take();
-        if let Some(id) = running_request {
-            let abort = json!({ "requestId": id });
-            self.connection.call(&Request::post_once("/queries/v1/abort-request", &abort)).await?;
-        }
+        let running_requests = std::mem::take(&mut *self.running_requests.lock().await);
+        try_join_all(running_requests.into_iter().map(|id| self.cancel(id))).await?;
         let rollback = query_body("ROLLBACK", self.sequence.load(Ordering::Relaxed));
         self.connection.call(&Request::post_once(QUERY_PATH, &rollback)).await?;
         self.connection.call(&Request::post_once("/session?delete=true", &json!({}))).await?;
         Ok(())
+    }
+
+    async fn cancel(&self, request: Uuid) -> Result<Reply> {
+        let abort = json!({ "requestId": request });
+        self.connection.call(&Request::post_once("/queries/v1/abort-request", &abort)).await
     }
 }
 

@@ -8,9 +8,7 @@ use crate::sql::list;
 impl TableSql<'_> {
     /// Loads the Parquet files in a folder of the stage, and deletes them.
     pub(crate) fn copy(&self, into: &InsertTarget, folder: &str) -> String {
-        let types = self.work_column_types().take(into.columns.len()).enumerate();
-        let values =
-            list(types.map(|(index, column_type)| column_type.cast(&format!("$1:C{index}"))));
+        let values = list(self.values_in_file(into.columns.len()));
         let table = &into.table;
         let columns = into.columns.join(", ");
         // FORCE, because names never repeat and a rolled-back load must not be remembered.
@@ -19,6 +17,20 @@ impl TableSql<'_> {
              FILE_FORMAT = (TYPE = PARQUET USE_VECTORIZED_SCANNER = TRUE NULL_IF = ()) \
              ON_ERROR = ABORT_STATEMENT FORCE = TRUE PURGE = TRUE"
         )
+    }
+
+    /// A query that gives the rows of the files in a folder. Snowflake does not report a missing
+    /// file, so it gives none unless there are all the `rows`.
+    pub(crate) fn select_files(&self, folder: &str, width: usize, rows: usize) -> String {
+        let values = self.values_in_file(width).enumerate();
+        let columns = list(values.map(|(index, value)| format!("{value} AS C{index}")));
+        format!("SELECT {columns} FROM {folder} QUALIFY COUNT(*) OVER () = {rows}")
+    }
+
+    /// SQL for the values of a staged file's first `width` columns.
+    fn values_in_file(&self, width: usize) -> impl Iterator<Item = String> {
+        let types = self.work_column_types().take(width).enumerate();
+        types.map(|(index, column_type)| column_type.cast(&format!("$1:C{index}")))
     }
 
     /// A query that gives inline rows. Each tuple has the work table's first `width` columns.
