@@ -103,6 +103,11 @@ pub(crate) enum Command {
     /// List all that would keep processes from working, or check a database
     #[command(after_help = "Example:\n  piste validate process=capture id=1")]
     Validate(Words),
+    /// Try piste on your own server, in scratch objects that it removes; exit 1 if a check fails
+    #[command(
+        after_help = "Example:\n  piste selftest database=target dbtype=snowflake account=acme-prod ... --json"
+    )]
+    Selftest(Words),
     /// Count inserts, updates, deletes, DDL and load rows per table: since a process started, or in a range
     #[command(
         after_help = "Example:\n  piste report process=capture id=1 'fromtime=2026-01-31 08:00'"

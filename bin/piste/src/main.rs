@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 use piste_commands::{
     channel, compare, database, prepare, promote, recover, release, reload, remove, report, reset,
-    resume, run, show, status, supervise, trail, validate,
+    resume, run, selftest, show, status, supervise, trail, validate,
 };
 use piste_home::Home;
 use piste_model::{Error, Result};
@@ -70,6 +70,7 @@ fn dispatch(command: Command, home: &Home, output: &mut Output) -> Result<()> {
         Command::Show(words) => show::run(home, words.parameters()?, output),
         Command::Remove(words) => remove::run(home, words.parameters()?, output),
         Command::Validate(words) => validate::processes(home, words.parameters()?, output),
+        Command::Selftest(words) => selftest::run(home, words.parameters()?, output),
         Command::Run(words) => run::run(home, words.parameters()?, output),
         Command::Stop(words) => run::stop(home, words.parameters()?, output),
         Command::Reload(words) => reload::run(home, words.parameters()?, output),

@@ -18,6 +18,7 @@ pub mod report;
 pub mod reset;
 pub mod resume;
 pub mod run;
+pub mod selftest;
 pub mod show;
 pub mod status;
 pub mod supervise;

@@ -10,6 +10,7 @@ use piste_rules::Masks;
 pub(crate) const ALL_TABLES: &str = "%.%";
 
 /// The parameters that a command has not taken yet, each as its name in lower case and its value.
+#[derive(Clone)]
 pub struct Parameters(Vec<(String, String)>);
 
 /// The value of `table`.
@@ -173,6 +174,11 @@ impl Parameters {
             return Err(Error::config(format!("no such process is prepared in {root}")));
         }
         Ok(processes)
+    }
+
+    /// The names and values that have not been taken.
+    pub(crate) fn pairs(&self) -> &[(String, String)] {
+        &self.0
     }
 
     /// Sets all the parameters that have not been taken.

@@ -7,6 +7,7 @@ mod administration;
 mod connect;
 mod database;
 mod lost_trail;
+mod sql_session;
 
 pub use administration::Role;
 pub use connect::not_a_source;
@@ -15,6 +16,7 @@ pub use lost_trail::{LostTrail, find_lost_trail, stored_checkpoint};
 pub use piste_connector::PrepareMode;
 pub use piste_mssql::SnapshotIsolation;
 pub use piste_postgres::Removal;
+pub use sql_session::{SqlSession, TextRow};
 
 /// What the macros expand to, so that their callers need not depend on each connector.
 #[doc(hidden)]

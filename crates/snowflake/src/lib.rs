@@ -18,6 +18,7 @@ pub mod sql;
 #[cfg(test)]
 mod sql_tests;
 mod stage;
+mod stage_probe;
 mod staged_files;
 pub mod staging;
 mod statements;
@@ -32,6 +33,7 @@ pub use names::{OWN_SCHEMA, own_schema, parse_identifier};
 pub use parquet_file::encode;
 pub use retype::{INTERIM_SUFFIX, OnCastFailure, retype_column};
 pub use setup::{check_target, prepare_target, remove_target};
+pub use stage_probe::{describe_stage_storage, is_purged_before_commit};
 pub use target::SnowflakeTarget;
 pub use types::ColumnType;
 pub use warehouse::hours_awake_per_day;
