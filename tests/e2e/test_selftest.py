@@ -1,5 +1,6 @@
 """`piste selftest` passes on a server that behaves, names what is wrong with one that does not, and leaves nothing."""
 
+import contextlib
 import json
 import re
 import signal
@@ -12,6 +13,7 @@ from standins.mssql.errors import SqlError
 from standins.snowflake.errors import Refusal
 
 TYPES = ["numbers", "floats", "times", "text", "other_types"]
+SLOTS = "SELECT slot_name FROM pg_replication_slots WHERE database = current_database()"
 
 
 def sources(*kinds):
@@ -43,7 +45,7 @@ def contents(database, role):
         queries = [
             "SELECT nspname FROM pg_namespace WHERE nspname !~ '^pg_'",
             "SELECT tablename FROM pg_tables WHERE schemaname !~ '^pg_'",
-            "SELECT slot_name FROM pg_replication_slots WHERE database = current_database()",
+            SLOTS,
             "SELECT pubname FROM pg_publication",
         ]
         own_tables = [
@@ -236,22 +238,40 @@ def start(prepared):
     return prepared.home.spawn("selftest", "piste", "selftest", f"database={prepared.role}", *words)
 
 
-@sources("postgres")
-def test_sigint_removes_the_slot_and_the_tables(home, source):
-    prepared = Prepared(home, source, "source")
-    blocker = source.another()
-    # The creation of a slot waits for this transaction, so the self-test cannot end by itself.
+@pytest.fixture
+def blocker(source):
+    with contextlib.closing(source.another()) as session:
+        yield session
+
+
+def start_and_hold_at_slot(prepared, blocker):
+    """The creation of a slot waits for the blocker's transaction, so the self-test cannot end by itself."""
     blocker.run("BEGIN; SELECT txid_current()")
     selftest = start(prepared)
-    slots = "SELECT slot_name FROM pg_replication_slots WHERE database = current_database()"
-    ((slot,),) = wait_for(lambda: source.run(slots), "the slot")
+    ((slot,),) = wait_for(lambda: prepared.database.run(SLOTS), "the slot")
+    return selftest, slot
+
+
+@sources("postgres")
+def test_sigint_removes_the_slot_and_the_tables(home, source, blocker):
+    prepared = Prepared(home, source, "source")
+    selftest, slot = start_and_hold_at_slot(prepared, blocker)
     selftest.process.send_signal(signal.SIGINT)
-    blocker.close()
     log = selftest.wait(75)
     assert f"are named {slot}" in log
     assert "stopped by a signal. Its scratch objects are removed" in log
     assert "FAIL" not in log
     prepared.assert_nothing_is_left()
+
+
+@sources("postgres")
+def test_after_sigkill_the_announced_home_removes_the_slot(home, source, blocker):
+    selftest, _ = start_and_hold_at_slot(Prepared(home, source, "source"), blocker)
+    selftest.kill()
+    folder = re.search(r"Its own files are in (\S+)\.", selftest.log)[1]
+    home.piste("stop", "--home", f"{folder}/source")
+    home.piste("remove process=capture id=999999", "--home", f"{folder}/source")
+    assert source.run(SLOTS) == []
 
 
 @pytest.mark.slow
@@ -317,6 +337,17 @@ def test_a_missing_privilege_of_postgres_is_named(home, target):
     target.run(home.piste("prepare database=target script=1", **limited))
     prepared.selftest(code=78, user=limited["user"])
     assert f'Run GRANT CREATE ON DATABASE "{name}" TO "{limited["user"]}";' in home.last_stderr
+
+
+def test_a_missing_privilege_of_snowflake_is_named(home, target, edge):
+    def before(sql):
+        if re.match("CREATE SCHEMA .*_STAGING", sql):
+            raise Refusal("003001", "Insufficient privileges to operate on database 'DWH'", "42501")
+
+    prepared = Prepared(home, target, "target")
+    edge.before = before
+    assert prepared.selftest(code=78) == ""
+    assert 'Run GRANT CREATE SCHEMA ON DATABASE "DWH" TO ROLE <role>;' in home.last_stderr
 
 
 def test_a_capture_that_would_replicate_the_scratch_tables_is_named(home, source):
