@@ -57,6 +57,9 @@ def test_the_connector_polls_renews_and_reads_chunks(edge, target, arrow):
         ("INSERT INTO dbo.t VALUES (NULL, 'a')", "NOT NULL"),
         ("ALTER TABLE dbo.t ALTER COLUMN id SET DATA TYPE VARCHAR", "cannot change column"),
         ("ALTER TABLE dbo.t ALTER COLUMN v SET DATA TYPE VARCHAR(1)", "cannot change column"),
+        ("ALTER TABLE dbo.t ALTER COLUMN v SET DATA TYPE VARCHAR(9) COLLATE 'en'", "040053.*incompatible collations"),
+        ("""SELECT PARSE_JSON('[{"a": 1, "a": 2}]')""", "100069.*duplicate object attribute"),
+        ('CREATE TABLE dbo.u ("LOCALTIME" INT)', "002318"),
         ('SELECT * FROM dbo."t"', "does not exist"),
         ("CREATE TABLE nope.t (a INT)", "Schema 'DWH.NOPE' does not exist"),
     ],
@@ -88,3 +91,28 @@ def test_keys_are_not_enforced_ddl_commits_and_updates_lock_their_table(edge, ta
     with pytest.raises(DatabaseError, match="does not exist"):
         other.rows("dbo.own")
     other.close()
+
+
+def test_a_table_that_logs_errors_leaves_its_bad_rows_out(edge, target):
+    target.run("CREATE TABLE dbo.t (id INT, v VARCHAR(2))")
+    target.run("ALTER TABLE dbo.t SET ERROR_LOGGING = TRUE")
+    assert target.value("INSERT INTO dbo.t VALUES (1, 'a'), (2, 'bb'), (3, 'long')") == 2
+    assert target.value("UPDATE dbo.t SET v = v || 'x'") == 1
+    assert target.rows("dbo.t") == [(1, "ax"), (2, "bb")]
+    target.run("ALTER SESSION SET OPT_OUT_ERROR_LOGGING = TRUE")
+    with pytest.raises(DatabaseError, match="too long"):
+        target.run("INSERT INTO dbo.t VALUES (3, 'long')")
+
+
+def test_a_session_that_is_open_may_not_see_fresh_ddl(edge, target):
+    edge.account.ddl_lags = True
+    earlier = Snowflake(**target.parameters)
+    target.run("CREATE TABLE dbo.t (id INT)")
+    later = Snowflake(**target.parameters)
+    assert list(target.columns("dbo.t")) == list(later.columns("dbo.t")) == ["ID"]
+    with pytest.raises(DatabaseError, match="does not exist"):
+        earlier.columns("dbo.t")
+    target.run("INSERT INTO dbo.t VALUES (1)")
+    assert list(earlier.columns("dbo.t")) == ["ID"]
+    earlier.close()
+    later.close()

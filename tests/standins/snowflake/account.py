@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -22,6 +23,13 @@ if TYPE_CHECKING:
     from .session import Session
 
 Name = tuple[str, ...]
+# Each is a privilege and the role that has it.
+Grants = set[tuple[str, str]]
+ADMINISTRATOR, OWNERSHIP = "ACCOUNTADMIN", "OWNERSHIP"
+
+
+def owner(grants: Grants) -> str:
+    return next((role for privilege, role in list(grants) if privilege == OWNERSHIP), ADMINISTRATOR)
 
 
 def quoted(name: Name) -> str:
@@ -34,7 +42,7 @@ class Table:
     stored_as: Name
     columns: list[Column]
     kind: str = "TABLE"
-    grants: set[str] = field(default_factory=set)
+    grants: Grants = field(default_factory=set)
     comment: str = ""
     # A view's query, whose names are looked up when it is read.
     query: exp.Expr | None = None
@@ -42,6 +50,11 @@ class Table:
     source: Table | None = None
     # When a stream's offset last moved.
     read_at: datetime = datetime.max
+    error_logging: bool = field(default=False, kw_only=True)
+
+    @property
+    def object_type(self) -> str:
+        return self.kind if self.kind in ("VIEW", "STREAM") else "TABLE"
 
 
 @dataclass
@@ -56,6 +69,7 @@ class Task:
     failures: int = 0
     # When it ran, and what came of it.
     history: list[tuple[datetime, str]] = field(default_factory=list)
+    grants: Grants = field(default_factory=set, kw_only=True)
 
 
 @dataclass
@@ -64,6 +78,18 @@ class Stage:
     # The type of its own file format, by which queries read its files.
     format_type: str = "CSV"
     files: dict[str, bytes] = field(default_factory=dict)
+    grants: Grants = field(default_factory=set)
+
+
+@dataclass
+class FreshDdl:
+    """A change to a table that the sessions which were open at the time do not see yet."""
+
+    author: Session
+    # From `Account.ids`, as is `Session.id`.
+    id: int
+    # None if there was no such table.
+    earlier: Table | None
 
 
 @dataclass(eq=False)
@@ -109,6 +135,14 @@ class Account:
         self.stages: dict[Name, Stage] = {}
         self.transactions: dict[int, Transaction] = {}
         self.tasks: dict[Name, Task] = {}
+        self.roles = {ADMINISTRATOR, "PUBLIC"}
+        # Those on the account, warehouses, databases and schemas, by type and name. Other objects hold their own.
+        self.grants: defaultdict[tuple[str, Name], Grants] = defaultdict(set)
+        # What new objects get, by their type and their database or schema.
+        self.future_grants: defaultdict[tuple[str, Name], Grants] = defaultdict(set)
+        # Whether other open sessions describe a table as it was before DDL, until its author next commits a write.
+        self.ddl_lags = False
+        self.fresh_ddl: dict[Name, FreshDdl] = {}
         # DuckDB writes to one database in a transaction, so all tables are in the first.
         self.storage: Name = ()
         # How far tests have moved the clock.
@@ -118,6 +152,27 @@ class Account:
 
     def now(self) -> datetime:
         return datetime.now(UTC).replace(tzinfo=None) + self.skew
+
+    def names(self, kind: str) -> list[Name]:
+        """Those of all objects of one type."""
+        if kind in ("TABLE", "VIEW", "STREAM"):
+            return [name for name, table in list(self.tables.items()) if table.object_type == kind]
+        databases = [(name,) for name in self.databases]
+        return {"DATABASE": databases, "SCHEMA": [*self.schemas], "STAGE": [*self.stages], "TASK": [*self.tasks]}[kind]
+
+    def grants_on(self, kind: str, name: Name) -> Grants | None:
+        """None if there is no such object. Every warehouse exists."""
+        if kind in ("ACCOUNT", "WAREHOUSE", "DATABASE", "SCHEMA"):
+            exists = kind in ("ACCOUNT", "WAREHOUSE") or name in self.names(kind)
+            return self.grants[kind, name] if exists else None
+        found = (
+            self.stages.get(name)
+            if kind == "STAGE"
+            else self.tasks.get(name)
+            if kind == "TASK"
+            else self.tables.get(name)
+        )
+        return found.grants if found else None
 
     def streams_on(self, table: Table) -> list[Table]:
         return [stream for stream in list(self.tables.values()) if stream.source is table]

@@ -44,6 +44,11 @@ CREATE MACRO sf_instant(t) AS epoch((sf_whole(t)::VARCHAR || sf_offset(t))::TIME
 CREATE MACRO sf_format(t, form) AS replace(replace(replace(replace(replace(form, 'YYYY-MM-DD', left(t::VARCHAR, 10)),
     'HH24:MI:SS', regexp_extract(t::VARCHAR, '\d\d:\d\d:\d\d')), '.FF9', sf_fraction(t, 9)), '.FF7', sf_fraction(t, 7)[1:8]),
     'TZH:TZM', sf_offset(t));
+CREATE MACRO sf_repeats_keys(t) AS
+    len([keys FOR keys IN list_prepend(json_keys(t), json_keys(t, '$..*')) IF list_unique(keys) < len(keys)]) > 0;
+CREATE MACRO sf_last_keys(t) AS CASE WHEN sf_repeats_keys(t) THEN t::JSON::VARIANT::JSON::VARCHAR ELSE t END;
+CREATE MACRO sf_unique_keys(t) AS CASE WHEN sf_repeats_keys(t)
+    THEN error('Error parsing JSON: duplicate object attribute') ELSE t END;
 CREATE MACRO sf_varchar(t, most) AS CASE WHEN length(t::VARCHAR) > most
     THEN error('String is too long and would be truncated') ELSE t::VARCHAR END;
 """
@@ -96,7 +101,8 @@ class Column:
     name: str
     kind: Kind
     nullable: bool = True
-    collation: str = ""
+    # None if it was declared without one.
+    collation: str | None = None
     key: str = ""
     default: str | None = None
     comment: str | None = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlglot import exp
 
-from .account import Name, Stage, Table, quoted
+from .account import FreshDdl, Name, Stage, Table, quoted
 from .columns import Column, Kind
 from .errors import Refusal, missing
 from .results import Result, status
@@ -79,12 +79,9 @@ def _create_table(session: Session, node: exp.Create, name: Name, tables: dict[N
         session.duck.execute(
             f"CREATE OR REPLACE TABLE {quoted(stored_as)} ({', '.join(_stored(session, c) for c in columns)})"
         )
-    grants, comment = (
-        old.grants if old and node.find(exp.CopyGrantsProperty) else set(),
-        node.find(exp.SchemaCommentProperty),
-    )
+    comment = node.find(exp.SchemaCommentProperty)
     comment_text = session.table(session.name_of(clone.this)).comment if clone else comment.this.name if comment else ""
-    tables[name] = Table(stored_as, columns, kind, grants, comment_text, query.copy() if kind == "VIEW" else None)
+    tables[name] = Table(stored_as, columns, kind, set(), comment_text, query.copy() if kind == "VIEW" else None)
 
 
 def _columns(elements: list[exp.Expr]) -> list[Column]:
@@ -110,7 +107,7 @@ def _columns(elements: list[exp.Expr]) -> list[Column]:
                 element.name,
                 kind,
                 nullable,
-                collation.this.name if collation else "",
+                collation.this.name if collation else None,
                 key_kind,
                 default.this.sql("snowflake") if default else None,
                 comment.this.name if comment else None,
@@ -125,7 +122,7 @@ def _stored(session: Session, column: Column) -> str:
         default = " DEFAULT " + to_duckdb(
             session, session.parse(f"SELECT ({column.default})::{column.kind}")
         ).removeprefix("SELECT ")
-    collation = " COLLATE NOCASE" if "ci" in column.collation.split("-") else ""
+    collation = " COLLATE NOCASE" if "ci" in (column.collation or "").split("-") else ""
     return f"{quoted((column.name,))} {column.kind.storage}{collation}{default}{'' if column.nullable else ' NOT NULL'}"
 
 
@@ -215,6 +212,7 @@ def _alter_columns(session: Session, table: Table, action: exp.Expr) -> None:
                 f"SQL compilation error: cannot change column {old.name} from type {old.kind} to {kind}",
                 "22000",
             )
+        _require_same_collation(old, kind, action.args.get("collate"))
         new = [replace(old, kind=kind)]
         run(f"ALTER {quoted((old.name,))} TYPE {kind.storage}")
     elif comment := action.args.get("comment"):
@@ -227,10 +225,23 @@ def _alter_columns(session: Session, table: Table, action: exp.Expr) -> None:
     table.columns = [column for other in table.columns for column in (new if other is old else [other])]
 
 
+def _require_same_collation(old: Column, kind: Kind, clause: exp.Expr | None) -> None:
+    """The documentation does not say whether the empty collation counts as none. Here it does not."""
+    collation = clause.name if clause else None
+    if collation != old.collation:
+        was, wanted = (
+            f"{of}" if name is None else f"{of} COLLATE '{name}'"
+            for of, name in [(old.kind, old.collation), (kind, collation)]
+        )
+        problem = f'cannot change column {old.name} from type "{was}" to "{wanted}" because they have incompatible collations.'
+        raise Refusal("040053", f"SQL compilation error: {problem}", "22000")
+
+
 def describe(session: Session, what: str, name: Name) -> Result:
     if what in ("SCHEMA", "STAGE"):
         if name not in (session.account.schemas if what == "SCHEMA" else session.account.stages):
             raise missing(what.capitalize(), name)
+        session.role.require_visible(what, name)
         if what == "SCHEMA":
             return Result.of("name", [])
         properties = [["STAGE_FILE_FORMAT", "TYPE", session.account.stages[name].format_type]]
@@ -248,14 +259,41 @@ def describe(session: Session, what: str, name: Name) -> Result:
             c.comment,
         ]
 
-    return Result.of(
-        "name,type,kind,null?,default,primary key,unique key,comment", list(map(row, session.table(name).columns))
-    )
+    columns = _as_last_seen(session, name).columns
+    # The documentation does not say that the right to write is enough.
+    if not session.role.has("REFERENCES", "TABLE", name):
+        session.require("SELECT", name)
+    return Result.of("name,type,kind,null?,default,primary key,unique key,comment", list(map(row, columns)))
+
+
+def _as_last_seen(session: Session, name: Name) -> Table:
+    fresh = session.account.fresh_ddl.get(name)
+    if fresh is None or fresh.author is session or session.id > fresh.id:
+        return session.table(name)
+    if fresh.earlier is None:
+        raise missing("Table", name)
+    return fresh.earlier
+
+
+def note_fresh_ddl(session: Session, node: exp.Expr) -> None:
+    """Runs before the DDL, if the account lets it lag."""
+    account, named = session.account, node.find(exp.Table)
+    if account.ddl_lags and node.args.get("kind") == "TABLE" and named:
+        name = session.name_of(named)
+        earlier = replace(account.tables[name]) if name in account.tables else None
+        account.fresh_ddl.setdefault(name, FreshDdl(session, next(account.ids), earlier))
+
+
+def _visible_tables(session: Session) -> dict[Name, Table]:
+    """With views, and without streams."""
+    tables = list(session.account.tables.items())
+    return {name: table for name, table in tables if not table.source and session.role.sees("TABLE", name)}
 
 
 def show_columns(session: Session, schema: Name) -> Result:
     if schema not in session.account.schemas:
         raise missing("Schema", schema)
+    session.role.require_visible("SCHEMA", schema)
 
     def described(column: Column) -> str:
         kind = column.kind
@@ -271,9 +309,7 @@ def show_columns(session: Session, schema: Name) -> Result:
             | ({"collation": column.collation} if column.collation else {})
         )
 
-    tables = [
-        (name[2], table) for name, table in session.account.tables.items() if name[:2] == schema and not table.source
-    ]
+    tables = [(name[2], table) for name, table in _visible_tables(session).items() if name[:2] == schema]
     rows = [[name, column.name, described(column)] for name, table in tables for column in table.columns]
     if len(rows) > 10_000:
         raise Refusal("090153", "The result set size exceeded the max number of rows(10000) for SHOW.", "22000")
@@ -305,6 +341,7 @@ def show(session: Session, what: str, pattern: str | None, within: Name) -> Resu
 
     like = re.compile(re.escape(pattern or "%").replace("%", ".*").replace("_", "."), re.IGNORECASE)
     names = sorted(name for name in listed.get(what, []) if like.fullmatch(name[-1]) and name[: len(within)] == within)
+    names = [name for name in names if name in session.temporary or session.role.sees(what.removesuffix("S"), name)]
     rows = [
         {"created_on": None, "name": n[-1], "database_name": n[0], "schema_name": (*n, None)[1], **details(n)}
         for n in names
@@ -314,9 +351,7 @@ def show(session: Session, what: str, pattern: str | None, within: Name) -> Resu
 
 def information_schema(session: Session, name: Name) -> Table:
     """A fresh copy of one of its views, with the declared types and not DuckDB's."""
-    tables = {
-        inner: table for inner, table in session.account.tables.items() if inner[0] == name[0] and not table.source
-    }
+    tables = {inner: table for inner, table in _visible_tables(session).items() if inner[0] == name[0]}
     if name[2] == "TABLES":
         rows: list[list[object]] = [
             [*inner, "VIEW" if table.kind == "VIEW" else "BASE TABLE"] for inner, table in tables.items()

@@ -14,9 +14,10 @@ import jwt
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
 
-from .account import Account
+from .account import ADMINISTRATOR, Account
 from .errors import HttpStatus, Refusal
 from .results import Result
+from .roles import Role
 from .session import Session
 from .storage import Storage
 from .syntax import LITERAL, PLACE, parts
@@ -35,6 +36,8 @@ class Statement(NamedTuple):
 class Login:
     session: Session
     from_piste: bool
+    # The session parameter by which this kind of client chooses the format of results.
+    format_parameter: str
     master: str = field(default_factory=secrets.token_hex)
     token: str = field(default_factory=secrets.token_hex)
     expired: bool = False
@@ -132,21 +135,27 @@ class Edge:
         database, schema, warehouse, role = (
             (*parts(query.get(key, "")), "")[0] for key in ("databaseName", "schemaName", "warehouse", "roleName")
         )
-        if role not in ("", "PUBLIC", "LOADER"):
+        # The one user has every role, and by default the administrator's.
+        if role and role not in self.account.roles:
             raise Refusal(
                 "390189", f"Role '{role}' specified in the connect string does not exist or not authorized.", "08001"
             )
-        known = database if database in self.account.databases else None
+        acting, warehouse = Role(self.account, role or ADMINISTRATOR), warehouse or "LOAD"
+        known = database if database in self.account.databases and acting.sees("DATABASE", (database,)) else None
+        # The sandbox has any warehouse but one called NONE.
+        has_warehouse = warehouse != "NONE" and acting.has("USAGE", "WAREHOUSE", (warehouse,))
         with self.account.lock:
             chosen = self.default_parameters | (data.get("SESSION_PARAMETERS") or {})
             session = Session(self.account, known, schema or "PUBLIC", chosen)
-        login = Login(session, data["CLIENT_ENVIRONMENT"].get("APPLICATION") == "piste")
+        session.role, session.warehouse = acting, warehouse
+        client = "GO" if data["CLIENT_APP_ID"] == "Go" else "PYTHON_CONNECTOR"
+        from_piste = data["CLIENT_ENVIRONMENT"].get("APPLICATION") == "piste"
+        login = Login(session, from_piste, f"{client}_QUERY_RESULT_FORMAT")
         self.logins.append(login)
-        # The sandbox has any warehouse but one called NONE.
         info = {
             "databaseName": known,
             "schemaName": session.schema,
-            "warehouseName": None if warehouse == "NONE" else warehouse or "LOAD",
+            "warehouseName": warehouse if has_warehouse else None,
         }
         validity = {"validityInSeconds": 3600, "masterValidityInSeconds": self.master_seconds}
         parameters = [
@@ -190,7 +199,7 @@ class Edge:
             # A session's statements overlap only in the hooks. They share its transaction, in any order.
             with login.session.busy:
                 try:
-                    reply.set_result(success(self._execute(login.session, self.rewrite(sql))))
+                    reply.set_result(success(self._execute(login, self.rewrite(sql))))
                 except Refusal as refusal:
                     reply.set_result(failure(refusal))
                 except Exception as error:
@@ -206,21 +215,25 @@ class Edge:
         self._pending[path] = [reply.result(), *[running | {"code": "333334"}] * (self.polls - 1)]
         return running
 
-    def _execute(self, session: Session, sql: str) -> Json:
+    def _execute(self, login: Login, sql: str) -> Json:
+        session = login.session
         if put := re.fullmatch(rf"PUT ({LITERAL}) {PLACE} AUTO_COMPRESS ?= ?FALSE.*", sql):
             session.used_warehouse = False
-            return self.storage.instructions(*session.stage(put[2]), put[1][1:-1].rpartition("/")[2])
+            return self.storage.instructions(*session.stage(put[2], "WRITE"), put[1][1:-1].rpartition("/")[2])
         result = session.run(sql)
         if (most_rows := int(session.parameters.get("ROWS_PER_RESULTSET", 0))) and result.statement == "select":
             result.rows = result.rows[:most_rows]
-        return self._data(result) | {
+        wants_json = str(session.parameters.get(login.format_parameter)).upper() == "JSON"
+        if wants_json:
+            result.shorten_floats()
+        return self._data(result, arrow=self.arrow and not wants_json and result.fits_arrow()) | {
             "queryId": secrets.token_hex(),
             "finalDatabaseName": session.database,
             "parameters": [],
         }
 
-    def _data(self, result: Result) -> Json:
-        arrow, size = self.arrow and result.fits_arrow(), self.chunk_rows
+    def _data(self, result: Result, *, arrow: bool) -> Json:
+        size = self.chunk_rows
         # Only a query's first rows may be left to a chunk: drivers look for row counts in the reply itself.
         inline = 0 if result.statement == "select" and size == 1 else size
         data, chunks = result.data(arrow, result.rows[:inline]), []

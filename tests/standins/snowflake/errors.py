@@ -17,3 +17,8 @@ def missing(kind: str, name: tuple[str, ...]) -> Refusal:
     return Refusal(
         "002003", f"SQL compilation error:\n{kind} '{'.'.join(name)}' does not exist or not authorized.", "42S02"
     )
+
+
+def insufficient_privileges(kind: str, name: tuple[str, ...]) -> Refusal:
+    problem = f"Insufficient privileges to operate on {kind.lower()} '{name[-1]}'."
+    return Refusal("003001", f"SQL access control error:\n{problem}", "42501")

@@ -32,8 +32,14 @@ class Result:
 
     def fits_arrow(self) -> bool:
         """Results with other types go as JSON, which every driver also reads."""
-        plain = all(kind.name == "VARCHAR" or (kind.name == "NUMBER" and kind.scale == 0) for _, kind in self.columns)
+        plain = all(
+            kind.name in ("VARCHAR", "FLOAT") or (kind.name == "NUMBER" and kind.scale == 0) for _, kind in self.columns
+        )
         return plain and self.statement == "select"
+
+    def shorten_floats(self) -> None:
+        """Snowflake's JSON has ten digits of a float."""
+        self.rows = [[float(f"{cell:.10g}") if isinstance(cell, float) else cell for cell in row] for row in self.rows]
 
     def data(self, arrow: bool, rows: list[Any]) -> dict[str, Any]:
         rowtype = [
@@ -64,7 +70,7 @@ class Result:
             return b""
         fields, arrays = [], []
         for place, (name, kind) in enumerate(self.columns):
-            cells, arrow_type = [row[place] for row in rows], pa.string()
+            cells, arrow_type = [row[place] for row in rows], pa.float64() if kind.name == "FLOAT" else pa.string()
             if kind.name == "NUMBER":
                 # Snowflake picks the narrowest type for each chunk.
                 cells = [None if cell is None else int(cell) for cell in cells]

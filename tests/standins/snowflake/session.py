@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import re
 import threading
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +19,12 @@ from sqlglot import exp
 from sqlglot.errors import SqlglotError
 from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
 
-from . import definitions, streams
-from .account import Account, Name, Stage, Table, Transaction, quoted
+from . import definitions, error_logging, grants, ownership, streams
+from .account import Account, Name, Stage, Table, Transaction, owner, quoted
 from .columns import Column
 from .errors import Refusal, missing
 from .results import Result, kind_in_duckdb, status
+from .roles import Role
 from .syntax import LITERAL, NAME, PART, PLACE, match, parts
 from .translate import declared_kinds, to_duckdb
 
@@ -37,8 +40,7 @@ OWN = {
     rf"DESC(?:RIBE)? (TABLE|VIEW|SCHEMA|STAGE) ({NAME})": "_describe",
     rf"USE (?:(DATABASE|SCHEMA|WAREHOUSE) )?({NAME})": "_use",
     r"ALTER SESSION SET (\w+) ?= ?'?([^']+)'?": "_set",
-    rf"GRANT (.+) ON TABLE ({NAME}) TO ROLE (\w+)": "_grant",
-    rf"SHOW GRANTS ON TABLE ({NAME})": "_show_grants",
+    rf"ALTER TABLE ({NAME}) SET ERROR_LOGGING ?= ?(TRUE|FALSE)": "_set_error_logging",
     r"SHOW WAREHOUSES": "_show_warehouses",
     rf"ALTER STAGE ({NAME}) SET (FILE_FORMAT.*)": "_set_file_format",
     rf"(REMOVE|LIST) {PLACE}(?: PATTERN ?= ?({LITERAL}))?": "_files",
@@ -68,7 +70,7 @@ class Session:
         self.transaction: Transaction | None = None
         # Those of the last statement that was translated.
         self.tables_read: list[Table] = []
-        self.warehouse = ""
+        self.id, self.role, self.warehouse = next(account.ids), Role(account), ""
         self.busy = threading.RLock()
         self.cancelled = self.used_warehouse = False
 
@@ -79,6 +81,25 @@ class Session:
             for table in self.temporary.values():
                 self.duck.execute(f"DROP TABLE IF EXISTS {quoted(table.stored_as)}")
             self.temporary.clear()
+            self._publish_ddl()
+
+    @contextlib.contextmanager
+    def acting_as(self, role: str) -> Iterator[None]:
+        """Views and tasks run with the privileges of their owner."""
+        own, self.role = self.role, Role(self.account, role)
+        try:
+            yield
+        finally:
+            self.role = own
+
+    def require(self, privilege: str, table: Name) -> None:
+        if table not in self.temporary and table[1] != "INFORMATION_SCHEMA":
+            self.role.require(privilege, "TABLE", table)
+
+    def _publish_ddl(self) -> None:
+        with self.account.lock:
+            fresh = self.account.fresh_ddl
+            self.account.fresh_ddl = {name: ddl for name, ddl in fresh.items() if ddl.author is not self}
 
     def qualified(self, name: Name, length: int = 3) -> Name:
         if len(name) < length and self.database is None:
@@ -93,6 +114,8 @@ class Session:
             return definitions.information_schema(self, name)
         if (table := self.temporary.get(name) or self.account.tables.get(name)) is None:
             raise missing("Table", name) if name[:2] in self.account.schemas else missing("Schema", name[:2])
+        if name not in self.temporary:
+            self.role.require_visible("TABLE", name)
         return table
 
     def count(self, table: Table) -> int:
@@ -114,11 +137,12 @@ class Session:
         self.duck.register(f"lent_{name}", pa.table(arrays, [column.name for column in columns]))
         return Table(("temp", "main", f"lent_{name}"), columns)
 
-    def stage(self, place: str) -> tuple[Stage, str]:
+    def stage(self, place: str, privilege: str = "READ") -> tuple[Stage, str]:
         found = re.fullmatch(rf"@({NAME})/?(.*)", self.parse(place).name if place[0] == "'" else place)
         name = self.qualified(parts(found[1])) if found else (place,)
         if not found or name not in self.account.stages:
             raise missing("Stage", name)
+        self.role.require(privilege, "STAGE", name)
         return self.account.stages[name], found[2]
 
     @staticmethod
@@ -139,7 +163,8 @@ class Session:
         with self.busy:
             self.cancelled = self.used_warehouse = False
             try:
-                return self._run(sql.strip().removesuffix(";"))
+                with self._as_task_owner(sql):
+                    return self._run(sql.strip().removesuffix(";"))
             except (duckdb.Error, Refusal) as error:
                 # DuckDB cannot undo one statement alone, so this is TRANSACTION_ABORT_ON_ERROR for all.
                 if (
@@ -151,31 +176,48 @@ class Session:
                 if isinstance(error, Refusal):
                     raise
                 code, state = FAILURES.get(type(error), ("001003", "42000"))
+                if "duplicate object attribute" in str(error):
+                    code, state = "100069", "22P02"
                 raise Refusal(code, str(error).partition("\n\nLINE")[0], state) from None
 
+    def _as_task_owner(self, sql: str) -> contextlib.AbstractContextManager[None]:
+        """A task's run is known by its text, which is the very object that the task holds."""
+        task = next((task for task in list(self.account.tasks.values()) if task.body is sql), None)
+        if task is None:
+            return contextlib.nullcontext()
+        Role(self.account, owner(task.grants)).require_to_run_tasks(task.warehouse)
+        self.warehouse = self.warehouse or task.warehouse
+        return self.acting_as(owner(task.grants))
+
     def _run(self, sql: str) -> Result:
+        return ownership.run_as_permitted(self, sql, self._dispatch)
+
+    def _dispatch(self, sql: str) -> Result:
         for pattern, method in OWN.items():
             if found := match(pattern, sql):
                 result: Result = getattr(self, method)(*found.groups())
                 return result
-        for pattern, handler in streams.STATEMENTS.items():
+        for pattern, handler in (grants.STATEMENTS | streams.STATEMENTS).items():
             if found := match(pattern, sql):
                 return handler(self, *found.groups())
         node = self.parse(sql)
         if isinstance(node, exp.Query):
             result = self.query(node)
             self.used_warehouse |= not _needs_only_metadata(node) or any(table.source for table in self.tables_read)
+            if self.used_warehouse:
+                self.role.require_warehouse(self.warehouse)
             return result
         if isinstance(node, exp.TruncateTable):
-            self._write(exp.delete(node.expressions[0]))
+            self._write(exp.delete(node.expressions[0]), {"TRUNCATE"})
             return status()
         if isinstance(node, (exp.Insert, exp.Update, exp.Delete, exp.Merge)):
-            return self._write(node)
+            return self._write(node, _privileges_to_run(node))
         if not isinstance(node, (exp.Create, exp.Drop, exp.Alter)):
             raise Refusal("001003", f"SQL compilation error:\nsyntax error, or the stand-in does not know: {sql[:60]}")
         self._end("COMMIT")
         self.used_warehouse |= node.find(exp.Select) is not None and node.args.get("kind") != "VIEW"
         with self.account.lock:
+            definitions.note_fresh_ddl(self, node)
             result = getattr(definitions, node.key)(self, node)
         return result
 
@@ -201,9 +243,12 @@ class Session:
                     "000625", "Statement was aborted while it waited for another transaction's lock.", "57014"
                 )
 
-    def _write(self, node: exp.Expr) -> Result:
+    def _write(self, node: exp.Expr, privileges: set[str]) -> Result:
         """UPDATE, DELETE and MERGE lock their whole table until the transaction ends."""
-        table = self.table(self.name_of(node.this.find(exp.Table)))
+        table = self.table(name := self.name_of(node.this.find(exp.Table)))
+        for privilege in privileges:
+            self.require(privilege, name)
+        self.role.require_warehouse(self.warehouse)
         sql, alone = to_duckdb(self, node), self.transaction is None and self.parameters["AUTOCOMMIT"]
         self._begin(None)
         assert self.transaction
@@ -216,6 +261,8 @@ class Session:
             if not self.transaction.writing:
                 self.duck.begin()
                 self.transaction.writing = True
+        if logs_errors := error_logging.is_on(self, table):
+            error_logging.save_rows(self, table)
         if isinstance(node, exp.Merge):
             result = self._merge(node, sql)
         elif isinstance(node, exp.Insert) and (watching := self.account.streams_on(table)):
@@ -227,6 +274,9 @@ class Session:
             result = Result.of(
                 f"number of rows {node.key.removesuffix('e')}ed", self.duck.execute(sql).fetchall(), node.key
             )
+        if logs_errors:
+            nulls = [f"{quoted((column.name,))} IS NULL" for column in table.columns if not column.nullable]
+            error_logging.undo_bad_rows(self, table, " OR ".join(["FALSE", *nulls, *_length_tests(table)]), result)
         if not isinstance(node, exp.Delete):
             self._refuse_long_values(table)
             self.refuse_nulls(table, [column for column in table.columns if not column.nullable])
@@ -251,8 +301,7 @@ class Session:
             if self.duck.execute(to_duckdb(self, joined.group_by(row).having("COUNT(*) > 1").limit(1))).fetchall():
                 raise Refusal("100090", "Duplicate row detected during DML action", "42P18")
         counts = Counter(action for (action,) in self.duck.execute(f"{sql} RETURNING merge_action").fetchall())
-        used = {"DELETE" if isinstance(then := when.args["then"], exp.Var) else then.key.upper() for when in whens}
-        actions = [action for action in ("INSERT", "UPDATE", "DELETE") if action in used]
+        actions = [action for action in ("INSERT", "UPDATE", "DELETE") if action in _merge_actions(node)]
         names = ",".join(f"number of rows {action.lower().removesuffix('e')}ed" for action in actions)
         return Result.of(names, [[counts[action] for action in actions]], "merge")
 
@@ -262,12 +311,7 @@ class Session:
             raise Refusal("100072", "NULL result in a non-nullable column", "22000")
 
     def _refuse_long_values(self, table: Table) -> None:
-        measures = {"VARCHAR": "length", "BINARY": "octet_length"}
-        tests = [
-            f"{measures[c.kind.name]}({quoted((c.name,))}) > {c.kind.size}"
-            for c in table.columns
-            if c.kind.name in measures
-        ]
+        tests = _length_tests(table)
         if (
             tests
             and self.duck.execute(
@@ -292,6 +336,7 @@ class Session:
                     stream.read_at = self.account.now()
                 if transaction.writing:
                     self.duck.execute(verb)
+                    self._publish_ddl()
             finally:
                 with self.account.lock:
                     del self.account.transactions[transaction.id]
@@ -324,12 +369,15 @@ class Session:
             if self.database and what.upper() != "DATABASES"
             else ()
         )
-        if len(name) == 2 and name not in self.account.schemas:
+        if len(name) == 2 and not self._sees_schema(name):
             raise Refusal(
                 "002043", "SQL compilation error:\nObject does not exist, or operation cannot be performed.", "02000"
             )
         with self.account.lock:
             return definitions.show(self, what.upper(), pattern and self.parse(pattern).name, name)
+
+    def _sees_schema(self, name: Name) -> bool:
+        return name in self.account.schemas and self.role.sees("SCHEMA", name)
 
     def _show_columns(self, schema: str) -> Result:
         with self.account.lock:
@@ -354,7 +402,13 @@ class Session:
     def _use(self, what: str | None, name: str) -> Result:
         what, given = (what or "DATABASE").upper(), parts(name)
         target = self.qualified(given, 2) if what == "SCHEMA" else (*given, "PUBLIC")[:2]
-        if what != "WAREHOUSE" and target not in self.account.schemas:
+        if what == "WAREHOUSE":
+            is_usable = self.role.has("USAGE", what, given)
+        elif what == "DATABASE":
+            is_usable = target in self.account.schemas and self.role.sees(what, target[:1])
+        else:
+            is_usable = self._sees_schema(target)
+        if not is_usable:
             raise Refusal(
                 "002043", "SQL compilation error:\nObject does not exist, or operation cannot be performed.", "02000"
             )
@@ -369,14 +423,10 @@ class Session:
         self.parameters[name.upper()] = {"true": True, "false": False}.get(value.lower(), value)
         return status()
 
-    def _grant(self, rights: str, name: str, role: str) -> Result:
-        self.table(self.qualified(parts(name))).grants.add(f"{rights.upper()} {role.upper()}")
+    def _set_error_logging(self, name: str, value: str) -> Result:
+        self._end("COMMIT")
+        self.table(self.qualified(parts(name))).error_logging = value.upper() == "TRUE"
         return status()
-
-    def _show_grants(self, name: str) -> Result:
-        return Result.of(
-            "privilege,grantee_name", [grant.rsplit(" ", 1) for grant in self.table(self.qualified(parts(name))).grants]
-        )
 
     def _show_warehouses(self) -> Result:
         return Result.of("name,is_current,auto_suspend", [["OTHER", "N", 5], ["LOAD", "Y", self.account.auto_suspend]])
@@ -387,7 +437,7 @@ class Session:
         return status()
 
     def _files(self, verb: str, place: str, pattern: str | None) -> Result:
-        stage, prefix = self.stage(place)
+        stage, prefix = self.stage(place, "WRITE" if verb.upper() == "REMOVE" else "READ")
         take = stage.files.pop if verb.upper() == "REMOVE" else stage.files.__getitem__
         wanted = re.compile(self.parse(pattern).name if pattern else ".*")
         names = [name for name in list(stage.files) if name.startswith(prefix) and wanted.fullmatch(name)]
@@ -428,12 +478,33 @@ class Session:
         if not (files := self._parquet_files(stage, prefix)):
             return status("Copy executed with 0 files processed.")
         self._run_on_rows(f"INSERT INTO {target} {columns} {select}", pa.concat_tables(files.values()))
-        for name in files if "PURGE=TRUE" in given else []:
-            stage.files.pop(name, None)
+        # A purge that the role may not do fails without a word.
+        with contextlib.suppress(Refusal):
+            for name in files if "PURGE=TRUE" in given else []:
+                self.stage(place, "WRITE")[0].files.pop(name, None)
         return Result.of(
             "file,status,rows_parsed,rows_loaded",
             [[name, "LOADED", len(rows), len(rows)] for name, rows in files.items()],
         )
+
+
+def _merge_actions(merge: exp.Expr) -> set[str]:
+    actions = (when.args["then"] for when in merge.args["whens"].expressions)
+    return {"DELETE" if isinstance(action, exp.Var) else action.key.upper() for action in actions}
+
+
+def _privileges_to_run(write: exp.Expr) -> set[str]:
+    """Those on the table that is written. Choosing its rows counts as reading it."""
+    if isinstance(write, exp.Merge):
+        return {"SELECT", *_merge_actions(write)}
+    return {write.key.upper(), "SELECT"} if write.args.get("where") else {write.key.upper()}
+
+
+def _length_tests(table: Table) -> list[str]:
+    """For each column with a length, the condition that its value is longer."""
+    measures = {"VARCHAR": "length", "BINARY": "octet_length"}
+    columns = (column for column in table.columns if column.kind.name in measures)
+    return [f"{measures[c.kind.name]}({quoted((c.name,))}) > {c.kind.size}" for c in columns]
 
 
 def _needs_only_metadata(query: exp.Expr) -> bool:

@@ -1,11 +1,14 @@
 import contextlib
 import gzip
 import json
+import select
 import socket
 import ssl
 import threading
+from collections.abc import Callable
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from .edge import CHUNK_KEY, Edge, failure
@@ -13,8 +16,17 @@ from .errors import HttpStatus, Refusal
 from .scheduler import Scheduler
 
 
+class Request(NamedTuple):
+    """As a client sent it."""
+
+    method: str
+    target: str
+    headers: Message
+    body: bytes
+
+
 class Snowflake(ThreadingHTTPServer):
-    """Listens on a free loopback port until `stop`. It is also an HTTPS proxy whose every tunnel ends in itself."""
+    """Listens on a free loopback port until `stop`. It is also an HTTPS proxy whose tunnels end in itself."""
 
     request_queue_size = 128
 
@@ -23,6 +35,10 @@ class Snowflake(ThreadingHTTPServer):
         self.tls, self.url = tls, f"http://127.0.0.1:{self.server_address[1]}"
         self.edge = Edge(self.url, user, password)
         self.tunnels: set[str] = set()
+        # The tunnels that end at another loopback port, by their `host:port`.
+        self.routes: dict[str, int] = {}
+        # Tests may record each request here, and raise HttpStatus.
+        self.on_request: Callable[[Request], None] = lambda request: None
         self.scheduler = Scheduler(self.edge.account)
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -49,9 +65,23 @@ class Handler(BaseHTTPRequestHandler):
         self.server.tunnels.add(self.path)
         self.send_response(200)
         self.end_headers()
+        if self.path in self.server.routes:
+            self._relay(self.server.routes[self.path])
+            return
         self.request = self.server.tls.wrap_socket(self.connection, server_side=True)
         self.setup()
         self.close_connection = False
+
+    def _relay(self, port: int) -> None:
+        """Passes bytes both ways, until either end closes."""
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", port)) as server:
+            other_end = {server: self.connection, self.connection: server}
+            while True:
+                for end in select.select(list(other_end), [], [])[0]:
+                    if not (data := end.recv(1 << 16)):
+                        return
+                    other_end[end].sendall(data)
 
     def do_POST(self) -> None:
         length = int(self.headers["Content-Length"] or 0)
@@ -59,6 +89,7 @@ class Handler(BaseHTTPRequestHandler):
             raise ConnectionAbortedError
         status, reply = 200, b""
         try:
+            self.server.on_request(Request(self.command, self.path, self.headers, body))
             reply = self._reply(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         except Refusal as refusal:
             reply = json.dumps(failure(refusal)).encode()

@@ -22,6 +22,8 @@ from .account import Stage
 from .errors import HttpStatus
 
 EXPIRED_STATUS = {"S3": 400, "AZURE": 403, "GCS": 401, "GCS_PRESIGNED": 400}
+# What Azure takes in one request that names no version of its service, if the token names an old one.
+MOST_AZURE_BYTES = 64 << 20
 REGION = "eu-west-1"
 
 
@@ -73,6 +75,8 @@ class Storage:
         permit = self._permits.get(id)
         if permit is None or not self._is_authorised(permit, id, target, headers, body):
             raise HttpStatus(403)
+        if self.cloud == "AZURE" and "x-ms-version" not in headers and len(body) > MOST_AZURE_BYTES:
+            raise HttpStatus(413, b"<Error><Code>RequestBodyTooLarge</Code></Error>")
         if self.expired_uploads:
             self.expired_uploads -= 1
             del self._permits[id]
@@ -84,6 +88,10 @@ class Storage:
         metadata = {
             key.lower().removeprefix(prefix): value for key, value in headers.items() if key.lower().startswith(prefix)
         }
+        self.uploads.append((headers["Host"], self.store(permit, name, metadata, body)))
+
+    def store(self, permit: Permit, name: str, metadata: dict[str, str], body: bytes) -> int:
+        """Puts an object in its stage, decrypted, if its digest is right. Returns its size."""
         plain = _decrypt(permit.material, metadata, body) if permit.material else body
         if (
             metadata["sfcdigest" if self.cloud == "AZURE" else "sfc-digest"]
@@ -91,7 +99,7 @@ class Storage:
         ):
             raise HttpStatus(400)
         permit.stage.files[permit.folder + name] = plain
-        self.uploads.append((headers["Host"], len(plain)))
+        return len(plain)
 
     def _is_authorised(self, permit: Permit, id: str, target: str, headers: Message, body: bytes) -> bool:
         if self.cloud == "GCS":

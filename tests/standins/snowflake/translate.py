@@ -9,7 +9,7 @@ from sqlglot.errors import SqlglotError
 from sqlglot.optimizer.annotate_types import annotate_types
 from sqlglot.optimizer.qualify import qualify
 
-from .account import Table, quoted
+from .account import Name, Table, owner, quoted
 from .columns import NAMES, Kind
 from .errors import Refusal
 from .syntax import parts
@@ -54,6 +54,10 @@ def to_duckdb(session: Session, statement: exp.Expr) -> str:
             node.replace(Kind.of(node.to).cast(node.this))
         elif isinstance(node, exp.ToChar) and node.args.get("format"):
             node.replace(call("sf_format", node.this, node.args["format"]))
+        elif isinstance(node, exp.ParseJSON) and not node.args.get("safe"):
+            allows_repeats = node.expression and node.expression.name == "d"
+            node.set("this", call("sf_last_keys" if allows_repeats else "sf_unique_keys", node.this))
+            node.set("expression", None)
         elif isinstance(node, exp.CurrentTimestamp):
             node.replace(exp.Var(this=f"TIMESTAMP '{now}'"))
         elif isinstance(node, exp.Anonymous) and node.name.upper() == "SYSTEM$STREAM_HAS_DATA":
@@ -75,17 +79,21 @@ def _is_semi_structured(cast: exp.Cast) -> bool:
 def _bind_tables(session: Session, statement: exp.Expr) -> list[Table]:
     """Names are compared exactly, which DuckDB would not do."""
     tables, own = [], {cte.alias for cte in statement.find_all(exp.CTE)}
+    written = None if isinstance(statement, exp.Query) else statement.this.find(exp.Table)
     for node in list(statement.find_all(exp.Table)):
         if not isinstance(node.this, exp.Identifier) or (not node.db and node.name in own):
             continue
         tables.append(table := session.table(session.name_of(node)))
+        if node is not written:
+            _require_select(session, session.name_of(node), table)
         if changes := node.args.get("changes"):
             table = _stream_behind(session, table, changes.pop())
         if table.source and session.account.is_stale(table):
             raise Refusal("091901", f"Stream {node.name} is stale, or its table was replaced. Recreate it.", "22000")
         if table.query:
             query = table.query.copy()
-            tables += _bind_tables(session, query)
+            with session.acting_as(owner(table.grants)):
+                tables += _bind_tables(session, query)
             names = [exp.to_identifier(column.name, quoted=True) for column in table.columns]
             node.replace(
                 exp.Subquery(
@@ -103,6 +111,14 @@ def _bind_tables(session: Session, statement: exp.Expr) -> list[Table]:
         for part, name in zip(("catalog", "db", "this"), table.stored_as, strict=True):
             node.set(part, exp.to_identifier(name, quoted=True))
     return tables
+
+
+def _require_select(session: Session, name: Name, table: Table) -> None:
+    """A stream is read with the right to read its table too."""
+    session.require("SELECT", name)
+    for source_name, source in list(session.account.tables.items()) if table.source else []:
+        if source is table.source:
+            session.require("SELECT", source_name)
 
 
 def _stream_behind(session: Session, table: Table, changes: exp.Expr) -> Table:
