@@ -4,6 +4,7 @@ from typing import Any
 from .database import Database, Row, difference
 from .home import Home, Worker
 from .mssql import Mssql
+from .snowflake import Snowflake
 from .system import wait_for
 
 
@@ -23,9 +24,11 @@ class Pipeline:
         home.piste("prepare process=apply id=1 capturename=test", **target | apply)
 
     def prepare_database(self, role: str, database: Database) -> dict[str, Any]:
-        """Returns the parameters to connect with. On the SQL Server stand-in they give only the printed grants."""
+        """Returns the parameters to connect with. On a stand-in they give only the printed grants."""
         if isinstance(database, Mssql) and database.is_standin():
             return database.add_limited_login(self.home, role, has_dba=True)
+        if isinstance(database, Snowflake) and database.is_standin():
+            return database.add_limited_role(self.home)
         self.home.piste(f"prepare database={role}", **database.parameters)
         return database.parameters
 
@@ -36,8 +39,11 @@ class Pipeline:
             self.source.run(f"ALTER TABLE {table} REPLICA IDENTITY FULL")
 
     def add_apply(self, id: int, target: Database, *rules: str, **parameters: Any) -> None:
-        self.home.piste("prepare database=target", **target.parameters)
-        self.home.piste(f"prepare process=apply id={id} capturename=test", *rules, **target.parameters | parameters)
+        if isinstance(target, Snowflake):
+            login = self.prepare_database("target", target)
+        else:
+            self.home.piste("prepare database=target", **(login := target.parameters))
+        self.home.piste(f"prepare process=apply id={id} capturename=test", *rules, **login | parameters)
 
     def alter(self, process: str, *rules: str, **parameters: Any) -> str:
         """Returns its warnings."""

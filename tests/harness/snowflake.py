@@ -7,10 +7,12 @@ from urllib.parse import urlsplit
 import snowflake.connector
 
 from .database import Database, Row
+from .home import Home
 
 # Or the connector asks cloud metadata services where it runs.
 os.environ["SNOWFLAKE_DISABLE_PLATFORM_DETECTION"] = "true"
 
+LIMITED_ROLE = "LOADER"
 FORMATS = {
     "TIME": "HH24:MI:SS.FF9",
     "TIMESTAMP_NTZ": "YYYY-MM-DD HH24:MI:SS.FF9",
@@ -50,6 +52,31 @@ class Snowflake(Database):
 
     def run(self, sql: str) -> list[Row]:
         return [tuple(row) for row in self.connection.cursor().execute(sql) or []]
+
+    def is_standin(self) -> bool:
+        return urlsplit(self.parameters.get("url", "")).hostname == "127.0.0.1"
+
+    def run_printed_script(self, home: Home) -> dict[str, str]:
+        """Runs what `prepare script=1` prints for the limited role. Returns its optional grants, by what they are for."""
+        script = home.json("prepare database=target script=1", **self.parameters | {"role": LIMITED_ROLE})["script"]
+        for statement in (line for line in script if not line.startswith("--")):
+            self.run(statement)
+        return dict(line.removeprefix("-- For ").split(": ", 1) for line in script if line.startswith("--"))
+
+    def add_limited_role(self, home: Home) -> dict[str, Any]:
+        """Gives that role the printed grants of an apply, and returns the parameters with it.
+
+        Future grants stand for a DBA who repeats them for each schema and table that a test makes later.
+        """
+        grants = self.run_printed_script(home)
+        on_schema, on_table = grants["each target schema"], grants["each table that exists already, to follow DDL too"]
+        for schema in (exact(row[1]) for row in self.run("SHOW SCHEMAS") if row[1] != "PISTE"):
+            self.run(on_schema.replace("<schema>", schema))
+            self.run(on_table.replace("TABLE <table>", f"ALL TABLES IN SCHEMA {schema}"))
+        database = self.parameters["dbname"]
+        self.run(on_schema.replace("SCHEMA <schema>", f"FUTURE SCHEMAS IN DATABASE {database}"))
+        self.run(on_table.replace("TABLE <table>", f"FUTURE TABLES IN DATABASE {database}"))
+        return self.parameters | {"role": LIMITED_ROLE}
 
     def tables(self) -> list[str]:
         rows = self.run(

@@ -4,11 +4,12 @@
 //! when it is repeated after a kill.
 
 use piste_connector::{Alteration, ExistingTable};
-use piste_model::{Error, ErrorClass, Result, TableDef};
+use piste_model::{Error, ErrorClass, ErrorScope, Result, TableDef};
 
 use crate::client::SnowflakeSession;
 use crate::names::ObjectNames;
 use crate::retype::{OnCastFailure, retype_column};
+use crate::setup::{ROLE_PLACEHOLDER, grant_ownership_sql};
 use crate::sql::{identifier, list, literal};
 use crate::staging;
 use crate::statements::TableSql;
@@ -25,7 +26,24 @@ pub(crate) enum AlterPlan {
     Retype { column: String, new_type: ColumnType, on_cast_failure: OnCastFailure },
 }
 
+/// Runs an alteration. A refusal for lack of a privilege says which one to grant.
 pub(crate) async fn alter(
+    session: &SnowflakeSession,
+    names: &ObjectNames,
+    table: &TableDef,
+    existing: &ExistingTable,
+    alteration: &Alteration,
+) -> Result<()> {
+    run_alteration(session, names, table, existing, alteration).await.map_err(|error| {
+        if error.scope != ErrorScope::Privilege {
+            return error;
+        }
+        let grant = grant_ownership_sql(&names.table(&table.name), ROLE_PLACEHOLDER);
+        error.advice(format!("Only a table's owner may alter it: {grant}"))
+    })
+}
+
+async fn run_alteration(
     session: &SnowflakeSession,
     names: &ObjectNames,
     table: &TableDef,

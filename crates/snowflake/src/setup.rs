@@ -2,7 +2,7 @@
 
 use piste_connector::{IfExists, PrepareMode, exceptions_table};
 use piste_home::{Naming, Snowflake};
-use piste_model::{Error, Result};
+use piste_model::{Error, ErrorScope, Result};
 
 use crate::client::SnowflakeSession;
 use crate::names::{ObjectNames, PREPARE_ADVICE, own_schema, own_stage, quote_setting};
@@ -12,7 +12,9 @@ use crate::statements::TableSql;
 use crate::target::SnowflakeTarget;
 
 /// Stands for the role in SQL for an operator, if the settings name none.
-const ROLE_PLACEHOLDER: &str = "<role>";
+pub(crate) const ROLE_PLACEHOLDER: &str = "<role>";
+/// What an apply's role needs on the table of exceptions. It describes the table before it writes.
+const EXCEPTIONS_PRIVILEGES: &str = "SELECT, INSERT";
 
 /// An object that all applies of a database share.
 struct SharedObject {
@@ -26,13 +28,17 @@ struct SharedObject {
     privileges: &'static str,
 }
 
+/// Names for objects that belong to no one apply, so its id and its capture play no part.
+fn shared_names(database: &str) -> ObjectNames {
+    ObjectNames::new(database, 0, "", Naming::Fold)
+}
+
 /// The schema, stage and table of exceptions, in the order in which they are created.
 fn shared_objects(database: &str) -> [SharedObject; 3] {
     let schema = own_schema(database);
     let stage = own_stage(database);
     let exceptions = exceptions_table::<SnowflakeTarget>();
-    // The table belongs to no one apply, so the apply's id and the capture's name play no part.
-    let names = ObjectNames::new(database, 0, "", Naming::Fold);
+    let names = shared_names(database);
     let exceptions = TableSql::new(&names, &exceptions);
     [
         SharedObject {
@@ -54,7 +60,7 @@ fn shared_objects(database: &str) -> [SharedObject; 3] {
             create: exceptions.create_target(IfExists::Keep),
             name: exceptions.target,
             container: "schema PISTE",
-            privileges: "SELECT, INSERT",
+            privileges: EXCEPTIONS_PRIVILEGES,
         },
     ]
 }
@@ -81,19 +87,45 @@ pub(crate) fn setup_script(
     let role = role.map_or(ROLE_PLACEHOLDER.to_owned(), quote_setting);
     let mut script = Vec::new();
     script.push(format!("GRANT USAGE ON DATABASE {} TO ROLE {role};", quote_setting(database)));
-    if let Some(warehouse) = warehouse {
-        let warehouse = quote_setting(warehouse);
-        script.push(format!("GRANT USAGE ON WAREHOUSE {warehouse} TO ROLE {role};"));
-    }
+    let grant_warehouse = |name: &str| format!("GRANT USAGE ON WAREHOUSE {name} TO ROLE {role};");
+    script.push(match warehouse {
+        Some(warehouse) => grant_warehouse(&quote_setting(warehouse)),
+        None => format!("-- For the user's default warehouse: {}", grant_warehouse("<warehouse>")),
+    });
     for SharedObject { keyword, name, create, privileges, .. } in shared_objects(database) {
         script.push(format!("{create};"));
         script.push(format!("GRANT {privileges} ON {keyword} {name} TO ROLE {role};"));
     }
     script.push(format!("{};", stage::set_format_sql(database)));
-    script.push(format!(
-        "-- For each target schema: GRANT USAGE, CREATE TABLE ON SCHEMA <schema> TO ROLE {role};"
-    ));
+    for (purpose, grant) in further_grants(&role) {
+        script.push(format!("-- For {purpose}: {grant}"));
+    }
     script
+}
+
+/// The grants on objects whose names only the operator knows, each with what it is for.
+fn further_grants(role: &str) -> [(&'static str, String); 5] {
+    let grant = |what: &str| format!("GRANT {what} TO ROLE {role};");
+    [
+        ("each target schema", grant("USAGE, CREATE TABLE ON SCHEMA <schema>")),
+        (
+            "each table that exists already",
+            grant("SELECT, INSERT, UPDATE, DELETE, TRUNCATE ON TABLE <table>"),
+        ),
+        ("each table that exists already, to follow DDL too", grant_ownership_sql("<table>", role)),
+        (
+            "each schema of a merge controller",
+            grant(
+                "USAGE, CREATE TABLE, CREATE STREAM, CREATE VIEW, CREATE TASK ON SCHEMA <schema>",
+            ),
+        ),
+        ("a merge controller", grant("EXECUTE TASK ON ACCOUNT")),
+    ]
+}
+
+/// The SQL that makes a role the owner of a table, and leaves other roles their privileges.
+pub(crate) fn grant_ownership_sql(table: &str, role: &str) -> String {
+    format!("GRANT OWNERSHIP ON TABLE {table} TO ROLE {role} COPY CURRENT GRANTS;")
 }
 
 async fn create_missing_objects(session: &SnowflakeSession, database: &str) -> Result<Vec<String>> {
@@ -166,6 +198,9 @@ pub async fn check_target(settings: &Snowflake, schemas: &[&str]) -> Result<Vec<
     }
     let database = quote_setting(&settings.database);
     let role = settings.role.as_deref().unwrap_or(ROLE_PLACEHOLDER);
+    if let Err(problem) = check_exceptions_table(&session, &settings.database, role).await {
+        problems.push(problem);
+    }
     for name in schemas {
         let schema = format!("SCHEMA {database}.{}", identifier(name));
         let advice =
@@ -176,6 +211,38 @@ pub async fn check_target(settings: &Snowflake, schemas: &[&str]) -> Result<Vec<
     }
     session.close().await;
     Ok(problems)
+}
+
+/// Fails if an apply could not describe the table of exceptions, and would stop at its first one.
+/// It only warns where an apply has run already, since that one works until then.
+async fn check_exceptions_table(
+    session: &SnowflakeSession,
+    database: &str,
+    role: &str,
+) -> Result<()> {
+    let table = shared_names(database).table(&exceptions_table::<SnowflakeTarget>().name);
+    let grant = format!("GRANT {EXCEPTIONS_PRIVILEGES} ON TABLE {table} TO ROLE {role};");
+    let problem = match session.query_if_exists(&format!("DESCRIBE TABLE {table}")).await {
+        Ok(Some(_)) => return Ok(()),
+        Ok(None) => Error::config(format!("{table} does not exist, or this role may not use it"))
+            .advice(format!("Run piste prepare database=target, or {grant}")),
+        Err(error) if error.scope == ErrorScope::Privilege => {
+            error.context(format!("cannot describe {table}")).advice(format!("Run {grant}"))
+        }
+        Err(error) => return Err(error),
+    };
+    if !has_checkpoints(session, database).await? {
+        return Err(problem);
+    }
+    tracing::warn!("{}", problem.context("an apply will stop at its first exception"));
+    Ok(())
+}
+
+/// Whether this role sees the checkpoint table of any apply.
+async fn has_checkpoints(session: &SnowflakeSession, database: &str) -> Result<bool> {
+    let show = format!("SHOW TABLES LIKE 'APPLY_%' IN SCHEMA {}", own_schema(database));
+    let tables = session.query_if_exists(&show).await?;
+    Ok(tables.is_some_and(|tables| tables.rows().len() > 0))
 }
 
 /// Fails unless this role can see the object, which is given as its type and name.
