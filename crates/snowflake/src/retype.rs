@@ -10,10 +10,13 @@ use piste_model::{ErrorClass, Result};
 use crate::catalog::{self, DescribedTable};
 use crate::client::SnowflakeSession;
 use crate::sql::{identifier, literal};
-use crate::types::ColumnType;
+use crate::types::{ColumnType, EMPTY_COLLATION};
 
 /// What the interim column's name has after that of the column that it will replace.
 pub const INTERIM_SUFFIX: &str = "$PISTE";
+
+/// The error code for a change of type that would change the column's collation.
+const COLLATIONS_DIFFER: &str = "040053";
 
 /// What to do if a column has values that its new type cannot hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +45,7 @@ pub async fn retype_column(
     let Some(described) = catalog::describe_table(session, table).await? else { return Ok(()) };
     for step in plan_retype(&described, table, column, new_type) {
         match step {
-            RetypeStep::Alter(sql) => session.execute(&sql).await?,
+            RetypeStep::Alter(sql) => run_alter(session, &sql).await?,
             RetypeStep::CopyValues(sql) => {
                 let Err(error) = session.execute(&sql).await else { continue };
                 if error.class != ErrorClass::Data || on_cast_failure == OnCastFailure::Fail {
@@ -54,6 +57,18 @@ pub async fn retype_column(
         }
     }
     Ok(())
+}
+
+/// Runs an ALTER TABLE. DESCRIBE shows no difference between the empty collation and none, but
+/// Snowflake may see one, so a statement that is refused for it runs again without the clause.
+async fn run_alter(session: &SnowflakeSession, sql: &str) -> Result<()> {
+    let Err(refusal) = session.try_query(sql).await? else { return Ok(()) };
+    match sql.strip_suffix(EMPTY_COLLATION) {
+        Some(without_collation) if refusal.has_code(&[COLLATIONS_DIFFER]) => {
+            session.execute(without_collation).await
+        }
+        _ => Err(refusal.into()),
+    }
 }
 
 /// Builds the statements that are still to run, given the table as it is now. No I/O.

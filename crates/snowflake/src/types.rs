@@ -11,6 +11,8 @@ const MAX_SCALE: u8 = 37;
 /// The length of a decimal with 38 digits after the point: a sign, "0." and the digits.
 const LONG_FRACTION_CHARS: u32 = 41;
 const UUID_CHARS: u32 = 36;
+/// The end of a text column's declaration, by which it compares bytes.
+pub(crate) const EMPTY_COLLATION: &str = " COLLATE ''";
 
 /// A column type. It is displayed as `DESCRIBE TABLE` spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -103,7 +105,7 @@ impl ColumnType {
     /// default collation of the schema would make different keys equal.
     pub(crate) fn declaration(self) -> String {
         match self {
-            Self::Varchar(_) => format!("{self} COLLATE ''"),
+            Self::Varchar(_) => format!("{self}{EMPTY_COLLATION}"),
             _ => self.to_string(),
         }
     }
@@ -140,7 +142,8 @@ impl ColumnType {
     pub fn cast(self, value: &str) -> String {
         match self {
             Self::Binary(_) => format!("TO_BINARY({value}::VARCHAR({MAX_TEXT_CHARS}), 'HEX')"),
-            Self::Variant => format!("PARSE_JSON({value}::VARCHAR({MAX_TEXT_CHARS}))"),
+            // With 'd', the last of an object's repeated keys counts. Without, they are refused.
+            Self::Variant => format!("PARSE_JSON({value}::VARCHAR({MAX_TEXT_CHARS}), 'd')"),
             _ => format!("{value}::{self}"),
         }
     }
