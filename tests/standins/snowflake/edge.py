@@ -219,7 +219,11 @@ class Edge:
         session = login.session
         if put := re.fullmatch(rf"PUT ({LITERAL}) {PLACE} AUTO_COMPRESS ?= ?FALSE.*", sql):
             session.used_warehouse = False
-            return self.storage.instructions(*session.stage(put[2], "WRITE"), put[1][1:-1].rpartition("/")[2])
+            path = put[1][1:-1].removeprefix("file://")
+            # Snowflake's drivers learn from the reply which file to send, and how.
+            options = {"autoCompress": False, "overwrite": True, "parallel": 1, "sourceCompression": "auto_detect"}
+            instructions = self.storage.instructions(*session.stage(put[2], "WRITE"), path.rpartition("/")[2])
+            return instructions | options | {"src_locations": [path]}
         result = session.run(sql)
         if (most_rows := int(session.parameters.get("ROWS_PER_RESULTSET", 0))) and result.statement == "select":
             result.rows = result.rows[:most_rows]

@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from .session import Session
 
 KIND = "DATABASE|SCHEMA|TABLE|VIEW|STAGE|STREAM|TASK"
-CREATE = rf"CREATE( OR REPLACE)?(?: (TEMP|TEMPORARY|TRANSIENT))? ({KIND})(?: IF NOT EXISTS)? ({NAME})(.*)"
+CREATE = rf"CREATE(?: OR (REPLACE|ALTER))?(?: (TEMP|TEMPORARY|TRANSIENT))? ({KIND})(?: IF NOT EXISTS)? ({NAME})(.*)"
 CHANGE = rf"(ALTER|DROP|EXECUTE) ({KIND})( IF EXISTS)? ({NAME})(.*)"
 
 
 def run_as_permitted(session: Session, sql: str, run: Callable[[str], Result]) -> Result:
     """Runs any statement. Queries and DML check their own privileges."""
     if found := match(CREATE, sql):
-        replacing, lifetime, kind, name, rest = found.groups()
+        if_it_exists, lifetime, kind, name, rest = found.groups()
         kind = kind.upper()
         full = session.qualified(parts(name), name_length(kind))
         if (lifetime or "").upper().startswith("TEMP"):
@@ -32,10 +32,10 @@ def run_as_permitted(session: Session, sql: str, run: Callable[[str], Result]) -
         with session.account.lock:
             _check_create(session, kind, full, rest)
             old = session.account.grants_on(kind, full)
-            if old is not None and replacing:
+            if old is not None and if_it_exists:
                 session.role.require(OWNERSHIP, kind, full)
             result = run(sql)
-            if old is None or replacing:
+            if old is None or (if_it_exists or "").upper() == "REPLACE":
                 copies_grants = re.search(r"\bCOPY\s+GRANTS\b", re.sub(LITERAL, "", rest), re.IGNORECASE)
                 _grant_on_new_object(session, kind, full, old if copies_grants else None)
             return result
