@@ -76,6 +76,8 @@ class Snowflake(Database):
         database = self.parameters["dbname"]
         self.run(on_schema.replace("SCHEMA <schema>", f"FUTURE SCHEMAS IN DATABASE {database}"))
         self.run(on_table.replace("TABLE <table>", f"FUTURE TABLES IN DATABASE {database}"))
+        # For `compare`, where a test's merge controller has the administrator's role and not the apply's.
+        self.run(f"GRANT SELECT ON FUTURE VIEWS IN DATABASE {database} TO ROLE {LIMITED_ROLE}")
         return self.parameters | {"role": LIMITED_ROLE}
 
     def tables(self) -> list[str]:

@@ -192,15 +192,11 @@ pub async fn check_target(settings: &Snowflake, schemas: &[&str]) -> Result<Vec<
     let session = SnowflakeSession::login(settings).await?;
     let mut problems = Vec::new();
 
-    let stage = format!("STAGE {}", own_stage(&settings.database));
-    if let Err(problem) = require_usable(&session, &stage, PREPARE_ADVICE).await {
+    let role = settings.role.as_deref().unwrap_or(ROLE_PLACEHOLDER);
+    if let Err(problem) = check_shared_objects(&session, &settings.database, role).await {
         problems.push(problem);
     }
     let database = quote_setting(&settings.database);
-    let role = settings.role.as_deref().unwrap_or(ROLE_PLACEHOLDER);
-    if let Err(problem) = check_exceptions_table(&session, &settings.database, role).await {
-        problems.push(problem);
-    }
     for name in schemas {
         let schema = format!("SCHEMA {database}.{}", identifier(name));
         let advice =
@@ -211,6 +207,16 @@ pub async fn check_target(settings: &Snowflake, schemas: &[&str]) -> Result<Vec<
     }
     session.close().await;
     Ok(problems)
+}
+
+/// Fails at the first of piste's objects that this role cannot use, since one script mends all.
+async fn check_shared_objects(
+    session: &SnowflakeSession,
+    database: &str,
+    role: &str,
+) -> Result<()> {
+    require_usable(session, &format!("STAGE {}", own_stage(database)), PREPARE_ADVICE).await?;
+    check_exceptions_table(session, database, role).await
 }
 
 /// Fails if an apply could not describe the table of exceptions, and would stop at its first one.

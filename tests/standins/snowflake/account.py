@@ -157,7 +157,7 @@ class Account:
         """Those of all objects of one type."""
         if kind in ("TABLE", "VIEW", "STREAM"):
             return [name for name, table in list(self.tables.items()) if table.object_type == kind]
-        databases = [(name,) for name in self.databases]
+        databases: list[Name] = [(name,) for name in self.databases]
         return {"DATABASE": databases, "SCHEMA": [*self.schemas], "STAGE": [*self.stages], "TASK": [*self.tasks]}[kind]
 
     def grants_on(self, kind: str, name: Name) -> Grants | None:
