@@ -112,10 +112,12 @@ impl StageInfo {
         };
         let mut url = Url::parse(&format!("https://{bucket_address}"))
             .map_err(|cause| Error::data(format!("the stage's address: {cause}")))?;
-        if let Ok(mut path) = url.path_segments_mut() {
-            let folders = prefix.split('/').filter(|folder| !folder.is_empty());
-            path.pop_if_empty().extend(folders).push(name);
+        let mut path = url.path().trim_end_matches('/').to_owned();
+        let folders = prefix.split('/').filter(|folder| !folder.is_empty());
+        for segment in folders.chain([name]) {
+            path += &format!("/{}", percent_encoded(segment));
         }
+        url.set_path(&path);
         Ok(url)
     }
 
@@ -205,6 +207,20 @@ fn metadata_headers(cloud: Cloud, payload: &Payload) -> Vec<Header> {
     headers
 }
 
+/// A segment of a path with all but the unreserved characters escaped. S3 checks a signature
+/// against that form, though an address may leave more of them as they are.
+fn percent_encoded(segment: &str) -> String {
+    let mut encoded = String::new();
+    for byte in segment.bytes() {
+        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+            encoded.push(byte.into());
+        } else {
+            encoded += &format!("%{byte:02X}");
+        }
+    }
+    encoded
+}
+
 /// A field's text, unless it is null or empty. Snowflake uses both for "not set".
 fn non_empty(field: &Option<String>) -> Option<&str> {
     field.as_deref().filter(|text| !text.is_empty())
@@ -245,9 +261,9 @@ mod tests {
                 "storage.us-east4.rep.googleapis.com/b",
             ),
         ] {
-            info["location"] = "b/p q/".into();
+            info["location"] = "b/p q+$/".into();
             let url = serde_json::from_value::<StageInfo>(info).unwrap().url("0.parquet").unwrap();
-            assert_eq!(url.as_str(), format!("https://{expected}/p%20q/0.parquet"));
+            assert_eq!(url.as_str(), format!("https://{expected}/p%20q%2B%24/0.parquet"));
         }
     }
 }
