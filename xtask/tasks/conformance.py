@@ -1,4 +1,4 @@
-"""Runs the tests that need other versions of PostgreSQL, PgBouncer or Debezium. It installs those first."""
+"""Runs the tests that need outside programs, such as PgBouncer, Debezium and MinIO. It installs those first."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness import pgbouncer
+from harness import minio, peers, pgbouncer
 from harness.postgres_programs import FIRST_WITH_FAILOVER_SLOTS, NEWEST, OLDEST, VERSION_VARIABLE, programs
 from harness.system import ROOT, CannotInstall
 
@@ -16,7 +16,7 @@ from harness.system import ROOT, CannotInstall
 PARTS = [
     (f"End-to-end tests on PostgreSQL {OLDEST}", "uses_postgres", OLDEST),
     (f"End-to-end tests on PostgreSQL {NEWEST}", "uses_postgres", NEWEST),
-    ("Failover, PgBouncer, pg_upgrade, mixed versions and Debezium", "conformance", NEWEST),
+    ("Failover, PgBouncer, pg_upgrade, mixed versions, Debezium and Snowflake's peers", "conformance", NEWEST),
 ]
 
 
@@ -28,10 +28,12 @@ def install() -> None:
             print(f"PostgreSQL {version}: {programs(version)}", flush=True)
         except CannotInstall as error:
             missing.append(str(error))
-    try:
-        print(f"PgBouncer: {pgbouncer.program()}", flush=True)
-    except CannotInstall as error:
-        missing.append(str(error))
+    others = {"PgBouncer": pgbouncer.program, "MinIO": minio.program, "sqlfluff and gosnowflake": peers.python}
+    for name, program in others.items():
+        try:
+            print(f"{name}: {program()}", flush=True)
+        except CannotInstall as error:
+            missing.append(str(error))
     if missing:
         raise SystemExit("\n".join([*missing, "No test has run."]))
 

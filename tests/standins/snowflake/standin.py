@@ -83,11 +83,22 @@ class Handler(BaseHTTPRequestHandler):
                         return
                     other_end[end].sendall(data)
 
-    def do_POST(self) -> None:
-        length = int(self.headers["Content-Length"] or 0)
-        if len(body := self.rfile.read(length)) < length:
+    def _read(self, length: int) -> bytes:
+        if len(data := self.rfile.read(length)) < length:
             raise ConnectionAbortedError
-        status, reply = 200, b""
+        return data
+
+    def _read_body(self) -> bytes:
+        if self.headers["Transfer-Encoding"] != "chunked":
+            return self._read(int(self.headers["Content-Length"] or 0))
+        chunks: list[bytes] = []
+        while not chunks or chunks[-1]:
+            length = int(self.rfile.readline() or b"0", 16)
+            chunks.append(self._read(length + len("\r\n"))[:length])
+        return b"".join(chunks)
+
+    def do_POST(self) -> None:
+        body, status, reply = self._read_body(), 200, b""
         try:
             self.server.on_request(Request(self.command, self.path, self.headers, body))
             reply = self._reply(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)

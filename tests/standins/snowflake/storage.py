@@ -92,7 +92,7 @@ class Storage:
 
     def store(self, permit: Permit, name: str, metadata: dict[str, str], body: bytes) -> int:
         """Puts an object in its stage, decrypted, if its digest is right. Returns its size."""
-        plain = _decrypt(permit.material, metadata, body) if permit.material else body
+        plain = _decrypt(self._material_named_in(metadata), metadata, body) if permit.material else body
         if (
             metadata["sfcdigest" if self.cloud == "AZURE" else "sfc-digest"]
             != base64.b64encode(hashlib.sha256(plain).digest()).decode()
@@ -100,6 +100,14 @@ class Storage:
             raise HttpStatus(400)
         permit.stage.files[permit.folder + name] = plain
         return len(plain)
+
+    def _material_named_in(self, metadata: dict[str, str]) -> SnowflakeFileEncryptionMaterial:
+        """A driver may take its key from one PUT statement and its address from another."""
+        description = json.loads(metadata.get("x-amz-matdesc") or metadata["matdesc"])
+        permit = self._permits.get(description["queryId"])
+        if permit is None or permit.material is None:
+            raise HttpStatus(400)
+        return permit.material
 
     def _is_authorised(self, permit: Permit, id: str, target: str, headers: Message, body: bytes) -> bool:
         if self.cloud == "GCS":
