@@ -215,6 +215,15 @@ def test_a_passing_fault_of_the_service_blames_no_row_and_no_table(pending, edge
     assert log.count(f"Snowflake error {code}") == 2 and "suspended" not in log
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["suspend", "ignore"])
+@pytest.mark.parametrize(("code", "state"), [("100038", "22018"), ("091003", "22000")])
+def test_a_fault_that_no_row_repeats_loses_no_row_under_any_policy(pending, edge, policy, code, state):
+    pending.alter("apply", ontableerror=policy)
+    log = apply_once(pending, at(edge, "before", "MERGE", raising(Refusal(code, "It has failed once.", state))))
+    assert "suspended" not in log and pending.exceptions() == []
+
+
 def test_a_statement_that_keeps_timing_out_stops_with_advice(pending, edge):
     timeout = raising(Refusal("000630", "Statement reached its statement or warehouse timeout.", "57014"))
     unused = at(edge, "before", "MERGE", timeout, timeout, timeout)

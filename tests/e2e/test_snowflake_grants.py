@@ -81,6 +81,22 @@ def test_a_missing_privilege_suspends_its_table_alone(adopted, policy):
 
 
 @pytest.mark.slow
+def test_a_table_that_the_role_cannot_see_is_suspended_and_left_as_it_is(pipe, grants, limited):
+    for table in ("dbo.t", "dbo.u"):
+        pipe.source.run(f"CREATE TABLE {table} (id int PRIMARY KEY); INSERT {table} VALUES (1)")
+    pipe.target.run("CREATE TABLE dbo.t AS SELECT 99::NUMBER(10,0) AS id")
+    prepare(pipe, limited)
+    pipe.home.once("capture")
+    log = pipe.home.once("apply", code=65)
+    assert "dbo.t is suspended" in log and "already exists, but current role has no privileges" in log
+    assert (pipe.target.rows("dbo.t"), pipe.target.rows("dbo.u")) == ([(99,)], [(1,)])
+    pipe.target.run(grants[TABLE_GRANT].replace("<table>", "dbo.t"))
+    pipe.home.piste("resume id=1 table=dbo.t")
+    pipe.sync()
+    pipe.assert_equal("dbo.t", "dbo.u")
+
+
+@pytest.mark.slow
 def test_ddl_on_anothers_table_suspends_it_and_names_the_grant(adopted):
     adopted.source.run("ALTER TABLE dbo.t ADD w int; UPDATE dbo.u SET v = 'b'")
     adopted.home.once("capture")

@@ -23,8 +23,8 @@ def mssql_parameters(server: SqlServer, authority: Authority) -> dict[str, Any]:
 def start_snowflake(authority: Authority) -> Snowflake:
     server = Snowflake(USER, PASSWORD, authority.context())
     server.edge.account.create_database("DWH")
-    # Neither has a privilege yet.
-    server.edge.account.roles |= {"LOADER", "ANALYST"}
+    # None of them has a privilege yet.
+    server.edge.account.roles |= {"LOADER", "ANALYST", "READER"}
     return server
 
 

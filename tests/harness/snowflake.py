@@ -69,6 +69,8 @@ class Snowflake(Database):
         Future grants stand for a DBA who repeats them for each schema and table that a test makes later.
         """
         grants = self.run_printed_script(home)
+        if on_warehouse := grants.get("the user's default warehouse"):
+            self.run(on_warehouse.replace("<warehouse>", self.value("SELECT CURRENT_WAREHOUSE()")))
         on_schema, on_table = grants["each target schema"], grants["each table that exists already, to follow DDL too"]
         for schema in (exact(row[1]) for row in self.run("SHOW SCHEMAS") if row[1] != "PISTE"):
             self.run(on_schema.replace("<schema>", schema))
