@@ -22,6 +22,12 @@ RELOAD_OR_RESUME = re.compile(
 OUTDATED_SHAPE = re.compile(
     r"(?:Widen the target's column|duplicate key|violates not-null).*?piste resume id=1 table=(\w+\.\w+)(?:\. A reload needs its new name, (\w+\.\w+))?"
 )
+# Of the two ways out of a column that is too narrow, a table that the source has dropped has only one.
+TOO_NARROW_AND_DROPPED = re.compile(
+    r"\w+\.(\w+), row [^:]*column (\w+): .*?Widen the target's column.*?(piste resume id=1 table=\S+)"
+    r"\. It is no longer replicated"
+)
+WIDEST_TEXT = {"mssql": "nvarchar(max)", "postgres": "TYPE text", "snowflake": "SET DATA TYPE VARCHAR"}
 # piste never drops a table that it has stopped replicating, or that has taken a name meanwhile.
 LEFTOVER_IN_THE_WAY = re.compile(
     r"changing \w+\.(\w+): [^;]*?already|(\w+) was created at the source, and its target table has"
@@ -167,6 +173,7 @@ class Operator:
     def _follow(self, message: str) -> bool:
         """Runs the commands that a message names, and says whether it named any."""
         reload = "piste reload process=capture id=1 table"
+        message = TOO_NARROW_AND_DROPPED.sub(self._widen, message)
         message = RELOAD_OR_RESUME.sub(lambda found: f"{reload}={found[3] or found[2]} {found[1]}", message)
         if self.may_have_leftovers:
             message = OUTDATED_SHAPE.sub(lambda found: f"{reload}={found[2] or found[1]} option=R", message)
@@ -178,6 +185,14 @@ class Operator:
             self._piste(*shlex.split(command)[1:])
             self.may_have_leftovers |= "recover" in command
         return bool(commands)
+
+    def _widen(self, found: re.Match[str]) -> str:
+        """Widens the column that a message names. Returns the command that goes on from there."""
+        table, column, resume = found.groups()
+        sql = f"ALTER TABLE {self.schema}.{table} ALTER COLUMN {column} {WIDEST_TEXT[self.pipe.target.kind]}"
+        self.log.append(f"-- in the target: {sql}")
+        self.pipe.target.run(sql)
+        return resume
 
     def _remove_obstacles(self) -> None:
         if self.is_excluding:
