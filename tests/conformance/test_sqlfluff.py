@@ -175,3 +175,11 @@ def test_the_merge_controllers_commands(home, target, snowflake_standin, assert_
     tasks = (f"ALTER TASK .* {action}" for action in ("RESUME", "SUSPEND", "SET SCHEDULE"))
     drops = (f"DROP {kind}" for kind in ("TABLE", "STREAM", "VIEW", "TASK", "DATABASE"))
     assert_all_parsed(*tasks, *drops, "CREATE TABLE .* CLONE", "DECLARE.*MERGE INTO", "DELETE FROM", "USE WAREHOUSE")
+
+
+def test_the_self_test(home, target, assert_all_parsed):
+    target.run_printed_script(home)
+    for grant in ("CREATE SCHEMA ON DATABASE dwh", "EXECUTE TASK ON ACCOUNT"):
+        target.run(f"GRANT {grant} TO ROLE loader")
+    home.piste("selftest database=target role=loader", **target.parameters)
+    assert_all_parsed("CREATE .*SCHEMA", "DROP SCHEMA", "MERGE INTO", "EXECUTE TASK")

@@ -39,6 +39,13 @@ GAPS = [
         r"\1",
     ),
     Gap(
+        "not in the manual's syntax; Snowflake's Terraform provider sends both, in this order (TableColumnAddAction)",
+        "ALTER TABLE t ADD COLUMN a VARCHAR(9) COLLATE '' COMMENT 'new'",
+        r"(ADD COLUMN .* VARCHAR\(\d+\)) COLLATE '' COMMENT ",
+        r"\1 COMMENT ",
+    ),
+    Gap("sql-reference/sql/execute-task", "EXECUTE TASK t AWAIT", r"^(EXECUTE TASK .*) AWAIT$", r"\1"),
+    Gap(
         "sql-reference/snowflake-scripting/declare",
         "DECLARE\nn INTEGER;\nBEGIN\nSELECT 1;\nEND;",
         r"(?m)^([a-z_0-9]+ [A-Z_]+(?:\([\d,]+\))?);$",

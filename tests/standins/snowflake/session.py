@@ -41,6 +41,7 @@ OWN = {
     rf"USE (?:(DATABASE|SCHEMA|WAREHOUSE) )?({NAME})": "_use",
     r"ALTER SESSION SET (\w+) ?= ?'?([^']+)'?": "_set",
     rf"ALTER TABLE ({NAME}) SET ERROR_LOGGING ?= ?(TRUE|FALSE)": "_set_error_logging",
+    rf"EXECUTE TASK ({NAME}) AWAIT": "_await_task",
     r"SHOW WAREHOUSES": "_show_warehouses",
     rf"ALTER STAGE ({NAME}) SET (FILE_FORMAT.*)": "_set_file_format",
     rf"(REMOVE|LIST) {PLACE}(?: PATTERN ?= ?({LITERAL}))?": "_files",
@@ -427,6 +428,18 @@ class Session:
         self._end("COMMIT")
         self.table(self.qualified(parts(name))).error_logging = value.upper() == "TRUE"
         return status()
+
+    def _await_task(self, name: str) -> Result:
+        """The run has a session of its own, and its failure is the statement's. The manual gives no code for that."""
+        full = self.qualified(parts(name))
+        if (task := self.account.tasks.get(full)) is None:
+            raise missing("Task", full)
+        with contextlib.closing(Session(self.account, full[0], full[1], {})) as session:
+            streams.run_task(session, task)
+        _, outcome = task.history[-1]
+        if outcome.startswith("FAILED"):
+            raise Refusal("091089", f"The run of task {full[2]} has {outcome}", "23001")
+        return Result.of("MESSAGE,STATUS", [[f"Task {full[2]} has ended.", outcome]])
 
     def _show_warehouses(self) -> Result:
         return Result.of("name,is_current,auto_suspend", [["OTHER", "N", 5], ["LOAD", "Y", self.account.auto_suspend]])
