@@ -109,7 +109,7 @@ def test_a_source_passes(home, source):
         assert "not known" not in str(facts(checks))
 
 
-@targets("mssql", "postgres")
+@targets("snowflake", "mssql", "postgres")
 @pytest.mark.slow
 def test_a_target_passes(home, target):
     checks = Prepared(home, target, "target").checks(code=0)
