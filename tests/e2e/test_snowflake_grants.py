@@ -74,7 +74,7 @@ def test_a_missing_privilege_suspends_its_table_alone(adopted, policy):
     log = adopted.home.once("apply", code=78)
     assert "dbo.t is suspended" in log and "Insufficient privileges to operate on table 'T'" in log
     assert (adopted.target.rows("dbo.t"), adopted.target.rows("dbo.u")) == ([(1, "a")], [(1, "b")])
-    adopted.target.run("GRANT INSERT, UPDATE ON TABLE dbo.t TO ROLE loader")
+    adopted.target.run(printed(r"dbo.t is suspended.*(GRANT SELECT.*?;)", log))
     adopted.home.piste(printed(r"run piste (resume id=1 table=[\w.]*\w)", log))
     adopted.sync()
     adopted.assert_equal("dbo.t", "dbo.u")
@@ -87,7 +87,7 @@ def test_a_table_that_the_role_cannot_see_is_suspended_and_left_as_it_is(pipe, g
     pipe.target.run("CREATE TABLE dbo.t AS SELECT 99::NUMBER(10,0) AS id")
     prepare(pipe, limited)
     pipe.home.once("capture")
-    log = pipe.home.once("apply", code=65)
+    log = pipe.home.once("apply", code=78)
     assert "dbo.t is suspended" in log and "already exists, but current role has no privileges" in log
     assert (pipe.target.rows("dbo.t"), pipe.target.rows("dbo.u")) == ([(99,)], [(1,)])
     pipe.target.run(grants[TABLE_GRANT].replace("<table>", "dbo.t"))

@@ -1,12 +1,11 @@
 """Finds PostgreSQL's programs, and installs them if the machine lacks them."""
 
-import fcntl
 import os
 import shutil
-import subprocess
 from functools import cache
 from pathlib import Path
 
+from .conda import from_conda_forge
 from .system import CannotInstall, public_folder, unpack_debian_packages
 
 OLDEST, NEWEST = 14, 18
@@ -35,21 +34,5 @@ def _any_version() -> Path:
     return next(root.glob("usr/lib/postgresql/*/bin"))
 
 
-@cache
 def _from_conda_forge(package: str, name: str) -> Path:
-    folder = public_folder("postgresql")
-    prefix = folder / name
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        # micromamba writes the history last, so an interrupted installation has none or an empty one.
-        history = prefix / "conda-meta/history"
-        if not ((prefix / "bin/initdb").exists() and history.exists() and history.stat().st_size):
-            if not shutil.which("micromamba"):
-                raise CannotInstall(package, "it comes from conda-forge, which needs micromamba on the PATH")
-            shutil.rmtree(prefix, ignore_errors=True)
-            places = [f"--root-prefix={folder / 'mamba'}", f"--prefix={prefix}"]
-            command = ["micromamba", "create", "-yq", *places, "--override-channels", "-c", "conda-forge", package]
-            done = subprocess.run(command, capture_output=True, text=True)
-            if done.returncode:
-                raise CannotInstall(package, f"`{' '.join(command)}` failed:\n{done.stdout}{done.stderr}")
-    return prefix / "bin"
+    return from_conda_forge(package, "initdb", public_folder("postgresql") / name).parent

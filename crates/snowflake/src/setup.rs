@@ -108,10 +108,7 @@ fn further_grants(role: &str) -> [(&'static str, String); 5] {
     let grant = |what: &str| format!("GRANT {what} TO ROLE {role};");
     [
         ("each target schema", grant("USAGE, CREATE TABLE ON SCHEMA <schema>")),
-        (
-            "each table that exists already",
-            grant("SELECT, INSERT, UPDATE, DELETE, TRUNCATE ON TABLE <table>"),
-        ),
+        ("each table that exists already", grant_writing_sql("<table>", role)),
         ("each table that exists already, to follow DDL too", grant_ownership_sql("<table>", role)),
         (
             "each schema of a merge controller",
@@ -121,6 +118,11 @@ fn further_grants(role: &str) -> [(&'static str, String); 5] {
         ),
         ("a merge controller", grant("EXECUTE TASK ON ACCOUNT")),
     ]
+}
+
+/// The SQL that lets a role write a table which it does not own.
+pub(crate) fn grant_writing_sql(table: &str, role: &str) -> String {
+    format!("GRANT SELECT, INSERT, UPDATE, DELETE, TRUNCATE ON TABLE {table} TO ROLE {role};")
 }
 
 /// The SQL that makes a role the owner of a table, and leaves other roles their privileges.

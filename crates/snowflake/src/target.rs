@@ -15,8 +15,8 @@ use piste_connector::{
 };
 use piste_home::{ApplyConfig, SNOWFLAKE, Snowflake};
 use piste_model::{
-    Checkpoint, Column, CommitId, Error, LogicalType, Result, Rows, RowsBuilder, SentStatement,
-    TableDef, TableId, TableName,
+    Checkpoint, Column, CommitId, Error, ErrorScope, LogicalType, Result, Rows, RowsBuilder,
+    SentStatement, TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, OnceCell, mpsc};
 
@@ -24,6 +24,7 @@ use crate::checkpoint::Marked;
 use crate::client::{SnowflakeSession, StatementLog};
 use crate::names::{ObjectNames, PREPARE_ADVICE};
 use crate::plan::{FileAccess, PreparedWrite, can_merge_files, plan_lookup, plan_write};
+use crate::setup::{ROLE_PLACEHOLDER, grant_writing_sql};
 use crate::staged_files::StagedFiles;
 use crate::statements::TableSql;
 use crate::types::ColumnType;
@@ -316,7 +317,14 @@ impl Transactional for SnowflakeTarget {
         if let Some(folder) = prepared.folder_to_remove {
             self.files.note_read(folder).await;
         }
-        let counts = execute::run_statements(&self.writer, &prepared.statements).await?;
+        let outcome = execute::run_statements(&self.writer, &prepared.statements).await;
+        let counts = outcome.map_err(|error| {
+            if error.scope != ErrorScope::Privilege {
+                return error;
+            }
+            let table = self.names.table(&prepared.table.name);
+            error.advice(format!("It needs {}", grant_writing_sql(&table, ROLE_PLACEHOLDER)))
+        })?;
         if prepared.publishes_scratch_table {
             self.published_tables.lock().await.push(prepared.table.id);
         }

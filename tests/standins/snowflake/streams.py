@@ -109,15 +109,6 @@ def _task(session: Session, name: str) -> CreatedTask:
     return task
 
 
-def grant_on_task(session: Session, privilege: str, name: str, role: str) -> Result:
-    _task(session, name).grants.add((privilege.upper(), role.upper()))
-    return status()
-
-
-def show_task_grants(session: Session, name: str) -> Result:
-    return Result.of("privilege,grantee_name", sorted(_task(session, name).grants))
-
-
 def alter_task(session: Session, name: str, verb: str | None, schedule: str | None) -> Result:
     task = _task(session, name)
     if verb:
@@ -175,8 +166,6 @@ STATEMENTS: dict[str, Callable[..., Result]] = {
     rf"(?: USER_TASK_TIMEOUT_MS ?= ?(\d+))?(?: {PARAMETER}(?:, {PARAMETER})*)?(?: COMMENT ?= ?({LITERAL}))?"
     rf"(?: WHEN (SYSTEM\$STREAM_HAS_DATA\({LITERAL}\)))? AS (.*)": create_task,
     rf"ALTER TASK ({NAME}) (?:(RESUME|SUSPEND)|SET SCHEDULE ?= ?({LITERAL}))": alter_task,
-    rf"GRANT (MONITOR|OPERATE) ON TASK ({NAME}) TO ROLE (\w+)": grant_on_task,
-    rf"SHOW GRANTS ON TASK ({NAME})": show_task_grants,
     rf"EXECUTE TASK ({NAME})": execute_task,
     rf"DROP (STREAM|TASK)( IF EXISTS)? ({NAME})": drop,
     rf"ALTER (?:TABLE|STREAM) ({NAME}) SET COMMENT ?= ?({LITERAL})": set_comment,

@@ -106,7 +106,7 @@ def snowflake(folder: Path, runs: int) -> bool:
         f"One batch of 100 updates a table to Snowflake, as it is and with {1000 * DELAY:.0f} ms added to each statement",
         flush=True,
     )
-    reached = []
+    reached: list[bool] = []
     for tables, settings, most_added in SNOWFLAKE_CASES:
         with rig(folder / str(len(reached))) as own:
             server = servers.start_snowflake(Authority(folder))

@@ -17,6 +17,9 @@ const SERVICE_CODES: &str = "390";
 const ROW_CODES: &str = "100";
 const NO_USABLE_WAREHOUSE: [&str; 3] = ["000606", "090064", "090073"];
 
+/// The object exists, and the role has no privilege on it. The SQLSTATE is that of a name in use.
+const HIDDEN_OBJECT: [&str; 1] = ["003041"];
+
 /// The SQLSTATE for a missing privilege.
 const INSUFFICIENT_PRIVILEGE: &str = "42501";
 /// SQLSTATE classes: connection, transaction state, rollback, cancelled or timed out, internal.
@@ -58,10 +61,14 @@ impl Reply {
             || self.text("sqlState").is_empty()
     }
 
+    fn lacks_privilege(&self) -> bool {
+        self.text("sqlState") == INSUFFICIENT_PRIVILEGE || self.has_code(&HIDDEN_OBJECT)
+    }
+
     fn error_class(&self) -> ErrorClass {
         let is_misconfigured = self.has_code(&NO_SUCH_OBJECT)
             || self.has_code(&NO_USABLE_WAREHOUSE)
-            || self.text("sqlState") == INSUFFICIENT_PRIVILEGE;
+            || self.lacks_privilege();
         if is_misconfigured {
             ErrorClass::Config
         } else if self.is_service_fault() || self.has_sqlstate_class(&TRANSIENT_CLASSES) {
@@ -74,7 +81,7 @@ impl Reply {
     fn error_scope(&self) -> ErrorScope {
         if self.has_code(&NO_SUCH_OBJECT) {
             ErrorScope::Table
-        } else if self.text("sqlState") == INSUFFICIENT_PRIVILEGE {
+        } else if self.lacks_privilege() {
             ErrorScope::Privilege
         } else if self.code_starts_with(ROW_CODES) && !self.is_service_fault() {
             ErrorScope::Row
@@ -106,6 +113,7 @@ mod tests {
             ("002003", Some("42S02"), ErrorClass::Config, ErrorScope::Table),
             ("000606", Some("57P03"), ErrorClass::Config, ErrorScope::Process),
             ("003001", Some("42501"), ErrorClass::Config, ErrorScope::Privilege),
+            ("003041", Some("42710"), ErrorClass::Config, ErrorScope::Privilege),
             ("000630", Some("57014"), ErrorClass::Transient, ErrorScope::Process),
             ("100038", Some("22018"), ErrorClass::Data, ErrorScope::Row),
             ("100112", Some("22000"), ErrorClass::Transient, ErrorScope::Process),
