@@ -268,3 +268,18 @@ def test_what_staging_cannot_serve_is_refused_by_name(pipe):
     pipe.home.once("capture")
     assert "dbo.loose has no key" in pipe.home.once("apply", code=78)
     assert "mergetables has no effect" in pipe.home.piste("alter process=apply id=1 mergetables=DBO.T", code=2)
+
+
+@pytest.mark.slow
+@on("postgres-snowflake")
+def test_a_negative_zero_keeps_its_sign_in_view_and_merge_table(pipe):
+    pipe.create("dbo.t", "id int PRIMARY KEY, v float8")
+    pipe.prepare(applymode="staging")
+    pipe.sync()
+    m = Merging(pipe.home, pipe.target)
+    m.look()
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, '-0')")
+    pipe.sync()
+    assert "Equal: 1" in pipe.home.piste("compare id=1")
+    m.call("merge")
+    assert str(pipe.target.run("SELECT v FROM dbo.t_merge")) == "[(-0.0,)]"

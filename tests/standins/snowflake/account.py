@@ -118,6 +118,8 @@ def _without_downloads() -> FakeSnow:
     connect = duckdb.connect
 
     def offline(database: str, config: dict[str, str]) -> duckdb.DuckDBPyConnection:
+        # That optimizer keeps the first row of each window as a sort key, which turns a float -0 into 0.
+        config = {**config, "disabled_optimizers": "top_n_window_elimination"}
         return connect(database, config={**config, "autoinstall_known_extensions": False, "threads": 1})
 
     with mock.patch("duckdb.connect", offline), _without_catalog_views():
