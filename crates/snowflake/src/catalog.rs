@@ -7,6 +7,7 @@ use piste_model::{Error, Result, TableName};
 use serde::Deserialize;
 
 use crate::client::{NO_SUCH_OBJECT, ResultSet, SnowflakeSession};
+use crate::merge_objects::{Comments, find_refusal, list_table_comments};
 use crate::names::ObjectNames;
 use crate::types::ColumnType;
 
@@ -69,30 +70,40 @@ fn columns_flagged(description: &ResultSet, heading: &str) -> Vec<String> {
     flagged.filter_map(|row| row.get("name")).map(str::to_owned).collect()
 }
 
-/// Describes each of these tables. If many are in one schema, their keys are left out.
+/// Describes each of these tables. If many are in one schema, their keys are left out. One that
+/// belongs to the merge controller has a refusal.
 pub(crate) async fn describe_tables(
     session: &SnowflakeSession,
     names: &ObjectNames,
     tables: &[&TableName],
 ) -> Result<Vec<Option<ExistingTable>>> {
     let mut listings: HashMap<&str, HashMap<String, ExistingTable>> = HashMap::new();
+    let mut comments: HashMap<&str, Comments> = HashMap::new();
     let mut described = Vec::new();
     for table in tables {
         let schema = table.schema.as_str();
         if !listings.contains_key(schema) {
             let tables_in_schema = tables.iter().filter(|other| other.schema == schema).count();
             if tables_in_schema > MAX_SINGLE_DESCRIBES {
-                listings.insert(schema, list_columns(session, &names.schema(table)).await?);
+                let quoted_schema = names.schema(table);
+                let listing = list_columns(session, &quoted_schema).await?;
+                // A schema with too many columns to list may have too many tables too.
+                if !listing.is_empty() {
+                    comments.insert(schema, list_table_comments(session, &quoted_schema).await?);
+                }
+                listings.insert(schema, listing);
             }
         }
         let listed =
             listings.get(schema).and_then(|listing| listing.get(&names.fold(&table.table)));
-        if let Some(listed) = listed {
-            described.push(Some(listed.clone()));
-        } else {
-            let found = describe_table(session, &names.table(table)).await?;
-            described.push(found.map(|table| table.schema));
+        let mut found = match listed {
+            Some(listed) => Some(listed.clone()),
+            None => describe_table(session, &names.table(table)).await?.map(|table| table.schema),
+        };
+        if let Some(existing) = &mut found {
+            existing.refusal = find_refusal(session, names, table, comments.get(schema)).await?;
         }
+        described.push(found);
     }
     Ok(described)
 }

@@ -9,6 +9,7 @@ pub mod catalog;
 mod checkpoint;
 mod client;
 mod execute;
+mod merge_objects;
 mod names;
 mod parquet_file;
 mod plan;

@@ -15,8 +15,8 @@ use piste_connector::{
 };
 use piste_home::{ApplyConfig, SNOWFLAKE, Snowflake};
 use piste_model::{
-    Checkpoint, Column, CommitId, Error, ErrorScope, LogicalType, Result, Rows, RowsBuilder,
-    SentStatement, TableDef, TableId, TableName,
+    Checkpoint, Column, CommitId, Error, ErrorClass, ErrorScope, LogicalType, Result, Rows,
+    RowsBuilder, SentStatement, TableDef, TableId, TableName,
 };
 use tokio::sync::{Mutex, OnceCell, mpsc};
 
@@ -28,7 +28,7 @@ use crate::setup::{ROLE_PLACEHOLDER, grant_writing_sql};
 use crate::staged_files::StagedFiles;
 use crate::statements::TableSql;
 use crate::types::ColumnType;
-use crate::{alter, catalog, checkpoint, execute, sql, staging, warehouse};
+use crate::{alter, catalog, checkpoint, execute, merge_objects, sql, staging, warehouse};
 
 /// One apply's connection to Snowflake.
 pub struct SnowflakeTarget {
@@ -225,6 +225,13 @@ impl SchemaEditor for SnowflakeTarget {
     }
 
     async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()> {
+        if if_exists == IfExists::Replace
+            && let Some(refusal) =
+                merge_objects::find_refusal(&self.writer, &self.names, &table.name, None).await?
+        {
+            // As a fault of the configuration it would get advice about schemas and grants.
+            return Err(refusal.with_class(ErrorClass::Data));
+        }
         self.has_fresh_ddl.store(true, Ordering::Relaxed);
         self.writer.execute(&TableSql::new(&self.names, table).create_target(if_exists)).await
     }
@@ -241,6 +248,7 @@ impl SchemaEditor for SnowflakeTarget {
         existing: &ExistingTable,
         alteration: &Alteration,
     ) -> Result<()> {
+        Error::all(existing.refusal.clone())?;
         self.has_fresh_ddl.store(true, Ordering::Relaxed);
         self.writer.set_autocommit(true).await?;
         let outcome = alter::alter(&self.writer, &self.names, table, existing, alteration).await;

@@ -1,0 +1,59 @@
+"""An apply leaves the merge controller's objects alone when a source table has the name of one."""
+
+import pytest
+
+from harness.matrix import on
+from harness.merging import Merging
+
+pytestmark = [pytest.mark.slow, on("postgres-snowflake")]
+
+
+def collide(pipe, name):
+    """dbo.t is merged, and then the source gets a table of this name."""
+    pipe.create("dbo.t", "id int PRIMARY KEY, v varchar(10)")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, 'own')")
+    pipe.prepare({"ddlinclude": "dbo.%"}, applymode="staging")
+    pipe.sync()
+    m = Merging(pipe.home, pipe.target)
+    m.look()
+    pipe.source.run(f"CREATE TABLE {name} (id int PRIMARY KEY, v varchar(10)); INSERT INTO {name} VALUES (7, 'other')")
+    assert_refused(pipe)
+    return m
+
+
+def assert_refused(pipe):
+    pipe.home.once("capture")
+    assert "belongs to the merge controller" in pipe.home.once("apply", code=65)
+
+
+@pytest.mark.parametrize("name", ["dbo.t_merge", "dbo.t_view"])
+def test_a_reload_replaces_no_object_of_the_controller_and_a_rule_helps(pipe, name):
+    m = collide(pipe, name)
+    pipe.home.piste(f"reload process=capture id=1 table={name} option=R")
+    assert_refused(pipe)
+    assert m.rows("t_view") == [(1, "own")]
+
+    pipe.alter("apply", f"map=1,rule=({name}:dbo.other)")
+    pipe.home.piste(f"reload process=capture id=1 table={name}")
+    pipe.sync()
+    m.look()
+    assert (m.rows("t_view"), m.rows("other_view")) == ([(1, "own")], [(7, "other")])
+
+
+def test_another_suffix_frees_the_name(pipe):
+    m = collide(pipe, "dbo.t_merge")
+    m.set(historical_tab_suffix="_rows")
+    m.call("deploy")
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    m.look()
+    assert (m.rows("t_view"), m.rows("t_merge_view")) == ([(1, "own")], [(7, "other")])
+
+
+def test_ddl_on_the_source_table_does_not_reach_the_merge_table(pipe):
+    m = collide(pipe, "dbo.t_merge")
+    pipe.source.run("ALTER TABLE dbo.t_merge DROP v; DROP TABLE dbo.t_merge")
+    pipe.home.once("capture")
+    pipe.home.piste("resume id=1")
+    pipe.home.start("apply", 1, "--once").process.wait(60)
+    assert m.rows("t_merge") == [(1, "own")]
