@@ -87,7 +87,7 @@ def test_a_table_that_is_altered_under_a_merge_needs_no_operator(m, edge, stream
         m.snowflake.run("DROP STREAM dbo.t_stream")
     alterations = ["ALTER TABLE dbo.t DROP COLUMN v"]
     edge.before = lambda sql: alterations and sql.startswith("EXECUTE IMMEDIATE") and m.snowflake.run(alterations.pop())
-    look = m.look()
+    look = m.look(code=75)
     assert "DBO.T was altered meanwhile" in str(look["notices"]) and not look["problems"]
     assert not m.look()["notices"]
     assert m.rows("t_merge", "id") == [(1,)]

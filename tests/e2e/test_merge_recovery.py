@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from harness.merging import DEFINITION, Merging
+from standins.snowflake.errors import Refusal
 
 SOURCES = "config/merge-1.sources.toml"
 CLUSTERED = [{"fieldname": "c", "type": "int", "key": True, "cluster": True}, *DEFINITION]
@@ -182,3 +183,25 @@ def test_a_source_that_is_taken_out_of_the_file_is_not_forgotten(m):
     assert f"{m.database}.DBO is missing from" in m.look()["notices"][0]
     m.call("remove-source")
     assert m.names("TASKS") == [] and "is missing" not in str(m.look()["notices"])
+
+
+def test_settings_for_a_table_that_the_source_lacks_are_reported(m):
+    m.create()
+    m.home.path(SOURCES).write_text(m.home.path(SOURCES).read_text() + "\n[source.tables.t]\nsuspended = true\n")
+    [notice] = m.look()["notices"]
+    assert "tables.t in" in notice and notice.endswith("as Snowflake shows it: T")
+    edit(m, "tables.t]", "tables.T]")
+    status = m.look()
+    assert (status["notices"], status["merges"][0]["suspended"]) == ([], True)
+
+
+def test_one_pass_fails_as_transient_if_it_could_not_deploy(m, edge):
+    def refuse_streams(sql):
+        if sql.startswith("CREATE OR REPLACE STREAM"):
+            raise Refusal("000603", "internal error", "XX000")
+
+    m.create_as_apply()
+    edge.before = refuse_streams
+    assert "cannot create" in m.home.once("merge", code=75)
+    edge.before = lambda sql: None
+    assert len(m.look()["merges"]) == 1

@@ -17,6 +17,8 @@ use crate::names::{ObjectKind, ObjectName, SchemaName};
 pub(crate) struct ListedObject {
     /// `None` if the object is not piste's.
     pub(crate) label: Option<Label>,
+    /// Its comment as text. It is not filled in for an object that piste has just labelled.
+    pub(crate) comment: String,
     /// For a table: its number of rows.
     pub(crate) rows: u64,
     /// For a table: how many days of Time Travel it has.
@@ -40,6 +42,7 @@ impl ListedObject {
         let is_started = has("state", "started");
         Self {
             label: row.get("comment").and_then(|comment| serde_json::from_str(comment).ok()),
+            comment: row.get("comment").unwrap_or_default().to_owned(),
             rows: row.number("rows").unwrap_or(0),
             retention_days: row.number("retention_time").ok(),
             is_stale: has("stale", "true"),

@@ -22,12 +22,21 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Runs the controller until it is stopped. After a transient error it logs in again.
 pub async fn run(worker: &Worker) -> Result<()> {
-    worker.retry(async || connect_and_run(worker).await).await
+    let mut problems = Vec::new();
+    let attempt = async || {
+        problems = connect_and_run(worker).await?;
+        Ok(())
+    };
+    worker.retry(attempt).await?;
+    // The first problem decides the exit code, and one that needs an operator matters most.
+    problems.sort_by_key(Error::is_transient);
+    Error::all(problems)
 }
 
-async fn connect_and_run(worker: &Worker) -> Result<()> {
+/// Returns the problems of the one pass of `--once`, and none if it was stopped.
+async fn connect_and_run(worker: &Worker) -> Result<Vec<Error>> {
     let connecting = MergeConnection::open(&worker.home, worker.process.id, RunMode::Live);
-    let Some(connection) = worker.unless_stopped(connecting).await? else { return Ok(()) };
+    let Some(connection) = worker.unless_stopped(connecting).await? else { return Ok(Vec::new()) };
     let controller = Controller {
         worker,
         connection: &connection,
@@ -36,8 +45,7 @@ async fn connect_and_run(worker: &Worker) -> Result<()> {
     };
     let outcome = worker.unless_stopped(controller.run()).await;
     connection.close().await;
-    outcome?;
-    Ok(())
+    Ok(outcome?.unwrap_or_default())
 }
 
 /// What one pass over a source has found.
@@ -47,6 +55,8 @@ struct SourcePass {
     problems: Vec<Error>,
     /// What is worth knowing, and keeps no merge from running.
     notices: Vec<String>,
+    /// Notices of merge tables and settings whose staging tables are missing.
+    leftovers: Vec<String>,
 }
 
 /// A merge that is due because `delta_size` rows are waiting.
@@ -65,7 +75,8 @@ struct Controller<'a> {
 }
 
 impl<'a> Controller<'a> {
-    async fn run(mut self) -> Result<()> {
+    /// Makes passes for ever. With `--once` it makes one, and returns the problems that it found.
+    async fn run(mut self) -> Result<Vec<Error>> {
         loop {
             let registry = Registry::read(&self.worker.home, self.worker.process.id)?;
             self.last_passes.retain(|name, _| registry.has_source(name));
@@ -78,11 +89,12 @@ impl<'a> Controller<'a> {
                 }
             }
             if made_a_pass {
+                self.confirm_leftovers().await?;
                 self.run_housekeeping_if_due().await?;
             }
             self.report(&registry);
             if self.worker.once {
-                return Error::all(self.problems().filter(|error| !error.is_transient()).cloned());
+                return Ok(self.problems().cloned().collect());
             }
             sleep(POLL_INTERVAL).await;
         }
@@ -111,6 +123,7 @@ impl<'a> Controller<'a> {
             tables: Vec::new(),
             problems: Vec::new(),
             notices: Vec::new(),
+            leftovers: Vec::new(),
         };
         pass.problems = match self.look_after(source, &mut pass).await {
             Ok(problems) => problems.into_values().collect(),
@@ -149,7 +162,23 @@ impl<'a> Controller<'a> {
                 problems.entry(deployment.table().name.clone()).or_insert(problem);
             }
         }
+        pass.leftovers = manager.find_leftovers(source).await?;
         Ok(problems)
+    }
+
+    /// Looks again at what seemed left over. A later source's pass may have taken it for a table
+    /// that has moved there.
+    async fn confirm_leftovers(&mut self) -> Result<()> {
+        if self.last_passes.values().all(|pass| pass.leftovers.is_empty()) {
+            return Ok(());
+        }
+        let mut manager = self.lock_registry().await?;
+        for (source, pass) in &mut self.last_passes {
+            if !pass.leftovers.is_empty() && manager.registry.has_source(source) {
+                pass.leftovers = manager.find_leftovers(source).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Runs each merge, and returns those that failed with their errors.
@@ -200,6 +229,7 @@ impl<'a> Controller<'a> {
             }
         }
         notices.extend(self.last_passes.values().flat_map(|pass| pass.notices.clone()));
+        notices.extend(self.last_passes.values().flat_map(|pass| pass.leftovers.clone()));
         for source in registry.unlisted_source_names() {
             let file = self.worker.home.merge_sources_file(self.worker.process.id);
             notices.push(format!(

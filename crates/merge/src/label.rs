@@ -3,7 +3,7 @@
 use piste_snowflake::sql::literal;
 use serde::{Deserialize, Serialize};
 
-use crate::names::{ObjectKind, ObjectName};
+use crate::names::{ObjectKind, ObjectName, SchemaName};
 use crate::rules::MergeRules;
 
 /// The format of the labels, and of the objects that bear them.
@@ -13,6 +13,8 @@ use crate::rules::MergeRules;
 pub(crate) const LABEL_VERSION: u32 = 2;
 
 /// The comment on a merge object or a backup, stored as JSON.
+///
+/// The Snowflake target knows a label by its fields `piste` and `of`, and leaves the object alone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Label {
     #[serde(rename = "piste")]
@@ -55,6 +57,12 @@ impl Label {
             rules: None,
             last_merge: None,
         }
+    }
+
+    /// The staging table that it names, if that is in this schema.
+    pub(crate) fn staging_table_in(&self, source: &SchemaName) -> Option<ObjectName> {
+        let name = self.staging_table.strip_prefix(&format!("{source}."))?;
+        Some(source.object(name))
     }
 
     /// The label as a string literal, for a COMMENT clause.

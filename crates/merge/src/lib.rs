@@ -17,6 +17,7 @@
 
 mod catalog;
 mod commands;
+mod completeness;
 mod connection;
 mod controller;
 mod data_type;

@@ -42,6 +42,15 @@ impl LockedRegistry {
         Ok(Self { registry, files, stored_config, mode, _lock: lock })
     }
 
+    pub(crate) fn home(&self) -> &Home {
+        &self.files.home
+    }
+
+    /// The id of the merge process that it belongs to.
+    pub(crate) fn process_id(&self) -> u32 {
+        self.files.id
+    }
+
     /// Writes the registry, except in a dry run. The configuration file is written only if it has
     /// changed, so that it keeps its comments, and may be read-only.
     pub(crate) fn save(&mut self) -> Result<()> {

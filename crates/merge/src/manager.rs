@@ -9,8 +9,10 @@ mod deploy;
 mod housekeeping;
 mod merge_table;
 mod merging;
+mod missing_rows;
 mod objects;
 mod reconcile;
+mod renames;
 mod sources;
 mod status;
 mod strays;
@@ -78,6 +80,10 @@ impl<'a> Manager<'a> {
         let table = deployment.table();
         let source = self.registry.source_mut(&table.parent)?;
         source.deployments.insert(table.name.clone(), deployment.clone());
+        if let Some(token) = deployment.staging.token() {
+            source.reclaimable_backups.remove(&token);
+            source.retired_suspensions.remove(&token);
+        }
         self.registry.save()
     }
 }

@@ -54,6 +54,9 @@ pub(crate) struct RegisteredSource {
     /// The backups that were the merge tables of staging tables that have vanished, by the staging
     /// table's token. If such a table was only renamed, it gets its merge table back.
     pub(crate) reclaimable_backups: BTreeMap<String, ObjectName>,
+    /// The own `suspended` settings of staging tables that have vanished, by the table's token. If
+    /// such a table was only renamed, it gets its setting back.
+    pub(crate) retired_suspensions: BTreeMap<String, bool>,
     /// The schemas in which it has left backups.
     pub(crate) backup_schemas: BTreeSet<String>,
 }
@@ -79,6 +82,7 @@ impl RegisteredSource {
             table_settings: BTreeMap::new(),
             deployments: BTreeMap::new(),
             reclaimable_backups: BTreeMap::new(),
+            retired_suspensions: BTreeMap::new(),
             backup_schemas: BTreeSet::new(),
         }
     }
@@ -87,6 +91,11 @@ impl RegisteredSource {
     pub(crate) fn is_suspended(&self, table: &str) -> bool {
         let own = self.table_settings.get(table).and_then(|settings| settings.suspended);
         own.unwrap_or(self.suspended)
+    }
+
+    /// Gives a table a `suspended` setting of its own.
+    pub(crate) fn set_suspension(&mut self, table: &str, suspended: bool) {
+        self.table_settings.entry(table.to_owned()).or_default().suspended = Some(suspended);
     }
 
     /// The cluster key that the configuration gives a table.

@@ -45,7 +45,13 @@ impl Manager<'_> {
         let staging = deployment.table();
         let source = self.registry.source_mut(&staging.parent)?;
         source.deployments.remove(&staging.name);
-        source.table_settings.remove(&staging.name);
+        let settings = source.table_settings.remove(&staging.name).unwrap_or_default();
+        if reclaim == Reclaim::IfRenamed
+            && let Some(token) = deployment.staging.token()
+            && let Some(suspended) = settings.suspended
+        {
+            source.retired_suspensions.insert(token, suspended);
+        }
         self.registry.save()?;
         Ok(backup)
     }
@@ -71,6 +77,19 @@ impl Manager<'_> {
         self.connection.execute(&label.set_on(ObjectKind::Table, &backup)).await?;
         tracing::info!("{table} becomes the backup {backup}");
         Ok(backup)
+    }
+
+    /// Makes a backup of another staging table's merge table, which has the name that this
+    /// deployment needs. It keeps its `rules`, so that its own staging table can find it again.
+    pub(super) async fn set_aside_for_other_table(
+        &mut self,
+        deployment: &Deployment,
+        rules: Option<MergeRules>,
+    ) -> Result<()> {
+        let backup = self.turn_into_backup(deployment, Reclaim::Never).await?;
+        let label = Label { rules, ..self.backup_label(deployment) };
+        self.connection.execute(&label.set_on(ObjectKind::Table, &backup)).await?;
+        self.catalog.insert(ObjectKind::Table, &backup, ListedObject::with_label(label)).await
     }
 
     /// Picks a free name for a backup of the merge table, and enters it in the cached listing.

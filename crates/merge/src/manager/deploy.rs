@@ -11,6 +11,7 @@ use crate::label::{Label, LastMerge};
 use crate::names::{ObjectKind, ObjectName, SchemaName, parse_name};
 use crate::script::MergeTrigger;
 use crate::settings::DeleteType;
+use crate::staging::StagingTable;
 
 /// What the command `deploy` has done so far.
 #[derive(Default)]
@@ -91,7 +92,9 @@ impl Manager<'_> {
     /// Deploys a table with its present columns and its source's present settings.
     async fn redeploy(&mut self, table: &ObjectName) -> Result<()> {
         let fields = self.catalog.require_fields(table).await?;
-        let deployment = self.registry.plan_deployment(table, fields)?;
+        let staging = StagingTable { name: table.clone(), fields };
+        self.follow_rename(&staging).await?;
+        let deployment = self.registry.plan_deployment(table, staging.fields)?;
         self.deploy(&deployment).await
     }
 

@@ -115,6 +115,8 @@ impl Manager<'_> {
             is_expired +=
                 &format!(" AND {order} < {}::{}", literal(&oldest), order_field.data_type);
         }
+        // The note comes first, so that no row goes without it.
+        self.note_cleanup(deployment, &is_expired).await?;
         let deleted = self.connection.delete(&query.clean_up(&is_expired)).await?;
         if deleted > 0 {
             self.reduce_recorded_row_count(deployment, deleted).await?;

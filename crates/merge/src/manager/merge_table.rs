@@ -57,7 +57,8 @@ impl Manager<'_> {
         self.catalog.insert(ObjectKind::Table, &table, ListedObject::with_label(label)).await
     }
 
-    async fn create_merge_table(&self, deployment: &Deployment, label: &Label) -> Result<()> {
+    async fn create_merge_table(&mut self, deployment: &Deployment, label: &Label) -> Result<()> {
+        self.note_new_merge_table(deployment).await?;
         let table = deployment.object(ObjectKind::Table).sql();
         let columns = list(merge_table_fields(deployment).iter().map(Field::declaration));
         let create = format!("CREATE TABLE {table} ({columns}) COMMENT = {}", label.literal());
@@ -108,11 +109,10 @@ impl Manager<'_> {
         new: &Deployment,
     ) -> Result<Option<PresentTable>> {
         let table = new.object(ObjectKind::Table);
-        let source = self.registry.source_mut(&new.table().parent)?;
-        let backup = match new.staging.token() {
-            Some(token) => source.reclaimable_backups.remove(&token),
-            None => None,
-        };
+        let token = new.staging.token();
+        let source = self.registry.source(&new.table().parent)?;
+        let backup =
+            token.as_ref().and_then(|token| source.reclaimable_backups.get(token)).cloned();
         let mut names = vec![table.clone()];
         match old {
             Some(old) => names.push(old.object(ObjectKind::Table)),
@@ -127,6 +127,10 @@ impl Manager<'_> {
             let listed = self.catalog.find(ObjectKind::Table, &name).await?;
             let labelled_rules = listed.and_then(|listed| listed.label?.rules);
             let rules = labelled_rules.or_else(|| old.map(MergeRules::of));
+            if name == table && old.is_none() && token_of(&fields) != token {
+                self.set_aside_for_other_table(new, rules).await?;
+                continue;
+            }
             if name != table {
                 let label = Label { rules: rules.clone(), ..self.label_for(new.table()) };
                 self.connection.execute(&label.set_on(ObjectKind::Table, &name)).await?;

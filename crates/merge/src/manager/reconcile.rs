@@ -6,7 +6,8 @@ use piste_connector::ExistingTable;
 use piste_model::{Error, Result};
 use piste_snowflake::catalog::list_columns;
 
-use super::{Manager, Reclaim, TableProblems};
+use super::{Manager, TableProblems};
+use crate::completeness::Completeness;
 use crate::deployment::Deployment;
 use crate::names::{ObjectKind, SchemaName};
 use crate::staging::StagingTable;
@@ -26,7 +27,7 @@ impl Manager<'_> {
             let token = deployment.staging.token();
             let is_still_there = tables.get(name).is_some_and(|table| table.token() == token);
             if !is_still_there {
-                self.retire(deployment, Reclaim::IfRenamed).await?;
+                self.retire_vanished(deployment, &tables).await?;
             }
         }
         let mut problems = TableProblems::new();
@@ -86,7 +87,7 @@ impl Manager<'_> {
             self.check_names_are_free(&new).await?;
             self.deploy_views(&new).await?;
         }
-        Ok(())
+        self.note_reload(&new).await
     }
 
     /// Deploys for a table that has no deployment, if it has the metadata columns.
@@ -95,14 +96,16 @@ impl Manager<'_> {
         if table.missing_metadata_column(settings).is_some() {
             return Ok(());
         }
+        self.follow_rename(&table).await?;
         let deployment = self.registry.plan_deployment(&table.name, table.fields)?;
         self.deploy(&deployment).await?;
         tracing::info!("found the staging table {}", table.name);
-        Ok(())
+        self.note_reload(&deployment).await
     }
 
     /// The kinds of a deployment's objects that are missing or stale, or an earlier release's.
     async fn find_kinds_to_renew(&mut self, deployment: &Deployment) -> Result<Vec<ObjectKind>> {
+        let is_complete = self.completeness(deployment.table()).await? == Completeness::Complete;
         let mut kinds = Vec::new();
         for kind in ObjectKind::ALL {
             if !deployment.is_enabled(kind) {
@@ -117,6 +120,9 @@ impl Manager<'_> {
                     Some(listed) if !is_stream && !listed.is_outdated() => continue,
                     Some(_) if !is_stream => {
                         tracing::info!("{object} is an earlier release's, and is deployed again");
+                    }
+                    None if kind == ObjectKind::Table && !is_complete => {
+                        tracing::warn!("{object} is missing, and is created anew");
                     }
                     _ => tracing::warn!(
                         "{object} is stale or missing, and is recovered from {}",

@@ -6,7 +6,7 @@ use piste_ops::MergeStatus;
 use super::Manager;
 use crate::deployment::{Deployment, TaskState};
 use crate::label::LastMerge;
-use crate::names::ObjectKind;
+use crate::names::{ObjectKind, SchemaName};
 
 /// How the merges of one table are doing.
 pub(crate) struct TableHealth {
@@ -30,6 +30,7 @@ impl Manager<'_> {
             pending_rows = Some(self.pending_rows(deployment, staging_rows, &last_merge).await?);
         }
 
+        let missing_rows = self.find_missing_rows_problem(deployment).await?;
         let task_problem = self.find_task_problem(deployment).await?;
         let rejection = deployment.check_no_rejected_rows(last_merge.rejected_rows).err();
         let status = MergeStatus {
@@ -38,7 +39,37 @@ impl Manager<'_> {
             last_merge: last_merge.merged_at,
             suspended: deployment.wanted_task_state() == TaskState::Suspended,
         };
-        Ok(TableHealth { status, problem: rejection.or(task_problem) })
+        let problems = [missing_rows, rejection, task_problem].into_iter().flatten();
+        Ok(TableHealth { status, problem: Error::all(problems).err() })
+    }
+
+    /// The notices of a source's merge tables and settings whose staging tables are missing.
+    pub(crate) async fn find_leftovers(&mut self, source: &SchemaName) -> Result<Vec<String>> {
+        let mut notices = self.find_abandoned_merge_tables(source).await?;
+        notices.extend(self.find_unused_table_settings(source).await?);
+        Ok(notices)
+    }
+
+    /// Says of each table that has settings in the file of sources, and that its source lacks, that
+    /// those have no effect.
+    async fn find_unused_table_settings(&mut self, source: &SchemaName) -> Result<Vec<String>> {
+        let file = self.registry.home().merge_sources_file(self.registry.process_id());
+        let tables = self.catalog.list(ObjectKind::Table, source).await?;
+        let mut notices = Vec::new();
+        for name in self.registry.source(source)?.table_settings.keys() {
+            if tables.contains_key(name) {
+                continue;
+            }
+            let mut notice = format!(
+                "tables.{name} in {} has no effect, since {source} has no table of that name",
+                file.display()
+            );
+            if let Some(shown) = tables.keys().find(|table| table.eq_ignore_ascii_case(name)) {
+                notice += &format!(". Write it as Snowflake shows it: {shown}");
+            }
+            notices.push(notice);
+        }
+        Ok(notices)
     }
 
     /// Estimates how many rows wait in the stream, by how much the staging table has grown since

@@ -8,6 +8,7 @@ use piste_model::Result;
 use super::Manager;
 use super::backups::backup_time;
 use crate::deployment::Deployment;
+use crate::label::Label;
 use crate::names::{ObjectKind, ObjectName, SchemaName};
 
 impl Manager<'_> {
@@ -36,6 +37,18 @@ impl Manager<'_> {
         Ok(())
     }
 
+    /// Drops the tasks, views and streams whose labels say that they serve this staging table.
+    pub(super) async fn drop_labelled_objects_of(&mut self, staging: &ObjectName) -> Result<()> {
+        let staging_name = staging.to_string();
+        let is_of_table = |name: &str| name == staging_name;
+        for kind in ObjectKind::WITHOUT_DATA {
+            for object in self.find_labelled(&staging.parent, kind, is_of_table).await? {
+                self.drop_object(kind, &object).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Drops all tasks, views and streams whose labels say that they serve a source.
     pub(super) async fn drop_labelled_objects(&mut self, source: &SchemaName) -> Result<()> {
         let prefix = format!("{source}.");
@@ -56,23 +69,58 @@ impl Manager<'_> {
         kind: ObjectKind,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Vec<ObjectName>> {
-        let mut schemas = BTreeSet::from([source.clone()]);
-        for custom in self.registry.source(source)?.settings.custom_schemas() {
-            schemas.insert(source.sibling(custom.name));
-        }
         let mut found = Vec::new();
-        for schema in schemas {
-            for (name, listed) in self.catalog.list(kind, &schema).await? {
-                let Some(label) = &listed.label else { continue };
-                // A backup has the merge table's label for a moment, and keeps it after a kill.
-                if is_wanted(&label.staging_table)
-                    && !label.is_backup
-                    && backup_time(name).is_none()
-                {
-                    found.push(schema.object(name));
-                }
+        for (object, label) in self.list_labelled(source, kind).await? {
+            if is_wanted(&label.staging_table) && is_in_use(&object, &label) {
+                found.push(object);
             }
         }
         Ok(found)
     }
+
+    /// Lists piste's objects of one kind in a source and its custom schemas, backups included.
+    pub(super) async fn list_labelled(
+        &mut self,
+        source: &SchemaName,
+        kind: ObjectKind,
+    ) -> Result<Vec<(ObjectName, Label)>> {
+        let mut schemas = BTreeSet::from([source.clone()]);
+        for custom in self.registry.source(source)?.settings.custom_schemas() {
+            schemas.insert(source.sibling(custom.name));
+        }
+        let mut labelled = Vec::new();
+        for schema in schemas {
+            for (name, listed) in self.catalog.list(kind, &schema).await? {
+                labelled.extend(listed.label.clone().map(|label| (schema.object(name), label)));
+            }
+        }
+        Ok(labelled)
+    }
+
+    /// Says of each of a source's merge tables whose staging table is gone that nothing fills it.
+    pub(super) async fn find_abandoned_merge_tables(
+        &mut self,
+        source: &SchemaName,
+    ) -> Result<Vec<String>> {
+        let mut notices = Vec::new();
+        for (table, label) in self.list_labelled(source, ObjectKind::Table).await? {
+            let Some(staging) = label.staging_table_in(source) else { continue };
+            if is_in_use(&table, &label)
+                && self.catalog.find(ObjectKind::Table, &staging).await?.is_none()
+            {
+                notices.push(format!(
+                    "{table} is no longer merged, since its staging table {staging} is gone. \
+                     If that has moved to another schema, register the schema. Otherwise drop the \
+                     merge table, its task, views and stream when you no longer need its rows"
+                ));
+            }
+        }
+        Ok(notices)
+    }
+}
+
+/// Whether a labelled object is no backup. A backup has the merge table's label for a moment, and
+/// keeps it after a kill.
+pub(super) fn is_in_use(object: &ObjectName, label: &Label) -> bool {
+    !label.is_backup && backup_time(&object.name).is_none()
 }

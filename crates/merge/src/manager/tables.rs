@@ -4,6 +4,7 @@ use piste_model::{Error, Result};
 use piste_snowflake::sql::{list, literal};
 
 use super::{Manager, Outcome, Reclaim};
+use crate::completeness::Completeness;
 use crate::definition::Definition;
 use crate::deployment::{Deployment, TaskState};
 use crate::field::{Field, TIMESTAMP_TYPE, find_field, key_names};
@@ -84,13 +85,21 @@ impl Manager<'_> {
         Ok(Outcome::new("Dropped. The backup is", backup))
     }
 
-    /// Merges, backs up the merge table, and empties it and the staging table.
+    /// Merges, backs up the merge table, and empties it and the staging table. A table that an
+    /// apply fills then needs a reload, since its source still has the rows.
     pub async fn truncate_table(&mut self, source: &SchemaName, table: &str) -> Result<Outcome> {
         let deployment = self.merge_before_change(source, table).await?;
         self.set_task_state(&deployment, TaskState::Suspended).await?;
         let backup = self.back_up(&deployment).await?;
+        let is_written_by_apply = deployment.staging.is_written_by_apply();
+        if is_written_by_apply {
+            self.note_missing_rows(&deployment).await?;
+        }
         for table in [deployment.table(), &deployment.object(ObjectKind::Table)] {
             self.connection.execute(&format!("TRUNCATE TABLE {}", table.sql())).await?;
+        }
+        if !is_written_by_apply {
+            self.set_completeness(deployment.table(), Completeness::Complete).await?;
         }
         // An append-only stream would keep the rows that have arrived since the merge.
         self.recreate_stream(&deployment).await?;

@@ -76,6 +76,24 @@ impl MergeQuery<'_> {
         )
     }
 
+    /// What to select to count the rows that [`Self::clean_up`] may delete.
+    pub(crate) fn count_expired_rows(&self, is_expired: &str) -> String {
+        let staging = &self.staging_table;
+        let mut may_go = format!("{is_expired} AND {}", self.is_valid_row());
+        if !self.is_written_by_apply {
+            may_go += &format!(" AND NOT ({})", self.is_delete(&self.name(self.flag_column)));
+        }
+        format!("COUNT(*) FROM {staging} WHERE {may_go}")
+    }
+
+    /// What to select to count the merged rows that are older than all of the staging table's.
+    pub(crate) fn count_rows_older_than_staging(&self) -> String {
+        let order = self.name(self.order_column);
+        let oldest_staged = format!("(SELECT MIN({order}) FROM {})", self.staging_table);
+        let merge_table = &self.merge_table;
+        format!("COUNT(*) FROM {merge_table} WHERE COALESCE({order} < {oldest_staged}, TRUE)")
+    }
+
     /// Selects each group's highest order among the merged rows and the staging table's deletes.
     /// Its columns start with `PISTE_`, to keep them apart from the staging table's own.
     fn newest_order_by_group(&self, is_delete: &str) -> String {

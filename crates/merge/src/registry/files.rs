@@ -11,8 +11,8 @@ use super::{Config, Registry};
 
 /// The files of one merge process's registry.
 pub(crate) struct RegistryFiles {
-    home: Home,
-    id: u32,
+    pub(crate) home: Home,
+    pub(crate) id: u32,
 }
 
 impl RegistryFiles {

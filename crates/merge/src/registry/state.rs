@@ -27,6 +27,8 @@ pub(super) struct SourceState {
     deployments: BTreeMap<String, Deployment>,
     #[serde(rename = "retired")]
     reclaimable_backups: BTreeMap<String, ObjectName>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    retired_suspensions: BTreeMap<String, bool>,
     backup_schemas: BTreeSet<String>,
 }
 
@@ -55,6 +57,7 @@ impl SourceState {
             name: source.name.clone(),
             deployments: source.deployments.clone(),
             reclaimable_backups: source.reclaimable_backups.clone(),
+            retired_suspensions: source.retired_suspensions.clone(),
             backup_schemas: source.backup_schemas.clone(),
         }
     }
@@ -62,6 +65,7 @@ impl SourceState {
     pub(super) fn add_to(self, source: &mut RegisteredSource) {
         source.deployments = self.deployments;
         source.reclaimable_backups = self.reclaimable_backups;
+        source.retired_suspensions = self.retired_suspensions;
         source.backup_schemas = self.backup_schemas;
     }
 }
