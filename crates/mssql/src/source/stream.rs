@@ -246,7 +246,7 @@ impl ChangeStream {
             self.read_window().await?;
             self.check().await?;
             self.accept()?;
-        } else if let Some(at) = self.next_schema_change().filter(|&at| Some(at) == self.limit()) {
+        } else if let Some(at) = self.due_schema_change() {
             let changes = self.take_schema_changes_at(at);
             self.change_schema(changes)?;
         } else if !self.held_watermarks.is_empty() && self.next_schema_change().is_none() {
@@ -381,6 +381,11 @@ impl ChangeStream {
         self.tables.iter().filter_map(PolledTable::next_schema_change).min()
     }
 
+    /// The same, unless the stream is held before that.
+    fn due_schema_change(&self) -> Option<Lsn> {
+        self.next_schema_change().filter(|&at| Some(at) == self.limit())
+    }
+
     /// Takes each table's next change, if it is due at `at` or at the stream's position.
     fn take_schema_changes_at(&mut self, at: Lsn) -> Vec<SchemaChange> {
         let mut changes = Vec::new();
@@ -395,14 +400,19 @@ impl ChangeStream {
     /// Makes schema changes take effect at the stream's position, and queues their event. A table
     /// that is dropped or needs a reload is no longer followed.
     fn change_schema(&mut self, changes: Vec<SchemaChange>) -> Result<()> {
+        let mut has_altered = false;
         for change in &changes {
             let index = self.tables.iter().position(|polled| polled.table.id == change.table);
             let Some(index) = index else { continue };
             let examination = self.tables.remove(index).examination;
             if let SchemaChangeKind::Altered { now, .. } = &change.change_kind {
                 self.tables.insert(index, PolledTable { examination, ..PolledTable::new(now)? });
-                self.next_idle_check = Instant::now();
+                has_altered = true;
             }
+        }
+        // A check reads the whole catalogue, so one does for a run of schema changes.
+        if has_altered && self.due_schema_change().is_none() {
+            self.next_idle_check = Instant::now();
         }
         self.probes = Probes::new(&self.tables);
         self.ready.push_back(Event::Schema(changes));
