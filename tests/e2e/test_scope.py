@@ -244,3 +244,19 @@ def test_a_reload_for_one_apply_erases_no_rows_that_another_was_to_keep(simple, 
     simple.home.piste("reload process=capture id=1 table=dbo.t apply=1")
     simple.sync(), simple.home.once("apply", 2)
     assert second.rows("dbo.t") == [(1, "a"), (9, "own")]
+
+
+@postgres
+def test_a_refused_column_does_not_loop_while_a_reload_lies_ahead(simple):
+    simple.target.run("""CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''no DDL''; END';
+        CREATE EVENT TRIGGER refusal ON ddl_command_start WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION refuse();
+        ALTER EVENT TRIGGER refusal ENABLE ALWAYS""")
+    simple.alter("apply", "map=1,rule=(dbo.t.NULL:dbo.t.origin,type=int,value=7)")
+    simple.home.piste("reload process=capture id=1 table=dbo.t")
+    simple.home.once("capture")
+    message = simple.home.once("apply", code=65)
+    assert 0 < message.count("dbo.t is suspended: changing dbo.t: no DDL") < 5
+    simple.target.run("DROP EVENT TRIGGER refusal")
+    simple.home.piste("reload process=capture id=1 table=dbo.t option=R")
+    simple.sync()
+    assert simple.target.rows("dbo.t") == [(1, "a", 7)]

@@ -75,8 +75,8 @@ MUTANTS = [
     Mutant(
         "an abandoned load's rows stay",
         "apply/src/transform/mode.rs",
-        "Self::Direct if is_restart =>",
-        "Self::Direct if is_restart && uses_scratch =>",
+        "        if is_restart {",
+        "        if is_restart && uses_scratch {",
     ),
     Mutant(
         "a load that was published just before a kill is published again",
@@ -104,7 +104,7 @@ MUTANTS = [
     ),
     Mutant(
         "staging rows follow a clock that jumps back",
-        "apply/src/transform/changelog.rs",
+        "apply/src/transform/staging.rs",
         "now.max(*self.last_order + 1)",
         "now",
     ),

@@ -12,7 +12,6 @@ use piste_trail::{CaptureState, End, Trail};
 use crate::neighbors::{Neighbors, tables_in_trail};
 use crate::read::rule_changes::abandoned_column_notices;
 use crate::read::start::lost_trail;
-use crate::transform::mode::WriteMode;
 use crate::transform::routes::Routes;
 
 /// What stays the same for as long as an apply runs.
@@ -22,7 +21,6 @@ pub(crate) struct Context<'a> {
     /// The id of the capture whose trail is read.
     pub(crate) capture: u32,
     pub(crate) trail: Trail,
-    pub(crate) mode: WriteMode,
     pub(crate) routes: Routes,
     /// The state that was last read at an end of the trail. With many tables it is slow to read.
     latest: Mutex<Option<(End, Arc<CaptureState>)>>,
@@ -35,7 +33,6 @@ impl<'a> Context<'a> {
             config,
             capture,
             trail: worker.home.trail(capture),
-            mode: WriteMode::of(config),
             routes: Routes::new(config),
             latest: Mutex::default(),
         }

@@ -63,6 +63,11 @@ impl TableFailure {
             transaction: None,
         }
     }
+
+    /// For a table that the apply's settings do not fit. The next start tries again.
+    pub(crate) fn of_settings(route: &Arc<Route>, error: Error) -> Self {
+        Self { cause: SuspensionCause::Config, may_skip: false, ..Self::new(route, error) }
+    }
 }
 
 impl From<Error> for BatchFailure {

@@ -11,6 +11,7 @@ use piste_trail::{Record, RecordKind};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
 use crate::retry::RetryAction;
+use crate::transform::route::Route;
 use crate::write::batch_writer::BatchWriter;
 use crate::write::bisect::find_rejected_rows;
 use crate::write::exceptions::Exception;
@@ -102,6 +103,13 @@ async fn suspend<T: Target>(
     let id = route.table.id;
     let name = route.name();
     let mut reason = suspension_reason(context, name, cause, &error);
+    if route.mode.keeps_past() && cause == SuspensionCause::Data {
+        reason += &format!(
+            ". It has writemode={}, so a reload skips none of its changes unless it has option=R, \
+             which destroys all that the table has kept",
+            route.mode
+        );
+    }
     let mut checkpoint = writer.committer().checkpoint().clone();
     // A new rule has changed a column's type, which a reload into the same table would not mend.
     if checkpoint.needs_reload.get(&id).is_some_and(|needed| needed.needs_new_table) {
@@ -119,6 +127,10 @@ async fn suspend<T: Target>(
     // A failure at an earlier place must not make the same later record resume the table again.
     if let TableState::Suspended(earlier) = checkpoint.state(id) {
         failed_at = failed_at.max(earlier.failed_at);
+    }
+    // Nor must a reload that the failed try has known of already.
+    if let Some(reload) = known_reload(context, &route, &state_to_resume)? {
+        failed_at = failed_at.max(reload);
     }
     let is_news =
         !matches!(checkpoint.state(id), TableState::Suspended(earlier) if earlier.reason == reason);
@@ -148,6 +160,20 @@ async fn suspend<T: Target>(
     writer.commit_checkpoint(checkpoint).await?;
     tracing::error!("{reason}");
     Ok(())
+}
+
+/// The number of the table's last reload, if being resumed for that would leave it in this state.
+fn known_reload(context: &Context<'_>, route: &Route, state: &TableState) -> Result<Option<Seq>> {
+    let latest = context.latest_state()?;
+    let table = latest.tables.get(&route.table.id);
+    let last_load = table.and_then(|table| table.last_load_for(context.config.id));
+    let keeps_past =
+        route.mode.keeps_past() && !last_load.is_some_and(|(_, load)| load.destroys_past());
+    let is_live = matches!(state, TableState::Live { .. });
+    if *state == TableState::AwaitingReload || (keeps_past && !is_live) {
+        return Ok(table.map_or(Some(Seq::MAX), |table| table.replaced_at(context.config.id)));
+    }
+    Ok(None)
 }
 
 /// Says why the table is suspended, and how it goes on.

@@ -46,7 +46,7 @@ fn due_loads(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Loading
             state => state,
         };
         match state {
-            TableState::Loading(loading) if loading.ended.is_some() => Some((table, loading)),
+            TableState::Loading(loading) if loading.is_ready_to_publish() => Some((table, loading)),
             _ => None,
         }
     })
@@ -304,7 +304,7 @@ async fn prepare_due_loads<T: Target>(
             let keys = changed_keys(context, checkpoint, &route, numbers)?;
             jobs.extend(writer.prepare_scratch_deletes(&route, keys).await?);
         }
-        jobs.push(writer.prepare_publishing(&route, load.option).await?);
+        jobs.push(writer.prepare_publishing(&route, load).await?);
     }
     Ok(jobs)
 }

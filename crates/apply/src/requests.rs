@@ -67,7 +67,7 @@ pub(crate) async fn carry_out<T: Target>(
                         tracing::error!("{} was not repaired: {error}", route.name());
                     } else {
                         let rows = repair_rows(context, reader, &route, repair)?;
-                        writer.write_repair(&route, rows).await?;
+                        writer.write_repair(&route, rows, &reader.moment()).await?;
                     }
                 }
             }

@@ -162,7 +162,8 @@ fn read_options<'a, T: Target>(context: &Context<'a>, last_seq: Option<Seq>) -> 
         publishing: if context.worker.once { Publishing::InBatch } else { Publishing::Deferred },
         mapping: &config.mapping,
         skip_applies: &config.skip_applies,
-        mode: context.mode,
+        modes: &config.write_modes,
+        sets_clock: config.has_meta_columns(),
         last_seq,
     }
 }

@@ -5,6 +5,7 @@ mod catalog;
 pub(crate) mod constraints;
 pub(crate) mod execute;
 mod load_plan;
+mod meta_columns;
 mod outdated_names;
 pub(crate) mod plan;
 pub(crate) mod reload_guard;

@@ -3,8 +3,9 @@
 //! It changes nothing in the target. Filters and formulas are SQL, so the target evaluates those.
 
 pub(crate) mod changed_keys;
-pub(crate) mod changelog;
+mod changelog;
 mod formulas;
+pub(crate) mod layout;
 pub(crate) mod lookups;
 pub(crate) mod mode;
 mod net;
@@ -13,6 +14,9 @@ pub(crate) mod route_change;
 pub(crate) mod routes;
 mod row_filter;
 pub(crate) mod rule_sql;
+pub(crate) mod staging;
+pub(crate) mod stamp;
 pub(crate) mod step;
 pub(crate) mod transfer;
 pub(crate) mod transformer;
+mod versions;

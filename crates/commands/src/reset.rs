@@ -15,7 +15,8 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let skip = parameters.take_switch("skip")?;
     let process = parameters.take_prepared(home, ProcessKind::Apply)?;
 
-    let capture = home.capture_named(&home.apply_config(process.id)?.capture_name)?;
+    let config = home.apply_config(process.id)?;
+    let capture = home.capture_named(&config.capture_name)?;
     let trail = home.trail(capture);
     let Some(end) = trail.end()? else {
         return Err(Error::config("its capture has not written a trail yet"));
@@ -31,7 +32,14 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let from = if skip { lsn.just_after() } else { lsn.clone() };
     let skipped = skip.then(|| lsn.clone());
     let mut checkpoint = home.checkpoint(process.id)?.unwrap_or(Checkpoint::start(end.trail));
-    piste_apply_loop::reset(&trail, &end, &mut checkpoint, &from, skipped.as_ref())?;
+    piste_apply_loop::reset(
+        &trail,
+        &end,
+        &config.write_modes,
+        &mut checkpoint,
+        &from,
+        skipped.as_ref(),
+    )?;
 
     home.request(process, RequestKind::Reset { from, skipped })?;
     let preposition = if skip { "after" } else { "at" };

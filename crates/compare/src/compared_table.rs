@@ -7,12 +7,13 @@ use std::sync::Arc;
 use arrow_array::Array;
 use piste_apply_loop::{Route, Routes, column_of};
 use piste_connector::{Subset, TableBinding, TargetAdmin};
-use piste_model::{CellState, LogicalType, Result, Rows, TableDef, TableName, staging, text};
+use piste_model::{CellState, LogicalType, Result, Rows, TableDef, TableName, WriteMode, text};
 use piste_rules::Projection;
 use piste_trail::Definition;
 
 use crate::canonical::canonical;
 use crate::comparison::{Comparison, MergeView};
+use crate::current_rows::{marking_columns, without_past};
 use crate::observation::{Cells, NOT_GIVEN};
 use crate::report::{TableReport, TableResult};
 use crate::structure::{JudgedColumns, compare_columns};
@@ -27,7 +28,7 @@ pub(crate) struct ComparedTable {
     capture_projections: Vec<Projection>,
     /// The way from the trail's rows to the target's.
     pub(crate) route: Arc<Route>,
-    /// What is read from the target: the judged columns, and for a merge view then the operation.
+    /// What is read from the target: the judged columns, and then those that mark past rows.
     pub(crate) binding: TableBinding,
     /// The judged columns, as indices of the route's.
     pub(crate) judged: Vec<usize>,
@@ -80,11 +81,16 @@ impl ComparedTable {
         };
         let mut columns: Vec<_> =
             judged.iter().map(|&index| table.columns[index].clone()).collect();
-        if table.is_staging()
-            && let Some(operation) = column_of(target, &existing, staging::OPERATION)
-        {
-            columns.push(table.columns[route.replica_table.columns.len()].clone());
-            target_columns.push(operation.clone());
+        for index in marking_columns(table, route.replica_table.columns.len()) {
+            let column = &table.columns[index];
+            let Some(found) = column_of(target, &existing, &column.name) else {
+                report.structure.push(format!("the target lacks column {}", column.name));
+                return Ok(None);
+            };
+            columns.push(column.clone());
+            target_columns.push(found.clone());
+        }
+        if table.is_staging() {
             report.target = name.to_string();
         }
         let scanned = TableDef { name, key: key.clone(), columns, ..TableDef::clone(table) };
@@ -109,19 +115,17 @@ impl ComparedTable {
         self.route.projection.rows(trail_rows).select(&columns)
     }
 
-    /// Drops the rows that a merge view shows as deleted.
-    pub(crate) fn without_deleted(&self, target_rows: Rows) -> Result<Rows> {
-        let Some(operations) = target_rows.columns.get(self.judged.len()) else {
-            return Ok(target_rows);
-        };
-        let operations = text::column(LogicalType::TEXT, operations);
-        let keep: Vec<_> =
-            operations.iter().map(|operation| operation != Some(staging::DELETE)).collect();
-        target_rows.filter(&keep)
+    /// Drops the rows that the target shows as deleted or replaced.
+    pub(crate) fn without_past(&self, target_rows: Rows) -> Result<Rows> {
+        without_past(&self.binding.table, self.judged.len(), target_rows)
     }
 
     /// The rows that have these values in the first key column, if both ends can look them up.
     pub(crate) fn subsets(&self, values: Vec<String>) -> Option<Subsets> {
+        // A row's values may be in the log under an earlier key.
+        if self.route.mode == WriteMode::Changelog {
+            return None;
+        }
         let in_target = self.key[0];
         let in_source = self.unchanged_source_column(in_target)?;
         let column = &self.binding.table.columns[in_target];
@@ -150,6 +154,13 @@ impl ComparedTable {
             }
         }
         Some(index)
+    }
+
+    /// The text of a cell that was read from the target, as a key has it.
+    pub(crate) fn cell_text(&self, rows: &Rows, row: usize, index: usize) -> Option<String> {
+        let logical = self.binding.table.columns[index].logical;
+        let text = rows.text(logical, row, index)?;
+        Some(canonical(logical, &self.binding.columns[index], &text).into_owned())
     }
 
     /// Calls `visit` with each row's index, its key, and a digest of each of its judged cells.

@@ -10,8 +10,10 @@
 mod canonical;
 mod compared_table;
 mod comparison;
+mod current_rows;
 mod history;
 mod key_filter;
+mod log_replay;
 mod observation;
 mod reading;
 mod repair;

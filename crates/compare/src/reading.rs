@@ -1,10 +1,11 @@
 //! Reads one table from the source, the target and the trail, and groups what it sees by key.
 
 use std::cell::RefCell;
+use std::path::Path;
 use std::sync::Arc;
 
 use piste_connector::{LoadEvent, LoadJob, RateLimiter, Scan, TargetAdmin};
-use piste_model::{Error, Op, Result, Rows, Seq};
+use piste_model::{Error, Op, Result, Rows, Seq, WriteMode};
 use piste_ops::LoadBar;
 use piste_trail::{Record, RecordKind};
 use tokio::sync::mpsc;
@@ -13,6 +14,7 @@ use uuid::Uuid;
 use crate::compared_table::{ComparedTable, Subsets};
 use crate::comparison::Comparison;
 use crate::key_filter::KeyFilter;
+use crate::log_replay::LogReplay;
 use crate::observation::{Cells, Observation, SeenIn, encode_cells};
 use crate::spill::Spill;
 
@@ -51,7 +53,8 @@ impl<'a> Reading<'a> {
         filter: KeyFilter,
         detail: SourceDetail,
     ) -> Result<Self> {
-        let spill = Spill::new(&comparison.home.state_directory(comparison.apply_process()))?;
+        let folder = comparison.home.state_directory(comparison.apply_process());
+        let spill = Spill::new(&folder)?;
         let subsets = match &filter {
             KeyFilter::Values(values) => table.subsets(values.iter().cloned().collect()),
             KeyFilter::AllRows => None,
@@ -80,7 +83,7 @@ impl<'a> Reading<'a> {
             scan_source,
             reading.receive_source_rows(source_receiver, detail),
             comparison.target.scan(&table.binding, target_subset.as_ref(), target_sender),
-            reading.receive_target_rows(target_receiver),
+            reading.receive_target_rows(target_receiver, &folder),
         )
         .map_err(|error| error.context(format!("reading {}", table.route.name())))?;
         Ok(reading)
@@ -128,9 +131,20 @@ impl<'a> Reading<'a> {
         encode_cells(&cells)
     }
 
-    async fn receive_target_rows(&self, mut pieces: mpsc::Receiver<Rows>) -> Result<()> {
+    async fn receive_target_rows(
+        &self,
+        mut pieces: mpsc::Receiver<Rows>,
+        folder: &Path,
+    ) -> Result<()> {
+        if self.table.route.mode == WriteMode::Changelog {
+            let mut log = LogReplay::new(self.table, folder)?;
+            while let Some(rows) = pieces.recv().await {
+                log.add(&rows)?;
+            }
+            return log.finish(|key, digests| self.add(key, SeenIn::Target, digests, &[]));
+        }
         while let Some(rows) = pieces.recv().await {
-            let rows = self.table.without_deleted(rows)?;
+            let rows = self.table.without_past(rows)?;
             self.table.digest_rows(&rows, |_, key, digests| {
                 self.add(&key, SeenIn::Target, digests, &[])
             })?;

@@ -2,7 +2,7 @@
 
 use piste_apply_loop::{Route, column_of};
 use piste_connector::{ExistingTable, Target, TargetColumn};
-use piste_model::{Role, TableDef};
+use piste_model::{Role, TableDef, WriteMode};
 
 use crate::report::TableReport;
 
@@ -49,7 +49,8 @@ pub(crate) fn compare_columns<T: Target>(
         judged.indices.push(index);
         judged.in_target.push(found.clone());
     }
-    if !route.table.is_staging() {
+    // A table that keeps its past also keeps the columns that the source has dropped.
+    if route.mode == WriteMode::Replica {
         report_extra_columns(target, &route.table, existing, report);
     }
     judged

@@ -12,6 +12,7 @@ mod exceptions;
 mod inventory;
 mod key_ranges;
 mod load;
+mod mode_sql;
 mod scratch;
 mod setup;
 mod source;
@@ -29,8 +30,9 @@ pub use exceptions::exceptions_table;
 pub use inventory::{Inventory, SchemaObject, Sequence};
 pub use key_ranges::{KeyRangeReader, PieceSender, RowOrder, SentRows, send_key_ranges};
 pub use load::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, Scan, Subset};
+pub use mode_sql::ModeSql;
 use piste_model::{Error, ErrorScope, TableName};
-pub use scratch::ScratchTables;
+pub use scratch::{ScratchTables, scratch_binding};
 pub use setup::PrepareMode;
 pub use source::{
     Catalog, CatalogFinding, Confirmed, Continuity, Event, FollowedTable, Health, Inspection,
@@ -41,7 +43,7 @@ pub use target::{
     CheckpointStore, IfExists, NativeDdl, SchemaEditor, Target, TargetAdmin, TargetDialect,
     Transactional, WritePreparer,
 };
-pub use write::{Action, Lookup, LookupResult, RowCounts, Write, parse_lookup_result};
+pub use write::{Action, Lookup, LookupResult, RowCounts, Stamps, Write, parse_lookup_result};
 pub use write_batch::{
     INSERTS, InlineLimits, OpCounts, REMOVALS, UPDATES, WorkTableLayout, WriteBatch,
 };

@@ -4,9 +4,27 @@
 
 use std::sync::Arc;
 
-use piste_model::{TableDef, TableId, TableName};
+use piste_model::{TableDef, TableId, TableName, WriteMode};
 
 use crate::{ExistingTable, TableBinding};
+
+/// The binding of a table's scratch table, which has this name. Its columns are named by a letter
+/// and their index. It has no index, and holds plain rows whatever the table's mode.
+pub fn scratch_binding(binding: &TableBinding, name: TableName, letter: char) -> TableBinding {
+    let mut table = TableDef {
+        name,
+        declared_key: None,
+        write_mode: WriteMode::Replica,
+        ..TableDef::clone(&binding.table)
+    };
+    let mut columns = binding.columns.clone();
+    for (index, (defined, existing)) in table.columns.iter_mut().zip(&mut columns).enumerate() {
+        defined.name = format!("{letter}{index}");
+        existing.name.clone_from(&defined.name);
+        existing.identity = false;
+    }
+    TableBinding { table: Arc::new(table), existing: ExistingTable::default(), columns }
+}
 
 /// The scratch tables of one apply. Each is named by a prefix and the id of its table.
 pub struct ScratchTables {
@@ -29,17 +47,9 @@ impl ScratchTables {
         TableName::new("piste", format!("{}{table}", self.prefix))
     }
 
-    /// The binding of a table's scratch table, whose columns are named by a letter and their index.
+    /// As [`scratch_binding`].
     pub fn binding(&self, binding: &TableBinding, letter: char) -> TableBinding {
-        let name = self.unquoted_name(binding.table.id);
-        let mut table = TableDef { name, ..TableDef::clone(&binding.table) };
-        let mut columns = binding.columns.clone();
-        for (index, (defined, existing)) in table.columns.iter_mut().zip(&mut columns).enumerate() {
-            defined.name = format!("{letter}{index}");
-            existing.name.clone_from(&defined.name);
-            existing.identity = false;
-        }
-        TableBinding { table: Arc::new(table), existing: ExistingTable::default(), columns }
+        scratch_binding(binding, self.unquoted_name(binding.table.id), letter)
     }
 
     /// Statements that drop the scratch tables of all but the `loading` tables. `existing` are the

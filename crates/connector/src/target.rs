@@ -57,11 +57,8 @@ pub trait TargetDialect {
         values: &'a ArrayRef,
     ) -> Option<ValueCheck<'a>>;
 
-    /// A table's scratch table as a table of its own, so that rows can be deleted from it by key.
-    /// `None` if the target enforces no unique index, and so never needs that.
-    fn scratch_binding(&self, _binding: &TableBinding) -> Option<TableBinding> {
-        None
-    }
+    /// A table's scratch table as a table of its own, so that its rows can be changed.
+    fn scratch_binding(&self, binding: &TableBinding) -> TableBinding;
 
     /// Whether the server may be left to parse the text of a raw cell.
     fn takes_raw(_table: &TableDef, _column: &Column, _target: &TargetColumn) -> bool {

@@ -1,5 +1,6 @@
 //! The writes and lookups that run in a target's transaction, and their results.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use piste_model::{Destination, Error, LoadOption, Result, TableDef};
@@ -25,14 +26,39 @@ pub enum Action {
     /// Moves the scratch table's rows into the table: in place of its own, or as upserts.
     Publish(LoadOption),
     /// Carries out each row's [`piste_netchange::NetOp`]. A row whose op does not fit, such as an
-    /// insert of a key that is there, is skipped.
+    /// insert of a key that is there, is skipped. [`crate::ModeSql`] says what the ops mean in a
+    /// table that keeps its past.
     Change(WriteBatch),
+    /// Marks every current row as no longer current, in a table that keeps such rows.
+    RetireAll(Stamps),
+    /// Publishes a load in a table that keeps its past: see [`crate::ModeSql::reconcile`].
+    Reconcile(LoadOption, Stamps),
+}
+
+impl Action {
+    /// The rows that it brings to the target, if any.
+    pub fn rows(&self) -> Option<&WriteBatch> {
+        match self {
+            Self::Append(_, rows) | Self::Change(rows) => Some(rows),
+            Self::Empty(_) | Self::Publish(_) | Self::RetireAll(_) | Self::Reconcile(..) => None,
+        }
+    }
+}
+
+/// What the meta columns get from a write that brings no rows: by index, the text of the value.
+/// Those that are left out get NULL.
+#[derive(Clone, Debug, Default)]
+pub struct Stamps {
+    /// For a row that becomes current.
+    pub added: BTreeMap<usize, String>,
+    /// For a row that is no longer current, and for a change log's row that says so of all.
+    pub retired: BTreeMap<usize, String>,
 }
 
 /// How many of the target's rows a write has touched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RowCounts {
-    /// Inserted or updated.
+    /// Inserted or updated. Rows that are retired may count here or as deleted.
     pub written: usize,
     pub deleted: usize,
     /// How many rows found the row with their pre-image key, if a statement of its own had to look

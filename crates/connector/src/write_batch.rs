@@ -6,8 +6,8 @@ mod op_counts;
 use std::sync::Arc;
 
 use arrow_array::builder::StringBuilder;
-use arrow_array::{Int64Array, StringArray};
-use piste_model::{LogicalType, Rows, TableDef, encode_cell_states};
+use arrow_array::{Int64Array, StringArray, new_null_array};
+use piste_model::{LogicalType, Rows, TableDef, WriteMode, encode_cell_states};
 use piste_netchange::NetRows;
 
 pub use self::layout::WorkTableLayout;
@@ -73,7 +73,7 @@ impl WriteBatch {
         let mut op_counts = OpCounts::default();
         let mut pieces = Vec::with_capacity(chunks.len());
         for chunk in chunks {
-            let mut rows = rows_with_ops(chunk, &mut op_counts);
+            let mut rows = rows_with_ops(table, chunk, &mut op_counts);
             if has_unchanged_cells {
                 add_unchanged_cell_columns(table, chunk, &mut rows, &mut op_counts);
             }
@@ -88,7 +88,7 @@ impl WriteBatch {
         let mut pieces = Vec::with_capacity(chunks.len());
         let mut next_ordinal = 0;
         for chunk in chunks {
-            let mut rows = rows_with_ops(chunk, &mut op_counts);
+            let mut rows = rows_with_ops(table, chunk, &mut op_counts);
             add_unchanged_cell_columns(table, chunk, &mut rows, &mut op_counts);
             let ordinals = next_ordinal..next_ordinal + rows.len() as i64;
             next_ordinal = ordinals.end;
@@ -157,13 +157,17 @@ fn longest_literal(cell: &Option<String>) -> usize {
     "'', ".len() + text.bytes().map(escaped_bytes).sum::<usize>()
 }
 
-/// The chunk's rows with a column for their operations, which it also counts.
-fn rows_with_ops(chunk: &NetRows, op_counts: &mut OpCounts) -> Rows {
+/// The chunk's rows with a column for their operations, which it also counts. Rows that only serve
+/// to find others lack the table's meta columns, and get NULL there.
+fn rows_with_ops(table: &TableDef, chunk: &NetRows, op_counts: &mut OpCounts) -> Rows {
     for &op in &chunk.ops {
         op_counts.add_row(op);
     }
     let letters = chunk.ops.iter().map(|&op| WorkTableLayout::letter(op));
     let mut rows = chunk.rows.clone();
+    for missing in table.columns.iter().skip(rows.columns.len()) {
+        rows.columns.push(new_null_array(&missing.logical.arrow(), rows.len()));
+    }
     rows.columns.push(Arc::new(StringArray::from_iter_values(letters)));
     rows
 }
@@ -186,7 +190,9 @@ fn add_unchanged_cell_columns(
             continue;
         }
         op_counts.add_unchanged_cells(&unchanged);
-        if keys_differ(table, &keys, pre_image_keys, row) {
+        // A history's versions are new rows, which only a row of their own can fill.
+        if table.write_mode == WriteMode::History || keys_differ(table, &keys, pre_image_keys, row)
+        {
             op_counts.has_key_changes = true;
         }
         lists.append_value(column_list(&unchanged));

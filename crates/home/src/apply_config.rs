@@ -1,9 +1,12 @@
 //! The settings of an apply, typed and complete.
 
+use std::str::FromStr;
 use std::time::Duration;
 
-use piste_model::{Error, RecordedRules, Result, TableName};
-use piste_rules::{ApplyIds, Filter, Mapping, OptionMasks, Place, table_names};
+use piste_model::{Error, RecordedRules, Result, TableName, WriteMode};
+use piste_rules::{
+    ApplyIds, Filter, Mapping, MetaColumns, MetaNames, OptionMasks, Place, WriteModes, table_names,
+};
 
 use crate::connection::Connection;
 use crate::flags::Flag;
@@ -56,15 +59,6 @@ impl Naming {
 fn needs_no_quotes(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '$')
-}
-
-/// The value of `applymode`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ApplyMode {
-    /// Changes are made in the target's tables.
-    Direct,
-    /// Changes are appended to staging tables.
-    Staging,
 }
 
 /// What an apply does about a conflict or an error.
@@ -130,7 +124,10 @@ pub struct ApplyConfig {
     pub filters: Vec<Filter>,
     /// Changes that these applies have made are passed over.
     pub skip_applies: ApplyIds,
-    pub apply_mode: ApplyMode,
+    pub write_modes: WriteModes,
+    /// The meta columns that every table gets, besides those of its mode.
+    pub meta_columns: MetaColumns,
+    pub meta_names: MetaNames,
     pub batch_mode: BatchMode,
     /// The target tables whose inserts and load rows become upserts.
     pub upsert_tables: Vec<TableName>,
@@ -165,12 +162,28 @@ pub struct ApplyConfig {
 }
 
 impl ApplyConfig {
-    /// Its rules and filters, as the checkpoint records them.
-    pub fn recorded_rules(&self) -> RecordedRules {
-        RecordedRules { map: self.settings.all("map"), filter: self.settings.all("filter") }
+    /// Whether some table may have meta columns.
+    pub fn has_meta_columns(&self) -> bool {
+        self.write_modes.may_keep_past()
+            || self.meta_columns != MetaColumns::default()
+            || self.meta_names != MetaNames::default()
     }
 
-    /// The same apply under other rules and filters.
+    /// The parameters that decide what its tables hold, as the checkpoint records them.
+    pub fn recorded_rules(&self) -> RecordedRules {
+        let settings = &self.settings;
+        let given =
+            |name| settings.get(name).filter(|_| settings.is_given(name)).map(str::to_owned);
+        RecordedRules {
+            map: settings.all("map"),
+            filter: settings.all("filter"),
+            writemode: given("writemode"),
+            metacolumns: given("metacolumns"),
+            metanames: given("metanames"),
+        }
+    }
+
+    /// The same apply under other values of those parameters.
     pub fn with_rules(&self, rules: &RecordedRules) -> Result<Self> {
         let map: Result<_, _> = rules.map.iter().map(|rule| rule.parse()).collect();
         let filters: Result<_, _> = rules.filter.iter().map(|filter| filter.parse()).collect();
@@ -178,9 +191,16 @@ impl ApplyConfig {
         Ok(Self {
             mapping: Mapping::new(map.map_err(Error::config)?, place),
             filters: filters.map_err(Error::config)?,
+            write_modes: self.settings.write_modes(rules.writemode.as_deref())?,
+            meta_columns: parse_or_default(rules.metacolumns.as_deref())?,
+            meta_names: parse_or_default(rules.metanames.as_deref())?,
             ..self.clone()
         })
     }
+}
+
+fn parse_or_default<T: FromStr<Err = String> + Default>(value: Option<&str>) -> Result<T> {
+    value.map_or_else(|| Ok(T::default()), str::parse).map_err(Error::config)
 }
 
 impl Settings {
@@ -200,11 +220,9 @@ impl Settings {
             mapping: Mapping::new(self.parse_all("map")?, Place::Apply(self.required("dbtype")?)),
             filters: self.parse_all("filter")?,
             skip_applies: self.required("skiploopback")?,
-            apply_mode: match self.get("applymode") {
-                Some("staging") => ApplyMode::Staging,
-                Some("direct") | None => ApplyMode::Direct,
-                Some(other) => return Err(Error::internal(format!("no write mode for {other}"))),
-            },
+            write_modes: self.write_modes(self.get("writemode"))?,
+            meta_columns: self.optional("metacolumns")?.unwrap_or_default(),
+            meta_names: self.optional("metanames")?.unwrap_or_default(),
             batch_mode: match self.number("batchmode")? {
                 0 => BatchMode::Transactions,
                 1 => BatchMode::Grouped,
@@ -232,6 +250,14 @@ impl Settings {
             flush_bytes: self.required("flushbytes")?,
             poll_delay: if poll_delay.is_zero() { DEFAULT_POLL_DELAY } else { poll_delay },
         })
+    }
+
+    /// The modes that this value of `writemode` gives, unless `applymode` overrules it.
+    fn write_modes(&self, value: Option<&str>) -> Result<WriteModes> {
+        if self.get("applymode") == Some("staging") {
+            return Ok(WriteModes::all(WriteMode::Staging));
+        }
+        parse_or_default(value)
     }
 
     fn policy(&self, name: &str) -> Result<Policy> {

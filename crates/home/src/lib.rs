@@ -31,7 +31,7 @@ mod settings_update;
 mod spelling;
 mod store;
 
-pub use apply_config::{ApplyConfig, ApplyMode, BatchMode, Naming, Policies, Policy, Retention};
+pub use apply_config::{ApplyConfig, BatchMode, Naming, Policies, Policy, Retention};
 pub use capture_config::{CaptureConfig, Selection};
 pub use catalog::Subject;
 pub use channel::{Channel, Mailer};

@@ -4,7 +4,10 @@ use std::path::Path;
 use std::str::FromStr;
 
 use piste_model::Position;
-use piste_rules::{ApplyIds, Filter, LoadMasks, Masks, OptionMasks, Rule, table_names};
+use piste_rules::{
+    ApplyIds, Filter, LoadMasks, Masks, MetaColumns, MetaNames, OptionMasks, Rule, WriteModes,
+    table_names,
+};
 
 use crate::host_list::{parse_host_list, split_instance};
 use crate::secret::Secret;
@@ -63,6 +66,10 @@ pub enum ValueType {
     StartPosition,
     MappingRule,
     Filter,
+    /// One write mode, or masks that each end in one.
+    WriteModes,
+    MetaColumns,
+    MetaNames,
 }
 
 impl ValueType {
@@ -113,6 +120,9 @@ impl Parameter {
             ValueType::LoadMasks => check_syntax::<LoadMasks>(value)?,
             ValueType::ApplyIds => check_syntax::<ApplyIds>(value)?,
             ValueType::StartPosition => check_syntax::<Position>(value)?,
+            ValueType::WriteModes => check_syntax::<WriteModes>(value)?,
+            ValueType::MetaColumns => check_syntax::<MetaColumns>(value)?,
+            ValueType::MetaNames => check_syntax::<MetaNames>(value)?,
             ValueType::MappingRule => check_rule::<Rule>(value)?,
             ValueType::Filter => check_rule::<Filter>(value)?,
             ValueType::OptionMasks(options) => {

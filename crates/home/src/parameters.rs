@@ -50,6 +50,9 @@ pub(crate) const APPLY_SELECTION: &[Parameter] = &[
 
 /// How an apply writes them.
 pub(crate) const APPLY_WRITING: &[Parameter] = &[
+    Parameter::new("writemode", ValueType::WriteModes).list().default("replica"),
+    Parameter::new("metacolumns", ValueType::MetaColumns).list(),
+    Parameter::new("metanames", ValueType::MetaNames).list(),
     Parameter::new("batchmode", Integer(0, 2)).default("2"),
     Parameter::new("bulkthreshold", Integer(0, GIB)).default("10"),
     Parameter::new("chunkrows", Integer(1, 200_000)).default("5000"),

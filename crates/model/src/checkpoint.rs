@@ -4,7 +4,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Error, LoadOption, Position, Seq, SourcePoint, TableId, TableName};
+use crate::{Error, LoadOption, Moment, Position, Seq, SourcePoint, TableId, TableName};
 
 /// Names one version of the checkpoint in a target. The fence compares it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +57,13 @@ pub struct Checkpoint {
     /// A table is also listed until its `abandoned_columns` allow NULL.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub columns_to_add: BTreeMap<TableId, BTreeSet<String>>,
+    /// By table: the old and the new name of each meta column that is still to be renamed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub columns_to_rename: BTreeMap<TableId, Vec<(String, String)>>,
+    /// By table: the names of the columns that mark past rows under a write mode which it has left.
+    /// It is not written while its target table has one of them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub old_markers: BTreeMap<TableId, BTreeSet<String>>,
     /// The target's tables that were replicated once, and have missed all changes since.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub abandoned_tables: BTreeSet<TableName>,
@@ -83,7 +90,7 @@ pub struct NeededReload {
     pub message: String,
 }
 
-/// An apply's values of `map` and `filter`.
+/// An apply's values of the parameters that decide what its tables hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RecordedRules {
@@ -91,6 +98,12 @@ pub struct RecordedRules {
     pub map: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub filter: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub writemode: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metacolumns: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metanames: Option<String>,
 }
 
 impl Checkpoint {
@@ -144,6 +157,8 @@ impl Checkpoint {
         self.needs_reload.remove(&table);
         self.abandoned_columns.remove(&table);
         self.columns_to_add.remove(&table);
+        self.columns_to_rename.remove(&table);
+        self.old_markers.remove(&table);
     }
 
     pub fn suspended(&self) -> impl Iterator<Item = (TableId, &Suspension)> {
@@ -192,6 +207,9 @@ pub enum TableState {
     /// Takes nothing until the trail defines it again.
     #[serde(rename = "superseded")]
     AwaitingReload,
+    /// Waits for a reload too, but keeps its past, and so takes its changes meanwhile. It may lack
+    /// rows, so none of those is a conflict.
+    LiveUntilReload,
     Suspended(Box<Suspension>),
 }
 
@@ -282,14 +300,14 @@ impl TableState {
             | Self::Replaying { exact, .. }
             | Self::Loading(Loading { exact, .. }) => *exact = false,
             Self::Suspended(suspension) => suspension.state_to_resume.mark_inexact(),
-            Self::AwaitingReload => {}
+            Self::AwaitingReload | Self::LiveUntilReload => {}
         }
     }
 
-    /// The table's load, if that has ended and is still to be published. The table may be suspended.
+    /// The table's load, if only publishing it is left. The table may be suspended.
     pub fn ended_load(&self) -> Option<&EndedLoad> {
         match self {
-            Self::Loading(loading) => loading.ended.as_ref(),
+            Self::Loading(loading) if loading.is_ready_to_publish() => loading.ended.as_ref(),
             Self::Suspended(suspension) => suspension.state_to_resume.ended_load(),
             _ => None,
         }
@@ -305,15 +323,17 @@ impl TableState {
 
     fn lowest_cursor(&self) -> Seq {
         match self {
-            Self::Loading(loading) => [loading.rows_after, loading.changes_after]
-                .into_iter()
-                .flatten()
-                .fold(Seq::MAX, Seq::min),
+            Self::Loading(loading) => {
+                [loading.rows_after, loading.changes_after, loading.scratch_cursor()]
+                    .into_iter()
+                    .flatten()
+                    .fold(Seq::MAX, Seq::min)
+            }
             Self::Replaying { cursor, .. } => *cursor,
             Self::Suspended(suspension) => {
                 suspension.applied_through.min(suspension.state_to_resume.lowest_cursor())
             }
-            Self::Live { .. } | Self::AwaitingReload => Seq::MAX,
+            Self::Live { .. } | Self::AwaitingReload | Self::LiveUntilReload => Seq::MAX,
         }
     }
 }
@@ -344,6 +364,10 @@ pub struct Loading {
     /// different moments, they could break a second unique index.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub omits_changed_rows: bool,
+    /// The table goes on taking its changes until the load ends, as one that keeps its past must.
+    /// The load is then compared with it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stays_live: bool,
     /// Present once all its rows are in the scratch table, until they are published.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended: Option<EndedLoad>,
@@ -357,9 +381,50 @@ pub struct EndedLoad {
     /// transaction stores the same id in the second checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub attempt: Option<Uuid>,
+    /// Present if the table has stayed live.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reconciliation: Option<Reconciliation>,
+}
+
+/// How the load of a table that has stayed live is published. First the scratch table takes the
+/// changes that were made during the load. It then has the source's rows as they were at the
+/// load's end, and what differs from them in the table is changed as of that moment.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reconciliation {
+    pub end: Moment,
+    /// Present while the scratch table lacks the changes after this number.
+    pub scratch_cursor: Option<Seq>,
 }
 
 impl Loading {
+    pub fn reconciliation(&self) -> Option<&Reconciliation> {
+        self.ended.as_ref()?.reconciliation.as_ref()
+    }
+
+    /// As in [`Reconciliation`].
+    pub fn scratch_cursor(&self) -> Option<Seq> {
+        self.reconciliation()?.scratch_cursor
+    }
+
+    /// Notes that the scratch table has the changes through this number.
+    pub fn advance_scratch_cursor(&mut self, reached: Seq) {
+        let reconciliation = self.ended.as_mut().and_then(|ended| ended.reconciliation.as_mut());
+        if let Some(Reconciliation { end, scratch_cursor }) = reconciliation {
+            *scratch_cursor =
+                scratch_cursor.map(|cursor| cursor.max(reached)).filter(|&cursor| cursor < end.seq);
+        }
+    }
+
+    /// Whether the table takes its changes just now.
+    pub fn takes_changes(&self) -> bool {
+        self.stays_live && self.ended.is_none()
+    }
+
+    /// Whether the scratch table is complete, so that only publishing is left.
+    pub fn is_ready_to_publish(&self) -> bool {
+        self.ended.is_some() && self.scratch_cursor().is_none()
+    }
+
     /// The numbers of the changes whose rows are to be taken out of the scratch table, if any are.
     pub fn changes_to_omit(&self, overlap: &Overlap) -> Option<Range<Seq>> {
         match (self.changes_after, overlap) {

@@ -4,6 +4,7 @@ mod build;
 mod cell_state;
 mod changes;
 mod checkpoint;
+mod commit_clock;
 mod error;
 mod load;
 mod parse;
@@ -14,14 +15,16 @@ mod table;
 pub mod text;
 mod types;
 mod warehouse;
+mod write_mode;
 
 pub use build::{ColumnBuilder, RowsBuilder};
 pub use cell_state::{CellState, CellStates, encode_cell_states};
 pub use changes::{Changes, Op, Origin, TableChanges, Transaction};
 pub use checkpoint::{
-    Checkpoint, CommitId, Destination, EndedLoad, Loading, NeededReload, Overlap, RecordedRules,
-    Suspension, SuspensionCause, TableState,
+    Checkpoint, CommitId, Destination, EndedLoad, Loading, NeededReload, Overlap, Reconciliation,
+    RecordedRules, Suspension, SuspensionCause, TableState,
 };
+pub use commit_clock::{CommitClock, Moment};
 pub use error::{Error, ErrorClass, ErrorScope, Result};
 pub use load::{LoadOption, LoadPlan};
 pub use position::{Position, Seq, SlotStatus, SourcePoint};
@@ -32,3 +35,4 @@ pub use table::{
 };
 pub use types::{Element, LogicalType, TICKS_PER_SECOND};
 pub use warehouse::{SentStatement, WarehouseUse};
+pub use write_mode::{DROPPED_INFIX, Meta, WriteMode, changelog};

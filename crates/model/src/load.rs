@@ -77,6 +77,12 @@ impl LoadPlan {
         exception.or(self.is_for(apply).then_some(self))
     }
 
+    /// Whether an operator has asked for a new table, and has named the applies. Nothing less
+    /// makes a table give up the past that it keeps.
+    pub fn destroys_past(&self) -> bool {
+        self.option == LoadOption::Recreate && self.applies.is_some()
+    }
+
     /// Whether every apply takes the load, each with an option of this kind.
     pub fn is_for_all_with(&self, is_of_kind: impl Fn(LoadOption) -> bool) -> bool {
         self.applies.is_none()

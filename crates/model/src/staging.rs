@@ -1,7 +1,7 @@
 //! The layout of a staging table. With `applymode=staging` an apply appends each change to one,
 //! and the merge controller reads it.
 
-use crate::{Column, LogicalType, Role, TableDef};
+use crate::{Column, LogicalType, Role, TableDef, WriteMode};
 
 /// The column that says what the change does: [`INSERT`], [`UPDATE`], [`DELETE`] or [`TRUNCATE`].
 pub const OPERATION: &str = "PISTE_OPERATION";
@@ -60,7 +60,12 @@ pub fn extend(table: &TableDef) -> TableDef {
         let name = format!("{}{UNCHANGED}", column.name);
         columns.push(bookkeeping_column(column.id ^ UNCHANGED_ID_BIT, &name, LogicalType::Boolean));
     }
-    TableDef { columns, declared_key: Some(Vec::new()), ..table.clone() }
+    TableDef {
+        columns,
+        declared_key: Some(Vec::new()),
+        write_mode: WriteMode::Staging,
+        ..table.clone()
+    }
 }
 
 fn bookkeeping_column(id: u32, name: &str, logical: LogicalType) -> Column {

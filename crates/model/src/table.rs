@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::LogicalType;
+use crate::{LogicalType, Meta, WriteMode};
 
 /// Names a table for the life of a trail, whatever it is called.
 pub type TableId = u32;
@@ -74,6 +74,8 @@ pub enum Role {
     Input,
     /// It describes the change, in a staging table.
     Bookkeeping,
+    /// An apply gives it its values, for a write mode or for `metacolumns`.
+    Meta(Meta),
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -202,6 +204,9 @@ pub struct TableDef {
     pub enums: Vec<EnumType>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub partitioning: Option<Partitioning>,
+    /// What the table holds, if this is the definition of a target's table.
+    #[serde(skip)]
+    pub write_mode: WriteMode,
 }
 
 /// One of PostgreSQL's enums.
@@ -250,6 +255,7 @@ impl TableDef {
             generated: Vec::new(),
             enums: Vec::new(),
             partitioning: None,
+            write_mode: WriteMode::Replica,
         }
     }
 
@@ -265,6 +271,12 @@ impl TableDef {
     /// The primary key that a created table gets.
     pub fn declared_key(&self) -> &[usize] {
         self.declared_key.as_deref().unwrap_or(&self.key)
+    }
+
+    /// Whether the key that finds rows needs an index besides that of the declared key.
+    pub fn needs_key_index(&self) -> bool {
+        let is_served = self.write_mode == WriteMode::History && !self.declared_key().is_empty();
+        self.declared_key.is_some() && !self.is_keyless() && !is_served
     }
 
     /// The columns that tell rows apart: the key, or all that the source gives.

@@ -24,10 +24,10 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use piste_connector::{
-    Action, Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists,
-    Lookup, LookupResult, NativeDdl, PUBLISHER_SUFFIX, RowCounts, SchemaEditor, ScratchTables,
-    Sequence, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn,
-    TargetDialect, Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
+    Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists, Lookup,
+    LookupResult, NativeDdl, PUBLISHER_SUFFIX, RowCounts, SchemaEditor, ScratchTables, Sequence,
+    StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect,
+    Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
@@ -70,12 +70,8 @@ pub struct PreparedWrite {
 impl PreparedWrite {
     fn new(write: &Write, scratch: &str) -> Self {
         let binding = &write.binding;
-        let input = match &write.action {
-            Action::Append(_, batch) | Action::Change(batch) => {
-                Some((WorkTable::of(&binding.table), EncodedRows::new(batch)))
-            }
-            Action::Empty(_) | Action::Publish(_) => None,
-        };
+        let encode = |batch| (WorkTable::of(&binding.table), EncodedRows::new(batch));
+        let input = write.action.rows().map(encode);
         let script = dml::script(binding, &write.action, scratch);
         Self { table: binding.table.clone(), input, script }
     }
@@ -155,8 +151,8 @@ impl TargetDialect for SqlServerTarget {
 
     const COMPUTES_COLUMNS: bool = true;
 
-    fn scratch_binding(&self, binding: &TableBinding) -> Option<TableBinding> {
-        Some(self.scratch_tables.binding(binding, 'C'))
+    fn scratch_binding(&self, binding: &TableBinding) -> TableBinding {
+        self.scratch_tables.binding(binding, 'C')
     }
 
     fn normalize_name(&self, name: &str) -> String {

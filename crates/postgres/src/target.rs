@@ -184,9 +184,9 @@ impl TargetDialect for PostgresTarget {
         }))
     }
 
-    fn scratch_binding(&self, binding: &TableBinding) -> Option<TableBinding> {
+    fn scratch_binding(&self, binding: &TableBinding) -> TableBinding {
         // The columns are created without quotes, and so in lower case.
-        Some(self.scratch_tables.binding(binding, 'c'))
+        self.scratch_tables.binding(binding, 'c')
     }
 
     fn takes_raw(table: &TableDef, column: &Column, target: &TargetColumn) -> bool {

@@ -18,6 +18,7 @@ mod rule_syntax;
 mod table_draft;
 mod types;
 mod value;
+mod write_modes;
 
 pub use filter::{ApplyIds, Filter};
 pub use mapping::Mapping;
@@ -27,6 +28,7 @@ pub use parser::MaskError;
 pub use place::Place;
 pub use projection::{Derivation, OutdatedValues, Projection};
 pub use rule::Rule;
+pub use write_modes::{MetaColumns, MetaNames, WriteModes};
 
 #[cfg(test)]
 mod tests;

@@ -1,11 +1,14 @@
 //! Judges a target against the source's history. It compares rows, and knows nothing of netting.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use piste_model::{Checkpoint, TableState};
+use arrow_array::{ArrayRef, TimestampMicrosecondArray};
+use chrono::{DateTime, TimeDelta, Utc};
+use piste_model::{Checkpoint, LogicalType, Role, TableState, WriteMode, text};
 
 use crate::source::{Row, SourceDatabase, SourceTable, lsn_of};
-use crate::target::{INJECTED, TargetDatabase, TargetTable, current_rows};
+use crate::target::{INJECTED, TargetDatabase, TargetTable, current_rows, rows_at};
 
 /// An error says what is wrong.
 type Verdict = Result<(), String>;
@@ -78,7 +81,15 @@ pub(crate) fn check_commit(
         let state = checkpoint.state(id);
         table.is_in_checkpoint |= matches!(state, TableState::Loading(_));
         let may_lack_rows = target.may_skip && target.refused_tables.contains(&id);
-        if table.is_in_checkpoint && matches!(state, TableState::Live { .. }) && !may_lack_rows {
+        // Its drop retires its rows, and the position of that comes later.
+        let is_being_dropped = table.mode.keeps_past()
+            && source.table_at(table.object, source.last_lsn()).is_none()
+            && current_rows(table)?.rows.is_empty();
+        if table.is_in_checkpoint
+            && !is_being_dropped
+            && matches!(state, TableState::Live { .. })
+            && !may_lack_rows
+        {
             check_live_table(source, table, lsn)
                 .map_err(|problem| format!("{problem}, at commit {lsn}"))?;
         }
@@ -100,6 +111,43 @@ fn check_live_table(source: &SourceDatabase, table: &TargetTable, lsn: usize) ->
     if stands_still { Ok(()) } else { compare_rows(expected, table) }
 }
 
+fn time_text(time: DateTime<Utc>) -> String {
+    let times: ArrayRef = Arc::new(TimestampMicrosecondArray::from(vec![time.timestamp_micros()]));
+    text::cell(LogicalType::Instant { digits: 6 }, &times, 0).unwrap_or_default()
+}
+
+/// For each instant since a table was loaded, it shows the rows that the source had then. A soft
+/// table still has their keys.
+fn check_past(source: &SourceDatabase, table: &TargetTable) -> Verdict {
+    let mut load_times = table.load_times.as_slice();
+    if source.was_reloaded_for_all {
+        load_times = &load_times[load_times.len().saturating_sub(1)..];
+    }
+    for lsn in 0..=source.last_lsn() {
+        // Commits come on whole milliseconds, and piste sets those of one apart by microseconds.
+        if lsn < source.last_lsn() && source.time_of(lsn + 1) == source.time_of(lsn) {
+            continue;
+        }
+        let after = |lsn| time_text(source.time_of(lsn) + TimeDelta::microseconds(900));
+        let instant = after(lsn);
+        let rewritten = source.rewrites(table.object, lsn).last().map(|&lsn| after(lsn));
+        let is_loaded =
+            load_times.iter().any(|time| *time <= instant && Some(time) > rewritten.as_ref());
+        let Some(expected) = source.table_at(table.object, lsn).filter(|_| is_loaded) else {
+            continue;
+        };
+        if table.mode != WriteMode::Soft {
+            compare_rows(expected, &rows_at(table, Some(&instant))?)
+                .map_err(|problem| format!("{problem}, for the past commit {lsn}"))?;
+        } else if let Some(lost) =
+            expected.rows.iter().find(|row| table.rows.iter().all(|kept| kept[0] != row[0]))
+        {
+            return Err(format!("{} has lost the row {lost:?} of commit {lsn}", expected.name));
+        }
+    }
+    Ok(())
+}
+
 /// The target has the source's tables as they are now, and no others of piste's.
 /// `checkpoint` is how far its apply has come.
 pub(crate) fn check_converged(
@@ -118,6 +166,11 @@ pub(crate) fn check_converged(
     for expected in source.tables() {
         let name = target.rule.table_name(&expected.name);
         let found = contents.tables.get(&name).ok_or_else(|| format!("{name} is missing"))?;
+        let may_lack_rows =
+            target.may_skip && found.owner.is_some_and(|id| target.refused_tables.contains(&id));
+        if !may_lack_rows {
+            check_past(source, found)?;
+        }
         let mut found = current_rows(found)?;
         let mut wanted = BTreeMap::new();
         for column in &expected.columns {
@@ -128,6 +181,9 @@ pub(crate) fn check_converged(
         // Columns go by name this time, as a reader of the target would compare.
         for column in &mut found.columns {
             let id = wanted.remove(column.name.as_str());
+            if matches!(column.role, Role::Meta(_)) || (id.is_none() && found.mode.keeps_past()) {
+                continue;
+            }
             column.id = id.ok_or_else(|| format!("{name} has the column {}", column.name))?;
         }
         if let Some(column) = wanted.keys().next() {
@@ -137,7 +193,8 @@ pub(crate) fn check_converged(
     }
     for (name, table) in &contents.tables {
         let Some(id) = table.owner else { continue };
-        let may_be_left = target.may_skip && target.refused_tables.contains(&id);
+        let is_kept = table.mode.keeps_past() && current_rows(table)?.rows.is_empty();
+        let may_be_left = is_kept || (target.may_skip && target.refused_tables.contains(&id));
         if !may_be_left
             && source.tables().all(|expected| target.rule.table_name(&expected.name) != *name)
         {

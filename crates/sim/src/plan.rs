@@ -130,6 +130,8 @@ impl Plan {
         capture.extend(capture_rule.text().map(|rule| ("map", rule)));
         let has_only_keyed_tables = random.u32(..3) == 0;
         let mut applies = Vec::new();
+        // With a generator of their own, the modes leave the rest of a seed's plan as it is.
+        let mut for_modes = Rng::with_seed(!seed);
         for _ in 0..random.usize(1..=2) {
             let mut parameters = draw_apply(&mut random, &kinds);
             // These need a key.
@@ -137,6 +139,7 @@ impl Plan {
                 let choices = [("applymode", "staging"), ("mergetables", "shop.a,shop.b")];
                 parameters.push(pick(&mut random, &choices));
             }
+            draw_write_mode(&mut for_modes, has_only_keyed_tables, &mut parameters);
             let mut rule = capture_rule;
             if rule == Rule::None {
                 rule = draw_rule(&mut random);
@@ -174,6 +177,21 @@ impl Plan {
         let is_rename = |step: &Step| matches!(step, Step::Ddl(Ddl::Rename(_, FOREIGN_NAME)));
         self.steps.iter().any(|(step, _)| is_rename(step))
     }
+}
+
+fn draw_write_mode(random: &mut Rng, has_only_keyed_tables: bool, parameters: &mut Parameters) {
+    let is_staging = parameters.contains(&("applymode", "staging"));
+    let mode = match random.u32(..8) {
+        0..3 if has_only_keyed_tables => "history",
+        3..5 if has_only_keyed_tables => "soft",
+        0 => "changelog",
+        1 if !is_staging => "replica",
+        _ => return,
+    };
+    if is_staging || random.bool() {
+        parameters.retain(|(name, _)| !["applymode", "mergetables"].contains(name));
+    }
+    parameters.extend([("writemode", mode), ("metacolumns", "committed_at")]);
 }
 
 fn draw_rule(random: &mut Rng) -> Rule {

@@ -125,7 +125,12 @@ impl ObjectNames {
 
     /// The table that collects a load's rows until they are published.
     pub(crate) fn scratch_table(&self, table: TableId) -> String {
-        self.in_own_schema(&format!("{}{table}", self.scratch_prefix()))
+        self.in_own_schema(&self.scratch_name(table).table)
+    }
+
+    /// The same, not quoted and without its database.
+    pub(crate) fn scratch_name(&self, table: TableId) -> TableName {
+        TableName::new(OWN_SCHEMA, format!("{}{table}", self.scratch_prefix()))
     }
 
     /// The temporary table that holds a batch's rows while they are merged. Only its session sees

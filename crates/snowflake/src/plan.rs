@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use arrow_row::{RowConverter, SortField};
 use bytes::Bytes;
-use piste_connector::{Action, Write, WriteBatch};
-use piste_model::{Column, Destination, LoadOption, LogicalType, Result, TableDef, text};
+use piste_connector::{Action, ModeSql, Stamps, Write, WriteBatch};
+use piste_model::{
+    Column, Destination, LoadOption, LogicalType, Result, TableDef, WriteMode, text,
+};
 use uuid::Uuid;
 
 use crate::names::ObjectNames;
@@ -94,6 +96,12 @@ pub(crate) fn plan_write(
             planner.insert(&into, batch, InsertPurpose::Append)?;
         }
         Action::Publish(option) => planner.publish(&scratch_table, *option),
+        Action::RetireAll(stamps) => {
+            for sql in table_sql.retire_all(stamps) {
+                planner.push(sql, Effect::Uncounted);
+            }
+        }
+        Action::Reconcile(option, stamps) => planner.reconcile(&scratch_table, *option, stamps),
         Action::Change(batch) if table.is_keyless() => planner.change_keyless(batch)?,
         Action::Change(batch) if file_access == FileAccess::Query && can_merge_files(write) => {
             planner.merge_files(batch)?;
@@ -186,6 +194,13 @@ impl<'a> WritePlanner<'a> {
         self.prepared.publishes_scratch_table = true;
     }
 
+    fn reconcile(&mut self, scratch_table: &str, option: LoadOption, stamps: &Stamps) {
+        for sql in self.sql.reconcile(&format!("{scratch_table} AS S"), option, stamps) {
+            self.push(sql, Effect::Uncounted);
+        }
+        self.prepared.publishes_scratch_table = true;
+    }
+
     fn change_keyless(&mut self, batch: &WriteBatch) -> Result<()> {
         let work_table = self.fill_work_table(batch)?;
         let statements = self.sql.delete_keyless(&work_table);
@@ -203,6 +218,9 @@ impl<'a> WritePlanner<'a> {
             let fill = self.sql.fill_unchanged_cells(&work_table, op_counts);
             self.push(fill, Effect::FillsUnchangedCells);
             vec![work_table]
+        } else if self.table.write_mode == WriteMode::History && !is_one_statement(batch) {
+            // In a second MERGE, a delete would meet the versions that the first has added.
+            vec![self.fill_work_table(batch)?]
         } else {
             self.row_sources(batch)?
         };
@@ -283,6 +301,10 @@ impl<'a> WritePlanner<'a> {
         });
         Some(queries.collect())
     }
+}
+
+fn is_one_statement(batch: &WriteBatch) -> bool {
+    batch.inline.is_some_and(|limits| batch.fits(limits))
 }
 
 /// The range of the batch's values in each key column that can narrow a MERGE.

@@ -6,9 +6,10 @@
 mod create;
 mod keyless;
 mod lookup;
+mod modes;
 mod write;
 
-use piste_connector::{OpCounts, WorkTableLayout};
+use piste_connector::{ModeSql, OpCounts, WorkTableLayout};
 use piste_model::TableDef;
 
 use crate::names::ObjectNames;
@@ -100,20 +101,25 @@ impl<'a> TableSql<'a> {
         }))
     }
 
-    /// A condition that `T` and `S` are the same row.
+    /// A condition that `T` and `S` are the same row, and that `T` is current.
     fn is_same_row(&self) -> String {
         let identifying = self.table.identifying_columns();
-        self.columns_equal(&identifying, identifying.iter().copied())
+        self.and_current(self.columns_equal(&identifying, identifying.iter().copied()))
     }
 
     /// A condition that `S` has unchanged cells, and that `T` is the row that holds their values.
     fn is_pre_image(&self) -> String {
         let has_pre_image_key = self.columns_equal(&self.table.key, self.layout.pre_image_key..);
+        let has_pre_image_key = self.and_current(has_pre_image_key);
         format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.unchanged_list)
     }
 
     /// A column's value after the change: that of `S`, or that of `T` if the cell is unchanged.
     fn new_value(&self, column: usize, op_counts: &OpCounts) -> String {
-        self.layout.value(column, op_counts, &format!("T.{}", self.columns[column]))
+        let in_target = format!("T.{}", self.columns[column]);
+        if self.table.is_set_once(column) {
+            return in_target;
+        }
+        self.layout.value(column, op_counts, &in_target)
     }
 }

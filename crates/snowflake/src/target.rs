@@ -172,6 +172,10 @@ impl TargetDialect for SnowflakeTarget {
         ))
     }
 
+    fn scratch_binding(&self, binding: &TableBinding) -> TableBinding {
+        piste_connector::scratch_binding(binding, self.names.scratch_name(binding.table.id), 'C')
+    }
+
     fn value_check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<ValueCheck<'a>> {
         None
     }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use piste_model::{Changes, LoadPlan, Position, Seq, SourcePoint, TableDef, TableId};
+use piste_model::{Changes, CommitClock, LoadPlan, Position, Seq, SourcePoint, TableDef, TableId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -50,6 +50,9 @@ pub struct CaptureState {
     /// Why the source does not continue the trail. Only a new start of the source clears it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gap: Option<String>,
+    /// The segments of earlier releases have none, and start it anew.
+    #[serde(default)]
+    pub clock: CommitClock,
 }
 
 /// One table's part of the capture's state.
@@ -137,6 +140,7 @@ impl CaptureState {
             }
         }
         self.place_table_change(record);
+        record.advance_clock(&mut self.clock);
     }
 
     fn place_table_change(&mut self, record: &Record) {
@@ -258,6 +262,37 @@ impl CaptureState {
         {
             *rows += new_rows as u64;
             last_key.clone_from(&load.last_key);
+        }
+    }
+}
+
+impl Record {
+    /// Moves the clock past this record. The start of the source, the end of a load and the drop
+    /// of a table each get a time of their own.
+    pub fn advance_clock(&self, clock: &mut CommitClock) {
+        match self {
+            Self::Changes(changes) => {
+                for transaction in &changes.transactions {
+                    clock.commit(&transaction.commit);
+                }
+            }
+            Self::Source(start) => {
+                clock.pass(&start.point);
+                clock.tick();
+            }
+            Self::Progress(progress) => clock.pass(&progress.point),
+            Self::Tables(tables) => tables.advance_clock(clock),
+            Self::LoadEnd(_) => clock.tick(),
+            Self::LoadBegin(_) | Self::LoadRows(..) => {}
+        }
+    }
+}
+
+impl Tables {
+    /// As [`Record::advance_clock`].
+    pub fn advance_clock(&self, clock: &mut CommitClock) {
+        if !self.dropped_in_targets.is_empty() {
+            clock.tick();
         }
     }
 }

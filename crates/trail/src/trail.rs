@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use piste_machine::{Machine, RealMachine};
-use piste_model::{Seq, SourcePoint};
+use piste_model::{CommitClock, Seq, SourcePoint};
 
 use crate::folder::Folder;
 use crate::segment::SegmentReader;
@@ -86,6 +86,23 @@ impl Trail {
             }
         }
         Ok(point)
+    }
+
+    /// The clock as the records through sequence number `seq` have left it.
+    pub fn clock_at(&self, end: &End, seq: Seq) -> Result<CommitClock> {
+        let segment = self.read_after(end, seq)?.segment_number();
+        let mut reader = Reader::from_segment(&self.folder, end, segment)?;
+        let mut clock = reader.state().clock.clone();
+        while let Some(entry) = reader.next_through(seq, |kind| kind != RecordKind::LoadRows)? {
+            match entry.record {
+                // The frame may go on past `seq`.
+                Record::Changes(changes) => {
+                    Record::Changes(changes.between(0, seq + 1)).advance_clock(&mut clock);
+                }
+                record => record.advance_clock(&mut clock),
+            }
+        }
+        Ok(clock)
     }
 
     /// A reader of all that is left of the trail.

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use piste_model::{
-    Changes, Destination, LoadOption, Op, Result, Rows, Seq, SourcePoint, TableChanges, TableDef,
-    TableId,
+    Changes, CommitClock, Destination, LoadOption, Moment, Op, Result, Rows, Seq, SourcePoint,
+    TableChanges, TableDef, TableId,
 };
 use piste_netchange::Trust;
 use piste_trail::StoredRows;
@@ -15,9 +16,11 @@ use piste_trail::StoredRows;
 pub(crate) enum LoadAction {
     /// Removes what an abandoned load has written.
     Clear(Destination),
-    /// Appends to a changelog that no row before this one counts.
+    /// Appends to a staging table that no row before this one counts.
     LogTruncation(Destination),
     Rows(Destination, Vec<Rows>),
+    /// Gives the scratch table changes that were made during the load.
+    ChangeScratch(Vec<Piece>),
     /// Moves the rows from the scratch table into the table.
     Publish(LoadOption),
 }
@@ -40,6 +43,12 @@ impl Piece {
             rows,
         };
         Self { changes, trust }
+    }
+
+    /// The same rows, all with this sequence number.
+    pub(crate) fn numbered(mut self, seq: Seq) -> Self {
+        self.changes.seqs = vec![seq; self.changes.rows.len()].into();
+        self
     }
 }
 
@@ -72,28 +81,53 @@ impl TrailChanges {
     }
 }
 
+/// One source transaction of a batch.
+struct SourceCommit {
+    first_seq: Seq,
+    point: SourcePoint,
+    /// Its time by the [`CommitClock`].
+    clock_time: DateTime<Utc>,
+}
+
 /// Where and when each source transaction of a batch was committed.
 #[derive(Default)]
-pub(crate) struct SourceCommits(Vec<(Seq, SourcePoint)>);
+pub(crate) struct SourceCommits(Vec<SourceCommit>);
 
 impl SourceCommits {
-    pub(super) fn add(&mut self, changes: Changes) {
+    /// For a batch of something that no source transaction has done.
+    pub(crate) fn at(moment: &Moment) -> Self {
+        let point = moment.point.clone();
+        Self(vec![SourceCommit { first_seq: moment.seq, clock_time: point.time, point }])
+    }
+
+    /// Adds the transactions, and moves the clock past them.
+    pub(super) fn add(&mut self, changes: Changes, clock: &mut CommitClock) {
         let mut first_seq = changes.first_seq;
         for transaction in changes.transactions {
-            self.0.push((first_seq, transaction.commit));
+            let clock_time = clock.commit(&transaction.commit);
+            self.0.push(SourceCommit { first_seq, point: transaction.commit, clock_time });
             first_seq += transaction.changes;
         }
     }
 
     /// Replayed transactions are added out of order.
     pub(super) fn sort(&mut self) {
-        self.0.sort_by_key(|&(first_seq, _)| first_seq);
+        self.0.sort_by_key(|commit| commit.first_seq);
+    }
+
+    fn find(&self, seq: Seq) -> Option<&SourceCommit> {
+        let index = self.0.partition_point(|commit| commit.first_seq <= seq).checked_sub(1)?;
+        Some(&self.0[index])
     }
 
     /// The commit of the change with this sequence number. A load's rows have none.
     pub(crate) fn of(&self, seq: Seq) -> Option<&SourcePoint> {
-        let index = self.0.partition_point(|&(first_seq, _)| first_seq <= seq).checked_sub(1)?;
-        Some(&self.0[index].1)
+        Some(&self.find(seq)?.point)
+    }
+
+    /// The time of that commit by the [`CommitClock`].
+    pub(crate) fn clock_time(&self, seq: Seq) -> Option<DateTime<Utc>> {
+        Some(self.find(seq)?.clock_time)
     }
 }
 
@@ -103,7 +137,7 @@ pub(crate) type ChangedTables = BTreeMap<TableId, (Arc<TableDef>, Seq)>;
 /// Load actions and changes, with tables and rows as the trail defines them.
 #[derive(Default)]
 pub(crate) struct Batch {
-    /// A table takes changes only after its load has ended, so these come first.
+    /// These come first, since a table may take changes once its load has ended.
     pub(crate) loads: Vec<(Arc<TableDef>, LoadAction)>,
     pub(crate) changed: ChangedTables,
     pub(crate) changes: TrailChanges,
@@ -127,6 +161,14 @@ impl Batch {
             self.bytes += rows.iter().map(Rows::bytes).sum::<usize>();
         }
         self.loads.push((table.clone(), step));
+    }
+
+    pub(super) fn push_scratch_changes(&mut self, table: &Arc<TableDef>, piece: Piece) {
+        self.bytes += piece.changes.bytes();
+        match self.loads.iter_mut().rfind(|(other, _)| other.id == table.id) {
+            Some((_, LoadAction::ChangeScratch(pieces))) => pieces.push(piece),
+            _ => self.loads.push((table.clone(), LoadAction::ChangeScratch(vec![piece]))),
+        }
     }
 
     pub(super) fn push_changes(&mut self, table: &Arc<TableDef>, piece: Piece) {

@@ -5,9 +5,11 @@ pub(crate) mod edits;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_model::{Changes, Checkpoint, Error, Result, Seq, TableDef, TableId, TableState};
+use piste_model::{
+    Changes, Checkpoint, CommitClock, Error, Moment, Result, Seq, TableDef, TableId, TableState,
+};
 use piste_netchange::Trust;
-use piste_rules::{ApplyIds, Mapping, Place};
+use piste_rules::{ApplyIds, Mapping, Place, WriteModes};
 use piste_trail::{CaptureState, End, Entry, FrameMetadata, Record, RecordKind, Tables, Trail};
 
 use super::batch::{Batch, Piece, TrailChanges};
@@ -16,7 +18,6 @@ use super::cursor::Cursor;
 use super::loads::{LoadBuffer, Publishing, defer_change};
 use super::replay::{Replay, lowest_behind};
 use super::selection::{is_skipped, trust_of};
-use crate::transform::mode::WriteMode;
 
 /// What to read, and how much at once. Sizes are in decoded bytes.
 pub(crate) struct ReadOptions<'a> {
@@ -32,9 +33,18 @@ pub(crate) struct ReadOptions<'a> {
     /// Tables that its rules exclude are not read.
     pub(crate) mapping: &'a Mapping,
     pub(crate) skip_applies: &'a ApplyIds,
-    pub(crate) mode: WriteMode,
+    pub(crate) modes: &'a WriteModes,
+    /// Whether some meta column may need commit times. Setting the clock reads more of the trail.
+    pub(crate) sets_clock: bool,
     /// If present, the reading ends with this record.
     pub(crate) last_seq: Option<Seq>,
+}
+
+impl ReadOptions<'_> {
+    /// The clock for a reading that starts after `seq`.
+    pub(super) fn clock_at(&self, trail: &Trail, end: &End, seq: Seq) -> Result<CommitClock> {
+        Ok(if self.sets_clock { trail.clock_at(end, seq)? } else { CommitClock::default() })
+    }
 }
 
 /// Why a read cycle has ended.
@@ -68,7 +78,9 @@ pub(crate) struct BatchReader<'a> {
     /// The checkpoint as it will be once all that was read is committed.
     checkpoint: Checkpoint,
     cursor: Cursor,
-    replay: Replay<'a>,
+    /// As the records through the checkpoint have left it.
+    clock: CommitClock,
+    replay: Replay,
     loads: LoadBuffer,
     batch: Batch,
     open_transaction: Option<OpenTransaction>,
@@ -88,7 +100,8 @@ impl<'a> BatchReader<'a> {
             end,
             catch_up,
             cursor: Cursor::new(trail.read_after(&end, checkpoint.seq)?),
-            replay: Replay::new(options.skip_applies),
+            clock: options.clock_at(trail, &end, checkpoint.seq)?,
+            replay: Replay::default(),
             loads: LoadBuffer::restore(trail, &end, &checkpoint, options.load_bytes)?,
             checkpoint,
             options,
@@ -149,6 +162,18 @@ impl<'a> BatchReader<'a> {
     /// Whether a definition has been read that the checkpoint does not include yet.
     pub(crate) fn is_at_definition(&self) -> bool {
         self.capture_state().last_tables_record > self.checkpoint.seq
+    }
+
+    /// Where the checkpoint stands, with the time of the last transaction before it.
+    pub(crate) fn moment(&self) -> Moment {
+        self.clock.moment(self.checkpoint.seq)
+    }
+
+    /// The moment of the record of [`CycleEnd::TablesRecord`].
+    pub(crate) fn moment_of_definition(&self, seq: Seq, record: &Tables) -> Moment {
+        let mut clock = self.clock.clone();
+        record.advance_clock(&mut clock);
+        clock.moment(seq)
     }
 
     /// The number of the last record that was read.
@@ -229,8 +254,8 @@ impl<'a> BatchReader<'a> {
             Some(open) if open.is_split => return Ok(0),
             Some(_) => read_bytes,
             None => {
-                let Self { replay, trail, end, checkpoint, batch, .. } = self;
-                replay.read(trail, end, read_bytes, checkpoint, batch)?;
+                let Self { replay, trail, end, options, checkpoint, batch, .. } = self;
+                replay.read(trail, end, options, checkpoint, batch)?;
                 // The replay must gain on the main cursor.
                 if self.is_replaying() { read_bytes.div_ceil(2) } else { read_bytes }
             }
@@ -290,6 +315,7 @@ impl<'a> BatchReader<'a> {
     fn take_record(&mut self, Entry { seq, record }: Entry) -> Result<usize> {
         if !matches!(record, Record::Changes(_)) {
             self.open_transaction = None;
+            record.advance_clock(&mut self.clock);
         }
         match record {
             Record::Changes(changes) => return self.take_changes(changes),
@@ -302,12 +328,14 @@ impl<'a> BatchReader<'a> {
             Record::LoadBegin(begin) => {
                 let table = self.defined_table(begin.table)?;
                 let Self { loads, options, checkpoint, batch, .. } = self;
-                loads.begin_load(&table, begin.generation, options.mode, checkpoint, batch);
+                let mode = options.modes.of(&table.name);
+                loads.begin_load(&table, begin.generation, mode, checkpoint, batch);
             }
             Record::LoadEnd(end) => {
                 let table = self.defined_table(end.table)?;
+                let moment = self.clock.moment(seq);
                 let Self { loads, options, checkpoint, batch, .. } = self;
-                loads.end_load(&table, seq, end, options.publishing, checkpoint, batch);
+                loads.end_load(&table, moment, end, options.publishing, checkpoint, batch);
             }
             Record::Source(start) => self.checkpoint.point = Some(start.point),
             Record::Progress(progress) => self.checkpoint.point = Some(progress.point),
@@ -335,12 +363,14 @@ impl<'a> BatchReader<'a> {
     /// How far a table's changes from `first_seq` on are trusted, or `None` if they do not go into
     /// the batch.
     fn admit(&mut self, table: &TableDef, first_seq: Seq) -> Option<Trust> {
-        match *self.checkpoint.state(table.id) {
-            TableState::Live { exact } if self.reads(table) => return Some(trust_of(exact)),
-            TableState::Loading(_) => defer_change(&mut self.checkpoint, table.id, first_seq),
-            _ => {}
-        }
-        None
+        defer_change(&mut self.checkpoint, table.id, first_seq);
+        let trust = match self.checkpoint.state(table.id) {
+            TableState::Live { exact } => trust_of(*exact),
+            TableState::Loading(loading) if loading.takes_changes() => Trust::Unknown,
+            TableState::LiveUntilReload => Trust::Unknown,
+            _ => return None,
+        };
+        self.reads(table).then_some(trust)
     }
 
     /// Takes the wanted changes into the batch, and returns the bytes of all, wanted or not.
@@ -383,7 +413,9 @@ impl<'a> BatchReader<'a> {
             self.checkpoint.point = Some(commit.clone());
         }
         if bytes_taken > 0 {
-            self.batch.commits.add(changes);
+            self.batch.commits.add(changes, &mut self.clock);
+        } else {
+            Record::Changes(changes).advance_clock(&mut self.clock);
         }
     }
 }
@@ -407,7 +439,8 @@ pub fn read_all_changes(
         publishing: Publishing::InBatch,
         mapping: &Mapping::new(Vec::new(), Place::Capture),
         skip_applies: &ApplyIds::All,
-        mode: WriteMode::Direct,
+        modes: &WriteModes::default(),
+        sets_clock: false,
         last_seq: None,
     };
     let mut reader = BatchReader::new(trail, end, checkpoint, None, options)?;

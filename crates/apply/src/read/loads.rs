@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use piste_model::{
-    Checkpoint, Destination, EndedLoad, Loading, Overlap, Result, Rows, Seq, TableDef, TableId,
-    TableState,
+    Checkpoint, Destination, EndedLoad, Loading, Moment, Overlap, Reconciliation, Result, Rows,
+    Seq, TableDef, TableId, TableState, WriteMode,
 };
 use piste_trail::{End, LoadEnd, Record, RecordKind, Trail};
 
 use super::batch::{Batch, LoadAction};
-use crate::transform::mode::WriteMode;
+use crate::transform::mode::actions_before_load;
 
 /// One table's load rows that wait for more.
 struct BufferedRows {
@@ -113,7 +113,7 @@ impl LoadBuffer {
         batch: &mut Batch,
     ) {
         let Some(loading) = open_load(checkpoint, table.id) else { return };
-        for step in mode.actions_before_load(loading) {
+        for step in actions_before_load(mode, loading) {
             batch.push_load(table, step);
         }
         loading.generation = generation;
@@ -156,7 +156,7 @@ impl LoadBuffer {
     pub(super) fn end_load(
         &mut self,
         table: &Arc<TableDef>,
-        seq: Seq,
+        moment: Moment,
         end: LoadEnd,
         publishing: Publishing,
         checkpoint: &mut Checkpoint,
@@ -166,11 +166,18 @@ impl LoadBuffer {
         let Some(loading) = open_load(checkpoint, table.id) else { return };
         let overlap = match end.snapshot {
             Some(position) => Overlap::SkipThrough(position),
-            None => Overlap::UpsertThrough(seq),
+            None => Overlap::UpsertThrough(moment.seq),
         };
+        if loading.stays_live {
+            // The table itself has those changes already.
+            let scratch_cursor = loading.changes_after.take();
+            let reconciliation = Some(Reconciliation { end: moment, scratch_cursor });
+            loading.ended = Some(EndedLoad { overlap, attempt: None, reconciliation });
+            return;
+        }
         if loading.into == Destination::Scratch {
             if publishing == Publishing::Deferred || loading.changes_to_omit(&overlap).is_some() {
-                loading.ended = Some(EndedLoad { overlap, attempt: None });
+                loading.ended = Some(EndedLoad { overlap, attempt: None, reconciliation: None });
                 return;
             }
             batch.push_load(table, LoadAction::Publish(loading.option));

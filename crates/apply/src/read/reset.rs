@@ -1,6 +1,7 @@
 //! Moves a checkpoint to a source position that an operator gives.
 
 use piste_model::{Checkpoint, Error, Position, Result, Seq, TableState};
+use piste_rules::WriteModes;
 use piste_trail::{End, Reader, Record, RecordKind, Trail};
 
 /// Moves the checkpoint so that the next transaction is the first at or after `from`. A table that
@@ -8,6 +9,7 @@ use piste_trail::{End, Reader, Record, RecordKind, Trail};
 pub fn reset(
     trail: &Trail,
     end: &End,
+    modes: &WriteModes,
     checkpoint: &mut Checkpoint,
     from: &Position,
     skipped: Option<&Position>,
@@ -28,6 +30,14 @@ pub fn reset(
             return Err(Error::config(
                 "an apply cannot move back while a table is loading or suspended",
             ));
+        }
+        if let Some(table) = reader.tables().find(|table| modes.of(&table.name).keeps_past()) {
+            return Err(Error::config(format!(
+                "an apply cannot move back while {} has writemode={}: its changes would be \
+                 recorded twice. Reload instead",
+                table.name,
+                modes.of(&table.name)
+            )));
         }
         checkpoint.point = trail.point_at(end, seq)?;
         checkpoint.seq = seq;

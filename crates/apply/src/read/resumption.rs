@@ -1,5 +1,6 @@
 //! Decides which suspended tables are tried again without `piste resume`. No I/O.
 
+use piste_home::ApplyConfig;
 use piste_model::{Checkpoint, Seq, Suspension, SuspensionCause, TableId, TableState};
 use piste_trail::{CaptureState, CapturedTable};
 
@@ -10,7 +11,7 @@ use crate::retry::RetryState;
 pub(super) fn resume_due_tables(
     checkpoint: &mut Checkpoint,
     state: &CaptureState,
-    apply: u32,
+    config: &ApplyConfig,
     retry: &RetryState,
 ) {
     for (id, table_state) in &mut checkpoint.tables {
@@ -18,7 +19,7 @@ pub(super) fn resume_due_tables(
             continue;
         }
         let TableState::Suspended(suspension) = table_state else { continue };
-        resume_after_reload(suspension, state.tables.get(id), apply);
+        resume_after_reload(suspension, state.tables.get(id), config);
         suspension.resuming |= retry.is_retry_due(*id, suspension.cause);
     }
     while let Some(id) = next_with_free_name(checkpoint) {
@@ -43,15 +44,27 @@ fn next_with_free_name(checkpoint: &Checkpoint) -> Option<TableId> {
 }
 
 /// Resumes a table that has been reloaded since its failure, or has left the trail.
-fn resume_after_reload(suspension: &mut Suspension, table: Option<&CapturedTable>, apply: u32) {
+fn resume_after_reload(
+    suspension: &mut Suspension,
+    table: Option<&CapturedTable>,
+    config: &ApplyConfig,
+) {
+    let apply = config.id;
     let replaced_at = match table {
         Some(table) => table.replaced_at(apply),
         None => Some(Seq::MAX),
     };
     if let Some(replaced_at) = replaced_at.filter(|&seq| seq > suspension.failed_at) {
         suspension.resuming = true;
-        suspension.state_to_resume = TableState::AwaitingReload;
         suspension.failed_at = replaced_at;
+        let last_load = table.and_then(|table| table.last_load_for(apply));
+        let keeps_past = config.write_modes.of(&suspension.name).keeps_past()
+            && !last_load.is_some_and(|(_, load)| load.destroys_past());
+        match suspension.state_to_resume {
+            _ if !keeps_past => suspension.state_to_resume = TableState::AwaitingReload,
+            TableState::Live { .. } => suspension.state_to_resume = TableState::LiveUntilReload,
+            _ => {}
+        }
     } else if suspension.cause == SuspensionCause::UnchosenLoadOption
         && let Some((seq, _)) = table.and_then(|table| table.last_load_for(apply))
         && seq > suspension.failed_at

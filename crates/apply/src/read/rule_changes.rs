@@ -58,6 +58,7 @@ pub fn note_rule_changes(
             Some(old) => {
                 let change = RouteChange { old: &old, new: &new };
                 note_columns(&change, checkpoint);
+                note_meta_columns(&change, checkpoint);
                 change.outdated_by_rules()
             }
         };
@@ -86,6 +87,37 @@ fn note_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
     }
     if needs_ddl {
         checkpoint.columns_to_add.entry(id).or_default().extend(added);
+    }
+}
+
+/// Notes what a new `writemode`, `metacolumns` or `metanames` asks of the table.
+fn note_meta_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
+    let RouteChange { old, new } = change;
+    let id = new.table.id;
+    let old_names = old.meta_names();
+    let new_names = new.meta_names();
+    if old_names == new_names {
+        return;
+    }
+    checkpoint.columns_to_add.entry(id).or_default();
+    for (meta, old_name) in old_names {
+        match new_names.get(&meta) {
+            Some(new_name) if *new_name == old_name => {}
+            Some(new_name) => {
+                checkpoint
+                    .columns_to_rename
+                    .entry(id)
+                    .or_default()
+                    .push((old_name, new_name.clone()));
+            }
+            None if old.mode.marker() == Some(meta) => {
+                checkpoint.old_markers.entry(id).or_default().insert(old_name);
+            }
+            None => _ = checkpoint.abandoned_columns.entry(id).or_default().insert(old_name),
+        }
+    }
+    if let Some(abandoned) = checkpoint.abandoned_columns.get_mut(&id) {
+        abandoned.retain(|name| !new_names.values().any(|written| written == name));
     }
 }
 

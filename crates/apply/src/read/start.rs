@@ -22,7 +22,7 @@ pub(crate) fn starting_checkpoint(
     mut checkpoint: Checkpoint,
 ) -> Result<Checkpoint> {
     let config = context.config;
-    resume_due_tables(&mut checkpoint, state, config.id, retry);
+    resume_due_tables(&mut checkpoint, state, config, retry);
     skip_to_reloads(context, &mut checkpoint, state)?;
     let reading =
         TrailReading { trail: &context.trail, end, state, config, capture: context.capture };

@@ -1,14 +1,19 @@
 //! The steps of DDL that take a table's columns and key from one definition to the next. No I/O.
 
 use piste_connector::{Alteration, ExistingTable, TargetDialect};
-use piste_model::{Column, Generated, TableDef};
+use piste_model::{Column, DROPPED_INFIX, Generated, Seq, TableDef};
 
 use crate::bindings::column_of;
+
+/// So much of a dropped column's name fits in its new one, in every target.
+const MAX_KEPT_NAME_BYTES: usize = 32;
 
 /// Two definitions of one table.
 pub(super) struct TableChange<'a> {
     pub(super) old: &'a TableDef,
     pub(super) new: &'a TableDef,
+    /// The number of the record that has the new one.
+    pub(super) seq: Seq,
 }
 
 impl TableChange<'_> {
@@ -29,6 +34,9 @@ impl TableChange<'_> {
                 keeps_values,
             });
         }
+        for was in self.old.columns.iter().filter(|was| self.keeps_aside(was)) {
+            steps.push(Alteration::RenameColumn(was.name.clone(), self.name_aside(was)));
+        }
         steps.extend(self.renames());
         let (generated, ordinary): (Vec<_>, Vec<_>) =
             (0..new.columns.len()).partition(|&index| new.is_generated(index));
@@ -47,6 +55,21 @@ impl TableChange<'_> {
         steps
     }
 
+    /// Whether an old column's values would be lost, and so stay under another name.
+    fn keeps_aside(&self, was: &Column) -> bool {
+        let now = self.new.counterpart(self.old, was).map(|index| &self.new.columns[index]);
+        self.new.write_mode.keeps_past() && now.is_none_or(|now| !now.widens(was))
+    }
+
+    fn name_aside(&self, was: &Column) -> String {
+        let kept = &was.name[..was.name.floor_char_boundary(MAX_KEPT_NAME_BYTES)];
+        if kept == was.name {
+            format!("{kept}{DROPPED_INFIX}{}", self.seq)
+        } else {
+            format!("{kept}_{}{DROPPED_INFIX}{}", was.id, self.seq)
+        }
+    }
+
     /// Whether the steps leave a key or NOT NULL to be added, once the table's rows are complete.
     pub(super) fn leaves_constraints(&self) -> bool {
         let needs_not_null = |column: &Column| {
@@ -58,7 +81,9 @@ impl TableChange<'_> {
 
     /// Whether rows are identified by other columns than before.
     pub(super) fn changes_key(&self) -> bool {
+        let loses_values = |&index: &usize| self.keeps_aside(&self.old.columns[index]);
         !self.are_same_columns(&self.old.key, &self.new.key)
+            || self.old.key.iter().any(loses_values)
     }
 
     fn are_same_columns(&self, old: &[usize], new: &[usize]) -> bool {
@@ -68,7 +93,8 @@ impl TableChange<'_> {
 
     /// The old definition's column for one of the new definition.
     fn earlier(&self, column: &Column) -> Option<&Column> {
-        self.old.counterpart(self.new, column).map(|index| &self.old.columns[index])
+        let was = &self.old.columns[self.old.counterpart(self.new, column)?];
+        (!self.keeps_aside(was)).then_some(was)
     }
 
     fn is_retyped(&self, column: &Column) -> bool {
@@ -80,7 +106,8 @@ impl TableChange<'_> {
     }
 
     fn dropped_columns(&self) -> impl Iterator<Item = &Column> {
-        self.old.columns.iter().filter(|was| self.new.counterpart(self.old, was).is_none())
+        let is_dropped = |was: &&Column| self.new.counterpart(self.old, was).is_none();
+        self.old.columns.iter().filter(is_dropped).filter(|was| !self.keeps_aside(was))
     }
 
     /// Whether the target's key constraint is another one now, or would stand in a step's way.
@@ -232,7 +259,7 @@ mod tests {
 
     /// Without the steps that only make sure that a column is there.
     fn steps(old: &TableDef, new: &TableDef) -> Vec<Alteration> {
-        let mut steps = TableChange { old, new }.steps(|_| Some("fill".into()));
+        let mut steps = TableChange { seq: 9, old, new }.steps(|_| Some("fill".into()));
         steps.retain(|step| !matches!(step, Alteration::AddColumn(_, None)));
         steps
     }
@@ -264,7 +291,7 @@ mod tests {
         new.columns[0] = Column::new(1, "id", LogicalType::Int32, "integer", false);
         let retype = Alteration::Retype { column: 0, keeps_values: false };
         assert_eq!(steps(&old, &new), [Alteration::DropKey, retype]);
-        assert!(TableChange { old: &old, new: &new }.leaves_constraints());
-        assert!(!TableChange { old: &old, new: &old }.leaves_constraints());
+        assert!(TableChange { seq: 9, old: &old, new: &new }.leaves_constraints());
+        assert!(!TableChange { seq: 9, old: &old, new: &old }.leaves_constraints());
     }
 }

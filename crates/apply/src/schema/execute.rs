@@ -8,8 +8,8 @@ use std::sync::Arc;
 use piste_connector::{Target, TargetDialect};
 use piste_home::Policy;
 use piste_model::{
-    Error, ErrorClass, LoadOption, Result, Seq, SuspensionCause, TableDef, TableId, TableName,
-    TableState,
+    Error, ErrorClass, LoadOption, LoadPlan, Moment, Result, Seq, SuspensionCause, TableDef,
+    TableId, TableName, TableState,
 };
 use piste_trail::{CaptureState, Tables};
 
@@ -34,7 +34,7 @@ pub(crate) async fn define_tables<T: Target>(
 ) -> Result<(), BatchFailure> {
     let preparer = writer.preparer().clone();
     let normalize_name = |name: &str| preparer.dialect().normalize_name(name);
-    let plans = plan_record(context, reader, &normalize_name, record);
+    let plans = plan_record(context, reader, &normalize_name, seq, record);
     let mut defined = Vec::new();
     if !plans.is_empty() {
         writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
@@ -49,6 +49,7 @@ pub(crate) async fn define_tables<T: Target>(
         let mut execution = Execution {
             context,
             taken_names: taken_names(context, reader, &normalize_name)?,
+            moment: reader.moment_of_definition(seq, record),
             reader,
             writer,
             normalize_name: &normalize_name,
@@ -93,6 +94,7 @@ fn plan_record<'r>(
     context: &Context<'_>,
     reader: &BatchReader<'_>,
     normalize_name: NormalizeName<'_>,
+    seq: Seq,
     record: &'r Tables,
 ) -> Vec<TablePlan<'r>> {
     let checkpoint = reader.checkpoint();
@@ -102,8 +104,12 @@ fn plan_record<'r>(
         _ => None,
     };
     let defined = context.routes.all(record.defined.iter().map(|definition| &definition.table));
-    let planner =
-        SchemaPlanner { normalize_name, target_names: &checkpoint.target_names, defined: &defined };
+    let planner = SchemaPlanner {
+        normalize_name,
+        target_names: &checkpoint.target_names,
+        defined: &defined,
+        seq,
+    };
     let mut plans = Vec::new();
     for deletion in &record.dropped_in_targets {
         if let Some(old) = route_if_active(reader.earlier_table(deletion.table))
@@ -196,6 +202,7 @@ struct Execution<'e, 'r, 'w, T: Target> {
     writer: &'e mut BatchWriter<'w, T>,
     normalize_name: NormalizeName<'e>,
     seq: Seq,
+    moment: Moment,
     /// The tables as the end of the trail defines them.
     latest: &'e CaptureState,
     taken_names: HashMap<TableName, NameHolder>,
@@ -243,14 +250,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
     }
 
     async fn check_and_free_name(&mut self, plan: &TablePlan<'_>) -> Result<(), BatchFailure> {
-        let failure = |error| {
-            let failure = TableFailure::new(&plan.route, error);
-            BatchFailure::from(TableFailure {
-                cause: SuspensionCause::Config,
-                may_skip: false,
-                ..failure
-            })
-        };
+        let failure = |error| BatchFailure::from(TableFailure::of_settings(&plan.route, error));
         if plan.definition.is_some() {
             plan.route.check_fit().map_err(failure)?;
             let is_final =
@@ -265,7 +265,9 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
     fn table_ddl<'t>(&'t mut self, plan: &'t TablePlan<'t>) -> TableDdl<'t, 'w, T> {
         let checkpoint = self.reader.checkpoint();
         TableDdl {
-            seq: self.seq,
+            moment: &self.moment,
+            old_markers: checkpoint.old_markers.get(&plan.id()),
+            will_be_recreated: self.will_be_recreated(plan),
             load: self.load_to_take(plan),
             was_excluded: plan.old.is_none() && self.reader.earlier_table(plan.id()).is_some(),
             was_abandoned: checkpoint.abandoned_tables.contains(&plan.route.table.name),
@@ -294,13 +296,23 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
     }
 
     /// Whether a later record drops the table and creates it again.
-    fn will_be_recreated(&self, table: TableId) -> bool {
-        let last_load = self
-            .latest
-            .tables
-            .get(&table)
-            .and_then(|now| now.last_load_for(self.context.config.id));
-        last_load.is_some_and(|(seq, load)| seq > self.seq && load.option == LoadOption::Recreate)
+    fn will_be_recreated(&self, plan: &TablePlan<'_>) -> bool {
+        let now = self.latest.tables.get(&plan.id());
+        let last_load = now.and_then(|now| now.last_load_for(self.context.config.id));
+        last_load.is_some_and(|(seq, load)| {
+            seq > self.seq && self.option_of(plan, load) == LoadOption::Recreate
+        })
+    }
+
+    /// The load's option, unless that would destroy a table's past unasked.
+    fn option_of(&self, plan: &TablePlan<'_>, load: &LoadPlan) -> LoadOption {
+        let has_past = plan.route.mode.keeps_past()
+            || plan.old.as_ref().is_some_and(|old| old.mode.keeps_past())
+            || self.reader.checkpoint().old_markers.contains_key(&plan.id());
+        match load.option {
+            LoadOption::Recreate if has_past && !load.destroys_past() => LoadOption::Truncate,
+            option => option,
+        }
     }
 
     /// The record's load for this table, with what may be done about it. One that needs an
@@ -323,7 +335,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         if has_later_load && matches!(verdict, ReloadVerdict::Ask { .. }) {
             return None;
         }
-        Some((load.option, verdict))
+        Some((self.option_of(plan, load), verdict))
     }
 
     /// The name that the table has in the target just now, as far as the checkpoint knows.
@@ -393,10 +405,11 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         if matches!(failure.cause, SuspensionCause::Lock | SuspensionCause::NameOf(_)) {
             return Err(failure.into());
         }
-        let is_dropped_later = !self.latest.tables.contains_key(&id);
+        let is_dropped_later =
+            !self.latest.tables.contains_key(&id) && !plan.route.mode.keeps_past();
         let needs_new_table = plan.removes_columns_after(self.steps_done(id));
         let is_replaced_later =
-            if needs_new_table { self.will_be_recreated(id) } else { self.will_be_reloaded(id) };
+            if needs_new_table { self.will_be_recreated(plan) } else { self.will_be_reloaded(id) };
         if plan.definition.is_some() && (is_dropped_later || is_replaced_later) {
             tracing::warn!(
                 "skipping {} until it is defined again: {}",

@@ -2,10 +2,11 @@
 
 use piste_connector::{ExistingTable, IfExists};
 use piste_home::{ApplyConfig, MSSQL};
-use piste_model::{Destination, Error, ErrorScope, LoadOption, Loading, Result, Role, TableState};
+use piste_model::{
+    Destination, Error, ErrorScope, LoadOption, Loading, Result, Role, TableState, WriteMode,
+};
 use piste_trail::Definition;
 
-use crate::transform::mode::WriteMode;
 use crate::transform::route::Route;
 
 /// What a definition asks of the target's table, beyond its DDL.
@@ -42,6 +43,9 @@ pub(super) fn table_start(
     let recreates_on_create = on_create == Some("recreate");
     let option = match (load, earlier) {
         // Its load was abandoned, and none takes its place.
+        (None, Some(TableState::Loading(abandoned))) if abandoned.stays_live => {
+            return TableStart::Continue(TableState::LiveUntilReload);
+        }
         (None, Some(TableState::Loading(_))) => {
             return TableStart::Continue(TableState::AwaitingReload);
         }
@@ -64,14 +68,20 @@ pub(super) fn table_start(
 
 /// The state in which a load starts. It refuses a load that could double or mix rows.
 pub(super) fn loading_state(
-    mode: WriteMode,
     route: &Route,
     definition: &Definition,
-    option: LoadOption,
+    mut option: LoadOption,
     found: Found,
     existing: &ExistingTable,
 ) -> Result<Loading> {
     let name = route.name();
+    let stays_live = route.mode.keeps_past();
+    // The load has all that the table's own changes bring meanwhile, and must not add that again.
+    let has_no_current_rows =
+        found != Found::Rows || (was_created(definition) && option != LoadOption::Append);
+    if stays_live && has_no_current_rows {
+        option = LoadOption::Truncate;
+    }
     if found == Found::Rows && !option.replaces_rows() && option != LoadOption::Append {
         let refusal = |message: String| Err(Error::data(message).within(ErrorScope::Table));
         if was_created(definition) {
@@ -90,11 +100,13 @@ pub(super) fn loading_state(
     }
     let needs_scratch = match found {
         Found::NoTable => false,
-        Found::EmptyTable => !mode.may_load_into_empty_table(),
+        // Its merge table may have rows.
+        Found::EmptyTable => route.mode == WriteMode::Staging,
         Found::Rows => true,
     };
-    let omits_changed_rows = existing.has_other_unique_index && can_replay_whole_rows(route);
-    let into = if needs_scratch || route.upserts || omits_changed_rows {
+    let omits_changed_rows =
+        existing.has_other_unique_index && !stays_live && can_replay_whole_rows(route);
+    let into = if needs_scratch || route.upserts || omits_changed_rows || stays_live {
         Destination::Scratch
     } else {
         Destination::Table
@@ -108,6 +120,7 @@ pub(super) fn loading_state(
         rows_after: None,
         changes_after: None,
         omits_changed_rows,
+        stays_live,
         ended: None,
     })
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use piste_connector::{Alteration, TargetDialect};
-use piste_model::{Error, ErrorScope, LoadPlan, Result, TableId, TableName};
+use piste_model::{Error, ErrorScope, LoadPlan, Result, Seq, TableId, TableName};
 use piste_trail::Definition;
 
 use super::alterations::TableChange;
@@ -114,6 +114,8 @@ pub(super) struct SchemaPlanner<'a> {
     pub(super) target_names: &'a BTreeMap<TableId, Option<TableName>>,
     /// The routes of all the tables that the record defines.
     pub(super) defined: &'a [Arc<Route>],
+    /// The number of the record.
+    pub(super) seq: Seq,
 }
 
 impl SchemaPlanner<'_> {
@@ -141,7 +143,7 @@ impl SchemaPlanner<'_> {
 
     pub(super) fn plan_drop<'r>(&self, old: Arc<Route>) -> TablePlan<'r> {
         let mut plan = self.plan_without_steps(Some(old.clone()), old, None);
-        if let Some(table) = plan.first_name.clone() {
+        if let Some(table) = plan.first_name.clone().filter(|_| !plan.route.mode.keeps_past()) {
             plan.steps.push(PlannedAlteration { table, alteration: Alteration::Drop });
             plan.steps_that_free_name = 1;
         }
@@ -159,7 +161,7 @@ impl SchemaPlanner<'_> {
         if definition.ddl.is_some() || self.target_names.contains_key(&plan.id()) {
             self.plan_rename(&mut plan, name);
         }
-        let change = TableChange { old: &old.table, new: &new.table };
+        let change = TableChange { old: &old.table, new: &new.table, seq: self.seq };
         plan.changes_key = change.changes_key();
         if let Some(ddl) = &definition.ddl {
             let fill = |index: usize| new.projection.fill(*new.stored.get(index)?, &ddl.fills);
@@ -261,7 +263,7 @@ mod tests {
         target_names: &'a BTreeMap<TableId, Option<TableName>>,
         defined: &'a [Arc<Route>],
     ) -> SchemaPlanner<'a> {
-        SchemaPlanner { normalize_name: &str::to_lowercase, target_names, defined }
+        SchemaPlanner { seq: 9, normalize_name: &str::to_lowercase, target_names, defined }
     }
 
     #[test]

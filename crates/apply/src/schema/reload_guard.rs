@@ -63,6 +63,9 @@ impl<'a> ReloadGuard<'a> {
     pub(crate) fn replaced_at(&self, table: &CapturedTable) -> Option<Seq> {
         let (seq, load) = table.last_load_for(self.context.config.id)?;
         let route = self.context.routes.of(&table.definition.table)?;
+        if route.mode.keeps_past() && !load.destroys_past() {
+            return None;
+        }
         let replaces =
             load.option.replaces_rows() && self.verdict(&route, load) == ReloadVerdict::Replace;
         replaces.then_some(seq)

@@ -1,19 +1,21 @@
 //! Adds the columns that a new rule gives a table which exists already, and lets those that it
-//! leaves out be NULL.
+//! leaves out be NULL. The same for new settings of its meta columns.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use piste_connector::{Alteration, Preparer, SchemaEditor, Target};
-use piste_model::{Column, Error, LogicalType, Result, TableDef, TableState};
+use piste_model::{Column, Error, ErrorClass, LogicalType, Result, Role, TableDef, TableState};
 
 use super::alterations::is_done;
 use super::catalog::describe_table;
+use super::meta_columns::{MetaColumnsDdl, check_no_other_past};
 use crate::bindings::column_of;
 use crate::context::Context;
-use crate::failure::BatchFailure;
+use crate::failure::{BatchFailure, TableFailure};
 use crate::read::batch_reader::BatchReader;
 use crate::transform::route::Route;
+use crate::transform::stamp::stamps_at;
 use crate::write::batch_writer::BatchWriter;
 
 /// A table of this reading that lacks such columns.
@@ -40,6 +42,7 @@ pub(crate) async fn add_rule_columns<T: Target>(
     let names = reader.take_columns_to_add(source.id);
     // Under another name than its own, the table is not the one to alter.
     let has_own_name = !reader.checkpoint().target_names.contains_key(&source.id);
+    let is_awaiting_reload = *reader.checkpoint().state(source.id) == TableState::AwaitingReload;
     if let Some(route) = context.routes.of(source).filter(|_| has_own_name) {
         let preparer = writer.preparer().clone();
         let schema = writer.committer().connection().await?.schema();
@@ -50,9 +53,58 @@ pub(crate) async fn add_rule_columns<T: Target>(
         if let Some(abandoned) = reader.checkpoint().abandoned_columns.get(&source.id) {
             allow_null(&preparer, schema, &route, abandoned).await.map_err(failure)?;
         }
-        add_missing_columns(&preparer, schema, &route, &names).await.map_err(failure)?;
+        match add_missing_columns(&preparer, schema, &route, &names).await {
+            // The reload may create the table anew, and otherwise says what it lacks.
+            Err(error) if is_awaiting_reload && !error.is_transient() => {
+                tracing::warn!("changing {}: {error}", route.table.name);
+            }
+            outcome => outcome.map_err(failure)?,
+        }
+        let ddl = MetaColumnsDdl { preparer: &preparer, schema, table: &route.table };
+        adapt_meta_columns(context, reader, &ddl, &route).await?;
     }
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
+}
+
+async fn adapt_meta_columns<T: Target>(
+    context: &Context<'_>,
+    reader: &mut BatchReader<'_>,
+    ddl: &MetaColumnsDdl<'_, T, impl SchemaEditor + Sync>,
+    route: &Arc<Route>,
+) -> Result<(), BatchFailure> {
+    let table = &route.table;
+    let checkpoint = reader.checkpoint();
+    let old_markers = checkpoint.old_markers.get(&table.id);
+    if old_markers.is_none() && route.meta_names().is_empty() {
+        return Ok(());
+    }
+    let failure = |error: Error| match error.class {
+        ErrorClass::Config => TableFailure::of_settings(route, error).into(),
+        _ => BatchFailure::in_table(route, error).without_skipping(),
+    };
+    let Some(existing) = describe_table(ddl.schema, &table.name).await.map_err(failure)? else {
+        return Ok(());
+    };
+    let renames = checkpoint.columns_to_rename.get(&table.id).map_or(&[][..], Vec::as_slice);
+    let existing = ddl.rename(existing, renames).await.map_err(failure)?;
+    let is_in_other_load = match checkpoint.state(table.id) {
+        // Its reload sees to the rest.
+        TableState::AwaitingReload => return Ok(()),
+        TableState::Loading(loading) if loading.stays_live != route.mode.keeps_past() => true,
+        TableState::Loading(_) | TableState::Replaying { .. } => ddl.lacks_columns(&existing),
+        _ => false,
+    };
+    check_no_other_past(context, ddl.preparer.dialect(), route, &existing, old_markers)
+        .map_err(failure)?;
+    if is_in_other_load {
+        return Err(failure(Error::config(
+            "its load has begun under another writemode or metacolumns. Set them back until it has ended",
+        )));
+    }
+    let stamps = stamps_at(table, &reader.moment(), context.machine().now());
+    ddl.adapt(existing, &stamps).await.map_err(failure)?;
+    reader.note_adapted(table.id);
+    Ok(())
 }
 
 /// Takes NOT NULL off the named columns, or new rows would be refused.
@@ -95,7 +147,7 @@ pub(super) async fn add_missing_columns<T: Target>(
     for (index, column) in table.columns.iter().enumerate() {
         // A staging table has further columns for each of the source's, and those are added too.
         let is_stored = index < route.stored.len();
-        if is_stored && !names.contains(&column.name) {
+        if matches!(column.role, Role::Meta(_)) || (is_stored && !names.contains(&column.name)) {
             continue;
         }
         let constant = if is_stored {

@@ -3,6 +3,7 @@
 //! A target may commit each statement by itself. So the checkpoint counts the steps that are done,
 //! and each step first looks at the catalogue.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use piste_connector::{
@@ -10,8 +11,8 @@ use piste_connector::{
 };
 use piste_home::Policy;
 use piste_model::{
-    Destination, Error, LoadOption, NeededReload, Seq, SuspensionCause, TableDef, TableName,
-    TableState,
+    Destination, Error, LoadOption, Moment, NeededReload, SuspensionCause, TableDef, TableName,
+    TableState, WriteMode,
 };
 use piste_rules::Filter;
 use piste_trail::Definition;
@@ -19,6 +20,7 @@ use piste_trail::Definition;
 use super::alterations::is_done;
 use super::catalog::describe_table;
 use super::load_plan::{Found, TableStart, loading_state, table_start, was_created};
+use super::meta_columns::{MetaColumnsDdl, check_no_other_past};
 use super::plan::TablePlan;
 use super::reload_guard::ReloadVerdict;
 use super::rule_columns::add_missing_columns;
@@ -28,6 +30,7 @@ use crate::failure::{BatchFailure, TableFailure};
 use crate::read::batch_reader::edits::RowsOutcome;
 use crate::read::rule_changes::needed_reload;
 use crate::transform::route_change::{Outdated, RouteChange};
+use crate::transform::stamp::stamps_at;
 use crate::write::batch_writer::BatchWriter;
 use crate::write::exceptions::Exception;
 
@@ -47,8 +50,12 @@ pub(super) struct TableDdl<'t, 'w, T: Target> {
     pub(super) state: &'t TableState,
     /// A later record replaces its rows, so it only has to keep up in name and columns.
     pub(super) will_be_reloaded: bool,
-    /// The number of the record.
-    pub(super) seq: Seq,
+    /// A later record drops its target table, and creates it again.
+    pub(super) will_be_recreated: bool,
+    /// The number and the time of the record.
+    pub(super) moment: &'t Moment,
+    /// As in [`piste_model::Checkpoint::old_markers`].
+    pub(super) old_markers: Option<&'t BTreeSet<String>>,
     /// The load that it is to take, if any.
     pub(super) load: Option<(LoadOption, ReloadVerdict)>,
     /// A rule has kept it from the target under its earlier name.
@@ -63,6 +70,8 @@ impl<T: Target> TableDdl<'_, '_, T> {
     /// Takes the steps that give up the table's name.
     pub(super) async fn free_name(&mut self) -> Result<(), BatchFailure> {
         self.check_key()?;
+        self.check_mode().await?;
+        self.retire_dropped_table().await?;
         self.check_reload().await?;
         self.take_steps(0..self.plan.steps_that_free_name).await
     }
@@ -241,7 +250,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let Context { worker, config, capture, .. } = self.context;
         let route = &self.plan.route;
         if !route.table.is_keyless()
-            || worker.home.applied_by_removed(*capture, &config.connection)? <= self.seq
+            || worker.home.applied_by_removed(*capture, &config.connection)? <= self.moment.seq
             || self.find_rows(&route.table.name).await? != Found::Rows
         {
             return Ok(());
@@ -256,13 +265,75 @@ impl<T: Target> TableDdl<'_, '_, T> {
 
     /// Refuses a new key where the write mode cannot keep the table's rows under it.
     fn check_key(&self) -> Result<(), BatchFailure> {
-        let keeps_rows =
-            !self.will_be_reloaded && !self.load_option().is_some_and(LoadOption::replaces_rows);
-        if self.plan.changes_key && keeps_rows && !self.context.mode.can_change_key() {
-            let reload = self.context.reload_command(self.plan.route.name());
-            return Err(self.ddl_failure(Error::data(format!(
+        let route = &self.plan.route;
+        let reload = self.context.reload_command(route.name());
+        let is_reloaded =
+            self.will_be_reloaded || self.load_option().is_some_and(LoadOption::replaces_rows);
+        let problem = match route.mode {
+            _ if !self.plan.changes_key => return Ok(()),
+            WriteMode::Staging if !is_reloaded => format!(
                 "its key has changed, and the staged rows cannot be merged by the new one. Run {reload}"
-            ))));
+            ),
+            mode if mode.keeps_past() && !self.gets_new_table() => format!(
+                "its key has changed, and its past rows have the old one. Rename the target's \
+                 table to keep those, and run {reload} option=R"
+            ),
+            _ => return Ok(()),
+        };
+        let failure = self.ddl_failure(Error::data(problem));
+        Err(if route.mode.keeps_past() { failure.without_skipping() } else { failure })
+    }
+
+    fn gets_new_table(&self) -> bool {
+        self.will_be_recreated || self.load_option() == Some(LoadOption::Recreate)
+    }
+
+    /// Refuses to treat a table under one write mode while it holds the rows of another.
+    async fn check_mode(&mut self) -> Result<(), BatchFailure> {
+        let plan = self.plan;
+        let route = &plan.route;
+        let Some(name) = plan.first_name.as_ref().filter(|_| !self.gets_new_table()) else {
+            return Ok(());
+        };
+        if let Some(old) = plan.old.as_ref().filter(|old| old.mode != route.mode) {
+            let error = Error::config(format!(
+                "writemode gives it the mode {} under its old name, {}, and {} under the new one. \
+                 Give both names one mode",
+                old.mode,
+                old.name(),
+                route.mode
+            ));
+            return Err(self.unfit(error));
+        }
+        if self.old_markers.is_some()
+            && let Some(existing) = self.describe(name).await?
+        {
+            self.check_no_other_past(&existing)?;
+        }
+        Ok(())
+    }
+
+    fn check_no_other_past(&self, existing: &ExistingTable) -> Result<(), BatchFailure> {
+        let dialect = self.writer.preparer().dialect();
+        check_no_other_past(self.context, dialect, &self.plan.route, existing, self.old_markers)
+            .map_err(|error| self.unfit(error))
+    }
+
+    /// The failure of a table that the settings do not fit.
+    fn unfit(&self, error: Error) -> BatchFailure {
+        TableFailure::of_settings(&self.plan.route, error).into()
+    }
+
+    /// Marks the rows of a table that keeps its past as gone, where another table is dropped.
+    async fn retire_dropped_table(&mut self) -> Result<(), BatchFailure> {
+        let TablePlan { route, definition, first_name, .. } = self.plan;
+        let is_due = definition.is_none()
+            && route.mode.keeps_past()
+            && first_name.as_ref() == Some(&route.table.name)
+            && self.steps_done().is_none();
+        if is_due && self.describe(&route.table.name).await?.is_some() {
+            let outcome = self.writer.commit_removal(route, self.moment).await;
+            outcome.map_err(BatchFailure::without_skipping)?;
         }
         Ok(())
     }
@@ -336,6 +407,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
             _ if !old.projection.is_plain() || !new.projection.is_plain() => {
                 "rules map the table".to_owned()
             }
+            _ if new.mode.keeps_past() => format!("it has writemode={}", new.mode),
             _ if plan.old.is_some() && plan.first_name.as_ref() != Some(name) => {
                 "earlier DDL has failed".to_owned()
             }
@@ -407,6 +479,9 @@ impl<T: Target> TableDdl<'_, '_, T> {
             IfExists::Keep => self.describe(&table.name).await?,
             IfExists::Replace => None,
         };
+        if let Some(existing) = &existing {
+            self.check_no_other_past(existing)?;
+        }
         let mut found = Found::NoTable;
         if existing.is_some() && option.is_some() {
             found = self.rows_in_existing(&table.name).await?;
@@ -414,6 +489,9 @@ impl<T: Target> TableDdl<'_, '_, T> {
             self.check_not_applied_before().await?;
         }
         let existing = match existing {
+            Some(existing) if !route.meta_names().is_empty() => {
+                self.adapt(definition, existing).await?
+            }
             Some(existing) if self.may_have_missed_ddl(definition, &existing) => {
                 self.add_missing_columns(existing).await?
             }
@@ -423,14 +501,39 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let binding = bind_table(self.writer.preparer().dialect(), table, existing);
         let binding = binding.map_err(|error| self.failure(error))?;
         let Some(option) = option else { return Ok(TableState::Live { exact: false }) };
-        let loading =
-            loading_state(self.context.mode, route, definition, option, found, &binding.existing);
+        let loading = loading_state(route, definition, option, found, &binding.existing);
         let loading = loading.map_err(|error| self.failure(error))?;
         if loading.into == Destination::Scratch {
             let created = self.schema().await?.create_scratch(&binding).await;
             created.map_err(|error| self.failure(error))?;
         }
         Ok(TableState::Loading(loading))
+    }
+
+    /// Gives a table that was there already the meta columns and the key of its mode. Returns it
+    /// as it is afterwards.
+    async fn adapt(
+        &mut self,
+        definition: &Definition,
+        mut existing: ExistingTable,
+    ) -> Result<ExistingTable, BatchFailure> {
+        let route = &self.plan.route;
+        let dialect = self.writer.preparer().dialect();
+        let marker = route.mode.marker().and_then(|marker| route.meta_names().remove(&marker));
+        let has_past = marker.is_some_and(|name| column_of(dialect, &existing, &name).is_some());
+        // It may have been kept from an earlier table of that name.
+        if has_past || self.may_have_missed_ddl(definition, &existing) {
+            existing = self.add_missing_columns(existing).await?;
+        }
+        let preparer = self.writer.preparer().clone();
+        // A table that cannot take the rows may be another's, and is left as it is.
+        let fits = bind_table(preparer.dialect(), &route.replica_table, existing.clone());
+        fits.map_err(|error| self.failure(error))?;
+        let stamps = stamps_at(&route.table, self.moment, self.context.machine().now());
+        let schema = self.schema().await?;
+        let ddl = MetaColumnsDdl { preparer: &preparer, schema, table: &route.table };
+        let outcome = ddl.adapt(existing, &stamps).await;
+        outcome.map_err(|error| self.ddl_failure(error))
     }
 
     /// Whether the target's table is an earlier copy that lacks only columns, and piste reloads it

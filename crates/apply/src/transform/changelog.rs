@@ -1,127 +1,122 @@
-//! Turns each change into one row of a staging table. No I/O.
+//! Turns each change into one row of a table with `writemode=changelog`. No I/O.
 
 use std::sync::Arc;
 
-use arrow_array::{BooleanArray, Int64Array, StringArray, TimestampMicrosecondArray};
-use piste_machine::Machine;
+use arrow_array::StringArray;
 use piste_model::{
-    CellState, Destination, Error, Op, Result, Rows, TableChanges, TableDef, encode_cell_states,
-    staging,
+    CellState, Destination, Error, Meta, Op, Result, Rows, TableChanges, TableDef, changelog,
+    encode_cell_states,
 };
 use piste_netchange::{NetOp, NetRows};
 
 use super::route::Route;
+use super::stamp::Stamper;
 use super::step::{Step, StepKind};
-use crate::read::batch::{Piece, SourceCommits};
+use crate::read::batch::Piece;
 
-/// Makes the staging rows of one batch.
-pub(crate) struct Changelog<'a> {
-    pub(crate) machine: &'a dyn Machine,
-    pub(crate) commits: &'a SourceCommits,
-    /// The last order number that a staging row was given.
-    pub(crate) last_order: &'a mut i64,
+/// Where the inserts come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Inserts {
+    FromSource,
+    FromRepair,
 }
 
-impl Changelog<'_> {
-    pub(super) fn step(
-        &mut self,
-        route: &Arc<Route>,
-        into: Destination,
-        pieces: Vec<Piece>,
-    ) -> Result<Step> {
-        let mut step = Step::without_rows(route, StepKind::AppendToChangelog(into));
-        for piece in pieces {
-            step.chunks.push(self.staging_rows(&route.replica_table, &piece.changes)?);
-        }
-        Ok(step)
+pub(super) fn changelog_step(
+    stamper: Stamper<'_>,
+    route: &Arc<Route>,
+    pieces: &[Piece],
+    inserts: Inserts,
+) -> Result<Step> {
+    let mut step = Step::without_rows(route, StepKind::AppendToChangelog(Destination::Table));
+    for piece in pieces {
+        let log = Log { route, changes: &piece.changes, inserts };
+        step.chunks.push(log.rows(stamper)?);
     }
+    Ok(step)
+}
 
-    /// Order numbers follow the clock, so that they keep rising after a target is restored.
-    fn next_order_numbers(&mut self, count: usize) -> Int64Array {
-        let now = self.machine.now().timestamp_nanos_opt().unwrap_or(0);
-        let first = now.max(*self.last_order + 1);
-        *self.last_order = first + count as i64;
-        Int64Array::from_iter_values(first..*self.last_order)
-    }
+/// The log of one run of changes.
+struct Log<'a> {
+    route: &'a Route,
+    changes: &'a TableChanges,
+    inserts: Inserts,
+}
 
-    /// The rows have the columns that [`staging::extend`] gives the table.
-    fn staging_rows(&mut self, table: &TableDef, changes: &TableChanges) -> Result<NetRows> {
-        // The old row of an update is no change of its own.
-        let logged: Vec<_> =
-            (0..changes.rows.len()).filter(|&row| !changes.is(row, Op::Before)).collect();
-        let mut ops = Vec::with_capacity(logged.len());
-        let mut letters = Vec::with_capacity(logged.len());
-        for &row in &logged {
-            let (op, letter) = operation(changes, row)?;
-            ops.push(op);
-            letters.push(letter);
-        }
-        let seqs: Vec<_> = logged.iter().map(|&row| changes.seqs.value(row)).collect();
+impl Log<'_> {
+    fn rows(&self, stamper: Stamper<'_>) -> Result<NetRows> {
+        let Self { route, changes, .. } = self;
+        let table = &route.table;
+        // Without a key, only the whole old row says which one an update has replaced.
+        let is_logged = |&row: &usize| table.is_keyless() || !changes.is(row, Op::Before);
+        let logged: Vec<_> = (0..changes.rows.len()).filter(is_logged).collect();
+        let operations = logged.iter().map(|&row| self.operation(row));
+        let (ops, letters): (Vec<_>, Vec<_>) = operations.collect::<Result<_>>()?;
         let picks: Vec<_> = logged.iter().map(|&row| (0, row)).collect();
         let values = Rows::gather(&[&changes.rows], &picks)?;
-        let old_keys = old_keys(table, changes, &logged)?;
-        let commit_times: TimestampMicrosecondArray = (seqs.iter())
-            .map(|&seq| self.commits.of(seq).map(|commit| commit.time.timestamp_micros()))
-            .collect();
+        let old_keys = self.old_keys(&logged)?;
+        let seqs = logged.iter().map(|&row| changes.seqs.value(row)).collect();
 
-        let mut columns = values.columns.clone();
-        columns.push(Arc::new(StringArray::from(letters)));
-        columns.push(Arc::new(self.next_order_numbers(logged.len())));
-        columns.push(Arc::new(commit_times));
-        let first_old_key = columns.len();
-        columns.extend(old_keys.columns.iter().cloned());
-        let flagged: Vec<_> = staging::columns_with_unchanged_flag(table).collect();
-        for &column in &flagged {
-            let is_unchanged = |row| {
-                ops[row] == NetOp::Update
-                    && values.cell_state(row, column) == Some(CellState::Unchanged)
+        let mut chunk = NetRows { ops, seqs, rows: values.clone(), pre_image_keys: None };
+        stamper.stamp_current(table, &mut chunk);
+        for (index, meta) in table.meta_columns() {
+            chunk.rows.columns[index] = match meta {
+                Meta::Op => Arc::new(StringArray::from(letters.clone())),
+                Meta::Unchanged => Arc::new(unchanged_names(table, &values, &chunk.ops)),
+                Meta::OldKey(place) => old_keys.columns[place].clone(),
+                _ => continue,
             };
-            let flags: BooleanArray =
-                (0..values.len()).map(|row| Some(is_unchanged(row))).collect();
-            columns.push(Arc::new(flags));
         }
-
-        // A cell that keeps a state is a bad value. So is an unchanged cell that no flag can show.
-        let cell_states = encode_cell_states(values.len(), |row, out| {
+        let first_old_key = table.columns.len() - table.key.len();
+        // A cell that keeps a state is a bad value.
+        chunk.rows.cell_states = encode_cell_states(values.len(), |row, out| {
             for (column, state) in values.cell_states_of(row) {
-                match state {
-                    _ if ops[row].removes() && !table.key.contains(&column) => {}
-                    CellState::Unchanged if flagged.contains(&column) => {}
-                    CellState::Unchanged => CellState::Unknown.encode(column, out),
-                    other => other.encode(column, out),
+                let is_not_given = match chunk.ops[row] {
+                    NetOp::Delete => !matches!(state, CellState::Raw(_)),
+                    _ => state == CellState::Unchanged,
+                };
+                if !is_not_given || table.key.contains(&column) {
+                    state.encode(column, out);
                 }
             }
             for (column, state) in old_keys.cell_states_of(row) {
                 state.encode(first_old_key + column, out);
             }
         });
-        Ok(NetRows { ops, seqs, rows: Rows { cell_states, columns }, pre_image_keys: None })
+        Ok(chunk)
+    }
+
+    /// What a row does, and its letter.
+    fn operation(&self, row: usize) -> Result<(NetOp, &'static str)> {
+        let op = Op::from_byte(self.changes.ops.value(row));
+        Ok(match op.ok_or_else(|| Error::internal("a change has no known operation"))? {
+            Op::Insert if self.inserts == Inserts::FromRepair => (NetOp::Insert, changelog::LOAD),
+            Op::Insert => (NetOp::Insert, changelog::INSERT),
+            Op::Update if self.route.table.is_keyless() => (NetOp::Insert, changelog::INSERT),
+            Op::Update => (NetOp::Update, changelog::UPDATE),
+            Op::Delete | Op::Before => (NetOp::Delete, changelog::DELETE),
+            Op::Truncate => (NetOp::Delete, changelog::TRUNCATE),
+        })
+    }
+
+    /// For each of these rows: the key before the change if it has changed, and else nulls.
+    fn old_keys(&self, logged: &[usize]) -> Result<Rows> {
+        let table = &self.route.replica_table;
+        let keys = self.changes.rows.select(&table.key);
+        let nulls = Rows::nulls(table, 1).select(&table.key);
+        let pick = |&row: &usize| match row.checked_sub(1) {
+            Some(previous) if self.changes.is(previous, Op::Before) => (0, previous),
+            _ => (1, 0),
+        };
+        Rows::gather(&[&keys, &nulls], &logged.iter().map(pick).collect::<Vec<_>>())
     }
 }
 
-/// A change's operation, and its letter in a staging table.
-fn operation(changes: &TableChanges, row: usize) -> Result<(NetOp, &'static str)> {
-    match Op::from_byte(changes.ops.value(row)) {
-        Some(Op::Insert) => Ok((NetOp::Insert, staging::INSERT)),
-        Some(Op::Update) => Ok((NetOp::Update, staging::UPDATE)),
-        Some(Op::Delete) => Ok((NetOp::Delete, staging::DELETE)),
-        Some(Op::Truncate) => Ok((NetOp::Delete, staging::TRUNCATE)),
-        Some(Op::Before) | None => Err(Error::internal("a change has no known operation")),
-    }
-}
-
-/// For each of these rows: the key before the change if it is an update, and else nulls.
-fn old_keys(table: &TableDef, changes: &TableChanges, logged: &[usize]) -> Result<Rows> {
-    let keys = changes.rows.select(&table.key);
-    let nulls = Rows::nulls(table, 1).select(&table.key);
-    let pick = |&row: &usize| {
-        if !changes.is(row, Op::Update) {
-            (1, 0)
-        } else if row > 0 && changes.is(row - 1, Op::Before) {
-            (0, row - 1)
-        } else {
-            (0, row)
-        }
+/// For each row that lacks values: the names of those columns, as a JSON array.
+fn unchanged_names(table: &TableDef, values: &Rows, ops: &[NetOp]) -> StringArray {
+    let names_of = |row: usize| {
+        let names = values.unchanged_columns(row).map(|column| table.columns[column].name.as_str());
+        let names: Vec<_> = names.collect();
+        (!names.is_empty() && !ops[row].removes()).then(|| serde_json::json!(names).to_string())
     };
-    Rows::gather(&[&keys, &nulls], &logged.iter().map(pick).collect::<Vec<_>>())
+    (0..values.len()).map(names_of).collect()
 }

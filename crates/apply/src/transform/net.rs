@@ -23,7 +23,7 @@ pub(super) struct TableNetter {
 
 impl TableNetter {
     pub(super) fn new(route: &Arc<Route>) -> Result<Self, BatchFailure> {
-        let batcher = Batcher::new(route.table.clone());
+        let batcher = Batcher::new(route.replica_table.clone());
         let batcher = batcher.map_err(|error| BatchFailure::in_table(route, error))?;
         Ok(Self { route: route.clone(), batcher })
     }
@@ -50,7 +50,8 @@ impl TableNetter {
         if net.truncated {
             steps.push(Step::without_rows(&route, StepKind::Empty(Destination::Table)));
         }
-        let changes = Step { route, kind: StepKind::Change(net.trust), chunks: net.chunks };
+        let changes =
+            Step { chunks: net.chunks, ..Step::without_rows(&route, StepKind::Change(net.trust)) };
         if changes.has_effect() {
             steps.push(changes);
         }
@@ -104,7 +105,7 @@ struct Run {
 fn in_source_order(tables: &[TablePieces]) -> Result<Vec<Change>> {
     let mut all = Vec::new();
     for (table, (route, pieces)) in tables.iter().enumerate() {
-        let mut key_numbers = KeyNumbers::new(&route.table)?;
+        let mut key_numbers = KeyNumbers::new(&route.replica_table)?;
         for (piece, Piece { changes, .. }) in pieces.iter().enumerate() {
             let keys = key_numbers.number(&changes.rows)?;
             for row in (0..keys.len()).filter(|&row| !changes.is(row, Op::Before)) {

@@ -1,8 +1,9 @@
 //! How one version of one of the trail's tables gets to the target.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_model::{Error, Result, Role, Rows, TableDef, TableName};
+use piste_model::{Error, Meta, Result, Role, Rows, TableDef, TableName, WriteMode};
 use piste_rules::{Derivation, Filter, Projection};
 
 /// A table of the trail, with the rules that map it and the table that it becomes in the target.
@@ -10,6 +11,7 @@ use piste_rules::{Derivation, Filter, Projection};
 pub struct Route {
     /// The table after the rules. It still has the inputs of formulas.
     pub projection: Projection,
+    pub mode: WriteMode,
     /// The table as the target stores it.
     pub table: Arc<TableDef>,
     /// The same table as a replica would have it, without the columns that a write mode adds.
@@ -20,7 +22,7 @@ pub struct Route {
     /// It is in `mergetables`, so its inserts are upserts.
     pub upserts: bool,
     /// Why the settings cannot be used for this table, if they cannot. Of the other fields, only
-    /// the names then hold.
+    /// the names and the mode then hold.
     pub(crate) settings_error: Option<Error>,
 }
 
@@ -38,6 +40,15 @@ impl Route {
     /// How the values of the stored column at this index come about.
     pub(crate) fn derivation(&self, column: usize) -> Derivation {
         self.projection.derivation(self.stored[column])
+    }
+
+    /// The name of each of its meta columns.
+    pub(crate) fn meta_names(&self) -> BTreeMap<Meta, String> {
+        let table = &self.table;
+        table
+            .meta_columns()
+            .map(|(index, meta)| (meta, table.columns[index].name.clone()))
+            .collect()
     }
 
     pub(crate) fn has_formulas(&self) -> bool {
@@ -79,6 +90,7 @@ pub(crate) mod tests {
             .unwrap()
             .unwrap();
         Arc::new(Route {
+            mode: WriteMode::Replica,
             projection,
             table: table.clone(),
             replica_table: table,

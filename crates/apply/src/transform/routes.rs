@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use piste_home::{ApplyConfig, Naming, nearest};
-use piste_model::{Error, ErrorScope, Result, Role, TableDef, TableId, TableName};
-use piste_rules::{Filter, Mapping, Projection};
+use piste_model::{Error, ErrorScope, Result, Role, TableDef, TableId, TableName, WriteMode};
+use piste_rules::{Filter, Mapping, Projection, WriteModes};
 
-use super::mode::WriteMode;
+use super::layout::Layout;
 use super::route::Route;
 
 /// By table and version. `None` for a table that a rule excludes.
@@ -19,7 +19,8 @@ pub struct Routes {
     filters: Vec<Filter>,
     upsert_tables: Vec<TableName>,
     naming: Naming,
-    mode: WriteMode,
+    modes: WriteModes,
+    layout: Layout,
     cache: Mutex<RouteCache>,
 }
 
@@ -30,7 +31,8 @@ impl Routes {
             filters: config.filters.clone(),
             upsert_tables: config.upsert_tables.clone(),
             naming: config.naming,
-            mode: WriteMode::of(config),
+            modes: config.write_modes.clone(),
+            layout: Layout::new(config),
             cache: Mutex::default(),
         }
     }
@@ -55,6 +57,7 @@ impl Routes {
         };
         let projection = self.mapping.rename_only(source);
         Some(Route {
+            mode: self.modes.of(&source.name),
             table: projection.table.clone(),
             replica_table: projection.table.clone(),
             stored: (0..source.columns.len()).collect(),
@@ -88,9 +91,24 @@ impl Routes {
         }
         let source_name = &projection.source.name;
         let filters = self.filters.iter().filter(|filter| filter.matches(source_name));
-        let filters = filters.cloned().collect();
-        let table = self.mode.target_table(&replica_table, source_name)?;
+        let filters: Vec<_> = filters.cloned().collect();
+        let mode = self.modes.of(source_name);
+        if let Some(filter) = filters.first().filter(|_| mode.keeps_past()) {
+            return Err(Error::config(format!(
+                "filter={} would leave changes out of {source_name}, which has writemode={mode}. \
+                 Narrow one of the two masks",
+                filter.id
+            )));
+        }
+        if upserts && mode == WriteMode::Changelog {
+            return Err(Error::config(format!(
+                "mergetables: {} is a change log, which is only appended to. Leave it out",
+                replica_table.name
+            )));
+        }
+        let table = self.layout.target_table(mode, &replica_table, source_name)?;
         Ok(Route {
+            mode,
             table,
             replica_table,
             stored,
@@ -106,9 +124,12 @@ impl Routes {
         TableName::new(self.naming.spell(&table.schema), self.naming.spell(&table.table))
     }
 
-    /// A line for each rule, filter and entry of `mergetables` that has no effect on these tables.
+    /// A line for each rule, filter, mask and entry of `mergetables` that has no effect on these tables.
     pub fn unused_settings(&self, tables: &[Arc<TableDef>]) -> Vec<String> {
         let mut lines = self.mapping.unused_rules(tables);
+        for place in self.modes.unused_masks(tables.iter().map(|table| &table.name)) {
+            lines.push(format!("writemode: mask {place} gives no table its mode"));
+        }
         if self.filters.is_empty() && self.upsert_tables.is_empty() {
             return lines;
         }

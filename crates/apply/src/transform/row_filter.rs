@@ -158,7 +158,7 @@ impl<T: Target> RowFilter<'_, T> {
     /// The columns that the condition may read. A quote in a name is doubled there.
     fn columns_named_in(&self, condition: &str) -> Vec<usize> {
         let condition = condition.to_lowercase();
-        let columns = &self.route.table.columns;
+        let columns = &self.route.replica_table.columns;
         let is_named = |&index: &usize| {
             let name = columns[index].name.to_lowercase();
             name.split(['"', ']']).all(|part| condition.contains(part))

@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
+use piste_connector::Stamps;
 use piste_model::{Destination, LoadOption, Result, Role};
 use piste_netchange::{NetOp, NetRows, Trust};
 
@@ -20,7 +21,13 @@ pub(crate) enum StepKind {
     Publish(LoadOption),
     /// Carries out each row's operation.
     Change(Trust),
-    /// Appends a row to a staging table for each change.
+    /// The same in the scratch table, which may or may not have each row.
+    ChangeScratch,
+    /// Marks every row as no longer current.
+    RetireAll,
+    /// Publishes the load of a table that keeps its past.
+    Reconcile(LoadOption),
+    /// Appends a row to a change log or a staging table for each change.
     AppendToChangelog(Destination),
 }
 
@@ -30,11 +37,13 @@ pub(crate) struct Step {
     pub(crate) route: Arc<Route>,
     pub(crate) kind: StepKind,
     pub(crate) chunks: Vec<NetRows>,
+    /// For a step that changes rows without bringing any.
+    pub(crate) stamps: Box<Stamps>,
 }
 
 impl Step {
     pub(crate) fn without_rows(route: &Arc<Route>, kind: StepKind) -> Self {
-        Self { route: route.clone(), kind, chunks: Vec::new() }
+        Self { route: route.clone(), kind, chunks: Vec::new(), stamps: Box::default() }
     }
 
     pub(super) fn load(route: &Arc<Route>, into: Destination, pieces: Vec<Piece>) -> Self {
@@ -54,7 +63,8 @@ impl Step {
 
     /// Whether carrying it out would do anything.
     pub(crate) fn has_effect(&self) -> bool {
-        self.rows() > 0 || matches!(self.kind, StepKind::Empty(_) | StepKind::Publish(_))
+        use StepKind::{Empty, Publish, Reconcile, RetireAll};
+        self.rows() > 0 || matches!(self.kind, Empty(_) | Publish(_) | RetireAll | Reconcile(_))
     }
 
     /// How many of its rows have such an operation.

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use piste_connector::Target;
 use piste_home::BatchMode;
 use piste_machine::run_blocking;
-use piste_model::{Op, Rows, TableDef, TableId};
+use piste_model::{Op, Rows, Seq, TableDef, TableId, WriteMode};
 use piste_netchange::Trust;
 use piste_ops::Activity;
 
-use super::changelog::Changelog;
+use super::changelog::Inserts;
 use super::formulas::compute_formulas;
 use super::lookups::Lookups;
+use super::mode::ModeSteps;
 use super::net::TableNetter;
 use super::route::Route;
 use super::row_filter::filter_rows;
@@ -35,25 +36,31 @@ pub(crate) struct Transformer<'a, T> {
     pub(crate) context: &'a Context<'a>,
     pub(crate) bindings: &'a Bindings,
     pub(crate) lookups: Lookups<'a, T>,
-    pub(crate) changelog: Changelog<'a>,
+    pub(crate) modes: ModeSteps<'a>,
     /// Counts what the source has done, for `piste report`.
     pub(crate) activity: &'a mut Activity,
 }
 
 impl<T: Target> Transformer<'_, T> {
-    pub(crate) async fn load_step(
+    pub(crate) async fn load_steps(
         &mut self,
         source: &TableDef,
         route: &Arc<Route>,
         step: LoadAction,
-    ) -> Result<Step, BatchFailure> {
+    ) -> Result<Vec<Step>, BatchFailure> {
         match step {
-            LoadAction::Clear(into) => Ok(Step::without_rows(route, StepKind::Empty(into))),
-            LoadAction::Publish(option) => Ok(Step::without_rows(route, StepKind::Publish(option))),
+            LoadAction::Clear(into) => Ok(vec![Step::without_rows(route, StepKind::Empty(into))]),
+            LoadAction::Publish(option) => {
+                Ok(vec![Step::without_rows(route, StepKind::Publish(option))])
+            }
+            LoadAction::ChangeScratch(pieces) => {
+                let pieces = self.apply_rules(route, pieces).await?;
+                self.modes.scratch_steps(route, pieces)
+            }
             LoadAction::LogTruncation(into) => {
                 let table = &route.replica_table;
                 let row = Piece::uniform(table, Rows::nulls(table, 1), Op::Truncate, Trust::Exact);
-                Ok(self.changelog.step(route, into, vec![row])?)
+                Ok(vec![self.modes.staging.step(route, into, vec![row])?])
             }
             LoadAction::Rows(into, loaded) => {
                 let mut pieces = Vec::new();
@@ -62,7 +69,7 @@ impl<T: Target> Transformer<'_, T> {
                     pieces.push(Piece::uniform(source, rows, Op::Insert, Trust::Exact));
                 }
                 let pieces = self.apply_rules(route, pieces).await?;
-                Ok(self.context.mode.load_step(&mut self.changelog, route, into, pieces)?)
+                Ok(vec![self.modes.load_step(route, into, pieces)?])
             }
         }
     }
@@ -74,9 +81,10 @@ impl<T: Target> Transformer<'_, T> {
         routes: Vec<Arc<Route>>,
     ) -> Result<Vec<Step>, BatchFailure> {
         let batch_mode = self.context.config.batch_mode;
-        let nets_whole_batch = self.context.mode.nets_whole_batch(batch_mode);
         let mut collectors = BTreeMap::new();
         for route in routes {
+            // Only the last change to each key counts, so the others need not be kept in memory.
+            let nets_whole_batch = route.mode == WriteMode::Replica && batch_mode == BatchMode::Net;
             let collector = if nets_whole_batch && !route.needs_lookups() {
                 Collector::Netting(TableNetter::new(&route)?)
             } else {
@@ -87,15 +95,16 @@ impl<T: Target> Transformer<'_, T> {
         let collecting = run_blocking(self.context.machine(), || collect(changes, collectors));
         let Collected { mut steps, kept, activity } = collecting.await??;
         self.activity.add(activity);
+        for step in &mut steps {
+            self.modes.stamp(step);
+        }
 
         let mut tables = Vec::new();
         for (route, pieces) in kept {
             let pieces = self.apply_rules(&route, pieces).await?;
             tables.push((route, pieces));
         }
-        if !tables.is_empty() {
-            steps.extend(self.steps_in_mode(batch_mode, tables).await?);
-        }
+        steps.extend(self.modes.change_steps(batch_mode, tables, Inserts::FromSource).await?);
         Ok(steps)
     }
 
@@ -108,16 +117,19 @@ impl<T: Target> Transformer<'_, T> {
         if !rows.write.changes.rows.is_empty() {
             tables.push((route.clone(), self.apply_rules(route, vec![rows.write]).await?));
         }
-        self.steps_in_mode(BatchMode::Net, tables).await
+        self.modes.change_steps(BatchMode::Net, tables, Inserts::FromRepair).await
     }
 
-    async fn steps_in_mode(
+    /// The steps that say of every row that it is gone, as of the change with this number.
+    pub(crate) async fn removal_steps(
         &mut self,
-        batch_mode: BatchMode,
-        tables: Vec<(Arc<Route>, Vec<Piece>)>,
+        route: &Arc<Route>,
+        seq: Seq,
     ) -> Result<Vec<Step>, BatchFailure> {
-        let machine = self.context.machine();
-        self.context.mode.change_steps(machine, &mut self.changelog, batch_mode, tables).await
+        let table = &route.replica_table;
+        let row = Piece::uniform(table, Rows::nulls(table, 1), Op::Truncate, Trust::Unknown);
+        let tables = vec![(route.clone(), vec![row.numbered(seq)])];
+        self.modes.change_steps(BatchMode::Net, tables, Inserts::FromSource).await
     }
 
     /// Maps the rows to the target's columns, computes formulas, and filters.

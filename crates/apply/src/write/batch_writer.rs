@@ -13,7 +13,7 @@ use piste_connector::{
     Action, Connection, PreparedWrite, Preparer, Target, TargetDialect, Write, WriteBatch,
 };
 use piste_home::Policy;
-use piste_model::{Checkpoint, Destination, LoadOption, Result, TableDef, TableId};
+use piste_model::{Checkpoint, Destination, Loading, Moment, Result, TableDef, TableId};
 use piste_netchange::NetRows;
 use uuid::Uuid;
 
@@ -28,6 +28,7 @@ use crate::failure::BatchFailure;
 use crate::read::batch::{Batch, SourceCommits};
 use crate::retry::RetryState;
 use crate::transform::route::Route;
+use crate::transform::stamp::stamps_at;
 use crate::transform::step::{Step, StepKind};
 use crate::transform::transfer::TransferPolicy;
 use crate::transform::transformer::RepairRows;
@@ -168,20 +169,48 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     pub(crate) async fn write_repair(
         &mut self,
         route: &Arc<Route>,
-        rows: RepairRows,
+        mut rows: RepairRows,
+        moment: &Moment,
     ) -> Result<(), BatchFailure> {
         self.open(std::slice::from_ref(route)).await?;
+        if route.table.meta_columns().next().is_some() {
+            self.commits = SourceCommits::at(moment);
+            rows.write = rows.write.numbered(moment.seq);
+            rows.delete = rows.delete.numbered(moment.seq);
+        }
         let steps = self.transformer().repair_steps(route, rows).await?;
         self.write_at_once(steps, CountCheck::Off).await
+    }
+
+    /// Commits that the source has dropped a table which keeps its past, as the first step of
+    /// that DDL.
+    pub(crate) async fn commit_removal(
+        &mut self,
+        route: &Arc<Route>,
+        moment: &Moment,
+    ) -> Result<(), BatchFailure> {
+        self.open(std::slice::from_ref(route)).await?;
+        self.commits = SourceCommits::at(moment);
+        let steps = self.transformer().removal_steps(route, moment.seq).await?;
+        self.write_steps(steps, CountCheck::Strict).await?;
+        self.forget_binding(route.table.id);
+        self.commit_ddl_progress(route.table.id, 0).await
     }
 
     /// The write that publishes a table's load. It may run on either of the apply's connections.
     pub(crate) async fn prepare_publishing(
         &mut self,
         route: &Arc<Route>,
-        option: LoadOption,
+        load: &Loading,
     ) -> Result<Job<T>, BatchFailure> {
-        let step = Step::without_rows(route, StepKind::Publish(option));
+        let now = self.context.machine().now();
+        let step = match load.reconciliation() {
+            Some(reconciliation) => Step {
+                stamps: Box::new(stamps_at(&route.table, &reconciliation.end, now)),
+                ..Step::without_rows(route, StepKind::Reconcile(load.option))
+            },
+            None => Step::without_rows(route, StepKind::Publish(load.option)),
+        };
         let (write, _) = self.prepare_step(&step).await?;
         Ok(Job::Step { write, step, count_check: CountCheck::Off })
     }
@@ -192,13 +221,11 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         route: &Arc<Route>,
         keys: Vec<NetRows>,
     ) -> Result<Option<Job<T>>, BatchFailure> {
-        let scratch = self.preparer.dialect().scratch_binding(&*self.binding(route)?);
-        let Some(binding) = scratch.filter(|_| !keys.is_empty()) else { return Ok(None) };
-        let rows = self.transfer().apply_to(WriteBatch::changes(&binding.table, &keys));
-        let write = Write { binding: Arc::new(binding), action: Action::Change(rows) };
-        let write = self.preparer.prepare(write).await;
-        let write = write.map_err(|error| BatchFailure::in_transfer(route, error))?;
-        let step = Step::without_rows(route, StepKind::Empty(Destination::Scratch));
+        if keys.is_empty() {
+            return Ok(None);
+        }
+        let step = Step { chunks: keys, ..Step::without_rows(route, StepKind::ChangeScratch) };
+        let (write, _) = self.prepare_step(&step).await?;
         Ok(Some(Job::Step { write, step, count_check: CountCheck::Off }))
     }
 
@@ -354,14 +381,14 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<(PreparedWrite<T>, Option<String>), BatchFailure> {
         let has_conflicts = self.retry.looks_up_first(step.route.table.id);
         let conflicts = if has_conflicts { Conflicts::Seen } else { Conflicts::NoneSeen };
-        let action = action_for(step, conflicts, self.transfer());
-        let inline_reason = match &action {
-            Action::Append(_, rows) | Action::Change(rows) => self.transfer().inline_reason(rows),
-            Action::Empty(_) | Action::Publish(_) => None,
-        };
+        let mut binding = self.binding(&step.route)?;
+        if step.kind == StepKind::ChangeScratch {
+            binding = Arc::new(self.preparer.dialect().scratch_binding(&binding));
+        }
+        let action = action_for(step, &binding.table, conflicts, self.transfer());
+        let inline_reason = action.rows().and_then(|rows| self.transfer().inline_reason(rows));
         let inline_reason = inline_reason.map(str::to_owned);
-        let prepared =
-            self.preparer.prepare(Write { binding: self.binding(&step.route)?, action }).await;
+        let prepared = self.preparer.prepare(Write { binding, action }).await;
         let prepared = prepared.map_err(|error| BatchFailure::in_transfer(&step.route, error))?;
         Ok((prepared, inline_reason))
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use piste_connector::{TableBinding, Target};
 use piste_home::Policy;
-use piste_model::{Destination, Error, Rows, TableDef};
+use piste_model::{Destination, Error, Rows, TableDef, WriteMode};
 use piste_netchange::{KeyNumbers, NetOp, NetRows, Trust};
 
 use super::exceptions::Exception;
@@ -220,6 +220,8 @@ impl<'a> ConflictResolver<'a> {
                 policies.update_missing,
                 "the row to update is missing, and the source did not repeat its large values",
             ),
+            // A new version takes the place of the current one.
+            NetOp::Insert if self.binding.table.write_mode == WriteMode::History => return None,
             NetOp::Insert if presence.has_row && !self.binding.table.is_keyless() => {
                 (policies.insert_conflict, "the key to insert is there already")
             }

@@ -1,7 +1,7 @@
 //! A prepared write, and the check of the row counts that the target reports for it.
 
-use piste_connector::{Action, PreparedWrite, RowCounts, Target, Transaction, WriteBatch};
-use piste_model::{Destination, Error};
+use piste_connector::{Action, PreparedWrite, RowCounts, Stamps, Target, Transaction, WriteBatch};
+use piste_model::{Destination, Error, TableDef, WriteMode};
 use piste_netchange::{NetOp, NetRows, Trust};
 
 use crate::failure::BatchFailure;
@@ -57,11 +57,16 @@ impl<T: Target> Job<T> {
 }
 
 fn are_as_expected(step: &Step, counts: RowCounts) -> bool {
+    let writes = step.count(|op| !op.removes());
     let rows_fit = match step.kind {
+        StepKind::ChangeScratch => return true,
         StepKind::AppendToChangelog(_) => counts.written == step.rows(),
-        StepKind::Empty(_) | StepKind::Append(_) | StepKind::Publish(_) | StepKind::Change(_) => {
-            counts.written == step.count(|op| !op.removes()) && deletes_fit(step, counts.deleted)
+        // A target may count a retired row as written.
+        _ if step.route.mode.retires_rows() => {
+            let retired = (counts.written + counts.deleted).checked_sub(writes);
+            counts.written >= writes && retired.is_some_and(|retired| deletes_fit(step, retired))
         }
+        _ => counts.written == writes && deletes_fit(step, counts.deleted),
     };
     rows_fit && counts.pre_images_found.is_none_or(|found| found == rows_with_unchanged_cells(step))
 }
@@ -87,31 +92,36 @@ pub(super) enum Conflicts {
     Seen,
 }
 
-/// What the target is to do for a step.
+/// What the target is to do for a step in `table`, which is the step's own or its scratch table.
 pub(super) fn action_for(
     step: &Step,
+    table: &TableDef,
     conflicts: Conflicts,
     transfer: TransferPolicy<'_>,
 ) -> Action {
-    let table = &step.route.table;
     let chunks: Vec<_> =
         step.chunks.iter().filter(|chunk| !chunk.ops.is_empty()).cloned().collect();
     let append = |into| {
         let pieces = chunks.iter().map(|chunk| chunk.rows.clone()).collect();
         Action::Append(into, transfer.apply_to(WriteBatch::plain(table, pieces)))
     };
+    let change = || Action::Change(transfer.apply_to(WriteBatch::changes(table, &chunks)));
     match step.kind {
+        StepKind::RetireAll => Action::RetireAll(Stamps::clone(&step.stamps)),
+        StepKind::Reconcile(option) => Action::Reconcile(option, Stamps::clone(&step.stamps)),
+        StepKind::ChangeScratch => change(),
         StepKind::Empty(into) => Action::Empty(into),
         StepKind::Publish(option) => Action::Publish(option),
         StepKind::Append(into) | StepKind::AppendToChangelog(into) => append(into),
         StepKind::Change(trust) => {
             let keys_are_new =
                 table.is_keyless() || (trust == Trust::Exact && conflicts == Conflicts::NoneSeen);
-            if keys_are_new && has_only_whole_inserts(step) {
+            // A soft table may still have a deleted row with the key.
+            if keys_are_new && table.write_mode != WriteMode::Soft && has_only_whole_inserts(step) {
                 // The target then need not be scanned.
                 return append(Destination::Table);
             }
-            Action::Change(transfer.apply_to(WriteBatch::changes(table, &chunks)))
+            change()
         }
     }
 }

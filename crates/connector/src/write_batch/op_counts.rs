@@ -17,7 +17,8 @@ pub struct OpCounts {
     /// The indices of the columns that are unchanged in some row, rising.
     pub unchanged_columns: Vec<usize>,
     pub rows_with_unchanged_cells: usize,
-    /// Some row has changed its key, and so takes its unchanged cells from a row with another.
+    /// Some row takes its unchanged cells from another than the one that it overwrites, as after a
+    /// change of its key.
     pub has_key_changes: bool,
 }
 

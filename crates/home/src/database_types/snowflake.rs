@@ -43,6 +43,9 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         only_with_authtype("privatekeypassphrase", "a passphrase", "1"),
         only_with_authtype("token", "token", "2"),
         only_with_authtype("oauthtoken", "oauthtoken", "3"),
+        not_for_staging("writemode"),
+        not_for_staging("metacolumns"),
+        not_for_staging("metanames"),
     ],
     source: None,
     can_be_promoted: false,
@@ -56,4 +59,9 @@ const fn only_with_authtype(
     value: &'static str,
 ) -> Constraint {
     Constraint::OnlyWith { parameter, described_as, other: "authtype", value }
+}
+
+/// A staging table has columns of its own, and its merge controller has its own settings.
+const fn not_for_staging(parameter: &'static str) -> Constraint {
+    Constraint::OnlyWith { parameter, described_as: parameter, other: "applymode", value: "direct" }
 }

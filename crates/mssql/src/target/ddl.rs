@@ -36,7 +36,7 @@ pub(crate) fn create_sql(table: &TableDef) -> String {
     let name = sql::table(&table.name);
     let mut create = format!("CREATE TABLE {name} ({})", list(parts));
     // A rule has declared another key, so the one that finds rows needs an index of its own.
-    if table.declared_key.is_some() && !table.is_keyless() {
+    if table.needs_key_index() {
         let key = column_names(table, &table.key);
         create.push_str(&format!("; CREATE INDEX piste_rows ON {name} ({key})"));
     }

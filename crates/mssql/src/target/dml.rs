@@ -3,9 +3,9 @@
 //! Incoming rows are aliased `S`, and the target's rows `T`.
 
 use piste_connector::{
-    Action, INSERTS, OpCounts, REMOVALS, TableBinding, UPDATES, WorkTableLayout,
+    Action, INSERTS, ModeSql, OpCounts, REMOVALS, Stamps, TableBinding, UPDATES, WorkTableLayout,
 };
-use piste_model::{Destination, LoadOption, LogicalType};
+use piste_model::{Destination, LoadOption, LogicalType, WriteMode};
 use piste_netchange::NetOp;
 
 use super::table_sql::{TableSql, not_distinct};
@@ -48,7 +48,7 @@ impl Script {
 /// The statements for an action. `scratch` is the quoted name of the table's scratch table.
 pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> Script {
     let mut sql = TableSql::new(binding);
-    if let Action::Publish(_) = action {
+    if let Action::Publish(_) | Action::Reconcile(..) = action {
         sql = sql.reading_scratch(scratch);
     }
     let mut builder = ScriptBuilder { sql: &sql, script: Script::default() };
@@ -59,6 +59,8 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         Action::Append(Destination::Scratch, _) => builder.append_to_scratch(scratch),
         Action::Publish(option) => builder.publish(*option, scratch),
         Action::Change(batch) => builder.change(&batch.op_counts),
+        Action::RetireAll(stamps) => builder.script.statements.extend(sql.retire_all(stamps)),
+        Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
     }
     builder.script
 }
@@ -103,6 +105,12 @@ impl ScriptBuilder<'_> {
         self.script.push(format!("DROP TABLE {scratch}"));
     }
 
+    fn reconcile(&mut self, option: LoadOption, stamps: &Stamps, scratch: &str) {
+        let statements = self.sql.reconcile(&self.sql.incoming_rows, option, stamps);
+        self.script.statements.extend(statements);
+        self.script.push(format!("DROP TABLE {scratch}"));
+    }
+
     /// Carries out each incoming row's operation: deletes, then updates, then inserts.
     ///
     /// A unique index is checked after each statement, so rows may swap values within the one
@@ -118,13 +126,13 @@ impl ScriptBuilder<'_> {
             if self.sql.table.is_keyless() {
                 self.delete_by_values();
             } else {
-                self.delete_by_key();
+                self.remove_by_key();
             }
         }
         if let Some(identity) = updated_identity {
             self.delete_where_identity_changes(identity, op_counts);
         }
-        if op_counts.has(UPDATES) {
+        if op_counts.has(self.sql.overwriting_ops()) {
             self.update(op_counts);
         }
         if op_counts.has(INSERTS) || updated_identity.is_some() {
@@ -160,10 +168,19 @@ impl ScriptBuilder<'_> {
         self.script.push_counted(mark_resolved, CountKind::PreImageKeys);
     }
 
-    fn delete_by_key(&mut self) {
-        let joined = self.sql.join_on(&self.sql.is_same_row());
-        let delete = format!("DELETE T {joined} WHERE {}", self.sql.layout.is(REMOVALS));
-        self.script.push_counted(delete, CountKind::Deleted);
+    /// Deletes or retires the rows that the incoming ones remove.
+    fn remove_by_key(&mut self) {
+        let sql = self.sql;
+        let rows = format!("{} WHERE {}", sql.join_on(&sql.is_same_row()), sql.layout.is(REMOVALS));
+        if !sql.table.write_mode.retires_rows() {
+            return self.script.push_counted(format!("DELETE T {rows}"), CountKind::Deleted);
+        }
+        if let Some(began_at_its_end) = sql.began_at_its_end() {
+            let delete = format!("DELETE T {rows} AND {began_at_its_end}");
+            self.script.push_counted(delete, CountKind::Deleted);
+        }
+        let retire = format!("UPDATE T SET {} {rows}", sql.retirement());
+        self.script.push_counted(retire, CountKind::Deleted);
     }
 
     /// Deletes from a keyless table as many copies of each row as the incoming rows remove.
@@ -235,7 +252,7 @@ impl ScriptBuilder<'_> {
                 assignments.push(format!("{} = {value}", sql.column_name(index)));
             }
         }
-        let rows = format!("{} WHERE {}", sql.join_on(&sql.is_same_row()), sql.layout.is(UPDATES));
+        let rows = format!("{} WHERE {}", sql.join_on(&sql.has_same_key()), sql.overwrites());
         if assignments.is_empty() {
             self.script.push_count_query(format!("SELECT COUNT(*) {rows}"), CountKind::Written);
         } else {
@@ -248,8 +265,9 @@ impl ScriptBuilder<'_> {
     fn insert_missing(&mut self, op_counts: &OpCounts) {
         let sql = self.sql;
         let mut condition = sql.layout.insertable(op_counts);
-        if !sql.table.is_keyless() {
-            let existing = format!("SELECT 1 FROM {} AS T WHERE {}", sql.target, sql.is_same_row());
+        if !sql.table.is_keyless() && sql.table.write_mode != WriteMode::History {
+            let existing =
+                format!("SELECT 1 FROM {} AS T WHERE {}", sql.target, sql.has_same_key());
             condition.push_str(&format!(" AND NOT EXISTS ({existing})"));
         }
         self.insert_where(&condition);
@@ -260,19 +278,15 @@ impl ScriptBuilder<'_> {
     }
 
     fn insert_where(&mut self, condition: &str) {
-        let TableSql { binding, target, incoming_rows, incoming_values, .. } = self.sql;
-        let names = list(binding.writable_columns().map(|index| self.sql.column_name(index)));
+        let TableSql { binding, incoming_rows, incoming_values, .. } = self.sql;
         let values = list(binding.writable_columns().map(|index| &incoming_values[index]));
-        let insert = format!(
-            "INSERT INTO {target} ({names}) SELECT {values} FROM {incoming_rows} WHERE {condition}"
-        );
-        let has_identity = binding.writable_columns().any(|index| binding.columns[index].identity);
-        if has_identity {
-            self.script.push(format!("SET IDENTITY_INSERT {target} ON"));
-        }
-        self.script.push_counted(insert, CountKind::Written);
-        if has_identity {
-            self.script.push(format!("SET IDENTITY_INSERT {target} OFF"));
+        let query = format!("SELECT {values} FROM {incoming_rows} WHERE {condition}");
+        for statement in self.sql.insert_rows(&query) {
+            if statement.starts_with("INSERT") {
+                self.script.push_counted(statement, CountKind::Written);
+            } else {
+                self.script.push(statement);
+            }
         }
     }
 }

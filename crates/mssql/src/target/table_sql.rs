@@ -3,7 +3,7 @@
 //! Incoming rows are aliased `S`, and have the columns of a [`WorkTableLayout`]. The target's rows
 //! are aliased `T`.
 
-use piste_connector::{OpCounts, TableBinding, TargetColumn, WorkTableLayout};
+use piste_connector::{ModeSql, OpCounts, TableBinding, TargetColumn, WorkTableLayout};
 use piste_home::MSSQL;
 use piste_model::{LogicalType, TableDef};
 use piste_netchange::NetOp;
@@ -77,7 +77,9 @@ impl<'a> TableSql<'a> {
     /// A column's value after an update: that of `S`, or that of `T` where `S` leaves it unchanged.
     pub(super) fn new_value(&self, index: usize, op_counts: &OpCounts) -> String {
         let incoming = &self.incoming_values[index];
-        if op_counts.unchanged_columns.contains(&index) {
+        if self.table.is_set_once(index) {
+            self.target_value(index)
+        } else if op_counts.unchanged_columns.contains(&index) {
             let is_unchanged = self.is_unchanged(index);
             format!(
                 "CASE WHEN {is_unchanged} THEN {} ELSE {incoming} END",
@@ -98,18 +100,19 @@ impl<'a> TableSql<'a> {
         format!("FROM {} JOIN {} AS T ON {condition}", self.incoming_rows, self.target)
     }
 
-    /// The condition that `T` is the row which `S` is about: by its key, or else by all its values.
+    /// The condition that `T` is the current row which `S` is about: by its key, or else by all
+    /// its values.
     pub(super) fn is_same_row(&self) -> String {
         if self.table.is_keyless() {
             not_distinct(&self.whole_target_row(), &self.whole_incoming_row())
         } else {
-            self.key_equals(self.table.key.iter().copied())
+            self.and_current(self.has_same_key())
         }
     }
 
     /// The condition that `S` has unchanged cells, and `T` is the row that holds their values.
     pub(super) fn is_pre_image(&self) -> String {
-        let has_pre_image_key = self.key_equals(self.layout.pre_image_key..);
+        let has_pre_image_key = self.and_current(self.key_equals(self.layout.pre_image_key..));
         format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.unchanged_list)
     }
 
@@ -155,6 +158,80 @@ impl<'a> TableSql<'a> {
         let target_terms = exact_terms(target_column, target);
         let incoming_terms = exact_terms(target_column, incoming.clone());
         format!("{equal} AND {}", not_distinct(&target_terms, &incoming_terms))
+    }
+}
+
+impl ModeSql for TableSql<'_> {
+    fn definition(&self) -> &TableDef {
+        self.table
+    }
+
+    fn target_rows(&self) -> String {
+        format!("{} AS T", self.target)
+    }
+
+    fn quoted_column(&self, column: usize) -> String {
+        self.column_name(column)
+    }
+
+    fn incoming_value(&self, column: usize) -> String {
+        self.incoming_values[column].clone()
+    }
+
+    fn constant(&self, column: usize, text: Option<&str>) -> String {
+        match (text, self.table.columns[column].logical) {
+            (None, _) => "NULL".to_owned(),
+            (Some(text), LogicalType::Boolean) => u8::from(text == "true").to_string(),
+            (Some(text), _) => types::convert(&sql::literal(text), &self.binding.columns[column]),
+        }
+    }
+
+    fn inserted_columns(&self) -> Vec<usize> {
+        self.binding.writable_columns().collect()
+    }
+
+    fn can_update(&self, column: usize) -> bool {
+        !self.binding.columns[column].identity
+    }
+
+    fn has_same_key(&self) -> String {
+        self.key_equals(self.table.key.iter().copied())
+    }
+
+    fn has_same_values(&self, columns: &[usize]) -> String {
+        let mut in_target = Vec::new();
+        let mut incoming = Vec::new();
+        for &index in columns {
+            let column = &self.binding.columns[index];
+            in_target.extend(exact_terms(column, self.target_value(index)));
+            incoming.extend(exact_terms(column, self.incoming_value(index)));
+        }
+        not_distinct(&in_target, &incoming)
+    }
+
+    fn update_rows(&self, assignments: &str, incoming: Option<&str>, condition: &str) -> String {
+        let target = self.target_rows();
+        match incoming {
+            Some(incoming) => {
+                format!("UPDATE T SET {assignments} FROM {incoming} JOIN {target} ON {condition}")
+            }
+            None => format!("UPDATE T SET {assignments} FROM {target} WHERE {condition}"),
+        }
+    }
+
+    fn delete_rows(&self, condition: &str) -> String {
+        format!("DELETE T FROM {} WHERE {condition}", self.target_rows())
+    }
+
+    fn insert_rows(&self, query: &str) -> Vec<String> {
+        let Self { binding, target, .. } = self;
+        let names = list(binding.writable_columns().map(|index| self.column_name(index)));
+        let insert = format!("INSERT INTO {target} ({names}) {query}");
+        if !binding.writable_columns().any(|index| binding.columns[index].identity) {
+            return vec![insert];
+        }
+        let allow_identities = |setting| format!("SET IDENTITY_INSERT {target} {setting}");
+        vec![allow_identities("ON"), insert, allow_identities("OFF")]
     }
 }
 

@@ -44,7 +44,7 @@ pub(crate) fn create_sql(table: &TableDef, missing: &[String], computed: &[&Gene
     let target = &ddl.target;
     let mut sql = format!("CREATE TABLE IF NOT EXISTS {target} ({})", list(parts));
     // A rule has declared another key, so the one that finds rows needs an index of its own.
-    if table.declared_key.is_some() && !table.is_keyless() {
+    if table.needs_key_index() {
         sql.push_str(&format!("; CREATE INDEX ON {target} ({})", ddl.column_names(&table.key)));
     }
     sql

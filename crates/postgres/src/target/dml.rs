@@ -3,9 +3,10 @@
 //! Incoming rows are aliased `S`, and the target's rows `T`. A `source` is what `S` is selected
 //! from: a table's name, or a query in parentheses.
 
-use piste_connector::{Action, INSERTS, OpCounts, REMOVALS, TableBinding, UPDATES, WriteBatch};
-use piste_model::{Destination, LoadOption};
-use piste_netchange::NetOp;
+use piste_connector::{
+    Action, INSERTS, ModeSql, OpCounts, REMOVALS, Stamps, TableBinding, WriteBatch,
+};
+use piste_model::{Destination, LoadOption, WriteMode};
 
 use super::incoming::{InsertTarget, incoming_values, numbered_names};
 use super::script::{CountKind, Script};
@@ -26,6 +27,12 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         Action::Append(Destination::Scratch, batch) => builder.append_to_scratch(batch, scratch),
         Action::Publish(option) => builder.publish(*option, scratch),
         Action::Change(batch) => builder.change(batch),
+        Action::RetireAll(stamps) => {
+            for statement in builder.sql.retire_all(stamps) {
+                builder.script.push(statement);
+            }
+        }
+        Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
     }
     builder.script
 }
@@ -84,6 +91,13 @@ impl ScriptBuilder<'_> {
         self.script.push(format!("DROP TABLE {scratch}"));
     }
 
+    fn reconcile(&mut self, option: LoadOption, stamps: &Stamps, scratch: &str) {
+        for statement in self.sql.reconcile(&format!("{scratch} AS S"), option, stamps) {
+            self.push_join(statement, CountKind::Ignored);
+        }
+        self.script.push(format!("DROP TABLE {scratch}"));
+    }
+
     fn change(&mut self, batch: &WriteBatch) {
         let op_counts = &batch.op_counts;
         if op_counts.has_key_changes {
@@ -113,18 +127,9 @@ impl ScriptBuilder<'_> {
     /// Carries out each incoming row's operation: deletes, then updates, then inserts.
     fn apply_operations(&mut self, source: &str, op_counts: &OpCounts) {
         if op_counts.has(REMOVALS) {
-            let delete = if self.sql.table.is_keyless() {
-                self.delete_by_values_sql(source)
-            } else {
-                format!(
-                    "DELETE FROM {} AS T USING {}",
-                    self.sql.rows,
-                    self.matching(source, REMOVALS)
-                )
-            };
-            self.push_join(delete, CountKind::Deleted);
+            self.remove(source);
         }
-        if op_counts.has(UPDATES) {
+        if op_counts.has(self.sql.overwriting_ops()) {
             let update = if self.can_update_in_place() {
                 self.update_sql(source, op_counts)
             } else {
@@ -137,10 +142,28 @@ impl ScriptBuilder<'_> {
         }
     }
 
-    /// What follows USING or FROM to pair `T` with the incoming rows that have one of these
-    /// operations.
-    fn matching(&self, source: &str, ops: &[NetOp]) -> String {
-        format!("{source} AS S WHERE {} AND {}", self.sql.layout.is(ops), self.sql.is_same_row())
+    /// Deletes or retires the rows that the incoming ones remove.
+    fn remove(&mut self, source: &str) {
+        let sql = self.sql;
+        if sql.table.is_keyless() {
+            return self.push_join(self.delete_by_values_sql(source), CountKind::Deleted);
+        }
+        let incoming = format!("{source} AS S");
+        let is_removed = format!("{} AND {}", sql.layout.is(REMOVALS), sql.is_same_row());
+        let delete = format!("DELETE FROM {} AS T USING {incoming} WHERE {is_removed}", sql.rows);
+        if !sql.table.write_mode.retires_rows() {
+            return self.push_join(delete, CountKind::Deleted);
+        }
+        if let Some(began_at_its_end) = sql.began_at_its_end() {
+            self.push_join(format!("{delete} AND {began_at_its_end}"), CountKind::Deleted);
+        }
+        let retire = sql.update_rows(&sql.retirement(), Some(&incoming), &is_removed);
+        self.push_join(retire, CountKind::Deleted);
+    }
+
+    /// What follows USING or FROM to pair `T` with the incoming rows that overwrite it.
+    fn overwriting(&self, source: &str) -> String {
+        format!("{source} AS S WHERE {} AND {}", self.sql.overwrites(), self.sql.has_same_key())
     }
 
     /// Deletes from a keyless table as many copies of each row as the incoming rows remove.
@@ -187,11 +210,7 @@ impl ScriptBuilder<'_> {
         let assign =
             |index| format!("{} = {}", sql.column_name(index), sql.new_value(index, op_counts));
         let assignments = list(self.updated_columns().into_iter().map(assign));
-        format!(
-            "UPDATE {} AS T SET {assignments} FROM {}",
-            sql.rows,
-            self.matching(source, UPDATES)
-        )
+        format!("UPDATE {} AS T SET {assignments} FROM {}", sql.rows, self.overwriting(source))
     }
 
     /// Updates rows by deleting them and inserting their new versions.
@@ -212,7 +231,7 @@ impl ScriptBuilder<'_> {
         }
         let names = list(names);
         let values = list(values.iter().enumerate().map(|(n, value)| format!("{value} AS V{n}")));
-        let matching = self.matching(source, UPDATES);
+        let matching = self.overwriting(source);
         // The count makes all the rows leave before any returns, so that they can swap unique
         // values.
         format!(
@@ -226,8 +245,8 @@ impl ScriptBuilder<'_> {
     fn insert_missing_sql(&self, source: &str, op_counts: &OpCounts) -> String {
         let sql = self.sql;
         let mut condition = sql.layout.insertable(op_counts);
-        if !sql.table.is_keyless() {
-            let existing = format!("SELECT FROM {} AS T WHERE {}", sql.rows, sql.is_same_row());
+        if !sql.table.is_keyless() && sql.table.write_mode != WriteMode::History {
+            let existing = format!("SELECT FROM {} AS T WHERE {}", sql.rows, sql.has_same_key());
             condition.push_str(&format!(" AND NOT EXISTS ({existing})"));
         }
         self.insert_sql(source, &condition)

@@ -3,7 +3,7 @@
 //! Incoming rows are aliased `S`, and have the columns of a [`WorkTableLayout`]. The target's rows
 //! are aliased `T`.
 
-use piste_connector::{OpCounts, TableBinding, WorkTableLayout};
+use piste_connector::{ModeSql, OpCounts, TableBinding, WorkTableLayout};
 use piste_model::TableDef;
 
 use super::incoming::{IncomingColumns, incoming_values};
@@ -54,21 +54,25 @@ impl<'a> TableSql<'a> {
 
     /// A column's value after an update: that of `S`, or that of `T` where `S` leaves it unchanged.
     pub(super) fn new_value(&self, index: usize, op_counts: &OpCounts) -> String {
+        if self.table.is_set_once(index) {
+            return self.target_value(index);
+        }
         self.layout.value(index, op_counts, &self.target_value(index))
     }
 
-    /// The condition that `T` is the row which `S` is about: by its key, or else by all its values.
+    /// The condition that `T` is the current row which `S` is about: by its key, or else by all
+    /// its values.
     pub(super) fn is_same_row(&self) -> String {
         if self.table.is_keyless() {
             format!("{} = {}", self.whole_target_row(), self.whole_incoming_row())
         } else {
-            self.key_equals(self.table.key.iter().copied())
+            self.and_current(self.has_same_key())
         }
     }
 
     /// The condition that `S` has unchanged cells, and `T` is the row that holds their values.
     pub(super) fn is_pre_image(&self) -> String {
-        let has_pre_image_key = self.key_equals(self.layout.pre_image_key..);
+        let has_pre_image_key = self.and_current(self.key_equals(self.layout.pre_image_key..));
         format!("S.C{} IS NOT NULL AND {has_pre_image_key}", self.layout.unchanged_list)
     }
 
@@ -125,5 +129,56 @@ impl<'a> TableSql<'a> {
         // A table with a declared key is created with an index on the key that finds rows.
         let has_index = !self.binding.existing.key.is_empty() || table.declared_key.is_some();
         has_plain_key && has_index
+    }
+}
+
+impl ModeSql for TableSql<'_> {
+    fn definition(&self) -> &TableDef {
+        self.table
+    }
+
+    fn target_rows(&self) -> String {
+        format!("{} AS T", self.rows)
+    }
+
+    fn quoted_column(&self, column: usize) -> String {
+        self.column_name(column)
+    }
+
+    fn incoming_value(&self, column: usize) -> String {
+        format!("S.C{column}")
+    }
+
+    fn constant(&self, column: usize, text: Option<&str>) -> String {
+        let logical = self.table.columns[column].logical;
+        let value = text.map_or("NULL".to_owned(), |text| sql::value(logical, text));
+        format!("{value}::{}", self.incoming.type_of(column))
+    }
+
+    fn inserted_columns(&self) -> Vec<usize> {
+        self.binding.writable_columns().collect()
+    }
+
+    fn can_update(&self, column: usize) -> bool {
+        !self.binding.columns[column].identity
+    }
+
+    fn has_same_key(&self) -> String {
+        self.key_equals(self.table.key.iter().copied())
+    }
+
+    fn has_same_values(&self, columns: &[usize]) -> String {
+        let in_target = list(columns.iter().map(|&index| self.target_value(index)));
+        format!("ROW({in_target})::text = ROW({})::text", incoming_values(columns))
+    }
+
+    fn update_rows(&self, assignments: &str, incoming: Option<&str>, condition: &str) -> String {
+        let from = incoming.map_or(String::new(), |incoming| format!(" FROM {incoming}"));
+        format!("UPDATE {} SET {assignments}{from} WHERE {condition}", self.target_rows())
+    }
+
+    fn insert_rows(&self, query: &str) -> Vec<String> {
+        let names = list(self.binding.writable_columns().map(|index| self.column_name(index)));
+        vec![format!("INSERT INTO {} ({names}) OVERRIDING SYSTEM VALUE {query}", self.target)]
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use piste_model::{Column, Op, Position, SourcePoint, TableDef, TableId, TableName};
 use tokio::sync::Notify;
 use uuid::Uuid;
@@ -92,6 +93,9 @@ pub(crate) struct SourceDatabase {
     /// Connections from before the last restart are broken.
     pub(super) restarts: u32,
     pub(super) has_committed: Arc<Notify>,
+    /// A reload for every apply was asked for. The trail then lacks the changes to that table which
+    /// the capture had not read yet.
+    pub(crate) was_reloaded_for_all: bool,
 }
 
 impl SourceDatabase {
@@ -104,6 +108,7 @@ impl SourceDatabase {
             confirmed: 0,
             restarts: 0,
             has_committed: Arc::default(),
+            was_reloaded_for_all: false,
         };
         database.commit(Content::Changes(Vec::new()));
         database
@@ -118,6 +123,10 @@ impl SourceDatabase {
 
     pub(crate) fn last_lsn(&self) -> Lsn {
         self.log.len() - 1
+    }
+
+    pub(crate) fn time_of(&self, lsn: Lsn) -> DateTime<Utc> {
+        self.log[lsn].point.time
     }
 
     pub(crate) fn break_connections(&mut self) {

@@ -13,10 +13,11 @@ use piste_connector::{
 };
 use piste_model::{
     Checkpoint, Column, CommitId, Error, LogicalType, Result, TableDef, TableId, TableName,
+    WriteMode,
 };
 use tokio::sync::RwLock;
 
-use super::database::{OpenTransaction, Role, TargetDatabase, TargetFault};
+use super::database::{OpenTransaction, Role, SCRATCH_SCHEMA, TargetDatabase, TargetFault};
 use super::table::TargetTable;
 use crate::checker::check_commit;
 use crate::source::SourceDatabase;
@@ -203,6 +204,17 @@ impl TargetDialect for TargetConnection {
         None
     }
 
+    fn scratch_binding(&self, binding: &TableBinding) -> TableBinding {
+        let name = TableName::new(SCRATCH_SCHEMA, &binding.table.name.table);
+        let table =
+            TableDef { name, write_mode: WriteMode::Replica, ..TableDef::clone(&binding.table) };
+        TableBinding {
+            table: Arc::new(table),
+            existing: ExistingTable::default(),
+            columns: binding.columns.clone(),
+        }
+    }
+
     fn value_check<'a>(_: &Column, _: &'a TargetColumn, _: &'a ArrayRef) -> Option<ValueCheck<'a>> {
         None
     }
@@ -280,8 +292,9 @@ impl SchemaEditor for TargetConnection {
         let table = &binding.table;
         self.run_ddl(format!("create the scratch table of {}", table.name), |database| {
             database.check_not_publishing(table);
+            let mode = WriteMode::Replica;
             let scratch =
-                TargetTable { key: Vec::new(), ..TargetTable::new(table, Some(table.id)) };
+                TargetTable { key: Vec::new(), mode, ..TargetTable::new(table, Some(table.id)) };
             database.committed.scratch.insert(table.id, scratch);
             Ok(())
         })

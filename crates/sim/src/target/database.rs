@@ -8,6 +8,7 @@ use piste_model::{
     TableId, TableName,
 };
 
+use super::past::current_rows;
 use super::table::TargetTable;
 use crate::plan::ApplySetup;
 use crate::rule::Rule;
@@ -16,6 +17,8 @@ use crate::world::World;
 
 /// In the message of every error that the run causes on purpose.
 pub(crate) const INJECTED: &str = "injected";
+/// The schema in the name of a scratch table's binding.
+pub(super) const SCRATCH_SCHEMA: &str = "scratch";
 /// More than the restarts and resumptions of one run explain.
 const MAX_REFUSED_DROPS: usize = 60;
 
@@ -240,6 +243,12 @@ impl Contents {
         let found = found.ok_or_else(|| {
             Error::data(format!("{name} does not exist")).within(ErrorScope::Table)
         })?;
+        // A table that was kept after its drop goes on with the next one of its name.
+        let is_empty = || current_rows(found).is_ok_and(|current| current.rows.is_empty());
+        if found.mode.keeps_past() && found.owner < Some(table.id) && is_empty() {
+            found.owner = Some(table.id);
+            found.is_in_checkpoint = false;
+        }
         if found.owner != Some(table.id) {
             let owner =
                 found.owner.map_or("not piste's".into(), |id| format!("that of table {id}"));
@@ -318,8 +327,24 @@ impl Contents {
                     }
                 }
             }
+            Action::RetireAll(stamps) => {
+                self.destination(world, table, Destination::Table)?.retire_unless(
+                    table,
+                    stamps,
+                    |_| false,
+                )?;
+            }
+            Action::Reconcile(option, stamps) => {
+                let scratch = self.destination(world, table, Destination::Scratch)?;
+                let rows = std::mem::take(&mut scratch.rows);
+                self.destination(world, table, Destination::Table)?
+                    .reconcile(table, rows, *option, stamps)?;
+            }
             Action::Change(rows) => {
-                let found = self.destination(world, table, Destination::Table)?;
+                let is_scratch = table.name.schema == SCRATCH_SCHEMA;
+                let destination =
+                    if is_scratch { Destination::Scratch } else { Destination::Table };
+                let found = self.destination(world, table, destination)?;
                 counts = found.change(table, &texts(rows))?;
             }
         }

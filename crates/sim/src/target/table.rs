@@ -1,7 +1,7 @@
 //! One table of the simulated target, and what statements do to it.
 
 use piste_connector::{Alteration, ExistingTable, RowCounts, TargetColumn, WorkTableLayout};
-use piste_model::{Column, Error, ErrorScope, Result, TableDef, TableId};
+use piste_model::{Column, Error, ErrorScope, Result, TableDef, TableId, WriteMode};
 
 use crate::source::Row;
 
@@ -16,6 +16,10 @@ pub(crate) struct TargetTable {
     /// Each has the id of the source's column whose values it holds.
     pub(crate) columns: Vec<Column>,
     pub(crate) key: Vec<String>,
+    pub(crate) is_keyless: bool,
+    pub(crate) mode: WriteMode,
+    /// If it keeps its past: the times as of which it was loaded.
+    pub(crate) load_times: Vec<String>,
     pub(crate) rows: Vec<Row>,
 }
 
@@ -44,6 +48,9 @@ impl TargetTable {
             is_in_checkpoint: false,
             columns: table.columns.clone(),
             key: key_names(table),
+            is_keyless: table.is_keyless(),
+            mode: table.write_mode,
+            load_times: Vec::new(),
             rows: Vec::new(),
         }
     }
@@ -60,13 +67,13 @@ impl TargetTable {
         ExistingTable { columns, key: self.key.clone(), ..ExistingTable::default() }
     }
 
-    fn index_of(&self, name: &str) -> Result<usize> {
+    pub(super) fn index_of(&self, name: &str) -> Result<usize> {
         let index = self.columns.iter().position(|column| column.name == name);
         index.ok_or_else(|| table_error(format!("column {name} does not exist")))
     }
 
     /// Where each of the definition's columns is.
-    fn indices(&self, table: &TableDef) -> Result<Vec<usize>> {
+    pub(super) fn indices(&self, table: &TableDef) -> Result<Vec<usize>> {
         table.columns.iter().map(|column| self.index_of(&column.name)).collect()
     }
 
@@ -74,6 +81,7 @@ impl TargetTable {
     pub(super) fn bind(&mut self, table: &TableDef) -> Result<()> {
         if self.object != table.object {
             self.object = table.object;
+            self.load_times.clear();
             for (column, index) in table.columns.iter().zip(self.indices(table)?) {
                 self.columns[index].id = column.id;
             }
@@ -115,21 +123,42 @@ impl TargetTable {
         Ok(())
     }
 
-    /// The indices of the rows that have the cells' key or, without a key, all of the cells.
+    /// The indices of the current rows that have the cells' key or, without a key, all of the cells.
     pub(super) fn matches(&self, table: &TableDef, cells: &[Option<String>]) -> Result<Vec<usize>> {
         let indices = self.indices(table)?;
         let compared = if table.is_keyless() { indices.len() } else { 1 };
-        let is_match =
-            |row: &Row| (0..compared).all(|column| row[indices[column]] == cells[column]);
+        // Meta columns come last, and are not compared.
+        let compared = compared.min(indices.len() - table.meta_columns().count());
+        let is_match = |row: &Row| {
+            self.is_current(row)
+                && (0..compared).all(|column| row[indices[column]] == cells[column])
+        };
         Ok((0..self.rows.len()).filter(|&index| is_match(&self.rows[index])).collect())
     }
 
     pub(super) fn insert(&mut self, table: &TableDef, cells: &[Option<String>]) -> Result<()> {
-        if !self.key.is_empty() && !self.matches(table, cells)?.is_empty() {
+        let key = self.key.iter().map(|name| self.index_of(name)).collect::<Result<Vec<_>>>()?;
+        let new = self.rows.len();
+        self.rows.push(vec![None; self.columns.len()]);
+        self.update(table, new, cells)?;
+        let has_key = |row: &Row| key.iter().all(|&index| row[index] == self.rows[new][index]);
+        if !key.is_empty() && self.rows[..new].iter().any(has_key) {
             return Err(Error::data("duplicate key").within(ErrorScope::Key));
         }
-        self.rows.push(vec![None; self.columns.len()]);
-        self.update(table, self.rows.len() - 1, cells)
+        Ok(())
+    }
+
+    /// Adds a row whose key no current row has. A soft table may have it as deleted.
+    pub(super) fn insert_or_revive(
+        &mut self,
+        table: &TableDef,
+        cells: &[Option<String>],
+    ) -> Result<()> {
+        let deleted = self.rows.iter().position(|row| row[0] == cells[0]);
+        match deleted.filter(|_| self.mode == WriteMode::Soft) {
+            Some(row) => self.update(table, row, cells),
+            None => self.insert(table, cells),
+        }
     }
 
     fn update(&mut self, table: &TableDef, row: usize, cells: &[Option<String>]) -> Result<()> {
@@ -176,7 +205,7 @@ impl TargetTable {
         }
         for change in changes.iter().filter(|change| matches!(change.letter, "D" | "X")) {
             if let Some(&row) = self.matches(table, &change.cells)?.first() {
-                self.rows.remove(row);
+                self.retire(table, row, &change.cells)?;
                 counts.deleted += 1;
             }
         }
@@ -184,7 +213,8 @@ impl TargetTable {
             let found = self.matches(table, &change.cells)?;
             match (change.letter, found.first().filter(|_| !table.is_keyless())) {
                 ("U" | "M", Some(&row)) => self.update(table, row, &change.cells)?,
-                ("I" | "M", None) => self.insert(table, &change.cells)?,
+                ("I", _) if self.mode == WriteMode::History => self.insert(table, &change.cells)?,
+                ("I" | "M", None) => self.insert_or_revive(table, &change.cells)?,
                 _ => continue,
             }
             counts.written += 1;

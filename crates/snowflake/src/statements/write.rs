@@ -1,6 +1,7 @@
 //! The statements that bring rows into Snowflake and apply them to a table.
 
-use piste_connector::{INSERTS, OpCounts, REMOVALS, UPDATES};
+use piste_connector::{INSERTS, ModeSql, OpCounts, REMOVALS};
+use piste_model::WriteMode;
 
 use super::{InsertTarget, KeyRange, TableSql};
 use crate::sql::list;
@@ -68,7 +69,8 @@ impl TableSql<'_> {
         )
     }
 
-    /// Applies the deletes, updates and inserts in `source`, which has one row per key.
+    /// Applies the deletes, updates and inserts in `source`, which has one row per key, or for a
+    /// history one delete per key and any number of inserts.
     /// With `key_ranges` Snowflake skips the parts of the target that the batch cannot touch.
     pub(crate) fn merge(
         &self,
@@ -76,9 +78,12 @@ impl TableSql<'_> {
         key_ranges: &[KeyRange],
         op_counts: &OpCounts,
     ) -> String {
-        let is_same_row = self.is_same_row();
-        let mut sql =
-            format!("MERGE INTO {} AS T USING {source} AS S ON {is_same_row}", self.target);
+        let is_removal = self.layout.is(REMOVALS);
+        let is_match = match self.table.write_mode {
+            WriteMode::History => format!("{} AND {is_removal}", self.is_same_row()),
+            _ => self.has_same_key(),
+        };
+        let mut sql = format!("MERGE INTO {} AS T USING {source} AS S ON {is_match}", self.target);
         for range in key_ranges {
             let column_type = self.column_type(range.column);
             let min = column_type.cast(&range.min);
@@ -86,10 +91,10 @@ impl TableSql<'_> {
             sql += &format!(" AND T.{} BETWEEN {min} AND {max}", self.columns[range.column]);
         }
         if op_counts.has(REMOVALS) {
-            sql += &format!(" WHEN MATCHED AND {} THEN DELETE", self.layout.is(REMOVALS));
+            sql += &self.when_removed(is_removal);
         }
-        if op_counts.has(UPDATES) {
-            let is_update = self.layout.is(UPDATES);
+        if op_counts.has(self.overwriting_ops()) {
+            let is_update = self.overwrites();
             // Key columns are set too: a timestamp's offset can change while its key stays equal.
             let assignments = list(
                 self.columns
@@ -108,5 +113,21 @@ impl TableSql<'_> {
             );
         }
         sql
+    }
+
+    /// The clauses of a MERGE that delete or retire the rows which meet the condition.
+    fn when_removed(&self, is_removal: String) -> String {
+        if !self.table.write_mode.retires_rows() {
+            return format!(" WHEN MATCHED AND {is_removal} THEN DELETE");
+        }
+        let is_removed = self.and_current(is_removal);
+        let retire =
+            format!(" WHEN MATCHED AND {is_removed} THEN UPDATE SET {}", self.retirement());
+        match self.began_at_its_end() {
+            Some(began_at_its_end) => {
+                format!(" WHEN MATCHED AND {began_at_its_end} THEN DELETE{retire}")
+            }
+            None => retire,
+        }
     }
 }

@@ -51,6 +51,12 @@ impl BatchReader<'_> {
         self.checkpoint.columns_to_add.remove(&table).unwrap_or_default()
     }
 
+    /// Notes that the table has the meta columns of its settings, and no others that mark past rows.
+    pub(crate) fn note_adapted(&mut self, table: TableId) {
+        self.checkpoint.columns_to_rename.remove(&table);
+        self.checkpoint.old_markers.remove(&table);
+    }
+
     /// Notes that a table whose rename had failed has been given this name in the target.
     pub(crate) fn note_moved_table(&mut self, table: TableId, name: TableName) {
         if let Some(catch_up) = &mut self.catch_up {
@@ -80,7 +86,7 @@ impl BatchReader<'_> {
 
     /// Has the next turn start with the first transaction at or after `from`.
     pub(crate) fn reset(&mut self, from: &Position, skipped: Option<&Position>) -> Result<()> {
-        reset(&self.trail, &self.end, &mut self.checkpoint, from, skipped)
+        reset(&self.trail, &self.end, self.options.modes, &mut self.checkpoint, from, skipped)
     }
 
     /// Moves past the record of [`super::CycleEnd::TablesRecord`], which has been carried out. `abandoned`
@@ -92,6 +98,7 @@ impl BatchReader<'_> {
         tables: Vec<DefinedTable>,
         abandoned: Vec<TableName>,
     ) {
+        record.advance_clock(&mut self.clock);
         let definitions = self.capture_state().definitions_checksum();
         let checkpoint = &mut self.checkpoint;
         if self.catch_up.is_none() {
@@ -104,6 +111,7 @@ impl BatchReader<'_> {
                 RowsOutcome::Reloaded => {
                     checkpoint.needs_reload.remove(&table.id);
                     checkpoint.abandoned_columns.remove(&table.id);
+                    checkpoint.old_markers.remove(&table.id);
                 }
                 RowsOutcome::Outdated(needed) => {
                     checkpoint.needs_reload.insert(table.id, needed);

@@ -9,9 +9,11 @@ use piste_model::{Error, Seq, TableDef};
 use super::BatchWriter;
 use crate::failure::BatchFailure;
 use crate::read::batch::{ChangedTables, LoadAction, TrailChanges};
-use crate::transform::changelog::Changelog;
 use crate::transform::lookups::Lookups;
+use crate::transform::mode::ModeSteps;
 use crate::transform::route::Route;
+use crate::transform::staging::StagingRows;
+use crate::transform::stamp::Stamper;
 use crate::transform::step::{Step, StepKind};
 use crate::transform::transfer::TransferPolicy;
 use crate::transform::transformer::Transformer;
@@ -22,14 +24,15 @@ impl<T: Target> BatchWriter<'_, T> {
     pub(super) fn transformer(&mut self) -> Transformer<'_, T> {
         let transfer = TransferPolicy::new::<T>(self.context.config, self.retry.bulk_pause());
         let machine = self.context.machine();
+        let commits = &self.commits;
         Transformer {
             context: self.context,
             bindings: &self.bindings,
             lookups: Lookups { transaction: self.committer.transaction(), transfer },
-            changelog: Changelog {
+            modes: ModeSteps {
                 machine,
-                commits: &self.commits,
-                last_order: &mut self.last_order,
+                stamper: Stamper { commits, now: machine.now() },
+                staging: StagingRows { machine, commits, last_order: &mut self.last_order },
             },
             activity: &mut self.statistics.activity,
         }
@@ -50,7 +53,7 @@ impl<T: Target> BatchWriter<'_, T> {
                 return Err(BatchFailure::in_table(&route, Error::data(reason)).without_skipping());
             }
             if let Some(route) = self.route_unless_skipped(&table, 0)? {
-                steps.push(self.transformer().load_step(&table, &route, action).await?);
+                steps.extend(self.transformer().load_steps(&table, &route, action).await?);
             }
         }
         Ok(steps)

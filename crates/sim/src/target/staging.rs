@@ -10,11 +10,11 @@ use crate::source::Row;
 /// The column that says whether a cell is unchanged has the id of the cell's, with this bit flipped.
 const UNCHANGED_ID_BIT: u32 = 1 << 28;
 
-/// The table of current rows that a staging table stands for. Any other table stands for itself.
-pub(crate) fn current_rows(table: &TargetTable) -> Result<TargetTable, String> {
+/// The table of current rows that a staging table stands for.
+pub(super) fn merged_rows(table: &TargetTable) -> Result<TargetTable, String> {
     let named = |name: &str| table.columns.iter().position(|column| column.name == name);
     let (Some(operation), Some(order)) = (named("PISTE_OPERATION"), named("PISTE_ORDER")) else {
-        return Ok(table.clone());
+        return Err("a staging table lacks its bookkeeping columns".into());
     };
     let old_key = table.columns.iter().position(|column| column.name.ends_with("$OLD"));
     let old_key = old_key.ok_or("a staging table has no column for the old key")?;

@@ -1,0 +1,161 @@
+//! Gives a table that exists already the meta columns and the key of its write mode.
+//!
+//! Each step first looks at the catalogue, so all are safe to repeat.
+
+use std::collections::BTreeSet;
+
+use piste_connector::{
+    Alteration, ExistingTable, Preparer, SchemaEditor, Stamps, Target, TargetDialect, not_a_table,
+};
+use piste_model::{Error, Meta, Result, TableDef, WriteMode};
+
+use super::alterations::is_done;
+use super::catalog::describe_table;
+use crate::bindings::column_of;
+use crate::context::Context;
+use crate::transform::route::Route;
+
+/// The name of a column until all rows have their value in it. A column that has its own name may
+/// mark past rows, and so is never filled again.
+const UNFILLED_NAME: &str = "piste_unfilled";
+
+/// Refuses a table with a column that marks the past rows of another write mode. The route's mode
+/// would take those rows for current ones.
+pub(super) fn check_no_other_past(
+    context: &Context<'_>,
+    dialect: &impl TargetDialect,
+    route: &Route,
+    existing: &ExistingTable,
+    old_markers: Option<&BTreeSet<String>>,
+) -> Result<()> {
+    let mut markers = old_markers.cloned().unwrap_or_default();
+    for marker in WriteMode::CHOICES.into_iter().filter_map(WriteMode::marker) {
+        markers.extend([marker.default_name(), context.config.meta_names.of(marker)]);
+    }
+    let is_written = |name: &str| {
+        let name = dialect.normalize_column_name(name);
+        route.table.columns.iter().any(|column| dialect.normalize_column_name(&column.name) == name)
+    };
+    let is_other =
+        |name: &&String| !is_written(name) && column_of(dialect, existing, name).is_some();
+    let Some(marker) = markers.iter().find(is_other) else { return Ok(()) };
+    Err(Error::config(format!(
+        "the target's {} has past rows by its column {marker}, and writemode={} would take them \
+         for current ones. Set writemode and metanames back; or rename the target's table to keep \
+         those rows, and run {} option=R",
+        route.table.name,
+        route.mode,
+        context.reload_command(route.name())
+    )))
+}
+
+/// The DDL for one table.
+pub(super) struct MetaColumnsDdl<'a, T: Target, S> {
+    pub(super) preparer: &'a Preparer<T>,
+    pub(super) schema: &'a S,
+    pub(super) table: &'a TableDef,
+}
+
+impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
+    /// Takes a step unless it is done, and returns the table as it is afterwards.
+    async fn take(
+        &self,
+        table: &TableDef,
+        existing: ExistingTable,
+        step: Alteration,
+    ) -> Result<ExistingTable> {
+        if is_done(self.preparer.dialect(), table, &existing, &step) {
+            return Ok(existing);
+        }
+        tracing::info!("changing {}: {}", table.name, step.describe(table));
+        self.schema.alter(table, &existing, &step).await?;
+        describe_table(self.schema, &table.name).await?.ok_or_else(|| not_a_table(&table.name))
+    }
+
+    /// Gives meta columns their new names. Each pair has the old one first.
+    pub(super) async fn rename(
+        &self,
+        mut existing: ExistingTable,
+        names: &[(String, String)],
+    ) -> Result<ExistingTable> {
+        for (old, new) in names {
+            let has = |name: &str| {
+                column_of(self.preparer.dialect(), &existing, name).map(|found| &found.name)
+            };
+            if has(old).is_some() && has(new).is_some() && has(old) != has(new) {
+                return Err(Error::config(format!(
+                    "metanames: {old} cannot be renamed, since the table has a column {new} too"
+                )));
+            }
+            let step = Alteration::RenameColumn(old.clone(), new.clone());
+            existing = self.take(self.table, existing, step).await?;
+        }
+        Ok(existing)
+    }
+
+    /// Whether the table lacks a meta column.
+    pub(super) fn lacks_columns(&self, existing: &ExistingTable) -> bool {
+        self.table.meta_columns().any(|(index, _)| !self.has_column(existing, index))
+    }
+
+    fn has_column(&self, existing: &ExistingTable, index: usize) -> bool {
+        column_of(self.preparer.dialect(), existing, &self.table.columns[index].name).is_some()
+    }
+
+    /// Makes the table fit its mode. If it was a replica, its rows count as loaded with these stamps.
+    pub(super) async fn adapt(
+        &self,
+        mut existing: ExistingTable,
+        stamps: &Stamps,
+    ) -> Result<ExistingTable> {
+        let table = self.table;
+        let marker = table.write_mode.marker().and_then(|marker| table.meta_column(marker));
+        let was_replica = marker.is_some_and(|marker| !self.has_column(&existing, marker));
+        if was_replica {
+            existing = self.loosen(existing).await?;
+        }
+        // The marker comes last, since it says that all this is done.
+        let others = table.meta_columns().filter(|(index, _)| Some(*index) != marker);
+        let marker = table.meta_columns().filter(|(index, _)| Some(*index) == marker);
+        for (index, meta) in others.chain(marker) {
+            // When an earlier row was written or changed is not known.
+            let is_known = was_replica && !matches!(meta, Meta::SyncedAt | Meta::InsertedAt);
+            let fill = stamps.added.get(&index).filter(|_| is_known);
+            existing = self.add_column(existing, index, fill).await?;
+        }
+        if table.write_mode == WriteMode::History {
+            existing = self.take(table, existing, Alteration::AddKey).await?;
+        }
+        Ok(existing)
+    }
+
+    /// Takes away the key and the NOT NULL constraints that past rows would break.
+    async fn loosen(&self, mut existing: ExistingTable) -> Result<ExistingTable> {
+        let table = self.table;
+        if table.write_mode != WriteMode::Soft {
+            existing = self.take(table, existing, Alteration::DropKey).await?;
+        }
+        for column in (0..table.columns.len()).filter(|&index| table.columns[index].nullable) {
+            let step = Alteration::SetNullable { column, nullable: true };
+            existing = self.take(table, existing, step).await?;
+        }
+        Ok(existing)
+    }
+
+    async fn add_column(
+        &self,
+        mut existing: ExistingTable,
+        index: usize,
+        fill: Option<&String>,
+    ) -> Result<ExistingTable> {
+        if fill.is_none() || self.has_column(&existing, index) {
+            return self.take(self.table, existing, Alteration::AddColumn(index, None)).await;
+        }
+        let mut unfilled = self.table.clone();
+        let name = std::mem::replace(&mut unfilled.columns[index].name, UNFILLED_NAME.to_owned());
+        existing =
+            self.take(&unfilled, existing, Alteration::AddColumn(index, fill.cloned())).await?;
+        self.take(self.table, existing, Alteration::RenameColumn(UNFILLED_NAME.to_owned(), name))
+            .await
+    }
+}

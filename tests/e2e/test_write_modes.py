@@ -1,0 +1,358 @@
+"""Tables that keep deleted rows, every change, or every version."""
+
+import re
+
+import pytest
+
+from harness.matrix import cases, every_database, every_target, on, postgres
+from harness.workload import Changes
+
+MODES = ("soft", "changelog", "history")
+EACH_MODE = "dbo.soft:soft,dbo.log:changelog,dbo.history:history"
+ONE_OF_EACH = ("dbo.soft", "dbo.log", "dbo.history")
+
+
+def one_of_each(pipe, columns="id int PRIMARY KEY, v int", rows="(1, 10), (2, 20)", **settings):
+    for table in ONE_OF_EACH:
+        pipe.create(table, columns)
+    in_each(pipe, f"INSERT INTO {{}} VALUES {rows}")
+    pipe.prepare({"ddlinclude": "dbo.%"}, **{"writemode": EACH_MODE} | settings)
+    pipe.sync()
+
+
+def in_each(pipe, *transactions):
+    """Runs each transaction on the three tables together. `{}` stands for the table."""
+    for sql in transactions:
+        pipe.source.run(f"BEGIN TRANSACTION; {'; '.join(sql.replace('{}', table) for table in ONE_OF_EACH)}; COMMIT")
+
+
+def soft(pipe, *columns, table="dbo.soft"):
+    return pipe.target.rows(table, *columns or ("id", "v"), "_piste_deleted")
+
+
+def log(pipe, *columns, table="dbo.log"):
+    """In the order of the changes."""
+    rows = pipe.target.rows(table, "_piste_seq", "_piste_op", *columns or ("id", "v"))
+    return [row[1:] for row in sorted(rows, key=lambda row: (row[0], "TDIUL".index(row[1])))]
+
+
+def versions(pipe, *columns, table="dbo.history"):
+    """Each with the times that it is valid between, as their ranks among all of the table's."""
+    rows = pipe.target.rows(table, *columns or ("id", "v"), "_piste_valid_from", "_piste_valid_to")
+    order = f"SELECT _piste_seq FROM {table} WHERE _piste_valid_to <= _piste_valid_from"
+    assert pipe.target.run(order) == []
+    times = sorted(
+        {time for row in rows for time in row[-2:] if time},
+        key=lambda time: re.findall(r"\d+", time)[:6] + [_fraction(time)],
+    )
+    return [(*row[:-2], times.index(row[-2]), row[-1] and times.index(row[-1])) for row in rows]
+
+
+def _fraction(time):
+    return (re.search(r"\.(\d+)", time) or [0, ""])[1].ljust(9, "0")
+
+
+def assert_current(pipe):
+    assert "different: 0, not judged: 0, waiting: 0, exempt: 0" in pipe.home.piste("compare id=1")
+    assert set(pipe.exceptions("operation")) <= {("SUSPEND",)}
+
+
+@cases(
+    "bulkthreshold",
+    ("postgres-postgres", 0),
+    ("mssql-mssql", 1),
+    ("postgres-snowflake", 0),
+    ("mssql-snowflake", 1),
+    ("postgres-mssql", 0),
+    ("mssql-postgres", 1),
+)
+@pytest.mark.parametrize("syncs", ["once", "after each"])
+def test_what_each_mode_holds(pipe, bulkthreshold, syncs):
+    one_of_each(pipe, bulkthreshold=bulkthreshold)
+    for transaction in (
+        "UPDATE {} SET v = 11 WHERE id = 1; UPDATE {} SET v = 12 WHERE id = 1",
+        "DELETE FROM {} WHERE id = 1; INSERT INTO {} VALUES (3, 30)",
+        "UPDATE {} SET id = 4 WHERE id = 2",
+        "INSERT INTO {} VALUES (2, 21), (5, 50); DELETE FROM {} WHERE id = 5",
+    ):
+        in_each(pipe, transaction)
+        if syncs == "after each":
+            pipe.sync()
+    pipe.sync()
+    assert soft(pipe) == [(1, 12, True), (2, 21, False), (3, 30, False), (4, 20, False), (5, 50, True)]
+    assert versions(pipe) == [
+        (1, 10, 0, 1),
+        (1, 12, 1, 2),
+        (2, 20, 0, 3),
+        (2, 21, 4, None),
+        (3, 30, 2, None),
+        (4, 20, 3, None),
+    ]
+    # SQL Server records a new key as a delete and an insert.
+    moved = [("U", 4, 2)] if pipe.source.kind == "postgres" else [("D", 2, None), ("I", 4, None)]
+    plain = [(letter, int(id), None) for letter, id in "L1 L2 U1 U1 D1 I3 I2 I5 D5".split()]
+    assert log(pipe, "id", "_piste_old_id") == plain[:6] + moved + plain[6:]
+    assert_current(pipe)
+
+
+@every_target
+@pytest.mark.parametrize("bulkthreshold", [0, 1])
+def test_large_values_that_the_source_leaves_out(pipe, bulkthreshold):
+    large = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 200) n)"
+    one_of_each(pipe, "id int PRIMARY KEY, v int, large text", f"(1, 10, {large})", bulkthreshold=bulkthreshold)
+    value = pipe.source.value(f"SELECT {large}")
+    in_each(pipe, "UPDATE {} SET v = 11", "UPDATE {} SET v = 12")
+    pipe.sync()
+    in_each(pipe, "UPDATE {} SET id = 2", "UPDATE {} SET v = 13")
+    pipe.sync()
+    assert soft(pipe, "id", "v", "large") == [(1, 12, value, True), (2, 13, value, False)]
+    assert [row[:3] for row in versions(pipe, "id", "v", "large")] == [
+        (id, v, value) for id, v in [(1, 10), (1, 11), (1, 12), (2, 12), (2, 13)]
+    ]
+    assert log(pipe, "large", "_piste_unchanged") == [("L", value, None), *[("U", None, '["large"]')] * 4]
+    assert_current(pipe)
+
+
+@every_target
+def test_a_truncation_retires_rows(pipe):
+    one_of_each(pipe)
+    in_each(pipe, "UPDATE {} SET v = 11 WHERE id = 1; TRUNCATE {}; INSERT INTO {} VALUES (1, 12)")
+    pipe.sync()
+    assert soft(pipe) == [(1, 12, False), (2, 20, True)]
+    assert versions(pipe) == [(1, 10, 0, 1), (1, 12, 1, None), (2, 20, 0, 1)]
+    assert log(pipe)[2:] == [("U", 1, 11), ("T", None, None), ("I", 1, 12)]
+    assert_current(pipe)
+
+
+@every_database
+@pytest.mark.parametrize("option", ["", "option=R"])
+def test_a_reload_skips_no_change_and_adds_only_what_differs(pipe, option):
+    one_of_each(pipe, rows="(1, 10), (2, 20), (3, 30)")
+    for table in ("dbo.soft", "dbo.history"):
+        pipe.target.run(f"UPDATE {table} SET id = 9 WHERE id = 2")
+        pipe.target.run(f"UPDATE {table} SET v = 0 WHERE id = 3")
+    in_each(pipe, "UPDATE {} SET v = 11 WHERE id = 1", "UPDATE {} SET v = 12 WHERE id = 1")
+    pipe.home.once("capture")
+    pipe.home.piste(f"reload process=capture id=1 table=dbo.% {option}")
+    pipe.sync()
+    assert soft(pipe) == [(1, 12, False), (2, 20, False), (3, 30, False), (9, 20, True)]
+    assert versions(pipe) == [
+        *[(1, 10, 0, 1), (1, 11, 1, 2), (1, 12, 2, None)],
+        *[(2, 20, 3, None), (3, 0, 0, 3), (3, 30, 3, None), (9, 20, 0, 3)],
+    ]
+    assert [letter for letter, *_ in log(pipe)] == list("LLLUUTLLL")
+    assert_current(pipe)
+
+
+@postgres
+def test_only_a_recreation_for_this_apply_destroys_the_past(pipe):
+    one_of_each(pipe)
+    in_each(pipe, "DELETE FROM {} WHERE id = 1")
+    pipe.home.piste("reload process=capture id=1 table=dbo.% apply=1 option=R")
+    pipe.sync()
+    assert (soft(pipe), versions(pipe), log(pipe)) == ([(2, 20, False)], [(2, 20, 0, None)], [("L", 2, 20)])
+
+
+@pytest.mark.slow
+@on("postgres-postgres", "postgres-mssql", "postgres-snowflake")
+def test_a_table_takes_its_changes_during_a_load(pipe):
+    for table in ONE_OF_EACH:
+        pipe.create(table, "id int PRIMARY KEY, v int")
+    in_each(pipe, "INSERT INTO {} SELECT n, 0 FROM generate_series(1, 3000) n")
+    pipe.prepare({"loadrate": 3000, "loadparallel": 3}, writemode=EACH_MODE)
+    capture = pipe.home.start("capture")
+    rounds = 0
+    while rounds == 0 or len(pipe.home.dump("load_end")) < 3:
+        if pipe.home.status("capture")["sequence"]:
+            rounds += 1
+            in_each(
+                pipe, f"UPDATE {{}} SET v = {rounds} WHERE id IN (1, 3000); DELETE FROM {{}} WHERE id = {rounds + 1}"
+            )
+    capture.stop()
+    pipe.sync()
+    letters = "".join(letter for letter, *_ in log(pipe))
+    assert re.fullmatch("[UD]+TL+[UD]*", letters)
+    assert_current(pipe)
+
+
+@every_database
+def test_dropped_columns_and_tables_keep_their_data(pipe):
+    one_of_each(pipe, "id int PRIMARY KEY, v int NOT NULL, w int", "(1, 10, 0)")
+    for table in ONE_OF_EACH:
+        pipe.source.run(f"ALTER TABLE {table} DROP COLUMN v")
+    in_each(pipe, "INSERT INTO {} VALUES (2, 0)")
+    pipe.sync()
+    for table in ONE_OF_EACH:
+        pipe.source.run(f"ALTER TABLE {table} ADD v int")
+    pipe.sync()
+    assert_current(pipe)
+    for table in ONE_OF_EACH:
+        (kept,) = [name for name in pipe.target.columns(table) if re.fullmatch(r"v__dropped_\d+", name.lower())]
+        assert pipe.target.rows(table, "id", kept, "v") == [(1, 10, None), (2, None, None)]
+        pipe.source.run(f"DROP TABLE {table}")
+    pipe.sync()
+    assert soft(pipe, "id") == [(1, True), (2, True)]
+    assert versions(pipe, "id") == [(1, 0, 2), (2, 1, 2)]
+    assert log(pipe, "id") == [("L", 1), ("I", 2), ("T", None)]
+
+    for table in ONE_OF_EACH:
+        pipe.create(table, "id int PRIMARY KEY, x int")
+    in_each(pipe, "INSERT INTO {} VALUES (2, 5)")
+    pipe.sync()
+    assert soft(pipe, "id", "x") == [(1, None, True), (2, 5, False)]
+    assert versions(pipe, "id", "x") == [(1, None, 0, 2), (2, None, 1, 2), (2, 5, 3, None)]
+    assert_current(pipe)
+
+
+@every_database
+def test_compare_repairs_each_mode(pipe):
+    one_of_each(pipe, rows="(1, 10), (2, 20), (3, 30)")
+    in_each(pipe, "DELETE FROM {} WHERE id = 3")
+    pipe.sync()
+    for table in ONE_OF_EACH:
+        pipe.target.run(f"UPDATE {table} SET v = 0 WHERE id = 1")
+        pipe.target.run(f"UPDATE {table} SET id = 9 WHERE id = 2")
+    report = pipe.home.run("piste", "compare", "id=1", code=1) and pipe.home.last_stdout
+    for difference in ("id=1 differs in v", "id=2 is missing", "id=9 is extra"):
+        assert report.count(difference) == 3
+    pipe.home.piste("compare id=1 --repair")
+    assert soft(pipe) == [(1, 10, False), (2, 20, False), (3, 30, True), (9, 20, True)]
+    assert_current(pipe)
+
+
+@every_target
+def test_a_replica_moves_to_each_mode_in_place(pipe):
+    one_of_each(pipe, "id int PRIMARY KEY, v int NOT NULL", writemode="replica")
+    pipe.alter("apply", writemode=EACH_MODE)
+    in_each(pipe, "UPDATE {} SET v = 11 WHERE id = 1", "DELETE FROM {} WHERE id = 2")
+    pipe.sync()
+    assert soft(pipe) == [(1, 11, False), (2, 20, True)]
+    assert versions(pipe) == [(1, 10, 0, 1), (1, 11, 1, None), (2, 20, 0, 2)]
+    assert log(pipe, "id") == [("L", 1), ("L", 2), ("U", 1), ("D", 2)]
+    assert_current(pipe)
+
+
+@postgres
+@pytest.mark.parametrize("way_out", ["back", "anew"])
+@pytest.mark.parametrize("mode", ["replica", "history"])
+def test_a_move_that_would_take_past_rows_for_current_ones_is_refused(simple, mode, way_out):
+    pipe = simple
+    pipe.alter("apply", writemode="soft", metanames="deleted:gone")
+    pipe.source.run("DELETE FROM dbo.t; INSERT INTO dbo.t VALUES (2, 'b')")
+    pipe.sync()
+    pipe.alter("apply", writemode=mode, metanames="")
+    message = pipe.home.once("apply", code=78)
+    assert "has past rows by its column gone" in message
+    pipe.home.piste("reload process=capture id=1 table=dbo.t option=T")
+    pipe.home.once("capture")
+    pipe.home.once("apply", code=78)
+    kept = "dbo.t"
+    if way_out == "back":
+        pipe.alter("apply", writemode="soft", metanames="deleted:gone")
+    else:
+        pipe.target.run("ALTER TABLE dbo.t RENAME TO kept")
+        kept = "dbo.kept"
+        pipe.home.piste(re.findall(r"piste (reload .*?option=R)", message)[0])
+    pipe.sync()
+    assert pipe.target.rows(kept, "id", "gone") == [(1, True), (2, False)]
+    assert_current(pipe)
+
+
+@every_target
+def test_meta_columns_and_their_names(simple):
+    pipe = simple
+    pipe.alter("apply", metacolumns="synced_at, Commit Time,position,seq,inserted_at")
+    pipe.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
+    pipe.sync()
+    names = ("id", "_piste_inserted_at", "_piste_synced_at", "_piste_committed_at", "_piste_position", "_piste_seq")
+    old, inserted = pipe.target.rows("dbo.t", *names)
+    assert old == (1, *[None] * 5) and all(inserted)
+    pipe.alter("apply", metanames="seq:number")
+    pipe.source.run("UPDATE dbo.t SET v = 'c' WHERE id = 2")
+    pipe.sync()
+    _, updated = pipe.target.rows("dbo.t", *names[:-1], "number")
+    assert [new != was for new, was in zip(updated, inserted, strict=True)] == [False, False, True, True, True, True]
+    assert len(pipe.target.columns("dbo.t")) == 7
+    assert_current(pipe)
+
+
+@on("mssql-snowflake")
+def test_a_table_that_fivetran_has_filled_goes_on(pipe):
+    pipe.create("dbo.t", "id int PRIMARY KEY, v int")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, 10), (3, 30)")
+    pipe.target.run("""CREATE TABLE dbo.t (id NUMBER(38,0), v NUMBER(38,0),
+        _fivetran_deleted BOOLEAN, _fivetran_synced TIMESTAMP_TZ(9))""")
+    pipe.target.run("INSERT INTO dbo.t (id, v, _fivetran_deleted) VALUES (1, 10, false), (2, 20, true), (4, 40, false)")
+    pipe.prepare({"loadinclude": "dbo.%:T"}, writemode="soft", metanames="fivetran")
+    pipe.target.run("GRANT OWNERSHIP ON TABLE dbo.t TO ROLE loader COPY CURRENT GRANTS")
+    pipe.sync()
+    rows = pipe.target.rows("dbo.t", "id", "_fivetran_deleted", "_fivetran_synced")
+    assert [(id, deleted, bool(synced)) for id, deleted, synced in rows] == [
+        *[(1, False, False), (2, True, False)],
+        *[(3, False, True), (4, True, True)],
+    ]
+    assert_current(pipe)
+
+
+@postgres
+def test_a_keyless_table_can_only_be_logged(pipe):
+    pipe.create("dbo.t", "n int", keyless=True)
+    pipe.source.run("INSERT INTO dbo.t VALUES (1), (1)")
+    pipe.prepare(writemode="changelog")
+    pipe.sync()
+    pipe.source.run("UPDATE dbo.t SET n = 2 WHERE ctid = (SELECT min(ctid) FROM dbo.t)")
+    pipe.sync()
+    assert log(pipe, "n", table="dbo.t") == [("L", 1), ("L", 1), ("D", 1), ("I", 2)]
+    assert_current(pipe)
+    assert "dbo.t has no key, which history needs" in pipe.home.piste(
+        "alter process=apply id=1 writemode=history", code=78
+    )
+
+
+@postgres
+def test_what_would_change_the_past_is_refused(pipe):
+    one_of_each(pipe)
+    in_each(pipe, "UPDATE {} SET v = 0")
+    pipe.sync()
+    (position,) = {line["position"] for line in pipe.home.dump("change")}
+    assert "recorded twice" in pipe.home.piste(f"reset process=apply id=1 lsn={position}", code=78)
+    pipe.source.run(
+        "UPDATE dbo.history SET v = id; ALTER TABLE dbo.history DROP CONSTRAINT history_pkey, ADD PRIMARY KEY (v)"
+    )
+    pipe.home.once("capture")
+    message = pipe.home.once("apply", code=65)
+    assert "its past rows have the old one" in message
+    pipe.target.run("ALTER TABLE dbo.history RENAME TO kept")
+    pipe.home.piste(re.findall(r"piste (reload .*?option=R)", message)[0])
+    pipe.sync()
+    assert len(pipe.target.rows("dbo.kept")) == 6
+    assert_current(pipe)
+
+
+@pytest.mark.slow
+@cases("mode", *[(pair, mode) for pair in ("postgres-postgres", "mssql-mssql", "postgres-snowflake") for mode in MODES])
+def test_tuning_changes_no_row(pipe, mode):
+    changes = Changes(pipe, 7)
+    changes.run(5)
+    tables = "dbo.keyed,dbo.account"
+    pipe.prepare({"dmlinclude": tables}, writemode=mode)
+    pipe.target.create_schemas("other")
+    pipe.add_apply(
+        2,
+        pipe.target,
+        "map=1,rule=(dbo.%:other.%)",
+        writemode=mode,
+        readbytes=1,
+        flushbytes=0,
+        maxtxbytes=1,
+        bulkthreshold=1,
+    )
+    pipe.home.once("capture")
+    changes.run(20)
+    changes.run_large()
+    pipe.sync()
+    pipe.home.once("apply", 2)
+    for table in tables.split(","):
+        columns = [name for name in pipe.target.columns(table) if name.lower() != "_piste_synced_at"]
+        assert pipe.target.rows(table, *columns) == pipe.target.rows(table.replace("dbo", "other"), *columns)
+    assert_current(pipe)
