@@ -356,3 +356,37 @@ def test_tuning_changes_no_row(pipe, mode):
         columns = [name for name in pipe.target.columns(table) if name.lower() != "_piste_synced_at"]
         assert pipe.target.rows(table, *columns) == pipe.target.rows(table.replace("dbo", "other"), *columns)
     assert_current(pipe)
+
+
+@postgres
+def test_a_table_that_exists_is_valid_without_meta_columns(pipe):
+    pipe.create("dbo.t", "id int PRIMARY KEY")
+    pipe.target.run("CREATE TABLE dbo.t (id int PRIMARY KEY)")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1)")
+    pipe.prepare(writemode="history")
+    pipe.home.piste("validate")
+    pipe.sync()
+    assert versions(pipe, "id", table="dbo.t") == [(1, 0, None)]
+
+
+@postgres
+def test_masking_says_that_past_rows_keep_their_values(simple):
+    simple.alter("apply", writemode="history")
+    simple.sync()
+    assert "past rows keep their old values" in simple.alter("apply", "map=1,rule=(dbo.t.v:dbo.t.v,value=hash)")
+
+
+@postgres
+def test_a_new_apply_does_not_record_changes_again(pipe):
+    one_of_each(pipe)
+    in_each(pipe, "UPDATE {} SET v = 0")
+    pipe.sync()
+    before = versions(pipe), log(pipe)
+    pipe.home.piste("remove process=apply id=1")
+    pipe.add_apply(1, pipe.target, writemode=EACH_MODE)
+    assert "recorded twice" in pipe.home.once("apply", code=65)
+    assert (versions(pipe), log(pipe)) == before
+    for table in ONE_OF_EACH:
+        pipe.target.run(f"ALTER TABLE {table} RENAME TO kept_{table.removeprefix('dbo.')}")
+    pipe.sync()
+    assert (versions(pipe), log(pipe)) == before

@@ -65,7 +65,10 @@ async fn survey(
     let mut tables = Vec::new();
     let mut refused_sql = Vec::new();
     for (route, existing) in routes.iter().zip(target.describe(&names).await?) {
-        let found = match existing.map(|existing| bind_table(target, &route.table, existing)) {
+        // The apply adds the meta columns that a table lacks.
+        let has_meta_columns = route.table.meta_columns().next().is_some();
+        let table = if has_meta_columns { &route.replica_table } else { &route.table };
+        let found = match existing.map(|existing| bind_table(target, table, existing)) {
             None => Found::Missing,
             Some(Err(error)) => Found::Unfit(error),
             Some(Ok(_)) => Found::Fit,

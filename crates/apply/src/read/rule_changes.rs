@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use piste_connector::reload_command;
 use piste_home::ApplyConfig;
-use piste_model::{Checkpoint, NeededReload, Result, TableDef, TableName, TableState};
+use piste_model::{Checkpoint, NeededReload, Result, TableDef, TableState};
 
+use crate::transform::route::Route;
 use crate::transform::route_change::{Outdated, RouteChange};
 use crate::transform::routes::Routes;
 
@@ -15,7 +16,7 @@ use crate::transform::routes::Routes;
 pub(crate) fn needed_reload(
     capture: u32,
     apply: u32,
-    table: &TableName,
+    route: &Route,
     outdated: Option<Outdated>,
     earlier: Option<&NeededReload>,
 ) -> Option<NeededReload> {
@@ -27,10 +28,15 @@ pub(crate) fn needed_reload(
         }
         None => earlier?.cause.clone(),
     };
+    let table = route.name();
     let reload = reload_command(capture, Some(table));
     let option = if needs_new_table { " option=R" } else { "" };
-    let message =
+    let mut message =
         format!("{table} needs a reload, because {cause}. Run {reload} apply={apply}{option}");
+    if route.mode.keeps_past() {
+        message += ". Its past rows keep their old values unless the reload has option=R, which \
+                    destroys all that the table has kept";
+    }
     Some(NeededReload { cause, needs_new_table, message })
 }
 
@@ -66,7 +72,7 @@ pub fn note_rule_changes(
         let is_awaiting_reload = *checkpoint.state(id) == TableState::AwaitingReload;
         let outdated = outdated.filter(|outdated| outdated.needs_new_table || !is_awaiting_reload);
         let earlier = checkpoint.needs_reload.get(&id);
-        if let Some(needed) = needed_reload(capture, config.id, &table.name, outdated, earlier) {
+        if let Some(needed) = needed_reload(capture, config.id, &new, outdated, earlier) {
             checkpoint.needs_reload.insert(id, needed);
             checkpoint.mark_inexact(id);
         }

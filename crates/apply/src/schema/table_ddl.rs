@@ -241,7 +241,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
             _ => None,
         };
         let Context { capture, config, .. } = self.context;
-        let needed = needed_reload(*capture, config.id, route.name(), outdated, self.needed_reload);
+        let needed = needed_reload(*capture, config.id, route, outdated, self.needed_reload);
         needed.map_or(RowsOutcome::Unchanged, RowsOutcome::Outdated)
     }
 
@@ -260,6 +260,24 @@ impl<T: Target> TableDdl<'_, '_, T> {
              so its rows would double. Run {}",
             route.name(),
             self.context.reload_command(route.name())
+        ))))
+    }
+
+    /// The same for a table that keeps its past, whose history would get them twice.
+    async fn check_not_recorded_before(&mut self) -> Result<(), BatchFailure> {
+        let Context { worker, config, capture, .. } = self.context;
+        let route = &self.plan.route;
+        if !route.mode.keeps_past()
+            || self.plan.old.is_some()
+            || worker.home.applied_by_removed(*capture, &config.connection)? <= self.moment.seq
+            || self.find_rows(&route.table.name).await? != Found::Rows
+        {
+            return Ok(());
+        }
+        Err(self.failure(Error::data(format!(
+            "an apply that was removed has written the trail's changes to {}, so they would be \
+             recorded twice. Rename the target's table to keep it",
+            route.table.name
         ))))
     }
 
@@ -481,6 +499,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
         };
         if let Some(existing) = &existing {
             self.check_no_other_past(existing)?;
+            self.check_not_recorded_before().await?;
         }
         let mut found = Found::NoTable;
         if existing.is_some() && option.is_some() {
