@@ -57,3 +57,10 @@ def test_ddl_on_the_source_table_does_not_reach_the_merge_table(pipe):
     pipe.home.piste("resume id=1")
     pipe.home.start("apply", 1, "--once").process.wait(60)
     assert m.rows("t_merge") == [(1, "own")]
+
+
+def test_an_apply_goes_on_writing_a_former_merge_table(simple):
+    simple.target.run("""ALTER TABLE dbo.t SET COMMENT = '{"piste":1,"of":"OLD"}'""")
+    simple.source.run("UPDATE dbo.t SET v = 'b'")
+    simple.sync()
+    simple.assert_equal()

@@ -34,6 +34,8 @@ pub struct ExistingTable {
     pub is_partitioned: bool,
     /// Why this login may not write it, if the catalogue shows that.
     pub refusal: Option<Error>,
+    /// Why an apply that does not write it yet may not start to, as it is another process's.
+    pub adoption_refusal: Option<Error>,
 }
 
 /// A table's definition paired with the target's table, column by column.

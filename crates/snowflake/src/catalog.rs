@@ -71,7 +71,7 @@ fn columns_flagged(description: &ResultSet, heading: &str) -> Vec<String> {
 }
 
 /// Describes each of these tables. If many are in one schema, their keys are left out. One that
-/// belongs to the merge controller has a refusal.
+/// belongs to the merge controller may not be adopted.
 pub(crate) async fn describe_tables(
     session: &SnowflakeSession,
     names: &ObjectNames,
@@ -101,7 +101,8 @@ pub(crate) async fn describe_tables(
             None => describe_table(session, &names.table(table)).await?.map(|table| table.schema),
         };
         if let Some(existing) = &mut found {
-            existing.refusal = find_refusal(session, names, table, comments.get(schema)).await?;
+            existing.adoption_refusal =
+                find_refusal(session, names, table, comments.get(schema)).await?;
         }
         described.push(found);
     }

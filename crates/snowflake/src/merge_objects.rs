@@ -1,4 +1,4 @@
-//! Recognises the merge controller's objects, which an apply must not write, alter or replace.
+//! Recognises the merge controller's objects, which an apply must not adopt or replace.
 //!
 //! A source table may have the name of one, such as `ORDERS_MERGE`. Each has a label as its comment.
 

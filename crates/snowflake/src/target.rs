@@ -252,7 +252,6 @@ impl SchemaEditor for SnowflakeTarget {
         existing: &ExistingTable,
         alteration: &Alteration,
     ) -> Result<()> {
-        Error::all(existing.refusal.clone())?;
         self.has_fresh_ddl.store(true, Ordering::Relaxed);
         self.writer.set_autocommit(true).await?;
         let outcome = alter::alter(&self.writer, &self.names, table, existing, alteration).await;

@@ -163,7 +163,8 @@ impl<T: Target> TableDdl<'_, '_, T> {
         {
             return Ok(false);
         }
-        Ok(bind_table(self.writer.preparer().dialect(), table, existing).is_ok())
+        let is_free = existing.adoption_refusal.is_none();
+        Ok(is_free && bind_table(self.writer.preparer().dialect(), table, existing).is_ok())
     }
 
     /// The option with which the table is loaded, if it is.
@@ -498,6 +499,10 @@ impl<T: Target> TableDdl<'_, '_, T> {
             IfExists::Replace => None,
         };
         if let Some(existing) = &existing {
+            if self.plan.first_name.is_none() {
+                Error::all(existing.adoption_refusal.clone())
+                    .map_err(|error| self.failure(error))?;
+            }
             self.check_no_other_past(existing)?;
             self.check_not_recorded_before().await?;
         }

@@ -41,9 +41,7 @@ async fn verify_case<T: TargetAdmin>(target: &T, routes: &Routes, case: &Case) -
         return Ok(());
     }
     let existing = describe(target, &table.name).await?;
-    let mut existing = existing.ok_or_else(|| Error::data("the table is missing"))?;
-    // The merge controller's objects refuse an apply's writes, and this only reads.
-    existing.refusal = None;
+    let existing = existing.ok_or_else(|| Error::data("the table is missing"))?;
     let route = routes.of(&Arc::new(table.clone()));
     let route = route.ok_or_else(|| Error::internal("a scratch table has no route"))?;
     let binding = bind_table(target, &route.replica_table, existing)?;
