@@ -207,7 +207,8 @@ def test_an_idle_capture_sends_the_same_statements_for_two_thousand_tables_as_fo
             tds.statements.clear()
             wait_for(lambda: sum("sys.allocation_units" in sql for sql in tds.statements) >= 1, "table discovery", 200)
         capture.stop()
-        return set(tds.statements)
+        # The heartbeat, once a minute, may or may not fall among them.
+        return {sql for sql in tds.statements if "marks" not in sql} - {"BEGIN TRANSACTION", "COMMIT"}
 
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY)")
     pipe.prepare({"loadinclude": ""})
