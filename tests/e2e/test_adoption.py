@@ -121,6 +121,7 @@ def test_loadrate_caps_the_rows_of_each_second(pipe):
     assert load["rows"] < 200
 
 
+@pytest.mark.slow
 @every_database
 def test_cut_over_starts_with_no_load_and_a_repair_closes_the_rest(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, n int")
@@ -151,6 +152,7 @@ def test_startlsn_goes_on_where_another_tool_stopped(pipe):
     assert pipe.target.rows("dbo.t") == [(2,)]
 
 
+@pytest.mark.slow
 @on("mssql-postgres", "postgres-snowflake")
 def test_a_stopped_home_can_be_moved(simple):
     simple.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
@@ -163,6 +165,7 @@ def test_a_stopped_home_can_be_moved(simple):
     simple.assert_equal()
 
 
+@pytest.mark.slow
 @every_source
 @pytest.mark.parametrize("lost", ["state", "state/capture-1/trail"])
 def test_a_lost_home_is_rebuilt_from_the_checkpoints_with_no_reload(source, target, home, new_database, lost):

@@ -94,6 +94,7 @@ def test_a_primary_key_wins_over_a_unique_one(pipe):
     assert pipe.home.dump("tables")[0]["defined"][0]["table"]["key"] == [1]
 
 
+@pytest.mark.slow
 def test_a_case_blind_target_key_is_refused_before_loading(pipe):
     pipe.source.run(
         "CREATE TABLE dbo.t (id varchar(5) COLLATE Latin1_General_BIN2 PRIMARY KEY); INSERT dbo.t VALUES ('k'), ('K')"
@@ -105,6 +106,7 @@ def test_a_case_blind_target_key_is_refused_before_loading(pipe):
     assert pipe.target.rows("dbo.t") == []
 
 
+@pytest.mark.slow
 def test_the_trail_has_whole_transactions_in_commit_order(pipe):
     source, other = pipe.source, pipe.source.another()
     source.run("CREATE TABLE dbo.a (id int PRIMARY KEY); CREATE TABLE dbo.b (id int PRIMARY KEY)")
@@ -157,6 +159,7 @@ def random_transaction(rng):
     return f"BEGIN TRAN; {'; '.join(rng.sample(changes, 3))}; {transfer}; COMMIT"
 
 
+@pytest.mark.slow
 def test_kills_under_a_random_workload_lose_and_double_nothing(pipe):
     rng = random.Random(1)
     pipe.source.run("""CREATE TABLE dbo.t (id int PRIMARY KEY, v int); CREATE TABLE dbo.log (v int);
@@ -190,6 +193,7 @@ def test_kills_under_a_random_workload_lose_and_double_nothing(pipe):
     assert pipe.exceptions() == []
 
 
+@pytest.mark.slow
 def test_names_and_values_stay_text(pipe):
     table, column = 'dbo.it\'s "a"]; --x', 'a "b"]\'; DROP --'
     pipe.source.run(
@@ -205,6 +209,7 @@ def test_names_and_values_stay_text(pipe):
     pipe.assert_equal(table)
 
 
+@pytest.mark.slow
 def test_identifiers_can_be_preserved(pipe):
     pipe.source.run("CREATE TABLE dbo.Orders (OrderId int PRIMARY KEY); INSERT dbo.Orders VALUES (1)")
     pipe.target.run("DROP SCHEMA dbo")
@@ -214,6 +219,7 @@ def test_identifiers_can_be_preserved(pipe):
     assert pipe.target.run('SELECT "OrderId" FROM "dbo"."Orders"') == [(1,)]
 
 
+@pytest.mark.slow
 def test_rows_that_someone_else_changed_are_fixed_and_reported(simple):
     simple.target.run("DELETE FROM dbo.t")
     simple.source.run("UPDATE dbo.t SET v = 'b'")

@@ -79,6 +79,7 @@ def test_a_change_to_a_running_process_takes_effect_at_its_next_start(simple):
     wait_for(lambda: simple.target.rows("dbo.t") == [(2, "b")], "the delete alone")
 
 
+@pytest.mark.slow
 def test_status_says_where_each_process_began_and_stands(simple):
     before, began = simple.home.json("status")["processes"], datetime.now(UTC)
     simple.source.run("INSERT dbo.t VALUES (2, 'b')")
@@ -169,6 +170,7 @@ def test_a_wrong_apply_is_named(simple, edge, changes, message):
     assert sum("login" in path for path, _ in edge.requests) <= 1
 
 
+@pytest.mark.slow
 def test_what_is_missing_in_a_database_is_named_and_loses_nothing(pipe):
     source, target, home = pipe.source, pipe.target, pipe.home
     source.run("CREATE SCHEMA report")
@@ -187,6 +189,7 @@ def test_what_is_missing_in_a_database_is_named_and_loses_nothing(pipe):
     pipe.assert_equal("report.t")
 
 
+@pytest.mark.slow
 def test_a_secret_is_read_anew_at_each_login(simple, tds):
     secret = simple.home.folder / "secret"
     secret.write_text(servers.PASSWORD + " \r\n \r\n")

@@ -100,6 +100,7 @@ def test_among_a_million_rows(pipe):
     assert found(tables) == planted and tables["dbo.t"]["rows"] == 1_000_000
 
 
+@pytest.mark.slow
 @on("mssql-snowflake", "mssql-mssql", "mssql-postgres")
 def test_no_type_gives_a_false_alarm(pipe):
     types = {
@@ -131,6 +132,7 @@ def test_nor_do_postgresqls_own_types(pipe):
     assert compare(pipe)["dbo.t"]["rows"] == 1
 
 
+@pytest.mark.slow
 @postgres
 def test_rules_are_followed_and_what_cannot_be_judged_is_named(pipe):
     for table in ("t", "filtered", "left_out", "gone"):
@@ -180,6 +182,7 @@ def test_a_merge_view_is_compared_and_repaired(pipe):
     assert m.rows("t_view")[0] == (1, "a")
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_a_key_that_the_target_holds_twice_is_repaired(simple):
     simple.target.run("INSERT INTO dbo.t VALUES (1, 'twin')")
@@ -187,6 +190,7 @@ def test_a_key_that_the_target_holds_twice_is_repaired(simple):
     simple.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_changes_that_a_stopped_apply_lacks_are_no_difference_and_no_proof(simple):
     simple.source.run("UPDATE dbo.t SET v = 'b'")
@@ -197,6 +201,7 @@ def test_changes_that_a_stopped_apply_lacks_are_no_difference_and_no_proof(simpl
     compare(simple)
 
 
+@pytest.mark.slow
 @every_database
 def test_incremental_checks_only_what_has_changed(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, n int")
@@ -218,6 +223,7 @@ def test_incremental_checks_only_what_has_changed(pipe):
     assert "cleanuptrail" in pipe.home.piste("compare id=1 --incremental", code=78)
 
 
+@pytest.mark.slow
 @postgres
 def test_a_stopped_comparison_resumes_at_its_table(simple):
     simple.create("dbo.u", "id int PRIMARY KEY")
@@ -242,6 +248,7 @@ def test_nothing_to_compare_is_an_error(simple, words):
     assert "no " in simple.home.piste(f"compare {words}", code=78)
 
 
+@pytest.mark.slow
 @postgres
 def test_a_repair_that_the_target_refuses_ends(simple):
     simple.alter("apply", ontableerror="log")
@@ -257,6 +264,7 @@ def test_a_repair_that_the_target_refuses_ends(simple):
     wait_for(lambda: simple.target.rows("dbo.t") == [(2, "b")], "the next row")
 
 
+@pytest.mark.slow
 @postgres
 def test_a_repair_does_not_bring_back_a_keyless_row_that_was_deleted_since(pipe):
     pipe.create("dbo.t", "n int", keyless=True)

@@ -26,6 +26,7 @@ def two_tables(pipe, target_columns, **apply):
     pipe.sync()
 
 
+@pytest.mark.slow
 @every_target
 def test_by_default_conflicts_converge_on_the_source_and_are_logged(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, v int")
@@ -46,6 +47,7 @@ def test_by_default_conflicts_converge_on_the_source_and_are_logged(pipe):
     assert all(all(row) for row in pipe.exceptions("error", "error_time"))
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.parametrize(
     ("event", "policy"),
@@ -70,6 +72,7 @@ def test_conflict_policies(simple, event, policy):
     assert len(simple.home.status("apply")["suspended"]) == (policy == "suspend")
 
 
+@pytest.mark.slow
 @every_target
 def test_a_duplicate_is_added_beside_the_row(pipe):
     two_tables(pipe, "id int, v varchar(20)", oninsertconflict="duplicate")
@@ -79,6 +82,7 @@ def test_a_duplicate_is_added_beside_the_row(pipe):
     assert pipe.target.rows("dbo.t") == [(1, "ours"), (1, "theirs")]
 
 
+@pytest.mark.slow
 @every_target
 def test_a_suspended_table_loses_nothing_while_the_others_go_on(pipe):
     two_tables(pipe, "id int PRIMARY KEY, v varchar(3)")
@@ -131,6 +135,7 @@ def test_rows_that_the_server_refuses(pipe, policy):
     assert ("dbo.t, row id=7" in log) == (policy != "ignore")
 
 
+@pytest.mark.slow
 @cases("policy", ("postgres-snowflake", "suspend"), ("postgres-mssql", "log"), ("postgres-postgres", "stop"))
 def test_a_table_that_is_gone_from_the_target(pipe, policy):
     two_tables(pipe, "id int, v varchar(9)", ontableerror=policy)
@@ -158,6 +163,7 @@ def test_a_table_error_skips_its_own_batch_and_not_the_next(pipe):
     assert len(pipe.exceptions()) == 1
 
 
+@pytest.mark.slow
 @postgres
 def test_a_lost_connection_retries_the_batch_in_bulk(simple):
     _, apply = simple.start()
@@ -172,6 +178,7 @@ def test_a_lost_connection_retries_the_batch_in_bulk(simple):
     assert simple.home.status("apply")["tables"]["dbo.t"] == {"bulk": 100, "row_by_row": 0, "fallbacks": {}}
 
 
+@pytest.mark.slow
 @on("mssql-postgres", "postgres-snowflake")
 def test_reset_skips_a_transaction_and_goes_back_to_it(simple):
     simple.alter("apply", cleanuptrail=-1)
@@ -189,6 +196,7 @@ def test_reset_skips_a_transaction_and_goes_back_to_it(simple):
     assert "has not reached" in simple.home.piste(f"reset process=apply id=1 lsn={beyond}", code=78)
 
 
+@pytest.mark.slow
 @postgres
 def test_a_reset_leaves_a_suspended_table_its_backlog(pipe):
     two_tables(pipe, "id int PRIMARY KEY, v varchar(3)")
@@ -219,6 +227,7 @@ def test_a_reset_gets_a_suspended_table_past_the_transaction_that_it_names(pipe)
     assert pipe.target.rows("dbo.t") == [(1, "ok")]
 
 
+@pytest.mark.slow
 @postgres
 def test_a_reload_that_fails_is_never_skipped(pipe):
     two_tables(pipe, "id int PRIMARY KEY, v varchar(9)", ontableerror="log")

@@ -23,6 +23,7 @@ def fill_with_types(source, types, first):
         source.run(f"INSERT dbo.t VALUES ({first + row}, {values})")
 
 
+@pytest.mark.slow
 @on("mssql-mssql")
 @both_paths
 def test_a_sql_server_copy_keeps_types_and_values(pipe, bulkthreshold):
@@ -67,6 +68,7 @@ def test_a_seventh_digit_is_refused_until_a_rule_cuts_it(pipe):
     assert pipe.target.rows("dbo.t") == [(1, "2024-01-01 00:00:00.123456")]
 
 
+@pytest.mark.slow
 @cases("bulkthreshold", ("mssql-mssql", 0), ("postgres-mssql", 1))
 @pytest.mark.tls
 def test_values_over_64_kb(pipe, bulkthreshold):
@@ -158,6 +160,7 @@ def run_all(home, *ids):
         home.once("apply", id)
 
 
+@pytest.mark.slow
 @cases("place", ("mssql-mssql", "capture"), ("postgres-postgres", "apply"))
 def test_two_databases_that_replicate_to_each_other_settle(source, target, home, place):
     for database in (source, target):
@@ -176,6 +179,7 @@ def test_two_databases_that_replicate_to_each_other_settle(source, target, home,
     assert len(home.dump("change")) == (1 if place == "capture" else 2)
 
 
+@pytest.mark.slow
 @cases(
     "skipapply, skiploopback, passed",
     ("postgres-postgres", "all", "none", 0),
@@ -198,6 +202,7 @@ def test_a_chain_passes_changes_on_when_asked_to(source, target, new_database, h
     assert last.rows("dbo.t") == [(1,)] * passed
 
 
+@pytest.mark.slow
 @postgres
 def test_a_stopped_apply_holds_the_trail_and_a_late_one_is_told_how_to_join(pipe, new_database):
     home, second, third = pipe.home, new_database("postgres"), new_database("postgres")

@@ -84,6 +84,7 @@ def test_flushinterval_holds_changes_back_until_flushbytes(simple, tds, edge):
     simple.wait_until_equal()
 
 
+@pytest.mark.slow
 def test_a_change_arrives_when_flushinterval_has_passed(simple):
     assert "awake for 24 hours a day" in simple.home.piste("alter process=apply id=1 flushinterval=1")
     simple.start()
@@ -91,6 +92,7 @@ def test_a_change_arrives_when_flushinterval_has_passed(simple):
     simple.wait_until_equal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tuning", "rows", "files"), [("", 1000, 0), ("chunkbytes=5000", 1000, 1), ("chunkrows=999", 1000, 1)]
 )
@@ -104,6 +106,7 @@ def test_a_change_is_one_merge_over_values_if_they_fit_and_else_over_files(simpl
     assert len(sent(edge, "PUT")) == files == merge.count("FROM '@")
 
 
+@pytest.mark.slow
 def test_a_missing_file_is_noticed_also_where_a_merge_may_change_nothing(pipe, edge):
     """In a table that piste has not loaded, a row that comes and goes is deleted if it is there."""
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY)")
@@ -117,6 +120,7 @@ def test_a_missing_file_is_noticed_also_where_a_merge_may_change_nothing(pipe, e
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 def test_the_stage_of_an_earlier_release_is_read_by_copy_until_it_is_prepared_again(simple, edge):
     edge.account.stages["DWH", "PISTE", "FILES"].format_type = "CSV"
     simple.alter("apply", bulkthreshold=1)
@@ -130,6 +134,7 @@ def test_the_stage_of_an_earlier_release_is_read_by_copy_until_it_is_prepared_ag
             follow(simple.home, log, "prepare", *(f"{name}={text}" for name, text in simple.target.parameters.items()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("auto_suspend", [300, 5, None])
 def test_report_shows_the_statements_and_the_time_awake(simple, edge, auto_suspend):
     edge.account.auto_suspend = auto_suspend

@@ -102,6 +102,7 @@ def test_recover_refuses_what_the_targets_may_lack(pipe, in_lost_trail, after_th
     pipe.assert_equal(*pipe.source.tables())
 
 
+@pytest.mark.slow
 @on("mssql-postgres")
 @pytest.mark.parametrize("is_after_recover", [False, True])
 def test_tables_that_are_swapped_before_the_capture_starts_again_are_reloaded(pipe, is_after_recover):
@@ -119,6 +120,7 @@ def test_tables_that_are_swapped_before_the_capture_starts_again_are_reloaded(pi
     pipe.assert_equal("dbo.t", "dbo.u")
 
 
+@pytest.mark.slow
 @every_source
 def test_recover_goes_on_after_ddl_that_the_target_has(simple):
     simple.alter("capture", ddlinclude="dbo.%")
@@ -132,6 +134,7 @@ def test_recover_goes_on_after_ddl_that_the_target_has(simple):
     simple.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_the_advice_for_a_home_that_was_put_back_loses_no_row(simple):
     home = simple.home
@@ -172,6 +175,7 @@ def test_an_old_configuration_in_a_new_home_is_led_to_recover(simple, is_target_
     assert simple.source.value(f"SELECT count(*) {SLOT}") == 1
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.parametrize(
     ("side", "statement", "message"),

@@ -46,6 +46,7 @@ def test_new_partitions_are_added(pipe, statement):
     assert pipe.target.run(where) == pipe.source.run(where)
 
 
+@pytest.mark.slow
 @postgres
 def test_a_parent_never_reaches_its_children(pipe):
     schema = (
@@ -116,6 +117,7 @@ def test_a_table_moves_to_a_schema_that_has_the_name_of_its_index(pipe):
     pipe.assert_equal("b.t", "b.u")
 
 
+@pytest.mark.slow
 @on("postgres-postgres", "postgres-snowflake")
 @pytest.mark.parametrize("is_seen_in_between", [False, True])
 def test_a_table_is_swapped_twice_under_exact_masks(pipe, is_seen_in_between):
@@ -130,6 +132,7 @@ def test_a_table_is_swapped_twice_under_exact_masks(pipe, is_seen_in_between):
         pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_a_reload_does_not_take_the_table_that_has_a_suspended_ones_former_name(pipe):
     loaded(pipe, KEYED)
@@ -223,6 +226,7 @@ def test_a_reload_that_piste_starts_never_takes_a_table_of_the_dbas(pipe, is_sus
     assert (pipe.target.rows("dbo.mine"), pipe.target.columns("dbo.mine")) == ([(99,)], {"id": "integer"})
 
 
+@pytest.mark.slow
 @postgres
 def test_a_detached_partition_is_a_table_of_its_own_in_the_target_too(pipe):
     schema = """CREATE TABLE dbo.t (id int PRIMARY KEY) PARTITION BY RANGE (id);

@@ -13,6 +13,7 @@ from harness.system import ROOT, unpack_debian_packages, wait_for
 from tasks.dist import PROGRAMS, pack
 
 
+@pytest.mark.slow
 @postgres
 def test_the_package_runs_outside_the_checkout(pipe, tmp_path):
     with tarfile.open(pack(pipe.home.binaries, tmp_path, compression=0)) as archive:
@@ -88,6 +89,7 @@ def test_the_multi_target_example_with_one_apply_stopped_for_a_while(source, tar
     assert copy.value(order) == source.value(order)
 
 
+@pytest.mark.slow
 def test_the_deferred_merge_example(source, target, home, snowflake_standin):
     source.run("CREATE TABLE dbo.orders (id int PRIMARY KEY, v int); INSERT dbo.orders VALUES (1, 1), (2, 2)")
     home.environment["DATABASE"] = target.parameters["dbname"]

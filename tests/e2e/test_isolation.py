@@ -62,6 +62,7 @@ def test_an_unfit_table_does_not_keep_the_others_from_their_first_load(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_a_keyless_table_does_not_stop_a_staging_apply(pipe):
     loaded(pipe, KEYED, {"applymode": "staging"})
@@ -74,6 +75,7 @@ def test_a_keyless_table_does_not_stop_a_staging_apply(pipe):
     assert pipe.target.rows("dbo.pairs", "a", "b") == [(1, 2)]
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_two_tables_of_one_name_do_not_stop_the_others(pipe):
     loaded(pipe, KEYED)
@@ -197,6 +199,7 @@ def test_a_table_that_is_gone_from_the_target_is_made_anew_as_the_message_says(p
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_a_column_that_cannot_be_dropped_is_not_left_behind_by_a_reload(pipe):
     loaded(pipe, KEYED)
@@ -211,6 +214,7 @@ def test_a_column_that_cannot_be_dropped_is_not_left_behind_by_a_reload(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_a_suspended_table_skips_every_transaction_that_the_others_have(pipe):
     loaded(pipe, KEYED)

@@ -65,6 +65,7 @@ def test_a_table_that_another_refers_to_is_created_anew(pipe):
     assert (pipe.target.rows("dbo.t"), pipe.target.rows("dbo.child")) == ([(1,)], [(9,)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["", ":C", ":A", ":T"])
 def test_a_keyless_table_with_rows_needs_a_choice(pipe, option):
     pipe.source.run("CREATE TABLE dbo.t (v int); INSERT dbo.t VALUES (1)")
@@ -103,6 +104,7 @@ KEYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", KEYS)
 def test_ranges_follow_the_order_of_the_server_while_rows_change(pipe, tds, key):
     source = pipe.source
@@ -135,6 +137,7 @@ def test_an_insert_that_the_load_copied_does_not_cancel_against_its_delete(pipe,
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["PRIMARY KEY", ""], ids=["keyed", "keyless"])
 def test_a_row_that_cdc_has_not_shown_yet_arrives_once(pipe, tds, key):
     source = pipe.source
@@ -153,6 +156,7 @@ def test_a_row_that_cdc_has_not_shown_yet_arrives_once(pipe, tds, key):
     assert pipe.target.rows("dbo.t") == [(1,), (2,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["PRIMARY KEY", ""], ids=["keyed", "keyless"])
 def test_a_load_that_is_killed_ends_with_each_row_once(pipe, tds, key):
     pipe.source.run(
@@ -180,6 +184,7 @@ def test_a_load_that_is_killed_ends_with_each_row_once(pipe, tds, key):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 def test_changes_of_other_tables_flow_while_loads_run_loadparallel_at_a_time(simple, tds):
     for table in "abc":
         simple.source.run(f"CREATE TABLE dbo.{table} (id int PRIMARY KEY); INSERT dbo.{table} VALUES (1)")
@@ -223,6 +228,7 @@ def test_a_load_goes_in_one_file_and_never_scans_the_target(pipe, edge):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @on("postgres-postgres")
 def test_a_load_larger_than_a_batch_goes_in_pieces(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, v text")

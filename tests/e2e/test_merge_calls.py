@@ -68,6 +68,7 @@ def test_only_merges_and_housekeeping_wake_the_warehouse(m, edge):
     assert edge.statements and not [statement.sql for statement in edge.statements if statement.used_warehouse]
 
 
+@pytest.mark.slow
 def test_the_controller_merges_by_delta_size_as_soon_as_that_is_set(m):
     m.create(controller_period_seconds=3600)
     m.stage((1, "a", 1, "I"), (2, "b", 1, "I"))
@@ -79,6 +80,7 @@ def test_the_controller_merges_by_delta_size_as_soon_as_that_is_set(m):
     assert m.home.status("merge")["healthy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["sound", "lost"])
 def test_a_table_that_is_altered_under_a_merge_needs_no_operator(m, edge, stream):
     m.create(delta_size_merge="on", delta_size=1)
@@ -93,6 +95,7 @@ def test_a_table_that_is_altered_under_a_merge_needs_no_operator(m, edge, stream
     assert m.rows("t_merge", "id") == [(1,)]
 
 
+@pytest.mark.slow
 def test_the_controller_keeps_to_each_sources_period_and_to_the_switch(m):
     m.create(controller_period_seconds=3600, delta_size_merge=True, delta_size=1)
     m.home.merge(f"create_db {m.database}_2")
@@ -137,6 +140,7 @@ def test_the_controller_finds_and_follows_tables_and_refuses_keyless_ones(m):
     assert (m.rows("t_view", "id", "v", "w"), m.names("VIEWS")) == ([(1, "c", None), (3, "d", 9)], ["T_VIEW"])
 
 
+@pytest.mark.slow
 def test_an_unknown_flag_is_reported_and_kept(m, clock):
     m.create(clean_up_staging=True)
     m.stage((1, "a", 1, "I"), (2, "b", 1, "X"))
@@ -149,6 +153,7 @@ def test_an_unknown_flag_is_reported_and_kept(m, clock):
     assert m.rows("t_merge") == [(1, "a"), (2, "b")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["stale", "dropped", "merge table dropped"])
 def test_a_lost_stream_is_recovered_from_staging(m, clock, loss):
     m.create()
@@ -179,6 +184,7 @@ def test_prevent_stream_staleness(m, clock, app, source, stale):
     assert m.snowflake.run("SHOW STREAMS IN SCHEMA dbo")[0][-1] == stale
 
 
+@pytest.mark.slow
 def test_suspend_and_resume_a_source_or_some_tables(m, clock, edge):
     for table in "tuv":
         m.create(table)
@@ -217,6 +223,7 @@ def test_schedules_change_only_when_asked(m, edge):
     assert all(task.due for task in tasks(edge).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["deploy", "deploy {} dbo t"])
 def test_deploy_moves_the_objects_and_loses_no_row(m, words):
     m.create()
@@ -239,6 +246,7 @@ def test_deploy_moves_the_objects_and_loses_no_row(m, words):
     ).replace("\\", "")
 
 
+@pytest.mark.slow
 def test_deploy_keeps_to_the_table_source_or_database_that_it_is_given(m):
     m.home.merge(f"create_db {m.database}_2")
     m.create()
@@ -271,6 +279,7 @@ def test_cluster_delete_waits_for_its_preview_switch(m):
     assert m.rows("t_view") == [(2, "new")] and json.loads(m.home.merge("get_settings APP"))["preview_cluster_delete"]
 
 
+@pytest.mark.slow
 def test_alter_table(m):
     m.create(definition=[*DEFINITION, {"fieldname": "old", "type": "int"}])
     m.stage((1, "10", 7, 1, "I"))
@@ -285,6 +294,7 @@ def test_alter_table(m):
     assert m.rows(backups(m)[0], "old") == [(7,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("verb", "left"), [("drop-table", []), ("truncate_glue_table", ["T", "T_MERGE"])])
 def test_drop_and_truncate_take_a_backup_with_the_unmerged_rows(m, verb, left):
     m.create()
@@ -307,6 +317,7 @@ def test_nothing_unmanaged_is_dropped_or_replaced(m):
     assert (m.names("TABLES"), m.names("VIEWS")) == (["MINE", "T_MERGE"], ["REPORT"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "left"),
     [
@@ -329,6 +340,7 @@ def test_dropped_objects_stay_dropped_until_a_deploy(m, words, left):
     assert m.rows("t_view") == [(1, "a")] and len(m.names("TASKS")) == 2
 
 
+@pytest.mark.slow
 def test_databases_sources_and_external_tables(m):
     m.snowflake.run("CREATE TABLE public.t (id int, v varchar)")
     m.snowflake.run("INSERT INTO public.t VALUES (1, 'a')")
@@ -359,6 +371,7 @@ def test_removing_the_process_leaves_no_task_and_a_new_home_adopts_the_tables(m)
     assert m.rows("t_view") == [(1, "a")]
 
 
+@pytest.mark.slow
 def test_housekeeping_deletes_what_has_expired_and_nothing_unmerged(m, clock):
     m.create(retention_period=2, statistics_retention=5, staging_retention=36500, clean_up_staging=True)
     m.call("truncate-table", "t")
@@ -396,6 +409,7 @@ def test_timestamps_of_insert_and_last_update(m, clock):
     assert born == same == unchanged < changed
 
 
+@pytest.mark.slow
 def test_going_from_soft_to_hard_deletes(m):
     m.create(delete_type="SOFT")
     m.stage((1, "a", 1, "I"), (1, None, 2, "D"))
@@ -460,6 +474,7 @@ def test_bad_settings_and_definitions_are_refused_whole(m):
     assert "without a key" in m.call("create-table", "t", DEFINITION[1:], code=2) and m.names("TABLES") == []
 
 
+@pytest.mark.slow
 def test_the_view_is_current_over_a_new_stream_and_reading_it_takes_nothing(m):
     m.create()
     m.stage((1, "before", 1, "I"))
@@ -518,6 +533,7 @@ def test_a_bare_source_is_a_scope(m):
     m.home.merge(f"delete_db {m.database}_2 --yes")
 
 
+@pytest.mark.slow
 def test_tables_can_be_given_as_an_array(m, edge):
     def running():
         return [name for name, task in tasks(edge).items() if task.due]

@@ -32,6 +32,7 @@ def lose_the_state(m):
     shutil.rmtree(m.home.path("state/merge-1"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["kept", "lost"])
 @pytest.mark.parametrize("new_name", ["dbo.b", "arch.a", "zed.a"])
 def test_a_renamed_table_takes_its_merge_table_and_its_suspension_along(m, edge, new_name, state):
@@ -49,6 +50,7 @@ def test_a_renamed_table_takes_its_merge_table_and_its_suspension_along(m, edge,
     assert [name for name in m.names("TABLES") + m.names("VIEWS") if name.startswith("A_")] == []
 
 
+@pytest.mark.slow
 def test_tables_that_swap_names_while_the_state_is_lost_keep_their_rows(m):
     create_with_rows(m)
     create_with_rows(m, "b", "2", [(3, "c")])
@@ -60,6 +62,7 @@ def test_tables_that_swap_names_while_the_state_is_lost_keep_their_rows(m):
     assert (m.rows("a_view"), m.rows("b_view")) == ([(3, "c")], ROWS)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_staging_table_leaves_the_original_its_merge_table(m):
     create_with_rows(m)
     clean_up(m)
@@ -68,6 +71,7 @@ def test_a_copy_of_a_staging_table_leaves_the_original_its_merge_table(m):
     assert (m.rows("a_view"), m.rows("copy_view")) == (ROWS, [])
 
 
+@pytest.mark.slow
 def test_a_merge_table_without_a_staging_table_is_mentioned(m):
     create_with_rows(m)
     m.look()
@@ -77,6 +81,7 @@ def test_a_merge_table_without_a_staging_table_is_mentioned(m):
     assert "DBO.A_MERGE is no longer merged" in notice
 
 
+@pytest.mark.slow
 def test_a_cleanup_that_left_no_note_is_noticed(m):
     create_with_rows(m)
     m.look()
@@ -87,6 +92,7 @@ def test_a_cleanup_that_left_no_note_is_noticed(m):
     assert "DBO.A needs a reload" in m.look(code=65)["problems"][0]
 
 
+@pytest.mark.slow
 def test_a_cleanup_that_removes_nothing_leaves_the_merge_table_recoverable(m):
     m.order *= 5
     create_with_rows(m)
@@ -128,6 +134,7 @@ def test_missing_rows_are_a_problem_until_the_advised_reload(pipe, snowflake_sta
     assert m.rows("t_merge") == [*ROWS, (3, "c")]
 
 
+@pytest.mark.slow
 def test_another_writer_is_told_to_send_its_rows_again_and_keeps_its_comment(m):
     m.create()
     m.snowflake.run("ALTER TABLE dbo.t SET COMMENT = 'Ours.'")
@@ -144,6 +151,7 @@ def test_another_writer_is_told_to_send_its_rows_again_and_keeps_its_comment(m):
     assert "Ours." in m.snowflake.run("SHOW TABLES LIKE 't' IN SCHEMA dbo")[0]
 
 
+@pytest.mark.slow
 def test_a_table_that_its_apply_creates_anew_stays_suspended(m):
     create_with_rows(m)
     m.look()

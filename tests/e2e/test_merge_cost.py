@@ -74,6 +74,7 @@ def test_what_is_read_for_an_apply_does_not_grow_with_history(pipe, reads):
     assert m.rows("t_merge", "id", "n") == pipe.source.rows("dbo.t")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("delete_type", "staging_rows"), [("hard", 2), ("soft", 0)])
 def test_what_a_merge_reads_for_another_writer_does_not_grow_with_history(m, reads, delete_type, staging_rows):
     m.create(delete_type=delete_type)
@@ -87,6 +88,7 @@ def test_what_a_merge_reads_for_another_writer_does_not_grow_with_history(m, rea
             assert of_view["T"] == 2
 
 
+@pytest.mark.slow
 def test_the_view_of_an_apply_needs_no_stream_and_keeps_its_grants(m, edge, snowflake_standin):
     m.create_as_apply()
     m.append(("I", None, 1, 1, "a"), ("I", None, 2, 2, "b"))
@@ -102,6 +104,7 @@ def test_the_view_of_an_apply_needs_no_stream_and_keeps_its_grants(m, edge, snow
     assert m.rows("a_view") == [(3, "a")]
 
 
+@pytest.mark.slow
 def test_dropped_views_stay_dropped_through_a_merge(m):
     m.create_as_apply()
     m.look()
@@ -142,6 +145,7 @@ def test_the_view_is_current_at_every_step_of_a_merge_under_which_rows_arrive(m,
     assert m.rows("t_merge") == m.rows("t_view") == sorted(expected.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["MERGE", "COMMIT", "EXECUTE IMMEDIATE 'CREATE"])
 def test_a_merge_that_is_cut_short_loses_nothing(m, before_statement, step):
     def cancel(_, sql):
@@ -161,6 +165,7 @@ def test_a_merge_that_is_cut_short_loses_nothing(m, before_statement, step):
     assert (m.rows("a_merge"), m.rows("A_VIEW$PENDING")) == ([(4, "a")], [])
 
 
+@pytest.mark.slow
 def test_keys_of_any_type_and_null_keys_find_their_rows(m):
     types = {"d": "date", "s": "varchar(9)", "w": "timestamp_ntz(9)", "b": "boolean"}
     m.snowflake.run(
@@ -174,6 +179,7 @@ def test_keys_of_any_type_and_null_keys_find_their_rows(m):
     assert m.rows("t_merge", "v") == [(2,), (3,)]
 
 
+@pytest.mark.slow
 def test_rejected_rows_are_added_up_until_a_deploy_counts_them_again(m):
     m.create()
     for id, flag, total in ((1, "X", 1), (2, "I", 1), (3, "X", 2)):
@@ -184,6 +190,7 @@ def test_rejected_rows_are_added_up_until_a_deploy_counts_them_again(m):
     assert "1 rows of" in m.call("merge", code=65)
 
 
+@pytest.mark.slow
 def test_a_late_row_does_not_undo_a_delete_from_before_deletes_were_soft(m):
     m.create()
     m.stage((1, "a", 1, "I"), (1, None, 3, "D"))
@@ -210,6 +217,7 @@ def time_travel(monkeypatch):
     return kept
 
 
+@pytest.mark.slow
 def test_a_new_table_whose_view_would_outrun_time_travel_is_refused(m, time_travel):
     m.set(merge_schedule_time=25)
     assert "DATA_RETENTION_TIME_IN_DAYS to at least 2" in m.call("create-table", "t", DEFINITION, code=78)
@@ -222,6 +230,7 @@ def test_a_new_table_whose_view_would_outrun_time_travel_is_refused(m, time_trav
     assert (m.look()["notices"], m.names("TASKS")) == ([], ["A_TASK", "T_TASK"])
 
 
+@pytest.mark.slow
 def test_a_running_table_whose_view_would_outrun_time_travel_gets_a_warning(m, time_travel):
     m.create(merge_schedule_time=24)
     assert m.look()["notices"] == []

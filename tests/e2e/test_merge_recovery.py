@@ -36,6 +36,7 @@ def merge_a_soft_delete(m, **settings):
     m.call("merge")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_registered_again", [False, True])
 def test_the_settings_survive_the_loss_of_the_state(m, edge, is_registered_again):
     merge_a_soft_delete(m, merge_schedule_time=5, merge_schedule_type="minutes")
@@ -53,6 +54,7 @@ def test_the_settings_survive_the_loss_of_the_state(m, edge, is_registered_again
     assert [(task.schedule, bool(task.due)) for task in edge.account.tasks.values()] == [("5 MINUTES", True)]
 
 
+@pytest.mark.slow
 def test_cluster_keys_and_suspensions_survive_too(m):
     m.set("APP", preview_cluster_delete=True)
     m.create("t", CLUSTERED)
@@ -65,6 +67,7 @@ def test_cluster_keys_and_suspensions_survive_too(m):
     assert m.rows("t_view") == [(2, "new")] and "suspended" in m.home.merge("housekeeping")
 
 
+@pytest.mark.slow
 def test_soft_deleted_rows_are_backed_up_when_the_settings_are_lost_as_well(m):
     merge_a_soft_delete(m, historical_tab_suffix="_hist", task_suffix="_job")
     m.snowflake.run("DELETE FROM dbo.t WHERE id = 1")
@@ -79,6 +82,7 @@ def test_soft_deleted_rows_are_backed_up_when_the_settings_are_lost_as_well(m):
     assert m.names("TASKS") == ["T_TASK"]
 
 
+@pytest.mark.slow
 def test_a_source_that_is_removed_and_registered_again_backs_up_its_soft_deleted_rows(m):
     merge_a_soft_delete(m)
     m.call("remove-source")
@@ -87,6 +91,7 @@ def test_a_source_that_is_removed_and_registered_again_backs_up_its_soft_deleted
     assert [m.rows(backup) for backup in m.backups()] == [[(1, "kept"), (2, "deleted")]]
 
 
+@pytest.mark.slow
 def test_a_flag_that_comes_to_mean_delete_makes_a_backup(m):
     m.create()
     m.stage((1, "a", 1, "I"), (2, "b", 1, "U"))
@@ -97,6 +102,7 @@ def test_a_flag_that_comes_to_mean_delete_makes_a_backup(m):
     assert (m.rows("t_merge"), [m.rows(backup) for backup in m.backups()]) == ([(1, "a")], [[(1, "a"), (2, "b")]])
 
 
+@pytest.mark.slow
 def test_a_cluster_key_that_comes_into_effect_makes_a_backup(m):
     m.create("t", CLUSTERED)
     m.stage((1, 1, "old", 1, "I"), (1, 2, "new", 2, "I"))
@@ -106,6 +112,7 @@ def test_a_cluster_key_that_comes_into_effect_makes_a_backup(m):
     assert [m.rows(backup) for backup in m.backups()] == [[(1, "old"), (2, "new")]]
 
 
+@pytest.mark.slow
 def test_a_type_that_cannot_hold_the_merged_values_makes_a_backup(m):
     m.create_as_apply()
     m.append(("I", None, 1, 1, "text"))
@@ -120,6 +127,7 @@ def test_a_type_that_cannot_hold_the_merged_values_makes_a_backup(m):
     assert (m.rows("a_merge"), [m.rows(backup) for backup in m.backups("a")]) == ([(1, None)], [[(1, "text")]])
 
 
+@pytest.mark.slow
 def test_a_table_that_was_replaced_while_the_state_was_lost_gets_a_merge_table_of_its_own(m):
     m.create_as_apply()
     m.append(("I", None, 1, 1, "old"))

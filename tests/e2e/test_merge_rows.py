@@ -179,6 +179,7 @@ def test_a_random_workload_reaches_view_and_merge_table(pipe, delete_type):
     assert_current(pipe, m, *tables)
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_every_change_is_appended_once_with_what_a_merge_needs(fed):
     pipe, m = fed
@@ -232,6 +233,7 @@ def test_schema_changes_reach_rows_that_staging_no_longer_has(fed, snowflake_sta
     assert m.names("VIEWS") == ["T_VIEW", "T_VIEW$PENDING"]
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 @pytest.mark.parametrize("option", "TR")
 def test_a_reload_replaces_the_rows(fed, option):
@@ -242,6 +244,7 @@ def test_a_reload_replaces_the_rows(fed, option):
     assert ("D",) not in m.rows("t", "piste_operation")
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_a_new_primary_key_is_followed(fed):
     pipe, m = fed
@@ -251,6 +254,7 @@ def test_a_new_primary_key_is_followed(fed):
     assert_current(pipe, m)
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_the_order_holds_across_a_recreated_trail(fed):
     pipe, m = fed

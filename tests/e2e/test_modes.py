@@ -45,6 +45,7 @@ def test_random_workloads_under_random_tuning(pipe):
     assert (pipe.target.value(TOTAL), pipe.exceptions()) == (0, [])
 
 
+@pytest.mark.slow
 @postgres
 def test_a_batch_of_many_read_cycles(pipe):
     """All but the first stay on disk, and are read latest first."""
@@ -97,6 +98,7 @@ def test_chunks_bound_inline_values(simple, limit, count):
     simple.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.parametrize(("maxtxbytes", "parts"), [(0, False), (100_000, True)])
 def test_a_large_transaction_goes_in_parts_and_commits_as_one(simple, maxtxbytes, parts):
@@ -106,6 +108,7 @@ def test_a_large_transaction_goes_in_parts_and_commits_as_one(simple, maxtxbytes
     assert simple.target.run("SELECT count(*), count(DISTINCT xmin::text) FROM dbo.t WHERE id > 1") == [(59999, 1)]
 
 
+@pytest.mark.slow
 @every_database
 def test_only_maxtxbytes_sends_rows_that_a_large_transaction_deletes_again(pipe):
     changes = Changes(pipe, seed=1)
@@ -121,6 +124,7 @@ def test_only_maxtxbytes_sends_rows_that_a_large_transaction_deletes_again(pipe)
     assert pipe.exceptions() == []
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_what_follows_a_large_transaction_may_write_other_tables(pipe, edge):
     """Snowflake makes its work tables when a transaction begins, and dbo.other needs one of its own."""
@@ -139,6 +143,7 @@ def test_what_follows_a_large_transaction_may_write_other_tables(pipe, edge):
     assert pipe.exceptions() == []
 
 
+@pytest.mark.slow
 @postgres
 def test_row_values_are_logged_only_at_the_highest_levels(simple):
     logs = []
@@ -193,6 +198,7 @@ AWKWARD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", AWKWARD)
 @pytest.mark.parametrize("target", ["snowflake", "mssql", "postgres"], indirect=True)
 def test_awkward_changes_cost_as_many_statements_for_1000_rows_as_for_100(new_database, target, home, case):

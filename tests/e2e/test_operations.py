@@ -40,6 +40,7 @@ def kill(home, process):
     wait_for(lambda: home.status(process)["state"] == "dead", "its death")
 
 
+@pytest.mark.slow
 @every_database
 @pytest.mark.tls
 def test_run_lists_all_that_is_wrong_and_then_starts_what_is_fixed(pipe):
@@ -74,6 +75,7 @@ def test_run_lists_all_that_is_wrong_and_then_starts_what_is_fixed(pipe):
     assert states(home) == ["running", "stopped"] and "Valid, at 0x" in home.piste("validate process=apply")
 
 
+@pytest.mark.slow
 @postgres
 def test_a_failure_its_email_a_rotated_password_and_the_recovery(simple, mailbox):
     home, secret, role = simple.home, simple.home.folder / "secret", f'"{simple.target.parameters["dbname"]}"'
@@ -102,6 +104,7 @@ def test_a_failure_its_email_a_rotated_password_and_the_recovery(simple, mailbox
     assert "restart 1 of 2" in home.last_stderr
 
 
+@pytest.mark.slow
 @postgres
 def test_the_supervisor_restarts_failures_and_leaves_what_was_stopped_on_purpose(simple):
     home = simple.home
@@ -127,6 +130,7 @@ def test_the_supervisor_restarts_failures_and_leaves_what_was_stopped_on_purpose
     assert states(home) == ["stopped", "stopped"]
 
 
+@pytest.mark.slow
 @postgres
 def test_the_command_in_an_alert_brings_the_process_back(simple, mailbox):
     home = simple.home
@@ -178,6 +182,7 @@ def test_trouble_that_kills_no_process_is_told_once_and_again_when_it_is_over(si
     ]
 
 
+@pytest.mark.slow
 @postgres
 def test_a_blocked_apply_shows_lag_and_backlog(simple, hook):
     home, blocker = simple.home, simple.target.another()
@@ -239,6 +244,7 @@ def test_channels_can_be_tested_and_hide_their_secrets(home, authority, starttls
     mailbox.server.stop()
 
 
+@pytest.mark.slow
 @postgres
 def test_logs_can_be_json_and_are_rotated(simple):
     simple.alter("apply", logformat="json", logbytes=1024, debuglevel=14)

@@ -67,6 +67,7 @@ def test_a_snapshot_that_is_put_back_is_a_gap(own, server, lost, overtaken):
     assert_gap_until_reloaded(own)
 
 
+@pytest.mark.slow
 def test_a_crash_that_takes_the_slot_back_is_no_gap(own, server):
     loaded(own, TABLE)
     for id in (2, 3):
@@ -83,6 +84,7 @@ def test_a_crash_that_takes_the_slot_back_is_no_gap(own, server):
     assert loads(own) == 0 and len(own.home.dump("change")) == 3
 
 
+@pytest.mark.slow
 def test_an_unfinished_load_starts_again_after_a_restart(own, server):
     own.source.run(
         "CREATE SCHEMA dbo; CREATE TABLE dbo.t (id int PRIMARY KEY); INSERT INTO dbo.t SELECT generate_series(1, 999)"
@@ -132,6 +134,7 @@ def test_a_reload_of_some_tables_does_not_clear_a_gap(pipe):
     pipe.assert_equal("dbo.t", "dbo.other")
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.parametrize(
     "edit",
@@ -155,6 +158,7 @@ def test_an_edited_publication_is_a_gap(pipe, edit, running):
     assert_gap_until_reloaded(pipe)
 
 
+@pytest.mark.slow
 @postgres
 def test_a_table_that_was_out_of_the_publication_is_reloaded(pipe):
     loaded(pipe, TABLE)
@@ -174,6 +178,7 @@ def test_a_table_that_was_out_of_the_publication_is_reloaded(pipe):
     assert loads(pipe) == len(edits)
 
 
+@pytest.mark.slow
 @postgres
 def test_a_dump_restored_over_a_running_source_is_a_gap(pipe, postgres_server, tmp_path):
     loaded(pipe, TABLE)
@@ -187,6 +192,7 @@ def test_a_dump_restored_over_a_running_source_is_a_gap(pipe, postgres_server, t
     assert_gap_until_reloaded(pipe)
 
 
+@pytest.mark.slow
 def test_the_slot_is_in_status_metrics_alerts_and_validate(own_server, home, new_database):
     server = own_server(max_slot_wal_keep_size="64MB")
     pipe = loaded(Pipeline(home, server.create_database("app"), new_database("postgres")), TABLE)
@@ -212,6 +218,7 @@ def test_the_slot_is_in_status_metrics_alerts_and_validate(own_server, home, new
     assert 'piste_slot_lost{id="1",name="test",process="capture"} 1' in home.piste("status --prometheus")
 
 
+@pytest.mark.slow
 def test_a_capture_is_not_removed_while_its_slot_is_out_of_reach(own, server):
     loaded(own, TABLE)
     name = publication(own)

@@ -106,6 +106,7 @@ def test_a_rewrite_while_the_trigger_was_off_is_noticed(pipe, then):
     assert loads(pipe) == len(switches)
 
 
+@pytest.mark.slow
 @postgres
 def test_what_changes_no_value_costs_no_reload(pipe):
     loaded(pipe, column(MOOD, "dbo.mood", "sad") + "; ALTER TABLE dbo.t ADD s varchar(5), ADD w int DEFAULT 1")
@@ -187,6 +188,7 @@ def test_a_table_that_becomes_a_partition_of_a_replicated_one_is_part_of_that(pi
 GENERATED = "CREATE TABLE dbo.t (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (v * 2) STORED, v int); INSERT INTO dbo.t (id, v) VALUES (1, 5)"
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.short
 def test_a_copy_computes_generated_columns_through_their_changes(pipe):

@@ -53,6 +53,7 @@ def test_ddl_since_the_trail_was_lost_needs_a_reload(pipe, sql):
     assert_recovers_only_by_reload(pipe)
 
 
+@pytest.mark.slow
 @postgres
 def test_ddl_between_the_recovery_and_the_first_start_needs_a_reload(pipe):
     with_a_change(pipe)

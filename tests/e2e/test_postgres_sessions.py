@@ -58,6 +58,7 @@ def test_a_key_of_any_type_loads_whole_in_ranges(pipe):
         assert pipe.target.run(rows) == pipe.source.run(rows), table
 
 
+@pytest.mark.slow
 @postgres
 def test_compare_finds_a_row_that_the_keys_index_hides_from_a_load(pipe):
     pipe.source.run(
@@ -139,6 +140,7 @@ def test_the_settings_of_a_database_make_no_difference(pipe):
     assert "trying again" not in capture.stop() + apply.stop() and loads(pipe) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["snowflake", "mssql", "postgres"])
 @pytest.mark.uses_postgres
 def test_money_is_the_amount_that_the_database_means(own_server, home, new_database, kind):
@@ -159,6 +161,7 @@ def test_money_is_the_amount_that_the_database_means(own_server, home, new_datab
     pipe.home.piste("compare id=1")
 
 
+@pytest.mark.slow
 def test_a_capture_that_could_count_as_the_synchronous_standby_says_so(own_server, home, new_database):
     server = own_server(synchronous_standby_names="ANY 1 (one, *)", synchronous_commit="local")
     pipe = loaded(Pipeline(home, server.create_database("app"), new_database("postgres")), "")

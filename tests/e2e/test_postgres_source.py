@@ -93,6 +93,7 @@ def test_what_a_target_cannot_hold_is_named_and_never_clamped(pipe):
         assert pipe.target.rows(f"dbo.t{n}") == []
 
 
+@pytest.mark.slow
 @every_target
 @pytest.mark.parametrize("bulkthreshold", [0, 1])
 def test_unchanged_large_values_are_kept(pipe, bulkthreshold):
@@ -111,6 +112,7 @@ def test_unchanged_large_values_are_kept(pipe, bulkthreshold):
     assert any(change["row"]["v"] == {"unchanged": True} for change in pipe.home.dump("change"))
 
 
+@pytest.mark.slow
 @every_target
 def test_replica_identities_partitions_generated_columns_and_truncate(pipe):
     pipe.source.run("""
@@ -197,6 +199,7 @@ def test_a_slot_that_lost_changes_is_a_gap(simple, harm, cause):
     simple.assert_equal()
 
 
+@pytest.mark.slow
 def test_an_invalidated_slot_is_a_gap(own_server, home, new_database):
     pipe = Pipeline(home, own_server(max_slot_wal_keep_size=0).create_database("app"), new_database("postgres"))
     pipe.source.run("CREATE SCHEMA dbo; CREATE TABLE dbo.t (id int PRIMARY KEY)")

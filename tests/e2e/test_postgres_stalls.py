@@ -91,6 +91,7 @@ def test_a_load_that_waits_for_a_transaction_says_so_and_counts_as_lag(own_serve
     assert "trying again" not in capture.log
 
 
+@pytest.mark.slow
 @postgres
 def test_a_load_that_waits_for_a_writer_says_so(pipe):
     loaded(pipe, TABLE)

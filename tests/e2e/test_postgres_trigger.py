@@ -144,6 +144,7 @@ def test_the_text_of_other_statements_reaches_no_trail(pipe, installed):
     assert "hush" not in trail and "ADD shown int" in trail
 
 
+@pytest.mark.slow
 @pytest.mark.short
 @pytest.mark.parametrize("by", ["prepare", "script"])
 def test_the_first_version_is_reported_and_upgraded_under_a_running_capture(pipe, postgres_server, by):

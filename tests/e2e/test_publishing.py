@@ -32,6 +32,7 @@ def hold_publishing(pipe, request):
     return reached.is_set, released.set
 
 
+@pytest.mark.slow
 @on("postgres-postgres", "postgres-mssql", "postgres-snowflake")
 def test_other_tables_and_their_ddl_go_on_meanwhile(pipe, request):
     loaded(pipe, KEYLESS, {"locktimeout": 600})
@@ -48,6 +49,7 @@ def test_other_tables_and_their_ddl_go_on_meanwhile(pipe, request):
     pipe.wait_until_running()
 
 
+@pytest.mark.slow
 @on("postgres-mssql", "postgres-snowflake")
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_kill_at_its_commit_adds_the_rows_once(pipe, request, moment):
@@ -98,6 +100,7 @@ def held(pipe, request, locktimeout, table=KEYLESS):
     return apply, release
 
 
+@pytest.mark.slow
 @postgres
 def test_changes_that_wait_for_it_are_lag(pipe, request):
     _, release = held(pipe, request, 600)

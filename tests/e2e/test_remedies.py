@@ -4,6 +4,8 @@ import re
 import shlex
 import shutil
 
+import pytest
+
 from harness.matrix import on, postgres
 from harness.postgres_cases import loaded, weak_login
 from harness.remedies import follow
@@ -25,6 +27,7 @@ def test_a_missing_or_damaged_trail_is_recovered(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_recover_names_the_apply_that_has_to_be_reloaded(pipe, new_database):
     loaded(pipe, KEYED)
@@ -43,6 +46,7 @@ def test_recover_names_the_apply_that_has_to_be_reloaded(pipe, new_database):
     assert second.rows("dbo.t") == pipe.target.rows("dbo.t") == pipe.source.rows("dbo.t")
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_a_staging_table_with_a_new_key_is_reloaded(pipe):
     loaded(pipe, KEYED, {"applymode": "staging"}, autoreloadrows=0)

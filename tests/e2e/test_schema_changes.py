@@ -167,6 +167,7 @@ def test_a_dropped_table_takes_the_foreign_keys_to_it_along(followed):
     assert_same_tables(followed)
 
 
+@pytest.mark.slow
 @every_source
 def test_a_large_table_waits_to_be_reloaded(followed):
     followed.alter("capture", autoreloadrows=1)
@@ -180,6 +181,7 @@ def test_a_large_table_waits_to_be_reloaded(followed):
     assert_same_tables(followed)
 
 
+@pytest.mark.slow
 @every_source
 def test_a_table_in_the_ddl_mask_alone_arrives_without_rows(followed):
     followed.alter("capture", dmlinclude="dbo.t,dbo.other", loadinclude="")
@@ -195,6 +197,7 @@ def test_a_table_in_the_ddl_mask_alone_arrives_without_rows(followed):
     assert_same_tables(followed)
 
 
+@pytest.mark.slow
 @every_source
 def test_ddl_outside_the_masks_is_reported_as_drift(followed):
     followed.alter("capture", ddlexclude="dbo.t")
@@ -271,6 +274,7 @@ def test_ddldrop(followed, choice, left, logged):
     assert (followed.target.tables(), len(followed.exceptions())) == (left, logged)
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_a_kill_after_each_ddl_statement_ends_right(followed, edge):
     followed.source.run("""ALTER TABLE dbo.t ALTER n TYPE numeric(14,2), ADD c int DEFAULT 7, DROP v;
@@ -318,6 +322,7 @@ def test_widening_the_masks_loads_only_the_new_tables(simple):
     assert (loads(simple), simple.target.rows("report.r")) == (1, [(1,)])
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_readers_see_the_old_rows_during_a_reload_and_grants_survive(followed, edge):
     followed.target.run("GRANT SELECT ON TABLE dbo.t TO ROLE analyst")

@@ -23,6 +23,7 @@ def reload_as_told(pipe):
     assert not pipe.home.status("apply")["problems"]
 
 
+@pytest.mark.slow
 @postgres
 def test_a_table_that_is_renamed_into_the_rules_reach(pipe):
     loaded(
@@ -35,6 +36,7 @@ def test_a_table_that_is_renamed_into_the_rules_reach(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_a_column_that_is_renamed_out_of_a_rules_reach(pipe):
     loaded(pipe, KEYED, {"map": "1,rule=(dbo.t.v:NULL)"})
@@ -43,6 +45,7 @@ def test_a_column_that_is_renamed_out_of_a_rules_reach(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.parametrize(
     ("process", "narrower", "wider"),
@@ -63,6 +66,7 @@ def test_a_table_that_comes_back(pipe, process, narrower, wider):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.parametrize("column", ["id", "v"])
 def test_masking_that_is_added_later_says_that_clear_text_is_left(pipe, column):
@@ -73,6 +77,7 @@ def test_masking_that_is_added_later_says_that_clear_text_is_left(pipe, column):
     assert pipe.target.rows("dbo.t", column) == sorted(digests)
 
 
+@pytest.mark.slow
 @postgres
 def test_a_column_that_is_left_out_later_is_said_to_keep_its_values(pipe):
     loaded(pipe, KEYED)
@@ -84,6 +89,7 @@ def test_a_column_that_is_left_out_later_is_said_to_keep_its_values(pipe):
     assert list(pipe.target.columns("dbo.t")) == ["id"] and notice not in pipe.home.piste("status")
 
 
+@pytest.mark.slow
 @every_target
 def test_a_column_that_a_rule_adds_later_is_added(pipe):
     loaded(pipe, KEYED)
@@ -97,6 +103,7 @@ def test_a_column_that_a_rule_adds_later_is_added(pipe):
     assert pipe.target.rows("dbo.t", "id", "region", "one") == [(1, 7, None), (2, 7, None), (3, 7, 1)]
 
 
+@pytest.mark.slow
 @every_target
 def test_an_automatic_reload_keeps_the_rows_that_a_filter_has_kept(pipe):
     loaded(pipe, KEYED, {"filter": "1,rule=(dbo.t;DELETE;)"})
@@ -133,6 +140,7 @@ def add_pipeline(pipe, source, target, **capture):
     return warnings
 
 
+@pytest.mark.slow
 @postgres
 def test_a_reload_does_not_erase_the_other_sides_writes(pipe):
     home = loaded(pipe, KEYED).home
@@ -149,6 +157,7 @@ def test_a_reload_does_not_erase_the_other_sides_writes(pipe):
     assert len(pipe.source.rows("dbo.t")) == 3
 
 
+@pytest.mark.slow
 @postgres
 def test_a_chain_that_passes_nothing_on_says_so(pipe, new_database):
     home, last = loaded(pipe, KEYED).home, new_database("postgres")
@@ -165,6 +174,7 @@ def test_a_chain_that_passes_nothing_on_says_so(pipe, new_database):
     assert last.rows("dbo.t") == pipe.source.rows("dbo.t")
 
 
+@pytest.mark.slow
 @postgres
 def test_an_apply_that_is_prepared_again_does_not_double_keyless_rows(pipe):
     pipe.create("dbo.t", "n int", keyless=True)
@@ -181,6 +191,7 @@ def test_an_apply_that_is_prepared_again_does_not_double_keyless_rows(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @postgres
 def test_a_second_apply_joins_although_a_table_was_created_after_its_reload(pipe, new_database):
     loaded(pipe, KEYED, segmentbytes=1024)
@@ -225,6 +236,7 @@ def test_a_required_column_that_a_new_rule_leaves_out_does_not_refuse_new_rows(p
     assert pipe.target.rows("dbo.t") == [(1, "a"), (2, None)]
 
 
+@pytest.mark.slow
 @postgres
 def test_the_reload_that_a_table_needs_is_named_by_its_new_name(pipe):
     loaded(pipe, KEYED)
@@ -234,6 +246,7 @@ def test_the_reload_that_a_table_needs_is_named_by_its_new_name(pipe):
     assert [len(v) for (v,) in pipe.target.rows("dbo.u", "v")] == [64, 64]
 
 
+@pytest.mark.slow
 @postgres
 def test_a_reload_for_one_apply_erases_no_rows_that_another_was_to_keep(simple, new_database):
     simple.add_apply(2, second := new_database("postgres"))
@@ -246,6 +259,7 @@ def test_a_reload_for_one_apply_erases_no_rows_that_another_was_to_keep(simple, 
     assert second.rows("dbo.t") == [(1, "a"), (9, "own")]
 
 
+@pytest.mark.slow
 @postgres
 def test_a_refused_column_does_not_loop_while_a_reload_lies_ahead(simple):
     simple.target.run("""CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''no DDL''; END';

@@ -52,6 +52,7 @@ def apply_once(pending, unused_actions):
     return log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "status"), [("INSERT", 503), ("INSERT", 0), ("COMMIT", 0), ("MERGE", 429)])
 def test_a_lost_reply_is_asked_for_again_under_the_same_request_id(pending, edge, start, status):
     log = apply_once(pending, at(edge, "after", start, raising(HttpStatus(status))))
@@ -69,15 +70,18 @@ def test_an_unknown_outcome_of_commit_is_settled_by_the_checkpoint(pending, edge
     )
 
 
+@pytest.mark.slow
 def test_an_expired_token_is_renewed_within_the_transaction(pending, edge):
     assert "WARN" not in apply_once(pending, at(edge, "after", "MERGE", edge.expire_tokens))
     assert any(path == "/session/token-request" for path, _ in edge.requests)
 
 
+@pytest.mark.slow
 def test_a_session_that_ends_between_merge_and_commit_is_rebuilt(pending, edge):
     assert "390114" in apply_once(pending, at(edge, "after", "MERGE", edge.end_sessions))
 
 
+@pytest.mark.slow
 def test_a_transaction_that_is_aborted_from_outside_writes_nothing_more(pending, edge):
     def abort():
         pending.target.run(f"SELECT SYSTEM$ABORT_TRANSACTION({pending.target.value('SHOW TRANSACTIONS')})")
@@ -85,11 +89,13 @@ def test_a_transaction_that_is_aborted_from_outside_writes_nothing_more(pending,
     assert " again" in apply_once(pending, at(edge, "before", "MERGE", abort))
 
 
+@pytest.mark.slow
 def test_a_file_that_goes_missing_from_the_stage_is_sent_again(pending, edge):
     files = edge.account.stages["DWH", "PISTE", "FILES"].files
     assert "0 rows arrived instead of 101" in apply_once(pending, at(edge, "before", "MERGE", files.clear))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("moment", "start"), [("after", "PUT"), ("after", "INSERT"), ("before", "COMMIT"), ("after", "COMMIT")]
 )
@@ -102,6 +108,7 @@ def test_a_killed_apply_is_not_waited_for(pending, edge, moment, start):
     assert not edge.account.stages["DWH", "PISTE", "FILES"].files
 
 
+@pytest.mark.slow
 def test_sigterm_in_a_transaction_rolls_it_back(pending, edge):
     reached, stopped = threading.Event(), threading.Event()
     actions = at(edge, "before", "MERGE", lambda: (reached.set(), stopped.wait(), raising(HttpStatus(0))()))
@@ -114,6 +121,7 @@ def test_sigterm_in_a_transaction_rolls_it_back(pending, edge):
     apply_once(pending, actions)
 
 
+@pytest.mark.slow
 def test_a_failing_existence_check_never_leads_to_ddl(pipe, edge):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY)")
     pipe.target.run("CREATE TABLE dbo.t AS SELECT 9::NUMBER(10,0) AS id")
@@ -130,6 +138,7 @@ def test_a_failing_existence_check_never_leads_to_ddl(pipe, edge):
     assert not any(sql.startswith("CREATE") and '"DBO"' in sql for sql, _ in edge.statements)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restored", [False, True], ids=["as it is", "restored to before the first's claim"])
 def test_a_second_copy_from_another_home_displaces_the_first(pending, edge, restored):
     other = Home(pending.home.folder / "other")
@@ -165,6 +174,7 @@ def test_ddl_that_keeps_timing_out_is_no_progress(pipe, edge, start):
     pipe.assert_equal("dbo.t")
 
 
+@pytest.mark.slow
 def test_a_drop_that_is_cut_off_is_not_taken_for_a_missing_table(pipe, edge):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY); CREATE TABLE dbo.u (id int PRIMARY KEY)")
     pipe.prepare({"ddlinclude": "dbo.%"})
@@ -175,6 +185,7 @@ def test_a_drop_that_is_cut_off_is_not_taken_for_a_missing_table(pipe, edge):
     assert (unused, pipe.exceptions(), pipe.target.tables()) == ([], [], ["dbo.u"])
 
 
+@pytest.mark.slow
 def test_a_restored_target_gets_its_changes_again(pending):
     pending.home.piste("alter process=apply id=1 cleanuptrail=-1")
     tables = ["dbo.t", "dbo.log", "piste.apply_1_test"]
@@ -186,6 +197,7 @@ def test_a_restored_target_gets_its_changes_again(pending):
     assert "restored to an earlier state" in apply_once(pending, [])
 
 
+@pytest.mark.slow
 def test_a_lost_position_file_changes_nothing(pending):
     apply_once(pending, [])
     pending.home.path("state/apply-1/position.json").unlink()
@@ -193,6 +205,7 @@ def test_a_lost_position_file_changes_nothing(pending):
     assert pending.home.status("apply")["sequence"] == pending.home.status("capture")["sequence"]
 
 
+@pytest.mark.slow
 def test_a_missing_privilege_is_named_and_loses_nothing(pending, edge):
     denied = Refusal("003001", "SQL access control error:\nInsufficient privileges to operate on table 'T'", "42501")
     actions = at(edge, "before", "MERGE", raising(denied), raising(denied))
@@ -200,6 +213,7 @@ def test_a_missing_privilege_is_named_and_loses_nothing(pending, edge):
     apply_once(pending, actions)
 
 
+@pytest.mark.slow
 def test_a_quiet_table_is_not_left_behind_by_a_busy_one(pending, edge):
     pending.home.piste("alter process=apply id=1 readbytes=1 flushbytes=500 flushinterval=3600")
     apply = pending.home.start("apply")
@@ -208,6 +222,7 @@ def test_a_quiet_table_is_not_left_behind_by_a_busy_one(pending, edge):
     apply_once(pending, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "code", "state"), [("MERGE", "091003", "22000"), ("MERGE", "390400", "")])
 def test_a_passing_fault_of_the_service_blames_no_row_and_no_table(pending, edge, start, code, state):
     fault = raising(Refusal(code, "The service has failed.", state))
@@ -224,6 +239,7 @@ def test_a_fault_that_no_row_repeats_loses_no_row_under_any_policy(pending, edge
     assert "suspended" not in log and pending.exceptions() == []
 
 
+@pytest.mark.slow
 def test_a_statement_that_keeps_timing_out_stops_with_advice(pending, edge):
     timeout = raising(Refusal("000630", "Statement reached its statement or warehouse timeout.", "57014"))
     unused = at(edge, "before", "MERGE", timeout, timeout, timeout)

@@ -48,6 +48,7 @@ def printed(pattern, text):
     return re.search(pattern, text)[1].replace("<role>", "LOADER")
 
 
+@pytest.mark.slow
 def test_the_suites_applies_have_the_limited_role(simple, edge):
     simple.start()
     assert {login.session.role.name for login in edge.logins if login.from_piste} == {"LOADER"}
@@ -116,6 +117,7 @@ def test_validate_names_the_grant_on_the_table_of_exceptions(home, target, grant
     assert "target: Valid" in home.piste("validate database=target", **limited)
 
 
+@pytest.mark.slow
 def test_an_apply_that_has_run_is_only_warned_of_the_table_of_exceptions(simple, edge):
     simple.target.run("REVOKE SELECT ON TABLE piste.exceptions FROM ROLE loader")
     assert "apply 1: Valid" in simple.home.piste("validate process=apply id=1")

@@ -57,6 +57,7 @@ class Overlap:
             self.running -= is_delete(sql)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "at_once"), [({}, 5), ({"parallelstatements": 2}, 2), ({"parallelstatements": 1}, 1)]
 )
@@ -69,6 +70,7 @@ def test_parallelstatements_is_how_many_tables_are_written_at_once(pipe, edge, s
     assert any("CURRENT_TRANSACTION()" in sql for sql, _ in edge.statements) == (at_once > 1)
 
 
+@pytest.mark.slow
 def test_a_failure_waits_for_the_other_statements_and_is_tried_again_serially(pipe, edge):
     pending(pipe, edge)
     slow_has_begun, has_failed = threading.Event(), threading.Event()
@@ -93,6 +95,7 @@ def test_a_failure_waits_for_the_other_statements_and_is_tried_again_serially(pi
     assert not any("CURRENT_TRANSACTION()" in sql for sql in statements[rollback:])
 
 
+@pytest.mark.slow
 def test_a_statement_without_an_answer_ends_the_session_and_not_just_the_transaction(pipe, edge):
     pending(pipe, edge)
     once = iter([True])
@@ -119,6 +122,7 @@ def interrupt(edge, verb):
     edge.after = after
 
 
+@pytest.mark.slow
 def test_a_transaction_that_was_rolled_back_meanwhile_is_not_committed(pipe, edge):
     pending(pipe, edge)
     interrupt(edge, "ROLLBACK")
@@ -127,6 +131,7 @@ def test_a_transaction_that_was_rolled_back_meanwhile_is_not_committed(pipe, edg
     assert verbs_after_claim(edge).count("BEGIN") > 1
 
 
+@pytest.mark.slow
 def test_a_transaction_that_was_committed_in_part_stops_the_apply_until_a_reload(pipe, edge):
     pending(pipe, edge)
     interrupt(edge, "COMMIT")
@@ -141,6 +146,7 @@ def test_a_transaction_that_was_committed_in_part_stops_the_apply_until_a_reload
     pipe.assert_equal(*TABLES)
 
 
+@pytest.mark.slow
 def test_a_bad_row_is_blamed_on_its_own_table(pipe, edge):
     pending(pipe, edge)
 
@@ -154,6 +160,7 @@ def test_a_bad_row_is_blamed_on_its_own_table(pipe, edge):
     pipe.assert_equal(*set(TABLES) - {"dbo.t3"})
 
 
+@pytest.mark.slow
 def test_files_are_uploaded_at_the_same_time_and_removed_while_the_apply_runs(pipe, edge):
     for table in TABLES:
         pipe.source.run(f"CREATE TABLE {table} (id int PRIMARY KEY, v int); INSERT INTO {table} VALUES (1, 0)")

@@ -46,6 +46,7 @@ def test_a_table_that_logs_errors_swallows_no_row(simple, edge, is_pinned):
         assert simple.target.rows("dbo.t", "id") == [(1,), (3,)]
 
 
+@pytest.mark.slow
 def test_an_account_that_prefers_json_results_shortens_no_float(pipe, edge):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v float); INSERT dbo.t VALUES (1, 0.12345678901234567e0)")
     pipe.prepare()
@@ -72,6 +73,7 @@ def test_the_last_of_a_repeated_json_key_counts(pipe, bulkthreshold):
     assert "Equal: 1, different: 0" in pipe.home.piste("compare id=1")
 
 
+@pytest.mark.slow
 def test_a_text_column_without_a_collation_is_lengthened(pipe):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(5))")
     pipe.target.run("CREATE TABLE dbo.t (id NUMBER(10,0) PRIMARY KEY, v VARCHAR(5))")

@@ -32,6 +32,7 @@ def follow_advice(pipe, log):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 def test_a_purged_position_stops_the_capture(simple):
     for id in (2, 3):
         commit_and_wait_for_cdc(simple.source, f"INSERT dbo.t VALUES ({id}, 'lost')")
@@ -45,6 +46,7 @@ def test_a_purged_position_stops_the_capture(simple):
     follow_advice(simple, log)
 
 
+@pytest.mark.slow
 def test_an_idle_position_moves_on_so_that_cleanup_does_no_harm(simple):
     source = simple.source
     source.run("CREATE SCHEMA other")
@@ -61,6 +63,7 @@ def test_an_idle_position_moves_on_so_that_cleanup_does_no_harm(simple):
     simple.wait_until_equal()
 
 
+@pytest.mark.slow
 def test_a_restored_database_is_noticed_although_positions_repeat(simple, tds):
     master = simple.source.another(dbname="master")
     master.run("BACKUP DATABASE testDB TO DISK = 'b'")
@@ -113,6 +116,7 @@ def test_a_stopped_capture_job_is_unhealthy_until_it_runs_again(simple):
     wait_for(lambda: simple.home.json("status")["healthy"], "health")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ddl", "cause"), [("DROP TABLE dbo.u", "dropped"), ("EXEC sp_rename 'dbo.u', 'w'", "renamed to dbo.w")]
 )
@@ -125,6 +129,7 @@ def test_a_table_that_is_gone_outside_the_ddl_masks_stays_in_the_target(simple, 
     assert simple.target.tables() == ["dbo.t", "dbo.u"]
 
 
+@pytest.mark.slow
 @pytest.mark.tls
 def test_cut_connections_in_the_middle_of_a_transaction_lose_nothing(simple, tds):
     simple.source.run("CREATE TABLE dbo.u (v varchar(max))")
@@ -167,6 +172,7 @@ def test_prepare_works_on_every_platform_and_can_be_repeated(start_tds, authorit
     assert source.value("SELECT is_cdc_enabled FROM sys.databases WHERE name = 'testDB'") is True
 
 
+@pytest.mark.slow
 def test_remove_drops_only_the_instances_that_piste_made(pipe):
     source = pipe.source
     source.run("CREATE TABLE dbo.t (id int PRIMARY KEY); CREATE TABLE dbo.u (id int PRIMARY KEY)")

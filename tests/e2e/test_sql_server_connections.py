@@ -23,6 +23,7 @@ def add_owner(source, user):
     source.run(f"CREATE USER [{user}]; ALTER ROLE db_owner ADD MEMBER [{user}]")
 
 
+@pytest.mark.slow
 def test_a_named_instance_is_found_through_the_browser(pipe, tds, request):
     browser = Browser({"SALES": tds.port})
     request.addfinalizer(browser.stop)
@@ -44,6 +45,7 @@ def test_a_windows_login_passes_an_independent_ntlm_server(pipe, tds, tmp_path, 
     assert r"Check user (CORP\rep)" in log_in(pipe, 78, user=r"CORP\rep", password="wrong")
 
 
+@pytest.mark.slow
 @pytest.mark.tls
 def test_a_token_is_read_anew_for_each_login(pipe, tds, tmp_path):
     (file := tmp_path / "token").write_text("first.token\n")
@@ -94,6 +96,7 @@ def test_a_failover_needs_new_jobs_and_no_reload(pipe, tds, is_forced):
     assert load_count(pipe) == 1
 
 
+@pytest.mark.slow
 def test_a_failover_that_has_lost_captured_commits_is_a_gap(pipe, tds):
     loaded(pipe)
     database = tds.server.database("testDB")
@@ -106,6 +109,7 @@ def test_a_failover_that_has_lost_captured_commits_is_a_gap(pipe, tds):
     assert "piste reload" in pipe.home.once("capture", code=65)
 
 
+@pytest.mark.slow
 def test_a_fork_that_becomes_hidden_or_visible_is_no_restore(pipe, tds):
     tds.server.shows_forks = False
     loaded(pipe)

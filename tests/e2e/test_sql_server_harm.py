@@ -19,6 +19,7 @@ PARTITIONED = """CREATE PARTITION FUNCTION tens (int) AS RANGE RIGHT FOR VALUES 
     CREATE TABLE dbo.parts (id int PRIMARY KEY) ON by_tens (id); INSERT dbo.parts VALUES (1), (11)"""
 
 
+@pytest.mark.slow
 def test_a_narrowed_column_does_not_jam_the_capture_job(pipe):
     loaded(pipe)
     pipe.source.run(f"{NARROW}; INSERT dbo.other VALUES (2)")
@@ -51,6 +52,7 @@ def test_release_frees_a_job_that_is_stuck_on_a_change_that_was_undone(pipe):
     pipe.wait_until_equal()
 
 
+@pytest.mark.slow
 def test_an_added_large_column_waits_rather_than_make_writes_fail(pipe, tds):
     pipe.source.run(LIMIT_SIZE)
     loaded(pipe)
@@ -86,6 +88,7 @@ def test_a_large_column_that_another_tool_leaves_out_counts(pipe, tds):
     assert "column body would fail (error 7139)" in refusal
 
 
+@pytest.mark.slow
 def test_a_second_unique_index_needs_no_lock_and_survives_values_that_move(pipe, tds):
     columns = "id int PRIMARY KEY, email int NOT NULL UNIQUE, pad varchar(max)"
     pipe.source.run(f"CREATE TABLE dbo.t ({columns}); INSERT dbo.t SELECT n, n, '' FROM {numbers(600)}")
@@ -105,6 +108,7 @@ def test_a_second_unique_index_needs_no_lock_and_survives_values_that_move(pipe,
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "switch", ["dbo.parts SWITCH PARTITION 2 TO stage.parts", "stage.full_parts SWITCH TO dbo.parts PARTITION 3"]
 )
@@ -128,6 +132,7 @@ def test_a_split_partition_reloads_nothing_and_switches_can_be_forbidden(pipe):
         pipe.source.run("ALTER TABLE dbo.parts SWITCH PARTITION 2 TO stage.parts")
 
 
+@pytest.mark.slow
 def test_text_in_another_code_page_is_refused_until_it_is_accepted(pipe):
     home, source = pipe.home, pipe.source
     loaded(pipe)

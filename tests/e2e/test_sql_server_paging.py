@@ -1,5 +1,7 @@
 """Loads and change tables are read with seeks, in the order of an index."""
 
+import pytest
+
 from harness.matrix import on
 from harness.mssql_cases import Pause, loaded
 from harness.samples import numbers
@@ -27,6 +29,7 @@ def interrupt_load(pipe, tds):
     second_range.end()
 
 
+@pytest.mark.slow
 def test_a_composite_key_with_mixed_directions_is_read_by_seeks(pipe, tds):
     pipe.source.run(
         "CREATE TABLE dbo.t (a int, b int, c int, pad varchar(max), PRIMARY KEY (a, b DESC, c)); "
@@ -39,6 +42,7 @@ def test_a_composite_key_with_mixed_directions_is_read_by_seeks(pipe, tds):
     assert len(queries) > 2 and all("t.[b] DESC" in sql and " OR " not in sql for sql in queries)
 
 
+@pytest.mark.slow
 def test_a_partitioned_table_is_read_and_resumed_partition_by_partition(pipe, tds):
     pipe.source.run(BY_MONTH)
     pipe.prepare(cleanuptrail=-1)
@@ -48,6 +52,7 @@ def test_a_partitioned_table_is_read_and_resumed_partition_by_partition(pipe, td
     assert len(pipe.home.dump("load_row")) == 900 and all("$PARTITION" in sql for sql in range_queries(tds))
 
 
+@pytest.mark.slow
 def test_a_load_begins_again_if_its_partitions_are_split(pipe, tds):
     pipe.source.run(BY_MONTH)
     pipe.prepare(cleanuptrail=-1)
@@ -57,6 +62,7 @@ def test_a_load_begins_again_if_its_partitions_are_split(pipe, tds):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 def test_pages_of_a_large_transaction_seek_within_its_commit(pipe, tds):
     loaded(pipe, "CREATE TABLE dbo.big (id int PRIMARY KEY, pad varchar(max))")
     pipe.source.run(f"INSERT dbo.big SELECT n, '' FROM {numbers(2000)}; UPDATE dbo.big SET id = id + 1")
@@ -82,6 +88,7 @@ def test_change_tables_are_read_without_row_locks(pipe, tds):
     assert "SNAPSHOT" in levels
 
 
+@pytest.mark.slow
 def test_the_pages_of_many_busy_tables_share_a_round_trip(pipe, tds):
     names = [f"dbo.t{number}" for number in range(12)]
     loaded(pipe, "; ".join(f"CREATE TABLE {name} (id int PRIMARY KEY, pad varchar(max))" for name in names))

@@ -6,6 +6,8 @@ Debezium's integration tests show events with both images, but no masks.
 
 import uuid
 
+import pytest
+
 from harness.system import wait_for
 
 DELETE, INSERT, BEFORE, AFTER = 1, 2, 3, 4
@@ -51,6 +53,7 @@ def assert_replicated(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 def test_a_key_update_is_a_delete_and_an_insert_at_one_position(source, pipe):
     """Debezium's updatePrimaryKey records the pair, Estuary's PrimaryKeyUpdate its masks and its text column."""
     create(source, "id int PRIMARY KEY, n int, note text", "(21, 8, 'gravel')")
@@ -65,6 +68,7 @@ def test_a_key_update_is_a_delete_and_an_insert_at_one_position(source, pipe):
     assert_replicated(pipe)
 
 
+@pytest.mark.slow
 def test_an_update_of_a_table_without_a_key_has_both_images(source, pipe):
     """Debezium's keylessTable records this."""
     create(source, "n int, v varchar(9)", "(21, 'sand')")
@@ -87,6 +91,7 @@ def test_a_delete_has_every_value_but_those_of_type_text(source, pipe):
     assert_replicated(pipe)
 
 
+@pytest.mark.slow
 def test_a_computed_column_has_a_mask_bit_that_no_update_sets(source, pipe):
     """Estuary's ComputedColumn records this."""
     create(source, "id int PRIMARY KEY, width int, depth int, area AS width * depth")
@@ -114,6 +119,7 @@ def test_a_table_whose_key_is_computed_is_captured(source, pipe):
     assert_replicated(pipe)
 
 
+@pytest.mark.slow
 def test_an_update_sets_the_mask_bit_of_a_rowversion(source, pipe):
     """Estuary's RowversionTypes records this."""
     create(source, "id int PRIMARY KEY, stamp rowversion, n int, v varchar(9)")
@@ -186,6 +192,7 @@ def test_a_renamed_table_keeps_its_instance(source):
     assert changes(source, 2, "id") == [(INSERT, 21), (INSERT, 34)]
 
 
+@pytest.mark.slow
 def test_a_captured_table_may_be_dropped_and_created_again(source, pipe):
     """Estuary's DroppedAndRecreatedTable records this."""
     create(source, "id int PRIMARY KEY, note text", "(21, 'gravel')")

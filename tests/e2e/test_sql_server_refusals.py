@@ -65,6 +65,7 @@ def test_the_script_prepares_its_own_database_from_any_other(pipe, tds):
     assert "db_ddladmin" in pipe.home.last_stderr and "WRITETEXT" in pipe.home.last_stderr
 
 
+@pytest.mark.slow
 def test_identities_of_every_type_need_one_instance_each(pipe):
     tables = {f"dbo.t{n}": kind for n, kind in enumerate(["tinyint", "smallint", "numeric(18,0)", "decimal(5,0)"])}
     loaded(
@@ -76,6 +77,7 @@ def test_identities_of_every_type_need_one_instance_each(pipe):
     assert all(len(instances(pipe.source, name)) == 1 and load_count(pipe, name) == 1 for name in tables)
 
 
+@pytest.mark.slow
 def test_a_copy_keeps_computed_columns_and_follows_their_ddl(pipe):
     def whole_rows(database):
         return database.run("SELECT * FROM dbo.lines ORDER BY id")

@@ -25,6 +25,7 @@ def is_scan(sql):
     return "[added]" in sql and "FROM [dbo].[t]" in sql
 
 
+@pytest.mark.slow
 def test_changes_flow_while_an_added_column_is_scanned(pipe, tds):
     loaded(pipe)
     pipe.start()
@@ -39,6 +40,7 @@ def test_changes_flow_while_an_added_column_is_scanned(pipe, tds):
     assert load_count(pipe) == 1 and sum(map(is_scan, tds.statements)) == 1
 
 
+@pytest.mark.slow
 def test_a_value_that_is_written_behind_the_scan_is_not_lost(pipe, tds):
     wide_key = f"CREATE TABLE dbo.big (id int PRIMARY KEY); INSERT dbo.big SELECT n FROM {numbers(300)}"
     loaded(pipe, wide_key)
@@ -52,6 +54,7 @@ def test_a_value_that_is_written_behind_the_scan_is_not_lost(pipe, tds):
     pipe.wait_until_equal("dbo.big")
 
 
+@pytest.mark.slow
 def test_tables_that_gain_columns_together_share_their_waits_for_the_job(pipe, tds):
     tables = [f"dbo.t{n}" for n in range(20)]
     loaded(pipe, "; ".join(f"CREATE TABLE {table} (id int PRIMARY KEY)" for table in tables))
@@ -63,6 +66,7 @@ def test_tables_that_gain_columns_together_share_their_waits_for_the_job(pipe, t
     assert all(len(instances(pipe.source, table)) == 1 for table in tables)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ddl",
     [
@@ -98,6 +102,7 @@ def test_a_column_waits_for_a_lock_on_its_table_alone(pipe):
     pipe.wait_until_equal()
 
 
+@pytest.mark.slow
 def test_the_printed_grants_do_for_new_tables_and_columns_with_a_dbas_help(pipe):
     source = pipe.source
     source.run(
@@ -115,6 +120,7 @@ def test_the_printed_grants_do_for_new_tables_and_columns_with_a_dbas_help(pipe)
     wait_for(lambda: pipe.home.json("status")["healthy"], "health")
 
 
+@pytest.mark.slow
 def test_a_table_that_is_refused_waits_for_no_job(pipe, tds):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY)")
     prepare_without_dba(pipe)
@@ -175,6 +181,7 @@ def test_ddl_and_new_tables_with_the_servers_own_five_second_job(pipe, tds):
     assert load_count(pipe) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["lsn_time_mapping", "FROM sys.tables", "FROM [dbo].[short]"])
 def test_a_transient_error_restarts_no_load(pipe, tds, victim):
     loaded(pipe)

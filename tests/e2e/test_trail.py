@@ -37,6 +37,7 @@ def test_dump_list_and_verify(simple):
     assert verified == {"first_seq": 1, "last_seq": listed["last_seq"], "changes": 2, "load_rows": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("days", "deleted"), [(0, True), (-1, False), (1, False)])
 def test_cleanuptrail(segmented, days, deleted):
     before = files(segmented)
@@ -47,6 +48,7 @@ def test_cleanuptrail(segmented, days, deleted):
     segmented.assert_equal()
 
 
+@pytest.mark.slow
 def test_files_go_when_their_days_are_over(segmented):
     segmented.home.piste("alter process=apply id=1 cleanuptrail=1")
     _, *others = files(segmented)
@@ -58,6 +60,7 @@ def test_files_go_when_their_days_are_over(segmented):
     assert files(segmented) == others
 
 
+@pytest.mark.slow
 def test_an_apply_that_never_ran_holds_files_until_it_is_removed(segmented):
     before = files(segmented)
     segmented.add_apply(2, segmented.target, "map=1,rule=(dbo.%:other.%)")
@@ -67,6 +70,7 @@ def test_an_apply_that_never_ran_holds_files_until_it_is_removed(segmented):
     assert len(files(segmented)) <= 2
 
 
+@pytest.mark.slow
 def test_an_apply_that_needs_deleted_files_is_told_to_reload(segmented):
     segmented.home.once("apply")
     segmented.home.piste("remove process=apply id=1")
@@ -79,6 +83,7 @@ def test_an_apply_that_needs_deleted_files_is_told_to_reload(segmented):
     segmented.assert_equal()
 
 
+@pytest.mark.slow
 def test_damage_names_file_and_offset(segmented):
     file = files(segmented)[2]
     whole = file.read_bytes()
@@ -90,6 +95,7 @@ def test_damage_names_file_and_offset(segmented):
     segmented.assert_equal()
 
 
+@pytest.mark.slow
 def test_a_torn_tail_is_cut_off(simple):
     with files(simple)[-1].open("ab") as file:
         file.write(b"half a frame")
@@ -129,6 +135,7 @@ def test_an_apply_wakes_without_waiting_for_pollingdelay(simple):
     simple.wait_until_equal()
 
 
+@pytest.mark.slow
 def test_pollingdelay_finds_changes_that_no_notification_announces(simple):
     """As on a network file system, the watched folder never reports the new files."""
     simple.home.piste("alter process=apply id=1 pollingdelay=0.1")
@@ -148,6 +155,7 @@ def test_pollingdelay_finds_changes_that_no_notification_announces(simple):
     simple.wait_until_equal()
 
 
+@pytest.mark.slow
 def test_bytes_whose_sync_has_failed_are_written_again_before_they_count(simple, tmp_path):
     library, order, lost = (tmp_path / name for name in ("failing_sync.so", "order", "lost"))
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/harness/failing_sync.c"], check=True)

@@ -17,6 +17,7 @@ def insert_samples(source, first_id):
         source.run(f"INSERT dbo.t VALUES ({first_id + row}, {', '.join(cells)})")
 
 
+@pytest.mark.slow
 @both_paths
 def test_every_type_is_exact_in_load_insert_and_update(pipe, bulkthreshold):
     pipe.source.run(
@@ -94,6 +95,7 @@ def test_json_and_vector_become_variants(pipe, tds, bulkthreshold):
     assert [json.loads(cell) for cell in pipe.target.run("SELECT j, v FROM dbo.t")[0]] == [{"a": ["ж"]}, [3, 4]]
 
 
+@pytest.mark.slow
 def test_computed_columns_are_left_out_and_reported(pipe):
     pipe.source.run("CREATE TABLE dbo.t (id int IDENTITY PRIMARY KEY, n int, twice AS n * 2 PERSISTED, r rowversion)")
     pipe.source.run("INSERT dbo.t (n) VALUES (1)")
@@ -105,6 +107,7 @@ def test_computed_columns_are_left_out_and_reported(pipe):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["PRIMARY KEY", ""], ids=["keyed", "keyless"])
 def test_a_large_value_past_the_eighth_column_is_set_kept_and_cleared(pipe, key):
     pipe.source.run(
@@ -140,6 +143,7 @@ def test_a_value_of_17_megabytes_arrives_whole(pipe, tds):
     pipe.assert_equal()
 
 
+@pytest.mark.slow
 def test_a_value_that_does_not_fit_stops_the_apply_and_loses_nothing(pipe):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v nvarchar(50))")
     pipe.target.run("CREATE TABLE dbo.t (id NUMBER(10,0), v VARCHAR(3))")
@@ -176,6 +180,7 @@ def test_a_target_column_that_would_round_is_refused(pipe, declared):
     assert pipe.target.rows("dbo.t") == []
 
 
+@pytest.mark.slow
 def test_names_that_snowflake_refuses_for_columns_are_in_lower_case(pipe):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, LocalTime int); INSERT dbo.t VALUES (1, 1)")
     pipe.prepare({"ddlinclude": "dbo.%"})

@@ -77,6 +77,7 @@ def test_a_repair_starts_a_failing_apply_once(pipe, policy, code):
     assert log.count("applying after") == 1
 
 
+@pytest.mark.slow
 @on("postgres-snowflake")
 def test_a_view_that_lacks_a_new_column_needs_waiting_for(pipe):
     pipe.source.run(KEYED)
@@ -91,6 +92,7 @@ def test_a_view_that_lacks_a_new_column_needs_waiting_for(pipe):
     verdicts(pipe, code=0)
 
 
+@pytest.mark.slow
 @postgres
 def test_a_table_without_a_first_load_gets_a_warning_unless_that_is_meant(pipe):
     pipe.source.run(KEYED)
@@ -164,6 +166,7 @@ def test_two_applies_that_would_overwrite_each_other_are_refused(simple, new_dat
     assert "apply 2 writes dbo.t too" in home.piste("status process=apply id=1")
 
 
+@pytest.mark.slow
 @postgres
 def test_a_constant_in_the_key_lets_two_applies_share_a_table_and_no_reload_erases_the_other(pipe, new_database):
     shard = "1,rule=(%.%.NULL:%.%.source_id,type=int,value={},key=1)".format

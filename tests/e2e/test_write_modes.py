@@ -95,6 +95,7 @@ def test_what_each_mode_holds(pipe, bulkthreshold, syncs):
     assert_current(pipe)
 
 
+@pytest.mark.slow
 @every_target
 @pytest.mark.parametrize("bulkthreshold", [0, 1])
 def test_large_values_that_the_source_leaves_out(pipe, bulkthreshold):
@@ -124,6 +125,7 @@ def test_a_truncation_retires_rows(pipe):
     assert_current(pipe)
 
 
+@pytest.mark.slow
 @every_database
 @pytest.mark.parametrize("option", ["", "option=R"])
 def test_a_reload_skips_no_change_and_adds_only_what_differs(pipe, option):
@@ -175,6 +177,7 @@ def test_a_table_takes_its_changes_during_a_load(pipe):
     assert_current(pipe)
 
 
+@pytest.mark.slow
 @every_database
 def test_dropped_columns_and_tables_keep_their_data(pipe):
     one_of_each(pipe, "id int PRIMARY KEY, v int NOT NULL, w int", "(1, 10, 0)")
@@ -204,6 +207,7 @@ def test_dropped_columns_and_tables_keep_their_data(pipe):
     assert_current(pipe)
 
 
+@pytest.mark.slow
 @every_database
 def test_compare_repairs_each_mode(pipe):
     one_of_each(pipe, rows="(1, 10), (2, 20), (3, 30)")
@@ -232,6 +236,7 @@ def test_a_replica_moves_to_each_mode_in_place(pipe):
     assert_current(pipe)
 
 
+@pytest.mark.slow
 @postgres
 @pytest.mark.parametrize("way_out", ["back", "anew"])
 @pytest.mark.parametrize("mode", ["replica", "history"])
@@ -309,6 +314,7 @@ def test_a_keyless_table_can_only_be_logged(pipe):
     )
 
 
+@pytest.mark.slow
 @postgres
 def test_what_would_change_the_past_is_refused(pipe):
     one_of_each(pipe)

@@ -65,6 +65,7 @@ def test_the_demo_takes_a_dump_as_management_studio_saves_it(tmp_path):
     assert "dbo.Animal" in done.stdout and done.stdout.count("Skipped") == 2
 
 
+@pytest.mark.slow
 def test_the_demo_names_the_place_of_a_bad_statement(tmp_path):
     (tmp_path / "bad.sql").write_text("CREATE TABLE t (a int)\nGO\nINSERT t VALUES ('x')")
     done = demo("--script", tmp_path / "bad.sql")
