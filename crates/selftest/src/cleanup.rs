@@ -50,7 +50,8 @@ pub(crate) fn remove_all(context: Context, server: &ServerState) -> Result<()> {
 /// Runs `piste remove` for all of them at the same time.
 fn remove_workers(workers: &[(Home, Process)]) -> Vec<Error> {
     let start = |(home, process): &(Home, Process)| {
-        let (kind, id) = (format!("process={}", process.kind), format!("id={}", process.id));
+        let kind = format!("process={}", process.kind);
+        let id = format!("id={}", process.id);
         Program::start(home, "piste", &["remove", &kind, &id, "--json"])
     };
     let programs: Vec<_> = workers.iter().map(start).collect();

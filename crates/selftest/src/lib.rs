@@ -80,7 +80,8 @@ impl SelfTest {
             Role::Target => target::run(&context, &mut record_unless_interrupted),
         }
         let was_interrupted = context.is_interrupted();
-        let (role, dbtype) = (context.role, context.dbtype());
+        let role = context.role;
+        let dbtype = context.dbtype();
         let removal = cleanup::remove_all(context, &server);
         record(Check::of("cleanup", removal.clone()));
 

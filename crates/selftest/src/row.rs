@@ -161,7 +161,8 @@ mod tests {
 
     #[test]
     fn each_copy_of_a_row_counts() {
-        let (once, twice) = ([row![1, 1]], [row![1, 1], row![1, 1]]);
+        let once = [row![1, 1]];
+        let twice = [row![1, 1], row![1, 1]];
         assert!(difference(&once, &twice).unwrap().contains("one too many"));
         assert!(difference(&twice, &once).unwrap().contains("is missing"));
     }

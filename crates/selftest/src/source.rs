@@ -57,7 +57,9 @@ fn run_stages(context: &Context, record: &mut dyn FnMut(Check)) -> Result<()> {
     test.check_loads(&type_cases)?;
     test.check_changes(&row_cases, &kill_case)?;
     if context.dbtype() == MSSQL {
-        cdc::ask_all(context)?.into_iter().for_each(&mut *test.record);
+        for check in cdc::ask_all(context)? {
+            (test.record)(check);
+        }
     }
     test.check_ddl(&ddl_cases)
 }

@@ -60,7 +60,9 @@ const FOR_OTHERS: &[Scenario] = &[
 pub(crate) fn run(context: &Context, record: &mut dyn FnMut(Check)) {
     if context.dbtype() != SNOWFLAKE {
         for scenario in FOR_OTHERS {
-            scenario.checks(context).into_iter().for_each(&mut *record);
+            for check in scenario.checks(context) {
+                record(check);
+            }
         }
         return;
     }
@@ -69,7 +71,11 @@ pub(crate) fn run(context: &Context, record: &mut dyn FnMut(Check)) {
         let threads: Vec<_> = FOR_SNOWFLAKE.iter().map(start).collect();
         for (scenario, thread) in FOR_SNOWFLAKE.iter().zip(threads) {
             match thread.join() {
-                Ok(checks) => checks.into_iter().for_each(&mut *record),
+                Ok(checks) => {
+                    for check in checks {
+                        record(check);
+                    }
+                }
                 Err(_) => record(Check::of(scenario.name, Err(Error::internal("it has panicked")))),
             }
         }

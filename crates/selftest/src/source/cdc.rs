@@ -93,7 +93,8 @@ impl Probe<'_> {
             let query = format!("SELECT added FROM {changes} WHERE __$operation = {operation}");
             Ok(self.session.value(&query)?.unwrap_or_else(|| "NULL".into()))
         };
-        let (old, new) = (value_in(3)?, value_in(4)?);
+        let old = value_in(3)?;
+        let new = value_in(4)?;
         Ok(format!(
             "a default of 7 that was added later is {old} before an update, and {new} after"
         ))

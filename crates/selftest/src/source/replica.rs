@@ -157,7 +157,8 @@ impl Replica {
 impl Table {
     /// Moves the rows to a new definition.
     fn redefine(&mut self, definition: Definition) {
-        let (old, new) = (&self.definition, definition.table);
+        let old = &self.definition;
+        let new = definition.table;
         let has_changed = old.name != new.name || shape_of(old) != shape_of(&new);
         self.has_missed_ddl |= has_changed && definition.ddl.is_none();
         let fills = definition.ddl.map(|ddl| ddl.fills).unwrap_or_default();

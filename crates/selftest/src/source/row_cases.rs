@@ -40,7 +40,8 @@ fn of_samples(dialect: &Dialect<'_>, samples: &SampleTable) -> Case {
         let cells = columns.iter().zip(&row);
         let equations: Vec<_> =
             cells.map(|(column, cell)| format!("{} = {}", column.name, expression(cell))).collect();
-        let (key, values) = (&equations[0], equations[1..].join(", "));
+        let key = &equations[0];
+        let values = equations[1..].join(", ");
         case = case.then(&format!("UPDATE {{table}} SET {values} WHERE {key}"));
     }
     case.types = columns.iter().map(|column| column.logical).collect();
