@@ -68,6 +68,19 @@ def test_only_merges_and_housekeeping_wake_the_warehouse(m, edge):
     assert edge.statements and not [statement.sql for statement in edge.statements if statement.used_warehouse]
 
 
+def test_a_pass_sends_no_more_statements_for_more_tables(m, edge):
+    def statements_of_a_pass():
+        m.look()
+        edge.statements.clear()
+        m.look()
+        return [sql for sql, _ in edge.statements if sql.startswith(("SHOW", "DESCRIBE"))]
+
+    m.create()
+    of_one_table = statements_of_a_pass()
+    m.create("u")
+    assert len(of_one_table) == len(statements_of_a_pass()) == 6
+
+
 @pytest.mark.slow
 def test_the_controller_merges_by_delta_size_as_soon_as_that_is_set(m):
     m.create(controller_period_seconds=3600)

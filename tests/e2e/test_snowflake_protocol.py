@@ -9,7 +9,9 @@ from cryptography.hazmat.primitives.serialization import BestAvailableEncryption
 
 from harness.system import wait_for
 from standins.certificates import new_key
+from standins.snowflake.edge import SECOND_FACTOR
 from standins.snowflake.errors import HttpStatus
+from standins.snowflake.storage import GLOBAL_S3_HOST, MOST_AZURE_BYTES, REGIONAL_S3_HOST
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,31 @@ def test_the_secret_says_how_to_log_in(home, edge, target):
     assert "may have expired" in prepare(home, target, 78, password="", oauthtoken=edge.access_token)
     assert "two ways to log in" in prepare(home, target, 78, privatekeyfile="key.p8")
     assert "give privatekeyfile or token" in prepare(home, target, 78, password="wrong")
+
+
+@pytest.mark.parametrize("user", SECOND_FACTOR)
+def test_an_account_that_demands_a_second_factor_is_explained_and_asked_once(home, edge, target, user):
+    edge.second_factor, logins = SECOND_FACTOR[user], []
+    edge.before_login = logins.append
+    error = prepare(home, target, 78)
+    assert edge.second_factor.message in error and "Give privatekeyfile or token in place of password" in error
+    assert "Check account" not in error and len(logins) == 1
+    assert "Prepared DWH" in prepare(home, target, password="", token=edge.access_token)
+
+
+def test_an_account_in_the_form_of_sql_is_told_to_use_a_hyphen(home, snowflake_standin, target):
+    home.environment["HTTPS_PROXY"] = snowflake_standin.url
+    assert "write acme-prod" in prepare(home, target, 78, account="ACME.PROD", url="")
+
+
+def test_piste_names_a_supported_driver_unless_clientid_names_another(home, edge, target):
+    clients = []
+    edge.before_login = lambda data: clients.append((data["CLIENT_APP_ID"], data["CLIENT_APP_VERSION"]))
+    prepare(home, target)
+    name, version = clients[-1]
+    assert name == "Go" and tuple(map(int, version.split("."))) >= (1, 11, 2)
+    prepare(home, target, clientid="Go/2.0.1")
+    assert clients[-1] == ("Go", "2.0.1")
 
 
 def test_a_login_that_is_sent_again_is_signed_anew(home, edge, target, key):
@@ -130,6 +157,54 @@ def test_uploads_through_a_proxy_to_each_cloud(pipe, snowflake_standin, edge, au
     storage = {"S3": ["bucket.s3.test:443"], "AZURE": ["stages.blob.azure.test:443"], "GCS": ["gcs.test:443"]}
     assert snowflake_standin.tunnels == {"acme.snowflake.test:443", *storage.get(cloud, [])}
     assert edge.account.stages["DWH", "PISTE", "FILES"].server_side_encryption == (encryption == "SNOWFLAKE_SSE")
+
+
+@pytest.fixture
+def proxied(pipe, snowflake_standin, authority):
+    """Prepares an apply that can log in only through the stand-in's proxy, so its uploads go there too."""
+
+    def prepare_apply():
+        pipe.home.environment["HTTPS_PROXY"] = snowflake_standin.url
+        pipe.prepare(url="acme.snowflake.test", tlsca=authority.file, bulkthreshold=1)
+
+    return prepare_apply
+
+
+@pytest.mark.slow
+def test_s3_is_reached_in_its_region_and_a_redirect_is_explained(pipe, snowflake_standin, edge, proxied):
+    edge.storage.cloud, edge.storage.stage_info = "S3", {"endPoint": None}
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY); INSERT dbo.t VALUES (1)")
+    proxied()
+    pipe.sync()
+    pipe.assert_equal()
+    assert snowflake_standin.tunnels == {"acme.snowflake.test:443", f"{REGIONAL_S3_HOST}:443"}
+
+    edge.storage.stage_info["region"] = None
+    pipe.source.run("INSERT dbo.t VALUES (2)")
+    pipe.home.once("capture")
+    redirect = f"403 Forbidden (AccessDenied) after a redirect from {GLOBAL_S3_HOST} to {REGIONAL_S3_HOST}"
+    pipe.home.start("apply").wait_for_log(redirect)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["postgres"], indirect=True)
+def test_a_load_beyond_azures_limit_for_one_request_goes_in_several_files(pipe, edge, proxied):
+    def skip_the_rows(sql):
+        """The stand-in would take long to read them."""
+        if sql.startswith("COPY INTO"):
+            raise HttpStatus(503)
+
+    edge.storage.cloud, edge.before = "AZURE", skip_the_rows
+    # Binary values travel as hexadecimal digits, which take twice the room and do not compress.
+    noise = "SELECT string_agg(sha512(int4send(n)), '') AS v FROM generate_series(1, 16384) n"
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v bytea)")
+    pipe.source.run(f"INSERT INTO dbo.t SELECT id, int4send(id) || v FROM generate_series(1, 34) id, ({noise}) noise")
+    proxied()
+    pipe.home.once("capture")
+    apply = pipe.home.start("apply")
+    apply.wait_for_log("answered")
+    assert "RequestBodyTooLarge" not in apply.log
+    assert sum(size for _, size in edge.storage.uploads) > MOST_AZURE_BYTES
 
 
 def test_an_unknown_certificate_is_refused_unless_trusted(home, snowflake_standin, target):

@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 PEM = serialization.Encoding.PEM
 # Names under .test never resolve. Clients reach them through the stand-in's own proxy.
 HOSTS = ["localhost", "*.snowflake.test", "*.s3.test", "*.blob.azure.test", "gcs.test"]
+# The proxy ends tunnels to these in itself too.
+HOSTS += ["bucket.s3.amazonaws.com", "bucket.s3.eu-west-1.amazonaws.com"]
 
 
 def new_key() -> rsa.RSAPrivateKey:

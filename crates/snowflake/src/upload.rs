@@ -17,7 +17,7 @@ use self::cloud::StageInfo;
 use self::encryption::EncryptionMaterial;
 use self::payload::Payload;
 use crate::client::SnowflakeSession;
-use crate::client::http::{self, HttpResponse};
+use crate::client::http::{self, HttpResponse, Redirect};
 use crate::sql;
 
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -65,7 +65,14 @@ pub(crate) async fn put(
         return Ok(());
     }
     let code = error_code(&response.body).map_or(String::new(), |code| format!(" ({code})"));
-    Err(Error::transient(format!("the stage's storage answered {}{code}", response.status)))
+    let mut problem = format!("the stage's storage answered {}{code}", response.status);
+    if let Some(Redirect { from, to }) = response.redirect {
+        problem += &format!(
+            " after a redirect from {from} to {to}, which loses the signature. \
+             Snowflake has not named the stage's region, or has named another"
+        );
+    }
+    Err(Error::transient(problem))
 }
 
 /// The code in a storage's error, which all three clouds give alike. The rest may quote credentials.

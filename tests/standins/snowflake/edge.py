@@ -25,6 +25,11 @@ from .syntax import LITERAL, PLACE, parts
 Json = dict[str, Any]
 Hook = Callable[[str], None]
 CHUNK_KEY = "x-amz-server-side-encryption-customer-key"
+# By whether the user has enrolled for one.
+SECOND_FACTOR = {
+    "not enrolled": Refusal("390197", "Multi-factor authentication is required for this account.", "08001"),
+    "enrolled": Refusal("394509", "MFA authentication is required, and a program cannot use your methods.", "08004"),
+}
 
 
 class Statement(NamedTuple):
@@ -63,6 +68,8 @@ class Edge:
         self.account, self.storage, self.url = Account(), Storage(url), url
         self.user, self.password = user.upper(), password
         self.access_token, self.oauth_token = secrets.token_hex(), secrets.token_hex()
+        # The refusal of a right password, if the account demands a second factor. One of SECOND_FACTOR.
+        self.second_factor: Refusal | None = None
         # What an administrator has set for the account.
         self.default_parameters: Json = {}
         self.before_login: Callable[[Json], None] = lambda data: None
@@ -132,6 +139,8 @@ class Edge:
             None if "TOKEN" in data else self.password,
         ):
             raise Refusal("390100", "Incorrect username or password was specified.", "08001")
+        elif self.second_factor and secret == self.password:
+            raise self.second_factor
         database, schema, warehouse, role = (
             (*parts(query.get(key, "")), "")[0] for key in ("databaseName", "schemaName", "warehouse", "roleName")
         )

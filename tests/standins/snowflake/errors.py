@@ -9,8 +9,8 @@ class Refusal(Exception):
 class HttpStatus(Exception):
     """Raised by a test's hook to answer with this status, or with 0 to cut the connection."""
 
-    def __init__(self, status: int, body: bytes = b"") -> None:
-        self.status, self.body = status, body
+    def __init__(self, status: int, body: bytes = b"", location: str | None = None) -> None:
+        self.status, self.body, self.location = status, body, location
 
 
 def missing(kind: str, name: tuple[str, ...]) -> Refusal:

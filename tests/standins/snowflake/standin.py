@@ -98,18 +98,20 @@ class Handler(BaseHTTPRequestHandler):
         return b"".join(chunks)
 
     def do_POST(self) -> None:
-        body, status, reply = self._read_body(), 200, b""
+        body, status, reply, location = self._read_body(), 200, b"", None
         try:
             self.server.on_request(Request(self.command, self.path, self.headers, body))
             reply = self._reply(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         except Refusal as refusal:
             reply = json.dumps(failure(refusal)).encode()
         except HttpStatus as scripted:
-            status, reply = scripted.status, scripted.body
+            status, reply, location = scripted.status, scripted.body, scripted.location
         if not status:
             raise ConnectionAbortedError
         self.send_response(status)
         self.send_header("Content-Length", str(len(reply)))
+        if location:
+            self.send_header("Location", location)
         if self.path.startswith("/chunks/") and "Python" in self.headers.get("User-Agent", "").title():
             self.send_header("Content-Encoding", "gzip")
         self.end_headers()

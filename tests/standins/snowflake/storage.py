@@ -25,6 +25,8 @@ EXPIRED_STATUS = {"S3": 400, "AZURE": 403, "GCS": 401, "GCS_PRESIGNED": 400}
 # What Azure takes in one request that names no version of its service, if the token names an old one.
 MOST_AZURE_BYTES = 64 << 20
 REGION = "eu-west-1"
+# The bucket's hosts if a PUT's reply names no endpoint. Clients reach them only through the stand-in's own proxy.
+GLOBAL_S3_HOST, REGIONAL_S3_HOST = "bucket.s3.amazonaws.com", f"bucket.s3.{REGION}.amazonaws.com"
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Storage:
         self.url = url
         # One of EXPIRED_STATUS. Only the presigned form needs no proxy.
         self.cloud = "GCS_PRESIGNED"
+        # Tests may set these fields of a PUT's `stageInfo`.
+        self.stage_info: dict[str, Any] = {}
         self.expired_uploads = 0
         self.uploads: list[tuple[str, int]] = []
         self._permits: dict[str, Permit] = {}
@@ -65,18 +69,23 @@ class Storage:
             "location": f"bucket/{id}/",
             "region": REGION,
             **details[self.cloud],
+            **self.stage_info,
         }
         keys = material and {"queryStageMasterKey": key, "queryId": id, "smkId": 7}
         return {"command": "UPLOAD", "stageInfo": info, "encryptionMaterial": keys}
 
     def upload(self, target: str, headers: Message, body: bytes) -> None:
+        if headers["Host"] == GLOBAL_S3_HOST:
+            raise HttpStatus(307, _error("TemporaryRedirect"), f"https://{REGIONAL_S3_HOST}{target}")
+        if self.cloud == "S3" and "Authorization" not in headers:
+            raise HttpStatus(403, _error("AccessDenied"))
         url = urlsplit(target)
         *_, id, name = unquote(url.path).split("/")
         permit = self._permits.get(id)
         if permit is None or not self._is_authorised(permit, id, target, headers, body):
             raise HttpStatus(403)
         if self.cloud == "AZURE" and "x-ms-version" not in headers and len(body) > MOST_AZURE_BYTES:
-            raise HttpStatus(413, b"<Error><Code>RequestBodyTooLarge</Code></Error>")
+            raise HttpStatus(413, _error("RequestBodyTooLarge"))
         if self.expired_uploads:
             self.expired_uploads -= 1
             del self._permits[id]
@@ -127,6 +136,10 @@ class Storage:
             and headers["x-amz-security-token"] == id
         )
         return bool(all_signed and whole and fields["Signature"] == signature)
+
+
+def _error(code: str) -> bytes:
+    return f"<Error><Code>{code}</Code></Error>".encode()
 
 
 def _decrypt(material: SnowflakeFileEncryptionMaterial, metadata: dict[str, str], body: bytes) -> bytes:

@@ -98,7 +98,8 @@ impl ApiConnection {
         };
         if !reply.success {
             // Never transient: trying a rejected login again could lock the user out.
-            return Err(Error::config(Error::from(reply)).advice(login::advice(settings)));
+            let advice = login::advice(settings, &reply);
+            return Err(Error::config(Error::from(reply)).advice(advice));
         }
         *self.tokens.lock().await = Tokens {
             session: reply.text("token").to_owned(),

@@ -22,6 +22,14 @@ pub(crate) const RETRIES: u32 = 6;
 pub(crate) struct HttpResponse {
     pub(crate) status: StatusCode,
     pub(crate) body: Bytes,
+    /// Present if another host has answered than the one that was asked.
+    pub(crate) redirect: Option<Redirect>,
+}
+
+/// The hosts at the two ends of a redirect. The second gets no `Authorization` header.
+pub(crate) struct Redirect {
+    pub(crate) from: String,
+    pub(crate) to: String,
 }
 
 /// Builds a client that checks certificates as the `tls` setting says.
@@ -73,16 +81,20 @@ fn backoff(attempt: u32) -> Duration {
 }
 
 async fn send_once(request: RequestBuilder) -> Result<HttpResponse> {
-    let response = request.send().await.map_err(transport_error)?;
+    let (client, request) = request.build_split();
+    let request = request.map_err(transport_error)?;
+    let asked_host = request.url().host_str().unwrap_or_default().to_owned();
+    let response = client.execute(request).await.map_err(transport_error)?;
+    let host = response.url().host_str().unwrap_or_default().to_owned();
     let status = response.status();
     let is_transient = status.is_server_error()
         || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS);
     if is_transient {
-        let host = response.url().host_str().unwrap_or_default();
         return Err(Error::transient(format!("{host} answered {status}")));
     }
     let body = response.bytes().await.map_err(transport_error)?;
-    Ok(HttpResponse { status, body })
+    let redirect = (host != asked_host).then_some(Redirect { from: asked_host, to: host });
+    Ok(HttpResponse { status, body, redirect })
 }
 
 /// The error for a request that got no answer.

@@ -12,6 +12,7 @@ use pkcs8::{EncryptedPrivateKeyInfoRef, SecretDocument};
 use serde_json::{Value, json};
 
 use super::endpoint::account_name;
+use super::reply::{NEEDS_SECOND_FACTOR, Reply};
 
 const JWT_LIFETIME_SECONDS: u64 = 60;
 
@@ -65,11 +66,15 @@ pub(super) fn body(settings: &Snowflake) -> Result<Value> {
 }
 
 /// Tells the operator which settings to check after a rejected login.
-pub(super) fn advice(settings: &Snowflake) -> String {
+pub(super) fn advice(settings: &Snowflake, refusal: &Reply) -> String {
     let user = &settings.user;
     let check =
         |secret: &Secret| format!("Check account, user ({user}), role and {}", secret.origin());
     match &settings.login {
+        Login::Password(_) if refusal.has_code(&NEEDS_SECOND_FACTOR) => format!(
+            "A password alone does not log in user {user}, and piste cannot give a second factor. \
+             Give privatekeyfile or token in place of password"
+        ),
         Login::Password(secret) => format!(
             "{}. Most accounts no longer take a password alone: give privatekeyfile or token",
             check(secret)

@@ -8,6 +8,8 @@ use serde_json::Value;
 pub(super) const STILL_RUNNING: [&str; 2] = ["333333", "333334"];
 pub(super) const TOKEN_EXPIRED: [&str; 1] = ["390112"];
 pub(crate) const NO_SUCH_OBJECT: [&str; 2] = ["002003", "002043"];
+/// The password is right, and the account demands a second factor, which piste cannot give.
+pub(super) const NEEDS_SECOND_FACTOR: [&str; 2] = ["390197", "394509"];
 pub(super) const TIMED_OUT: [&str; 1] = ["000630"];
 /// The stage's storage has failed, or a file is missing from it.
 const STAGE_FAULT: [&str; 2] = ["091003", "100112"];
