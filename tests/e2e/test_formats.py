@@ -10,6 +10,7 @@ import shutil
 import tomllib
 
 import pytest
+import snowflake.connector
 
 from harness.system import ROOT
 
@@ -50,7 +51,7 @@ def test_configuration_and_state_are_read(stored, home, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stored", ["merge-v1", "merge-v2"], indirect=True)
+@pytest.mark.parametrize("stored", ["merge-v1", "merge-v2", "merge-v3"], indirect=True)
 def test_merge_objects_go_on_with_nothing_lost(stored, home, target, snowflake_standin):
     def rows(suffix):
         return [
@@ -88,3 +89,8 @@ def test_merge_objects_go_on_with_nothing_lost(stored, home, target, snowflake_s
     )
     assert not home.path("state/merge-1/sources.json").exists()
     assert "deployed again" not in home.once("merge")
+
+    # The table has no view marker, so its view names the shape marker.
+    target.run("ALTER TABLE dbo.a RENAME COLUMN PISTE_SHAPE_1 TO PISTE_CHANGING_2")
+    with pytest.raises(snowflake.connector.ProgrammingError, match="PISTE_SHAPE_1"):
+        target.rows("dbo.a_view")

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import snowflake.connector
 
 from harness.matrix import cases, on
 from harness.merging import UNCHANGED, Merging
@@ -231,6 +232,57 @@ def test_schema_changes_reach_rows_that_staging_no_longer_has(fed, snowflake_sta
     pipe.source.run("DROP TABLE dbo.u")
     assert_current(pipe, m)
     assert m.names("VIEWS") == ["T_VIEW", "T_VIEW$PENDING"]
+
+
+def view_before_the_next_pass(pipe, m):
+    """Says whether the view's ID, N and V are "right" or "wrong", or that it "fails". Then the controller catches up."""
+    pipe.sync()
+    try:
+        is_right = m.rows("t_view", "id", "n", "v") == pipe.source.rows("dbo.t", "id", "n", "v")
+        outcome = "right" if is_right else "wrong"
+    except snowflake.connector.ProgrammingError as error:
+        assert "PISTE_" in error.msg
+        outcome = "fails"
+    m.look()
+    assert m.rows("t_view", "id", "n", "v") == pipe.source.rows("dbo.t", "id", "n", "v")
+    return outcome
+
+
+@pytest.mark.slow
+@on("postgres-snowflake")
+def test_after_ddl_the_view_is_right_or_fails_until_the_next_pass(fed):
+    pipe, m = fed
+    alter = "ALTER TABLE dbo.t"
+    changes = {
+        "columns are added": f"{alter} ADD c int DEFAULT 7, ADD w text; UPDATE dbo.t SET n = 3 WHERE id = 1",
+        "a column is widened": f"{alter} ALTER n TYPE bigint; INSERT INTO dbo.t VALUES (3, 1e12)",
+        "a column is added again": f"{alter} DROP n; {alter} ADD n int DEFAULT 8",
+        "names are swapped": f"{alter} RENAME n TO x; {alter} RENAME c TO n; {alter} RENAME x TO c",
+        "the key grows": f"{alter} DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, n); INSERT INTO dbo.t (id, n) VALUES (1, 9)",
+    }
+    outcomes = {}
+    for name, sql in changes.items():
+        pipe.source.run(sql)
+        outcomes[name] = view_before_the_next_pass(pipe, m)
+    pipe.source.run("DELETE FROM dbo.t WHERE id = 2")
+    pipe.home.piste("reload process=capture id=1 table=dbo.t option=R")
+    outcomes["the table is created anew"] = view_before_the_next_pass(pipe, m)
+    assert list(outcomes.values()) == ["right"] * 2 + ["fails"] * 4, outcomes
+
+
+@pytest.mark.slow
+@on("postgres-snowflake")
+def test_a_table_of_an_earlier_release_gets_its_view_marker_at_its_first_ddl(fed):
+    pipe, m = fed
+    [marker] = (name for name in pipe.target.columns("dbo.t") if name.startswith("PISTE_VIEW_"))
+    pipe.target.run(f"ALTER TABLE dbo.t DROP COLUMN {marker}")
+    m.look()
+    # A column of the source's is no marker, whatever its name.
+    for column, outcome in (("piste_view_count", "fails"), ("c", "right")):
+        pipe.source.run(f"ALTER TABLE dbo.t ADD {column} int")
+        assert view_before_the_next_pass(pipe, m) == outcome
+    pipe.source.run("ALTER TABLE dbo.t DROP c")
+    assert_current(pipe, m)
 
 
 @pytest.mark.slow

@@ -54,6 +54,7 @@ fn fields_of_an_apply() -> Vec<Value> {
         tagged_field("PISTE_COMMITTED", "TIMESTAMP_NTZ(6)"),
         tagged_field("ID$OLD", "NUMBER(10,0)"),
         field("PISTE_SHAPE_01", "BOOLEAN"),
+        field("PISTE_VIEW_01", "BOOLEAN"),
     ]
 }
 

@@ -8,9 +8,9 @@ use crate::rules::MergeRules;
 
 /// The format of the labels, and of the objects that bear them.
 ///
-/// In version 1 merges and views had no constant bounds, and merge tables no rules. Such tasks and
-/// views are deployed again.
-pub(crate) const LABEL_VERSION: u32 = 2;
+/// In version 1 merges and views had no constant bounds, and merge tables no rules. In version 2
+/// views named no marker. Tasks and views of an earlier version are deployed again.
+pub(crate) const LABEL_VERSION: u32 = 3;
 
 /// The comment on a merge object or a backup, stored as JSON.
 ///

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use piste_model::staging::{DELETE, INSERT, OLD, OPERATION, ORDER, UNCHANGED, UPDATE};
 use piste_model::{Error, Result};
 use piste_snowflake::parse_identifier;
-use piste_snowflake::staging::{CHANGING_MARKER_PREFIX, STABLE_MARKER_PREFIX};
+use piste_snowflake::staging::{CHANGING_MARKER_PREFIX, STABLE_MARKER_PREFIX, VIEW_MARKER_PREFIX};
 use serde::{Deserialize, Serialize};
 
 use crate::field::{Field, find_field};
@@ -90,14 +90,24 @@ impl StagingTable {
         })
     }
 
-    /// The marker column of an apply's table, unless DDL is under way.
+    /// The shape marker of an apply's table, unless DDL is under way.
     pub(crate) fn marker(&self) -> Option<&Field> {
-        self.fields.iter().find(|field| field.name.starts_with(STABLE_MARKER_PREFIX))
+        self.find_marker(STABLE_MARKER_PREFIX)
+    }
+
+    /// The marker that the view names. Without a view marker it is the one that any DDL renames.
+    pub(crate) fn marker_for_view(&self) -> Option<&Field> {
+        self.find_marker(VIEW_MARKER_PREFIX).or_else(|| self.marker())
+    }
+
+    /// A source's column may have a name that starts alike, but it has a tag.
+    fn find_marker(&self, prefix: &str) -> Option<&Field> {
+        self.fields.iter().find(|field| field.name.starts_with(prefix) && field.tag().is_none())
     }
 
     /// Whether its apply has begun DDL on it, and not finished.
     pub(crate) fn is_being_altered(&self) -> bool {
-        self.fields.iter().any(|field| field.name.starts_with(CHANGING_MARKER_PREFIX))
+        self.find_marker(CHANGING_MARKER_PREFIX).is_some()
     }
 
     /// The columns that the merge table has too. An apply's table declares no key, so there the

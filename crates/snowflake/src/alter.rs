@@ -52,7 +52,7 @@ async fn run_alteration(
 ) -> Result<()> {
     let target = names.table(&table.name);
     if table.is_staging() && *alteration != Alteration::Drop {
-        staging::begin_schema_change(session, &target).await?;
+        staging::begin_schema_change(session, names, table, alteration).await?;
     }
     match plan_alteration(names, table, existing, alteration)? {
         AlterPlan::Statements(statements) => {

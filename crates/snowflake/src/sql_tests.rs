@@ -24,7 +24,7 @@ use crate::statements::TableSql;
 /// In a test's rows: a cell that the source did not send again.
 const UNCHANGED: &str = "<unchanged>";
 
-fn names() -> ObjectNames {
+pub(crate) fn names() -> ObjectNames {
     ObjectNames::new("dwh", 1, "shop", Naming::Fold)
 }
 

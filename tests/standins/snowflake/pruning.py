@@ -66,4 +66,6 @@ def _prunes(condition: exp.Expr, table: exp.Table) -> bool:
     if not isinstance(condition, COMPARISONS) or condition.find(exp.Select):
         return False
     columns = list(condition.find_all(exp.Column))
+    if not columns:
+        return True
     return columns == [condition.this] and columns[0].table in ("", table.alias_or_name)

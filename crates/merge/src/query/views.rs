@@ -27,6 +27,9 @@ impl MergeQuery<'_> {
             }
             shows_outcome += " AND NOT GONE";
         }
+        if let Some(has_marker) = self.staging_has_marker() {
+            shows_outcome += &format!(" AND {has_marker}");
+        }
         format!(
             "{with_outcome}\n\
              SELECT {merged_columns} FROM {merge_table} AS M \
@@ -35,10 +38,23 @@ impl MergeQuery<'_> {
         )
     }
 
+    /// A condition that is always true and reads no row, but does not compile once the apply has
+    /// taken the marker away. `None` for an external writer's table.
+    ///
+    /// It is not in the pending view, which a deployment's merge replaces before this view is new.
+    fn staging_has_marker(&self) -> Option<String> {
+        if !self.is_written_by_apply {
+            return None;
+        }
+        let marker = self.deployment.staging.marker_for_view()?.sql();
+        let staging = &self.staging_table;
+        Some(format!("NOT EXISTS (SELECT 1 FROM {staging} WHERE {marker} IS NOT NULL AND 0 = 1)"))
+    }
+
     /// The pending view's query, up to the number that ends it: an order through which every row is
     /// merged. A number that is too low costs time, and changes no result.
     ///
-    /// It leaves out the marker, so that it goes on working when a column is added.
+    /// It leaves out the markers, so that it goes on working when a column is added.
     pub(crate) fn pending_view_before_order(&self) -> String {
         let tagged = self.deployment.staging.fields.iter().filter(|field| field.tag().is_some());
         let columns = list(tagged.map(Field::sql));

@@ -16,7 +16,7 @@ impl TableSql<'_> {
             parts.push(format!("{name} {declaration}{not_null}{comment}"));
         }
         if self.table.is_staging() {
-            parts.push(staging::new_marker_column());
+            parts.extend(staging::new_marker_columns());
         }
         if let Some(constraint) = self.key_constraint() {
             parts.push(constraint);
