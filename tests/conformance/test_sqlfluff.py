@@ -181,5 +181,7 @@ def test_the_self_test(home, target, assert_all_parsed):
     target.run_printed_script(home)
     for grant in ("CREATE SCHEMA ON DATABASE dwh", "EXECUTE TASK ON ACCOUNT"):
         target.run(f"GRANT {grant} TO ROLE loader")
-    home.piste("selftest database=target role=loader", **target.parameters)
+    for on in ("DATABASE dwh", "WAREHOUSE load"):
+        target.run(f"GRANT USAGE ON {on} TO ROLE reader")
+    home.piste("selftest database=target role=loader secondrole=reader", **target.parameters)
     assert_all_parsed("CREATE .*SCHEMA", "DROP SCHEMA", "MERGE INTO", "EXECUTE TASK")

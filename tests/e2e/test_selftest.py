@@ -70,16 +70,16 @@ class Prepared:
         self.assert_nothing_is_left()
         return self.home.last_stdout
 
-    def checks(self, code):
+    def checks(self, code, **changes):
         """Each check's result and detail, by its name."""
-        report = json.loads(self.selftest("--json", code=code))
+        report = json.loads(self.selftest("--json", code=code, **changes))
         assert report["passed"] == (code == 0)
         assert (report["database"], report["dbtype"]) == (self.role, self.database.kind)
         assert report["server_version"]
         return {check["name"]: (check["result"], check["detail"]) for check in report["checks"]}
 
-    def failures(self):
-        return {name: detail for name, (result, detail) in self.checks(code=1).items() if result == "fail"}
+    def failures(self, **changes):
+        return {name: detail for name, (result, detail) in self.checks(code=1, **changes).items() if result == "fail"}
 
     def assert_nothing_is_left(self):
         assert contents(self.database, self.role) == self.before
@@ -93,6 +93,15 @@ def passed(checks):
 
 def facts(checks):
     return {name: detail for name, (result, detail) in checks.items() if result == "fact"}
+
+
+def second_role(target):
+    """The parameter that names one, on the stand-in. It has only what the manual asks for."""
+    if target.kind != "snowflake" or not target.is_standin():
+        return {}
+    for on in ("DATABASE dwh", "WAREHOUSE load"):
+        target.run(f"GRANT USAGE ON {on} TO ROLE reader")
+    return {"secondrole": "reader"}
 
 
 @sources("mssql", "postgres")
@@ -112,13 +121,19 @@ def test_a_source_passes(home, source):
 @targets("snowflake", "mssql", "postgres")
 @pytest.mark.slow
 def test_a_target_passes(home, target):
-    checks = Prepared(home, target, "target").checks(code=0)
+    role = second_role(target)
+    checks = Prepared(home, target, "target").checks(code=0, **role)
     assert {f"{path}.{name}" for path in ("inline", "bulk") for name in [*TYPES, "path"]} <= passed(checks)
     assert {"serial.many_tables", "retype.convert", "tables.drop", "kill.applies_once", "cleanup"} <= passed(checks)
     if target.kind == "snowflake":
         assert {"parallel.many_tables", "merge.view", "merge.task", "snowflake.shared_transaction"} <= passed(checks)
-        assert len(facts(checks)) == 4
+        assert {"merge.outdated_view", "statements.consume_stream", "statements.alter_task"} <= passed(checks)
+        assert len(facts(checks)) == 5
         assert "not known" not in str(facts(checks))
+    if role:
+        assert {"merge.second_role", "second_role.changes_in_view"} <= passed(checks)
+        assert "needs more than INSERT" in facts(checks)["second_role.describe"]
+        assert target.run("SHOW GRANTS ON SCHEMA piste") == target.run("SHOW GRANTS ON TABLE piste.exceptions") == []
 
 
 @pytest.mark.slow
@@ -134,6 +149,16 @@ def test_snowflake_that_misbehaves_fails_the_right_checks(home, target, edge):
             return sql.partition(" CHANGES ")[0]
         if re.match(r"MERGE INTO \S+PROBE_SECOND.*SELECT 2 ", sql):
             return "COMMIT"
+        if sql.startswith("SHOW STREAMS LIKE 'SHOWN'"):
+            return "COMMIT"
+        if re.match(r"INSERT INTO \S+CONSUMED_SINK|CREATE OR ALTER TASK .* VALUES \(2\)", sql):
+            return "SELECT 1"
+        if sql.startswith("CREATE OR ALTER TASK"):
+            sql = sql.replace("OR ALTER", "OR REPLACE", 1)
+        if sql.startswith("GRANT SELECT ON VIEW") and "HIDDEN_VIEW" in sql:
+            return "SELECT 1"
+        if sql.startswith("CREATE OR REPLACE VIEW"):
+            sql = sql.partition(" AND NOT EXISTS ")[0]
         return sql.replace("'0.30000000000000004'", "'0.3'")
 
     passing_faults = [Refusal("000603", "SQL execution internal error.", "XX000")]
@@ -141,24 +166,74 @@ def test_snowflake_that_misbehaves_fails_the_right_checks(home, target, edge):
     def before(sql):
         if re.match(r'MERGE INTO \S+"PARALLEL_3"', sql) and passing_faults:
             raise passing_faults.pop()
-        if sql.startswith("EXECUTE TASK"):
+        if sql.startswith("EXECUTE TASK") and "_STAGING" in sql:
             raise Refusal("003001", f"Insufficient privileges, whatever {edge.password} may be.", "42501")
 
     prepared = Prepared(home, target, "target")
     edge.rewrite, edge.before = rewrite, before
-    failures = prepared.failures()
+    failures = prepared.failures(**second_role(target))
     # Whether the restart repeats a row depends on how far the killed apply's statements have come.
     failures.pop("kill.applies_once", None)
     assert sorted(failures) == [
         *("bulk.times", "columns.drop", "inline.floats", "kill.shows_no_part"),
-        *("merge.task", "parallel.first_try", "snowflake.changes_in_view", "snowflake.shared_transaction"),
+        *("merge.outdated_view", "merge.second_role", "merge.task", "parallel.first_try"),
+        *("second_role.changes_in_view", "snowflake.changes_in_view", "snowflake.shared_transaction"),
+        *("statements.alter_task", "statements.consume_stream", "statements.show_in_transaction"),
     ]
+    assert "has lost its grant of MONITOR" in failures["merge.second_role"]
+    assert "a stream has 2 until the COMMIT and 2 after it" in failures["statements.consume_stream"]
+    assert "has not run the statement" in failures["statements.alter_task"]
+    assert "SHOW has ended the transaction" in failures["statements.show_in_transaction"]
     assert 'is "0.3" and not "0.30000000000000004"' in failures["inline.floats"]
     assert "(datetime2(7))" in failures["bulk.times"]
     assert "column NOTE is still there" in failures["columns.drop"]
     assert "one table at a time: " in failures["parallel.first_try"]
     assert "whatever ******** may be" in failures["merge.task"]
     assert "Grant this role EXECUTE TASK" in failures["merge.task"]
+
+
+def refuse_scratch_tables(edge, but):
+    """Makes a run short: every scenario fails at its first table or checkpoint, unless that matches `but`."""
+
+    def before(sql):
+        if re.match(r"CREATE [\w ]*TABLE .*SELFTEST_", sql) and not re.search(but, sql):
+            raise Refusal("000002", "Unsupported feature 'TABLE'.", "0A000")
+
+    edge.before = before
+
+
+@pytest.mark.slow
+def test_exceptions_that_the_role_may_not_delete_are_named_with_their_statement(home, target, edge):
+    target.run_printed_script(home)
+    target.run("GRANT CREATE SCHEMA ON DATABASE dwh TO ROLE loader")
+    prepared = Prepared(home, target, "target")
+    target.run("INSERT INTO piste.exceptions (apply_id, table_name) VALUES (1, 'dbo.t')")
+    prepared.before = contents(target, "target")
+    refuse_scratch_tables(edge, but="APPLY_.*_SERIAL")
+    home.piste("selftest database=target role=loader", code=1, **target.parameters)
+    assert "fact  second_role: not run. Add secondrole=ROLE" in home.last_stdout
+    assert len(target.rows("piste.exceptions")) > 1
+    advice = re.search(r"FAIL  cleanup: .*Insufficient privileges.* Have the table's owner run (.*;)", home.last_stdout)
+    target.run(advice[1])
+    prepared.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_a_second_role_that_may_read_everything_proves_nothing(home, target, edge):
+    prepared = Prepared(home, target, "target")
+    refuse_scratch_tables(edge, but="GRANTED|HIDDEN")
+    checks = prepared.checks(code=1, secondrole="accountadmin")
+    assert checks["second_role.describe"][1].startswith('not known: "ACCOUNTADMIN" may read')
+    result, detail = checks["second_role.changes_in_view"]
+    assert result == "fail" and "Give a secondrole that does not inherit" in detail
+
+
+def test_a_second_role_that_cannot_work_is_refused_before_anything_is_created(home, source, target):
+    prepared = Prepared(home, target, "target")
+    for role, problem in (("nobody", "Role 'NOBODY'"), ("reader", "this role lacks USAGE")):
+        assert prepared.selftest(code=78, secondrole=role) == ""
+        assert "secondrole: " in home.last_stderr and problem in home.last_stderr
+    assert "for Snowflake only" in home.piste("selftest database=source secondrole=x", code=2, **source.parameters)
 
 
 @targets("mssql")

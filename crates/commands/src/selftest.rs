@@ -12,12 +12,14 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     if !parameters.has("database") {
         return Err(Error::usage("say what to test: database=source or database=target"));
     }
+    let second_role = parameters.take("secondrole").filter(|role| !role.is_empty());
     let given = GivenDatabase::parse(home, parameters.clone())?;
     parameters.take("database");
     let test = SelfTest {
         role: given.role,
         connection: given.connection()?,
         parameters: parameters.pairs().to_vec(),
+        second_role,
     };
     let report = test.run(home, &mut |check| print_at_once(check, output))?;
     output.negative = !report.passed;

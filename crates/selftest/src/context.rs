@@ -26,6 +26,8 @@ pub(crate) struct Context {
     pub(crate) connection: Connection,
     /// The connection as the user has typed it.
     pub(crate) parameters: Vec<(String, String)>,
+    /// As in [`SelfTest::second_role`].
+    pub(crate) second_role: Option<String>,
     /// Random digits in every name on the server, so that none is that of anything else.
     pub(crate) run_id: String,
     /// Holds the temporary homes. Only this user may enter it.
@@ -54,6 +56,7 @@ impl Context {
             role: test.role,
             connection: test.connection,
             parameters: test.parameters,
+            second_role: test.second_role,
             run_id: format!("{random:08x}"),
             folder,
             workers: Mutex::default(),

@@ -43,6 +43,8 @@ pub struct SelfTest {
     pub connection: Connection,
     /// The same connection as the user has typed it, for the settings of the processes.
     pub parameters: Vec<(String, String)>,
+    /// Another Snowflake role of the same user, which gets grants on some scratch objects.
+    pub second_role: Option<String>,
 }
 
 impl SelfTest {
@@ -57,6 +59,7 @@ impl SelfTest {
         let started = Instant::now();
         let redactor = Redactor::of(&self.connection);
         let context = Context::new(self)?;
+        preflight::check_second_role(&context)?;
         preflight::refuse_if_replicated(&context, home)?;
         let server = preflight::inspect_server(&context)?;
         preflight::announce(&context);

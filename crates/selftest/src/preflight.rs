@@ -37,6 +37,16 @@ pub(crate) fn refuse_if_replicated(context: &Context, home: &Home) -> Result<()>
     Ok(())
 }
 
+/// Fails if a second role is given, and the user cannot work in the database with it.
+pub(crate) fn check_second_role(context: &Context) -> Result<()> {
+    let Some(role) = &context.second_role else { return Ok(()) };
+    if context.dbtype() != SNOWFLAKE {
+        return Err(Error::usage("secondrole is for Snowflake only"));
+    }
+    Session::open_with_role(context, role).map_err(|error| error.context("secondrole"))?;
+    Ok(())
+}
+
 /// Fails if the database is not prepared for its role, or the login lacks a privilege.
 pub(crate) fn inspect_server(context: &Context) -> Result<ServerState> {
     let database = context.database()?;
@@ -97,4 +107,7 @@ pub(crate) fn announce(context: &Context) {
         schemas.join(" and "),
         context.folder.path().display()
     );
+    if let Some(role) = &context.second_role {
+        tracing::info!("Role {role} gets grants in those schemas, and on nothing else.");
+    }
 }

@@ -3,10 +3,12 @@
 mod case;
 mod kill;
 mod merge;
+mod merge_statements;
 mod pipeline;
 mod read_back;
 mod row_cases;
 mod schema_cases;
+mod second_role;
 mod snowflake;
 mod trail;
 
@@ -43,6 +45,8 @@ const FOR_SNOWFLAKE: &[Scenario] = &[
     KILL,
     Scenario { name: "merge", run: merge::run },
     Scenario { name: "snowflake", run: snowflake::run },
+    Scenario { name: "statements", run: merge_statements::run },
+    Scenario { name: "second_role", run: second_role::run },
 ];
 const FOR_OTHERS: &[Scenario] = &[
     INLINE,

@@ -70,6 +70,11 @@ def show_grants(session: Session, kind: str, name: str) -> Result:
     return Result.of("privilege,grantee_name", [list(grant) for grant in sorted(grants) if grant[0] != OWNERSHIP])
 
 
+def use_no_secondary_roles(session: Session) -> Result:
+    """No session here has any."""
+    return status()
+
+
 def _grants_on(session: Session, kind: str, name: str) -> Grants:
     full = session.qualified(parts(name), name_length(kind))
     session.role.require_visible(kind, full)
@@ -132,4 +137,5 @@ STATEMENTS: dict[str, Callable[..., Result]] = {
     rf"GRANT ([\w\s,]+?) ON (.+) TO ROLE ({PART})(?: (COPY|REVOKE) CURRENT GRANTS)?": grant,
     rf"REVOKE ([\w\s,]+?) ON (.+) FROM ROLE ({PART})": revoke,
     rf"SHOW GRANTS ON ({KIND}) ({NAME})": show_grants,
+    r"USE SECONDARY ROLES NONE": use_no_secondary_roles,
 }

@@ -7,6 +7,7 @@ use super::case::Change::Insert;
 use super::case::{self, Case, Event, Redefinition, text_column};
 use super::pipeline::Pipeline;
 use super::row_cases::unchanged_values;
+use super::second_role::SecondRole;
 use crate::context::Context;
 use crate::report::Check;
 use crate::row::{Row, row};
@@ -30,12 +31,14 @@ pub(super) fn run(context: &Context, checks: &mut Vec<Check>) -> Result<()> {
     command(&pipeline, "register-source")?;
     command(&pipeline, "deploy")?;
     checks.push(Check::of("merge.deploy", verify(&pipeline, case, "merge", &case.first_rows)));
+    let reader = grant_to_second_role(context, case);
 
     pipeline.trail.write_changes(&cases)?;
     pipeline.apply()?;
     checks.push(Check::of("merge.view", verify(&pipeline, case, "view", &case.expected)));
 
-    let merged = execute_task(context, case)
+    let task = quoted_object(context, case, "task")?;
+    let merged = execute_task(&mut Session::open(context)?, &task)
         .and_then(|()| verify(&pipeline, case, "merge", &case.expected))
         .and_then(|()| verify(&pipeline, case, "view", &case.expected));
     checks.push(Check::of("merge.task", merged));
@@ -47,13 +50,54 @@ pub(super) fn run(context: &Context, checks: &mut Vec<Check>) -> Result<()> {
         .and_then(|()| verify(&pipeline, &altered, "merge", &altered.expected))
         .and_then(|()| verify(&pipeline, &altered, "view", &altered.expected));
     checks.push(Check::of("merge.schema_change", merged));
+
+    if let Some(reader) = reader.transpose() {
+        let kept = reader.and_then(|mut reader| verify_grants(context, &mut reader, &altered));
+        checks.push(Check::of("merge.second_role", kept));
+    }
+
+    pipeline.trail.write_changes(&[with_replaced_column(&altered)])?;
+    pipeline.apply()?;
+    checks.push(Check::of("merge.outdated_view", require_failing_view(context, case)));
     Ok(())
+}
+
+/// Lets the second role read the view and watch the task. `None` if there is no such role.
+fn grant_to_second_role<'a>(context: &'a Context, case: &Case) -> Result<Option<SecondRole<'a>>> {
+    let Some(mut role) = SecondRole::admit(context, &context.staging_schema())? else {
+        return Ok(None);
+    };
+    role.grant("SELECT", "VIEW", &quoted_object(context, case, "view")?)?;
+    role.grant("MONITOR", "TASK", &quoted_object(context, case, "task")?)?;
+    Ok(Some(role))
+}
+
+/// Fails unless those grants still serve, after the view was replaced and the task altered.
+fn verify_grants(context: &Context, role: &mut SecondRole<'_>, case: &Case) -> Result<()> {
+    let view = quoted_object(context, case, "view")?;
+    role.require_rows(&view, &quoted_object(context, case, "merge")?, case.expected.len())?;
+    role.require_grant("MONITOR", "TASK", &quoted_object(context, case, "task")?)
+}
+
+/// A view that is built for a column which has been replaced must give no rows.
+fn require_failing_view(context: &Context, case: &Case) -> Result<()> {
+    let select = format!("SELECT * FROM {}", quoted_object(context, case, "view")?);
+    match Session::open(context)?.refusal_of(&select)? {
+        Some(_) => Ok(()),
+        None => {
+            Err(Error::data("the view shows a dropped column's values under a new column's name"))
+        }
+    }
 }
 
 /// The name of one of the staging table's merge objects, which ends with its `kind`.
 fn object_name(case: &Case, kind: &str) -> TableName {
     let TableName { schema, table } = &case.table.name;
     TableName::new(schema, format!("{table}_{kind}"))
+}
+
+fn quoted_object(context: &Context, case: &Case, kind: &str) -> Result<String> {
+    Ok(context.database()?.quote_table(&object_name(case, kind)))
 }
 
 /// Fails unless the merge table or the view has these rows.
@@ -63,10 +107,9 @@ fn verify(pipeline: &Pipeline<'_>, case: &Case, kind: &str, rows: &[Row]) -> Res
     pipeline.verify_all(&[Case::new(case.check, object, rows.to_vec())])
 }
 
-/// Has Snowflake run the task now, as it would on its schedule, and waits for the run's end.
-fn execute_task(context: &Context, case: &Case) -> Result<()> {
-    let task = context.database()?.quote_table(&object_name(case, "task"));
-    let outcome = Session::open(context)?.run(&format!("EXECUTE TASK {task} AWAIT"));
+/// Has Snowflake run a task now, as it would on its schedule, and waits for the run's end.
+pub(super) fn execute_task(session: &mut Session<'_>, task: &str) -> Result<()> {
+    let outcome = session.run(&format!("EXECUTE TASK {task} AWAIT"));
     outcome.map_err(|error| error.config_advice("Grant this role EXECUTE TASK on the account"))
 }
 
@@ -83,4 +126,16 @@ fn with_added_column(case: &Case) -> Case {
         .with_event(Event::Alter(new))
         .with_changes(vec![Insert(inserted)])
         .expecting(expected)
+}
+
+/// Goes on from [`with_added_column`]: that column is dropped, and another gets its name.
+fn with_replaced_column(case: &Case) -> Case {
+    let mut table = case.last_table().clone();
+    table.version += 1;
+    table.columns.pop();
+    table.columns.push(text_column(5, "added", 10));
+    let inserted = row![7, "new", "seventh", "given"];
+    case.clone()
+        .with_event(Event::Alter(Redefinition::to(table)))
+        .with_changes(vec![Insert(inserted)])
 }
