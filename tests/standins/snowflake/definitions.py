@@ -14,6 +14,7 @@ from .columns import Column, Kind
 from .errors import Refusal, missing
 from .results import Result, status
 from .translate import to_duckdb
+from .writes import refuse_nulls
 
 if TYPE_CHECKING:
     from .session import Session
@@ -178,7 +179,7 @@ def _alter_columns(session: Session, table: Table, action: exp.Expr) -> None:
 
     def forbid_null(column: Column) -> None:
         """Each write checks it from here on. DuckDB's SET NOT NULL fails while any older transaction is open."""
-        session.refuse_nulls(table, [column])
+        refuse_nulls(session, table, [column])
 
     if isinstance(action, (exp.ColumnDef, exp.Schema)):
         for column in _columns(list(action.find_all(exp.ColumnDef))):

@@ -19,6 +19,7 @@ from .errors import HttpStatus, Refusal
 from .results import Result
 from .roles import Role
 from .session import Session
+from .stages import find_stage
 from .storage import Storage
 from .syntax import LITERAL, PLACE, parts
 
@@ -231,7 +232,7 @@ class Edge:
             path = put[1][1:-1].removeprefix("file://")
             # Snowflake's drivers learn from the reply which file to send, and how.
             options = {"autoCompress": False, "overwrite": True, "parallel": 1, "sourceCompression": "auto_detect"}
-            instructions = self.storage.instructions(*session.stage(put[2], "WRITE"), path.rpartition("/")[2])
+            instructions = self.storage.instructions(*find_stage(session, put[2], "WRITE"), path.rpartition("/")[2])
             return instructions | options | {"src_locations": [path]}
         result = session.run(sql)
         if (most_rows := int(session.parameters.get("ROWS_PER_RESULTSET", 0))) and result.statement == "select":
