@@ -5,6 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from standins.snowflake.account import Task
+from standins.snowflake.edge import Edge
+
 from .database import Database, Row
 from .home import Home
 
@@ -29,6 +32,11 @@ UNCHANGED = "<unchanged>"
 
 def literal(cell: Any) -> str:
     return "NULL" if cell is None else repr(cell)
+
+
+def tasks(edge: Edge) -> dict[str, Task]:
+    """The stand-in's tasks, by their bare names."""
+    return {name[2]: task for name, task in edge.account.tasks.items()}
 
 
 @dataclass
