@@ -168,16 +168,15 @@ def test_two_applies_that_would_overwrite_each_other_are_refused(simple, new_dat
 
 @pytest.mark.slow
 @postgres
-def test_a_constant_in_the_key_lets_two_applies_share_a_table_and_no_reload_erases_the_other(pipe, new_database):
-    shard = "1,rule=(%.%.NULL:%.%.source_id,type=int,value={},key=1)".format
+def test_no_reload_erases_the_rows_of_another_apply_unasked(pipe, new_database):
     loaded(
         pipe,
-        "CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(50)); INSERT INTO dbo.t VALUES (1, 'a')",
-        {"map": shard(1)},
+        "CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(50)); INSERT INTO dbo.t VALUES (2, 'a')",
+        {"mergetables": "dbo.t"},
     )
     second_source(pipe, new_database)
     home = pipe.home
-    home.piste("prepare process=apply id=2 capturename=other", map=shard(2), **pipe.target.parameters)
+    home.piste("prepare process=apply id=2 capturename=other mergetables=dbo.t", **pipe.target.parameters)
     home.once("capture", 2), home.once("apply", 2)
     home.piste("reload process=capture id=1 table=dbo.t")
     home.once("capture")
@@ -185,7 +184,7 @@ def test_a_constant_in_the_key_lets_two_applies_share_a_table_and_no_reload_eras
     assert "could erase the rows that apply 2 writes" in log
     home.piste("reload process=capture id=1 table=dbo.t apply=1 option=A")
     pipe.sync()
-    assert pipe.target.rows("dbo.t") == [(1, "a", 1), (1, "other", 2)]
+    assert pipe.target.rows("dbo.t") == [(1, "other"), (2, "a")]
 
 
 @on("postgres-mssql")

@@ -10,6 +10,7 @@ use piste_trail::{Record, RecordKind};
 
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
+use crate::read::resumption::{replaced_at, state_until_reload};
 use crate::retry::RetryAction;
 use crate::transform::route::Route;
 use crate::write::batch_writer::BatchWriter;
@@ -166,14 +167,9 @@ async fn suspend<T: Target>(
 fn known_reload(context: &Context<'_>, route: &Route, state: &TableState) -> Result<Option<Seq>> {
     let latest = context.latest_state()?;
     let table = latest.tables.get(&route.table.id);
-    let last_load = table.and_then(|table| table.last_load_for(context.config.id));
-    let keeps_past =
-        route.mode.keeps_past() && !last_load.is_some_and(|(_, load)| load.destroys_past());
-    let is_live = matches!(state, TableState::Live { .. });
-    if *state == TableState::AwaitingReload || (keeps_past && !is_live) {
-        return Ok(table.map_or(Some(Seq::MAX), |table| table.replaced_at(context.config.id)));
-    }
-    Ok(None)
+    let apply = context.config.id;
+    let is_known = state_until_reload(state, route.mode, table, apply) == *state;
+    Ok(replaced_at(table, apply).filter(|_| is_known))
 }
 
 /// Says why the table is suspended, and how it goes on.

@@ -33,6 +33,7 @@ pub use read::rule_changes::{abandoned_column_notices, note_rule_changes};
 pub use read::start::check_trail_continues;
 pub use run::{RunEnd, run};
 pub use schema::plan::check_names_differ;
+pub use transform::membership::{Membership, SubsetJudge};
 pub use transform::route::Route;
 pub use transform::routes::Routes;
 pub use transform::rule_sql::refused_rule_sql;

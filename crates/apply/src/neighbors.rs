@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use piste_home::{ApplyConfig, CaptureConfig, Home, ProcessKind};
 use piste_model::{Result, TableDef, TableName};
-use piste_rules::Derivation;
 
 use crate::transform::route::Route;
 use crate::transform::routes::Routes;
@@ -30,7 +29,7 @@ pub struct Neighbors<'a> {
 /// Another apply's way to a table of this one's target.
 pub(crate) struct OtherWriter {
     pub(crate) apply: u32,
-    route: Arc<Route>,
+    pub(crate) route: Arc<Route>,
 }
 
 fn capture_of(home: &Home, apply: &ApplyConfig) -> Result<CaptureConfig> {
@@ -140,7 +139,8 @@ impl<'a> Neighbors<'a> {
             "apply {other} writes {name}{more} too, and no key column tells their rows apart, so \
              they overwrite each other. Give this apply other tables with a rule such as \
              (%.%:other.%), or give each a constant of its own in the key with \
-             (%.%.NULL:%.%.source_id,type=int,value={},key=1). If their keys never meet, name the \
+             (%.%.NULL:%.%.source_id,type=int,value={},key=1), one writemode, and no \
+             applymode=staging. If their keys never meet, name the \
              tables in mergetables",
             self.config.id
         )))
@@ -171,21 +171,5 @@ impl<'a> Neighbors<'a> {
 /// Whether the rows of two routes into one table stay apart, or the operator has said that others
 /// write it.
 fn may_share_table(one: &Route, other: &Route) -> bool {
-    let others = key_constants(other);
-    let differs = |(name, value): &(String, Derivation)| {
-        others.iter().any(|(other_name, other_value)| name == other_name && value != other_value)
-    };
-    one.upserts || other.upserts || key_constants(one).iter().any(differs)
-}
-
-/// The constant columns among those that tell the table's rows apart, by their lower-case names.
-fn key_constants(route: &Route) -> Vec<(String, Derivation)> {
-    let table = &route.replica_table;
-    let mut constants = Vec::new();
-    for index in table.identifying_columns() {
-        if let constant @ Derivation::Constant(_) = route.derivation(index) {
-            constants.push((table.columns[index].name.to_lowercase(), constant));
-        }
-    }
-    constants
+    one.upserts || other.upserts || one.has_other_shard_than(other)
 }

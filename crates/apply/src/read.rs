@@ -7,7 +7,7 @@ mod cursor;
 pub(crate) mod loads;
 mod replay;
 pub(crate) mod reset;
-mod resumption;
+pub(crate) mod resumption;
 pub(crate) mod rule_changes;
 pub(crate) mod selection;
 pub(crate) mod start;

@@ -10,4 +10,5 @@ mod outdated_names;
 pub(crate) mod plan;
 pub(crate) mod reload_guard;
 pub(crate) mod rule_columns;
+mod shard;
 mod table_ddl;

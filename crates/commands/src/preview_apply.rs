@@ -15,7 +15,7 @@ use crate::results::json_about;
 use crate::tables::trail_tables;
 
 /// Where one of the trail's tables would go.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct TablePreview {
     table: String,
     /// `None` if a rule excludes it.
@@ -25,13 +25,19 @@ struct TablePreview {
     /// The ids of its filters. `None` if a rule excludes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     filters: Option<Vec<u32>>,
+    /// The ids of its subsets.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    subsets: Vec<u32>,
+    /// `None` for a replica or a staging table, and if a rule excludes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    writemode: Option<&'static str>,
     columns: Vec<ColumnPreview>,
 }
 
 /// Where one column would go.
 #[derive(Serialize)]
 struct ColumnPreview {
-    /// `None` if a rule adds it.
+    /// `None` if a rule or the write mode adds it.
     column: Option<String>,
     /// `None` if a rule excludes it.
     target: Option<String>,
@@ -71,13 +77,16 @@ fn preview_table(
     let table = source.name.to_string();
     let Some(route) = routes.of(source) else {
         let rule = config.mapping.excluded_by(&source.name);
-        return Ok(TablePreview { table, target: None, rule, filters: None, columns: Vec::new() });
+        return Ok(TablePreview { table, rule, ..TablePreview::default() });
     };
     route.check_fit()?;
     let types = with_target!(home, config, connect => column_types(connect, &route));
     let mut columns = Vec::new();
-    for (index, (column, target_type)) in route.replica_table.columns.iter().zip(types).enumerate()
-    {
+    for (index, (column, target_type)) in route.table.columns.iter().zip(types).enumerate() {
+        let stored = route.stored.get(index);
+        if stored.is_none() && route.table.is_staging() {
+            continue;
+        }
         let origin = source.columns.iter().find(|origin| origin.id == column.id);
         columns.push(ColumnPreview {
             column: origin.map(|origin| origin.name.clone()),
@@ -87,7 +96,7 @@ fn preview_table(
                 config.naming.spell(&column.name)
             }),
             target_type: Some(target_type),
-            rule: route.projection.column_rules[route.stored[index]],
+            rule: stored.and_then(|&stored| route.projection.column_rules[stored]),
         });
     }
     for (index, column) in source.columns.iter().enumerate() {
@@ -106,6 +115,8 @@ fn preview_table(
         target: Some(routes.catalog_name(&route.table.name).to_string()),
         rule: route.projection.table_rule,
         filters: Some(route.filters.iter().map(|filter| filter.id).collect()),
+        subsets: route.subsets.iter().map(|subset| subset.id).collect(),
+        writemode: route.mode.keeps_past().then(|| route.mode.name()),
         columns,
     })
 }
@@ -125,10 +136,12 @@ fn column_types<T: Target>(_connect: impl AsyncFn() -> Result<T>, route: &Route)
 /// A row for the table, and an indented one for each of its columns.
 fn text_rows(preview: &TablePreview) -> Vec<[String; 4]> {
     let rule_text = |rule: Option<u32>| rule.map_or("-".to_owned(), |id| format!("map={id}"));
+    let mut settings = Vec::from_iter(preview.writemode.map(|mode| format!("writemode={mode}")));
+    settings.extend(preview.subsets.iter().map(|id| format!("subset={id}")));
     let mut rows = vec![[
         preview.table.clone(),
         preview.target.as_deref().unwrap_or("(excluded)").to_owned(),
-        String::new(),
+        settings.join(" "),
         rule_text(preview.rule),
     ]];
     for column in &preview.columns {

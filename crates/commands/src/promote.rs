@@ -49,6 +49,9 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let config = &home.apply_config(process.id)?;
     require_promotable(home, process)?;
     let capture = home.capture_config(home.capture_named(&config.capture_name)?)?;
+    if !is_forced {
+        require_only_current_rows(config, &capture_state(home, capture.id)?)?;
+    }
 
     let is_promoted = home.has_flag(process, Flag::Promoted);
     let not_caught_up = if is_promoted {
@@ -129,6 +132,19 @@ fn require_promotable(home: &Home, process: Process) -> Result<()> {
     let promotable = home.database_types().iter().filter(|database| database.can_be_promoted);
     let titles: Vec<_> = promotable.map(|database| database.title).collect();
     Err(Error::usage(format!("only a {} copy can be promoted", titles.join(" or "))))
+}
+
+/// Refuses a copy with past rows, which an application would take for current ones.
+fn require_only_current_rows(config: &ApplyConfig, state: &CaptureState) -> Result<()> {
+    let routes =
+        Routes::new(config).all(state.tables.values().map(|table| &table.definition.table));
+    let Some(route) = routes.iter().find(|route| route.mode.keeps_past()) else { return Ok(()) };
+    Err(Error::config(format!(
+        "{} has writemode={}, so an application would find rows in it that the source no longer \
+         has. To promote the copy as it is, add force=1",
+        route.name(),
+        route.mode
+    )))
 }
 
 /// Refuses a copy that lacks what the source could still give it.

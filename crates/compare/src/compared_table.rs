@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use arrow_array::Array;
-use piste_apply_loop::{Route, Routes, column_of};
+use piste_apply_loop::{Route, Routes, SubsetJudge, bind_table, column_of};
 use piste_connector::{Subset, TableBinding, TargetAdmin};
 use piste_model::{CellState, LogicalType, Result, Rows, TableDef, TableName, WriteMode, text};
 use piste_rules::Projection;
@@ -79,6 +79,10 @@ impl ComparedTable {
                 return Ok(None);
             }
         };
+        if !route.subsets.is_empty() && bind_table(target, table, existing.clone()).is_err() {
+            report.skip_rows(TableResult::NotJudged, "its subset needs a table that fits");
+            return Ok(None);
+        }
         let mut columns: Vec<_> =
             judged.iter().map(|&index| table.columns[index].clone()).collect();
         for index in marking_columns(table, route.replica_table.columns.len()) {
@@ -98,6 +102,19 @@ impl ComparedTable {
         let capture_projections =
             piste_capture_loop::projections(&comparison.capture.mapping, &definition)?;
         Ok(Some(Self { definition, capture_projections, route, binding, judged, key }))
+    }
+
+    /// What tells the source's rows that belong in the target, if the table has a subset.
+    pub(crate) async fn subset_judge<'a, T: TargetAdmin>(
+        &self,
+        comparison: &Comparison<'a, T>,
+    ) -> Result<Option<SubsetJudge<'a, T>>> {
+        let Comparison { target, apply, .. } = *comparison;
+        if self.route.subsets.is_empty() {
+            return Ok(None);
+        }
+        let binding = bind_table(target, &self.route.table, self.binding.existing.clone())?;
+        SubsetJudge::new(target, apply, self.route.clone(), binding).await.map(Some)
     }
 
     /// Converts the source's rows to the trail's columns.

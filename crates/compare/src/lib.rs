@@ -23,6 +23,7 @@ mod selection;
 mod spill;
 mod structure;
 mod table_pass;
+mod trail_changes;
 mod verdict;
 
 pub use comparison::{Comparison, MergeView, Options};

@@ -4,10 +4,10 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
 
+use piste_apply_loop::{Membership, SubsetJudge};
 use piste_connector::{LoadEvent, LoadJob, RateLimiter, Scan, TargetAdmin};
-use piste_model::{Error, Op, Result, Rows, Seq, WriteMode};
+use piste_model::{Error, Result, Rows, Seq, WriteMode};
 use piste_ops::LoadBar;
-use piste_trail::{Record, RecordKind};
 use tokio::sync::mpsc;
 use uuid::Uuid;
 
@@ -17,6 +17,7 @@ use crate::key_filter::KeyFilter;
 use crate::log_replay::LogReplay;
 use crate::observation::{Cells, Observation, SeenIn, encode_cells};
 use crate::spill::Spill;
+use crate::trail_changes::{TrailChanges, TrailContent};
 
 /// How much of each of the source's rows a reading keeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,15 +25,6 @@ pub(crate) enum SourceDetail {
     Digests,
     /// The values too, which a repair writes to the target.
     WholeRows,
-}
-
-/// What a part of the trail holds for a table.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[must_use]
-pub(crate) enum TrailContent {
-    OnlyRowChanges,
-    /// The table was truncated, reloaded or redefined there.
-    TableReplaced,
 }
 
 /// The rows of both ends as they were read at one time, and the changes that may explain them.
@@ -50,6 +42,7 @@ impl<'a> Reading<'a> {
     pub(crate) async fn of_both_ends<T: TargetAdmin>(
         comparison: &Comparison<'_, T>,
         table: &'a ComparedTable,
+        subset: Option<&SubsetJudge<'_, T>>,
         filter: KeyFilter,
         detail: SourceDetail,
     ) -> Result<Self> {
@@ -81,7 +74,7 @@ impl<'a> Reading<'a> {
             async move { comparison.loader.scan(&Scan { job, subset: source_subset }).await };
         tokio::try_join!(
             scan_source,
-            reading.receive_source_rows(source_receiver, detail),
+            reading.receive_source_rows(source_receiver, subset, detail),
             comparison.target.scan(&table.binding, target_subset.as_ref(), target_sender),
             reading.receive_target_rows(target_receiver, &folder),
         )
@@ -92,6 +85,7 @@ impl<'a> Reading<'a> {
     async fn receive_source_rows(
         &self,
         mut events: mpsc::Receiver<(Uuid, LoadEvent)>,
+        subset: Option<&SubsetJudge<'_, impl TargetAdmin>>,
         detail: SourceDetail,
     ) -> Result<()> {
         let name = self.table.route.name();
@@ -100,9 +94,14 @@ impl<'a> Reading<'a> {
             match event {
                 LoadEvent::Estimate(rows) => bar.expect_rows(rows),
                 LoadEvent::Rows { rows, .. } => {
-                    let rows = self.table.as_in_trail(rows);
-                    self.add_source_rows(&rows, detail)?;
                     bar.add_rows(rows.len() as u64);
+                    let mut rows = self.table.as_in_trail(rows);
+                    if let Some(subset) = subset {
+                        let memberships = subset.memberships(&[&rows]).await?.concat();
+                        let may_be_in = memberships.iter().map(|row| *row != Membership::Out);
+                        rows = rows.filter(&may_be_in.collect::<Vec<_>>())?;
+                    }
+                    self.add_source_rows(&rows, detail)?;
                 }
                 LoadEvent::Waiting(Some(reason)) => {
                     tracing::info!("reading {name} waits for {reason}");
@@ -153,15 +152,15 @@ impl<'a> Reading<'a> {
     }
 
     /// Adds the table's changes in a part of the trail.
-    pub(crate) fn add_changes<T>(
+    pub(crate) async fn add_changes(
         &self,
-        comparison: &Comparison<'_, T>,
+        changes: TrailChanges<'_, impl TargetAdmin>,
         after: Seq,
         through: Seq,
     ) -> Result<TrailContent> {
-        visit_changes(comparison, self.table, after, through, |key, seen_in, digests| {
-            self.add(&key, seen_in, digests, &[])
-        })
+        changes
+            .visit(after, through, |key, seen_in, digests| self.add(key, seen_in, digests, &[]))
+            .await
     }
 
     fn add(&self, key: &Cells, seen_in: SeenIn, digests: &[u64], row_json: &[u8]) -> Result<()> {
@@ -188,36 +187,4 @@ impl<'a> Reading<'a> {
             visit(key_json, &observations)
         })
     }
-}
-
-/// Calls `visit` with the key and the digests of each change of the table in a part of the trail.
-pub(crate) fn visit_changes<T>(
-    comparison: &Comparison<'_, T>,
-    table: &ComparedTable,
-    after: Seq,
-    through: Seq,
-    mut visit: impl FnMut(Cells, SeenIn, &[u64]) -> Result<()>,
-) -> Result<TrailContent> {
-    let definition = &table.definition.table;
-    let mut reader = comparison.trail().read_after(&comparison.trail_end()?, after)?;
-    let is_relevant = |kind| matches!(kind, RecordKind::Changes | RecordKind::Tables);
-    while let Some(entry) = reader.next_through(through, is_relevant)? {
-        let is_as_compared = reader.state().tables.get(&definition.id).is_some_and(|captured| {
-            captured.definition.table == *definition && captured.defined_at <= after
-        });
-        if !is_as_compared {
-            return Ok(TrailContent::TableReplaced);
-        }
-        let Record::Changes(changes) = entry.record else { continue };
-        for changes in changes.tables.iter().filter(|changes| changes.table == definition.id) {
-            if changes.ops.values().contains(&(Op::Truncate as u8)) {
-                return Ok(TrailContent::TableReplaced);
-            }
-            table.digest_rows(&table.as_in_target(&changes.rows), |row, key, digests| {
-                let seen_in = SeenIn::change(changes.seqs.value(row), changes.ops.value(row));
-                visit(key, seen_in, digests)
-            })?;
-        }
-    }
-    Ok(TrailContent::OnlyRowChanges)
 }

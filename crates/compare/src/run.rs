@@ -187,7 +187,9 @@ impl<T: TargetAdmin> Comparison<'_, T> {
             let Some(table) = table else {
                 return Ok(TableOutcome { report, compared_through: None });
             };
-            let pass = TablePass { comparison: self, table: &table, since, on_difference };
+            let subset = table.subset_judge(self).await?;
+            let subset = subset.as_ref();
+            let pass = TablePass { comparison: self, table: &table, subset, since, on_difference };
             let outcome = match pass.run(&mut report).await {
                 // A merge view gets a new column only at the merge controller's next pass.
                 Err(error) if table.route.table.is_staging() && error.class == ErrorClass::Data => {

@@ -49,8 +49,9 @@ pub(crate) fn compare_columns<T: Target>(
         judged.indices.push(index);
         judged.in_target.push(found.clone());
     }
-    // A table that keeps its past also keeps the columns that the source has dropped.
-    if route.mode == WriteMode::Replica {
+    // A table that keeps its past also keeps the columns that the source has dropped, and a shared
+    // one has those of other sources.
+    if route.mode == WriteMode::Replica && !route.table.has_shard() {
         report_extra_columns(target, &route.table, existing, report);
     }
     judged

@@ -1,5 +1,6 @@
 //! The steps that compare one table's rows: a first reading, and a second of the rows in doubt.
 
+use piste_apply_loop::SubsetJudge;
 use piste_connector::TargetAdmin;
 use piste_home::RequestKind;
 use piste_model::{Result, Seq};
@@ -8,10 +9,11 @@ use piste_ops::control;
 use crate::compared_table::ComparedTable;
 use crate::comparison::{ApplyProgress, Comparison};
 use crate::key_filter::KeyFilter;
-use crate::observation::{Observation, SeenIn, decode_cells};
-use crate::reading::{Reading, SourceDetail, TrailContent, visit_changes};
+use crate::observation::{Cells, Observation, SeenIn, decode_cells};
+use crate::reading::{Reading, SourceDetail};
 use crate::repair::RepairBuilder;
 use crate::report::{Difference, TableReport};
+use crate::trail_changes::{TrailChanges, TrailContent};
 use crate::verdict::{ChangingRows, Mismatch, Verdict, VerdictRules, find_mismatch};
 
 /// What a pass does about a row that differs.
@@ -34,6 +36,8 @@ pub(crate) enum PassOutcome {
 pub(crate) struct TablePass<'a, T> {
     pub(crate) comparison: &'a Comparison<'a, T>,
     pub(crate) table: &'a ComparedTable,
+    /// Present if the table has only a subset of the source's rows.
+    pub(crate) subset: Option<&'a SubsetJudge<'a, T>>,
     /// For an incremental comparison: only rows that have changed after this number count.
     pub(crate) since: Option<Seq>,
     pub(crate) on_difference: OnDifference,
@@ -76,7 +80,7 @@ impl<T: TargetAdmin> TablePass<'_, T> {
 
         // Either end may have seen any change that the source has committed by now.
         let through = self.comparison.wait_for_capture().await?;
-        let content = reading.add_changes(self.comparison, applied_at_start, through)?;
+        let content = reading.add_changes(self.changes(), applied_at_start, through).await?;
         if content == TrailContent::TableReplaced {
             return Ok(PassOutcome::TableReplaced);
         }
@@ -100,10 +104,12 @@ impl<T: TargetAdmin> TablePass<'_, T> {
     ) -> Result<PassOutcome> {
         let through = self.comparison.trail_end()?.seq;
         let mut filter = KeyFilter::no_rows();
-        let content = visit_changes(self.comparison, self.table, since, through, |key, _, _| {
-            filter.add(&key);
+        let add_key = |key: &Cells, _, _: &[u64]| {
+            filter.add(key);
             Ok(())
-        })?;
+        };
+        let all_changes = TrailChanges { subset: None, ..self.changes() };
+        let content = all_changes.visit(since, through, add_key).await?;
         if content == TrailContent::TableReplaced {
             return Ok(PassOutcome::TableReplaced);
         }
@@ -128,7 +134,9 @@ impl<T: TargetAdmin> TablePass<'_, T> {
         let ChangedRows { filter, after, through } = changed;
         let reading = self.read(filter).await?;
         let captured = self.comparison.wait_for_capture().await?;
-        if reading.add_changes(self.comparison, after, captured)? == TrailContent::TableReplaced {
+        if reading.add_changes(self.changes(), after, captured).await?
+            == TrailContent::TableReplaced
+        {
             return Ok(PassOutcome::TableReplaced);
         }
         // The filter may select more rows than have changed in that part of the trail.
@@ -140,12 +148,16 @@ impl<T: TargetAdmin> TablePass<'_, T> {
         Ok(PassOutcome::ComparedThrough(through.min(reading.applied)))
     }
 
+    fn changes(&self) -> TrailChanges<'_, T> {
+        TrailChanges { comparison: self.comparison, table: self.table, subset: self.subset }
+    }
+
     async fn read(&self, filter: KeyFilter) -> Result<Reading<'_>> {
         let detail = match self.on_difference {
             OnDifference::Report => SourceDetail::Digests,
             OnDifference::Repair => SourceDetail::WholeRows,
         };
-        Reading::of_both_ends(self.comparison, self.table, filter, detail).await
+        Reading::of_both_ends(self.comparison, self.table, self.subset, filter, detail).await
     }
 
     /// Judges the selected keys of a reading, reports those that differ, and has them repaired if

@@ -46,13 +46,6 @@ pub struct Transaction<T> {
     declared: BTreeSet<TableId>,
 }
 
-impl<T: Target> PreparedWrite<T> {
-    /// The table that it writes to.
-    pub fn table(&self) -> TableId {
-        self.table.id
-    }
-}
-
 impl<T: Target> Connection<T> {
     pub fn new(target: T) -> Self {
         Self { target: Arc::new(target) }

@@ -12,9 +12,11 @@ mod exceptions;
 mod inventory;
 mod key_ranges;
 mod load;
+mod log_sql;
 mod mode_sql;
 mod scratch;
 mod setup;
+mod shard;
 mod source;
 mod statement;
 mod target;
@@ -30,10 +32,12 @@ pub use exceptions::exceptions_table;
 pub use inventory::{Inventory, SchemaObject, Sequence};
 pub use key_ranges::{KeyRangeReader, PieceSender, RowOrder, SentRows, send_key_ranges};
 pub use load::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, Scan, Subset};
+pub use log_sql::current_log_rows;
 pub use mode_sql::ModeSql;
 use piste_model::{Error, ErrorScope, TableName};
 pub use scratch::{ScratchTables, scratch_binding};
 pub use setup::PrepareMode;
+pub use shard::Whose;
 pub use source::{
     Catalog, CatalogFinding, Confirmed, Continuity, Event, FollowedTable, Health, Inspection,
     ListedTable, ReadPosition, SchemaChange, SchemaChangeKind, Source, TableToCapture,

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use piste_model::{Error, Position, Result, Rows};
+use piste_model::{Error, Position, Result, Rows, TableDef};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::FollowedTable;
+use crate::{FollowedTable, Whose};
 
 /// Rows go to the trail in pieces of about this size.
 const PIECE_BYTES: usize = 4 << 20;
@@ -52,11 +52,41 @@ impl Subset {
         column_name: impl Fn(usize) -> String,
         literal: impl Fn(&str) -> String,
     ) -> String {
-        let Some(Self { column, values }) = subset else { return format!("{table} AS t") };
-        let column = column_name(*column);
-        let values: Vec<_> = values.iter().map(|value| literal(value)).collect();
-        format!("(SELECT * FROM {table} WHERE {column} IN ({})) AS t", values.join(", "))
+        let conditions = subset.map(|subset| subset.condition(&column_name, &literal));
+        rows_where(table, Vec::from_iter(conditions))
     }
+
+    /// The same for a target's table, less the rows of other sources.
+    pub fn of_shard(
+        subset: Option<&Self>,
+        definition: &TableDef,
+        table: &str,
+        column_name: impl Fn(usize) -> String,
+        literal: impl Fn(&str) -> String,
+    ) -> String {
+        let mut conditions =
+            Vec::from_iter(subset.map(|subset| subset.condition(&column_name, &literal)));
+        if definition.has_shard() {
+            conditions.push(Whose::Own.condition(definition, column_name, literal));
+        }
+        rows_where(table, conditions)
+    }
+
+    fn condition(
+        &self,
+        column_name: impl Fn(usize) -> String,
+        literal: impl Fn(&str) -> String,
+    ) -> String {
+        let values: Vec<_> = self.values.iter().map(|value| literal(value)).collect();
+        format!("{} IN ({})", column_name(self.column), values.join(", "))
+    }
+}
+
+fn rows_where(table: &str, conditions: Vec<String>) -> String {
+    if conditions.is_empty() {
+        return format!("{table} AS t");
+    }
+    format!("(SELECT * FROM {table} WHERE {}) AS t", conditions.join(" AND "))
 }
 
 /// A request to read one table, with the channel that its rows go to.

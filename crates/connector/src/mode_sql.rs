@@ -1,4 +1,5 @@
-//! The SQL for tables that keep their past, as far as it is the same in every target. No I/O.
+//! The SQL for tables that keep their past or hold several sources' rows, as far as it is the same
+//! in every target. No I/O.
 //!
 //! The target's rows are `T`, and the incoming ones `S`. A row is *current* unless it is flagged as
 //! deleted (`soft`) or its validity has ended (`history`). To *retire* it is to end that.
@@ -78,6 +79,27 @@ pub trait ModeSql {
         }
     }
 
+    /// The condition, and that `T` is in this source's shard.
+    fn and_own(&self, mut condition: String) -> String {
+        for (column, text) in self.definition().shard() {
+            let value = self.constant(column, Some(text));
+            condition += &format!(" AND T.{} = {value}", self.quoted_column(column));
+        }
+        condition
+    }
+
+    /// The DELETE of this source's rows. `None` if all the table's are.
+    fn delete_shard(&self) -> Option<String> {
+        self.definition().has_shard().then(|| self.delete_rows(&self.and_own("1 = 1".to_owned())))
+    }
+
+    /// The UPDATE that gives a column one value, or NULL, in all of this source's rows.
+    fn fill(&self, column: usize, text: Option<&str>) -> String {
+        let assignment =
+            format!("{} = {}", self.quoted_column(column), self.constant(column, text));
+        self.update_rows(&assignment, None, &self.and_own("1 = 1".to_owned()))
+    }
+
     /// The condition that `S` is to overwrite the row of `T` that has its key.
     fn overwrites(&self) -> String {
         let layout = WorkTableLayout::of(self.definition());
@@ -117,7 +139,7 @@ pub trait ModeSql {
         if let Some(began) = self.definition().meta_column(Meta::ValidFrom) {
             let now = stamped_value(self, began, &stamps.retired);
             let began_now = format!("T.{} = {now}", self.quoted_column(began));
-            statements.push(self.delete_rows(&self.and_current(began_now)));
+            statements.push(self.delete_rows(&self.and_own(self.and_current(began_now))));
         }
         statements.push(retire_where(self, stamps, "1 = 1".to_owned()));
         statements
@@ -133,9 +155,13 @@ pub trait ModeSql {
         let mut statements = Vec::new();
         if mode == WriteMode::Changelog {
             if option.replaces_rows() {
-                let constant = |column| self.constant(column, text_of(&stamps.retired, column));
+                let constant = |column: usize| {
+                    let shard = self.definition().columns[column].shard.as_deref();
+                    self.constant(column, shard.or(text_of(&stamps.retired, column)))
+                };
                 let truncation = list(self.inserted_columns().into_iter().map(constant));
-                let any_row = format!("(SELECT COUNT(*) AS N FROM {target}) AS X WHERE X.N > 0");
+                let own_rows = format!("{target} WHERE {}", self.and_own("1 = 1".to_owned()));
+                let any_row = format!("(SELECT COUNT(*) AS N FROM {own_rows}) AS X WHERE X.N > 0");
                 statements.extend(self.insert_rows(&format!("SELECT {truncation} FROM {any_row}")));
             }
             statements.extend(self.insert_rows(&format!("SELECT {values} FROM {loaded}")));
@@ -186,7 +212,7 @@ fn assign_retirement(sql: &(impl ModeSql + ?Sized), value: impl Fn(usize) -> Str
 
 fn retire_where(sql: &(impl ModeSql + ?Sized), stamps: &Stamps, condition: String) -> String {
     let assignments = assign_retirement(sql, |column| stamped_value(sql, column, &stamps.retired));
-    sql.update_rows(&assignments, None, &sql.and_current(condition))
+    sql.update_rows(&assignments, None, &sql.and_own(sql.and_current(condition)))
 }
 
 /// The statement for the rows whose key the load has, with other values. A history retires them,

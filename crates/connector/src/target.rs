@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use crate::{
     Alteration, ExistingTable, Lookup, LookupResult, RowCounts, Sequence, StoredCheckpoint, Subset,
-    TableBinding, TargetColumn, ValueCheck, Write, WriteBatch,
+    TableBinding, TargetColumn, ValueCheck, Whose, Write, WriteBatch,
 };
 
 /// How a database treats names, types and values. No method does I/O.
@@ -106,7 +106,7 @@ pub trait SchemaEditor {
     /// Reads these tables from the catalogue. `None` only if the target says that one is missing.
     async fn describe(&self, tables: &[&TableName]) -> Result<Vec<Option<ExistingTable>>>;
 
-    async fn has_rows(&self, table: &TableName) -> Result<bool>;
+    async fn has_rows(&self, table: &TableDef, whose: Whose) -> Result<bool>;
 
     async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()>;
 
@@ -211,7 +211,12 @@ pub trait Target:
 /// What the commands `compare`, `promote` and `remove` need besides.
 #[async_trait]
 pub trait TargetAdmin: Target {
-    /// Sends all the table's rows, with the definition's types, in pieces of bounded size.
+    /// Gets ready for lookups on these tables outside a transaction.
+    async fn prepare_lookups(&self, _tables: &[Arc<TableDef>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sends all of the source's rows in the table, with the definition's types, in pieces of bounded size.
     async fn scan(
         &self,
         binding: &TableBinding,

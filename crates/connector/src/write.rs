@@ -16,7 +16,7 @@ pub struct Write {
     pub action: Action,
 }
 
-/// What a [`Write`] does.
+/// What a [`Write`] does. It leaves the rows of other sources alone: see [`TableDef::shard`].
 #[derive(Debug)]
 pub enum Action {
     /// Removes every row, unseen by readers until the commit.
@@ -33,6 +33,8 @@ pub enum Action {
     RetireAll(Stamps),
     /// Publishes a load in a table that keeps its past: see [`crate::ModeSql::reconcile`].
     Reconcile(LoadOption, Stamps),
+    /// Gives the column at this index the value with this text, or NULL, in every row.
+    Fill(usize, Option<String>),
 }
 
 impl Action {
@@ -40,7 +42,11 @@ impl Action {
     pub fn rows(&self) -> Option<&WriteBatch> {
         match self {
             Self::Append(_, rows) | Self::Change(rows) => Some(rows),
-            Self::Empty(_) | Self::Publish(_) | Self::RetireAll(_) | Self::Reconcile(..) => None,
+            Self::Empty(_)
+            | Self::Publish(_)
+            | Self::RetireAll(_)
+            | Self::Reconcile(..)
+            | Self::Fill(..) => None,
         }
     }
 }
@@ -70,7 +76,7 @@ pub struct RowCounts {
 /// the batch's row that it is about.
 #[derive(Debug)]
 pub enum Lookup<'a> {
-    /// For each row that matches any in the target's table: how many it matches.
+    /// For each row that matches any current one in the target's table: how many it matches.
     Matches(&'a TableBinding),
     /// The rows for which this SQL condition is true. Their unchanged cells are taken from the
     /// target's table, by pre-image key.

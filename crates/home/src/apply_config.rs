@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use piste_model::{Error, RecordedRules, Result, TableName, WriteMode};
 use piste_rules::{
-    ApplyIds, Filter, Mapping, MetaColumns, MetaNames, OptionMasks, Place, WriteModes, table_names,
+    ApplyIds, Filter, Mapping, MetaColumns, MetaNames, OptionMasks, Place, RowSubset, WriteModes,
+    table_names,
 };
 
 use crate::connection::Connection;
@@ -122,6 +123,7 @@ pub struct ApplyConfig {
     pub naming: Naming,
     pub mapping: Mapping,
     pub filters: Vec<Filter>,
+    pub subsets: Vec<RowSubset>,
     /// Changes that these applies have made are passed over.
     pub skip_applies: ApplyIds,
     pub write_modes: WriteModes,
@@ -177,6 +179,7 @@ impl ApplyConfig {
         RecordedRules {
             map: settings.all("map"),
             filter: settings.all("filter"),
+            subset: settings.all("subset"),
             writemode: given("writemode"),
             metacolumns: given("metacolumns"),
             metanames: given("metanames"),
@@ -187,10 +190,12 @@ impl ApplyConfig {
     pub fn with_rules(&self, rules: &RecordedRules) -> Result<Self> {
         let map: Result<_, _> = rules.map.iter().map(|rule| rule.parse()).collect();
         let filters: Result<_, _> = rules.filter.iter().map(|filter| filter.parse()).collect();
+        let subsets: Result<_, _> = rules.subset.iter().map(|subset| subset.parse()).collect();
         let place = Place::Apply(self.settings.required("dbtype")?);
         Ok(Self {
             mapping: Mapping::new(map.map_err(Error::config)?, place),
             filters: filters.map_err(Error::config)?,
+            subsets: subsets.map_err(Error::config)?,
             write_modes: self.settings.write_modes(rules.writemode.as_deref())?,
             meta_columns: parse_or_default(rules.metacolumns.as_deref())?,
             meta_names: parse_or_default(rules.metanames.as_deref())?,
@@ -219,6 +224,7 @@ impl Settings {
             },
             mapping: Mapping::new(self.parse_all("map")?, Place::Apply(self.required("dbtype")?)),
             filters: self.parse_all("filter")?,
+            subsets: self.parse_all("subset")?,
             skip_applies: self.required("skiploopback")?,
             write_modes: self.write_modes(self.get("writemode"))?,
             meta_columns: self.optional("metacolumns")?.unwrap_or_default(),

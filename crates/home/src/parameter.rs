@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use piste_model::Position;
 use piste_rules::{
-    ApplyIds, Filter, LoadMasks, Masks, MetaColumns, MetaNames, OptionMasks, Rule, WriteModes,
-    table_names,
+    ApplyIds, Filter, LoadMasks, Masks, MetaColumns, MetaNames, OptionMasks, RowSubset, Rule,
+    WriteModes, table_names,
 };
 
 use crate::host_list::{parse_host_list, split_instance};
@@ -66,6 +66,7 @@ pub enum ValueType {
     StartPosition,
     MappingRule,
     Filter,
+    Subset,
     /// One write mode, or masks that each end in one.
     WriteModes,
     MetaColumns,
@@ -125,6 +126,7 @@ impl Parameter {
             ValueType::MetaNames => check_syntax::<MetaNames>(value)?,
             ValueType::MappingRule => check_rule::<Rule>(value)?,
             ValueType::Filter => check_rule::<Filter>(value)?,
+            ValueType::Subset => check_rule::<RowSubset>(value)?,
             ValueType::OptionMasks(options) => {
                 OptionMasks::parse(value, options).map_err(malformed)?;
             }

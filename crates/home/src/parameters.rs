@@ -45,6 +45,7 @@ pub(crate) const CAPTURE_OR_APPLY: &[Parameter] =
 /// Which changes an apply takes.
 pub(crate) const APPLY_SELECTION: &[Parameter] = &[
     Parameter::new("filter", ValueType::Filter).repeated(),
+    Parameter::new("subset", ValueType::Subset).repeated(),
     Parameter::new("skiploopback", ApplyIds).list().default("none"),
 ];
 

@@ -27,6 +27,7 @@ const MODES: &[Mode] = &[
         explanation: ", which appends every change",
         unused: &[
             "filter",
+            "subset",
             "mergetables",
             "oninsertconflict",
             "onupdatemissing",

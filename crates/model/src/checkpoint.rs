@@ -67,6 +67,9 @@ pub struct Checkpoint {
     /// The target's tables that were replicated once, and have missed all changes since.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub abandoned_tables: BTreeSet<TableName>,
+    /// The target's tables that the source has dropped, and that stay since they keep their past.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub dropped_tables: BTreeSet<TableName>,
     /// A checksum of the trail's definitions at `seq`, by which `piste recover` knows them again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub definitions: Option<u32>,
@@ -98,6 +101,8 @@ pub struct RecordedRules {
     pub map: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub filter: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub subset: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub writemode: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

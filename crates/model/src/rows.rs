@@ -54,6 +54,11 @@ impl Rows {
         Some(state)
     }
 
+    /// Whether a cell is NULL, and not a value or a state.
+    pub fn is_null(&self, row: usize, column: usize) -> bool {
+        self.columns[column].is_null(row) && self.cell_state(row, column).is_none()
+    }
+
     /// The indices of the columns whose cells in this row are [`CellState::Unchanged`].
     pub fn unchanged_columns(&self, row: usize) -> impl Iterator<Item = usize> + Clone {
         self.cell_states_of(row)

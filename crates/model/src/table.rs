@@ -111,6 +111,9 @@ pub struct Column {
     /// The cells show the stored number as dollars and cents, whatever it stands for.
     #[serde(default, skip_serializing_if = "is_default")]
     pub money_digits: Option<u8>,
+    /// The text of its value, if a rule has made it a constant of the key. See [`TableDef::shard`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shard: Option<String>,
 }
 
 /// A column that the source computes from others, and that a target of its kind computes too.
@@ -141,6 +144,7 @@ impl Column {
             retyped: false,
             role: Role::Copied,
             money_digits: None,
+            shard: None,
         }
     }
 
@@ -261,6 +265,18 @@ impl TableDef {
 
     pub fn is_keyless(&self) -> bool {
         self.key.is_empty()
+    }
+
+    /// The columns that tell this source's rows from those of others in the target's table, each
+    /// with the text of its value. The rows that have these values are the source's *shard*.
+    pub fn shard(&self) -> impl Iterator<Item = (usize, &str)> {
+        let columns = self.columns.iter().enumerate();
+        columns.filter_map(|(index, column)| Some((index, column.shard.as_deref()?)))
+    }
+
+    /// Whether other sources may have rows in the target's table.
+    pub fn has_shard(&self) -> bool {
+        self.shard().next().is_some()
     }
 
     /// Whether the column at this index is one that the source computes, and logs too.

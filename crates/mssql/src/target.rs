@@ -27,7 +27,7 @@ use piste_connector::{
     Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists, Lookup,
     LookupResult, NativeDdl, PUBLISHER_SUFFIX, RowCounts, SchemaEditor, ScratchTables, Sequence,
     StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect,
-    Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
+    Transactional, ValueCheck, Whose, Write, WriteBatch, WritePreparer,
 };
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
@@ -263,8 +263,10 @@ impl SchemaEditor for SqlServerTarget {
         describe::tables(&mut self.session.lock().await.connection, tables).await
     }
 
-    async fn has_rows(&self, table: &TableName) -> Result<bool> {
-        let sql = format!("SELECT TOP (1) 1 FROM {}", sql::table(table));
+    async fn has_rows(&self, table: &TableDef, whose: Whose) -> Result<bool> {
+        let column_name = |index: usize| sql::name(&table.columns[index].name);
+        let condition = whose.condition(table, column_name, sql::literal);
+        let sql = format!("SELECT TOP (1) 1 FROM {} WHERE {condition}", sql::table(&table.name));
         let rows = self.session.lock().await.connection.rows(&sql, &[]).await?;
         Ok(!rows.is_empty())
     }

@@ -29,7 +29,8 @@ use piste_connector::{
     Alteration, CHECKPOINT_TABLE, CheckpointRow, CheckpointStore, ExistingTable, IfExists, Lookup,
     LookupResult, NativeDdl, PUBLISHER_SUFFIX, RowCounts, SchemaEditor, ScratchTables, Sequence,
     StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin, TargetColumn, TargetDialect,
-    Transactional, ValueCheck, Write, WriteBatch, WritePreparer, parse_lookup_result, retarget,
+    Transactional, ValueCheck, Whose, Write, WriteBatch, WritePreparer, parse_lookup_result,
+    retarget,
 };
 use piste_home::{ApplyConfig, Host, POSTGRES};
 use piste_model::{
@@ -251,14 +252,17 @@ impl SchemaEditor for PostgresTarget {
         Ok(schemas)
     }
 
-    async fn has_rows(&self, table: &TableName) -> Result<bool> {
-        let table = sql::table(table);
+    async fn has_rows(&self, table: &TableDef, whose: Whose) -> Result<bool> {
+        let column_name = |index: usize| sql::name(&table.columns[index].name);
+        let condition = whose.condition(table, column_name, sql::literal);
+        let table = sql::table(&table.name);
         let is_partitioned = format!(
             "(SELECT relkind = 'p' FROM pg_class WHERE oid = {}::regclass)",
             sql::literal(&table)
         );
         let sql = format!(
-            "SELECT EXISTS (SELECT FROM ONLY {table}) OR {is_partitioned} AND EXISTS (SELECT FROM {table})"
+            "SELECT EXISTS (SELECT FROM ONLY {table} WHERE {condition}) \
+             OR {is_partitioned} AND EXISTS (SELECT FROM {table} WHERE {condition})"
         );
         self.session.lock().await.client.is_true(&sql).await
     }

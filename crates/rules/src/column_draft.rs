@@ -60,7 +60,7 @@ impl<'a> ColumnDraft<'a> {
     /// A copy of the source's column at `index`, for formulas to read.
     pub(crate) fn formula_input(source: &'a TableDef, place: &'a Place, index: usize) -> Self {
         let id = place.input_column_id(index);
-        let column = Column { id, role: Role::Input, ..source.columns[index].clone() };
+        let column = Column { id, role: Role::Input, shard: None, ..source.columns[index].clone() };
         let mut draft = Self::new(source, place, column, ValueSource::Copy(index));
         draft.adapt_to_target();
         draft
@@ -91,8 +91,22 @@ impl<'a> ColumnDraft<'a> {
                 rule.id, self.column.name, self.source.name
             )));
         }
+        self.column.shard = self.shard_value();
         self.adapt_to_target();
         Ok(self)
+    }
+
+    /// As [`Column::shard`]. An apply keeps that of a column which the capture's rules have made.
+    fn shard_value(&self) -> Option<String> {
+        match &self.values {
+            ValueSource::Constant(Some(text)) if self.in_declared_key => Some(text.clone()),
+            ValueSource::Copy(index) | ValueSource::Retype(index)
+                if self.replaces == Some(*index) =>
+            {
+                self.source.columns[*index].shard.clone()
+            }
+            _ => None,
+        }
     }
 
     /// Gives the column each thing that the rule sets. The error is for the operator.

@@ -1,5 +1,5 @@
-//! Parameters that keep changes from being applied: filters on rows, and lists of the applies whose
-//! own transactions are to be skipped.
+//! Parameters that keep changes from being applied: filters, subsets of rows, and lists of the
+//! applies whose own transactions are to be skipped.
 
 use std::str::FromStr;
 
@@ -9,6 +9,7 @@ use crate::parser::Parser;
 use crate::{Mask, MaskError};
 
 const SYNTAX: &str = r#"ID,rule=(MASK;INSERT,UPDATE,DELETE;"CONDITION")"#;
+const SUBSET_SYNTAX: &str = r#"ID,rule=(MASK;"CONDITION")"#;
 
 /// Skips the changes for which a condition is true.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,10 +40,7 @@ impl FromStr for Filter {
     fn from_str(text: &str) -> Result<Self, MaskError> {
         let mut parser = Parser::new(text);
         let id = parser.open_rule(SYNTAX)?;
-        let mut masks = vec![parser.mask()?];
-        while parser.eat(',') {
-            masks.push(parser.mask()?);
-        }
+        let masks = parse_masks(&mut parser)?;
         parser.expect(';', SYNTAX)?;
         let mut ops = vec![parse_op(&mut parser)?];
         while parser.eat(',') {
@@ -53,6 +51,45 @@ impl FromStr for Filter {
         parser.close_rule(SYNTAX)?;
         Ok(Self { id, masks, ops, condition })
     }
+}
+
+/// Keeps only the rows for which a condition is true.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RowSubset {
+    pub id: u32,
+    masks: Vec<Mask>,
+    /// In the target's SQL.
+    pub condition: String,
+}
+
+impl RowSubset {
+    /// Whether it applies to this table.
+    pub fn matches(&self, name: &TableName) -> bool {
+        self.masks.iter().any(|mask| mask.matches(name))
+    }
+}
+
+impl FromStr for RowSubset {
+    type Err = MaskError;
+
+    fn from_str(text: &str) -> Result<Self, MaskError> {
+        let mut parser = Parser::new(text);
+        let id = parser.open_rule(SUBSET_SYNTAX)?;
+        let masks = parse_masks(&mut parser)?;
+        parser.expect(';', SUBSET_SYNTAX)?;
+        let condition = parse_condition(&mut parser)?;
+        let condition = condition.ok_or_else(|| parser.error_here("a subset needs a condition"))?;
+        parser.close_rule(SUBSET_SYNTAX)?;
+        Ok(Self { id, masks, condition })
+    }
+}
+
+fn parse_masks(parser: &mut Parser<'_>) -> Result<Vec<Mask>, MaskError> {
+    let mut masks = vec![parser.mask()?];
+    while parser.eat(',') {
+        masks.push(parser.mask()?);
+    }
+    Ok(masks)
 }
 
 fn parse_op(parser: &mut Parser<'_>) -> Result<Op, MaskError> {

@@ -20,7 +20,7 @@ mod types;
 mod value;
 mod write_modes;
 
-pub use filter::{ApplyIds, Filter};
+pub use filter::{ApplyIds, Filter, RowSubset};
 pub use mapping::Mapping;
 pub use mask::Mask;
 pub use mask_list::{LoadMasks, Masks, OptionMasks, table_names};

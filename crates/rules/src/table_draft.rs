@@ -132,9 +132,11 @@ impl<'a> TableDraft<'a> {
             }
             return Keys { key, declared, needs_old_rows };
         }
-        let rules_declare_key =
-            self.columns.iter().any(|draft| draft.rule.is_some_and(Rule::declares_key));
-        if rules_declare_key {
+        // A constant tells no row of this source from another.
+        let adds_to_key = |draft: &ColumnDraft<'_>| {
+            draft.rule.is_some_and(Rule::declares_key) && draft.column.shard.is_none()
+        };
+        if self.columns.iter().any(adds_to_key) {
             return Keys { key: declared.clone(), declared, needs_old_rows };
         }
         // There was no key, or it has lost a column and no longer tells rows apart.

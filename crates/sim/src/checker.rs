@@ -1,5 +1,6 @@
 //! Judges a target against the source's history. It compares rows, and knows nothing of netting.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use piste_model::{Checkpoint, LogicalType, Role, TableState, WriteMode, text};
 
 use crate::source::{Row, SourceDatabase, SourceTable, lsn_of};
+use crate::subset::subset_of;
 use crate::target::{INJECTED, TargetDatabase, TargetTable, current_rows, rows_at};
 
 /// An error says what is wrong.
@@ -16,6 +18,27 @@ type Verdict = Result<(), String>;
 /// The cell of an exception that names its kind, and the kind of a table's skipped batch.
 const OPERATION_COLUMN: usize = 3;
 const SKIPPED_BATCH: &str = "TABLE";
+
+/// The source as one target should show it.
+#[derive(Clone, Copy)]
+struct Model<'a> {
+    source: &'a SourceDatabase,
+    has_subset: bool,
+}
+
+impl<'a> Model<'a> {
+    fn of(source: &'a SourceDatabase, target: &TargetDatabase) -> Self {
+        Self { source, has_subset: target.has_subset }
+    }
+
+    fn table(&self, whole: &'a SourceTable) -> Cow<'a, SourceTable> {
+        if self.has_subset { Cow::Owned(subset_of(whole)) } else { Cow::Borrowed(whole) }
+    }
+
+    fn table_at(&self, object: i64, lsn: usize) -> Option<Cow<'a, SourceTable>> {
+        Some(self.table(self.source.table_at(object, lsn)?))
+    }
+}
 
 /// Compares the columns that both tables have, since DDL may be half done.
 fn compare_rows(source: &SourceTable, target: &TargetTable) -> Verdict {
@@ -76,6 +99,7 @@ pub(crate) fn check_commit(
         ));
     }
     let lsn = checkpoint.point.as_ref().map_or(0, |point| lsn_of(&point.position));
+    let model = Model::of(source, target);
     for table in target.committed.tables.values_mut() {
         let Some(id) = table.owner else { continue };
         let state = checkpoint.state(id);
@@ -90,25 +114,25 @@ pub(crate) fn check_commit(
             && matches!(state, TableState::Live { .. })
             && !may_lack_rows
         {
-            check_live_table(source, table, lsn)
+            check_live_table(model, table, lsn)
                 .map_err(|problem| format!("{problem}, at commit {lsn}"))?;
         }
     }
     Ok(())
 }
 
-fn check_live_table(source: &SourceDatabase, table: &TargetTable, lsn: usize) -> Verdict {
+fn check_live_table(model: Model<'_>, table: &TargetTable, lsn: usize) -> Verdict {
     let table = &current_rows(table)?;
-    let Some(expected) = source.table_at(table.object, lsn) else {
+    let Some(expected) = model.table_at(table.object, lsn) else {
         // It was dropped, and that DDL comes next.
         return Ok(());
     };
     // A table whose rows were rewritten stands still until its reload begins.
-    let stands_still = source.rewrites(table.object, lsn).into_iter().any(|rewrite| {
-        let before = source.table_at(table.object, rewrite - 1);
-        before.is_some_and(|before| compare_rows(before, table).is_ok())
+    let stands_still = model.source.rewrites(table.object, lsn).into_iter().any(|rewrite| {
+        let before = model.table_at(table.object, rewrite - 1);
+        before.is_some_and(|before| compare_rows(&before, table).is_ok())
     });
-    if stands_still { Ok(()) } else { compare_rows(expected, table) }
+    if stands_still { Ok(()) } else { compare_rows(&expected, table) }
 }
 
 fn time_text(time: DateTime<Utc>) -> String {
@@ -118,7 +142,8 @@ fn time_text(time: DateTime<Utc>) -> String {
 
 /// For each instant since a table was loaded, it shows the rows that the source had then. A soft
 /// table still has their keys.
-fn check_past(source: &SourceDatabase, table: &TargetTable) -> Verdict {
+fn check_past(model: Model<'_>, table: &TargetTable) -> Verdict {
+    let source = model.source;
     let mut load_times = table.load_times.as_slice();
     if source.was_reloaded_for_all {
         load_times = &load_times[load_times.len().saturating_sub(1)..];
@@ -133,11 +158,11 @@ fn check_past(source: &SourceDatabase, table: &TargetTable) -> Verdict {
         let rewritten = source.rewrites(table.object, lsn).last().map(|&lsn| after(lsn));
         let is_loaded =
             load_times.iter().any(|time| *time <= instant && Some(time) > rewritten.as_ref());
-        let Some(expected) = source.table_at(table.object, lsn).filter(|_| is_loaded) else {
+        let Some(expected) = model.table_at(table.object, lsn).filter(|_| is_loaded) else {
             continue;
         };
         if table.mode != WriteMode::Soft {
-            compare_rows(expected, &rows_at(table, Some(&instant))?)
+            compare_rows(&expected, &rows_at(table, Some(&instant))?)
                 .map_err(|problem| format!("{problem}, for the past commit {lsn}"))?;
         } else if let Some(lost) =
             expected.rows.iter().find(|row| table.rows.iter().all(|kept| kept[0] != row[0]))
@@ -156,6 +181,7 @@ pub(crate) fn check_converged(
     checkpoint: Option<&Checkpoint>,
 ) -> Verdict {
     let contents = &target.committed;
+    let model = Model::of(source, target);
     if let Some(checkpoint) = checkpoint {
         for (id, state) in &checkpoint.tables {
             if !matches!(state, TableState::Live { .. }) {
@@ -169,7 +195,7 @@ pub(crate) fn check_converged(
         let may_lack_rows =
             target.may_skip && found.owner.is_some_and(|id| target.refused_tables.contains(&id));
         if !may_lack_rows {
-            check_past(source, found)?;
+            check_past(model, found)?;
         }
         let mut found = current_rows(found)?;
         let mut wanted = BTreeMap::new();
@@ -189,7 +215,7 @@ pub(crate) fn check_converged(
         if let Some(column) = wanted.keys().next() {
             return Err(format!("{name} lacks the column {column}"));
         }
-        compare_rows(expected, &found)?;
+        compare_rows(&model.table(expected), &found)?;
     }
     for (name, table) in &contents.tables {
         let Some(id) = table.owner else { continue };

@@ -12,6 +12,7 @@ mod rule;
 mod run;
 mod shrink;
 mod source;
+mod subset;
 mod target;
 mod world;
 

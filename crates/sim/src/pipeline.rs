@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use crate::checker::is_caused_by_run;
 use crate::disk::MemoryDisk;
 use crate::machine::SimulatedMachine;
-use crate::plan::{Parameters, Plan};
+use crate::plan::{ApplySetup, Parameters, Plan};
 use crate::source::{SourceConnection, SourceDatabase};
 use crate::target::{TargetConnection, TargetDatabase};
 use crate::world::{Shared, World};
@@ -63,6 +63,7 @@ impl Environment {
             targets.push(Shared::new(TargetDatabase::new(world.clone(), setup)));
         }
         let source = Shared::new(SourceDatabase::new(world.clone()));
+        source.lock().has_subset = plan.applies.iter().any(ApplySetup::has_subset);
         Ok(Self { world, home, disk, source, targets })
     }
 
@@ -101,7 +102,8 @@ fn write_configuration(
 ) -> Result<()> {
     let mut text = fixed.to_owned();
     for (name, value) in drawn {
-        let value = if *name == "map" { format!("['{value}']") } else { format!("'{value}'") };
+        let is_repeated = ["map", "subset"].contains(name);
+        let value = if is_repeated { format!("['{value}']") } else { format!("'{value}'") };
         text.push_str(&format!("{name} = {value}\n"));
     }
     let path = home.config_file(process);

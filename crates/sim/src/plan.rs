@@ -6,6 +6,7 @@ use piste_model::LoadOption;
 use crate::disk::DiskFault;
 use crate::rule::Rule;
 use crate::source::Ddl;
+use crate::subset::SUBSET;
 use crate::target::TargetFault;
 
 /// Few names, so that renames, drops and creations meet.
@@ -36,6 +37,10 @@ impl ApplySetup {
     /// Whether its policies go on without what the target refuses.
     pub(crate) fn may_skip(&self) -> bool {
         ["log", "ignore"].iter().any(|policy| self.parameters.contains(&("ontableerror", policy)))
+    }
+
+    pub(crate) fn has_subset(&self) -> bool {
+        self.parameters.contains(&("subset", SUBSET))
     }
 
     pub(crate) fn is_staging(&self) -> bool {
@@ -130,8 +135,9 @@ impl Plan {
         capture.extend(capture_rule.text().map(|rule| ("map", rule)));
         let has_only_keyed_tables = random.u32(..3) == 0;
         let mut applies = Vec::new();
-        // With a generator of their own, the modes leave the rest of a seed's plan as it is.
+        // With generators of their own, these leave the rest of a seed's plan as it is.
         let mut for_modes = Rng::with_seed(!seed);
+        let mut for_subsets = Rng::with_seed(seed.rotate_left(32));
         for _ in 0..random.usize(1..=2) {
             let mut parameters = draw_apply(&mut random, &kinds);
             // These need a key.
@@ -140,6 +146,10 @@ impl Plan {
                 parameters.push(pick(&mut random, &choices));
             }
             draw_write_mode(&mut for_modes, has_only_keyed_tables, &mut parameters);
+            let is_staging = parameters.contains(&("applymode", "staging"));
+            if for_subsets.u32(..5) == 0 && !is_staging {
+                parameters.push(("subset", SUBSET));
+            }
             let mut rule = capture_rule;
             if rule == Rule::None {
                 rule = draw_rule(&mut random);
@@ -168,6 +178,12 @@ impl Plan {
         // A rename into or out of a rule's reach changes what is replicated, and needs an operator.
         if applies.iter().any(|apply| apply.rule == Rule::ExcludeAdded) {
             steps.retain(|(step, _)| !matches!(step, Step::Ddl(Ddl::SwapColumnNames(_))));
+        }
+        // So does the loss of the column that a subset reads.
+        if applies.iter().any(ApplySetup::has_subset) {
+            use Ddl::{DropColumn, SwapColumnNames};
+            steps
+                .retain(|(step, _)| !matches!(step, Step::Ddl(DropColumn(_) | SwapColumnNames(_))));
         }
         Self { seed, capture, applies, steps }
     }

@@ -13,7 +13,7 @@ use crate::checker::check_converged;
 use crate::disk::DiskFault;
 use crate::pipeline::{CAPTURE_ID, Environment, Supervisor, apply_process};
 use crate::plan::{FOREIGN_NAME, Plan, Step};
-use crate::source::{SCHEMA, lsn_of};
+use crate::source::SCHEMA;
 use crate::target::Contents;
 
 /// Once faults stop, the targets have this many seconds to converge: more than the longest backoff.
@@ -197,7 +197,6 @@ impl Run {
         {
             home.request(Process::capture(CAPTURE_ID), reload_all(apply))?;
         }
-        self.remove_kept_tables(index, &checkpoint);
         let must_go_on_by_itself = |cause| {
             use SuspensionCause::{Lock, NameOf, Publishing};
             matches!(cause, Lock | Publishing | NameOf(_))
@@ -206,21 +205,6 @@ impl Run {
             home.request(apply, RequestKind::Resume { tables: "%.%".into() })?;
         }
         Ok(())
-    }
-
-    /// Removes the tables that the source has dropped, that have kept their past, and whose names
-    /// other tables wait for.
-    fn remove_kept_tables(&self, index: usize, checkpoint: &Checkpoint) {
-        let source = self.environment.source.lock();
-        let lsn = checkpoint.position().map_or(0, lsn_of);
-        self.environment.targets[index].lock().committed.tables.retain(|name, table| {
-            let is_dropped = source.table_at(table.object, lsn).is_none()
-                && table.owner.is_some_and(|id| !checkpoint.tables.contains_key(&id));
-            let is_in_the_way = checkpoint.suspended().any(|(_, suspension)| {
-                suspension.reason.contains(&format!("{name} already exists"))
-            });
-            !(table.mode.keeps_past() && is_dropped && is_in_the_way)
-        });
     }
 
     /// Ends all faults, and does what an operator would: removes causes, resumes and reloads.

@@ -102,6 +102,9 @@ pub(crate) fn plan_write(
             }
         }
         Action::Reconcile(option, stamps) => planner.reconcile(&scratch_table, *option, stamps),
+        Action::Fill(column, text) => {
+            planner.push(table_sql.fill(*column, text.as_deref()), Effect::Uncounted);
+        }
         Action::Change(batch) if table.is_keyless() => planner.change_keyless(batch)?,
         Action::Change(batch) if file_access == FileAccess::Query && can_merge_files(write) => {
             planner.merge_files(batch)?;
@@ -168,7 +171,8 @@ impl<'a> WritePlanner<'a> {
     }
 
     fn delete_all_rows(&mut self) {
-        self.push(format!("DELETE FROM {}", self.sql.target), Effect::Uncounted);
+        let of_all = || format!("DELETE FROM {}", self.sql.target);
+        self.push(self.sql.delete_shard().unwrap_or_else(of_all), Effect::Uncounted);
     }
 
     fn truncate(&mut self, table: &str) {
@@ -179,9 +183,10 @@ impl<'a> WritePlanner<'a> {
     fn publish(&mut self, scratch_table: &str, option: LoadOption) {
         let is_append_only = self.table.is_staging();
         if option.replaces_rows() && !is_append_only {
-            match option {
-                LoadOption::Delete => self.delete_all_rows(),
-                _ => self.truncate(&self.sql.target),
+            if option == LoadOption::Delete || self.table.has_shard() {
+                self.delete_all_rows();
+            } else {
+                self.truncate(&self.sql.target);
             }
         }
         let sql = if option.replaces_rows() || self.table.is_keyless() || is_append_only {

@@ -10,8 +10,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use piste_connector::{
     Alteration, CheckpointStore, ExistingTable, IfExists, Lookup, LookupResult, NativeDdl,
     RowCounts, SchemaEditor, Sequence, StoredCheckpoint, Subset, TableBinding, Target, TargetAdmin,
-    TargetColumn, TargetDialect, Transactional, ValueCheck, Write, WriteBatch, WritePreparer,
-    parse_lookup_result,
+    TargetColumn, TargetDialect, Transactional, ValueCheck, Whose, Write, WriteBatch,
+    WritePreparer, parse_lookup_result,
 };
 use piste_home::{ApplyConfig, SNOWFLAKE, Snowflake};
 use piste_model::{
@@ -222,8 +222,11 @@ impl SchemaEditor for SnowflakeTarget {
         catalog::describe_tables(session, &self.names, tables).await
     }
 
-    async fn has_rows(&self, table: &TableName) -> Result<bool> {
-        let count = format!("SELECT COUNT(*) AS N FROM {}", self.names.table(table));
+    async fn has_rows(&self, table: &TableDef, whose: Whose) -> Result<bool> {
+        let columns = self.names.columns(table);
+        let condition = whose.condition(table, |index| columns[index].clone(), sql::literal);
+        let name = self.names.table(&table.name);
+        let count = format!("SELECT COUNT(*) AS N FROM {name} WHERE {condition}");
         let rows = self.writer.query(&count).await?.sum("N")?;
         Ok(rows > 0)
     }
@@ -385,6 +388,10 @@ impl Transactional for SnowflakeTarget {
 
 #[async_trait]
 impl TargetAdmin for SnowflakeTarget {
+    async fn prepare_lookups(&self, tables: &[Arc<TableDef>]) -> Result<()> {
+        self.ensure_work_tables(&tables.iter().collect::<Vec<_>>()).await
+    }
+
     async fn scan(
         &self,
         binding: &TableBinding,
@@ -394,7 +401,7 @@ impl TargetAdmin for SnowflakeTarget {
         let columns = sql::list(binding.columns.iter().map(column_as_text));
         let table = self.names.table(&binding.table.name);
         let column_name = |index: usize| sql::identifier(&binding.columns[index].name);
-        let source = Subset::of(subset, &table, column_name, sql::literal);
+        let source = Subset::of_shard(subset, &binding.table, &table, column_name, sql::literal);
         let query = format!("SELECT {columns} FROM {source}");
 
         let mut pages = self.side_session().await?.query_pages(&query).await?;

@@ -76,6 +76,11 @@ impl CapturedTable {
         if last_plan.option.replaces_rows() { Some(seq) } else { None }
     }
 
+    /// Whether the last load for this apply makes a table give up the past that it keeps.
+    pub fn loses_past(&self, apply: u32) -> bool {
+        self.last_load_for(apply).is_some_and(|(_, load)| load.destroys_past())
+    }
+
     /// The last load announced for this apply, with the number of its record.
     pub fn last_load_for(&self, apply: u32) -> Option<(Seq, &LoadPlan)> {
         self.plans.iter().rev().find_map(|(seq, plan)| Some((*seq, plan.for_apply(apply)?)))

@@ -1,7 +1,7 @@
 //! Decides which suspended tables are tried again without `piste resume`. No I/O.
 
 use piste_home::ApplyConfig;
-use piste_model::{Checkpoint, Seq, Suspension, SuspensionCause, TableId, TableState};
+use piste_model::{Checkpoint, Seq, Suspension, SuspensionCause, TableId, TableState, WriteMode};
 use piste_trail::{CaptureState, CapturedTable};
 
 use crate::publisher::is_being_published;
@@ -43,6 +43,26 @@ fn next_with_free_name(checkpoint: &Checkpoint) -> Option<TableId> {
     Some(id)
 }
 
+/// The number of the record that replaces the table's rows. `table` is `None` if it has left the trail.
+pub(crate) fn replaced_at(table: Option<&CapturedTable>, apply: u32) -> Option<Seq> {
+    table.map_or(Some(Seq::MAX), |table| table.replaced_at(apply))
+}
+
+/// The state in which a table that is in `state` goes on, once it is known to be replaced later.
+pub(crate) fn state_until_reload(
+    state: &TableState,
+    mode: WriteMode,
+    table: Option<&CapturedTable>,
+    apply: u32,
+) -> TableState {
+    let keeps_past = mode.keeps_past() && !table.is_some_and(|table| table.loses_past(apply));
+    match state {
+        _ if !keeps_past => TableState::AwaitingReload,
+        TableState::Live { .. } => TableState::LiveUntilReload,
+        other => other.clone(),
+    }
+}
+
 /// Resumes a table that has been reloaded since its failure, or has left the trail.
 fn resume_after_reload(
     suspension: &mut Suspension,
@@ -50,21 +70,12 @@ fn resume_after_reload(
     config: &ApplyConfig,
 ) {
     let apply = config.id;
-    let replaced_at = match table {
-        Some(table) => table.replaced_at(apply),
-        None => Some(Seq::MAX),
-    };
-    if let Some(replaced_at) = replaced_at.filter(|&seq| seq > suspension.failed_at) {
+    if let Some(replaced_at) = replaced_at(table, apply).filter(|&seq| seq > suspension.failed_at) {
         suspension.resuming = true;
         suspension.failed_at = replaced_at;
-        let last_load = table.and_then(|table| table.last_load_for(apply));
-        let keeps_past = config.write_modes.of(&suspension.name).keeps_past()
-            && !last_load.is_some_and(|(_, load)| load.destroys_past());
-        match suspension.state_to_resume {
-            _ if !keeps_past => suspension.state_to_resume = TableState::AwaitingReload,
-            TableState::Live { .. } => suspension.state_to_resume = TableState::LiveUntilReload,
-            _ => {}
-        }
+        let mode = config.write_modes.of(&suspension.name);
+        suspension.state_to_resume =
+            state_until_reload(&suspension.state_to_resume, mode, table, apply);
     } else if suspension.cause == SuspensionCause::UnchosenLoadOption
         && let Some((seq, _)) = table.and_then(|table| table.last_load_for(apply))
         && seq > suspension.failed_at

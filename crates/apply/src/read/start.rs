@@ -192,6 +192,7 @@ fn in_rebuilt_trail(checkpoint: Checkpoint, oldest: Seq) -> Checkpoint {
         skip_before: first_missing.max(checkpoint.skip_before),
         last_staging_order: checkpoint.last_staging_order,
         abandoned_tables: checkpoint.abandoned_tables,
+        dropped_tables: checkpoint.dropped_tables,
         ..Checkpoint::start(checkpoint.trail)
     }
 }

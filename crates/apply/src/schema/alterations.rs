@@ -5,8 +5,19 @@ use piste_model::{Column, DROPPED_INFIX, Generated, Seq, TableDef};
 
 use crate::bindings::column_of;
 
-/// So much of a dropped column's name fits in its new one, in every target.
+/// So much of a dropped column's or table's name fits in its new one, in every target.
 const MAX_KEPT_NAME_BYTES: usize = 32;
+
+/// The name under which a column or table stays once the record with this number has dropped or
+/// replaced it. `id` tells names apart that have to be cut.
+pub(super) fn name_aside(name: &str, id: u32, seq: Seq) -> String {
+    let kept = &name[..name.floor_char_boundary(MAX_KEPT_NAME_BYTES)];
+    if kept == name {
+        format!("{kept}{DROPPED_INFIX}{seq}")
+    } else {
+        format!("{kept}_{id}{DROPPED_INFIX}{seq}")
+    }
+}
 
 /// Two definitions of one table.
 pub(super) struct TableChange<'a> {
@@ -62,12 +73,7 @@ impl TableChange<'_> {
     }
 
     fn name_aside(&self, was: &Column) -> String {
-        let kept = &was.name[..was.name.floor_char_boundary(MAX_KEPT_NAME_BYTES)];
-        if kept == was.name {
-            format!("{kept}{DROPPED_INFIX}{}", self.seq)
-        } else {
-            format!("{kept}_{}{DROPPED_INFIX}{}", was.id, self.seq)
-        }
+        name_aside(&was.name, was.id, self.seq)
     }
 
     /// Whether the steps leave a key or NOT NULL to be added, once the table's rows are complete.
@@ -203,7 +209,10 @@ impl TableChange<'_> {
 
 /// The steps that give a table its NOT NULL constraints and its key.
 pub(super) fn constraint_steps(table: &TableDef) -> Vec<Alteration> {
+    // Other sources may not have the column yet.
+    let is_shared = |index: &usize| table.has_shard() && !table.declared_key().contains(index);
     let required = (0..table.columns.len()).filter(|&index| !table.columns[index].nullable);
+    let required = required.filter(|index| !is_shared(index));
     let mut steps: Vec<_> =
         required.map(|index| Alteration::SetNullable { column: index, nullable: false }).collect();
     steps.push(Alteration::AddKey);

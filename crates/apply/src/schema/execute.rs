@@ -2,7 +2,7 @@
 //! failure means for the rest.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use piste_connector::{Target, TargetDialect};
@@ -46,6 +46,10 @@ pub(crate) async fn define_tables<T: Target>(
         };
         let tables = reader.capture_state().tables.values().map(|table| &table.definition.table);
         let final_routes = context.routes.all(tables.filter(is_final));
+        let dropped = plans.iter().filter_map(TablePlan::kept_after_drop);
+        let dropped = dropped.chain(&reader.checkpoint().dropped_tables);
+        let dropped_names =
+            dropped.map(|name| normalize_table_name(&normalize_name, name)).collect();
         let mut execution = Execution {
             context,
             taken_names: taken_names(context, reader, &normalize_name)?,
@@ -57,6 +61,7 @@ pub(crate) async fn define_tables<T: Target>(
             latest: &latest,
             final_names: TargetNames::of(&normalize_name, &final_routes),
             guard: ReloadGuard::new(context)?,
+            dropped_names,
         };
         defined = execution.run(&plans).await?;
     }
@@ -209,6 +214,8 @@ struct Execution<'e, 'r, 'w, T: Target> {
     /// The names of the tables that no later record defines.
     final_names: TargetNames<'e>,
     guard: ReloadGuard<'e>,
+    /// The normalised names of the tables that the source has dropped by now, and that stay.
+    dropped_names: HashSet<TableName>,
 }
 
 impl<'w, T: Target> Execution<'_, '_, 'w, T> {
@@ -272,6 +279,11 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             was_excluded: plan.old.is_none() && self.reader.earlier_table(plan.id()).is_some(),
             was_abandoned: checkpoint.abandoned_tables.contains(&plan.route.table.name),
             needed_reload: checkpoint.needs_reload.get(&plan.id()),
+            follows_dropped_table: self
+                .dropped_names
+                .contains(&normalize_table_name(self.normalize_name, &plan.route.table.name)),
+            has_other_writers: !self.guard.other_writers(&plan.route).is_empty()
+                || self.final_names.namesakes(&plan.route).next().is_some(),
             context: self.context,
             plan,
             state: self.reader.checkpoint().state(plan.id()),
@@ -368,7 +380,8 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         let holder = self
             .taken_names
             .get(&normalize_table_name(self.normalize_name, &plan.route.table.name))?;
-        (holder.table != plan.id() && plan.definition.is_some()).then_some(holder)
+        let needs_name = plan.definition.is_some() && !plan.route.table.has_shard();
+        (holder.table != plan.id() && needs_name).then_some(holder)
     }
 
     fn check_name_is_free(&self, plan: &TablePlan<'_>) -> Result<(), BatchFailure> {
@@ -463,6 +476,7 @@ fn defined_table(plan: &TablePlan<'_>, outcome: TableOutcome) -> DefinedTable {
         state: outcome.state,
         lacks_constraints: false,
         defined_name: plan.route.table.name.clone(),
+        kept_after_drop: plan.kept_after_drop().filter(|_| outcome.name.is_none()).cloned(),
         actual_name: outcome.name,
         rows: outcome.rows,
     }

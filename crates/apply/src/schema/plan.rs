@@ -58,6 +58,12 @@ impl TablePlan<'_> {
         self.route.table.id
     }
 
+    /// The name of its target table, if the source has dropped it and that keeps its past.
+    pub(super) fn kept_after_drop(&self) -> Option<&TableName> {
+        let is_kept = self.definition.is_none() && self.route.mode.keeps_past();
+        self.first_name.as_ref().filter(|_| is_kept && !self.route.table.has_shard())
+    }
+
     /// Whether the steps after this many would take a column or its name away. Only a new table
     /// makes up for those: a later definition just adds the columns that are missing.
     pub(super) fn removes_columns_after(&self, steps_done: usize) -> bool {
@@ -222,7 +228,14 @@ impl<'a> TargetNames<'a> {
         Self { normalize_name, tables }
     }
 
-    /// Refuses a table that has the name of another, or two columns of one name.
+    /// The other tables that get the route's name.
+    pub(super) fn namesakes(&self, route: &Route) -> impl Iterator<Item = &Route> {
+        let name = normalize_table_name(self.normalize_name, &route.table.name);
+        let all = self.tables.get(&name).into_iter().flatten().copied();
+        all.filter(|other| other.table.id != route.table.id)
+    }
+
+    /// Refuses a table that has the name of another with no shard of its own, or two columns of one name.
     pub(super) fn check_differ(&self, route: &Route) -> Result<()> {
         let collision = |what: String| {
             let message = format!(
@@ -231,10 +244,7 @@ impl<'a> TargetNames<'a> {
             );
             Err(Error::config(message).within(ErrorScope::Table))
         };
-        let namesakes =
-            self.tables.get(&normalize_table_name(self.normalize_name, &route.table.name));
-        if let Some(other) =
-            namesakes.into_iter().flatten().find(|other| other.table.id != route.table.id)
+        if let Some(other) = self.namesakes(route).find(|other| !route.has_other_shard_than(other))
         {
             return collision(format!("tables {} and {}", other.name(), route.name()));
         }

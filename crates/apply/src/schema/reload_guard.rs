@@ -35,6 +35,12 @@ impl<'a> ReloadGuard<'a> {
         Ok(Self { context, other_writers: neighbors.writers_with_trail()?, neighbors })
     }
 
+    /// The other applies of the home that write the route's table.
+    pub(crate) fn other_writers(&self, route: &Route) -> &[OtherWriter] {
+        let name = self.context.routes.catalog_name(&route.table.name);
+        self.other_writers.get(&name).map_or(&[], Vec::as_slice)
+    }
+
     pub(crate) fn verdict(&self, route: &Route, load: &LoadPlan) -> ReloadVerdict {
         if !load.is_implicit {
             return ReloadVerdict::Replace;
@@ -43,8 +49,8 @@ impl<'a> ReloadGuard<'a> {
         if let Some(apply) = self.neighbors.reverse_apply(&route.table.name) {
             return ask(format!("changes that apply {apply} has not taken back to the source"));
         }
-        let name = self.context.routes.catalog_name(&route.table.name);
-        if let Some(other) = self.other_writers.get(&name).and_then(|writers| writers.first()) {
+        let is_reached = |other: &&OtherWriter| !route.has_other_shard_than(&other.route);
+        if let Some(other) = self.other_writers(route).iter().find(is_reached) {
             return ask(format!("the rows that apply {} writes", other.apply));
         }
         let keeping: Vec<_> = route.filters.iter().filter(|filter| filter.keeps_rows()).collect();
@@ -63,7 +69,7 @@ impl<'a> ReloadGuard<'a> {
     pub(crate) fn replaced_at(&self, table: &CapturedTable) -> Option<Seq> {
         let (seq, load) = table.last_load_for(self.context.config.id)?;
         let route = self.context.routes.of(&table.definition.table)?;
-        if route.mode.keeps_past() && !load.destroys_past() {
+        if route.mode.keeps_past() && !table.loses_past(self.context.config.id) {
             return None;
         }
         let replaces =

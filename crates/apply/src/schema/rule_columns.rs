@@ -4,12 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use piste_connector::{Alteration, Preparer, SchemaEditor, Target};
+use piste_connector::{Alteration, Preparer, SchemaEditor, Target, Write};
 use piste_model::{Column, Error, ErrorClass, LogicalType, Result, Role, TableDef, TableState};
 
 use super::alterations::is_done;
 use super::catalog::describe_table;
 use super::meta_columns::{MetaColumnsDdl, check_no_other_past};
+use super::shard::Shard;
 use crate::bindings::column_of;
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
@@ -62,6 +63,9 @@ pub(crate) async fn add_rule_columns<T: Target>(
         }
         let ddl = MetaColumnsDdl { preparer: &preparer, schema, table: &route.table };
         adapt_meta_columns(context, reader, &ddl, &route).await?;
+        for write in shard_fills(&preparer, schema, &route, &names).await.map_err(failure)? {
+            writer.commit_ddl_write(&route, write, None).await?;
+        }
     }
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
 }
@@ -133,7 +137,37 @@ async fn allow_null<T: Target>(
     Ok(())
 }
 
-/// Adds those of the named columns that the target's table lacks.
+/// The constant that a rule gives the column at this index, if any.
+fn constant_of(route: &Route, column: usize) -> Option<String> {
+    route.projection.fill(*route.stored.get(column)?, &BTreeMap::new())
+}
+
+/// The writes that give this source's rows their constants in the named columns, where the table
+/// may have other sources' rows too.
+async fn shard_fills<T: Target>(
+    preparer: &Preparer<T>,
+    schema: &(impl SchemaEditor + Sync),
+    route: &Route,
+    names: &BTreeSet<String>,
+) -> Result<Vec<Write>> {
+    let table = &route.table;
+    let mut writes = Vec::new();
+    if table.has_shard()
+        && let Some(existing) = describe_table(schema, &table.name).await?
+    {
+        let shard = Shard { dialect: preparer.dialect(), table, existing: &existing };
+        for (index, column) in table.columns.iter().enumerate() {
+            let is_due = shard.exists() && column.shard.is_none() && names.contains(&column.name);
+            if let Some(text) = constant_of(route, index).filter(|_| is_due) {
+                writes.push(shard.fill(column.clone(), Some(text))?);
+            }
+        }
+    }
+    Ok(writes)
+}
+
+/// Adds those of the named columns that the target's table lacks. It fills in constants, unless the
+/// table may have other sources' rows.
 pub(super) async fn add_missing_columns<T: Target>(
     preparer: &Preparer<T>,
     schema: &(impl SchemaEditor + Sync),
@@ -144,17 +178,14 @@ pub(super) async fn add_missing_columns<T: Target>(
     let Some(existing) = describe_table(schema, &table.name).await? else {
         return Ok(());
     };
+    let may_be_shared = Shard { dialect: preparer.dialect(), table, existing: &existing }.exists();
     for (index, column) in table.columns.iter().enumerate() {
         // A staging table has further columns for each of the source's, and those are added too.
         let is_stored = index < route.stored.len();
         if matches!(column.role, Role::Meta(_)) || (is_stored && !names.contains(&column.name)) {
             continue;
         }
-        let constant = if is_stored {
-            route.projection.fill(route.stored[index], &BTreeMap::new())
-        } else {
-            None
-        };
+        let constant = constant_of(route, index).filter(|_| !may_be_shared);
         let step = Alteration::AddColumn(index, constant);
         if !is_done(preparer.dialect(), table, &existing, &step) {
             tracing::info!("changing {}: {}", table.name, step.describe(table));

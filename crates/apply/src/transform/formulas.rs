@@ -1,4 +1,5 @@
-//! Has the target compute the values that rules give as SQL, for a whole batch at once.
+//! Gives a batch's rows the target's columns. The target computes the values that rules give as
+//! SQL, for the whole batch at once.
 
 use piste_connector::{Lookup, Target};
 use piste_model::{
@@ -12,8 +13,26 @@ use crate::read::batch::Piece;
 /// A row's ordinal, and the text of each formula's value.
 type ComputedRow = (usize, Vec<Option<String>>);
 
+/// Converts pieces with the trail's columns to those of the replica's table.
+pub(super) async fn map_columns(
+    lookups: &Lookups<'_, impl Target>,
+    route: &Route,
+    pieces: &mut [Piece],
+) -> Result<()> {
+    for piece in pieces.iter_mut() {
+        piece.changes = route.projection.changes(&piece.changes);
+    }
+    if route.has_formulas() && pieces.iter().any(|piece| !piece.changes.rows.is_empty()) {
+        compute_formulas(lookups, route, pieces).await?;
+    }
+    for piece in pieces {
+        route.keep_stored(&mut piece.changes.rows);
+    }
+    Ok(())
+}
+
 /// Fills in the formula columns of rows that have the projection's columns.
-pub(super) async fn compute_formulas(
+async fn compute_formulas(
     lookups: &Lookups<'_, impl Target>,
     route: &Route,
     pieces: &mut [Piece],

@@ -37,7 +37,10 @@ impl Layout {
             refuse_keyless(mode, source_name)?;
         }
         if mode == WriteMode::Staging {
-            return Ok(Arc::new(staging::extend(replica_table)));
+            let mut table = staging::extend(replica_table);
+            // Its merge takes all the rows for those of one writer.
+            table.columns.iter_mut().for_each(|column| column.shard = None);
+            return Ok(Arc::new(table));
         }
         let metas = self.meta_columns(mode);
         if metas.is_empty() {
@@ -134,6 +137,7 @@ fn add_old_key(table: &mut TableDef) {
             name: format!("{}{}", meta.default_name(), column.name),
             role: Role::Meta(meta),
             may_be_unchanged: false,
+            shard: None,
             ..column.clone()
         };
         table.columns.push(old_key);

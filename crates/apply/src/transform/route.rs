@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_model::{Error, Meta, Result, Role, Rows, TableDef, TableName, WriteMode};
-use piste_rules::{Derivation, Filter, Projection};
+use piste_model::{Error, Meta, Result, Role, Rows, RowsBuilder, TableDef, TableName, WriteMode};
+use piste_rules::{Filter, Projection, RowSubset};
 
 /// A table of the trail, with the rules that map it and the table that it becomes in the target.
 #[derive(Debug)]
@@ -19,6 +19,8 @@ pub struct Route {
     /// The indices of the projection's columns that are stored.
     pub stored: Vec<usize>,
     pub filters: Vec<Filter>,
+    /// The table has only the rows that are in all of these.
+    pub subsets: Vec<RowSubset>,
     /// It is in `mergetables`, so its inserts are upserts.
     pub upserts: bool,
     /// Why the settings cannot be used for this table, if they cannot. Of the other fields, only
@@ -37,11 +39,6 @@ impl Route {
         Error::all(self.settings_error.clone())
     }
 
-    /// How the values of the stored column at this index come about.
-    pub(crate) fn derivation(&self, column: usize) -> Derivation {
-        self.projection.derivation(self.stored[column])
-    }
-
     /// The name of each of its meta columns.
     pub(crate) fn meta_names(&self) -> BTreeMap<Meta, String> {
         let table = &self.table;
@@ -55,6 +52,35 @@ impl Route {
         self.table.columns.iter().any(|column| matches!(column.role, Role::Formula(_)))
     }
 
+    /// The condition of its subsets, if it has any.
+    pub(crate) fn subset_condition(&self) -> Option<String> {
+        // The line break ends a comment that a condition may close with.
+        let enclosed = self.subsets.iter().map(|subset| format!("({}\n)", subset.condition));
+        let enclosed: Vec<_> = enclosed.collect();
+        (!enclosed.is_empty()).then(|| enclosed.join(" AND "))
+    }
+
+    /// Whether the rows of both can be told apart, should they go into one table.
+    pub(crate) fn has_other_shard_than(&self, other: &Self) -> bool {
+        let values = |table: &TableDef| -> BTreeMap<_, _> {
+            let named = |(index, text): (usize, &str)| {
+                (table.columns[index].name.to_lowercase(), text.to_owned())
+            };
+            table.shard().map(named).collect()
+        };
+        let own = values(&self.table);
+        let others = values(&other.table);
+        self.mode == other.mode && own.keys().eq(others.keys()) && own != others
+    }
+
+    /// The one row of a truncation, which has no value but those of the shard.
+    pub(crate) fn truncation_row(&self) -> Rows {
+        let columns = &self.replica_table.columns;
+        let mut row = RowsBuilder::new(columns);
+        row.push_texts(columns.iter().map(|column| column.shard.as_deref()));
+        row.finish()
+    }
+
     /// Drops the columns that were only the inputs of formulas.
     pub(crate) fn keep_stored(&self, rows: &mut Rows) {
         if self.stored.len() < self.projection.table.columns.len() {
@@ -64,7 +90,7 @@ impl Route {
 
     /// Whether the target has to evaluate SQL on its changes before they can be netted.
     pub(crate) fn needs_lookups(&self) -> bool {
-        self.has_formulas() || !self.filters.is_empty()
+        self.has_formulas() || !self.filters.is_empty() || !self.subsets.is_empty()
     }
 }
 
@@ -96,6 +122,7 @@ pub(crate) mod tests {
             replica_table: table,
             stored: vec![0, 1],
             filters: Vec::new(),
+            subsets: Vec::new(),
             upserts: false,
             settings_error: None,
         })

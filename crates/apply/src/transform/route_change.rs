@@ -34,7 +34,7 @@ impl RouteChange<'_> {
         let old = &self.old.replica_table;
         let new = &self.new.replica_table;
         let cause = self.changed_values(|column| old.counterpart(new, column));
-        cause.or_else(|| self.removed_filter()).map(Outdated::because)
+        cause.or_else(|| self.other_rows()).map(Outdated::because)
     }
 
     /// What is outdated after a change of the rules.
@@ -48,8 +48,11 @@ impl RouteChange<'_> {
         if key_names(self.old) != key_names(self.new) {
             return Some(Outdated { cause: "its key has changed".into(), needs_new_table: true });
         }
+        if let Some(cause) = self.left_shard() {
+            return Some(Outdated::because(cause));
+        }
         let cause = self.changed_values(|column| self.old_by_name(column));
-        let cause = cause.or_else(|| self.removed_filter())?;
+        let cause = cause.or_else(|| self.other_rows())?;
         let is_retyped = |column: &Column| {
             let was = self.old_by_name(column).map(|index| &self.old.replica_table.columns[index]);
             was.is_some_and(|was| was.logical != column.logical)
@@ -89,6 +92,31 @@ impl RouteChange<'_> {
             return Some(format!("column {} {problem}", column.name));
         }
         None
+    }
+
+    /// Names the rows that pass for another source's from now on.
+    fn left_shard(&self) -> Option<String> {
+        let table = &self.old.table;
+        let equals =
+            |(index, text): (usize, &str)| format!("{} = {text}", table.columns[index].name);
+        let shard: Vec<_> = table.shard().map(equals).collect();
+        self.old.has_other_shard_than(self.new).then(|| {
+            format!(
+                "its rows were written with {}, and those stay until you delete them",
+                shard.join(" and ")
+            )
+        })
+    }
+
+    /// Says why the target has not the rows that the new route lets through.
+    fn other_rows(&self) -> Option<String> {
+        let conditions = |route: &'_ Route| -> BTreeSet<String> {
+            route.subsets.iter().map(|subset| subset.condition.clone()).collect()
+        };
+        if conditions(self.old) != conditions(self.new) {
+            return Some("its subset has changed".to_owned());
+        }
+        self.removed_filter()
     }
 
     fn removed_filter(&self) -> Option<String> {

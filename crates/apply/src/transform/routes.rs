@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use piste_home::{ApplyConfig, Naming, nearest};
 use piste_model::{Error, ErrorScope, Result, Role, TableDef, TableId, TableName, WriteMode};
-use piste_rules::{Filter, Mapping, Projection, WriteModes};
+use piste_rules::{Filter, Mapping, Projection, RowSubset, WriteModes};
 
 use super::layout::Layout;
 use super::route::Route;
@@ -17,6 +17,7 @@ type RouteCache = HashMap<(TableId, u32), Option<Arc<Route>>>;
 pub struct Routes {
     mapping: Mapping,
     filters: Vec<Filter>,
+    subsets: Vec<RowSubset>,
     upsert_tables: Vec<TableName>,
     naming: Naming,
     modes: WriteModes,
@@ -29,6 +30,7 @@ impl Routes {
         Self {
             mapping: config.mapping.clone(),
             filters: config.filters.clone(),
+            subsets: config.subsets.clone(),
             upsert_tables: config.upsert_tables.clone(),
             naming: config.naming,
             modes: config.write_modes.clone(),
@@ -62,6 +64,7 @@ impl Routes {
             replica_table: projection.table.clone(),
             stored: (0..source.columns.len()).collect(),
             filters: Vec::new(),
+            subsets: Vec::new(),
             upserts: false,
             settings_error: Some(error),
             projection,
@@ -100,6 +103,15 @@ impl Routes {
                 filter.id
             )));
         }
+        let subsets = self.subsets.iter().filter(|subset| subset.matches(source_name));
+        let subsets: Vec<_> = subsets.cloned().collect();
+        if let (Some(filter), Some(subset)) = (filters.first(), subsets.first()) {
+            return Err(Error::config(format!(
+                "filter={} would leave changes out of {source_name}, and subset={} needs them all. \
+                 Narrow one of the two masks",
+                filter.id, subset.id
+            )));
+        }
         if upserts && mode == WriteMode::Changelog {
             return Err(Error::config(format!(
                 "mergetables: {} is a change log, which is only appended to. Leave it out",
@@ -113,6 +125,7 @@ impl Routes {
             replica_table,
             stored,
             filters,
+            subsets,
             upserts,
             settings_error: None,
             projection,
@@ -124,19 +137,25 @@ impl Routes {
         TableName::new(self.naming.spell(&table.schema), self.naming.spell(&table.table))
     }
 
-    /// A line for each rule, filter, mask and entry of `mergetables` that has no effect on these tables.
+    /// A line for each rule, filter, subset, mask and entry of `mergetables` that has no effect on
+    /// these tables.
     pub fn unused_settings(&self, tables: &[Arc<TableDef>]) -> Vec<String> {
         let mut lines = self.mapping.unused_rules(tables);
         for place in self.modes.unused_masks(tables.iter().map(|table| &table.name)) {
             lines.push(format!("writemode: mask {place} gives no table its mode"));
         }
-        if self.filters.is_empty() && self.upsert_tables.is_empty() {
+        if self.filters.is_empty() && self.subsets.is_empty() && self.upsert_tables.is_empty() {
             return lines;
         }
         let routes = self.all(tables);
         for filter in &self.filters {
             if !routes.iter().any(|route| route.filters.contains(filter)) {
                 lines.push(format!("filter={} matches no table", filter.id));
+            }
+        }
+        for subset in &self.subsets {
+            if !routes.iter().any(|route| route.subsets.contains(subset)) {
+                lines.push(format!("subset={} matches no table", subset.id));
             }
         }
         let names: Vec<_> =

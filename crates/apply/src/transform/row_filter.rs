@@ -9,12 +9,9 @@ use piste_connector::{Lookup, TableBinding, Target};
 use piste_model::{CellState, Error, Op, Result, Rows, encode_cell_states};
 use piste_netchange::{KeyNumbers, NetRows, Trust};
 
-use super::lookups::{Lookups, lookup_rows};
+use super::lookups::{Lookups, RowPlace, columns_named_in, lookup_rows};
 use super::route::Route;
 use crate::read::batch::Piece;
-
-/// A row of the batch: the index of its piece, and its index in that.
-type RowPlace = (usize, usize);
 
 /// One row of the batch.
 #[derive(Clone, Copy)]
@@ -146,24 +143,14 @@ impl<T: Target> RowFilter<'_, T> {
             return Ok(Vec::new());
         }
         let condition = conditions.join(" OR ");
-        let rows = self.completed_rows(&candidates, &self.columns_named_in(&condition))?;
+        let named = columns_named_in(&condition, &self.route.replica_table);
+        let rows = self.completed_rows(&candidates, &named)?;
         let lookup = Lookup::Predicate(self.binding, &condition);
         let found = self.lookups.run(lookup, &self.route.table, &[rows]).await?;
         let mut matching: Vec<_> =
             found.into_iter().filter_map(|(ordinal, _)| candidates.get(ordinal).copied()).collect();
         matching.sort_unstable();
         Ok(matching)
-    }
-
-    /// The columns that the condition may read. A quote in a name is doubled there.
-    fn columns_named_in(&self, condition: &str) -> Vec<usize> {
-        let condition = condition.to_lowercase();
-        let columns = &self.route.replica_table.columns;
-        let is_named = |&index: &usize| {
-            let name = columns[index].name.to_lowercase();
-            name.split(['"', ']']).all(|part| condition.contains(part))
-        };
-        (0..columns.len()).filter(is_named).collect()
     }
 
     fn cell_state(&self, (piece, row): RowPlace, column: usize) -> Option<CellState<'_>> {
@@ -241,17 +228,8 @@ impl<T: Target> RowFilter<'_, T> {
                 places.insert(change.key, change.place);
             }
         }
-        if places.is_empty() {
-            return Ok(HashMap::new());
-        }
-        let matched = self.binding.match_columns();
-        let pieces: Vec<_> = (self.pieces.iter())
-            .map(|rows| lookup_rows(rows, |index| matched.contains(&index)).rows)
-            .collect();
         let picks: Vec<_> = places.values().copied().collect();
-        let rows = Rows::gather(&pieces.iter().collect::<Vec<_>>(), &picks)?;
-        let counts =
-            self.lookups.count_matches(self.binding, &[lookup_rows(&rows, |_| true)]).await?;
+        let counts = self.lookups.count_matches_at(self.binding, &self.pieces, &picks).await?;
         Ok(places.into_keys().zip(counts).collect())
     }
 

@@ -1,4 +1,4 @@
-//! Has the target try the SQL of a table's filters and formulas, before any row depends on it.
+//! Has the target try the SQL of a table's filters, subsets and formulas, before any row depends on it.
 
 use std::sync::Arc;
 
@@ -17,13 +17,15 @@ use super::route::Route;
 pub async fn refused_rule_sql<T: Target>(target: &T, route: &Route) -> Result<Vec<Error>> {
     let mut refusals = Vec::new();
     let binding = binding_as_created::<T>(&route.table);
-    let conditions = route.filters.iter().filter_map(|filter| filter.condition.as_deref());
-    for condition in conditions.filter(|condition| !has_subquery(condition)) {
+    let filters = route.filters.iter().filter_map(|filter| filter.condition.as_ref());
+    let subsets = route.subsets.iter().map(|subset| ("subset", &subset.condition));
+    let conditions = filters.map(|condition| ("filter", condition)).chain(subsets);
+    for (kind, condition) in conditions.filter(|(_, condition)| !has_subquery(condition)) {
         // The line break ends a comment that a condition may close with.
         let enclosed = format!("({condition}\n)");
         let [given, plain] = [&enclosed, "1 = 1"].map(|sql| Lookup::Predicate(&binding, sql));
         let refusal = refusal_of(target, &route.table, given, plain).await?;
-        let subject = format!("the filter on {} cannot be evaluated", route.name());
+        let subject = format!("the {kind} on {} cannot be evaluated", route.name());
         refusals.extend(refusal.map(|error| Error::config(error).context(subject)));
     }
     let table = &route.projection.table;

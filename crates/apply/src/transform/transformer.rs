@@ -1,23 +1,24 @@
-//! Takes a batch through the rules, formulas, filters and netting.
+//! Takes a batch through the rules, formulas, filters, subsets and netting.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_connector::Target;
+use piste_connector::{Preparer, Target, TargetDialect};
 use piste_home::BatchMode;
 use piste_machine::run_blocking;
-use piste_model::{Op, Rows, Seq, TableDef, TableId, WriteMode};
+use piste_model::{Destination, Error, Op, Seq, TableDef, TableId, WriteMode};
 use piste_netchange::Trust;
 use piste_ops::Activity;
 
 use super::changelog::Inserts;
-use super::formulas::compute_formulas;
+use super::formulas::map_columns;
 use super::lookups::Lookups;
 use super::mode::ModeSteps;
 use super::net::TableNetter;
 use super::route::Route;
 use super::row_filter::filter_rows;
 use super::step::{Step, StepKind};
+use super::subset::Subset;
 use crate::bindings::Bindings;
 use crate::context::Context;
 use crate::failure::BatchFailure;
@@ -35,6 +36,7 @@ pub(crate) struct RepairRows {
 pub(crate) struct Transformer<'a, T> {
     pub(crate) context: &'a Context<'a>,
     pub(crate) bindings: &'a Bindings,
+    pub(crate) preparer: &'a Preparer<T>,
     pub(crate) lookups: Lookups<'a, T>,
     pub(crate) modes: ModeSteps<'a>,
     /// Counts what the source has done, for `piste report`.
@@ -54,12 +56,12 @@ impl<T: Target> Transformer<'_, T> {
                 Ok(vec![Step::without_rows(route, StepKind::Publish(option))])
             }
             LoadAction::ChangeScratch(pieces) => {
-                let pieces = self.apply_rules(route, pieces).await?;
+                let pieces = self.apply_rules(route, pieces, Destination::Scratch).await?;
                 self.modes.scratch_steps(route, pieces)
             }
             LoadAction::LogTruncation(into) => {
                 let table = &route.replica_table;
-                let row = Piece::uniform(table, Rows::nulls(table, 1), Op::Truncate, Trust::Exact);
+                let row = Piece::uniform(table, route.truncation_row(), Op::Truncate, Trust::Exact);
                 Ok(vec![self.modes.staging.step(route, into, vec![row])?])
             }
             LoadAction::Rows(into, loaded) => {
@@ -68,7 +70,7 @@ impl<T: Target> Transformer<'_, T> {
                     self.activity.of(source).loaded += rows.len() as u64;
                     pieces.push(Piece::uniform(source, rows, Op::Insert, Trust::Exact));
                 }
-                let pieces = self.apply_rules(route, pieces).await?;
+                let pieces = self.apply_rules(route, pieces, into).await?;
                 Ok(vec![self.modes.load_step(route, into, pieces)?])
             }
         }
@@ -101,7 +103,7 @@ impl<T: Target> Transformer<'_, T> {
 
         let mut tables = Vec::new();
         for (route, pieces) in kept {
-            let pieces = self.apply_rules(&route, pieces).await?;
+            let pieces = self.apply_rules(&route, pieces, Destination::Table).await?;
             tables.push((route, pieces));
         }
         steps.extend(self.modes.change_steps(batch_mode, tables, Inserts::FromSource).await?);
@@ -115,7 +117,8 @@ impl<T: Target> Transformer<'_, T> {
     ) -> Result<Vec<Step>, BatchFailure> {
         let mut tables = vec![(route.clone(), vec![rows.delete])];
         if !rows.write.changes.rows.is_empty() {
-            tables.push((route.clone(), self.apply_rules(route, vec![rows.write]).await?));
+            let written = self.apply_rules(route, vec![rows.write], Destination::Table).await?;
+            tables.push((route.clone(), written));
         }
         self.modes.change_steps(BatchMode::Net, tables, Inserts::FromRepair).await
     }
@@ -127,32 +130,34 @@ impl<T: Target> Transformer<'_, T> {
         seq: Seq,
     ) -> Result<Vec<Step>, BatchFailure> {
         let table = &route.replica_table;
-        let row = Piece::uniform(table, Rows::nulls(table, 1), Op::Truncate, Trust::Unknown);
+        let row = Piece::uniform(table, route.truncation_row(), Op::Truncate, Trust::Unknown);
         let tables = vec![(route.clone(), vec![row.numbered(seq)])];
         self.modes.change_steps(BatchMode::Net, tables, Inserts::FromSource).await
     }
 
-    /// Maps the rows to the target's columns, computes formulas, and filters.
+    /// Maps the rows to the target's columns, computes formulas, and leaves out what a filter or a
+    /// subset says. `changed` is the table that updates and deletes among them are for.
     async fn apply_rules(
         &self,
         route: &Arc<Route>,
         mut pieces: Vec<Piece>,
+        changed: Destination,
     ) -> Result<Vec<Piece>, BatchFailure> {
         let failed = |error| BatchFailure::in_transfer(route, error);
-        for piece in &mut pieces {
-            piece.changes = route.projection.changes(&piece.changes);
-        }
-        if route.has_formulas() {
-            compute_formulas(&self.lookups, route, &mut pieces).await.map_err(failed)?;
-        }
-        for piece in &mut pieces {
-            route.keep_stored(&mut piece.changes.rows);
-        }
-        if route.filters.is_empty() {
+        let Self { context, lookups, .. } = self;
+        map_columns(lookups, route, &mut pieces).await.map_err(failed)?;
+        if route.filters.is_empty() && route.subsets.is_empty() {
             return Ok(pieces);
         }
-        let binding = self.bindings.get(&route.table).map_err(failed)?;
-        filter_rows(&self.lookups, route, &binding, pieces).await.map_err(failed)
+        let binding = &self.bindings.get(&route.table).map_err(failed)?;
+        if route.subsets.is_empty() {
+            return filter_rows(lookups, route, binding, pieces).await.map_err(failed);
+        }
+        let scratch = (changed == Destination::Scratch)
+            .then(|| self.preparer.dialect().scratch_binding(binding));
+        let subset = Subset { context, lookups, route, binding, scratch: scratch.as_ref() };
+        let in_subset = |error: Error| error.context(format!("the subset of {}", route.name()));
+        subset.changes(&pieces).await.map_err(in_subset).map_err(failed)
     }
 }
 

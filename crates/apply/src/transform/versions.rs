@@ -9,14 +9,11 @@ use std::sync::Arc;
 use piste_model::{Error, Op, Result, Rows, Seq, WriteMode, encode_cell_states};
 use piste_netchange::{KeyNumbers, NetOp, NetRows, Trust};
 
-use super::lookups::lookup_rows;
+use super::lookups::{RowPlace, lookup_rows};
 use super::route::Route;
 use super::stamp::{Lifetime, Stamper};
 use super::step::{Step, StepKind};
 use crate::read::batch::Piece;
-
-/// A row of the batch: the index of its piece, and its index in that.
-type RowPlace = (usize, usize);
 
 /// The values that one change has given a row.
 struct Version {

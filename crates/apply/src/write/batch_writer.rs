@@ -25,7 +25,7 @@ use super::statistics::{CommitStatistics, RowsWritten};
 use crate::bindings::Bindings;
 use crate::context::Context;
 use crate::failure::BatchFailure;
-use crate::read::batch::{Batch, SourceCommits};
+use crate::read::batch::{Batch, LoadAction, SourceCommits};
 use crate::retry::RetryState;
 use crate::transform::route::Route;
 use crate::transform::stamp::stamps_at;
@@ -132,8 +132,12 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         self.open(&routes).await?;
         self.commits = part.commits;
         // The lookups for a table's changes must see the rows of its load.
-        let steps = self.load_steps(part.loads).await?;
-        self.write_at_once(steps, CountCheck::Strict).await?;
+        let (scratch_changes, loads) = (part.loads.into_iter())
+            .partition(|(_, action)| matches!(action, LoadAction::ChangeScratch(_)));
+        for actions in [loads, scratch_changes] {
+            let steps = self.load_steps(actions).await?;
+            self.write_at_once(steps, CountCheck::Strict).await?;
+        }
         let steps = self.change_steps(part.changed, part.changes).await?;
         self.write_at_once(steps, CountCheck::Strict).await
     }
@@ -284,6 +288,25 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         checkpoint.ddl_steps_done.insert(table, steps_done);
         self.committer.start_commit(Commit::of(checkpoint, Vec::new())).await?;
         self.committer.await_commit().await
+    }
+
+    /// Commits a write that stands for a step of DDL, and how many steps are done with it, if
+    /// those are counted.
+    pub(crate) async fn commit_ddl_write(
+        &mut self,
+        route: &Arc<Route>,
+        write: Write,
+        steps_done: Option<usize>,
+    ) -> Result<(), BatchFailure> {
+        let write = self.preparer.prepare(write).await;
+        let write =
+            write.map_err(|error| BatchFailure::in_table(route, error).without_skipping())?;
+        let step = Step::without_rows(route, StepKind::Empty(Destination::Table));
+        let job = Job::Step { write, step, count_check: CountCheck::Off };
+        let mut checkpoint = self.committer.checkpoint().clone();
+        checkpoint.ddl_steps_done.extend(steps_done.map(|steps| (route.table.id, steps)));
+        self.committer.start_commit(Commit::of(checkpoint, vec![job])).await?;
+        self.committer.await_commit().await.map_err(BatchFailure::without_skipping)
     }
 
     /// Ends all that is under way after a failure. Returns the failure to act on: that of the

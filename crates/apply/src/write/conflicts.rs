@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use piste_connector::{TableBinding, Target};
 use piste_home::Policy;
-use piste_model::{Destination, Error, Rows, TableDef, WriteMode};
+use piste_model::{CellState, Destination, Error, Rows, TableDef, WriteMode};
 use piste_netchange::{KeyNumbers, NetOp, NetRows, Trust};
 
 use super::exceptions::Exception;
@@ -19,6 +19,8 @@ use crate::transform::step::{Step, StepKind};
 /// Each is followed by the command that reloads the table.
 const UNFIT_VALUE_ADVICE: &str = "Widen the target's column, or let a rule with value=cut shorten \
      the value; or fix the row at the source and run";
+const SUBSET_ADVICE: &str = "A row that may be new to a subset needs all its values. On \
+     PostgreSQL, give the source's table REPLICA IDENTITY FULL, and run";
 const REJECTED_ROW_ADVICE: &str = "Change the target's table so that it takes the row; or fix the \
      row at the source and run";
 const CONFLICT_ADVICE: &str = "Fix the target's row, or run";
@@ -157,7 +159,10 @@ impl<'a> ConflictResolver<'a> {
             // A row that the target cannot hold is not there to be deleted.
             let is_lost = chunk.ops[row] != NetOp::DeleteIfExists;
             let description = is_lost.then(|| format!("column {name}: {problem}"));
-            bad_rows.push(BadRow { row, description, advice: UNFIT_VALUE_ADVICE });
+            let is_unknown = chunk.rows.cell_state(row, column) == Some(CellState::Unknown);
+            let has_subset = !step.route.subsets.is_empty();
+            let advice = if is_unknown && has_subset { SUBSET_ADVICE } else { UNFIT_VALUE_ADVICE };
+            bad_rows.push(BadRow { row, description, advice });
         }
         if let Some(rejected) = rejected.filter(|rejected| !rejected.is_empty()) {
             for row in 0..chunk.ops.len() {

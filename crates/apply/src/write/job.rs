@@ -1,7 +1,7 @@
 //! A prepared write, and the check of the row counts that the target reports for it.
 
 use piste_connector::{Action, PreparedWrite, RowCounts, Stamps, Target, Transaction, WriteBatch};
-use piste_model::{Destination, Error, TableDef, WriteMode};
+use piste_model::{Destination, Error, TableDef, TableName, WriteMode};
 use piste_netchange::{NetOp, NetRows, Trust};
 
 use crate::failure::BatchFailure;
@@ -26,6 +26,14 @@ impl<T: Target> Job<T> {
     pub(crate) fn prepared(&self) -> &PreparedWrite<T> {
         match self {
             Self::Step { write, .. } | Self::Exceptions(write) => write,
+        }
+    }
+
+    /// The table that it is for, which several of the trail's may share. `None` for the exceptions.
+    pub(super) fn target_table(&self) -> Option<&TableName> {
+        match self {
+            Self::Step { step, .. } => Some(&step.route.table.name),
+            Self::Exceptions(_) => None,
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use futures_util::{StreamExt, stream};
 use piste_connector::{Target, Transaction};
-use piste_model::TableId;
+use piste_model::TableName;
 
 use super::job::Job;
 use crate::failure::BatchFailure;
@@ -17,9 +17,9 @@ pub(super) async fn run_jobs<T: Target>(
     jobs: &[Job<T>],
     tables_at_once: usize,
 ) -> Result<(), BatchFailure> {
-    let mut by_table: BTreeMap<TableId, Vec<&Job<T>>> = BTreeMap::new();
+    let mut by_table: BTreeMap<Option<&TableName>, Vec<&Job<T>>> = BTreeMap::new();
     for job in jobs {
-        by_table.entry(job.prepared().table()).or_default().push(job);
+        by_table.entry(job.target_table()).or_default().push(job);
     }
     if tables_at_once == 1 || by_table.len() <= 1 {
         for job in jobs {

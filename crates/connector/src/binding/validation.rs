@@ -15,40 +15,51 @@ impl TableBinding {
         rows: &Rows,
         is_removal: impl Fn(usize) -> bool,
     ) -> Vec<(usize, usize, String)> {
-        let matched = self.match_columns();
         let mut found = Vec::new();
+        let matched = self.match_columns();
         for index in self.writable_columns() {
-            let column = &self.table.columns[index];
-            let target = &self.columns[index];
-            let array = &rows.columns[index];
-            let mut checks = Vec::from_iter(size_check(column.logical, array, target));
-            checks.extend(T::value_check(column, target, array));
-            let nulls_are_valid =
-                array.null_count() == 0 || (target.nullable && !rows.has_cell_states());
-            if checks.is_empty() && nulls_are_valid {
-                continue;
-            }
             let finds_rows = matched.contains(&index);
-            for row in 0..rows.len() {
-                if !finds_rows && is_removal(row) {
-                    continue;
-                }
-                let problem = if !array.is_null(row) {
-                    checks.iter().find_map(|check| check(row))
-                } else if let Some(state) = rows.cell_state(row, index) {
-                    self.cell_state_problem::<T>(index, state)
-                } else if target.nullable || is_removal(row) {
-                    None
-                } else {
-                    Some("the value is NULL, and the target's column is NOT NULL".into())
-                };
-                if let Some(problem) = problem {
-                    found.push((row, index, problem));
-                }
-            }
+            let problems =
+                self.invalid_values_in::<T>(rows, index, |row| !finds_rows && is_removal(row));
+            // The key of a row that is to go may be NULL, since that finds none.
+            let counts = |row: usize| !is_removal(row) || !rows.is_null(row, index);
+            let problems = problems.into_iter().filter(|(row, _)| counts(*row));
+            found.extend(problems.map(|(row, problem)| (row, index, problem)));
         }
         found.sort_by_key(|&(row, ..)| row);
         found
+    }
+
+    /// The same for the column at `index` alone, as row and reason, less the rows to pass over.
+    pub fn invalid_values_in<T: TargetDialect>(
+        &self,
+        rows: &Rows,
+        index: usize,
+        is_passed_over: impl Fn(usize) -> bool,
+    ) -> Vec<(usize, String)> {
+        let column = &self.table.columns[index];
+        let target = &self.columns[index];
+        let array = &rows.columns[index];
+        let mut checks = Vec::from_iter(size_check(column.logical, array, target));
+        checks.extend(T::value_check(column, target, array));
+        let nulls_are_valid =
+            array.null_count() == 0 || (target.nullable && !rows.has_cell_states());
+        if checks.is_empty() && nulls_are_valid {
+            return Vec::new();
+        }
+        let problem = |row| {
+            if !array.is_null(row) {
+                checks.iter().find_map(|check| check(row))
+            } else if let Some(state) = rows.cell_state(row, index) {
+                self.cell_state_problem::<T>(index, state)
+            } else if target.nullable {
+                None
+            } else {
+                Some("the value is NULL, and the target's column is NOT NULL".into())
+            }
+        };
+        let checked = (0..rows.len()).filter(|&row| !is_passed_over(row));
+        checked.filter_map(|row| Some((row, problem(row)?))).collect()
     }
 
     /// Why the column at `index` cannot take a cell in this state. `None` if it can.

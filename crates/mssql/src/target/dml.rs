@@ -61,6 +61,7 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         Action::Change(batch) => builder.change(&batch.op_counts),
         Action::RetireAll(stamps) => builder.script.statements.extend(sql.retire_all(stamps)),
         Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
+        Action::Fill(column, text) => builder.script.push(sql.fill(*column, text.as_deref())),
     }
     builder.script
 }
@@ -74,7 +75,8 @@ struct ScriptBuilder<'a> {
 impl ScriptBuilder<'_> {
     /// TRUNCATE would lock readers out, and reset the identity.
     fn delete_all(&mut self) {
-        self.script.push(format!("DELETE FROM {}", self.sql.target));
+        let of_all = || format!("DELETE FROM {}", self.sql.target);
+        self.script.push(self.sql.delete_shard().unwrap_or_else(of_all));
     }
 
     fn truncate(&mut self, table: &str) {

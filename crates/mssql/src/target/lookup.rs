@@ -1,6 +1,6 @@
 //! Builds the queries about rows in a work table. No I/O.
 
-use piste_connector::{Lookup, OpCounts, TableBinding, WorkTableLayout};
+use piste_connector::{Lookup, OpCounts, TableBinding, WorkTableLayout, current_log_rows};
 use piste_model::{Column, TableDef};
 
 use super::table_sql::TableSql;
@@ -27,6 +27,9 @@ pub(super) fn query(lookup: &Lookup<'_>, op_counts: &OpCounts) -> LookupQuery {
 
 fn match_counts_sql(binding: &TableBinding) -> String {
     let sql = TableSql::new(binding);
+    if let Some(query) = current_log_rows(&sql, &sql.incoming_rows) {
+        return query;
+    }
     let ordinal = sql.layout.ordinal;
     let joined = sql.join_on(&sql.is_same_row());
     format!("SELECT S.C{ordinal}, COUNT_BIG(*) {joined} GROUP BY S.C{ordinal}")

@@ -48,7 +48,8 @@ pub(super) async fn scan(
 ) -> Result<()> {
     let columns: Vec<_> = binding.columns.iter().map(as_source_column).collect();
     let column_name = |index: usize| sql::name(&columns[index].name);
-    let from = Subset::of(subset, &sql::table(&binding.table.name), column_name, sql::literal);
+    let table = &binding.table;
+    let from = Subset::of_shard(subset, table, &sql::table(&table.name), column_name, sql::literal);
     let sql = format!("SELECT {} FROM {from}", select_list(&columns));
     let mut decoder = decoder_for(&columns);
     let mut stream = connection.stream(&sql, &[]).await?;

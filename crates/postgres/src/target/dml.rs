@@ -33,6 +33,9 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
             }
         }
         Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
+        Action::Fill(column, text) => {
+            builder.script.push(builder.sql.fill(*column, text.as_deref()))
+        }
     }
     builder.script
 }
@@ -56,7 +59,8 @@ impl ScriptBuilder<'_> {
 
     /// TRUNCATE would wait for every reader, and show an empty table to those whose snapshot is older.
     fn delete_all(&mut self) {
-        self.script.push(format!("DELETE FROM {}", self.sql.rows));
+        let of_all = || format!("DELETE FROM {}", self.sql.rows);
+        self.script.push(self.sql.delete_shard().unwrap_or_else(of_all));
     }
 
     fn truncate(&mut self, table: &str) {

@@ -1,6 +1,6 @@
 //! Builds the queries about a batch's rows. Each has a row's ordinal as its first column. No I/O.
 
-use piste_connector::{Lookup, TableBinding, WorkTableLayout, WriteBatch};
+use piste_connector::{Lookup, TableBinding, WorkTableLayout, WriteBatch, current_log_rows};
 use piste_model::TableDef;
 
 use super::incoming::IncomingColumns;
@@ -24,12 +24,14 @@ pub(super) fn script(lookup: &Lookup<'_>, batch: &WriteBatch) -> Script {
 fn count_matches(script: &mut Script, binding: &TableBinding, batch: &WriteBatch) {
     let sql = TableSql::new(binding);
     let source = sql.incoming.select_source(script, batch);
-    let query = format!(
-        "SELECT S.C{}, count(*) FROM {source} AS S JOIN {} AS T ON {} GROUP BY 1",
-        sql.layout.ordinal,
-        sql.rows,
-        sql.is_same_row()
-    );
+    let query = current_log_rows(&sql, &format!("{source} AS S")).unwrap_or_else(|| {
+        format!(
+            "SELECT S.C{}, count(*) FROM {source} AS S JOIN {} AS T ON {} GROUP BY 1",
+            sql.layout.ordinal,
+            sql.rows,
+            sql.is_same_row()
+        )
+    });
     sql.push_join(script, query, CountKind::Ignored);
 }
 

@@ -20,7 +20,8 @@ pub(super) async fn scan(
 ) -> Result<()> {
     let column_name = |index: usize| sql::name(&binding.columns[index].name);
     let columns = sql::list((0..binding.columns.len()).map(column_name));
-    let from = Subset::of(subset, &own_rows(binding), column_name, sql::literal);
+    let from =
+        Subset::of_shard(subset, &binding.table, &own_rows(binding), column_name, sql::literal);
     client.begin_copy(&format!("COPY (SELECT {columns} FROM {from}) TO STDOUT")).await?;
     let mut rows = RowsBuilder::new(&binding.table.columns);
     while let Some(line) = client.copied().await? {

@@ -7,6 +7,7 @@ use fastrand::Rng;
 use piste_model::{Column, LogicalType, Op, TableName};
 
 use super::database::{Content, Row, RowChange, SchemaEvent, SourceDatabase, SourceTable};
+use crate::subset::is_in_subset;
 
 pub(crate) const SCHEMA: &str = "shop";
 /// A target refuses this value while it has a constraint.
@@ -108,6 +109,8 @@ impl SourceDatabase {
         }
         let large = table.columns.iter().position(|column| column.may_be_unchanged);
         let unchanged = large.filter(|&large| old[large].is_some() && random.bool());
+        let enters_subset = self.has_subset && !is_in_subset(&old[1]) && is_in_subset(&row[1]);
+        let unchanged = unchanged.filter(|_| !enters_subset);
         if let Some(large) = unchanged {
             row[large] = old[large].clone();
         }

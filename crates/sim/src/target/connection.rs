@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use piste_connector::{
     Action, Alteration, CheckpointStore, ExistingTable, IfExists, Lookup, LookupResult, NativeDdl,
     RowCounts, SchemaEditor, StoredCheckpoint, TableBinding, Target, TargetColumn, TargetDialect,
-    Transactional, ValueCheck, Write, WriteBatch, WritePreparer, exceptions_table,
+    Transactional, ValueCheck, Whose, Write, WriteBatch, WritePreparer, exceptions_table,
 };
 use piste_model::{
     Checkpoint, Column, CommitId, Error, LogicalType, Result, TableDef, TableId, TableName,
@@ -17,10 +17,14 @@ use piste_model::{
 };
 use tokio::sync::RwLock;
 
-use super::database::{OpenTransaction, Role, SCRATCH_SCHEMA, TargetDatabase, TargetFault};
+use super::database::{
+    OpenTransaction, Role, SCRATCH_SCHEMA, TargetDatabase, TargetFault, destination_of,
+};
+use super::past::current_rows;
 use super::table::TargetTable;
 use crate::checker::check_commit;
 use crate::source::SourceDatabase;
+use crate::subset::rows_in_subset;
 use crate::world::{Shared, World};
 
 const HANG: Duration = Duration::from_secs(20);
@@ -264,9 +268,10 @@ impl SchemaEditor for TargetConnection {
         .await
     }
 
-    async fn has_rows(&self, table: &TableName) -> Result<bool> {
+    async fn has_rows(&self, table: &TableDef, whose: Whose) -> Result<bool> {
         self.call(|database| {
-            Ok(database.committed.tables.get(table).is_some_and(|table| !table.rows.is_empty()))
+            let found = database.committed.tables.get(&table.name);
+            Ok(whose == Whose::Own && found.is_some_and(|found| !found.rows.is_empty()))
         })
         .await
     }
@@ -407,11 +412,21 @@ impl Transactional for TargetConnection {
     }
 
     async fn look_up(&self, question: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
-        let Lookup::Matches(TableBinding { table, .. }) = question else {
-            return Err(self.contract_violation("SQL is evaluated, though no rule has any"));
+        let table = match question {
+            Lookup::Matches(binding) => &binding.table,
+            Lookup::Predicate(binding, _) => {
+                let found = rows_in_subset(&binding.table, &rows);
+                let answer = |database: &mut TargetDatabase| {
+                    self.declared(database, &binding.table).map(|_| found)
+                };
+                return self.call(answer).await;
+            }
+            Lookup::Formulas(_) => return Err(self.contract_violation("no rule has a formula")),
         };
         self.call(|database| {
-            let found = self.declared(database, table)?.contents.own_table(&self.world, table)?;
+            let contents = &mut self.declared(database, table)?.contents;
+            let found = contents.destination(&self.world, table, destination_of(table))?;
+            let found = current_rows(found).map_err(|problem| self.contract_violation(&problem))?;
             let mut reply = Vec::new();
             for (ordinal, cells) in rows.texts().enumerate() {
                 let count = found.matches(table, &cells)?.len();

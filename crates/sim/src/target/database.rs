@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use piste_connector::{Action, Alteration, RowCounts, StoredCheckpoint, Write, WriteBatch};
 use piste_model::{
-    Checkpoint, Column, CommitId, Destination, Error, ErrorScope, LogicalType, Result, TableDef,
-    TableId, TableName,
+    Checkpoint, Column, CommitId, DROPPED_INFIX, Destination, Error, ErrorScope, LogicalType,
+    Result, TableDef, TableId, TableName,
 };
 
 use super::past::current_rows;
@@ -82,6 +82,8 @@ pub(crate) struct TargetDatabase {
     pub(crate) may_skip: bool,
     /// The rule that its tables have gone through, on the capture or on the apply.
     pub(crate) rule: Rule,
+    /// Whether its tables have only the rows of [`crate::subset`].
+    pub(crate) has_subset: bool,
 }
 
 impl TargetDatabase {
@@ -107,6 +109,7 @@ impl TargetDatabase {
             refused_writes: 0,
             may_skip: setup.may_skip(),
             rule: setup.rule,
+            has_subset: setup.has_subset(),
         }
     }
 
@@ -214,6 +217,11 @@ impl TargetDatabase {
     }
 }
 
+/// Whether a binding with this definition is that of a table or of its scratch table.
+pub(super) fn destination_of(table: &TableDef) -> Destination {
+    if table.name.schema == SCRATCH_SCHEMA { Destination::Scratch } else { Destination::Table }
+}
+
 impl Contents {
     pub(super) fn checkpoint_of(&self, role: Role) -> &StoredCheckpoint {
         match role {
@@ -263,6 +271,16 @@ impl Contents {
         table: &TableDef,
         alteration: &Alteration,
     ) -> Result<()> {
+        if let Alteration::Rename(name) = alteration
+            && name.table.contains(DROPPED_INFIX)
+            && let Some(kept) = self.tables.remove(&table.name)
+        {
+            if !current_rows(&kept).is_ok_and(|current| current.rows.is_empty()) {
+                world.violate(format!("{} is moved aside, and has current rows", table.name));
+            }
+            self.tables.insert(name.clone(), kept);
+            return Ok(());
+        }
         let found = self.own_table(world, table)?;
         match alteration {
             Alteration::Drop => _ = self.tables.remove(&table.name),
@@ -281,7 +299,7 @@ impl Contents {
         Ok(())
     }
 
-    fn destination(
+    pub(super) fn destination(
         &mut self,
         world: &World,
         table: &TableDef,
@@ -341,11 +359,11 @@ impl Contents {
                     .reconcile(table, rows, *option, stamps)?;
             }
             Action::Change(rows) => {
-                let is_scratch = table.name.schema == SCRATCH_SCHEMA;
-                let destination =
-                    if is_scratch { Destination::Scratch } else { Destination::Table };
-                let found = self.destination(world, table, destination)?;
+                let found = self.destination(world, table, destination_of(table))?;
                 counts = found.change(table, &texts(rows))?;
+            }
+            Action::Fill(..) => {
+                world.violate("a column is filled, though no table is shared".into())
             }
         }
         Ok(counts)

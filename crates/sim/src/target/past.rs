@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use piste_connector::Stamps;
-use piste_model::{LoadOption, Meta, Result, Role, TableDef, WriteMode};
+use piste_model::{DROPPED_INFIX, LoadOption, Meta, Result, Role, TableDef, WriteMode};
 
 use super::staging::merged_rows;
 use super::table::TargetTable;
@@ -52,8 +52,10 @@ fn replay_log(table: &TargetTable, log: Vec<Row>) -> Result<Vec<Row>, String> {
     };
     let is_change = |row: &Row| table.meta(row, Meta::Op) != Some("L");
     for pair in log.windows(2) {
-        let is_repeated =
-            !table.is_keyless && is_change(&pair[1]) && order(&pair[0]) == order(&pair[1]);
+        // The log may have begun as that of a table without a key, where an update is two rows.
+        let is_update =
+            [&pair[0], &pair[1]].map(|row| table.meta(row, Meta::Op)) == [Some("D"), Some("I")];
+        let is_repeated = !is_update && is_change(&pair[1]) && order(&pair[0]) == order(&pair[1]);
         if order(&pair[0]) > order(&pair[1]) || is_repeated {
             return Err(format!("the log is out of order: {pair:?}"));
         }
@@ -110,7 +112,7 @@ impl TargetTable {
 
     /// Whether the source has dropped the column.
     pub(crate) fn is_kept_aside(&self, column: usize) -> bool {
-        self.columns[column].name.contains("__dropped_")
+        self.columns[column].name.contains(DROPPED_INFIX)
     }
 
     pub(super) fn is_current(&self, row: &Row) -> bool {

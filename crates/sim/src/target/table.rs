@@ -82,6 +82,7 @@ impl TargetTable {
         if self.object != table.object {
             self.object = table.object;
             self.load_times.clear();
+            self.is_keyless = table.is_keyless();
             for (column, index) in table.columns.iter().zip(self.indices(table)?) {
                 self.columns[index].id = column.id;
             }

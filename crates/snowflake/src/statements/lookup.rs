@@ -1,6 +1,6 @@
 //! The queries behind each [`piste_connector::Lookup`]. Each result starts with a row's ordinal.
 
-use piste_connector::{OpCounts, WorkTableLayout};
+use piste_connector::{OpCounts, WorkTableLayout, current_log_rows};
 use piste_model::LogicalType;
 
 use super::TableSql;
@@ -10,6 +10,9 @@ use crate::types::ColumnType;
 impl TableSql<'_> {
     /// Counts the target's rows that each row of `source` matches, if it matches any.
     pub(crate) fn count_matches(&self, source: &str) -> String {
+        if let Some(query) = current_log_rows(self, &format!("{source} AS S")) {
+            return query;
+        }
         let ordinal = self.layout.ordinal;
         let target = &self.target;
         let is_same_row = self.is_same_row();

@@ -24,6 +24,8 @@ pub(crate) struct DefinedTable {
     /// The name that its target table does have, or `None` if there is no such table.
     pub(crate) actual_name: Option<TableName>,
     pub(crate) rows: RowsOutcome,
+    /// The name of its target table, if the source has dropped it and that keeps its past.
+    pub(crate) kept_after_drop: Option<TableName>,
 }
 
 /// What a definition means for the rows that a table has in the target.
@@ -105,7 +107,12 @@ impl BatchReader<'_> {
             checkpoint.definitions = Some(definitions);
         }
         checkpoint.abandoned_tables.extend(abandoned);
+        let kept = tables.iter().filter_map(|table| table.kept_after_drop.clone());
+        checkpoint.dropped_tables.extend(kept);
         for table in tables {
+            if let Some(name) = &table.actual_name {
+                checkpoint.dropped_tables.remove(name);
+            }
             match table.rows {
                 RowsOutcome::Unchanged => {}
                 RowsOutcome::Reloaded => {

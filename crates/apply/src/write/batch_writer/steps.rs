@@ -28,7 +28,8 @@ impl<T: Target> BatchWriter<'_, T> {
         Transformer {
             context: self.context,
             bindings: &self.bindings,
-            lookups: Lookups { transaction: self.committer.transaction(), transfer },
+            preparer: &self.preparer,
+            lookups: Lookups::within(self.committer.transaction(), transfer),
             modes: ModeSteps {
                 machine,
                 stamper: Stamper { commits, now: machine.now() },
@@ -106,8 +107,7 @@ impl<T: Target> BatchWriter<'_, T> {
             && self.retry.looks_up_first(id)
             && step.rows() > 0
         {
-            let transaction = self.committer.transaction();
-            let lookups = Lookups { transaction, transfer: self.transfer() };
+            let lookups = Lookups::within(self.committer.transaction(), self.transfer());
             duplicates = Some(resolver.resolve_conflicts(&lookups, &mut step).await?);
         }
         if resolver.has_applied_policy || !route.filters.is_empty() {
