@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 from harness.database import Database
+from harness.modes import Record, records
 
 from .values import CONVERSIONS, INT, LARGE_TEXT, SHORT_TEXT, TYPES, Type
 
@@ -21,6 +22,25 @@ class Table:
 
     columns: dict[str, Type]
     is_keyed: bool
+    # Whether the capture will get its next changes. A load does not show those that came before it.
+    is_followed: bool = False
+    # Whether DDL has given up its name, or one of its columns', since the workers were last in step.
+    has_lost_names: bool = False
+    # The rows that commits have left in it since the capture's last run, and before that.
+    unread_rows: list[Record] = field(default_factory=list)
+    captured_rows: list[Record] = field(default_factory=list)
+
+    def forget_column(self, column: str, new_name: str | None = None) -> None:
+        """Its past values are gone from under this name."""
+        self.has_lost_names = True
+        for row in self.unread_rows + self.captured_rows:
+            if column in row:
+                value = row.pop(column)
+                row.update({new_name: value} if new_name else {})
+
+    def lose_track(self) -> None:
+        """Its changes may never reach the trail, until it is loaded."""
+        self.is_followed, self.unread_rows = False, []
 
 
 class Application:
@@ -31,6 +51,16 @@ class Application:
         self.is_postgres = source.kind == "postgres"
         self.tables: dict[str, Table] = {}
         self.statements: list[str] = []
+        self.keyed_share = 0.75
+        # Whether an update on PostgreSQL repeats the large values of a table with a key too.
+        self.logs_whole_rows = False
+
+    def note_rows(self) -> None:
+        """Remembers the rows that the last commit has left."""
+        for name, table in self.tables.items():
+            if table.is_followed:
+                known = table.captured_rows + table.unread_rows
+                table.unread_rows += [row for row in records(self.source, f"dbo.{name}") if row not in known]
 
     def _run(self, sql: str) -> None:
         self.statements.append(sql.replace("\n", " "))
@@ -97,14 +127,14 @@ class Application:
         self._run("ROLLBACK" if is_rolled_back else "COMMIT")
 
     def _create(self, rng: Random, name: str) -> None:
-        table = Table({}, is_keyed=rng.random() < 0.75)
+        table = Table({}, is_keyed=rng.random() < self.keyed_share)
         for type in rng.choices(TYPES, k=rng.randint(1, 4)):
             if column := self._free_column_name(rng, table, type):
                 table.columns[column] = type
         key = f"id int NOT NULL{' PRIMARY KEY' if table.is_keyed else ''}"
         columns = [f"{column} {type.name(self.kind)}" for column, type in table.columns.items()]
         sql = f"CREATE TABLE dbo.{name} ({', '.join([key, *columns])})"
-        if self.is_postgres and not table.is_keyed:
+        if self.is_postgres and (self.logs_whole_rows or not table.is_keyed):
             sql += f"; ALTER TABLE dbo.{name} REPLICA IDENTITY FULL"
         self._run(sql)
         self.tables[name] = table
@@ -130,6 +160,7 @@ class Application:
             f"ALTER TABLE dbo.{old} RENAME TO {new}" if self.is_postgres else f"EXEC sp_rename 'dbo.{old}', '{new}'"
         )
         self.tables[new] = self.tables.pop(old)
+        self.tables[new].has_lost_names = True
 
     def rename_table(self, rng: Random) -> None:
         if new := self._free_table_name(rng):
@@ -147,6 +178,7 @@ class Application:
             return
         with self.released(name):
             self._run(sql)
+        self.tables[name].lose_track()
 
     def truncate(self, rng: Random) -> None:
         name, _ = self._pick(rng)
@@ -162,6 +194,7 @@ class Application:
             default = f" DEFAULT {type.literal(self.kind, rng)}"
         if self.is_postgres and type is INT and rng.random() < 0.3:
             default = " DEFAULT (random() * 100)::int"
+            table.lose_track()
         self._run(f"ALTER TABLE dbo.{name} ADD {column} {type.name(self.kind)}{default}")
         if default:
             self._run(f"ALTER TABLE dbo.{name} ALTER {column} DROP DEFAULT")
@@ -173,6 +206,7 @@ class Application:
             column = rng.choice(list(table.columns))
             self._run(f"ALTER TABLE dbo.{name} DROP COLUMN {column}")
             del table.columns[column]
+            table.forget_column(column)
 
     def rename_column(self, rng: Random) -> None:
         name, table = self._pick(rng)
@@ -184,6 +218,9 @@ class Application:
             mssql = f"EXEC sp_rename 'dbo.{name}.{old}', '{new}', 'COLUMN'"
             self._run_released(name, postgres if self.is_postgres else mssql)
             table.columns[new] = table.columns.pop(old)
+            table.forget_column(old, None if {old, new} & {"hidden", "secret"} else new)
+            if {old, new} & {"hidden", "secret"}:
+                table.lose_track()
 
     def retype_column(self, rng: Random) -> None:
         name, table = self._pick(rng)
@@ -194,3 +231,5 @@ class Application:
                 f"ALTER TABLE dbo.{name} ALTER COLUMN {column} {'TYPE ' * self.is_postgres}{type.name(self.kind)}"
             )
             table.columns[column] = type
+            table.forget_column(column)
+            table.lose_track()

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from random import Random
 
 from harness.home import Worker
+from harness.modes import records
 from harness.pipeline import Pipeline
 
 from .application import Application
-from .checker import RULES, difference
+from .checker import RULES, SUBSET, Copy
 
 COMMAND = re.compile(r"piste (?:reload|resume|recover)(?: \w+=(?:'[^']*'|[^\s,;\"\\]*[^\s,;.\"\\]))+")
 # A table that is suspended for what its target table holds, where a reload is one of the ways out.
@@ -43,12 +44,15 @@ class Violation(Exception):
 
 
 class Operator:
-    def __init__(self, pipe: Pipeline, rng: Random) -> None:
+    def __init__(self, pipe: Pipeline, rng: Random, mode: str, has_subset: bool) -> None:
         self.pipe, self.home = pipe, pipe.home
         self.application = Application(pipe.source, self._released)
         self.log = self.application.statements
         self.schema = rng.choice(["dbo", "dbo", "other"])
-        self.rules: set[str] = set()
+        self.copy = Copy(self.schema, mode, has_subset)
+        self.application.logs_whole_rows = has_subset
+        if mode in ("soft", "history"):
+            self.application.keyed_share = 1
         self.process_with_rules = rng.choice(["capture", "apply"])
         self.running: list[Worker] = []
         self.is_excluding = False
@@ -66,7 +70,10 @@ class Operator:
             "bulkthreshold": rng.choice([0, 1, 10]),
             "ddlprocessing": "native" if rng.random() < 0.5 and can_replay else "dictionary",
             "maxtxbytes": rng.choice([0, 20_000]),
+            "writemode": self.copy.mode,
         }
+        if self.copy.has_subset:
+            settings["subset"] = f'1,rule=(%.%;"{SUBSET}")'
         self.log.append(f"-- piste prepare, to schema {self.schema}, with {settings}")
         self.pipe.target.create_schemas(self.schema)
         self.pipe.prepare({"ddlinclude": "dbo.%"}, **settings)
@@ -78,7 +85,15 @@ class Operator:
     def _piste(self, *words: str, codes: tuple[int, ...] = (0,)) -> str:
         """Returns what it printed."""
         self.log.append(f"-- piste {shlex.join(words)}")
+        if words[0] in ("reload", "recover") or words[:2] == ("alter", "process=capture"):
+            self._lose_track(destroys_past="option=R" in words and "apply=1" in words)
         return self._wait(self.home.spawn(words[0], "piste", *words), codes)
+
+    def _lose_track(self, destroys_past: bool) -> None:
+        for table in self.application.tables.values():
+            table.lose_track()
+            if destroys_past:
+                table.captured_rows = []
 
     def _wait(self, worker: Worker, codes: tuple[int, ...]) -> str:
         if (code := worker.process.wait(120)) not in codes:
@@ -90,6 +105,9 @@ class Operator:
         self.log.append(f"-- piste-{process} --once")
         worker = self.home.start(process, 1, "--once")
         log = self._wait(worker, (0, *NEEDS_OPERATOR))
+        if process == "capture" and not worker.process.returncode:
+            for table in self.application.tables.values():
+                table.captured_rows, table.unread_rows = table.captured_rows + table.unread_rows, []
         return log.splitlines()[-1] if worker.process.returncode else ""
 
     @contextlib.contextmanager
@@ -130,11 +148,11 @@ class Operator:
 
     def change_rule(self, rng: Random) -> None:
         id, name = rng.choice(list(enumerate(RULES, 1)))
-        self.rules ^= {name}
+        self.copy.rules ^= {name}
         rule = RULES[name]
         if self.process_with_rules == "apply":
             rule = rule.replace(":%.", f":{self.schema}.").replace("%.%.", "dbo.%.", 1)
-        setting = f"map={id},rule=({rule})" if name in self.rules else f"map={id}"
+        setting = f"map={id},rule=({rule})" if name in self.copy.rules else f"map={id}"
         self._piste("alter", f"process={self.process_with_rules}", "id=1", setting)
 
     def exclude_table(self, rng: Random) -> None:
@@ -154,8 +172,12 @@ class Operator:
 
     def damage_and_repair(self, rng: Random) -> None:
         self.check(rng)
+        self._lose_track(destroys_past=True)
         table = f"{self.schema}.{rng.choice(sorted(self.application.tables))}"
-        if self.pipe.target.value(f"SELECT count(*) FROM {table} WHERE id > 30"):
+        if any(
+            row["id"] > 30 and self.copy.takes(row)
+            for row in records(self.pipe.source, f"dbo.{table.partition('.')[2]}")
+        ):
             self.log.append(f"-- in the target: delete rows of {table}")
             self.pipe.target.run(f"DELETE FROM {table} WHERE id > 30")
             self._piste("compare", "id=1", codes=(1,))
@@ -163,6 +185,7 @@ class Operator:
 
     def lose_state(self, rng: Random) -> None:
         self.settle()
+        self._lose_track(destroys_past=False)
         rng.choice([self.application.transaction, self.application.add_column])(rng)
         if rng.random() < 0.5:
             self.run_capture(rng)
@@ -172,7 +195,7 @@ class Operator:
 
     def _follow(self, message: str) -> bool:
         """Runs the commands that a message names, and says whether it named any."""
-        reload = "piste reload process=capture id=1 table"
+        reload = "piste reload process=capture id=1 apply=1 table"
         message = TOO_NARROW_AND_DROPPED.sub(self._widen, message)
         message = RELOAD_OR_RESUME.sub(lambda found: f"{reload}={found[3] or found[2]} {found[1]}", message)
         if self.may_have_leftovers:
@@ -180,6 +203,7 @@ class Operator:
             for table in {renamed or created for renamed, created in LEFTOVER_IN_THE_WAY.findall(message)}:
                 self.log.append(f"-- in the target: drop {table}")
                 self.pipe.target.run(f"DROP TABLE IF EXISTS {self.schema}.{table}")
+                self._lose_track(destroys_past=True)
         commands = list(dict.fromkeys(COMMAND.findall(message)))
         for command in commands:
             self._piste(*shlex.split(command)[1:])
@@ -218,6 +242,11 @@ class Operator:
                 continue
             if errors.strip():
                 raise Violation(f"a worker stops, and names no way out: {errors}")
+            for table in self.application.tables.values():
+                # After DDL that no trail has, its past is under the old names.
+                if table.has_lost_names and self.may_have_leftovers:
+                    table.captured_rows = []
+                table.is_followed, table.has_lost_names = self.copy.mode != "replica", False
             return
         raise Violation(f"following the advice does not help: {errors}")
 
@@ -225,11 +254,11 @@ class Operator:
         self.settle()
         is_equal = self._compare_and_drop_extra_columns()
         source, target = self.pipe.source, self.pipe.target
-        for table in self.application.tables:
-            if found := difference(source, target, table, self.schema, self.rules):
+        for name, table in self.application.tables.items():
+            if found := self.copy.difference(source, target, name, table):
                 raise Violation(f"wrong rows: {found}")
         leftovers = set(target.tables()) - {f"{self.schema}.{table}" for table in self.application.tables}
-        if leftovers and not self.may_have_leftovers:
+        if leftovers and not self.may_have_leftovers and self.copy.mode == "replica":
             raise Violation(f"the target has other tables: {sorted(leftovers)}")
         if not is_equal:
             self._piste("compare", "id=1")

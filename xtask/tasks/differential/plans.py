@@ -11,6 +11,7 @@ from .application import Application
 from .operations import Operator, Violation
 
 STEPS_IN_PLAN = 16
+MODES = ["replica", "replica", "replica", "history", "soft", "changelog"]
 # Each action, with how often it is drawn.
 APPLICATION_ACTIONS: dict[Callable[[Application, Random], None], int] = {
     Application.insert: 8,
@@ -60,13 +61,20 @@ def draw_steps(seed: int) -> list[Step]:
     return [Step(action, rng.getrandbits(32)) for action in actions]
 
 
+def draw_copy(seed: int) -> tuple[str, bool]:
+    """The apply's write mode, and whether it has a subset."""
+    return MODES[seed % len(MODES)], seed % 5 == 4
+
+
 def run_steps(pipe: Pipeline, seed: int, steps: list[Step]) -> str | None:
     """Returns what went wrong, if anything did, followed by all that was done."""
-    operator = Operator(pipe, Random(seed))
+    mode, has_subset = draw_copy(seed)
+    operator = Operator(pipe, Random(seed), mode, has_subset)
     try:
-        for step in [Step("run_both", 0), *steps, Step("check", 0)]:
+        for step in [Step("run_both" if mode == "replica" else "check", 0), *steps, Step("check", 0)]:
             actor = operator if hasattr(operator, step.action) else operator.application
             getattr(actor, step.action)(Random(step.seed))
+            operator.application.note_rows()
     except (Violation, subprocess.TimeoutExpired) as violation:
         return "\n    ".join([str(violation), *(line[:160] for line in operator.log)])
     return None

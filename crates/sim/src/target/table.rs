@@ -85,6 +85,7 @@ impl TargetTable {
             self.is_keyless = table.is_keyless();
             for (column, index) in table.columns.iter().zip(self.indices(table)?) {
                 self.columns[index].id = column.id;
+                self.columns[index].may_be_unchanged = column.may_be_unchanged;
             }
         }
         Ok(())
