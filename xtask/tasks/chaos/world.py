@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,15 @@ from harness.system import wait_for
 from harness.workload import TABLES, TOTAL, Changes, Migrations
 from standins.certificates import Authority
 
+from .past import has_current_rows, past_faults, total_query
 from .relay import Relay
 
 Process = tuple[str, int]
 CAPTURE, MERGE = ("capture", 1), ("merge", 1)
 APPLIES = {"snowflake": ("apply", 1), "mssql": ("apply", 2), "postgres": ("apply", 3), "staging": ("apply", 4)}
+# These write to PostgreSQL, in the mode of their name.
+MODES = ("soft", "history")
+APPLIES |= {mode: ("apply", id) for id, mode in enumerate(MODES, 5)}
 
 
 class Violation(Exception):
@@ -45,7 +50,7 @@ class World:
             self.home.close,
         ):
             ends.callback(stop)
-        for name in ("source", "postgres_copy"):
+        for name in ("source", "postgres_copy", *MODES):
             self.postgres.create_database(name).close()
         cloud = servers.snowflake_parameters(self.snowflake)
         self.connect: dict[str, Callable[[], Database]] = {
@@ -59,6 +64,7 @@ class World:
             "postgres": lambda: self.postgres.connect("postgres_copy"),
             "staging": lambda: Snowflake(**cloud | {"dbname": "STAGING"}),
         }
+        self.connect |= {mode: partial(self.postgres.connect, mode) for mode in MODES}
         # What each worker's statements pass through.
         self.hooks: dict[Process, Any] = {
             CAPTURE: Relay(self.postgres.port) if source == "postgres" else self.tds["source"]
@@ -66,8 +72,8 @@ class World:
         self.hooks |= {
             APPLIES["snowflake"]: self.snowflake.edge,
             APPLIES["mssql"]: self.tds["mssql"],
-            APPLIES["postgres"]: Relay(self.postgres.port),
         }
+        self.hooks |= {APPLIES[name]: Relay(self.postgres.port) for name in ("postgres", *MODES)}
         self.hooks |= {APPLIES["staging"]: self.snowflake.edge, MERGE: self.snowflake.edge}
         self.workers: dict[Process, Worker] = {}
         self.transactions = self.reads = 0
@@ -96,7 +102,7 @@ class World:
         )
         home.piste(f"prepare process=capture id=1 name=chaos {masks}", **self._through_hooks(CAPTURE, source))
         keyless = ["twins", "bank", *["nullable"] * (source.kind == "postgres")]
-        self.unstaged = [f"dbo.{table}" for table in keyless]
+        self.keyless = [f"dbo.{table}" for table in keyless]
         for name, process in APPLIES.items():
             (target := self.connect[name]()).create_schemas("dbo")
             home.piste("prepare database=target", **target.parameters)
@@ -104,16 +110,20 @@ class World:
             if name == "staging":
                 # Left unset, it chooses by bytes. Both Snowflake applies write several tables at a time.
                 del tuning["bulkthreshold"]
-            rules = [
-                "applymode=staging",
-                *(f"map={id},rule=({table}:NULL)" for id, table in enumerate(self.unstaged, 1)),
-            ]
+            rules = []
+            if name == "staging":
+                rules = [
+                    "applymode=staging",
+                    *(f"map={id},rule=({table}:NULL)" for id, table in enumerate(self.keyless, 1)),
+                ]
+            elif name in MODES:
+                rules = [f"writemode={''.join(f'{table}:changelog,' for table in self.keyless)}dbo.%:{name}"]
             home.piste(
                 f"prepare process=apply id={process[1]} capturename=chaos",
-                *rules * (name == "staging"),
+                *rules,
                 **self._through_hooks(process, target) | tuning,
             )
-        home.piste("prepare process=merge id=1", **target.parameters)
+        home.piste("prepare process=merge id=1", **self.connect["staging"]().parameters)
         home.merge("register-source STAGING DBO")
         home.merge(
             "update-settings STAGING.DBO", {"controller_period_seconds": 3, "delta_size_merge": True, "delta_size": 50}
@@ -199,7 +209,7 @@ class World:
         def check() -> None:
             try:
                 connections[:] = connections or [self.connect[name]()]
-                total = connections[0].value(TOTAL)
+                total = connections[0].value(total_query(name) if name in MODES else TOTAL)
             except Exception:
                 # Faults hit the checker's connection too.
                 return connections.clear()
@@ -232,16 +242,24 @@ class World:
         source, tables = self.connect["source"](), [*TABLES, *self.migrations.tables]
         for name in APPLIES:
             target = self.connect[name]()
-            if name != "staging":
+            if name in MODES:
+                wrong = [
+                    table
+                    for table in tables
+                    if not has_current_rows(source, target, table, "changelog" if table in self.keyless else name)
+                ]
+                wrong += past_faults(target) if name == "history" else []
+            elif name != "staging":
                 wrong = [found for table in tables if (found := difference(source, target, table))]
-                wrong += [f"{len(rows)} conflicts, as {rows[0]}" for rows in [target.rows("piste.exceptions")] if rows]
             else:
                 merged = [
                     (table, table + suffix)
                     for table in tables
-                    if table not in self.unstaged
+                    if table not in self.keyless
                     for suffix in ("_view", "_merge")
                 ]
                 wrong = [own for table, own in merged if target.rows(own, *source.columns(table)) != source.rows(table)]
+            if name != "staging":
+                wrong += [f"{len(rows)} conflicts, as {rows[0]}" for rows in [target.rows("piste.exceptions")] if rows]
             if wrong:
                 raise Violation(f"{name} differs from the source: {wrong}")
