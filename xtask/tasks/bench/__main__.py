@@ -13,6 +13,7 @@ BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "net-change": net_change.run,
     "capture": backlog.capture,
     "replicate": backlog.replicate,
+    "modes": backlog.modes,
     "load": load.run,
     "latency": latency.run,
     "ddl": ddl.run,

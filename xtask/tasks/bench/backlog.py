@@ -106,6 +106,20 @@ class Backlog:
 
         return run
 
+    def in_mode(self, mode: str) -> Cost:
+        """The time to the target under a write mode. The table without a key is a change log then."""
+        self.rewind(target=True)
+        if mode != "replica":
+            self.rig.home.piste(f"alter process=apply id=1 writemode=public.pgbench_history:changelog,public.%:{mode}")
+            # This alters the target's tables.
+            self.rig.once("apply")
+        with contextlib.closing(self.rig.server.connect("target")) as target:
+            for sql in ("VACUUM FULL ANALYZE", "VACUUM", "CHECKPOINT"):
+                target.run(sql)
+            cost = self.rig.replicating(lambda: target.run("SELECT 1 FROM finish"))
+        self.rig.home.piste("compare id=1")
+        return cost
+
     def to_target(self, by_subscription: bool) -> Cost:
         self.rewind(target=True)
         with contextlib.closing(self.rig.server.connect("target")) as target:
@@ -166,3 +180,17 @@ def replicate(folder: Path, runs: int) -> bool:
             ).values()
         reached.append(goal("Rate, against the subscription's", peer.seconds / piste.seconds, least=least))
     return all(reached)
+
+
+def modes(folder: Path, runs: int) -> bool:
+    with rig(folder) as own:
+        backlog = Backlog(own, "pgbench", 100_000)
+        replica, soft, history = interleaved(
+            {mode: partial(backlog.in_mode, mode) for mode in ("replica", "soft", "history")}, runs
+        ).values()
+    return all(
+        [
+            goal("Time of soft, against replica's", soft.seconds / replica.seconds, most=1.2),
+            goal("Time of history, against replica's", history.seconds / replica.seconds, most=2.5),
+        ]
+    )
