@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness.matrix import cases, every_database, every_target, on, postgres
+from harness.scenarios import set_up
 from harness.workload import Changes
 
 MODES = ("soft", "changelog", "history")
@@ -177,6 +178,25 @@ def test_a_table_takes_its_changes_during_a_load(pipe):
     assert_current(pipe)
 
 
+@on("postgres-postgres", "postgres-mssql", "postgres-snowflake")
+def test_a_dropped_table_makes_way_for_one_that_cannot_go_on_in_it(pipe):
+    one_of_each(pipe, rows="(1, 10)")
+    pipe.create("dbo.new", "id int PRIMARY KEY, v int")
+    pipe.alter("apply", writemode=f"{EACH_MODE},dbo.new:history")
+    pipe.source.run("INSERT INTO dbo.new VALUES (2, 20)")
+    in_each(pipe, "DROP TABLE {}")
+    pipe.source.run("ALTER TABLE dbo.new RENAME TO history")
+    pipe.source.run("CREATE TABLE dbo.soft (id int, v int PRIMARY KEY)")
+    pipe.source.run("CREATE TABLE dbo.log (id int PRIMARY KEY, v date)")
+    pipe.sync()
+    kept = {table.split("__")[0]: table for table in pipe.target.tables() if re.search(r"__dropped_\d+$", table)}
+    assert soft(pipe, table=kept["dbo.soft"]) == [(1, 10, True)]
+    assert log(pipe, table=kept["dbo.log"]) == [("L", 1, 10), ("T", None, None)]
+    assert versions(pipe, table=kept["dbo.history"]) == [(1, 10, 0, 1)]
+    assert versions(pipe) == [(2, 20, 0, None)]
+    assert_current(pipe)
+
+
 @pytest.mark.slow
 @every_database
 def test_dropped_columns_and_tables_keep_their_data(pipe):
@@ -285,13 +305,14 @@ def test_meta_columns_and_their_names(simple):
 def test_a_table_that_fivetran_has_filled_goes_on(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, v int")
     pipe.source.run("INSERT INTO dbo.t VALUES (1, 10), (3, 30)")
-    pipe.target.run("""CREATE TABLE dbo.t (id NUMBER(38,0), v NUMBER(38,0),
+    pipe.target.create_schemas("shop_dbo")
+    pipe.target.run("""CREATE TABLE shop_dbo.t (id NUMBER(38,0), v NUMBER(38,0),
         _fivetran_deleted BOOLEAN, _fivetran_synced TIMESTAMP_TZ(9))""")
-    pipe.target.run("INSERT INTO dbo.t (id, v, _fivetran_deleted) VALUES (1, 10, false), (2, 20, true), (4, 40, false)")
-    pipe.prepare({"loadinclude": "dbo.%:T"}, writemode="soft", metanames="fivetran")
-    pipe.target.run("GRANT OWNERSHIP ON TABLE dbo.t TO ROLE loader COPY CURRENT GRANTS")
+    filled = "(1, 10, false), (2, 20, true), (4, 40, false)"
+    pipe.target.run(f"INSERT INTO shop_dbo.t (id, v, _fivetran_deleted) VALUES {filled}")
+    set_up(pipe.home, "from-fivetran", SRC=pipe.source, DWH=pipe.target)
     pipe.sync()
-    rows = pipe.target.rows("dbo.t", "id", "_fivetran_deleted", "_fivetran_synced")
+    rows = pipe.target.rows("shop_dbo.t", "id", "_fivetran_deleted", "_fivetran_synced")
     assert [(id, deleted, bool(synced)) for id, deleted, synced in rows] == [
         *[(1, False, False), (2, True, False)],
         *[(3, False, True), (4, True, True)],
@@ -396,3 +417,34 @@ def test_a_new_apply_does_not_record_changes_again(pipe):
         pipe.target.run(f"ALTER TABLE {table} RENAME TO kept_{table.removeprefix('dbo.')}")
     pipe.sync()
     assert (versions(pipe), log(pipe)) == before
+
+
+@postgres
+def test_preview_shows_the_mode_and_promote_refuses_past_rows(pipe):
+    one_of_each(pipe)
+    preview = pipe.home.piste("alter process=apply id=1 preview=1")
+    assert "writemode=history" in preview and "_piste_valid_to" in preview
+    assert "an application would find rows in it" in pipe.home.piste("promote id=1", code=78)
+    pipe.home.piste("promote id=1 force=1")
+
+
+@pytest.mark.slow
+@on("postgres-snowflake")
+@pytest.mark.parametrize(
+    ("setting", "statements"),
+    [("writemode=replica", 1), *[(f"writemode={mode}", 1) for mode in MODES], ('subset=1,rule=(%.%;"v > 0")', 3)],
+)
+def test_statements_do_not_grow_with_rows_and_none_is_sent_while_idle(pipe, edge, setting, statements):
+    pipe.create("dbo.t", "id int PRIMARY KEY, v int")
+    pipe.source.run("INSERT INTO dbo.t SELECT n, 1 FROM generate_series(1, 2000) n")
+    pipe.prepare(bulkthreshold=1)
+    pipe.alter("apply", setting)
+    pipe.sync()
+    sent = []
+    for rows in (3, 1500, 0):
+        pipe.source.run(f"UPDATE dbo.t SET v = v + 1 WHERE id <= {rows}; DELETE FROM dbo.t WHERE id = {rows}")
+        edge.statements.clear()
+        pipe.sync()
+        sent.append([sql for sql, used_warehouse in edge.statements if used_warehouse])
+    assert len(sent[0]) == len(sent[1]) and sent[2] == []
+    assert sum('"DBO"."T"' in sql or "PISTE_ROW" in sql for sql in sent[1]) == statements
