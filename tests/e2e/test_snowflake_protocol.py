@@ -119,13 +119,37 @@ def test_an_accounts_limit_on_results_hides_no_rows(pipe, edge):
 def test_other_bad_keys_are_named(home, edge, target, key):
     (home.folder / "junk").write_text("not a key")
     (home.folder / "unknown").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    (home.folder / "binary").write_bytes(key.private_bytes(Encoding.DER, PrivateFormat.PKCS8, NoEncryption()))
+    (home.folder / "wide").write_bytes((home.folder / "unknown").read_text().encode("utf-16"))
     for file, message in [
         ("junk", "is no RSA private key"),
+        ("binary", "openssl pkey -inform DER"),
+        ("wide", "Save a PEM key as UTF-8"),
         ("absent", "No such file"),
         ("unknown", "RSA_PUBLIC_KEY of user piste"),
     ]:
         error = prepare(home, target, 78, authtype=1, privatekeyfile=file)
         assert message in error and file in error and error.count("\n") == 1
+
+
+def test_a_key_in_place_of_its_file_is_never_printed(home, target, key):
+    pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    given = target.parameters | {"password": ""}
+    printed = home.piste("prepare process=merge id=1", code=2, **given, privatekeyfile=pem)
+    assert "privatekeyfile must name a file" in printed
+    # As a shell passes it without quotes.
+    printed += home.piste("prepare process=merge id=1", *f"privatekeyfile={pem}".split(), code=2, **given)
+
+    home.piste("prepare process=merge id=1", **given)
+    with home.path("config/merge-1.toml").open("a") as stored:
+        stored.write(f"privatekeyfile = '''/home/user/{pem}'''\n")
+    for words, code in [("show process=merge id=1", 78), ("run", 78), ("validate", 78), ("status --json", 0)]:
+        home.piste(words, code=code)
+        assert "merge-1.toml: privatekeyfile must name a file" in home.last_stdout + home.last_stderr
+        printed += home.last_stdout + home.last_stderr
+    printed += home.once("merge", code=78)
+    printed += "".join(file.read_text() for file in home.path("state").rglob("*.json"))
+    assert [line for line in pem.splitlines()[1:-1] if line in printed] == []
 
 
 def test_access_token_login(home, edge, target):

@@ -10,7 +10,7 @@ use piste_rules::{
 };
 
 use crate::host_list::{parse_host_list, split_instance};
-use crate::secret::Secret;
+use crate::secret::{Secret, stored_path};
 
 const MAX_NAME_BYTES: usize = 64;
 const MAX_SECONDS: f64 = 7.0 * 86_400.0;
@@ -103,8 +103,8 @@ impl Parameter {
     pub(crate) fn normalise(&self, typed: &str, base: &Path) -> Result<String, String> {
         let value = typed.trim();
         match self.value_type {
-            ValueType::Secret => return Ok(Secret::parse(self.name, typed).stored(base)),
-            ValueType::Path => return Ok(base.join(value).display().to_string()),
+            ValueType::Secret => return Secret::parse(self.name, typed).stored(base),
+            ValueType::Path => return stored_path(Path::new(value), base),
             ValueType::DatabaseType => return Ok(value.to_ascii_lowercase()),
             ValueType::Integer(min, max) => return normalise_integer(value, min, max),
             ValueType::Seconds => return normalise_seconds(value),

@@ -1,9 +1,36 @@
 //! Passwords and keys, which may be given by reference and are never printed.
 
 use std::fmt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use piste_model::{Error, Result};
+
+/// Above any usual path, and below the length of an RSA key of 2048 bits in base64.
+const MAX_REFERENCE_BYTES: usize = 1024;
+const PEM_START: &str = "-----BEGIN";
+/// How a JSON Web Token starts: `{"` in base64.
+const JWT_START: &str = "eyJ";
+
+/// Refuses a key or token that stands where a path or a variable's name belongs, since those are
+/// printed. The error follows the parameter's name, and does not quote the text.
+fn check_reference(text: &str, expected: &str) -> Result<(), String> {
+    let is_jwt = |part: &str| part.starts_with(JWT_START) && part.matches('.').count() >= 2;
+    if text.contains(PEM_START) || text.split('/').any(is_jwt) || text.len() > MAX_REFERENCE_BYTES {
+        return Err(format!(
+            "must name {expected}, and has what looks like a key, certificate or token itself. \
+             Put that in {expected}, and give its name"
+        ));
+    }
+    Ok(())
+}
+
+/// A path as it is stored, taken from `base` if it is relative. It fails as [`check_reference`] does.
+pub(crate) fn stored_path(path: &Path, base: &Path) -> Result<String, String> {
+    let stored = base.join(path).display().to_string();
+    check_reference(&stored, "a file")?;
+    Ok(stored)
+}
 
 /// A password or key, or where to find it. It prints without its value.
 #[derive(Clone, PartialEq, Eq)]
@@ -40,12 +67,16 @@ impl Secret {
         Self { parameter, location: Location::File(path) }
     }
 
-    /// The text for a configuration file, with a relative path taken from `base`.
-    pub(crate) fn stored(&self, base: &Path) -> String {
+    /// The text for a configuration file, with a relative path taken from `base`. It fails as
+    /// [`check_reference`] does.
+    pub(crate) fn stored(&self, base: &Path) -> Result<String, String> {
         match &self.location {
-            Location::Literal(value) => value.clone(),
-            Location::Environment(_) => self.to_string(),
-            Location::File(path) => format!("file:{}", base.join(path).display()),
+            Location::Literal(value) => Ok(value.clone()),
+            Location::Environment(name) => {
+                check_reference(name, "an environment variable")?;
+                Ok(self.to_string())
+            }
+            Location::File(path) => Ok(format!("file:{}", stored_path(path, base)?)),
         }
     }
 
@@ -72,9 +103,23 @@ impl Secret {
                 std::env::var(name).map_err(|_| unreadable(&"it is not set"))
             }
             Location::File(path) => {
-                let text = std::fs::read_to_string(path).map_err(|cause| unreadable(&cause))?;
+                let text = std::fs::read_to_string(path).map_err(|cause| match cause.kind() {
+                    ErrorKind::InvalidData => {
+                        unreadable(&"it is not UTF-8 text").advice(self.encoding_advice())
+                    }
+                    _ => unreadable(&cause),
+                })?;
                 Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
             }
+        }
+    }
+
+    fn encoding_advice(&self) -> &'static str {
+        match self.parameter {
+            "privatekey" | "privatekeyfile" => {
+                "Save a PEM key as UTF-8. Convert a DER key: openssl pkey -inform DER -in KEY -out COPY"
+            }
+            _ => "Save it as UTF-8",
         }
     }
 }

@@ -115,6 +115,18 @@ fn a_new_type_of_database_needs_only_its_declaration() {
 }
 
 #[test]
+fn a_secret_in_place_of_a_path_or_a_name_is_refused_and_not_quoted() {
+    let body = "SECRET/0123456789".repeat(100);
+    for secret in ["-----BEGIN\nSECRET", &body, "eyJhbGc.SECRET.c2ln"] {
+        for start in ["privatekeyfile=", "tlsca=", "privatekey=file:", "password=env:"] {
+            let message = refusal(APPLY, &format!("dbtype=snowflake {start}{secret}"));
+            assert!(message.contains("must name a"), "{message}");
+            assert!(!message.contains("SECRET"), "{message}");
+        }
+    }
+}
+
+#[test]
 fn only_a_list_may_be_an_array_in_a_file() {
     let (_directory, home) = temporary_home();
     let process = Process::capture(1);
