@@ -8,14 +8,19 @@ from harness.merging import Merging
 pytestmark = [pytest.mark.slow, on("postgres-snowflake")]
 
 
-def collide(pipe, name):
-    """dbo.t is merged, and then the source gets a table of this name."""
+def merged_table(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, v varchar(10)")
     pipe.source.run("INSERT INTO dbo.t VALUES (1, 'own')")
     pipe.prepare({"ddlinclude": "dbo.%"}, applymode="staging")
     pipe.sync()
     m = Merging(pipe.home, pipe.target)
     m.look()
+    return m
+
+
+def collide(pipe, name):
+    """dbo.t is merged, and then the source gets a table of this name."""
+    m = merged_table(pipe)
     pipe.source.run(f"CREATE TABLE {name} (id int PRIMARY KEY, v varchar(10)); INSERT INTO {name} VALUES (7, 'other')")
     assert_refused(pipe)
     return m
@@ -48,6 +53,20 @@ def test_another_suffix_frees_the_name(pipe):
     pipe.sync()
     m.look()
     assert (m.rows("t_view"), m.rows("t_merge_view")) == ([(1, "own")], [(7, "other")])
+
+
+@pytest.mark.parametrize(("name", "setting"), [("t_merge", "historical_tab_suffix"), ("t_stream", "stream_suffix")])
+def test_another_suffix_lets_a_table_take_the_name_of_its_own_object(pipe, name, setting):
+    m = merged_table(pipe)
+    pipe.source.run(f"ALTER TABLE dbo.t RENAME TO {name}; ALTER TABLE dbo.{name} ADD n int")
+    pipe.source.run(f"INSERT INTO dbo.{name} VALUES (2, 'new', 5)")
+    assert_refused(pipe)
+    m.set(**{setting: "_other"})
+    m.call("deploy")
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    m.look()
+    assert m.rows(f"{name}_view", "id", "v", "n") == [(1, "own", None), (2, "new", 5)]
 
 
 def test_ddl_on_the_source_table_does_not_reach_the_merge_table(pipe):

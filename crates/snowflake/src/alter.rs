@@ -4,9 +4,10 @@
 //! when it is repeated after a kill.
 
 use piste_connector::{Alteration, ExistingTable};
-use piste_model::{Error, ErrorClass, ErrorScope, Result, TableDef};
+use piste_model::{Error, ErrorClass, ErrorScope, Result, TableDef, TableName};
 
 use crate::client::SnowflakeSession;
+use crate::merge_objects::find_refusal;
 use crate::names::ObjectNames;
 use crate::retype::{OnCastFailure, retype_column};
 use crate::setup::{ROLE_PLACEHOLDER, grant_ownership_sql};
@@ -34,13 +35,45 @@ pub(crate) async fn alter(
     existing: &ExistingTable,
     alteration: &Alteration,
 ) -> Result<()> {
-    run_alteration(session, names, table, existing, alteration).await.map_err(|error| {
-        if error.scope != ErrorScope::Privilege {
-            return error;
-        }
+    let Err(error) = run_alteration(session, names, table, existing, alteration).await else {
+        return Ok(());
+    };
+    if error.scope == ErrorScope::Privilege {
         let grant = grant_ownership_sql(&names.table(&table.name), ROLE_PLACEHOLDER);
-        error.advice(format!("Only a table's owner may alter it: {grant}"))
-    })
+        return Err(error.advice(format!("Only a table's owner may alter it: {grant}")));
+    }
+    if let Alteration::Rename(new_name) = alteration
+        && !error.is_transient()
+    {
+        // The merge controller may have to free the name, and leaves a table alone during DDL.
+        // A rename is the first step, so the columns are still complete.
+        if table.is_staging() {
+            staging::finish_schema_change(session, &names.table(&table.name)).await?;
+        }
+        return Err(explain_refused_rename(session, names, table, new_name, error).await?);
+    }
+    Err(error)
+}
+
+/// Returns the error to report, which says so if the name is or may be the merge controller's.
+async fn explain_refused_rename(
+    session: &SnowflakeSession,
+    names: &ObjectNames,
+    table: &TableDef,
+    new_name: &TableName,
+    error: Error,
+) -> Result<Error> {
+    if let Some(refusal) = find_refusal(session, names, new_name, None).await? {
+        return Ok(refusal.with_class(ErrorClass::Data));
+    }
+    // The controller may have another role, whose objects this one cannot see.
+    if table.is_staging() && error.class == ErrorClass::Data {
+        return Ok(error.advice(
+            "If that name belongs to the merge controller, set another suffix with piste-merge \
+             update-settings, and run piste-merge deploy",
+        ));
+    }
+    Ok(error)
 }
 
 async fn run_alteration(

@@ -41,8 +41,10 @@ impl<T: Target> TableDdl<'_, '_, T> {
         if !is_renamed || plan.first_name.is_some() || self.steps_done().is_some() {
             return Ok(());
         }
-        if self.describe(name).await?.is_some() {
-            return Err(self.failure(Error::data(format!("{name} already exists in the target"))));
+        if let Some(existing) = self.describe(name).await? {
+            let refusal = existing.adoption_refusal.map(Error::data);
+            let taken = || Error::data(format!("{name} already exists in the target"));
+            return Err(self.failure(refusal.unwrap_or_else(taken)));
         }
         // After a crash, this tells its own table from another's.
         self.writer.commit_ddl_progress(plan.id(), 0).await
