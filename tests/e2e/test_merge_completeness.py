@@ -51,6 +51,28 @@ def test_a_renamed_table_takes_its_merge_table_and_its_suspension_along(m, edge,
 
 
 @pytest.mark.slow
+def test_a_table_outside_the_sources_keeps_its_backup_until_it_is_registered(m, snowflake_standin):
+    m.snowflake.create_schemas("arch")
+    create_with_rows(m)
+    create_with_rows(m, "dropped", "2")
+    clean_up(m)
+    m.snowflake.run("ALTER TABLE dbo.a RENAME TO arch.b")
+    m.snowflake.run("DROP TABLE dbo.dropped")
+    status = m.look(code=78)
+    [problem], [notice] = status["problems"], status["notices"]
+    assert "DBO.A has moved to DWH.ARCH.B" in problem
+    assert "DBO.DROPPED is gone" in notice and "expires at the age of 30 days" in notice
+
+    lose_the_state(m)
+    create_with_rows(m, "other", "3")
+    snowflake_standin.scheduler.advance(days=31)
+    assert m.look(code=78)["problems"] == [problem]
+    assert (len(m.backups("a")), m.backups("dropped")) == (1, [])
+    m.home.merge(re.search(r"register-source \w+ \w+", problem)[0])
+    assert (m.look()["notices"], m.rows("arch.b_view"), m.backups("a")) == ([], ROWS, [])
+
+
+@pytest.mark.slow
 def test_tables_that_swap_names_while_the_state_is_lost_keep_their_rows(m):
     create_with_rows(m)
     create_with_rows(m, "b", "2", [(3, "c")])

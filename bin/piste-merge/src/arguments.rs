@@ -168,7 +168,14 @@ pub(crate) enum SnowflakeCommand {
     AlterMergeSchedule(TablesArgs),
     /// Deploy merge objects with the settings as they are now: all, or of a database, source or table
     #[command(aliases = ["deploy_merge", "deploy-merge"], after_help = example!("deploy DWH SALES"))]
-    Deploy { database: Option<String>, source: Option<String>, table: Option<String> },
+    Deploy {
+        database: Option<String>,
+        source: Option<String>,
+        table: Option<String>,
+        /// Also replace the views that have policies or tags, or are secure. They lose that
+        #[arg(long)]
+        drop_policies: bool,
+    },
     /// Create a database
     #[command(alias = "create_db", after_help = example!("create-db ERP"))]
     CreateDb { database: String },

@@ -89,9 +89,14 @@ fn run_in_snowflake(commands: &Commands, command: SnowflakeCommand) -> Result<Co
             commands
                 .with_manager(async |manager| manager.reschedule(&source.name()?, &tables).await)
         }
-        Deploy { database, source, table } => commands.with_manager(async |manager| {
-            manager.deploy_all(database.as_deref(), source.as_deref(), table.as_deref()).await
-        }),
+        Deploy { database, source, table, drop_policies } => {
+            commands.with_manager(async |manager| {
+                if drop_policies {
+                    manager.allow_dropping_policies();
+                }
+                manager.deploy_all(database.as_deref(), source.as_deref(), table.as_deref()).await
+            })
+        }
         CreateDb { database } => {
             commands.with_manager(async |manager| manager.create_database(&database).await)
         }

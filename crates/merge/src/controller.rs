@@ -12,7 +12,7 @@ use crate::connection::MergeConnection;
 use crate::deployment::Deployment;
 use crate::label::Label;
 use crate::locked_registry::{LockedRegistry, RunMode};
-use crate::manager::{Manager, TableProblems};
+use crate::manager::{Leftovers, Manager, TableProblems};
 use crate::names::SchemaName;
 use crate::registry::{RegisteredSource, Registry};
 use crate::script::MergeTrigger;
@@ -55,8 +55,7 @@ struct SourcePass {
     problems: Vec<Error>,
     /// What is worth knowing, and keeps no merge from running.
     notices: Vec<String>,
-    /// Notices of merge tables and settings whose staging tables are missing.
-    leftovers: Vec<String>,
+    leftovers: Leftovers,
 }
 
 /// A merge that is due because `delta_size` rows are waiting.
@@ -123,7 +122,7 @@ impl<'a> Controller<'a> {
             tables: Vec::new(),
             problems: Vec::new(),
             notices: Vec::new(),
-            leftovers: Vec::new(),
+            leftovers: Leftovers::default(),
         };
         pass.problems = match self.look_after(source, &mut pass).await {
             Ok(problems) => problems.into_values().collect(),
@@ -161,6 +160,9 @@ impl<'a> Controller<'a> {
             if let Some(problem) = health.problem {
                 problems.entry(deployment.table().name.clone()).or_insert(problem);
             }
+        }
+        for (table, problem) in manager.find_unused_protected_views(source).await? {
+            problems.entry(table).or_insert(problem);
         }
         pass.leftovers = manager.find_leftovers(source).await?;
         Ok(problems)
@@ -214,7 +216,8 @@ impl<'a> Controller<'a> {
     /// All that was wrong in the last pass over each source, and in the last housekeeping.
     fn problems(&self) -> impl Iterator<Item = &Error> {
         let in_sources = self.last_passes.values().flat_map(|pass| &pass.problems);
-        in_sources.chain(&self.housekeeping_error)
+        let left_over = self.last_passes.values().flat_map(|pass| &pass.leftovers.problems);
+        in_sources.chain(left_over).chain(&self.housekeeping_error)
     }
 
     /// Publishes what `piste status` shows. A transient error is only a notice there.
@@ -229,7 +232,7 @@ impl<'a> Controller<'a> {
             }
         }
         notices.extend(self.last_passes.values().flat_map(|pass| pass.notices.clone()));
-        notices.extend(self.last_passes.values().flat_map(|pass| pass.leftovers.clone()));
+        notices.extend(self.last_passes.values().flat_map(|pass| pass.leftovers.notices.clone()));
         for source in registry.unlisted_source_names() {
             let file = self.worker.home.merge_sources_file(self.worker.process.id);
             notices.push(format!(

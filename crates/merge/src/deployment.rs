@@ -13,6 +13,11 @@ use crate::staging::{MetadataColumns, StagingTable};
 /// What the name of a pending view has after that of its view.
 const PENDING_VIEW_SUFFIX: &str = "$PENDING";
 
+/// Whether one of piste's views is a [pending view](Deployment::pending_view).
+pub(crate) fn is_pending_view(view: &ObjectName) -> bool {
+    view.name.ends_with(PENDING_VIEW_SUFFIX)
+}
+
 /// Whether a task runs on its schedule.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum TaskState {
@@ -41,6 +46,9 @@ pub(crate) struct Deployment {
     pub(crate) suspended: bool,
     /// The objects that an operator has dropped. They stay dropped until the next `deploy`.
     pub(crate) dropped: BTreeSet<ObjectKind>,
+    /// Its view is still that of an earlier deployment, since replacing it would drop policies.
+    #[serde(rename = "outdated_view", default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_outdated_view: bool,
 }
 
 impl Deployment {

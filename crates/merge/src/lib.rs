@@ -42,6 +42,7 @@ mod settings;
 mod sql_tests;
 mod staging;
 mod statistics;
+mod view_ddl;
 
 pub use commands::{CommandOutput, Commands, Confirmation};
 pub use controller::run;

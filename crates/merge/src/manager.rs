@@ -11,6 +11,7 @@ mod merge_table;
 mod merging;
 mod missing_rows;
 mod objects;
+mod policies;
 mod reconcile;
 mod renames;
 mod sources;
@@ -18,6 +19,7 @@ mod status;
 mod strays;
 mod tables;
 mod tasks;
+mod unclaimed;
 mod views;
 
 use std::collections::BTreeMap;
@@ -25,6 +27,7 @@ use std::fmt::Display;
 
 use piste_model::{Error, Result};
 
+pub(crate) use self::status::Leftovers;
 use crate::catalog::Catalog;
 use crate::connection::MergeConnection;
 use crate::deployment::Deployment;
@@ -41,6 +44,8 @@ pub struct Manager<'a> {
     connection: &'a MergeConnection,
     catalog: Catalog<'a>,
     pub(crate) registry: LockedRegistry,
+    /// The operator has asked for something that takes the policies off views.
+    may_drop_policies: bool,
 }
 
 /// What a command has done.
@@ -67,7 +72,8 @@ enum Reclaim {
 
 impl<'a> Manager<'a> {
     pub(crate) fn new(connection: &'a MergeConnection, registry: LockedRegistry) -> Self {
-        Self { connection, catalog: Catalog::new(&connection.session), registry }
+        let catalog = Catalog::new(&connection.session);
+        Self { connection, catalog, registry, may_drop_policies: false }
     }
 
     /// The label for the merge objects of a staging table.

@@ -27,6 +27,14 @@ pub(crate) fn parse_names(what: &str, typed: &[String]) -> Result<Vec<String>> {
     typed.iter().map(|name| parse_name(what, name)).collect()
 }
 
+/// A name as a word of a shell command, from which [`parse_name`] gives it back.
+pub(crate) fn as_argument(name: &str) -> String {
+    if name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_') {
+        return name.to_owned();
+    }
+    format!("'{}'", identifier(name).replace('\'', r"'\''"))
+}
+
 /// A schema and its database, as Snowflake's catalogue spells them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SchemaName {
@@ -58,6 +66,11 @@ impl SchemaName {
     /// The full name, quoted.
     pub(crate) fn sql(&self) -> String {
         format!("{}.{}", identifier(&self.database), identifier(&self.schema))
+    }
+
+    /// The two words that name it in a command of `piste-merge`.
+    pub(crate) fn as_arguments(&self) -> String {
+        format!("{} {}", as_argument(&self.database), as_argument(&self.schema))
     }
 
     /// Another schema in the same database.

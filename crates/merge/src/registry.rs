@@ -274,6 +274,7 @@ impl Registry {
             },
             suspended: source.is_suspended(&table.name),
             dropped: BTreeSet::new(),
+            has_outdated_view: false,
         })
     }
 

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use crate::client::{NO_SUCH_OBJECT, ResultSet, SnowflakeSession};
 use crate::merge_objects::{Comments, find_refusal, list_table_comments};
 use crate::names::ObjectNames;
+use crate::sql::literal;
 use crate::types::ColumnType;
 
 /// The most tables of one schema to describe one by one. For more, one SHOW lists the schema.
@@ -134,6 +135,27 @@ pub async fn list_columns(
         table.columns.push(target_column(name, &shown.as_described(), shown.nullable, collation));
     }
     Ok(tables)
+}
+
+/// Reads the comments on the columns of one name, with their tables and views, in all of a database
+/// that the role can see. The result may be incomplete if there are over [`MAX_SHOW_ROWS`].
+pub async fn list_column_comments(
+    session: &SnowflakeSession,
+    database: &str,
+    column: &str,
+) -> Result<Vec<(TableName, String)>> {
+    let show = format!("SHOW COLUMNS LIKE {} IN DATABASE {database}", literal(column));
+    let result = match session.try_query(&show).await? {
+        Ok(result) => result,
+        Err(refusal) if refusal.has_code(&[TOO_MANY_TO_SHOW]) => return Ok(Vec::new()),
+        Err(refusal) => return Err(refusal.into()),
+    };
+    let mut comments = Vec::new();
+    for row in result.rows() {
+        let table = TableName::new(row.text("schema_name")?, row.text("table_name")?);
+        comments.push((table, row.get("comment").unwrap_or_default().to_owned()));
+    }
+    Ok(comments)
 }
 
 /// A column's type as `SHOW COLUMNS` gives it, in JSON.

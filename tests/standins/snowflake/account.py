@@ -51,6 +51,10 @@ class Table:
     # When a stream's offset last moved.
     read_at: datetime = datetime.max
     error_logging: bool = field(default=False, kw_only=True)
+    # The CREATE of a view, as it was written.
+    statement: str = field(default="", kw_only=True)
+    # A view's policy or tag as GET_DDL shows it, by column. The empty name stands for the view itself.
+    policies: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def object_type(self) -> str:

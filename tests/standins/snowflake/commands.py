@@ -61,6 +61,11 @@ def show_columns(session: Session, schema: str) -> Result:
         return definitions.show_columns(session, session.qualified(parts(schema), 2))
 
 
+def show_columns_like(session: Session, pattern: str, database: str) -> Result:
+    with session.account.lock:
+        return definitions.show_column_comments(session, session.parse(pattern).name, parts(database)[0])
+
+
 def alter_key(session: Session, name: str, verb: str, kind: str, columns: str | None) -> Result:
     session._end("COMMIT")
     table, kind = session.table(session.qualified(parts(name))), kind.split()[0].lower()
@@ -113,7 +118,7 @@ def await_task(session: Session, name: str) -> Result:
         streams.run_task(of_task, task)
     _, outcome = task.history[-1]
     if outcome.startswith("FAILED"):
-        raise Refusal("091089", f"The run of task {full[2]} has {outcome}", "23001")
+        raise Refusal("091000", f"The run of task {full[2]} has {outcome}", "22000")
     return Result.of("MESSAGE,STATUS", [[f"Task {full[2]} has ended.", outcome]])
 
 
@@ -137,6 +142,7 @@ STATEMENTS: dict[str, Callable[..., Result]] = {
     r"SELECT SYSTEM\$ABORT_TRANSACTION\((\d+)\)": abort,
     rf"SHOW (?:TERSE )?(TABLES|VIEWS|STREAMS|TASKS|SCHEMAS|DATABASES)(?: LIKE ({LITERAL}))?(?: IN (?:(SCHEMA|DATABASE) )?({NAME}))?": show,
     rf"SHOW COLUMNS IN SCHEMA ({NAME})": show_columns,
+    rf"SHOW COLUMNS LIKE ({LITERAL}) IN DATABASE ({PART})": show_columns_like,
     rf"ALTER TABLE ({NAME}) (ADD|DROP) (PRIMARY KEY|UNIQUE) ?(\(.*\))?": alter_key,
     rf"DESC(?:RIBE)? (TABLE|VIEW|SCHEMA|STAGE) ({NAME})": describe,
     rf"USE (?:(DATABASE|SCHEMA|WAREHOUSE) )?({NAME})": use,

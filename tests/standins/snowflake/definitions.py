@@ -83,6 +83,7 @@ def _create_table(session: Session, node: exp.Create, name: Name, tables: dict[N
     comment = node.find(exp.SchemaCommentProperty)
     comment_text = session.table(session.name_of(clone.this)).comment if clone else comment.this.name if comment else ""
     tables[name] = Table(stored_as, columns, kind, set(), comment_text, query.copy() if kind == "VIEW" else None)
+    tables[name].statement = node.meta["statement"]
 
 
 def _columns(elements: list[exp.Expr]) -> list[Column]:
@@ -317,6 +318,21 @@ def show_columns(session: Session, schema: Name) -> Result:
     return Result.of("table_name,column_name,data_type", rows)
 
 
+def _like(pattern: str) -> re.Pattern[str]:
+    return re.compile(re.escape(pattern).replace("%", ".*").replace("_", "."), re.IGNORECASE)
+
+
+def show_column_comments(session: Session, pattern: str, database: str) -> Result:
+    like = _like(pattern)
+    rows = [
+        [name[2], name[1], column.name, column.comment or ""]
+        for name, table in _visible_tables(session).items()
+        for column in table.columns
+        if name[0] == database and like.fullmatch(column.name)
+    ]
+    return Result.of("table_name,schema_name,column_name,comment", rows)
+
+
 def show(session: Session, what: str, pattern: str | None, within: Name) -> Result:
     account = session.account
     tables = account.tables | session.temporary
@@ -340,7 +356,7 @@ def show(session: Session, what: str, pattern: str | None, within: Name) -> Resu
             return found | {"stale": str(account.is_stale(tables[name])).lower()}
         return found | ({"rows": session.count(tables[name])} if what == "TABLES" else {})
 
-    like = re.compile(re.escape(pattern or "%").replace("%", ".*").replace("_", "."), re.IGNORECASE)
+    like = _like(pattern or "%")
     names = sorted(name for name in listed.get(what, []) if like.fullmatch(name[-1]) and name[: len(within)] == within)
     names = [name for name in names if name in session.temporary or session.role.sees(what.removesuffix("S"), name)]
     rows = [

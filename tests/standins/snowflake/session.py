@@ -14,7 +14,7 @@ from sqlglot import exp
 from sqlglot.errors import SqlglotError
 from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
 
-from . import commands, definitions, grants, ownership, stages, streams, writes
+from . import commands, definitions, grants, ownership, policies, stages, streams, writes
 from .account import Account, Name, Table, Transaction, owner, quoted
 from .columns import Column
 from .errors import Refusal, missing
@@ -24,7 +24,7 @@ from .syntax import match, parts
 from .translate import declared_kinds, to_duckdb
 
 # Those that the stand-in reads by pattern, and not with sqlglot.
-OWN_STATEMENTS = commands.STATEMENTS | stages.STATEMENTS | grants.STATEMENTS | streams.STATEMENTS
+OWN_STATEMENTS = commands.STATEMENTS | stages.STATEMENTS | grants.STATEMENTS | streams.STATEMENTS | policies.STATEMENTS
 FAILURES: dict[type[Exception], tuple[str, str]] = {
     duckdb.ConstraintException: ("100072", "22000"),
     duckdb.ConversionException: ("100038", "22018"),
@@ -184,6 +184,7 @@ class Session:
         if not isinstance(node, (exp.Create, exp.Drop, exp.Alter)):
             raise Refusal("001003", f"SQL compilation error:\nsyntax error, or the stand-in does not know: {sql[:60]}")
         self._end("COMMIT")
+        node.meta["statement"] = sql
         self.used_warehouse |= node.find(exp.Select) is not None and node.args.get("kind") != "VIEW"
         with self.account.lock:
             definitions.note_fresh_ddl(self, node)

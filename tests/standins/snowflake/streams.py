@@ -168,6 +168,6 @@ STATEMENTS: dict[str, Callable[..., Result]] = {
     rf"ALTER TASK ({NAME}) (?:(RESUME|SUSPEND)|SET SCHEDULE ?= ?({LITERAL}))": alter_task,
     rf"EXECUTE TASK ({NAME})": execute_task,
     rf"DROP (STREAM|TASK)( IF EXISTS)? ({NAME})": drop,
-    rf"ALTER (?:TABLE|STREAM) ({NAME}) SET COMMENT ?= ?({LITERAL})": set_comment,
+    rf"ALTER (?:TABLE|STREAM|VIEW) ({NAME}) SET COMMENT ?= ?({LITERAL})": set_comment,
     rf"EXECUTE IMMEDIATE ({LITERAL})": execute_immediate,
 }

@@ -41,6 +41,7 @@ impl Manager<'_> {
         self.set_task_state(&old, TaskState::Suspended).await?;
         self.alter_staging_columns(&present, &new.staging).await?;
         self.deploy(&new).await?;
+        Error::all(self.outdated_view_problem(&name))?;
         Ok(Outcome::new("Altered", [name]))
     }
 

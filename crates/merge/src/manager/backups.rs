@@ -116,12 +116,15 @@ impl Manager<'_> {
         Label { is_backup: true, ..self.label_for(deployment.table()) }
     }
 
-    /// Drops a source's backups that were made before `cutoff`. Returns their names.
+    /// Drops a source's backups that were made before `cutoff`, and returns their names. One that
+    /// a moved staging table has yet to claim is kept.
     pub(super) async fn drop_expired_backups(
         &mut self,
         source: &SchemaName,
         cutoff: NaiveDateTime,
     ) -> Result<Vec<ObjectName>> {
+        let mut needed = self.find_unclaimed_backups(source).await?;
+        needed.retain(|backup| backup.moved_table.is_some());
         let mut dropped = Vec::new();
         let registered = self.registry.source(source)?;
         let mut schemas = registered.backup_schemas.clone();
@@ -134,8 +137,9 @@ impl Manager<'_> {
             let tables = self.catalog.list(ObjectKind::Table, &schema).await?;
             for (name, listed) in tables {
                 let is_expired = backup_time(name).is_some_and(|made_at| made_at < cutoff);
-                if listed.is_backup() && is_expired {
-                    let backup = schema.object(name);
+                let backup = schema.object(name);
+                let is_needed = needed.iter().any(|needed| needed.name == backup);
+                if listed.is_backup() && is_expired && !is_needed {
                     self.connection.execute(&format!("DROP TABLE {}", backup.sql())).await?;
                     dropped.push(backup);
                 }

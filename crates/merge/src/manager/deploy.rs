@@ -39,7 +39,9 @@ impl Manager<'_> {
                 None => self.redeploy_source(&source, &mut progress).await?,
             }
         }
-        Error::all(progress.errors)?;
+        let outdated =
+            progress.deployed.iter().filter_map(|table| self.outdated_view_problem(table));
+        Error::all(progress.errors.into_iter().chain(outdated))?;
         Ok(Outcome::new("Deployed", progress.deployed))
     }
 
@@ -133,9 +135,9 @@ impl Manager<'_> {
         }
         // The task comes first, so that merges run even if Snowflake refuses the view.
         self.deploy_task(new).await?;
-        self.deploy_views(new).await?;
+        let deployed = self.deploy_views(new).await?;
         tracing::debug!("deployed the merge objects of {staging}");
-        self.save_deployment(new)
+        self.save_deployment(&deployed)
     }
 
     /// Refuses a table whose view would fail between merges. If it is being merged already, only

@@ -142,11 +142,16 @@ impl Manager<'_> {
         Ok(dropped)
     }
 
+    /// Drops an object, unless it is a view whose policies must stay.
     pub(super) async fn drop_object(
         &mut self,
         kind: ObjectKind,
         object: &ObjectName,
     ) -> Result<()> {
+        if kind == ObjectKind::View && self.ddl_if_protected(object).await?.is_some() {
+            tracing::warn!("{object} is not dropped, since it has policies or tags, or is secure");
+            return Ok(());
+        }
         let drop_object = format!("DROP {} IF EXISTS {}", kind.keyword(), object.sql());
         self.connection.execute(&drop_object).await?;
         self.catalog.remove(kind, object).await

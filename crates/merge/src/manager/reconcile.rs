@@ -85,7 +85,8 @@ impl Manager<'_> {
             // The task is left alone. If Snowflake refuses the view at every pass, restarting the
             // task's schedule each time would keep it from ever running.
             self.check_names_are_free(&new).await?;
-            self.deploy_views(&new).await?;
+            let deployed = self.deploy_views(&new).await?;
+            self.save_deployment(&deployed)?;
         }
         self.note_reload(&new).await
     }
@@ -115,7 +116,13 @@ impl Manager<'_> {
                 let listed = self.find_managed_as(deployment, kind, &object).await?;
                 // A stream is the same in every release, and its rows must not be lost.
                 let is_stream = kind == ObjectKind::Stream;
+                let was_kept =
+                    deployment.has_outdated_view && object == deployment.object(ObjectKind::View);
+                if was_kept && self.ddl_if_protected(&object).await?.is_some() {
+                    continue;
+                }
                 match listed {
+                    Some(_) if was_kept => tracing::info!("{object} may now be replaced"),
                     Some(listed) if is_stream && listed.is_caught_up() => continue,
                     Some(listed) if !is_stream && !listed.is_outdated() => continue,
                     Some(_) if !is_stream => {

@@ -29,6 +29,7 @@ impl Manager<'_> {
         }
         let mut removed = Vec::new();
         if self.registry.has_source(name) {
+            self.allow_dropping_policies();
             self.drop_objects(name, None, None).await?;
             self.drop_labelled_objects(name).await?;
             self.registry.sources.retain(|source| source.name != *name);
@@ -46,6 +47,7 @@ impl Manager<'_> {
         kind: Option<ObjectKind>,
         name: Option<&str>,
     ) -> Result<Outcome> {
+        self.allow_dropping_policies();
         let kinds = match kind {
             Some(kind) => vec![kind],
             None => ObjectKind::WITHOUT_DATA.to_vec(),

@@ -15,6 +15,19 @@ pub(crate) struct TableHealth {
     pub(crate) problem: Option<Error>,
 }
 
+/// What is reported of a source's merge tables, backups and settings whose staging tables have left.
+#[derive(Default)]
+pub(crate) struct Leftovers {
+    pub(crate) problems: Vec<Error>,
+    pub(crate) notices: Vec<String>,
+}
+
+impl Leftovers {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.problems.is_empty() && self.notices.is_empty()
+    }
+}
+
 impl Manager<'_> {
     pub(crate) async fn table_health(&mut self, deployment: &Deployment) -> Result<TableHealth> {
         let stream = self.find_managed(deployment, ObjectKind::Stream).await?;
@@ -39,15 +52,16 @@ impl Manager<'_> {
             last_merge: last_merge.merged_at,
             suspended: deployment.wanted_task_state() == TaskState::Suspended,
         };
-        let problems = [missing_rows, rejection, task_problem].into_iter().flatten();
+        let outdated_view = self.outdated_view_problem(deployment.table());
+        let problems = [missing_rows, rejection, task_problem, outdated_view].into_iter().flatten();
         Ok(TableHealth { status, problem: Error::all(problems).err() })
     }
 
-    /// The notices of a source's merge tables and settings whose staging tables are missing.
-    pub(crate) async fn find_leftovers(&mut self, source: &SchemaName) -> Result<Vec<String>> {
-        let mut notices = self.find_abandoned_merge_tables(source).await?;
-        notices.extend(self.find_unused_table_settings(source).await?);
-        Ok(notices)
+    pub(crate) async fn find_leftovers(&mut self, source: &SchemaName) -> Result<Leftovers> {
+        let mut leftovers = self.report_unclaimed_backups(source).await?;
+        leftovers.notices.extend(self.find_abandoned_merge_tables(source).await?);
+        leftovers.notices.extend(self.find_unused_table_settings(source).await?);
+        Ok(leftovers)
     }
 
     /// Says of each table that has settings in the file of sources, and that its source lacks, that

@@ -110,8 +110,9 @@ impl Manager<'_> {
             {
                 notices.push(format!(
                     "{table} is no longer merged, since its staging table {staging} is gone. \
-                     If that has moved to another schema, register the schema. Otherwise drop the \
-                     merge table, its task, views and stream when you no longer need its rows"
+                     If that has moved to another schema, run piste-merge register-source for it. \
+                     Otherwise drop the merge table, its task, views and stream when you no longer \
+                     need its rows"
                 ));
             }
         }

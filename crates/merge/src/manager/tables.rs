@@ -80,6 +80,7 @@ impl Manager<'_> {
     /// Merges, turns the merge table into a backup, and drops the staging table and its objects.
     pub async fn drop_table(&mut self, source: &SchemaName, table: &str) -> Result<Outcome> {
         let deployment = self.merge_before_change(source, table).await?;
+        self.allow_dropping_policies();
         let backup = self.retire(&deployment, Reclaim::Never).await?;
         self.connection.execute(&format!("DROP TABLE {}", deployment.table().sql())).await?;
         Ok(Outcome::new("Dropped. The backup is", backup))

@@ -18,10 +18,12 @@ use crate::script::create_pending_view_before_order;
 const MINUTES_PER_DAY: u64 = 1440;
 
 impl Manager<'_> {
-    /// Creates or replaces the view, and the pending view if there is to be one.
-    pub(super) async fn deploy_views(&mut self, deployment: &Deployment) -> Result<()> {
+    /// Creates or replaces the view, and the pending view if there is to be one. A view that has
+    /// policies stays as it is. Returns the deployment to save, which says if that is outdated.
+    pub(super) async fn deploy_views(&mut self, deployment: &Deployment) -> Result<Deployment> {
+        let deployed = Deployment { has_outdated_view: false, ..deployment.clone() };
         if !deployment.is_enabled(ObjectKind::View) {
-            return Ok(());
+            return Ok(deployed);
         }
         let label = self.label_for(deployment.table());
         let query = MergeQuery::new(deployment)?;
@@ -31,10 +33,29 @@ impl Manager<'_> {
             let create = format!("{start}{merged_order}");
             self.create_object(ObjectKind::View, &view, label.clone(), &create).await?;
         }
+        let select = query.view();
+        if let Some(ddl) = self.ddl_if_protected(&deployment.object(ObjectKind::View)).await? {
+            let has_outdated_view = !self.is_view_current(deployment, &ddl, &select).await?;
+            return Ok(Deployment { has_outdated_view, ..deployed });
+        }
         let columns = list(deployment.staging.merged_fields().iter().map(Field::sql));
         let definition =
-            format!("({columns}) COPY GRANTS COMMENT = {} AS\n{}", label.literal(), query.view());
-        self.create_or_replace(deployment, ObjectKind::View, label, &definition).await
+            format!("({columns}) COPY GRANTS COMMENT = {} AS\n{select}", label.literal());
+        self.create_or_replace(deployment, ObjectKind::View, label, &definition).await?;
+        Ok(deployed)
+    }
+
+    /// Whether the view that exists, with this `ddl`, is what `new` needs.
+    async fn is_view_current(&mut self, new: &Deployment, ddl: &str, select: &str) -> Result<bool> {
+        let listed = self.find_managed(new, ObjectKind::View).await?;
+        if listed.is_none_or(|listed| listed.is_outdated()) || !ddl.contains(select) {
+            return Ok(false);
+        }
+        // A query does not show its columns' types. For an apply's table its marker stands for them.
+        let old = self.registry.deployment(new.table());
+        let has_same_types =
+            |old: &Deployment| old.staging == new.staging && !old.has_outdated_view;
+        Ok(new.staging.is_written_by_apply() || old.is_none_or(has_same_types))
     }
 
     /// An order through which all rows of an apply's table are merged. It needs no warehouse.
