@@ -61,6 +61,11 @@ class Administration:
             raise SqlError(2714, f"There is already an object named '{node.name}' in the database.")
         schemas[key] = (next(self.server.store.ids), node.name)
         self.session.current.steps.append((lambda: schemas.pop(key), None))
+        # It is the creator's unless AUTHORIZATION names another, and its owner has CONTROL of all that is in it.
+        for user in self.database.users.values():
+            user.grants.discard(("CONTROL", key))
+        if owner := self.database.users.get((node.owner or self.session.login).lower()):
+            owner.grants.add(("CONTROL", key))
 
     def drop_schema(self, node: Node) -> None:
         key = node.names[0][0].lower()

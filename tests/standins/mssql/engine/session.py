@@ -111,7 +111,8 @@ class Session:
         if self.is_admin or database is self.temporary or "db_owner" in user.roles:
             return True
         by_role = any(right in ROLE_RIGHTS.get(role, ()) for role in user.roles)
-        return by_role or any((right, on) in user.grants for on in ("", schema.lower(), table))
+        owns_schema = bool(schema) and ("CONTROL", schema.lower()) in user.grants
+        return by_role or owns_schema or any((right, on) in user.grants for on in ("", schema.lower(), table))
 
     def may_see(self, table: Table) -> bool:
         rights = ("SELECT", "INSERT", "UPDATE", "DELETE", "ALTER", "VIEW DEFINITION")
