@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
 import re
+import shutil
 import signal
+import subprocess
 import threading
 
 import pytest
@@ -104,6 +107,15 @@ def second_role(target):
     return {"secondrole": "reader"}
 
 
+def limited_login(home, target):
+    """The parameter that names one on SQL Server. It has only what the manual asks for."""
+    if target.kind != "mssql":
+        return {}
+    user = target.add_limited_login(home, "target")["user"]
+    target.run(f"GRANT CREATE SCHEMA TO [{user}]")
+    return {"user": user}
+
+
 @sources("mssql", "postgres")
 @pytest.mark.slow
 def test_a_source_passes(home, source):
@@ -122,7 +134,8 @@ def test_a_source_passes(home, source):
 @pytest.mark.slow
 def test_a_target_passes(home, target):
     role = second_role(target)
-    checks = Prepared(home, target, "target").checks(code=0, **role)
+    prepared = Prepared(home, target, "target")
+    checks = prepared.checks(code=0, **role, **limited_login(home, target))
     assert {f"{path}.{name}" for path in ("inline", "bulk") for name in [*TYPES, "path"]} <= passed(checks)
     assert {"serial.many_tables", "retype.convert", "tables.drop", "kill.applies_once", "cleanup"} <= passed(checks)
     if target.kind == "snowflake":
@@ -203,10 +216,12 @@ def refuse_scratch_tables(edge, but):
 
 
 @pytest.mark.slow
-def test_exceptions_that_the_role_may_not_delete_are_named_with_their_statement(home, target, edge):
+def test_what_a_limited_role_may_not_do_is_named_with_its_statement(home, target, edge):
     target.run_printed_script(home)
     target.run("GRANT CREATE SCHEMA ON DATABASE dwh TO ROLE loader")
     prepared = Prepared(home, target, "target")
+    prepared.selftest(code=78, role="loader")
+    target.run(re.search("Run (GRANT EXECUTE TASK .*;)", home.last_stderr)[1])
     target.run("INSERT INTO piste.exceptions (apply_id, table_name) VALUES (1, 'dbo.t')")
     prepared.before = contents(target, "target")
     refuse_scratch_tables(edge, but="APPLY_.*_SERIAL")
@@ -308,9 +323,13 @@ def test_postgres_that_trims_text_fails_one_line_of_the_output(home, new_databas
     assert summary.startswith(f"{len(lines) - 1} passed, 1 failed, in ")
 
 
-def start(prepared):
+def arguments(prepared):
     words = (f"{name}={value}" for name, value in prepared.database.parameters.items())
-    return prepared.home.spawn("selftest", "piste", "selftest", f"database={prepared.role}", *words)
+    return ["selftest", f"database={prepared.role}", *words]
+
+
+def start(prepared):
+    return prepared.home.spawn("selftest", "piste", *arguments(prepared))
 
 
 @pytest.fixture
@@ -336,6 +355,54 @@ def test_sigint_removes_the_slot_and_the_tables(home, source, blocker):
     assert f"are named {slot}" in log
     assert "stopped by a signal. Its scratch objects are removed" in log
     assert "FAIL" not in log
+    prepared.assert_nothing_is_left()
+
+
+@sources("postgres")
+def test_a_hangup_removes_the_slot_and_the_json_has_the_checks_so_far(home, source, blocker):
+    prepared = Prepared(home, source, "source")
+    blocker.run("BEGIN; SELECT txid_current()")
+    window, terminal = os.openpty()
+    command = ["env", "--default-signal=HUP", home.binaries / "piste", *arguments(prepared), "--json"]
+    with subprocess.Popen(command, env=home.environment, stdout=subprocess.PIPE, stderr=terminal) as selftest:
+        os.close(terminal)
+        try:
+            wait_for(lambda: source.run(SLOTS), "the slot")
+        finally:
+            os.close(window)
+            selftest.send_signal(signal.SIGHUP)
+        report = json.loads(selftest.communicate(timeout=60)[0])
+    assert (selftest.returncode, report["passed"], report["interrupted"]) == (75, False, True)
+    assert report["checks"] == [{"name": "cleanup", "result": "pass", "detail": ""}]
+    prepared.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_a_second_sigint_ends_the_wait_for_a_silent_server_and_names_what_is_left(home, target, edge):
+    prepared = Prepared(home, target, "target")
+    is_silent, may_answer = threading.Event(), threading.Event()
+
+    def before(sql):
+        if "APPLY_" in sql:
+            is_silent.set()
+        if is_silent.is_set():
+            may_answer.wait(60)
+
+    edge.before = before
+    selftest = start(prepared)
+    try:
+        assert is_silent.wait(60)
+        selftest.process.send_signal(signal.SIGINT)
+        selftest.wait_for_log("Another Ctrl-C exits")
+        selftest.process.send_signal(signal.SIGINT)
+        log = selftest.wait(75)
+    finally:
+        may_answer.set()
+    for words in re.findall("^Run piste (remove .*)", log, re.MULTILINE):
+        home.piste(words)
+    for schema in re.findall(r"^Drop the schema (\w+)", log, re.MULTILINE):
+        target.run(f"DROP SCHEMA {schema}")
+    shutil.rmtree(re.search("^Delete the folder (.*)", log, re.MULTILINE)[1])
     prepared.assert_nothing_is_left()
 
 
@@ -428,7 +495,10 @@ def test_a_missing_privilege_of_snowflake_is_named(home, target, edge):
 def test_a_capture_that_would_replicate_the_scratch_tables_is_named(home, source):
     home.piste("prepare process=capture id=3 name=all dmlinclude=%.% startlsn=now", **source.parameters)
     refusal = home.piste("selftest database=source", code=78, **source.parameters)
-    assert "capture 3 would replicate" in refusal
+    assert "capture 3 may replicate" in refusal
     assert "Add piste_selftest_%.% to its dmlexclude" in refusal
+    for masks in ("dmlinclude=%.transactions", "dmlinclude=piste_selftest_%.text", "dmlinclude=%.% dmlexclude=%.t%"):
+        home.piste(f"alter process=capture id=3 {masks}")
+        assert "capture 3 may replicate" in home.piste("selftest database=source", code=78, **source.parameters)
     home.piste("alter process=capture id=3 dmlexclude=piste_selftest_%.%")
     assert "Run piste prepare database=source" in home.piste("selftest database=source", code=78, **source.parameters)

@@ -23,7 +23,10 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     };
     let report = test.run(home, &mut |check| print_at_once(check, output))?;
     output.negative = !report.passed;
-    output.result(&report, report.summary())
+    let printed = output.result(&report, report.summary());
+    // It says what is left, which matters more than a stdout that has gone with the terminal.
+    Error::all(report.interruption)?;
+    printed
 }
 
 fn print_at_once(check: &Check, output: &mut Output) -> Result<()> {

@@ -9,18 +9,31 @@ use tokio_util::sync::CancellationToken;
 
 /// Returns a token that is cancelled when either signal comes.
 pub(crate) fn stop_on_signal(runtime: &Runtime) -> Result<CancellationToken> {
-    let _context = runtime.enter();
     let stop = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let mut signals = signal(kind).map_err(Error::transient)?;
-        let stop = stop.clone();
-        runtime.spawn(async move {
-            signals.recv().await;
-            tracing::info!("stopping");
-            stop.cancel();
-        });
+        cancel_on(runtime, kind, stop.clone())?;
     }
     Ok(stop)
+}
+
+fn cancel_on(runtime: &Runtime, kind: SignalKind, stop: CancellationToken) -> Result<()> {
+    let _context = runtime.enter();
+    let mut signals = signal(kind).map_err(Error::transient)?;
+    runtime.spawn(async move {
+        signals.recv().await;
+        tracing::info!("stopping");
+        stop.cancel();
+    });
+    Ok(())
+}
+
+/// Whether this process was started with SIGHUP ignored, as by `nohup`.
+fn ignores_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let digits = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = digits.and_then(|digits| u64::from_str_radix(digits.trim(), 16).ok());
+    let hangup_bit = 1 << (SignalKind::hangup().as_raw_value() - 1);
+    ignored.is_some_and(|ignored| ignored & hangup_bit != 0)
 }
 
 /// Lets a command end in good order on SIGTERM and SIGINT.
@@ -35,6 +48,25 @@ impl Signals {
     pub fn catch() -> Result<Self> {
         let runtime = Runtime::new().map_err(Error::transient)?;
         let stop = stop_on_signal(&runtime)?;
+        Ok(Self { runtime: Some(runtime), stop })
+    }
+
+    /// As [`Self::catch`], for a command that has much to clean up. SIGHUP stops it too, unless
+    /// that is ignored. A SIGINT after the stop calls `abort`, on another thread.
+    pub fn catch_for_cleanup(abort: impl FnOnce() + Send + 'static) -> Result<Self> {
+        let runtime = Runtime::new().map_err(Error::transient)?;
+        let stop = stop_on_signal(&runtime)?;
+        if !ignores_hangup() {
+            cancel_on(&runtime, SignalKind::hangup(), stop.clone())?;
+        }
+        let stopped = stop.clone().cancelled_owned();
+        runtime.spawn(async move {
+            stopped.await;
+            let Ok(mut interrupts) = signal(SignalKind::interrupt()) else { return };
+            tracing::info!("cleaning up. Another Ctrl-C exits at once, and names what is left");
+            interrupts.recv().await;
+            abort();
+        });
         Ok(Self { runtime: Some(runtime), stop })
     }
 

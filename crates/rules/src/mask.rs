@@ -20,6 +20,16 @@ impl Mask {
         self.schema.matches(&name.schema) && self.table.matches(&name.table)
     }
 
+    /// Whether it matches a table of some name in this schema.
+    pub fn matches_some_of(&self, schema: &str) -> bool {
+        self.schema.matches(schema)
+    }
+
+    /// Whether it matches the tables of every name in this schema.
+    pub fn matches_all_of(&self, schema: &str) -> bool {
+        self.schema.matches(schema) && self.table.pieces.iter().all(String::is_empty)
+    }
+
     /// Its schema and its table as patterns for SQL's LIKE, with a backslash as the escape.
     pub fn like_patterns(&self) -> [String; 2] {
         [self.schema.to_like(), self.table.to_like()]

@@ -1,4 +1,4 @@
-//! Removes all that a run has made. A signal does not cut this short.
+//! Removes all that a run has made. Only a second signal cuts this short.
 
 use piste_databases::Role;
 use piste_home::{Home, Process, SNOWFLAKE};
@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use crate::context::Context;
 use crate::preflight::ServerState;
+use crate::processes::removal_command;
 use crate::program::Program;
 use crate::{schemas, shared_tables};
 
@@ -19,12 +20,12 @@ struct Removal {
 
 /// Tries every step, also after one has failed. The error says what is left, and how to remove it.
 pub(crate) fn remove_all(context: Context, server: &ServerState) -> Result<()> {
-    let workers = context.workers();
+    let workers = context.processes.workers();
     let has_suspended_tables = workers
         .iter()
         .any(|(home, process)| !ProcessStatus::of(home, *process).suspended.is_empty());
     // The workers go first, since one that was killed may still hold locks on the scratch tables.
-    let mut problems = remove_workers(&workers);
+    let mut problems = remove_workers(&context, &workers);
     let needs_homes = workers.iter().any(|(home, process)| home.is_prepared(*process));
     if let Err(error) = schemas::drop_all(&context) {
         let names = context.schemas().join(" and ");
@@ -48,19 +49,18 @@ pub(crate) fn remove_all(context: Context, server: &ServerState) -> Result<()> {
 }
 
 /// Runs `piste remove` for all of them at the same time.
-fn remove_workers(workers: &[(Home, Process)]) -> Vec<Error> {
+fn remove_workers(context: &Context, workers: &[(Home, Process)]) -> Vec<Error> {
     let start = |(home, process): &(Home, Process)| {
         let kind = format!("process={}", process.kind);
         let id = format!("id={}", process.id);
-        Program::start(home, "piste", &["remove", &kind, &id, "--json"])
+        Program::start(context, home, "piste", &["remove", &kind, &id, "--json"])
     };
     let programs: Vec<_> = workers.iter().map(start).collect();
     let mut problems = Vec::new();
     for ((home, process), program) in workers.iter().zip(programs) {
         let Err(error) = program.and_then(finish_removal) else { continue };
         if home.is_prepared(*process) {
-            let root = home.root().display();
-            let command = format!("piste remove {} --home {root}", process.selector());
+            let command = removal_command(home, *process);
             problems.push(error.advice(format!("Run {command} and then delete that folder")));
         } else {
             problems.push(error);

@@ -2,17 +2,18 @@
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use piste_databases::{Database, Role};
-use piste_home::{Connection, Home, Process, SNOWFLAKE};
+use piste_home::{Connection, SNOWFLAKE};
 use piste_model::{Error, Result, TableName};
 use piste_ops::Signals;
 use tempfile::TempDir;
 use uuid::Uuid;
 
 use crate::SelfTest;
+use crate::processes::Processes;
 
 /// Starts the name of every scratch schema.
 pub(crate) const SCHEMA_PREFIX: &str = "piste_selftest_";
@@ -32,35 +33,42 @@ pub(crate) struct Context {
     pub(crate) run_id: String,
     /// Holds the temporary homes. Only this user may enter it.
     pub(crate) folder: TempDir,
-    /// The processes that may have put objects of their own in the database.
-    workers: Mutex<Vec<(Home, Process)>>,
+    pub(crate) processes: Arc<Processes>,
     signals: Signals,
 }
 
-/// The error of every step once SIGINT or SIGTERM has come.
+/// The error of every step once a signal has come.
 pub(crate) fn interrupted() -> Error {
     Error::transient("the self-test was stopped by a signal")
 }
 
 impl Context {
-    /// From now on a signal no longer ends the process, so that it can clean up.
+    /// From now on a signal no longer ends the process, so that it can clean up. Only a SIGINT after
+    /// another signal does.
     pub(crate) fn new(test: SelfTest) -> Result<Self> {
-        let signals = Signals::catch()?;
         let folder = tempfile::Builder::new()
             .prefix("piste-selftest-")
             .permissions(Permissions::from_mode(0o700))
             .tempdir()
             .map_err(|cause| Error::file("create a folder in", &std::env::temp_dir(), &cause))?;
         let (random, ..) = Uuid::new_v4().as_fields();
+        let run_id = format!("{random:08x}");
+        let processes = Arc::new(Processes::default());
+        let abort = {
+            let processes = processes.clone();
+            let schemas = scratch_schemas(&test.connection, &run_id);
+            let folder = folder.path().to_owned();
+            move || processes.abort(&schemas, &folder)
+        };
         Ok(Self {
             role: test.role,
             connection: test.connection,
             parameters: test.parameters,
             second_role: test.second_role,
-            run_id: format!("{random:08x}"),
+            run_id,
             folder,
-            workers: Mutex::default(),
-            signals,
+            processes,
+            signals: Signals::catch_for_cleanup(abort)?,
         })
     }
 
@@ -77,34 +85,22 @@ impl Context {
 
     /// The schema of the scratch tables.
     pub(crate) fn schema(&self) -> String {
-        format!("{SCHEMA_PREFIX}{}", self.run_id)
+        main_schema(&self.run_id)
     }
 
     /// The schema that the merge controller looks after. Only Snowflake gets one.
     pub(crate) fn staging_schema(&self) -> String {
-        format!("{}_staging", self.schema())
+        staging_schema(&self.run_id)
     }
 
     /// Every schema that this run creates.
     pub(crate) fn schemas(&self) -> Vec<String> {
-        match self.connection {
-            Connection::Host { .. } => vec![self.schema()],
-            Connection::Snowflake(_) => vec![self.schema(), self.staging_schema()],
-        }
+        scratch_schemas(&self.connection, &self.run_id)
     }
 
     /// The name of a scratch table, as it is written in SQL.
     pub(crate) fn quoted_table(&self, table: &str) -> Result<String> {
         Ok(self.database()?.quote_table(&TableName::new(self.schema(), table)))
-    }
-
-    /// Notes a process that is to be removed at the end.
-    pub(crate) fn remove_later(&self, home: &Home, process: Process) {
-        self.workers.lock().unwrap_or_else(PoisonError::into_inner).push((home.clone(), process));
-    }
-
-    pub(crate) fn workers(&self) -> Vec<(Home, Process)> {
-        self.workers.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub(crate) fn is_interrupted(&self) -> bool {
@@ -134,6 +130,21 @@ impl Context {
             }
         }
         Ok(())
+    }
+}
+
+fn main_schema(run_id: &str) -> String {
+    format!("{SCHEMA_PREFIX}{run_id}")
+}
+
+fn staging_schema(run_id: &str) -> String {
+    format!("{}_staging", main_schema(run_id))
+}
+
+fn scratch_schemas(connection: &Connection, run_id: &str) -> Vec<String> {
+    match connection {
+        Connection::Host { .. } => vec![main_schema(run_id)],
+        Connection::Snowflake(_) => vec![main_schema(run_id), staging_schema(run_id)],
     }
 }
 

@@ -9,12 +9,13 @@
 //! | `source`, `target` | The checks |
 //! | `samples`, `row` | Each type's extreme values; expected rows, and how others differ from them |
 //! | `preflight`, `schemas`, `cleanup`, `shared_tables` | What comes before and after the checks |
-//! | `context`, `temporary_home`, `program`, `session` | One run's names, homes, child processes and SQL |
+//! | `context`, `temporary_home`, `processes`, `program`, `session` | One run's names, homes, child processes and SQL |
 //! | `report`, `redaction` | What is printed |
 
 mod cleanup;
 mod context;
 mod preflight;
+mod processes;
 mod program;
 mod redaction;
 mod report;
@@ -50,7 +51,7 @@ pub struct SelfTest {
 impl SelfTest {
     /// Runs every check, and calls `on_check` as each ends. It only reads the user's `home`.
     ///
-    /// It fails if it cannot start, or is stopped by a signal. A failed check is part of the report.
+    /// It fails if it cannot start. A failed check, or a stop by a signal, is part of the report.
     pub fn run(
         self,
         home: &Home,
@@ -88,12 +89,15 @@ impl SelfTest {
         let removal = cleanup::remove_all(context, &server);
         record(Check::of("cleanup", removal.clone()));
 
+        let mut report = Report::new(role, dbtype, server.version, checks, started.elapsed());
         if was_interrupted {
             let leftovers = removal.err().map(|error| redactor.redact(&error.to_string()));
             let state = leftovers.unwrap_or_else(|| "Its scratch objects are removed".to_owned());
-            return Err(interrupted().advice(state));
+            report.passed = false;
+            report.interruption = Some(interrupted().advice(state));
+            return Ok(report);
         }
         Error::all(print_errors.into_iter().take(1))?;
-        Ok(Report::new(role, dbtype, server.version, checks, started.elapsed()))
+        Ok(report)
     }
 }

@@ -1,8 +1,8 @@
 //! Finds out, without changing anything, whether the self-test can run, and says what it will do.
 
 use piste_databases::{Database, Role};
-use piste_home::{Home, MSSQL, ProcessKind, SNOWFLAKE};
-use piste_model::{Error, Result, TableName};
+use piste_home::{Home, MSSQL, ProcessKind, SNOWFLAKE, Selection};
+use piste_model::{Error, Result};
 
 use crate::context::{Context, SCHEMA_PREFIX};
 use crate::session::Session;
@@ -15,9 +15,14 @@ pub(crate) struct ServerState {
     pub(crate) has_merge_statistics: bool,
 }
 
-/// Fails if a capture in the user's home would replicate the scratch tables to its targets.
+/// Fails if a capture in the user's home may replicate scratch tables to its targets.
 pub(crate) fn refuse_if_replicated(context: &Context, home: &Home) -> Result<()> {
-    let scratch_table = TableName::new(context.schema(), "table");
+    let schema = context.schema();
+    // Scratch tables have ordinary names, such as `text`, so any name in the schema counts.
+    let reaches_schema = |selection: &Selection| {
+        selection.include.iter().any(|mask| mask.matches_some_of(&schema))
+            && !selection.exclude.iter().any(|mask| mask.matches_all_of(&schema))
+    };
     for process in home.processes()? {
         if process.kind != ProcessKind::Capture {
             continue;
@@ -26,10 +31,10 @@ pub(crate) fn refuse_if_replicated(context: &Context, home: &Home) -> Result<()>
         let Ok(capture) = home.capture_config(process.id) else { continue };
         let is_same_database =
             capture.connection.database_identity() == context.connection.database_identity();
-        let has_masks = capture.dml.has(&scratch_table) || capture.ddl.has(&scratch_table);
+        let has_masks = reaches_schema(&capture.dml) || reaches_schema(&capture.ddl);
         if is_same_database && has_masks {
             return Err(Error::config(format!(
-                "{process} would replicate the self-test's scratch tables. Add {SCHEMA_PREFIX}%.% \
+                "{process} may replicate the self-test's scratch tables. Add {SCHEMA_PREFIX}%.% \
                  to its dmlexclude and ddlexclude and restart it, or test in another database"
             )));
         }

@@ -1,7 +1,7 @@
 //! Runs one of piste's programs as a child process, and reads its log.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::Instant;
 
 use piste_home::Home;
@@ -9,41 +9,46 @@ use piste_model::{Error, Result};
 use tempfile::NamedTempFile;
 
 use crate::context::{Context, POLL_INTERVAL, STEP_TIMEOUT, timed_out};
+use crate::processes::{SharedChild, kill, lock};
 
 /// A running program. Dropping it kills the process, as SIGKILL does.
 pub(crate) struct Program {
     name: String,
-    child: Child,
+    child: SharedChild,
     /// All that it has printed, on stdout and stderr.
     output: NamedTempFile,
 }
 
 impl Program {
     /// Starts the program of this name that lies beside the running one.
-    pub(crate) fn start(home: &Home, name: &str, arguments: &[&str]) -> Result<Self> {
+    pub(crate) fn start(
+        context: &Context,
+        home: &Home,
+        name: &str,
+        arguments: &[&str],
+    ) -> Result<Self> {
         let this_program = std::env::current_exe()
             .map_err(|cause| Error::config(format!("cannot find piste's programs: {cause}")))?;
         let path = this_program.with_file_name(name);
         let cannot_log = |cause| Error::file("write a log in", home.root(), &cause);
         let output = NamedTempFile::new_in(home.root()).map_err(cannot_log)?;
-        let child = Command::new(&path)
+        let mut command = Command::new(&path);
+        command
             .args(arguments)
             .env("PISTE_HOME", home.root())
             .stdin(Stdio::null())
             .stdout(output.as_file().try_clone().map_err(cannot_log)?)
             .stderr(output.as_file().try_clone().map_err(cannot_log)?)
             // Ctrl-C must not reach the programs that clean up.
-            .process_group(0)
-            .spawn()
-            .map_err(|cause| {
-                Error::file("run", &path, &cause)
-                    .advice("Install piste's four programs in one folder")
-            })?;
+            .process_group(0);
+        let child = context.processes.spawn(&mut command).map_err(|cause| {
+            Error::file("run", &path, &cause).advice("Install piste's four programs in one folder")
+        })?;
         Ok(Self { name: name.to_owned(), child, output })
     }
 
     /// Waits for its end, and returns its output. Fails unless it exits with 0.
-    pub(crate) fn finish(mut self, context: &Context) -> Result<String> {
+    pub(crate) fn finish(self, context: &Context) -> Result<String> {
         let what = format!("the end of {}", self.name);
         let ended = context.wait_for(&what, || Ok(self.exit_status()?.is_some()));
         ended.map_err(|error| self.with_last_message(error))?;
@@ -51,7 +56,7 @@ impl Program {
     }
 
     /// As [`Self::finish`], but a signal does not end the wait.
-    pub(crate) fn finish_despite_signals(mut self) -> Result<String> {
+    pub(crate) fn finish_despite_signals(self) -> Result<String> {
         let deadline = Instant::now() + STEP_TIMEOUT;
         while self.exit_status()?.is_none() {
             if Instant::now() > deadline {
@@ -64,7 +69,7 @@ impl Program {
 
     /// Kills it with SIGKILL once `condition` is true. Fails if it ends before that.
     pub(crate) fn kill_when(
-        mut self,
+        self,
         context: &Context,
         what: &str,
         mut condition: impl FnMut(&Self) -> Result<bool>,
@@ -83,12 +88,12 @@ impl Program {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    fn exit_status(&mut self) -> Result<Option<ExitStatus>> {
-        self.child.try_wait().map_err(Error::transient)
+    fn exit_status(&self) -> Result<Option<ExitStatus>> {
+        lock(&self.child).try_wait().map_err(Error::transient)
     }
 
-    fn output_if_successful(&mut self) -> Result<String> {
-        let status = self.child.wait().map_err(Error::transient)?;
+    fn output_if_successful(&self) -> Result<String> {
+        let status = lock(&self.child).wait().map_err(Error::transient)?;
         if !status.success() {
             let failure = Error::data(format!("{} has ended with {status}", self.name));
             return Err(self.with_last_message(failure));
@@ -109,9 +114,7 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // Neither call has anything to do if the process has ended.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        kill(&self.child);
     }
 }
 

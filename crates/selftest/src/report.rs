@@ -4,8 +4,8 @@ use std::fmt;
 use std::time::Duration;
 
 use piste_databases::Role;
-use piste_model::Result;
-use serde::Serialize;
+use piste_model::{Error, Result};
+use serde::{Serialize, Serializer};
 
 /// What has come of a check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -70,10 +70,17 @@ pub struct Report {
     database: String,
     dbtype: &'static str,
     server_version: String,
-    /// No check has failed.
+    /// Every check has run, and none has failed.
     pub passed: bool,
+    /// The error of a run that a signal has stopped.
+    #[serde(rename = "interrupted", serialize_with = "serialize_is_some")]
+    pub interruption: Option<Error>,
     seconds: u64,
     checks: Vec<Check>,
+}
+
+fn serialize_is_some<S: Serializer>(error: &Option<Error>, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_bool(error.is_some())
 }
 
 impl Report {
@@ -90,6 +97,7 @@ impl Report {
             dbtype,
             server_version,
             passed: checks.iter().all(|check| check.result != Verdict::Fail),
+            interruption: None,
             seconds: duration.as_secs(),
             checks,
         }

@@ -1,26 +1,61 @@
 //! Creates and drops the scratch schemas. A signal cuts neither short.
 
 use piste_databases::{Database, SqlSession};
+use piste_home::Snowflake;
 use piste_model::{Result, TableName};
 use piste_ops::output::block_on;
+use piste_snowflake::sql::identifier;
 
 use crate::context::Context;
 
-/// Creates all of them, or none.
+/// Creates all of them, or none. On Snowflake it also fails if the role may not run tasks there.
 pub(crate) fn create(context: &Context) -> Result<()> {
     let database = context.database()?;
     let created = in_session(database, async |session| {
         for schema in context.schemas() {
-            session.query(&format!("CREATE SCHEMA {}", database.quote_name(&schema))).await?;
+            let create = format!("CREATE SCHEMA {}", database.quote_name(&schema));
+            session.query(&create).await.map_err(|error| {
+                let advice = format!("Run {}", grant_sql(database));
+                error.context("cannot create a scratch schema").config_advice(advice)
+            })?;
         }
-        Ok(())
+        match database {
+            Database::Snowflake(settings) => check_may_run_tasks(context, settings, session).await,
+            Database::SqlServer(_) | Database::Postgres(_) => Ok(()),
+        }
     });
     let Err(error) = created else { return Ok(()) };
     if let Err(error) = drop_all(context) {
         tracing::warn!("a scratch schema may be left: {error}");
     }
-    let advice = format!("Run {}", grant_sql(database));
-    Err(error.context("cannot create a scratch schema").config_advice(advice))
+    Err(error)
+}
+
+/// Resumes a task, for which Snowflake demands EXECUTE TASK. SHOW GRANTS would miss a privilege
+/// that the role inherits. The task is dropped before it first runs.
+async fn check_may_run_tasks(
+    context: &Context,
+    settings: &Snowflake,
+    session: &mut SqlSession,
+) -> Result<()> {
+    let task = context.quoted_table("privilege_task")?;
+    let current = session.query("SELECT CURRENT_WAREHOUSE()").await?;
+    let warehouse = identifier(&current.into_iter().flatten().flatten().next().unwrap_or_default());
+    let create =
+        format!("CREATE TASK {task} WAREHOUSE = {warehouse} SCHEDULE = '60 MINUTES' AS SELECT 1");
+    session.query(&create).await?;
+    session.query(&format!("ALTER TASK {task} RESUME")).await.map_err(|error| {
+        let advice = format!("Run GRANT EXECUTE TASK ON ACCOUNT TO ROLE {};", role_sql(settings));
+        error.context("cannot run a task").config_advice(advice)
+    })?;
+    session.query(&format!("DROP TASK {task}")).await?;
+    Ok(())
+}
+
+/// The login's role in a GRANT, or a placeholder if it is the user's default.
+fn role_sql(settings: &Snowflake) -> String {
+    let quote = |role| Database::Snowflake(settings).quote_name(role);
+    settings.role.as_deref().map_or("<role>".to_owned(), quote)
 }
 
 /// The statement that lets this login create schemas.
@@ -32,7 +67,7 @@ fn grant_sql(database: Database<'_>) -> String {
             format!("GRANT CREATE ON DATABASE {} TO {};", quote(&host.database), quote(&host.user))
         }
         Database::Snowflake(settings) => {
-            let role = settings.role.as_deref().map_or("<role>".to_owned(), quote);
+            let role = role_sql(settings);
             format!("GRANT CREATE SCHEMA ON DATABASE {} TO ROLE {role};", quote(&settings.database))
         }
     }

@@ -197,7 +197,7 @@ impl SourceTest<'_> {
         let mask = |case: &&Case| TableName::new(self.context.schema(), case.name).mask();
         let tables = format!("table={}", cases.iter().map(mask).collect::<Vec<_>>().join(","));
         let arguments = ["release", step, &format!("id={PROCESS_ID}"), &tables];
-        Program::start(&self.home.home, "piste", &arguments)?.finish(self.context)?;
+        Program::start(self.context, &self.home.home, "piste", &arguments)?.finish(self.context)?;
         Ok(())
     }
 }

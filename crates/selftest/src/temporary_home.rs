@@ -28,7 +28,7 @@ impl<'a> TemporaryHome<'a> {
         self.save(kind, self.context.parameters.clone(), parameters)?;
         // A merge process has objects only in the scratch schemas, which are dropped whole.
         if kind != ProcessKind::Merge {
-            self.context.remove_later(&self.home, Process { kind, id: PROCESS_ID });
+            self.context.processes.remove_later(&self.home, Process { kind, id: PROCESS_ID });
         }
         Ok(())
     }
@@ -56,7 +56,7 @@ impl<'a> TemporaryHome<'a> {
     pub(crate) fn start(&self, kind: ProcessKind, arguments: &[&str]) -> Result<Program> {
         let id = PROCESS_ID.to_string();
         let arguments = [&["--id", &id], arguments].concat();
-        Program::start(&self.home, &format!("piste-{kind}"), &arguments)
+        Program::start(self.context, &self.home, &format!("piste-{kind}"), &arguments)
     }
 
     /// Runs the same to its end, and returns its log.

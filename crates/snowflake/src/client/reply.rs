@@ -22,6 +22,9 @@ const NO_USABLE_WAREHOUSE: [&str; 3] = ["000606", "090064", "090073"];
 /// The object exists, and the role has no privilege on it. The SQLSTATE is that of a name in use.
 const HIDDEN_OBJECT: [&str; 1] = ["003041"];
 
+/// A task's owner lacks EXECUTE TASK. The SQLSTATE is that of a violated constraint.
+const MAY_NOT_EXECUTE_TASK: [&str; 1] = ["091089"];
+
 /// The SQLSTATE for a missing privilege.
 const INSUFFICIENT_PRIVILEGE: &str = "42501";
 /// SQLSTATE classes: connection, transaction state, rollback, cancelled or timed out, internal.
@@ -70,6 +73,7 @@ impl Reply {
     fn error_class(&self) -> ErrorClass {
         let is_misconfigured = self.has_code(&NO_SUCH_OBJECT)
             || self.has_code(&NO_USABLE_WAREHOUSE)
+            || self.has_code(&MAY_NOT_EXECUTE_TASK)
             || self.lacks_privilege();
         if is_misconfigured {
             ErrorClass::Config
@@ -116,6 +120,7 @@ mod tests {
             ("000606", Some("57P03"), ErrorClass::Config, ErrorScope::Process),
             ("003001", Some("42501"), ErrorClass::Config, ErrorScope::Privilege),
             ("003041", Some("42710"), ErrorClass::Config, ErrorScope::Privilege),
+            ("091089", Some("23001"), ErrorClass::Config, ErrorScope::Process),
             ("000630", Some("57014"), ErrorClass::Transient, ErrorScope::Process),
             ("100038", Some("22018"), ErrorClass::Data, ErrorScope::Row),
             ("100112", Some("22000"), ErrorClass::Transient, ErrorScope::Process),
