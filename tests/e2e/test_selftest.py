@@ -138,6 +138,8 @@ def test_a_target_passes(home, target):
     checks = prepared.checks(code=0, **role, **limited_login(home, target))
     assert {f"{path}.{name}" for path in ("inline", "bulk") for name in [*TYPES, "path"]} <= passed(checks)
     assert {"serial.many_tables", "retype.convert", "tables.drop", "kill.applies_once", "cleanup"} <= passed(checks)
+    modes = ("soft", "changelog", "history", "subset")
+    assert {f"modes.{mode}{step}" for mode in modes for step in ("", "_reload")} <= passed(checks)
     if target.kind == "snowflake":
         assert {"parallel.many_tables", "merge.view", "merge.task", "snowflake.shared_transaction"} <= passed(checks)
         assert {"merge.outdated_view", "statements.consume_stream", "statements.alter_task"} <= passed(checks)

@@ -4,6 +4,7 @@ mod case;
 mod kill;
 mod merge;
 mod merge_statements;
+mod mode_cases;
 mod pipeline;
 mod read_back;
 mod row_cases;
@@ -32,6 +33,7 @@ const COLUMN_DDL: Scenario = Scenario { name: "columns", run: column_ddl };
 const TYPE_DDL: Scenario = Scenario { name: "retype", run: type_ddl };
 const TABLE_DDL: Scenario = Scenario { name: "tables", run: table_ddl };
 const SERIAL: Scenario = Scenario { name: "serial", run: serial };
+const MODES: Scenario = Scenario { name: "modes", run: write_modes };
 const KILL: Scenario = Scenario { name: "kill", run: kill::run };
 
 const FOR_SNOWFLAKE: &[Scenario] = &[
@@ -42,6 +44,7 @@ const FOR_SNOWFLAKE: &[Scenario] = &[
     COLUMN_DDL,
     TYPE_DDL,
     TABLE_DDL,
+    MODES,
     KILL,
     Scenario { name: "merge", run: merge::run },
     Scenario { name: "snowflake", run: snowflake::run },
@@ -56,6 +59,7 @@ const FOR_OTHERS: &[Scenario] = &[
     TYPE_DDL,
     TABLE_DDL,
     Scenario { name: "native", run: native_ddl },
+    MODES,
     KILL,
 ];
 
@@ -150,6 +154,16 @@ fn native_ddl(context: &Context, checks: &mut Vec<Check>) -> Result<()> {
     Ok(())
 }
 
+fn write_modes(context: &Context, checks: &mut Vec<Check>) -> Result<()> {
+    let label = "modes";
+    let (changes, reloads) = mode_cases::changes_and_reloads();
+    let mut pipeline = run_cases(context, label, &mode_cases::PARAMETERS, changes, checks)?;
+    let reloads = case::place(reloads, &context.schema(), label);
+    pipeline.trail.write_changes(&reloads)?;
+    checks.push(Check::of("modes.apply_reloads", pipeline.apply()));
+    check_tables(&pipeline, label, &reloads, checks)
+}
+
 /// Has an apply with these parameters load the cases' tables and then change them, and adds a
 /// check for the apply and one for each name that the cases have.
 fn run_cases<'a>(
@@ -167,9 +181,19 @@ fn run_cases<'a>(
     // The tables that a failure has spared are still worth checking.
     let changed = pipeline.apply();
     checks.push(Check::of(format!("{label}.apply"), loaded.and(changed)));
+    check_tables(&pipeline, label, &cases, checks)?;
+    Ok(pipeline)
+}
 
+/// Adds a check for each name that the cases have.
+fn check_tables(
+    pipeline: &Pipeline<'_>,
+    label: &str,
+    cases: &[Case],
+    checks: &mut Vec<Check>,
+) -> Result<()> {
     let mut outcomes: Vec<(&str, Result<()>)> = Vec::new();
-    for (case, outcome) in cases.iter().zip(pipeline.verify(&cases)?) {
+    for (case, outcome) in cases.iter().zip(pipeline.verify(cases)?) {
         match outcomes.iter_mut().find(|(name, _)| *name == case.check) {
             Some((_, earlier)) => *earlier = earlier.clone().and(outcome),
             None => outcomes.push((case.check, outcome)),
@@ -178,5 +202,5 @@ fn run_cases<'a>(
     for (name, outcome) in outcomes {
         checks.push(Check::of(format!("{label}.{name}"), outcome));
     }
-    Ok(pipeline)
+    Ok(())
 }

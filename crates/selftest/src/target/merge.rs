@@ -59,6 +59,8 @@ pub(super) fn run(context: &Context, checks: &mut Vec<Check>) -> Result<()> {
     pipeline.trail.write_changes(&[with_replaced_column(&altered)])?;
     pipeline.apply()?;
     checks.push(Check::of("merge.outdated_view", require_failing_view(context, case)));
+    // This reads the DDL of a view that fails, to see whether it has policies.
+    checks.push(Check::of("merge.renewed_view", command(&pipeline, "merge")));
     Ok(())
 }
 

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use piste_apply_loop::{Routes, bind_table};
 use piste_connector::{ExistingTable, TableBinding, Target, TargetAdmin, TargetDialect};
 use piste_databases::with_target;
-use piste_model::{Error, Result, TableName};
+use piste_model::{Error, Meta, Result, TableName};
 use tokio::sync::mpsc;
 
 use super::case::{Case, Event};
-use crate::row::{Row, compare, from_columns};
+use crate::row::{Cell, Row, compare, from_columns};
 use crate::temporary_home::{PROCESS_ID, TemporaryHome};
+
+/// Stands in an expected row for any time at which a version has ended.
+pub(super) const CLOSED: &str = "closed";
 
 /// For each case, whether its table is as it must end. The outer error is a failure to log in.
 pub(super) fn verify(home: &TemporaryHome<'_>, cases: &[Case]) -> Result<Vec<Result<()>>> {
@@ -44,11 +47,41 @@ async fn verify_case<T: TargetAdmin>(target: &T, routes: &Routes, case: &Case) -
     let existing = existing.ok_or_else(|| Error::data("the table is missing"))?;
     let route = routes.of(&Arc::new(table.clone()));
     let route = route.ok_or_else(|| Error::internal("a scratch table has no route"))?;
+    if let Some(marker) = route.mode.marker() {
+        let binding = bind_table(target, &route.table, existing)?;
+        return verify_with_marker(target, &binding, marker, case).await;
+    }
     let binding = bind_table(target, &route.replica_table, existing)?;
     if case.event.is_some() {
         verify_shape(target, &binding)?;
     }
     compare(&binding.table.columns, &case.expected, &read_rows(target, &binding).await?)
+}
+
+/// Judges a table that keeps its past, by the source's columns and its mode's marker.
+async fn verify_with_marker(
+    target: &impl TargetAdmin,
+    binding: &TableBinding,
+    marker: Meta,
+    case: &Case,
+) -> Result<()> {
+    let table = &binding.table;
+    let marker_index = table.meta_column(marker);
+    let marker_index = marker_index.ok_or_else(|| Error::internal("a table lacks its marker"))?;
+    let source_columns = case.last_table().columns.len();
+    let mut columns = table.columns[..source_columns].to_vec();
+    columns.push(table.columns[marker_index].clone());
+
+    let mut rows = read_rows(target, binding).await?;
+    for row in &mut rows {
+        let mut cell = row[marker_index].clone();
+        if marker == Meta::ValidTo && cell != Cell::Null {
+            cell = CLOSED.into();
+        }
+        row.truncate(source_columns);
+        row.push(cell);
+    }
+    compare(&columns, &case.expected, &rows)
 }
 
 async fn describe(target: &impl Target, name: &TableName) -> Result<Option<ExistingTable>> {
