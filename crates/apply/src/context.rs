@@ -7,7 +7,7 @@ use piste_home::ApplyConfig;
 use piste_machine::Machine;
 use piste_model::{Checkpoint, Result, Seq, TableName};
 use piste_ops::Worker;
-use piste_trail::{CaptureState, End, Trail};
+use piste_trail::{CaptureState, DefinitionCache, End, Trail};
 
 use crate::neighbors::{Neighbors, tables_in_trail};
 use crate::read::rule_changes::abandoned_column_notices;
@@ -22,8 +22,7 @@ pub(crate) struct Context<'a> {
     pub(crate) capture: u32,
     pub(crate) trail: Trail,
     pub(crate) routes: Routes,
-    /// The state that was last read at an end of the trail. With many tables it is slow to read.
-    latest: Mutex<Option<(End, Arc<CaptureState>)>>,
+    latest: Mutex<DefinitionCache>,
 }
 
 impl<'a> Context<'a> {
@@ -48,16 +47,11 @@ impl<'a> Context<'a> {
         format!("{reload} apply={}", self.config.id)
     }
 
-    /// The tables as the end of the trail defines them.
+    /// The tables as the end of the trail defines them. See [`DefinitionCache::at`].
     pub(crate) fn latest_state(&self) -> Result<Arc<CaptureState>> {
         let end = self.trail_end()?;
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, state)) = latest.as_ref().filter(|(read_at, _)| *read_at == end) {
-            return Ok(state.clone());
-        }
-        let state = Arc::new(self.trail.state(&end)?);
-        *latest = Some((end, state.clone()));
-        Ok(state)
+        Ok(latest.at(&self.trail, &end)?)
     }
 
     /// The tables as the records through this number define them.

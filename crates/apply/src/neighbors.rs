@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use piste_home::{ApplyConfig, CaptureConfig, Home, ProcessKind};
 use piste_model::{Result, TableDef, TableName};
+use piste_trail::DefinitionCache;
 
 use crate::transform::route::Route;
 use crate::transform::routes::Routes;
@@ -20,6 +21,8 @@ struct Pipeline {
 pub struct Neighbors<'a> {
     home: &'a Home,
     config: &'a ApplyConfig,
+    /// The apply's own capture, if there are `others` to compare it with.
+    capture: Option<CaptureConfig>,
     /// The identities of this apply's databases.
     source: Option<String>,
     target: String,
@@ -40,7 +43,8 @@ fn capture_of(home: &Home, apply: &ApplyConfig) -> Result<CaptureConfig> {
 pub fn tables_in_trail(home: &Home, capture: &CaptureConfig) -> Result<Vec<Arc<TableDef>>> {
     let trail = home.trail(capture.id);
     let Some(end) = trail.end()? else { return Ok(Vec::new()) };
-    Ok(trail.state(&end)?.tables.into_values().map(|table| table.definition.table).collect())
+    let state = DefinitionCache::default().at(&trail, &end)?;
+    Ok(state.tables.values().map(|table| table.definition.table.clone()).collect())
 }
 
 impl<'a> Neighbors<'a> {
@@ -55,8 +59,17 @@ impl<'a> Neighbors<'a> {
                 others.push(Pipeline { apply, capture });
             }
         }
-        let source = capture_of(home, config).ok().map(|own| own.connection.database_identity());
-        Ok(Self { home, config, source, target: config.connection.database_identity(), others })
+        // Each DDL asks for the neighbours, and most applies have none.
+        let capture = if others.is_empty() { None } else { capture_of(home, config).ok() };
+        let source = capture.as_ref().map(|own| own.connection.database_identity());
+        Ok(Self {
+            home,
+            config,
+            capture,
+            source,
+            target: config.connection.database_identity(),
+            others,
+        })
     }
 
     fn with_same_target(&self) -> impl Iterator<Item = &Pipeline> {
@@ -149,7 +162,7 @@ impl<'a> Neighbors<'a> {
     /// Says so if the changes that another apply writes to this one's source do not get here,
     /// though they would not go round in a loop.
     pub fn broken_chain(&self) -> Option<String> {
-        let capture = capture_of(self.home, self.config).ok()?;
+        let capture = self.capture.as_ref()?;
         for other in self.upstream().filter(|other| !self.reads_own_target(other)) {
             let id = other.apply.id;
             let remedy = if capture.skip_applies.has(id) {

@@ -6,6 +6,7 @@ pub(crate) mod constraints;
 pub(crate) mod execute;
 mod load_plan;
 mod meta_columns;
+pub(crate) mod name_index;
 mod outdated_names;
 pub(crate) mod plan;
 pub(crate) mod reload_guard;

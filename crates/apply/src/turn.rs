@@ -17,6 +17,7 @@ use crate::read::batch_reader::{BatchReader, CycleEnd};
 use crate::requests;
 use crate::schema::constraints::{add_constraints, table_lacking_constraints};
 use crate::schema::execute::define_tables;
+use crate::schema::name_index::NameIndex;
 use crate::schema::rule_columns::{add_rule_columns, table_lacking_columns};
 use crate::wake::Wake;
 use crate::write::batch_writer::BatchWriter;
@@ -47,6 +48,8 @@ pub(crate) struct Turn<'t, 'a, T: Target> {
     reader: &'t mut BatchReader<'a>,
     writer: &'t mut BatchWriter<'a, T>,
     publisher: &'t mut Publisher<T>,
+    names: NameIndex,
+    has_outdated_notices: bool,
     deadline: Option<Instant>,
     /// Since when the batch has been waiting for `flushinterval`.
     waiting_since: Option<Instant>,
@@ -68,6 +71,8 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
             reader,
             writer,
             publisher,
+            names: NameIndex::default(),
+            has_outdated_notices: false,
             deadline: length.map(|length| now + length),
             waiting_since: None,
             cleanup_due: now,
@@ -82,7 +87,11 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
             if let Some(end) = self.between_transactions().await? {
                 return Ok(end);
             }
-            match self.read_whole_transactions().await? {
+            let cycle_end = self.read_whole_transactions().await?;
+            if !matches!(cycle_end, CycleEnd::TablesRecord(..)) {
+                self.update_notices()?;
+            }
+            match cycle_end {
                 CycleEnd::TablesRecord(seq, record) => {
                     self.define(seq, &record).await?;
                     // The record may be a reload, which is a way out for a suspended table.
@@ -175,8 +184,17 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
 
     async fn define(&mut self, seq: Seq, record: &Tables) -> Result<(), BatchFailure> {
         self.commit_all().await?;
-        define_tables(self.context, self.reader, self.writer, seq, record).await?;
-        Ok(self.context.report_notices(self.reader.capture_state(), self.reader.checkpoint())?)
+        define_tables(self.context, self.reader, self.writer, &mut self.names, seq, record).await?;
+        self.has_outdated_notices = true;
+        Ok(())
+    }
+
+    /// Notices depend on all tables, so they are worked out once for a run of definitions.
+    fn update_notices(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.has_outdated_notices) {
+            self.context.report_notices(self.reader.capture_state(), self.reader.checkpoint())?;
+        }
+        Ok(())
     }
 
     /// Has tables whose loads are still to be published stand still, so that the others go on.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use piste_home::{Flag, Home, Process, ProcessKind, Settings};
 use piste_model::{Checkpoint, Result, Seq, SourcePoint, TableState};
-use piste_trail::{CaptureState, End, LoadPhase};
+use piste_trail::{End, LoadPhase, Overview};
 
 use crate::lag::{ApplyLag, capture_lag, first_commit_after, seconds_since};
 use crate::report::{Report, boot_id};
@@ -132,7 +132,7 @@ impl ProcessStatus {
     fn read_capture(&mut self, home: &Home, report: &Report) -> Result<()> {
         let trail = home.trail(self.process.id);
         let Some(end) = trail.end()? else { return Ok(()) };
-        let captured = trail.state(&end)?;
+        let captured = trail.overview(&end)?;
         self.slot = latest_slot_status(home, self.process, report)?;
         if let Some(gap) = &captured.gap {
             self.problems.push(gap.clone());
@@ -151,7 +151,7 @@ impl ProcessStatus {
         Ok(())
     }
 
-    fn add_capture_loads(&mut self, captured: &CaptureState, report: &Report) {
+    fn add_capture_loads(&mut self, captured: &Overview, report: &Report) {
         for (id, table) in &captured.tables {
             let rows = match table.load {
                 LoadPhase::Idle => continue,
@@ -184,7 +184,7 @@ impl ProcessStatus {
             }
             None => Checkpoint::start(end.trail),
         };
-        let captured = trail.state(&end)?;
+        let captured = trail.overview(&end)?;
         self.set_latest_position(captured.point.as_ref());
         self.add_apply_loads(&captured, &checkpoint);
         // The report has them too, from the time at which the apply last looked.
@@ -216,7 +216,7 @@ impl ProcessStatus {
     }
 
     /// Lists the tables that the apply is loading, or that have a load ahead of it in the trail.
-    fn add_apply_loads(&mut self, captured: &CaptureState, checkpoint: &Checkpoint) {
+    fn add_apply_loads(&mut self, captured: &Overview, checkpoint: &Checkpoint) {
         for (&id, table) in &captured.tables {
             let has_load_ahead = table
                 .plans

@@ -14,6 +14,7 @@ mod fields;
 mod folder;
 mod frame;
 mod metadata;
+mod overview;
 mod payload;
 mod reader;
 mod record;
@@ -30,6 +31,7 @@ pub use end::End;
 pub use error::TrailError;
 pub use frame::{MAX_FRAME_BYTES, RecordKind};
 pub use metadata::{FrameMetadata, StoredRows};
+pub use overview::{DefinitionCache, Overview};
 pub use payload::Part;
 pub use reader::{Entry, Reader};
 pub use record::{

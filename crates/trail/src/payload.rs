@@ -12,7 +12,7 @@ use arrow_buffer::Buffer;
 use arrow_ipc::MetadataVersion;
 use arrow_ipc::reader::StreamDecoder;
 use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
-use piste_model::{Changes, Op, Rows, TableChanges, TableDef, TableId, Transaction};
+use piste_model::{Changes, Op, Rows, SourcePoint, TableChanges, TableDef, TableId, Transaction};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -187,6 +187,12 @@ pub(crate) fn decode_metadata(
         tables: Vec::new(),
     };
     Ok((changes, parts))
+}
+
+/// The commit of the last transaction in a frame of changes.
+pub(crate) fn decode_last_commit(payload: &[u8]) -> Result<SourcePoint> {
+    let mut json: ChangesJson = read_json(payload)?;
+    Ok(json.transactions.pop().ok_or("a frame of changes has no transaction")?.commit)
 }
 
 /// Decodes the rows of a frame of changes, whose parts [`decode_metadata`] has given.

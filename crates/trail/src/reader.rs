@@ -1,6 +1,6 @@
 //! Reads a trail's records in order, across segments and up to the durable end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use piste_model::{Seq, TableDef, TableId};
@@ -24,8 +24,10 @@ pub struct Reader {
     segment: SegmentReader,
     /// Its definitions are always current; the rest only if no record was skipped.
     state: CaptureState,
-    /// The definitions before the last record that changed any.
+    /// The tables of the last record that changed any, as they were before it.
     earlier_tables: BTreeMap<TableId, Arc<TableDef>>,
+    /// The checksum of the definitions in `state`, once it has been asked for.
+    checksum: Option<u32>,
     /// Nothing through this sequence number is returned. It may lie within a frame.
     after: Seq,
 }
@@ -49,8 +51,15 @@ impl Reader {
 
     fn new(folder: &Folder, end: &End, mut segment: SegmentReader, after: Seq) -> Result<Self> {
         let state = segment.read_state()?;
-        let earlier_tables = BTreeMap::new();
-        Ok(Self { folder: folder.clone(), end: *end, segment, state, earlier_tables, after })
+        Ok(Self {
+            folder: folder.clone(),
+            end: *end,
+            segment,
+            state,
+            earlier_tables: BTreeMap::new(),
+            checksum: None,
+            after,
+        })
     }
 
     pub(crate) fn segment_number(&self) -> u64 {
@@ -86,7 +95,13 @@ impl Reader {
         self.state.tables.get(&id).map(|table| &table.definition.table)
     }
 
-    /// A table's definition as it was before the last [`Record::Tables`].
+    /// [`CaptureState::definitions_checksum`] at the reader's place. Only the first call looks at
+    /// every table.
+    pub fn definitions_checksum(&mut self) -> u32 {
+        *self.checksum.get_or_insert_with(|| self.state.definitions_checksum())
+    }
+
+    /// The definition that one of the tables of the last [`Record::Tables`] had before that.
     pub fn earlier(&self, id: TableId) -> Option<&Arc<TableDef>> {
         self.earlier_tables.get(&id)
     }
@@ -123,12 +138,8 @@ impl Reader {
                 self.segment.skip(&header);
                 continue;
             }
-            if defines_tables {
-                self.earlier_tables =
-                    self.tables().map(|table| (table.id, table.clone())).collect();
-            }
             let mut record = self.segment.read_record(&header, &self.state)?;
-            self.state.advance(header.first_seq, &record);
+            self.advance(header.first_seq, &record);
             if let Record::Changes(changes) = &mut record
                 && changes.first_seq < first_unread
             {
@@ -139,6 +150,17 @@ impl Reader {
             }
         }
         Ok(None)
+    }
+
+    /// Takes a record into the state. Of the tables, it looks only at the record's own.
+    fn advance(&mut self, seq: Seq, record: &Record) {
+        let Record::Tables(tables) = record else { return self.state.advance(seq, record) };
+        let ids: BTreeSet<_> = tables.table_ids().collect();
+        let earlier = ids.iter().filter_map(|&id| Some((id, self.table(id)?.clone())));
+        self.earlier_tables = earlier.collect();
+        let of_others = self.checksum.map(|all| all.wrapping_sub(self.state.checksum_of(&ids)));
+        self.state.advance(seq, record);
+        self.checksum = of_others.map(|others| others.wrapping_add(self.state.checksum_of(&ids)));
     }
 
     /// Reads the next frame without its rows, if it holds changes that are all unread, ends by

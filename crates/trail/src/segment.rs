@@ -209,7 +209,7 @@ impl SegmentReader {
     }
 
     /// Reads the next frame's payload into `stored`, and verifies its checksum.
-    fn read_stored(&mut self, header: &FrameHeader) -> Result<()> {
+    pub(crate) fn read_stored(&mut self, header: &FrameHeader) -> Result<()> {
         let start = self.offset + frame::HEADER_BYTES as u64;
         if start + u64::from(header.stored_bytes) > self.file_len()? {
             return Err(self.damaged(CUT_SHORT));

@@ -120,8 +120,14 @@ impl CaptureState {
     /// A checksum of the tables' names, columns and keys, and of whether their changes are
     /// captured. Checkpoints store it, so it has to stay the same in every release.
     pub fn definitions_checksum(&self) -> u32 {
+        self.checksum_of(self.tables.keys())
+    }
+
+    /// The share of these tables in [`Self::definitions_checksum`], which is a wrapping sum.
+    pub(crate) fn checksum_of<'a>(&self, ids: impl IntoIterator<Item = &'a TableId>) -> u32 {
         let mut sum = 0_u32;
-        for CapturedTable { definition, .. } in self.tables.values() {
+        for CapturedTable { definition, .. } in ids.into_iter().filter_map(|id| self.tables.get(id))
+        {
             let is_whole =
                 definition.metadata.pause.is_none() && definition.metadata.needs_reload.is_none();
             sum = sum.wrapping_add(table_checksum(&definition.table, is_whole));

@@ -9,7 +9,10 @@ use arrow_array::cast::AsArray;
 use arrow_array::{StringArray, UInt8Array};
 use chrono::{TimeDelta, Utc};
 use piste_model::*;
-use piste_trail::{Definition, FrameMetadata, Record, Tables, Trail, TrailError, Writer};
+use piste_trail::{
+    Definition, DefinitionCache, FrameMetadata, LoadBegin, LoadRows, Overview, Progress, Record,
+    Tables, Trail, TrailError, Writer,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -263,6 +266,84 @@ proptest! {
         let gone = matches!(read(&trail, 0).1, Some(TrailError::Gone { wanted: 1, .. }));
         prop_assert_eq!(gone, deleted > 0);
     }
+}
+
+#[test]
+fn the_overview_is_that_of_the_whole_state_after_each_record() {
+    for segment_bytes in [SEGMENT_BYTES, u64::MAX] {
+        let directory = TempDir::new().unwrap();
+        let trail = Trail::at(directory.path());
+        let mut writer = Writer::open(&trail, segment_bytes).unwrap();
+        let begin =
+            LoadBegin { table: 1, generation: 1, position: Position::default(), snapshot: true };
+        let load_rows = Record::LoadRows(
+            LoadRows { table: 1, version: 1, last_key: None },
+            Rows::plain(vec![Arc::new(StringArray::from(vec!["a"]))]),
+        );
+        let progress =
+            Record::Progress(Progress { gap: Some("gap".into()), ..Progress::default() });
+        let records = [definition(), Record::LoadBegin(begin), load_rows, definition(), progress];
+        for (transaction, record) in records.into_iter().enumerate() {
+            writer.append(record).unwrap();
+            for parts in [&[][..], &[2, 1]] {
+                append(&mut writer, transaction, parts);
+                let end = writer.sync().unwrap();
+                assert_eq!(trail.overview(&end).unwrap(), Overview::from(writer.state().clone()));
+            }
+        }
+    }
+}
+
+#[test]
+fn the_overview_decodes_no_rows_and_still_verifies_their_checksums() {
+    let directory = TempDir::new().unwrap();
+    let trail = Trail::at(directory.path());
+    let mut writer = Writer::open(&trail, u64::MAX).unwrap();
+    // The table is not defined, so decoding its rows is an error.
+    append(&mut writer, 0, &[1]);
+    let first_end = writer.sync().unwrap();
+    append(&mut writer, 1, &[1]);
+    let end = writer.sync().unwrap();
+    assert!(trail.state(&end).is_err());
+    assert_eq!(trail.overview(&end).unwrap().point, writer.state().point);
+
+    let path = trail.segments(&end).unwrap().pop().unwrap().path;
+    damage_file(&path, first_end.offset - 1, Damage::FlipBit(0));
+    assert!(matches!(trail.overview(&end), Err(TrailError::Damaged { .. })));
+}
+
+#[test]
+fn cached_definitions_follow_the_trail_and_read_no_record_twice() {
+    let (_directory, trail) = write(&Vec::new(), 0);
+    let mut writer = Writer::open(&trail, SEGMENT_BYTES).unwrap();
+    let mut cache = DefinitionCache::default();
+    for transaction in 0..5 {
+        append(&mut writer, transaction, &[1]);
+        writer.append(definition()).unwrap();
+        let end = writer.sync().unwrap();
+        assert_eq!(cache.at(&trail, &end).unwrap().tables, writer.state().tables);
+        // Reading this record again would now fail.
+        let path = trail.segments(&end).unwrap().pop().unwrap().path;
+        damage_file(&path, end.offset - 1, Damage::FlipBit(0));
+    }
+    assert!(trail.end().unwrap().unwrap().segment > 1);
+}
+
+#[test]
+fn a_reader_keeps_the_checksum_of_its_definitions() {
+    let (_directory, trail) = write(&Vec::new(), 0);
+    let mut writer = Writer::open(&trail, SEGMENT_BYTES).unwrap();
+    let removal = Record::Tables(Tables { kept_in_targets: vec![1], ..Tables::default() });
+    for record in [definition(), removal, definition()] {
+        writer.append(record).unwrap();
+    }
+    let mut reader = trail.read_all(&writer.sync().unwrap()).unwrap();
+    let mut checksums = Vec::new();
+    while reader.next(|_| true).unwrap().is_some() {
+        checksums.push(reader.definitions_checksum());
+    }
+    let defined = writer.state().definitions_checksum();
+    assert_eq!(checksums, [defined, defined, 0, defined]);
 }
 
 #[test]

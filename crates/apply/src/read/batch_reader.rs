@@ -154,7 +154,7 @@ impl<'a> BatchReader<'a> {
         self.cursor.reader.table(id)
     }
 
-    /// The table as it was before the last record that defined tables.
+    /// One of the tables of the last record that defined any, as it was before that.
     pub(crate) fn earlier_table(&self, id: TableId) -> Option<&Arc<TableDef>> {
         self.cursor.reader.earlier(id)
     }

@@ -13,6 +13,7 @@ use piste_model::{
 };
 use piste_trail::{CaptureState, Tables};
 
+use super::name_index::NameIndex;
 use super::outdated_names::{free_outdated_names, outdated_names};
 use super::plan::{NormalizeName, SchemaPlanner, TablePlan, TargetNames, normalize_table_name};
 use super::reload_guard::{ReloadGuard, ReloadVerdict};
@@ -29,11 +30,13 @@ pub(crate) async fn define_tables<T: Target>(
     context: &Context<'_>,
     reader: &mut BatchReader<'_>,
     writer: &mut BatchWriter<'_, T>,
+    names: &mut NameIndex,
     seq: Seq,
     record: &Tables,
 ) -> Result<(), BatchFailure> {
     let preparer = writer.preparer().clone();
     let normalize_name = |name: &str| preparer.dialect().normalize_name(name);
+    names.add_record(&context.routes, &normalize_name, reader.capture_state(), record);
     let plans = plan_record(context, reader, &normalize_name, seq, record);
     let mut defined = Vec::new();
     if !plans.is_empty() {
@@ -44,8 +47,10 @@ pub(crate) async fn define_tables<T: Target>(
         let is_final = |table: &&Arc<TableDef>| {
             latest.tables.get(&table.id).is_some_and(|now| now.defined_at <= seq)
         };
-        let tables = reader.capture_state().tables.values().map(|table| &table.definition.table);
-        let final_routes = context.routes.all(tables.filter(is_final));
+        let planned_routes = plans.iter().map(|plan| &plan.route);
+        let tables =
+            names.possible_namesakes(&normalize_name, reader.capture_state(), planned_routes);
+        let final_routes = context.routes.all(tables.into_iter().filter(is_final));
         let dropped = plans.iter().filter_map(TablePlan::kept_after_drop);
         let dropped = dropped.chain(&reader.checkpoint().dropped_tables);
         let dropped_names =
@@ -211,7 +216,7 @@ struct Execution<'e, 'r, 'w, T: Target> {
     /// The tables as the end of the trail defines them.
     latest: &'e CaptureState,
     taken_names: HashMap<TableName, NameHolder>,
-    /// The names of the tables that no later record defines.
+    /// The tables that no later record defines, as far as they have the name of one of this record's.
     final_names: TargetNames<'e>,
     guard: ReloadGuard<'e>,
     /// The normalised names of the tables that the source has dropped by now, and that stay.

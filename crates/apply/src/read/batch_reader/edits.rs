@@ -101,7 +101,7 @@ impl BatchReader<'_> {
         abandoned: Vec<TableName>,
     ) {
         record.advance_clock(&mut self.clock);
-        let definitions = self.capture_state().definitions_checksum();
+        let definitions = self.cursor.reader.definitions_checksum();
         let checkpoint = &mut self.checkpoint;
         if self.catch_up.is_none() {
             checkpoint.definitions = Some(definitions);
