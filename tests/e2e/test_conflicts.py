@@ -114,6 +114,23 @@ def test_one_refused_row_among_100000_costs_tens_of_statements(pipe):
     assert pipe.sync().count("COPY") == 1
 
 
+@pytest.mark.slow
+@postgres
+def test_a_refused_row_that_the_server_names_costs_two_failed_trials(pipe):
+    two_tables(pipe, "v varchar(9) CHECK (v NOT LIKE 'no%'), id int PRIMARY KEY", onbadvalue="log", debuglevel=14)
+    pipe.source.run(
+        "INSERT INTO dbo.t SELECT n, CASE n % 50 WHEN 0 THEN 'no' ELSE 'v' END FROM generate_series(1, 500) n"
+    )
+    assert pipe.sync().count("ROLLBACK TO") in range(10, 21)
+    pipe.source.run("UPDATE dbo.t SET v = CASE id % 50 WHEN 7 THEN 'no' ELSE 'w' END WHERE id % 50 <> 0")
+    assert pipe.sync().count("ROLLBACK TO") in range(10, 21)
+    # The server's list of this row's values seems to have the key of another.
+    pipe.source.run("UPDATE dbo.t SET v = CASE id WHEN 9 THEN 'no, 3' ELSE 'x' END WHERE id < 20")
+    pipe.sync()
+    refused = [*range(50, 501, 50), *range(7, 501, 50), 9]
+    assert sorted(pipe.exceptions("row_key")) == sorted((f"id={id}",) for id in refused)
+
+
 @cases(
     "policy",
     ("postgres-mssql", "log"),

@@ -7,4 +7,5 @@ mod conflicts;
 pub(crate) mod exceptions;
 pub(crate) mod job;
 mod parallel;
+mod row_clue;
 mod statistics;

@@ -145,6 +145,12 @@ impl<T: Target> Transaction<T> {
         self.connection.target.write(&write.prepared).await
     }
 
+    /// As [`crate::Transactional::write_trial`].
+    pub async fn write_trial(&self, write: &PreparedWrite<T>) -> Result<()> {
+        self.require_declared(&write.table)?;
+        self.connection.target.write_trial(&write.prepared).await
+    }
+
     /// Runs a query about the given rows. It sees what the transaction has written.
     pub async fn look_up(&self, lookup: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let table = match lookup {

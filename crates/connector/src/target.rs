@@ -159,6 +159,9 @@ pub trait WritePreparer {
 /// Writes rows and the checkpoint in one transaction.
 #[async_trait]
 pub trait Transactional: WritePreparer {
+    /// Whether a transaction can take more trials after one has failed, without a rollback.
+    const SURVIVES_FAILED_TRIAL: bool = false;
+
     /// Opens a transaction that moves the checkpoint from `fence` to `next`. Fails as transient if
     /// the checkpoint is not at `fence`. The transaction will run the `prepared` writes, and other
     /// writes and lookups only on the `later` tables.
@@ -177,6 +180,12 @@ pub trait Transactional: WritePreparer {
     }
 
     async fn write(&self, prepared: &Self::Prepared) -> Result<RowCounts>;
+
+    /// Writes only to see whether the rows are refused. A failure undoes the earlier trials too.
+    /// Only other trials and a rollback may follow in the transaction.
+    async fn write_trial(&self, prepared: &Self::Prepared) -> Result<()> {
+        self.write(prepared).await.map(drop)
+    }
 
     /// Runs a query about the given rows. It sees what the open transaction has written.
     async fn look_up(&self, lookup: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult>;

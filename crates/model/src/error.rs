@@ -58,6 +58,25 @@ pub enum ErrorScope {
     Row,
 }
 
+/// What a database has said about which row it refuses. It may be wrong, so it only guides a search.
+#[derive(Clone, PartialEq, Eq)]
+pub enum RowClue {
+    /// The row's place among those of the write, from zero.
+    Index(usize),
+    /// The row's values as text, in the order of the columns of the target's table.
+    Values(Vec<String>),
+}
+
+/// Leaves the values out, so that they reach no log.
+impl std::fmt::Debug for RowClue {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Index(index) => write!(formatter, "Index({index})"),
+            Self::Values(_) => write!(formatter, "Values(..)"),
+        }
+    }
+}
+
 /// A failure as the operator reads it: the cause, then what to do about it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -66,12 +85,19 @@ pub struct Error {
     pub scope: ErrorScope,
     /// The database's own code for it, such as a SQLSTATE.
     code: Option<Box<str>>,
+    row_clue: Option<Box<RowClue>>,
     message: String,
 }
 
 impl Error {
     pub fn new(class: ErrorClass, message: impl Display) -> Self {
-        Self { class, scope: ErrorScope::Process, code: None, message: one_line(message) }
+        Self {
+            class,
+            scope: ErrorScope::Process,
+            code: None,
+            row_clue: None,
+            message: one_line(message),
+        }
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -151,6 +177,15 @@ impl Error {
     #[must_use]
     pub fn with_code(self, code: &str) -> Self {
         Self { code: Some(code.into()), ..self }
+    }
+
+    #[must_use]
+    pub fn with_row_clue(self, clue: Option<RowClue>) -> Self {
+        Self { row_clue: clue.map(Box::new), ..self }
+    }
+
+    pub fn row_clue(&self) -> Option<&RowClue> {
+        self.row_clue.as_deref()
     }
 
     /// Whether the database's code is this one, or of this class of codes.

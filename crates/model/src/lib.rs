@@ -25,7 +25,7 @@ pub use checkpoint::{
     RecordedRules, Suspension, SuspensionCause, TableState,
 };
 pub use commit_clock::{CommitClock, Moment};
-pub use error::{Error, ErrorClass, ErrorScope, Result};
+pub use error::{Error, ErrorClass, ErrorScope, Result, RowClue};
 pub use load::{LoadOption, LoadPlan};
 pub use position::{Position, Seq, SlotStatus, SourcePoint};
 pub use rows::Rows;

@@ -9,10 +9,12 @@ mod errors;
 mod login;
 mod primary;
 mod settings;
+mod spare;
 mod tls;
 mod wire;
 
 pub(crate) use self::connection::*;
 pub(crate) use self::errors::{connection_failed, is_lock_failure, server_error, sqlstate};
 pub(crate) use self::settings::Purpose;
+pub(crate) use self::spare::SpareClient;
 pub(crate) use self::wire::{Incoming, Outgoing};

@@ -42,7 +42,7 @@ use tokio::sync::{Mutex, mpsc};
 pub(crate) use self::ddl::create_sql;
 use self::script::Script;
 use self::session::TargetSession;
-use crate::client::{Client, Purpose};
+use crate::client::{Client, Purpose, SpareClient};
 use crate::{sql, types};
 
 /// The server cuts a longer name to this.
@@ -57,6 +57,8 @@ pub struct PostgresTarget {
     /// The session has the replica role, in which triggers and foreign keys do not act.
     is_replica: bool,
     session: Mutex<TargetSession>,
+    /// The connection of the last scan. A login costs more than the scan of a small table.
+    scan_client: SpareClient,
 }
 
 /// What an apply's connections have in common.
@@ -122,6 +124,7 @@ impl PostgresTarget {
             scratch_tables: ScratchTables::new(format!("load_{short_name}_"), TableName::to_string),
             is_replica,
             session: Mutex::new(TargetSession::new(client, &apply.origin)),
+            scan_client: SpareClient::default(),
             apply,
         })
     }
@@ -339,6 +342,8 @@ impl WritePreparer for PostgresTarget {
 
 #[async_trait]
 impl Transactional for PostgresTarget {
+    const SURVIVES_FAILED_TRIAL: bool = true;
+
     async fn begin(
         &self,
         fence: CommitId,
@@ -354,6 +359,10 @@ impl Transactional for PostgresTarget {
     async fn write(&self, script: &Script) -> Result<RowCounts> {
         let result = self.session.lock().await.run_script(script).await?;
         Ok(result.counts)
+    }
+
+    async fn write_trial(&self, script: &Script) -> Result<()> {
+        self.session.lock().await.run_trial(script).await
     }
 
     async fn look_up(&self, lookup: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
@@ -381,8 +390,10 @@ impl TargetAdmin for PostgresTarget {
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {
-        let mut client = Client::connect(&self.host, "piste", Purpose::Target).await?;
-        scan::scan(&mut client, binding, subset, pieces).await
+        let mut client = self.scan_client.take_or_connect(&self.host, Purpose::Target).await?;
+        scan::scan(&mut client, binding, subset, pieces).await?;
+        self.scan_client.put_back(client);
+        Ok(())
     }
 
     async fn stored_checkpoint(&self) -> Result<Option<Checkpoint>> {

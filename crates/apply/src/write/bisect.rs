@@ -1,4 +1,6 @@
-//! Finds the rows that a target rejects, by halving a step in transactions that are rolled back.
+//! Finds the rows that a target rejects, by writing parts of a step in transactions that are rolled
+//! back. It cuts the step at the row that an error names, or else in halves. Either way, a row is
+//! blamed only once the target has rejected it alone.
 
 use std::ops::Range;
 
@@ -7,12 +9,22 @@ use piste_home::Policy;
 use piste_model::{Error, ErrorClass, ErrorScope};
 
 use super::batch_writer::BatchWriter;
+use super::row_clue::suspected_row;
 use crate::failure::BatchFailure;
 use crate::retry::{Bisection, RejectedRows};
 use crate::transform::step::Step;
 
 /// With more rejected rows than this in one batch, the trouble is the table's.
 const MAX_REJECTED_ROWS: usize = 1000;
+/// Where errors name their rows, a long range takes no more trials than a short one. So the next
+/// range is this many times as long as the gap between the last two rejected rows.
+const GAPS_PER_RANGE: usize = 4;
+
+/// Rows that the target has rejected together.
+struct Rejection {
+    rows: Range<usize>,
+    error: Error,
+}
 
 /// The rows of the step that explain its `error`, or only the first if the `policy` stops at one.
 /// Empty if no single row does.
@@ -24,19 +36,25 @@ pub(crate) async fn find_rejected_rows<T: Target>(
 ) -> Result<Bisection, BatchFailure> {
     let finds_all = matches!(policy, Policy::Ignore | Policy::Log);
     let mut rejected = RejectedRows::new();
-    let mut suspects = 0..step.rows();
-    let mut error = error;
-    while let Some((row, reason)) = first_rejected(writer, step, suspects, error).await? {
-        for chunk in &step.slice(row..row + 1).chunks {
-            rejected.insert(step.row_hash(chunk, 0), reason.to_string());
+    let mut suspects = Rejection { rows: 0..step.rows(), error };
+    let mut start = 0;
+    while let Some(Rejection { rows, error }) = first_rejected(writer, step, suspects).await? {
+        for chunk in &step.slice(rows.clone()).chunks {
+            rejected.insert(step.row_hash(chunk, 0), error.to_string());
         }
         if !finds_all || rejected.len() > MAX_REJECTED_ROWS {
             break;
         }
-        // One bad row is often the only one. Where there are several, the next is often near.
-        let width = if rejected.len() == 1 { step.rows() } else { 1 };
-        let Some(next) = next_rejected_range(writer, step, row + 1, width).await? else { break };
-        (suspects, error) = next;
+        // One bad row is often the only one. Where there are several, they are often evenly spread.
+        let gap = rows.end - start;
+        let width = match error.row_clue() {
+            _ if rejected.len() == 1 => step.rows(),
+            Some(_) => gap * GAPS_PER_RANGE,
+            None => gap,
+        };
+        start = rows.end;
+        let Some(next) = next_rejected_range(writer, step, start, width).await? else { break };
+        suspects = next;
     }
     writer.committer().rollback().await?;
     let is_too_many = rejected.len() > MAX_REJECTED_ROWS;
@@ -49,52 +67,79 @@ async fn next_rejected_range<T: Target>(
     step: &Step,
     mut start: usize,
     mut width: usize,
-) -> Result<Option<(Range<usize>, Error)>, BatchFailure> {
+) -> Result<Option<Rejection>, BatchFailure> {
     while start < step.rows() {
-        let rows = start..step.rows().min(start + width);
-        if let Some(error) = rejection(writer, step, rows.clone()).await? {
-            return Ok(Some((rows, error)));
+        let end = step.rows().min(start + width);
+        if let Some(rejection) = try_rows(writer, step, start..end).await? {
+            return Ok(Some(rejection));
         }
-        start = rows.end;
+        start = end;
         width *= 2;
     }
     Ok(None)
 }
 
-/// The first rejected row among `rows`, which the target has rejected together with this `error`.
+/// The first of the `suspects` that the target rejects alone.
 async fn first_rejected<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     step: &Step,
-    mut rows: Range<usize>,
-    error: Error,
-) -> Result<Option<(usize, Error)>, BatchFailure> {
-    // Present if exactly these rows have been tried.
-    let mut error = Some(error);
+    suspects: Rejection,
+) -> Result<Option<Rejection>, BatchFailure> {
+    let mut rows = suspects.rows.clone();
+    let mut named = named_row(writer, step, &suspects)?;
+    // Present if exactly `rows` have been tried.
+    let mut rejection = Some(suspects);
     while rows.len() > 1 {
-        let middle = rows.start.midpoint(rows.end);
-        error = rejection(writer, step, rows.start..middle).await?;
-        rows = if error.is_some() { rows.start..middle } else { middle..rows.end };
+        let followed = named.filter(|row| rows.contains(row));
+        let cut = match followed {
+            // First the rows before it, and then itself.
+            Some(row) => row.max(rows.start + 1),
+            None => rows.start.midpoint(rows.end),
+        };
+        rejection = try_rows(writer, step, rows.start..cut).await?;
+        let Some(rejection) = &rejection else {
+            rows.start = cut;
+            continue;
+        };
+        rows.end = cut;
+        // An error may name the last bad row each time, so every other cut is in the middle.
+        named = if followed.is_some() { None } else { named_row(writer, step, rejection)? };
     }
-    if error.is_none() {
-        error = rejection(writer, step, rows.clone()).await?;
+    match rejection {
+        Some(rejection) => Ok(Some(rejection)),
+        None => try_rows(writer, step, rows).await,
     }
-    Ok(error.map(|error| (rows.start, error)))
 }
 
-/// Writes these rows, and returns the error if the target rejects a value in them. Rows that pass
-/// stay written, which saves beginning another transaction.
-async fn rejection<T: Target>(
+/// The number in the step of the row that the rejection's error names, if it names one.
+fn named_row<T: Target>(
+    writer: &BatchWriter<'_, T>,
+    step: &Step,
+    Rejection { rows, error }: &Rejection,
+) -> Result<Option<usize>, BatchFailure> {
+    let Some(clue) = error.row_clue() else { return Ok(None) };
+    let binding = writer.binding(&step.route)?;
+    let row = suspected_row(clue, &step.slice(rows.clone()), &binding);
+    Ok(row.map(|row| rows.start + row))
+}
+
+/// Writes these rows, to see whether the target rejects a value in them. Rows that pass stay
+/// written, which saves beginning another transaction.
+async fn try_rows<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     step: &Step,
     rows: Range<usize>,
-) -> Result<Option<Error>, BatchFailure> {
-    let write = writer.prepare_trial(&step.slice(rows)).await?;
+) -> Result<Option<Rejection>, BatchFailure> {
+    let write = writer.prepare_trial(&step.slice(rows.clone())).await?;
     let transaction = writer.committer().open(std::slice::from_ref(&step.route.table)).await?;
-    let Err(error) = transaction.write(&write).await else { return Ok(None) };
+    let Err(error) = transaction.write_trial(&write).await else { return Ok(None) };
     if matches!(error.class, ErrorClass::Transient | ErrorClass::Internal) {
         return Err(BatchFailure::in_table(&step.route, error));
     }
-    writer.committer().rollback().await?;
     // Without the steps before it, a part may fail for reasons of its own.
-    Ok((error.scope == ErrorScope::Row).then_some(error))
+    let is_about_row = error.scope == ErrorScope::Row;
+    if !T::SURVIVES_FAILED_TRIAL || !is_about_row {
+        writer.committer().rollback().await?;
+    }
+    Ok(is_about_row.then_some(Rejection { rows, error }))
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use fallible_iterator::FallibleIterator;
-use piste_model::{Error, ErrorClass, ErrorScope};
+use piste_model::{Error, ErrorClass, ErrorScope, RowClue};
 use postgres_protocol::message::backend::ErrorResponseBody;
 
 /// The error codes that piste acts on, by their names in PostgreSQL's manual. A code of two
@@ -42,12 +42,31 @@ pub(crate) fn connection_failed(cause: impl Display) -> Error {
     Error::transient(format!("connection failed: {cause}"))
 }
 
-/// An error that the server has sent. Its detail is left out, since that may quote a whole row.
+/// An error that the server has sent. Its message leaves the detail out, since that may quote a
+/// whole row.
 pub(crate) fn server_error(body: &ErrorResponseBody) -> Error {
     let code = field_text(body, b'C');
     let message = field_text(body, b'M');
     let (class, scope) = classify(&code);
-    Error::new(class, format!("{message} (PostgreSQL error {code})")).within(scope).with_code(&code)
+    let error = Error::new(class, format!("{message} (PostgreSQL error {code})"));
+    let clue = row_clue(&field_text(body, b'W'), &field_text(body, b'D'));
+    error.within(scope).with_code(&code).with_row_clue(clue)
+}
+
+/// The row that an error's context or detail names, if the server writes its messages in English.
+fn row_clue(context: &str, detail: &str) -> Option<RowClue> {
+    if let Some(line) = copy_line(context) {
+        return line.checked_sub(1).map(RowClue::Index);
+    }
+    let values = detail.strip_prefix("Failing row contains (")?.strip_suffix(").")?;
+    Some(RowClue::Values(values.split(", ").map(str::to_owned).collect()))
+}
+
+/// The number in a context such as `COPY t, line 7, column v`. A trigger's lines come before that.
+fn copy_line(context: &str) -> Option<usize> {
+    let copy = context.lines().find(|line| line.starts_with("COPY "))?;
+    let (_, rest) = copy.split_once(", line ")?;
+    rest.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok()
 }
 
 /// The field of this type, or nothing if the server has not sent it.
@@ -98,6 +117,16 @@ pub(crate) fn is_lock_failure(error: &Error) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_error_names_its_row_by_the_line_of_a_copy_or_by_its_values() {
+        let in_trigger = "PL/pgSQL function f() line 3 at RAISE\nCOPY t, line 7: \"1\"";
+        assert_eq!(row_clue(in_trigger, ""), Some(RowClue::Index(6)));
+        let values = RowClue::Values(vec!["1".into(), "null".into()]);
+        assert_eq!(row_clue("", "Failing row contains (1, null)."), Some(values));
+        assert_eq!(row_clue("COPY t, Zeile 7", ""), None);
+        assert_eq!(row_clue("COPY t, line 0", ""), None);
+    }
 
     #[test]
     fn a_code_decides_before_its_class() {

@@ -15,6 +15,14 @@ use crate::sql;
 const CHECKPOINT_MOVED: &str = "piste_checkpoint_has_moved";
 const UNDEFINED_OBJECT: &str = "42704";
 
+/// How far the open transaction has come with trial writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Trials {
+    NoneYet,
+    LastPassed,
+    LastFailed,
+}
+
 /// A connection that remembers which work tables it has.
 pub(super) struct TargetSession {
     pub(super) client: Client,
@@ -23,6 +31,9 @@ pub(super) struct TargetSession {
     origin_sql: String,
     /// The names of the work tables that exist.
     work_tables: HashSet<String>,
+    trials: Trials,
+    /// Those of the work tables that outlast a failed trial.
+    work_tables_before_trials: HashSet<String>,
 }
 
 /// What a script has given.
@@ -38,7 +49,13 @@ impl TargetSession {
         let message = sql::literal(&serde_json::json!({ "origin": origin }).to_string());
         let origin_sql =
             format!("SELECT pg_logical_emit_message(true, '{MESSAGES}', {message}::text)");
-        Self { client, origin_sql, work_tables: HashSet::new() }
+        Self {
+            client,
+            origin_sql,
+            work_tables: HashSet::new(),
+            trials: Trials::NoneYet,
+            work_tables_before_trials: HashSet::new(),
+        }
     }
 
     /// Runs statements of DDL as one transaction.
@@ -49,6 +66,7 @@ impl TargetSession {
     /// Opens a transaction and runs an update in it, in one round trip. Returns the update's row
     /// count.
     pub(super) async fn begin_with(&mut self, update: &str) -> Result<usize> {
+        self.trials = Trials::NoneYet;
         let sql = format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}; {update}", self.origin_sql);
         let outcomes = self.client.run_with(&sql, None).await?;
         Ok(outcomes.last().map_or(0, |outcome| outcome.count))
@@ -84,14 +102,48 @@ impl TargetSession {
         self.client.run("ROLLBACK").await
     }
 
+    /// Runs a script within a savepoint, so that a failure does not end the transaction. The next
+    /// trial's first round trip undoes what has failed.
+    pub(super) async fn run_trial(&mut self, script: &Script) -> Result<()> {
+        if self.trials == Trials::NoneYet {
+            self.start_trials(script).await?;
+        }
+        let undo = (self.trials == Trials::LastFailed).then_some("ROLLBACK TO piste_trials");
+        let outcome = self.run_script_after(undo, script).await;
+        self.trials = Trials::LastPassed;
+        if outcome.is_err() {
+            self.trials = Trials::LastFailed;
+            self.work_tables.clone_from(&self.work_tables_before_trials);
+        }
+        outcome.map(drop)
+    }
+
+    /// Sets the savepoint, after the first trial's work table so that a failure leaves that. No row
+    /// goes with it, since a server that cannot decode a request runs none of its statements.
+    async fn start_trials(&mut self, first: &Script) -> Result<()> {
+        let create_sql = first.work_table.as_ref().and_then(|table| self.create_once_sql(table));
+        self.work_tables_before_trials.clone_from(&self.work_tables);
+        let mut statements = Vec::from_iter(create_sql.as_deref());
+        statements.push("SAVEPOINT piste_trials");
+        self.client.run(&statements.join("; ")).await
+    }
+
     /// Runs a script. If its work table is missing, the first round trip creates that too.
     pub(super) async fn run_script(&mut self, script: &Script) -> Result<ScriptResult> {
-        let mut create_sql =
-            script.work_table.as_ref().and_then(|table| self.create_once_sql(table));
+        self.run_script_after(None, script).await
+    }
+
+    /// As [`Self::run_script`], with a statement that comes `first`.
+    async fn run_script_after(
+        &mut self,
+        first: Option<&str>,
+        script: &Script,
+    ) -> Result<ScriptResult> {
+        let create_sql = script.work_table.as_ref().and_then(|table| self.create_once_sql(table));
+        let mut leading: Vec<_> = first.into_iter().chain(create_sql.as_deref()).collect();
         let mut result = ScriptResult::default();
         for round_trip in &script.round_trips {
-            let create = create_sql.take();
-            let mut statements = Vec::from_iter(create.as_deref());
+            let mut statements = std::mem::take(&mut leading);
             let added_statements = statements.len();
             statements.extend(round_trip.statements.iter().map(|statement| statement.sql.as_str()));
             let copy_input = round_trip.copy_input.as_ref();

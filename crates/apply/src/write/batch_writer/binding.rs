@@ -62,7 +62,10 @@ impl<T: Target> BatchWriter<'_, T> {
     }
 
     /// The binding of a table that has been described.
-    pub(super) fn binding(&self, route: &Arc<Route>) -> Result<Arc<TableBinding>, BatchFailure> {
+    pub(in crate::write) fn binding(
+        &self,
+        route: &Arc<Route>,
+    ) -> Result<Arc<TableBinding>, BatchFailure> {
         self.bindings.get(&route.table).map_err(|error| {
             let reload = self.context.reload_command(route.name());
             let advice = format!("To have piste create it anew, run {reload} option=R");

@@ -1,0 +1,32 @@
+//! Keeps a connection from one short job for the next.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use piste_home::Host;
+use piste_model::Result;
+
+use super::{Client, Purpose};
+
+/// After longer than this, a login adds little to the wait, and the connection may have been cut.
+const MAX_IDLE_TIME: Duration = Duration::from_secs(1);
+
+/// An idle connection, if there is one, and since when it is idle.
+#[derive(Default)]
+pub(crate) struct SpareClient(Mutex<Option<(Client, Instant)>>);
+
+impl SpareClient {
+    /// The connection that was put back a moment ago, or else a new one.
+    pub(crate) async fn take_or_connect(&self, host: &Host, purpose: Purpose) -> Result<Client> {
+        let spare = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        match spare.filter(|(_, idle_since)| idle_since.elapsed() < MAX_IDLE_TIME) {
+            Some((client, _)) => Ok(client),
+            None => Client::connect(host, "piste", purpose).await,
+        }
+    }
+
+    /// Takes a connection whose job has ended without an error, outside a transaction.
+    pub(crate) fn put_back(&self, client: Client) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some((client, Instant::now()));
+    }
+}
