@@ -14,6 +14,9 @@ from harness.samples import TYPES
 from harness.system import wait_for
 from harness.workload import TABLES, Changes
 
+OTHER_SESSIONS = """SELECT count(*) FROM pg_stat_activity
+    WHERE datname = current_database() AND application_name LIKE 'piste%'"""
+
 
 def compare(pipe, *words, code=0):
     pipe.home.piste("compare id=1 --json", *words, code=code)
@@ -240,6 +243,22 @@ def test_a_stopped_comparison_resumes_at_its_table(simple):
         found(compare(simple, "--resume", code=1)) == [("dbo.t", "missing", "1")]
         and "comparing dbo.t" not in simple.home.last_stderr
     )
+
+
+@postgres
+def test_small_tables_are_compared_without_a_login_for_each(pipe):
+    for number in range(6):
+        pipe.create(f"dbo.t{number}", "id int PRIMARY KEY")
+    pipe.prepare()
+    pipe.sync()
+
+    def logins():
+        wait_for(lambda: pipe.target.value(OTHER_SESSIONS) == 0, "piste's sessions to end")
+        return pipe.target.value("SELECT sessions FROM pg_stat_database WHERE datname = current_database()")
+
+    before = logins()
+    assert len(compare(pipe)) == 6
+    assert logins() - before in range(2, 6)
 
 
 @pytest.mark.parametrize("words", ["id=2", "id=1 table=dbo.none"])

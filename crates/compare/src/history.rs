@@ -1,6 +1,7 @@
 //! What comparisons of one apply leave for those that follow, for `--incremental` and `--resume`.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use piste_home::{Home, Process, read_json, write_json};
 use piste_model::{Result, Seq, TableId};
@@ -9,6 +10,11 @@ use uuid::Uuid;
 
 use crate::comparison::Options;
 use crate::report::TableReport;
+
+/// An interrupted comparison loses at most this much work on the tables that it has finished.
+const MAX_UNSAVED_TIME: Duration = Duration::from_secs(1);
+/// The reports are saved whenever one in this many is new.
+const REPORTS_PER_UNSAVED: usize = 20;
 
 /// An apply's `comparison.json`.
 #[derive(Default, Serialize, Deserialize)]
@@ -52,5 +58,29 @@ impl ComparisonHistory {
             Ok(index) => self.compared[index] = (table, seq),
             Err(index) => self.compared.insert(index, (table, seq)),
         }
+    }
+}
+
+/// Decides when an unfinished comparison is saved. The file holds every report, so with many small
+/// tables it would cost more to write it for each than to compare them.
+pub(crate) struct SaveSchedule {
+    saved_reports: usize,
+    saved_at: Instant,
+}
+
+impl SaveSchedule {
+    pub(crate) fn new() -> Self {
+        Self { saved_reports: 0, saved_at: Instant::now() }
+    }
+
+    /// Whether this many reports are to be saved now. If so, they count as saved.
+    pub(crate) fn take_due(&mut self, reports: usize) -> bool {
+        let unsaved = reports - self.saved_reports;
+        let is_due =
+            unsaved * REPORTS_PER_UNSAVED >= reports || self.saved_at.elapsed() >= MAX_UNSAVED_TIME;
+        if is_due {
+            *self = Self { saved_reports: reports, saved_at: Instant::now() };
+        }
+        is_due
     }
 }

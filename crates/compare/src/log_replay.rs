@@ -43,8 +43,8 @@ pub(crate) struct LogReplay<'a> {
 }
 
 impl<'a> LogReplay<'a> {
-    pub(crate) fn new(table: &'a ComparedTable, folder: &Path) -> Result<Self> {
-        Ok(Self { table, spill: Spill::new(folder)?, last_truncation: None })
+    pub(crate) fn new(table: &'a ComparedTable, folder: &Path) -> Self {
+        Self { table, spill: Spill::new(folder), last_truncation: None }
     }
 
     /// Takes rows of the log, in any order.

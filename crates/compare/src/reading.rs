@@ -47,7 +47,7 @@ impl<'a> Reading<'a> {
         detail: SourceDetail,
     ) -> Result<Self> {
         let folder = comparison.home.state_directory(comparison.apply_process());
-        let spill = Spill::new(&folder)?;
+        let spill = Spill::new(&folder);
         let subsets = match &filter {
             KeyFilter::Values(values) => table.subsets(values.iter().cloned().collect()),
             KeyFilter::AllRows => None,
@@ -136,7 +136,7 @@ impl<'a> Reading<'a> {
         folder: &Path,
     ) -> Result<()> {
         if self.table.route.mode == WriteMode::Changelog {
-            let mut log = LogReplay::new(self.table, folder)?;
+            let mut log = LogReplay::new(self.table, folder);
             while let Some(rows) = pieces.recv().await {
                 log.add(&rows)?;
             }

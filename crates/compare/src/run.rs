@@ -1,16 +1,18 @@
 //! Runs a comparison: selects the tables, compares each, and records how far it has come.
 
+use std::collections::HashSet;
+
 use piste_apply_loop::Routes;
 use piste_connector::TargetAdmin;
 use piste_home::RequestKind;
 use piste_model::{
     Checkpoint, Error, ErrorClass, ErrorScope, Result, Seq, TableId, TableName, TableState,
 };
-use piste_trail::{CapturedTable, End, TrailError};
+use piste_trail::{CapturedTable, DefinitionCache, End, TrailError};
 
 use crate::compared_table::ComparedTable;
 use crate::comparison::Comparison;
-use crate::history::ComparisonHistory;
+use crate::history::{ComparisonHistory, SaveSchedule};
 use crate::report::{TableReport, TableResult};
 use crate::selection::Selection;
 use crate::table_pass::{OnDifference, PassOutcome, TablePass};
@@ -68,17 +70,23 @@ impl<T: TargetAdmin> Comparison<'_, T> {
         let Selection { in_trail: tables, not_captured, excluded } = self.select_tables().await?;
 
         let routes = Routes::new(self.apply);
+        let mut definitions = DefinitionCache::default();
+        let mut saves = SaveSchedule::new();
+        let resumed: HashSet<_> = reports.iter().map(|report| report.table.clone()).collect();
         for (index, table) in tables.iter().enumerate() {
             let name = table.name.to_string();
-            if reports.iter().any(|report| report.table == name) {
+            if resumed.contains(&name) {
                 continue;
             }
-            history.unfinished = Some((self.options.clone(), reports.clone()));
-            history.write(&path)?;
+            if saves.take_due(reports.len()) {
+                history.unfinished = Some((self.options.clone(), reports.clone()));
+                history.write(&path)?;
+            }
             tracing::info!("comparing {name} ({} of {})", index + 1, tables.len());
             let since =
                 if self.options.incremental { history.compared_through(table.id) } else { None };
-            let mut outcome = match self.compare_and_repair(&routes, table.id, since).await {
+            let outcome = self.compare_and_repair(&routes, &mut definitions, table.id, since).await;
+            let mut outcome = match outcome {
                 Err(error)
                     if matches!(error.scope, ErrorScope::Table | ErrorScope::Privilege)
                         && !error.is_transient() =>
@@ -137,6 +145,7 @@ impl<T: TargetAdmin> Comparison<'_, T> {
     async fn compare_and_repair(
         &self,
         routes: &Routes,
+        definitions: &mut DefinitionCache,
         id: TableId,
         since: Option<Seq>,
     ) -> Result<TableOutcome> {
@@ -144,11 +153,12 @@ impl<T: TargetAdmin> Comparison<'_, T> {
         let _hold = self.home.hold_for_comparison(self.apply.id, needs_trail_after)?;
         let on_difference =
             if self.options.repair { OnDifference::Repair } else { OnDifference::Report };
-        let first = self.compare_table(routes, id, since, on_difference).await?;
+        let first = self.compare_table(routes, definitions, id, since, on_difference).await?;
         if first.report.repaired == 0 {
             return Ok(first);
         }
-        let mut second = self.compare_table(routes, id, since, OnDifference::Report).await?;
+        let mut second =
+            self.compare_table(routes, definitions, id, since, OnDifference::Report).await?;
         let still_differing = second.report.differing_rows();
         second.report.repaired = first.report.repaired.saturating_sub(still_differing);
         Ok(second)
@@ -158,6 +168,7 @@ impl<T: TargetAdmin> Comparison<'_, T> {
     async fn compare_table(
         &self,
         routes: &Routes,
+        definitions: &mut DefinitionCache,
         id: TableId,
         mut since: Option<Seq>,
         on_difference: OnDifference,
@@ -165,7 +176,8 @@ impl<T: TargetAdmin> Comparison<'_, T> {
         for _ in 0..MAX_ATTEMPTS {
             let end = self.trail_end()?;
             let checkpoint = self.checkpoint()?;
-            let Some(captured) = self.trail().state(&end)?.tables.remove(&id) else {
+            let Some(captured) = definitions.at(&self.trail(), &end)?.tables.get(&id).cloned()
+            else {
                 return Ok(TableOutcome::without_rows(
                     TableResult::Waiting,
                     "it was dropped meanwhile",

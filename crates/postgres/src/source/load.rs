@@ -18,7 +18,7 @@ use super::key_order::KeyOrder;
 use super::messages::commit_watermark;
 use super::slot::{self, WAIT_INTERVAL};
 use crate::catalog::queries::{self, LEAVES, TREE};
-use crate::client::{Client, Purpose, is_lock_failure};
+use crate::client::{Client, Purpose, SpareClient, is_lock_failure};
 use crate::{copy, sql};
 
 const FIRST_RANGE_ROWS: usize = 10_000;
@@ -30,11 +30,13 @@ pub struct TableLoader {
     host: Host,
     /// Held while a load has a temporary slot. Loads take turns, so that one spare slot is enough.
     slot_turn: Mutex<()>,
+    /// The connection of the last scan. A login costs more than the scan of a small table.
+    scan_client: SpareClient,
 }
 
 impl TableLoader {
     pub(super) fn new(host: Host) -> Self {
-        Self { host, slot_turn: Mutex::new(()) }
+        Self { host, slot_turn: Mutex::new(()), scan_client: SpareClient::default() }
     }
 }
 
@@ -65,9 +67,11 @@ impl Loader for TableLoader {
     }
 
     async fn scan(&self, Scan { job, subset }: &Scan) -> Result<()> {
-        let mut reader = TableReader::open(&self.host, job).await?;
+        let client = self.scan_client.take_or_connect(&self.host, Purpose::Query).await?;
+        let mut reader = TableReader::on(client, job).await?;
         let select = reader.select_sql(subset.as_ref());
         reader.send_rows(&select, RowOrder::Any).await?;
+        self.scan_client.put_back(reader.client);
         Ok(())
     }
 }
@@ -124,8 +128,12 @@ struct TableReader<'a> {
 impl<'a> TableReader<'a> {
     /// Connects, and sends the job an estimate of the table's rows.
     async fn open(host: &Host, job: &'a LoadJob) -> Result<Self> {
+        Self::on(Client::connect(host, "piste", Purpose::Query).await?, job).await
+    }
+
+    /// As [`Self::open`], with a connection that is there.
+    async fn on(mut client: Client, job: &'a LoadJob) -> Result<Self> {
         let table = &job.table.table;
-        let mut client = Client::connect(host, "piste", Purpose::Query).await?;
         client.set(&[("lock_timeout", &WAIT_INTERVAL.as_millis().to_string())]).await?;
         let estimated_rows = queries::with_tree(&format!(
             "(SELECT sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid), 0))::int8 \
