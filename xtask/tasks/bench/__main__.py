@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.system import TARGET
 
 from . import __doc__ as description
-from . import backlog, ddl, growth, latency, load, net_change, standins
+from . import backlog, ddl, growth, latency, load, net_change, scale, standins
 
 BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "net-change": net_change.run,
@@ -22,6 +22,7 @@ BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "snowflake": standins.snowflake,
     "growth": growth.run,
     "huge": growth.huge_transaction,
+    "scale": scale.run,
 }
 
 
