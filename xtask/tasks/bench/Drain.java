@@ -7,15 +7,9 @@ import java.util.concurrent.atomic.AtomicLong;
 public class Drain {
     private static final String SETTINGS = """
         name=drain
-        connector.class=io.debezium.connector.postgresql.PostgresConnector
         offset.storage=org.apache.kafka.connect.storage.MemoryOffsetBackingStore
         topic.prefix=drain
         database.hostname=127.0.0.1
-        database.dbname=source
-        plugin.name=pgoutput
-        publication.name=peers
-        publication.autocreate.mode=disabled
-        schema.include.list=public
         snapshot.mode=no_data
         tombstones.on.delete=false
         converter.schemas.enable=false

@@ -93,6 +93,12 @@ class Backlog:
     def debezium(self) -> Callable[[], Cost]:
         java = java_command(Path(__file__).with_name("Drain.java"))
         settings = [
+            "connector.class=io.debezium.connector.postgresql.PostgresConnector",
+            "plugin.name=pgoutput",
+            "publication.name=peers",
+            "publication.autocreate.mode=disabled",
+            "schema.include.list=public",
+            "database.dbname=source",
             f"database.port={self.rig.server.port}",
             f"database.user={USER}",
             f"database.password={PASSWORD}",

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from harness import servers
+from harness.debezium import java_command
 from harness.home import Home
 from harness.mssql import Mssql
 from harness.pipeline import Pipeline
@@ -30,6 +31,36 @@ SNOWFLAKE_CASES: list[tuple[int, dict[str, int], float | None]] = [
 ]
 
 
+class Debezium:
+    """Debezium's SQL Server connector. Each run reads the changes made since this was created."""
+
+    def __init__(self, folder: Path, source: Mssql) -> None:
+        self.start_folder, self.folder = folder / "debezium-start", folder / "debezium"
+        self.java = java_command(Path(__file__).with_name("Drain.java"))
+        self.settings = [
+            "connector.class=io.debezium.connector.sqlserver.SqlServerConnector",
+            "offset.storage=org.apache.kafka.connect.storage.FileOffsetBackingStore",
+            "offset.storage.file.filename=offsets",
+            "schema.history.internal=io.debezium.storage.file.history.FileSchemaHistory",
+            "schema.history.internal.file.filename=history",
+            "include.schema.changes=false",
+            "table.include.list=dbo.orders",
+            "driver.encrypt=false",
+            f"database.port={source.parameters['port']}",
+            f"database.names={source.parameters['dbname']}",
+            f"database.user={servers.USER}",
+            f"database.password={servers.PASSWORD}",
+        ]
+        self.start_folder.mkdir()
+        # It stops at its first heartbeat, which stores the position to start from.
+        until_heartbeat = ["1", *self.settings, "heartbeat.interval.ms=100", "offset.flush.interval.ms=0"]
+        self.start_cost = timed([*self.java, *until_heartbeat], folder=self.start_folder)
+
+    def run(self) -> Cost:
+        shutil.copytree(self.start_folder, self.folder, dirs_exist_ok=True)
+        return timed([*self.java, str(CHANGES), *self.settings], folder=self.folder)
+
+
 def mssql(folder: Path, runs: int) -> bool:
     print(
         f"SQL Server capture of {CHANGES:,} changes. The seconds are the stand-in's; only the CPU is piste's",
@@ -43,6 +74,7 @@ def mssql(folder: Path, runs: int) -> bool:
     home.piste("prepare process=capture id=1 name=bench dmlinclude=dbo.%", **source.parameters)
     home.once("capture")
     shutil.copytree(home.path(""), folder / "start")
+    debezium = Debezium(folder, source)
     for first in range(0, CHANGES, 1000):
         source.run(f"""INSERT orders SELECT n, n % 50000, 'new', n % 20, n / 100.0, n / 7.0, n % 2, DATEADD(day, n % 365, '20260101'),
             DATEADD(second, n, '20260101'), CONCAT(NEWID(), n) FROM {source.numbers(1000, first)}""")
@@ -65,9 +97,15 @@ def mssql(folder: Path, runs: int) -> bool:
         table,
         str(CHANGES),
     ]
-    own, peer = interleaved({"piste-capture": piste, "tiberius alone": lambda: timed(bare)}, runs).values()
+    contestants = {"piste-capture": piste, "tiberius alone": lambda: timed(bare), "Debezium": debezium.run}
+    own, driver, peer = interleaved(contestants, runs).values()
     server.stop()
-    return goal("CPU, against the driver's", own.cpu / peer.cpu, most=1.5)
+    print(f"  Debezium takes {debezium.start_cost.cpu:.2f} CPU s to start, which the goal leaves out")
+    reached = [
+        goal("CPU, against the driver's", own.cpu / driver.cpu, most=1.5),
+        goal("CPU, against Debezium's", own.cpu / (peer.cpu - debezium.start_cost.cpu), most=0.1),
+    ]
+    return all(reached)
 
 
 def mssql_ddl(folder: Path, _runs: int) -> bool:
