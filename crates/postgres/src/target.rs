@@ -390,7 +390,8 @@ impl TargetAdmin for PostgresTarget {
         subset: Option<&Subset>,
         pieces: mpsc::Sender<Rows>,
     ) -> Result<()> {
-        let mut client = self.scan_client.take_or_connect(&self.host, Purpose::Target).await?;
+        let connect = Client::connect(&self.host, "piste", Purpose::Target);
+        let mut client = self.scan_client.take_or(connect).await?;
         scan::scan(&mut client, binding, subset, pieces).await?;
         self.scan_client.put_back(client);
         Ok(())

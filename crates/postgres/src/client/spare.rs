@@ -3,10 +3,9 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use piste_home::Host;
 use piste_model::Result;
 
-use super::{Client, Purpose};
+use super::Client;
 
 /// After longer than this, a login adds little to the wait, and the connection may have been cut.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(1);
@@ -16,12 +15,15 @@ const MAX_IDLE_TIME: Duration = Duration::from_secs(1);
 pub(crate) struct SpareClient(Mutex<Option<(Client, Instant)>>);
 
 impl SpareClient {
-    /// The connection that was put back a moment ago, or else a new one.
-    pub(crate) async fn take_or_connect(&self, host: &Host, purpose: Purpose) -> Result<Client> {
+    /// The connection that was put back a moment ago, or else a new one from `connect`.
+    pub(crate) async fn take_or(
+        &self,
+        connect: impl Future<Output = Result<Client>>,
+    ) -> Result<Client> {
         let spare = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
         match spare.filter(|(_, idle_since)| idle_since.elapsed() < MAX_IDLE_TIME) {
             Some((client, _)) => Ok(client),
-            None => Client::connect(host, "piste", purpose).await,
+            None => connect.await,
         }
     }
 

@@ -67,7 +67,7 @@ impl Loader for TableLoader {
     }
 
     async fn scan(&self, Scan { job, subset }: &Scan) -> Result<()> {
-        let client = self.scan_client.take_or_connect(&self.host, Purpose::Query).await?;
+        let client = self.scan_client.take_or(TableReader::connect(&self.host)).await?;
         let mut reader = TableReader::on(client, job).await?;
         let select = reader.select_sql(subset.as_ref());
         reader.send_rows(&select, RowOrder::Any).await?;
@@ -128,13 +128,18 @@ struct TableReader<'a> {
 impl<'a> TableReader<'a> {
     /// Connects, and sends the job an estimate of the table's rows.
     async fn open(host: &Host, job: &'a LoadJob) -> Result<Self> {
-        Self::on(Client::connect(host, "piste", Purpose::Query).await?, job).await
+        Self::on(Self::connect(host).await?, job).await
     }
 
-    /// As [`Self::open`], with a connection that is there.
+    async fn connect(host: &Host) -> Result<Client> {
+        let mut client = Client::connect(host, "piste", Purpose::Query).await?;
+        client.set(&[("lock_timeout", &WAIT_INTERVAL.as_millis().to_string())]).await?;
+        Ok(client)
+    }
+
+    /// As [`Self::open`], on a connection from [`Self::connect`].
     async fn on(mut client: Client, job: &'a LoadJob) -> Result<Self> {
         let table = &job.table.table;
-        client.set(&[("lock_timeout", &WAIT_INTERVAL.as_millis().to_string())]).await?;
         let estimated_rows = queries::with_tree(&format!(
             "(SELECT sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid), 0))::int8 \
               FROM {LEAVES})"
