@@ -11,6 +11,7 @@ from harness.standby import SLOT
 from harness.system import wait_for
 
 RELOAD = "reload process=capture id=1 table=%.%"
+ROUND = "a round has brought"
 STANDBY_SETTINGS = ["sync_replication_slots", "hot_standby_feedback", "primary_slot_name", "synchronized_standby_slots"]
 
 with_failover_slots = pytest.mark.parametrize("version", [17, 18])
@@ -85,6 +86,46 @@ def test_a_failover_under_writes_needs_no_reload(replicated, version, end):
     promote(pipe, standby)
     with pgbench.running(standby):
         wait_for_transactions(pipe)
+    assert_equal_without_a_reload(pipe)
+
+
+@short_on_18
+def test_a_backlog_is_read_in_rounds_before_and_after_a_failover(replicated, version, home):
+    pipe, primary, standby = replicated(version, wait_for_standby=True)
+    pipe.alter("capture", roundbytes=16384, debuglevel=1)
+    pgbench.run(primary, 1000)
+    capture, _ = pipe.start()
+    capture.wait_for_log(ROUND)
+    with pgbench.running(primary):
+        standby.wait_for_synced_slot()
+        capture.kill()
+    pgbench.run(primary, 1000)
+    standby.wait_until_caught_up()
+    primary.crash()
+    promote(pipe, standby)
+    pgbench.run(standby, 1000)
+    home.start("capture").wait_for_log(ROUND)
+    assert_equal_without_a_reload(pipe)
+
+
+@short_on_18
+def test_rounds_bring_nothing_that_the_standby_lacks(replicated, version, home):
+    pipe, primary, standby = replicated(version, wait_for_standby=True)
+    pipe.alter("capture", roundbytes=16384, debuglevel=1)
+    capture, _ = pipe.start()
+    with pgbench.running(primary):
+        standby.wait_for_synced_slot()
+    capture.stop()
+    pgbench.run(primary, 1000)
+    standby.wait_until_caught_up()
+    standby.shut_down()
+    pgbench.run(primary, 1000)
+    home.start("capture")
+    wait_for(lambda: "synchronized_standby_slots" in str(home.status("capture")["problems"]), "the wait")
+    primary.crash()
+    standby.start()
+    promote(pipe, standby)
+    pgbench.run(standby, 10)
     assert_equal_without_a_reload(pipe)
 
 

@@ -280,7 +280,7 @@ def test_describing_many_tables_does_not_read_the_catalogue_once_for_each(pipe):
 
     def rows_read():
         # A session reports its counts when it ends.
-        others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
         wait_for(lambda: not source.run(others), "piste's sessions to end")
         return source.value("SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_sys_tables")
 

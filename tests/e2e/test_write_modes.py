@@ -186,6 +186,7 @@ def test_a_dropped_table_makes_way_for_one_that_cannot_go_on_in_it(pipe):
     pipe.source.run("INSERT INTO dbo.new VALUES (2, 20)")
     in_each(pipe, "DROP TABLE {}")
     pipe.source.run("ALTER TABLE dbo.new RENAME TO history")
+    pipe.home.once("capture")
     pipe.source.run("CREATE TABLE dbo.soft (id int, v int PRIMARY KEY)")
     pipe.source.run("CREATE TABLE dbo.log (id int PRIMARY KEY, v date)")
     pipe.sync()

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use piste_connector::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, reload_command};
+use piste_connector::{
+    ConnectionBudget, LoadEvent, LoadJob, Loaded, Loader, RateLimiter, reload_command,
+};
 use piste_home::{CaptureConfig, Home};
 use piste_model::{Error, Position, Result, Rows, TableDef, TableId};
 use piste_ops::{LoadBar, Reporter, Worker};
@@ -39,6 +41,7 @@ pub(crate) struct Loads<L> {
     mapping: Mapping,
     /// How many tables may be read at once.
     max_parallel: usize,
+    connections: Arc<ConnectionBudget>,
     rate_limiter: Option<Arc<RateLimiter>>,
     /// Some loads wait for their turn. That is assumed until the trail has first been looked at.
     has_queued: bool,
@@ -96,6 +99,7 @@ impl<L: Loader> Loads<L> {
             loader: None,
             mapping: config.mapping.clone(),
             max_parallel: config.load_parallel,
+            connections: Arc::new(ConnectionBudget::new(config.load_parallel)),
             rate_limiter: config.load_rate.map(|rate| Arc::new(RateLimiter::new(rate))),
             has_queued: true,
             active: BTreeMap::new(),
@@ -264,6 +268,7 @@ impl<L: Loader> Loads<L> {
         };
         let watermark = self.home.machine().new_id();
         let progress_bar = Some(LoadBar::new("loading", name.clone(), rows));
+        let has_several_connections = self.max_parallel > 1 && self.rate_limiter.is_none();
         let job = LoadJob {
             table: followed,
             last_key,
@@ -271,10 +276,14 @@ impl<L: Loader> Loads<L> {
             snapshot: needs_snapshot || table.is_keyless(),
             watermark,
             rate_limiter: self.rate_limiter.clone(),
+            connections: has_several_connections.then(|| self.connections.clone()),
             events: self.sender.clone(),
         };
+        let connections = self.connections.clone();
         let task = self.tasks.spawn(async move {
+            let counted = connections.take();
             let outcome = loader.load(&job).await;
+            drop(counted);
             let outcome = outcome.map_err(|error| error.context(format!("loading {name}")));
             // It fails only when nobody is left to tell.
             let _ = job.send(LoadEvent::Done(outcome)).await;
@@ -436,6 +445,7 @@ impl ActiveLoad {
         reporter.record(|activity| activity.of(&self.table).loaded += count);
         if let Some(bar) = &mut self.progress_bar {
             bar.add_rows(count);
+            reporter.set_load_time_left(self.table.id, bar.time_left());
         }
         Ok(())
     }

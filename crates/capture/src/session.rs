@@ -368,7 +368,7 @@ impl<'a, S: Source> CaptureSession<'a, S> {
     }
 
     async fn do_housekeeping_if_due(&mut self) -> Result<()> {
-        if Instant::now() >= self.housekeeping_due {
+        if Instant::now() >= self.housekeeping_due || self.recorder.source.awaits_confirmation() {
             self.do_housekeeping().await?;
         }
         Ok(())

@@ -110,8 +110,14 @@ fn describe_loads(loads: &[TableLoad]) -> String {
     loads.sort_by_key(|load| load.estimated_rows.is_none());
     let mut shown = Vec::new();
     for load in loads.iter().take(MAX_LOADS_SHOWN) {
+        let left = match load.seconds_left {
+            Some(seconds) => format!(", about {} left", format_seconds(seconds as f64)),
+            None => String::new(),
+        };
         shown.push(match (load.rows, load.estimated_rows) {
-            (Some(rows), Some(total)) => format!("{} ({rows} of about {total} rows)", load.table),
+            (Some(rows), Some(total)) => {
+                format!("{} ({rows} of about {total} rows{left})", load.table)
+            }
             _ => load.table.clone(),
         });
     }
@@ -203,12 +209,13 @@ mod tests {
             table: format!("t{number}"),
             rows: Some(5),
             estimated_rows: if number == 9 { Some(20) } else { None },
+            seconds_left: (number == 9).then_some(180),
             waits_for: None,
         };
         let loads: Vec<_> = (0..10).map(load).collect();
         assert_eq!(
             describe_loads(&loads),
-            "loading t9 (5 of about 20 rows), t0, t1, t2, t3, t4, t5, t6, 2 more"
+            "loading t9 (5 of about 20 rows, about 3m left), t0, t1, t2, t3, t4, t5, t6, 2 more"
         );
     }
 }

@@ -67,6 +67,7 @@ impl<'a> Reading<'a> {
             snapshot: false,
             watermark: Uuid::new_v4(),
             rate_limiter: comparison.capture.load_rate.map(|rate| Arc::new(RateLimiter::new(rate))),
+            connections: None,
             events: source_sender,
         };
         // The block owns the job, so that its channel closes when the scan ends.

@@ -5,31 +5,69 @@
 //! before. It goes to the trail in one or more *pieces*. Each piece carries its last key, so that a
 //! load can go on from there after a kill.
 
+mod parallel;
+
 use async_trait::async_trait;
 use piste_model::{Result, Rows, RowsBuilder};
+use tokio::sync::mpsc;
 
+pub use self::parallel::ConnectionBudget;
+use self::parallel::{Queued, send_in_parallel};
 use crate::load::{LoadEvent, LoadJob};
 
-/// Runs a source's queries for the ranges of one table.
+/// The first `limit` rows whose key follows `after`, less those whose key follows `through`.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyRange<'a> {
+    pub after: Option<&'a [String]>,
+    pub through: Option<&'a [String]>,
+    pub limit: usize,
+}
+
+/// Runs a source's queries for the ranges of one table, on one connection.
 #[async_trait]
-pub trait KeyRangeReader: Send {
+pub trait KeyRangeReader: Send + Sized {
+    type Opening: Send + Sync;
+
     /// How many rows the next range should have, at least one. `previous` is the range before,
     /// which was full.
     fn next_range_rows(&mut self, previous: Option<&SentRows>) -> usize;
 
-    /// Sends the first `limit` rows whose key follows `after`, with [`RowOrder::ByKey`].
-    async fn send_range(&mut self, after: Option<&[String]>, limit: usize) -> Result<SentRows>;
+    /// Sends the range's rows in the order of their keys.
+    async fn send_range(&mut self, range: KeyRange<'_>, pieces: &mut PieceSender<'_>)
+    -> Result<()>;
+
+    /// Whether it can find a key ahead, and end a range there.
+    fn can_split(&self) -> bool;
+
+    /// A key that is at least so many rows after this one. `None` near the table's end.
+    async fn key_ahead(&mut self, after: &[String], rows: usize) -> Result<Option<Vec<String>>>;
+
+    /// What it takes to open another reader of the same table.
+    fn opening(&self) -> Self::Opening;
+
+    /// Opens such a reader, on a connection of its own.
+    async fn open(opening: &Self::Opening) -> Result<Self>;
+
+    /// Ends a reader that [`Self::open`] has given.
+    async fn close(self) {}
 }
 
 /// Sends a job's table range by range, from the job's last key on. A short range is the last.
+/// After the first, ranges are read over several connections if the job may have those.
 pub async fn send_key_ranges(job: &LoadJob, reader: &mut impl KeyRangeReader) -> Result<()> {
     let mut last_key = job.last_key.clone();
     let mut wanted_rows = reader.next_range_rows(None);
     loop {
         let limit = wanted_rows.min(job.max_rows());
-        let sent = reader.send_range(last_key.as_deref(), limit).await?;
+        let mut pieces = PieceSender::new(job, RowOrder::ByKey);
+        let range = KeyRange { after: last_key.as_deref(), through: None, limit };
+        reader.send_range(range, &mut pieces).await?;
+        let sent = pieces.finish();
         if sent.rows < limit {
             return Ok(());
+        }
+        if let Some(budget) = job.connections.as_deref().filter(|_| reader.can_split()) {
+            return send_in_parallel(job, budget, reader, sent).await;
         }
         wanted_rows = reader.next_range_rows(Some(&sent));
         last_key = sent.last_key;
@@ -58,11 +96,13 @@ pub struct PieceSender<'a> {
     job: &'a LoadJob,
     order: RowOrder,
     sent: SentRows,
+    /// Where the pieces wait for those of earlier ranges, if there may be any.
+    queue: Option<&'a mpsc::Sender<Queued>>,
 }
 
 impl<'a> PieceSender<'a> {
     pub fn new(job: &'a LoadJob, order: RowOrder) -> Self {
-        Self { job, order, sent: SentRows::default() }
+        Self { job, order, sent: SentRows::default(), queue: None }
     }
 
     /// Whether the rows that have gathered should be sent now.
@@ -87,7 +127,11 @@ impl<'a> PieceSender<'a> {
         if self.order == RowOrder::ByKey {
             self.sent.last_key = Some(last_key(&rows));
         }
-        self.job.send(LoadEvent::Rows { rows, last_key: self.sent.last_key.clone() }).await
+        let event = LoadEvent::Rows { rows, last_key: self.sent.last_key.clone() };
+        match self.queue {
+            Some(queue) => Queued::Piece(event).send(queue).await,
+            None => self.job.send(event).await,
+        }
     }
 
     pub fn finish(self) -> SentRows {
@@ -96,71 +140,4 @@ impl<'a> PieceSender<'a> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use piste_model::{TableDef, TableName};
-    use tokio::sync::mpsc;
-    use uuid::Uuid;
-
-    use super::*;
-    use crate::{FollowedTable, RateLimiter};
-
-    /// A table with the keys 1 to 10, which asks for two rows at first and then doubles that.
-    #[derive(Default)]
-    struct TenRows {
-        /// The key after which each range started, and its limit.
-        requests: Vec<(usize, usize)>,
-    }
-
-    #[async_trait]
-    impl KeyRangeReader for TenRows {
-        fn next_range_rows(&mut self, previous: Option<&SentRows>) -> usize {
-            previous.map_or(2, |sent| 2 * sent.rows)
-        }
-
-        async fn send_range(&mut self, after: Option<&[String]>, limit: usize) -> Result<SentRows> {
-            let after = after.map_or(0, |key| key[0].parse().unwrap());
-            self.requests.push((after, limit));
-            let last = (after + limit).min(10);
-            Ok(SentRows { rows: last - after, bytes: 0, last_key: Some(vec![last.to_string()]) })
-        }
-    }
-
-    fn job() -> LoadJob {
-        let table = Arc::new(TableDef::new(1, TableName::new("s", "t"), Vec::new(), Vec::new()));
-        let source_state = serde_json::Value::Null;
-        LoadJob {
-            table: FollowedTable { table, source_state, schema_fingerprint: None },
-            last_key: None,
-            snapshot: false,
-            watermark: Uuid::nil(),
-            rate_limiter: None,
-            events: mpsc::channel(1).0,
-        }
-    }
-
-    fn requests_of(job: &LoadJob) -> Vec<(usize, usize)> {
-        let mut reader = TenRows::default();
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        runtime.block_on(send_key_ranges(job, &mut reader)).unwrap();
-        reader.requests
-    }
-
-    #[test]
-    fn each_range_starts_after_the_last_key_until_one_is_short() {
-        assert_eq!(requests_of(&job()), [(0, 2), (2, 4), (6, 8)]);
-    }
-
-    #[test]
-    fn an_interrupted_load_goes_on_and_a_full_range_is_never_the_last() {
-        let job = LoadJob { last_key: Some(vec!["8".into()]), ..job() };
-        assert_eq!(requests_of(&job), [(8, 2), (10, 4)]);
-    }
-
-    #[test]
-    fn a_rate_limit_caps_the_ranges() {
-        let job = LoadJob { rate_limiter: Some(Arc::new(RateLimiter::new(6))), ..job() };
-        assert_eq!(requests_of(&job), [(0, 2), (2, 3), (5, 3), (8, 3)]);
-    }
-}
+mod tests;

@@ -30,7 +30,9 @@ pub use checkpoint_row::{CHECKPOINT_TABLE, CheckpointRow};
 pub use connection::{Closer, Connection, PreparedWrite, Preparer, Transaction};
 pub use exceptions::exceptions_table;
 pub use inventory::{Inventory, SchemaObject, Sequence};
-pub use key_ranges::{KeyRangeReader, PieceSender, RowOrder, SentRows, send_key_ranges};
+pub use key_ranges::{
+    ConnectionBudget, KeyRange, KeyRangeReader, PieceSender, RowOrder, SentRows, send_key_ranges,
+};
 pub use load::{LoadEvent, LoadJob, Loaded, Loader, RateLimiter, Scan, Subset};
 pub use log_sql::current_log_rows;
 pub use mode_sql::ModeSql;

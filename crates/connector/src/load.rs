@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::{FollowedTable, Whose};
+use crate::{ConnectionBudget, FollowedTable, Whose};
 
 /// Rows go to the trail in pieces of about this size.
 const PIECE_BYTES: usize = 4 << 20;
@@ -99,6 +99,8 @@ pub struct LoadJob {
     /// The watermark to commit; [`Loaded`] says when. It also tells this job's events from others'.
     pub watermark: Uuid,
     pub rate_limiter: Option<Arc<RateLimiter>>,
+    /// With this, its ranges are read over as many connections as other loads leave.
+    pub connections: Option<Arc<ConnectionBudget>>,
     pub events: mpsc::Sender<(Uuid, LoadEvent)>,
 }
 

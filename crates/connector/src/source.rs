@@ -273,6 +273,11 @@ pub trait Source: Send {
         last_change: Option<&Position>,
     ) -> Result<Confirmed>;
 
+    /// Whether it reads no further until `confirm` is called for all that it has given.
+    fn awaits_confirmation(&self) -> bool {
+        false
+    }
+
     /// Commits a watermark in the source, which `next` reports after all that was committed before
     /// this call. That tells the capture when its stream has caught up with this moment.
     async fn watermark(&mut self, watermark: Uuid) -> Result<()>;

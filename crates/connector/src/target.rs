@@ -24,6 +24,8 @@ pub trait TargetDialect {
     const DIALECT: &'static str;
     /// Whether it computes the generated columns of a source of its own kind.
     const COMPUTES_COLUMNS: bool = false;
+    /// Whether a table's key can be dropped and added within a transaction, and a load gains by that.
+    const BUILDS_KEYS_AFTER_LOADS: bool = false;
 
     /// How the target spells a name of piste's own.
     fn piste_object_name(name: &str) -> String {

@@ -33,6 +33,11 @@ pub enum Action {
     RetireAll(Stamps),
     /// Publishes a load in a table that keeps its past: see [`crate::ModeSql::reconcile`].
     Reconcile(LoadOption, Stamps),
+    /// Drops the primary key, unless something may rely on it. Only for a target that
+    /// [`crate::TargetDialect::BUILDS_KEYS_AFTER_LOADS`].
+    DropKey,
+    /// Adds the declared key, unless the table has a primary key. For the same targets.
+    BuildKey,
     /// Gives the column at this index the value with this text, or NULL, in every row.
     Fill(usize, Option<String>),
 }
@@ -46,6 +51,8 @@ impl Action {
             | Self::Publish(_)
             | Self::RetireAll(_)
             | Self::Reconcile(..)
+            | Self::DropKey
+            | Self::BuildKey
             | Self::Fill(..) => None,
         }
     }

@@ -42,7 +42,7 @@ pub struct CaptureConfig {
     pub mapping: Mapping,
     pub load_include: LoadMasks,
     pub load_exclude: Masks,
-    /// How many tables are loaded at a time.
+    /// Over how many connections tables are loaded at a time.
     pub load_parallel: usize,
     /// The most rows a second that all loads together read.
     pub load_rate: Option<u64>,
@@ -57,6 +57,8 @@ pub struct CaptureConfig {
     pub segment_bytes: u64,
     /// The capture pauses while the trail's disk has less free than this.
     pub min_free_bytes: u64,
+    /// A backlog of this many bytes of PostgreSQL's log is read in rounds. With `None`, none is.
+    pub round_bytes: Option<u64>,
     /// The operator accepts that writes above SQL Server's `max text repl size` will fail.
     pub accepts_size_limit: bool,
     /// The operator accepts that CDC may damage text in another code page than the database's.
@@ -109,6 +111,7 @@ impl Settings {
             poll_delay: self.seconds("poolingdelay")?,
             segment_bytes: self.required("segmentbytes")?,
             min_free_bytes: self.required("minfreebytes")?,
+            round_bytes: self.optional("roundbytes")?.filter(|&bytes| bytes > 0),
             accepts_size_limit: self.is_on("acceptreplsize"),
             accepts_other_code_pages: self.is_on("acceptcodepage"),
             allows_partition_switch: self.is_on("partitionswitch"),

@@ -373,12 +373,33 @@ pub struct Loading {
     /// The load is then compared with it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stays_live: bool,
-    /// Present once all its rows are in the scratch table, until they are published.
+    #[serde(default, skip_serializing_if = "LoadKey::is_kept")]
+    pub key: LoadKey,
+    /// Present once all its rows are written, until they are published.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended: Option<EndedLoad>,
 }
 
-/// A load that waits to be published: to have its rows moved from the scratch table into the table.
+/// What becomes of a table's primary key during its load. To build one afterwards is faster than to
+/// keep it up to date.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LoadKey {
+    #[default]
+    Kept,
+    /// The table was created for this load, and loses its key if the load turns out to be large.
+    Droppable,
+    Dropped,
+}
+
+impl LoadKey {
+    fn is_kept(&self) -> bool {
+        *self == Self::Kept
+    }
+}
+
+/// A load that waits to be published: to have its rows moved from the scratch table into the table,
+/// or else to have its key built.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EndedLoad {
     pub overlap: Overlap,

@@ -21,8 +21,8 @@ pub use build::{ColumnBuilder, RowsBuilder};
 pub use cell_state::{CellState, CellStates, encode_cell_states};
 pub use changes::{Changes, Op, Origin, TableChanges, Transaction};
 pub use checkpoint::{
-    Checkpoint, CommitId, Destination, EndedLoad, Loading, NeededReload, Overlap, Reconciliation,
-    RecordedRules, Suspension, SuspensionCause, TableState,
+    Checkpoint, CommitId, Destination, EndedLoad, LoadKey, Loading, NeededReload, Overlap,
+    Reconciliation, RecordedRules, Suspension, SuspensionCause, TableState,
 };
 pub use commit_clock::{CommitClock, Moment};
 pub use error::{Error, ErrorClass, ErrorScope, Result, RowClue};

@@ -142,7 +142,7 @@ mod tests {
     #[test]
     fn a_waiting_load_counts_as_lag_while_the_capture_runs() {
         let mut report = caught_up_at(100);
-        let load = LoadStatus { estimated_rows: 0, waiting: Some(("a lock".into(), at(70))) };
+        let load = LoadStatus { waiting: Some(("a lock".into(), at(70))), ..LoadStatus::default() };
         report.loads.insert(1, load);
         assert_eq!(lag_at(101, State::Running, &report), Some(31.0));
         assert_eq!(lag_at(101, State::Stopped, &report), Some(1.0));

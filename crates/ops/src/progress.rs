@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{
+    HumanCount, HumanDuration, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle,
+};
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
@@ -30,6 +32,8 @@ impl Write for StderrAboveBars {
 /// The progress of reading one table: a bar on a terminal, and otherwise a log line now and then.
 pub struct LoadBar {
     bar: ProgressBar,
+    /// The rows that an earlier run has read.
+    rows_before: u64,
     logged_at: Instant,
 }
 
@@ -44,7 +48,7 @@ impl LoadBar {
             .with_position(rows)
             .with_style(style)
             .with_finish(ProgressFinish::AndClear);
-        Self { bar, logged_at: Instant::now() }
+        Self { bar, rows_before: rows, logged_at: Instant::now() }
     }
 
     /// Sets the estimate of how many rows the table has.
@@ -58,8 +62,21 @@ impl LoadBar {
             self.logged_at = Instant::now();
             let done = HumanCount(self.bar.position());
             let expected = HumanCount(self.bar.length().unwrap_or(0));
-            tracing::info!("{}: {done} of about {expected} rows", self.bar.message());
+            let left = match self.time_left() {
+                Some(time) => format!(", about {} left", HumanDuration(time)),
+                None => String::new(),
+            };
+            tracing::info!("{}: {done} of about {expected} rows{left}", self.bar.message());
         }
+    }
+
+    /// How long the rest takes at the rate so far. `None` before the first rows, and once the table
+    /// has had more rows than its estimate.
+    pub fn time_left(&self) -> Option<Duration> {
+        let read = self.bar.position() - self.rows_before;
+        let rest = self.bar.length()?.checked_sub(self.bar.position())?;
+        let seconds = self.bar.elapsed().as_secs_f64() * rest as f64 / read as f64;
+        Duration::try_from_secs_f64(seconds).ok()
     }
 }
 

@@ -81,6 +81,7 @@ impl Report {
 #[serde(default)]
 pub(crate) struct LoadStatus {
     pub(crate) estimated_rows: u64,
+    pub(crate) seconds_left: Option<u64>,
     /// What it waits for in the source, and since when.
     pub(crate) waiting: Option<(String, DateTime<Utc>)>,
 }

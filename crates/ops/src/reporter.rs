@@ -218,6 +218,11 @@ impl Reporter {
         self.lock().report.loads.entry(table).or_default().estimated_rows = rows;
     }
 
+    pub fn set_load_time_left(&self, table: TableId, time: Option<Duration>) {
+        self.lock().report.loads.entry(table).or_default().seconds_left =
+            time.map(|time| time.as_secs());
+    }
+
     /// Records what a load waits for in the source, or with `None` that it goes on. A wait that
     /// follows another counts from the start of the first.
     pub fn set_load_wait(&self, table: TableId, reason: Option<String>) {

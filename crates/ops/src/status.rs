@@ -93,6 +93,8 @@ pub struct TableLoad {
     /// The rows that have been read.
     pub rows: Option<u64>,
     pub estimated_rows: Option<u64>,
+    /// How long the rest takes to read, at the rate so far.
+    pub seconds_left: Option<u64>,
     /// What it waits for in the source.
     pub waits_for: Option<String>,
 }

@@ -167,6 +167,9 @@ impl ProcessStatus {
                 table: table.definition.table.name.to_string(),
                 rows: Some(rows),
                 estimated_rows: reported.map(|load| load.estimated_rows),
+                seconds_left: reported
+                    .filter(|_| self.pid.is_some())
+                    .and_then(|load| load.seconds_left),
                 waits_for,
             });
         }
@@ -232,6 +235,7 @@ impl ProcessStatus {
                     table: table.definition.table.name.to_string(),
                     rows: None,
                     estimated_rows: None,
+                    seconds_left: None,
                     waits_for: checkpoint
                         .state(id)
                         .ended_load()

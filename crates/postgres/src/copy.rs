@@ -1,4 +1,10 @@
-//! COPY's text format, in both directions: a line for each row, with tabs between its cells.
+//! COPY's text format, in both directions: a line for each row, with tabs between its cells. Rows
+//! go in its binary format instead where that is exact.
+
+pub(crate) mod binary;
+pub(crate) mod binary_reader;
+mod binary_writer;
+mod numeric;
 
 use arrow_array::Array;
 use piste_connector::WriteBatch;
@@ -6,6 +12,7 @@ use piste_model::{
     CellState, Column, Error, LogicalType, Result, Rows, RowsBuilder, TableDef, text,
 };
 
+use self::binary_writer::Form;
 use crate::sql;
 
 const NULL_CELL: &str = "\\N";
@@ -15,23 +22,51 @@ pub(crate) const TOO_LARGE: &str = "is larger than 512 MiB, which is the most pi
 pub(crate) const NOT_UTF8: &str = "is not valid UTF-8";
 /// A message shows at most this much of each cell of a key.
 const MAX_SHOWN_BYTES: usize = 60;
+/// Rows are encoded and sent in parts of about this size, so that the server need not wait for more.
+const PART_BYTES: usize = 256 << 10;
 
 /// The data of a COPY FROM STDIN: a write batch's rows, with only some of their columns.
 pub(crate) struct Input {
     types: Vec<LogicalType>,
     pieces: Vec<Rows>,
     columns: Vec<usize>,
+    /// The binary form of each of those columns. `None` if the rows go as text.
+    forms: Option<Vec<Form>>,
 }
 
 impl Input {
-    pub(crate) fn new(batch: &WriteBatch, columns: &[usize]) -> Self {
-        Self { types: batch.types.clone(), pieces: batch.pieces.clone(), columns: columns.to_vec() }
+    /// `sql_types` has the type on the server of each of the batch's columns.
+    pub(crate) fn new(batch: &WriteBatch, columns: &[usize], sql_types: &[String]) -> Self {
+        let form = |&index: &usize| Form::of(batch, index, &sql_types[index]);
+        Self {
+            types: batch.types.clone(),
+            pieces: batch.pieces.clone(),
+            columns: columns.to_vec(),
+            forms: columns.iter().map(form).collect(),
+        }
     }
 
-    /// Encodes the rows a piece at a time, so that a batch is never in memory as text too.
-    pub(crate) fn encoded(&self) -> impl Iterator<Item = Vec<u8>> + Send {
-        self.pieces.iter().map(|rows| encode(rows, &self.types, &self.columns))
+    /// What ends the COPY statement.
+    pub(crate) fn options(&self) -> &'static str {
+        if self.forms.is_some() { " (FORMAT binary)" } else { "" }
     }
+
+    /// Encodes the rows a part at a time, so that a batch is never in memory twice.
+    pub(crate) fn encoded(&self) -> impl Iterator<Item = Vec<u8>> + Send {
+        let encode_part = |rows: Rows| match &self.forms {
+            Some(forms) => binary_writer::encode(&rows, &self.columns, forms),
+            None => encode(&rows, &self.types, &self.columns),
+        };
+        let in_binary = |bytes: &[u8]| self.forms.is_some().then(|| bytes.to_vec());
+        let rows = self.pieces.iter().flat_map(parts).map(encode_part);
+        in_binary(binary::HEADER).into_iter().chain(rows).chain(in_binary(binary::TRAILER))
+    }
+}
+
+fn parts(rows: &Rows) -> impl Iterator<Item = Rows> {
+    let part_rows = (PART_BYTES * rows.len() / rows.bytes().max(1)).max(1);
+    let starts = (0..rows.len()).step_by(part_rows);
+    starts.map(move |start| rows.slice(start, part_rows.min(rows.len() - start)))
 }
 
 /// The lines for these columns of the rows.
@@ -151,8 +186,19 @@ pub(crate) fn decode(line: &[u8], table: &TableDef, rows: &mut RowsBuilder) -> R
 /// The error for a value that cannot be read. It names the value by its row's key and its column.
 fn unreadable_value(line: &[u8], table: &TableDef, column: usize, problem: &str) -> Error {
     let cells: Vec<_> = line.split(|&byte| byte == b'\t').collect();
+    let text = |index: usize| cells.get(index).copied().unwrap_or_default().to_vec();
+    value_error(table, text, column, problem)
+}
+
+/// The same for a row whose cells have these texts, by their indices.
+fn value_error(
+    table: &TableDef,
+    text: impl Fn(usize) -> Vec<u8>,
+    column: usize,
+    problem: &str,
+) -> Error {
     let shown = |&index: &usize| {
-        let cell = cells.get(index).copied().unwrap_or_default();
+        let cell = text(index);
         let start = String::from_utf8_lossy(&cell[..cell.len().min(MAX_SHOWN_BYTES)]);
         format!("{}={start}", table.columns[index].name)
     };

@@ -1,13 +1,15 @@
 //! The source: a publication and a replication slot, both named after the trail.
 //!
 //! `stream_start` and `history` prove that the server continues the trail. `stream` then reads the
-//! slot, and `decoder` turns its messages into events. `enable` puts tables into the publication.
+//! slot, and `decoder` turns its messages into events. `switch` has a backlog read in rounds.
+//! `enable` puts tables into the publication.
 //! Beside the stream, on connections of their own, run `listing`, `load` and `monitor`.
 
 mod currency;
 mod ddl_event;
 mod decoder;
 mod enable;
+mod feed;
 mod fields;
 pub(crate) mod history;
 mod key_order;
@@ -18,6 +20,8 @@ mod messages;
 mod monitor;
 mod overlap;
 pub(crate) mod publication;
+mod round;
+mod round_plan;
 pub(crate) mod server;
 mod shared;
 pub(crate) mod slot;
@@ -25,6 +29,7 @@ mod source_state;
 pub(crate) mod standbys;
 mod stream;
 mod stream_start;
+mod switch;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -51,6 +56,7 @@ use self::shared::SharedContext;
 use self::slot::Slot;
 use self::stream::ReplicationStream;
 use self::stream_start::{StreamStarter, classify_stream_failure, continuity};
+use self::switch::FeedSwitch;
 use crate::client::{Client, Purpose};
 use crate::event_trigger::TriggerState;
 use crate::requirements::{check_version, fail_with_all, server_problems};
@@ -320,10 +326,18 @@ impl Source for PostgresSource {
             confirmed = Confirmed::AllButOwnWrite;
         }
         self.skip_unreadable(point).await?;
-        if let Some(stream) = &self.stream {
-            stream.confirm(lsn::from_position(point)?).await?;
+        if let Some(stream) = &mut self.stream {
+            stream.feed.confirm(lsn::from_position(point)?).await?;
+            let client = &mut self.client;
+            FeedSwitch { client, shared: &self.shared, server: &self.server, stream }
+                .switch_if_due(point)
+                .await?;
         }
         Ok(confirmed)
+    }
+
+    fn awaits_confirmation(&self) -> bool {
+        self.stream.as_ref().is_some_and(ReplicationStream::is_after_round)
     }
 
     async fn watermark(&mut self, watermark: Uuid) -> Result<()> {

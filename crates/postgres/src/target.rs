@@ -155,6 +155,8 @@ impl TargetDialect for PostgresTarget {
 
     const COMPUTES_COLUMNS: bool = true;
 
+    const BUILDS_KEYS_AFTER_LOADS: bool = true;
+
     fn normalize_name(&self, name: &str) -> String {
         name[..name.floor_char_boundary(MAX_NAME_BYTES)].to_owned()
     }

@@ -59,7 +59,7 @@ fn array_of(spelled_element: &str) -> LogicalType {
 
 /// A type's name without its sizes, and those. They may stand in the middle, as in
 /// `time(3) without time zone`.
-fn split_sizes(sql_type: &str) -> (String, Vec<i64>) {
+pub(crate) fn split_sizes(sql_type: &str) -> (String, Vec<i64>) {
     let mut parts = sql_type.split(['(', ')']);
     let before = parts.next().unwrap_or_default();
     let within = parts.next().unwrap_or_default();

@@ -197,6 +197,13 @@ pub(crate) fn check_converged(
         if !may_lack_rows {
             check_past(model, found)?;
         }
+        if expected.is_keyed
+            && found.mode == WriteMode::Replica
+            && found.key.is_empty()
+            && !may_lack_rows
+        {
+            return Err(format!("{name} has no key"));
+        }
         let mut found = current_rows(found)?;
         let mut wanted = BTreeMap::new();
         for column in &expected.columns {

@@ -102,6 +102,8 @@ pub(crate) fn plan_write(
             }
         }
         Action::Reconcile(option, stamps) => planner.reconcile(&scratch_table, *option, stamps),
+        // Its keys have no index.
+        Action::DropKey | Action::BuildKey => {}
         Action::Fill(column, text) => {
             planner.push(table_sql.fill(*column, text.as_deref()), Effect::Uncounted);
         }

@@ -100,6 +100,9 @@ class World:
         masks = (
             "dmlinclude=dbo.% ddlinclude=dbo.% loadinclude=dbo.% poolingdelay=0.1 segmentbytes=100000 minfreebytes=0"
         )
+        if source.kind == "postgres":
+            # So that the backlog after each fault is read in rounds.
+            masks += " roundbytes=4096"
         home.piste(f"prepare process=capture id=1 name=chaos {masks}", **self._through_hooks(CAPTURE, source))
         keyless = ["twins", "bank", *["nullable"] * (source.kind == "postgres")]
         self.keyless = [f"dbo.{table}" for table in keyless]

@@ -23,6 +23,9 @@ pub(crate) enum LoadAction {
     ChangeScratch(Vec<Piece>),
     /// Moves the rows from the scratch table into the table.
     Publish(LoadOption),
+    /// Takes the key off a table that is still empty, until [`Self::BuildKey`].
+    DropKey,
+    BuildKey,
 }
 
 /// Consecutive changes of one table.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use piste_model::{
-    Checkpoint, Destination, EndedLoad, Loading, Moment, Overlap, Reconciliation, Result, Rows,
-    Seq, TableDef, TableId, TableState, WriteMode,
+    Checkpoint, Destination, EndedLoad, LoadKey, Loading, Moment, Overlap, Reconciliation, Result,
+    Rows, Seq, TableDef, TableId, TableState, WriteMode,
 };
 use piste_trail::{End, LoadEnd, Record, RecordKind, Trail};
 
@@ -138,7 +138,21 @@ impl LoadBuffer {
         if bytes >= self.max_bytes
             && let Some((&largest, _)) = self.tables.iter().max_by_key(|(_, rows)| rows.bytes)
         {
+            self.drop_key_if_due(largest, checkpoint, batch);
             self.move_to_batch(largest, checkpoint, batch);
+        }
+    }
+
+    /// Has a table that is about to get the first of many rows go without its key.
+    fn drop_key_if_due(&self, table: TableId, checkpoint: &mut Checkpoint, batch: &mut Batch) {
+        if let Some(buffered) = self.tables.get(&table)
+            && let Some(loading) = loading_state(checkpoint, table)
+            && loading.key == LoadKey::Droppable
+        {
+            loading.key = LoadKey::Dropped;
+            // DDL may end this load, and the next does not know of the key.
+            checkpoint.unconstrained.insert(table);
+            batch.push_load(&buffered.table, LoadAction::DropKey);
         }
     }
 
@@ -175,12 +189,16 @@ impl LoadBuffer {
             loading.ended = Some(EndedLoad { overlap, attempt: None, reconciliation });
             return;
         }
-        if loading.into == Destination::Scratch {
+        let last_step = match loading.into {
+            Destination::Scratch => Some(LoadAction::Publish(loading.option)),
+            Destination::Table => (loading.key == LoadKey::Dropped).then_some(LoadAction::BuildKey),
+        };
+        if let Some(last_step) = last_step {
             if publishing == Publishing::Deferred || loading.changes_to_omit(&overlap).is_some() {
                 loading.ended = Some(EndedLoad { overlap, attempt: None, reconciliation: None });
                 return;
             }
-            batch.push_load(table, LoadAction::Publish(loading.option));
+            batch.push_load(table, last_step);
         }
         let state = loading.next_state(overlap);
         checkpoint.set_state(table.id, state);

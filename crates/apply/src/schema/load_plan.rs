@@ -3,7 +3,8 @@
 use piste_connector::{ExistingTable, IfExists};
 use piste_home::{ApplyConfig, MSSQL};
 use piste_model::{
-    Destination, Error, ErrorScope, LoadOption, Loading, Result, Role, TableState, WriteMode,
+    Destination, Error, ErrorScope, LoadKey, LoadOption, Loading, Result, Role, TableState,
+    WriteMode,
 };
 use piste_trail::Definition;
 
@@ -121,8 +122,31 @@ pub(super) fn loading_state(
         changes_after: None,
         omits_changed_rows,
         stays_live,
+        key: LoadKey::Kept,
         ended: None,
     })
+}
+
+/// Whether a load into a new table may do without its key: that has the source's own values, so no
+/// two rows can share it.
+pub(super) fn can_build_key_later(route: &Route, definition: &Definition) -> bool {
+    let table = &route.table;
+    let is_as_at_source = |&index: &usize| {
+        let column = &table.columns[index];
+        let was = definition
+            .source()
+            .key
+            .iter()
+            .map(|&index| &definition.source().columns[index])
+            .find(|was| was.id == column.id);
+        was.is_some() && column.role == Role::Copied && !column.retyped && !column.nullable
+    };
+    route.mode == WriteMode::Replica
+        && table.declared_key.is_none()
+        && table.partitioning.is_none()
+        && !table.is_keyless()
+        && table.key.len() == definition.source().key.len()
+        && table.key.iter().all(is_as_at_source)
 }
 
 /// Whether the replay after a load alone can bring every row that has changed meanwhile. A source

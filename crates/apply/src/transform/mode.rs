@@ -122,7 +122,7 @@ impl ModeSteps<'_> {
 
 #[cfg(test)]
 mod tests {
-    use piste_model::LoadOption;
+    use piste_model::{LoadKey, LoadOption};
 
     use super::*;
 
@@ -137,6 +137,7 @@ mod tests {
             changes_after: None,
             omits_changed_rows: false,
             stays_live: false,
+            key: LoadKey::Kept,
             ended: None,
         };
         let actions = actions_before_load(WriteMode::Staging, &loading);

@@ -23,6 +23,10 @@ pub(crate) enum StepKind {
     Change(Trust),
     /// The same in the scratch table, which may or may not have each row.
     ChangeScratch,
+    /// Takes the key off a table that is being loaded.
+    DropKey,
+    /// Gives it its key again.
+    BuildKey,
     /// Marks every row as no longer current.
     RetireAll,
     /// Publishes the load of a table that keeps its past.
@@ -63,8 +67,12 @@ impl Step {
 
     /// Whether carrying it out would do anything.
     pub(crate) fn has_effect(&self) -> bool {
-        use StepKind::{Empty, Publish, Reconcile, RetireAll};
-        self.rows() > 0 || matches!(self.kind, Empty(_) | Publish(_) | RetireAll | Reconcile(_))
+        use StepKind::{BuildKey, DropKey, Empty, Publish, Reconcile, RetireAll};
+        self.rows() > 0
+            || matches!(
+                self.kind,
+                Empty(_) | Publish(_) | RetireAll | Reconcile(_) | DropKey | BuildKey
+            )
     }
 
     /// How many of its rows have such an operation.

@@ -55,6 +55,8 @@ impl<T: Target> Transformer<'_, T> {
             LoadAction::Publish(option) => {
                 Ok(vec![Step::without_rows(route, StepKind::Publish(option))])
             }
+            LoadAction::DropKey => Ok(vec![Step::without_rows(route, StepKind::DropKey)]),
+            LoadAction::BuildKey => Ok(vec![Step::without_rows(route, StepKind::BuildKey)]),
             LoadAction::ChangeScratch(pieces) => {
                 let pieces = self.apply_rules(route, pieces, Destination::Scratch).await?;
                 self.modes.scratch_steps(route, pieces)

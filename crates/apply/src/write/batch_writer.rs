@@ -13,7 +13,7 @@ use piste_connector::{
     Action, Connection, PreparedWrite, Preparer, Target, TargetDialect, Write, WriteBatch,
 };
 use piste_home::Policy;
-use piste_model::{Checkpoint, Destination, Loading, Moment, Result, TableDef, TableId};
+use piste_model::{Checkpoint, Destination, LoadKey, Loading, Moment, Result, TableDef, TableId};
 use piste_netchange::NetRows;
 use uuid::Uuid;
 
@@ -213,9 +213,13 @@ impl<'a, T: Target> BatchWriter<'a, T> {
                 stamps: Box::new(stamps_at(&route.table, &reconciliation.end, now)),
                 ..Step::without_rows(route, StepKind::Reconcile(load.option))
             },
+            None if load.key == LoadKey::Dropped => Step::without_rows(route, StepKind::BuildKey),
             None => Step::without_rows(route, StepKind::Publish(load.option)),
         };
         let (write, _) = self.prepare_step(&step).await?;
+        if step.kind == StepKind::BuildKey {
+            self.forget_binding(route.table.id);
+        }
         Ok(Job::Step { write, step, count_check: CountCheck::Off })
     }
 

@@ -118,6 +118,8 @@ pub(super) fn action_for(
         StepKind::RetireAll => Action::RetireAll(Stamps::clone(&step.stamps)),
         StepKind::Reconcile(option) => Action::Reconcile(option, Stamps::clone(&step.stamps)),
         StepKind::ChangeScratch => change(),
+        StepKind::DropKey => Action::DropKey,
+        StepKind::BuildKey => Action::BuildKey,
         StepKind::Empty(into) => Action::Empty(into),
         StepKind::Publish(option) => Action::Publish(option),
         StepKind::Append(into) | StepKind::AppendToChangelog(into) => append(into),

@@ -3,7 +3,7 @@
 use crate::database_type::{
     ConnectionKind, DBNAME, IOTIMEOUT, PASSWORD, SERVER, SourceTraits, TLS, TLSCA, USER, port,
 };
-use crate::{DatabaseType, POSTGRES};
+use crate::{DatabaseType, POSTGRES, Parameter, ValueType};
 
 pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
     name: POSTGRES,
@@ -15,7 +15,9 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
     defaults: &[],
     constraints: &[],
     source: Some(SourceTraits {
-        capture_parameters: &[],
+        capture_parameters: &[
+            Parameter::new("roundbytes", ValueType::Integer(0, 1 << 28)).default("33554432")
+        ],
         effects_of_capturing: EFFECTS_OF_CAPTURING,
         checks_side_effects_on_prepare: false,
     }),

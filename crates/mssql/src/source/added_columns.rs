@@ -160,6 +160,7 @@ fn job_with_key(
         snapshot: false,
         watermark: Uuid::nil(),
         rate_limiter: None,
+        connections: None,
         events,
     }
 }

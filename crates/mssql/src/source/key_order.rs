@@ -9,6 +9,10 @@ use crate::connection::{Connection, Row};
 use crate::sql;
 use crate::types::{key_bound, select_list};
 
+const FIRST_KEY_PARAMETER: usize = 3;
+/// Stands between the queries that together give at most `@P1` rows.
+const THEN_THE_REST: &str = "; SET @P1 = @P1 - @@ROWCOUNT; ";
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct KeyOrder {
     /// The places in the key of the columns that go against the direction of the first.
@@ -87,6 +91,11 @@ pub(super) struct RangeQueries {
     pub(super) first: String,
     /// For the rows after the key.
     pub(super) next: String,
+    /// The same with one more column, which is 1 unless the row follows a second key, and else 0.
+    /// A condition in its place could have the server read on to the table's end.
+    pub(super) next_through: String,
+    /// Each may give a key that is more than `@P1` rows after the key. The first to give one counts.
+    pub(super) keys_ahead: Vec<String>,
     /// For the number of the partition that has the key.
     pub(super) partition_of_key: Option<String>,
 }
@@ -94,51 +103,73 @@ pub(super) struct RangeQueries {
 impl RangeQueries {
     /// `None` unless the table has a key that can bound a range.
     pub(super) fn new(table: &TableDef, order: &KeyOrder) -> Option<Self> {
-        let mut names = Vec::new();
-        let mut bounds = Vec::new();
-        for (&index, parameter) in table.key.iter().zip(3..) {
-            let column = &table.columns[index];
-            names.push(format!("t.{}", sql::name(&column.name)));
-            bounds.push(key_bound(column, &format!("@P{parameter}"))?);
-        }
+        let key: Vec<_> = table.key.iter().map(|&index| table.columns[index].clone()).collect();
+        let names: Vec<_> =
+            key.iter().map(|column| format!("t.{}", sql::name(&column.name))).collect();
+        let bounds_from = |first: usize| -> Option<Vec<_>> {
+            key.iter()
+                .zip(first..)
+                .map(|(column, number)| key_bound(column, &format!("@P{number}")))
+                .collect()
+        };
+        let bounds = bounds_from(FIRST_KEY_PARAMETER).filter(|bounds| !bounds.is_empty())?;
         let is_descending = |place| order.descending.contains(&place);
         let sort =
             |(place, name)| format!("{name}{}", if is_descending(place) { " DESC" } else { "" });
         let order_by = sql::list(names.iter().enumerate().map(sort));
-        let select = |conditions: &[String]| {
+        let select = |columns: &str, conditions: &[String]| {
             let filter = if conditions.is_empty() {
                 String::new()
             } else {
                 format!(" WHERE {}", conditions.join(" AND "))
             };
-            let columns = select_list(&table.columns);
-            let from = sql::table(&table.name);
-            format!("SELECT TOP (@P1) {columns} FROM {from} AS t{filter} ORDER BY {order_by}")
+            format!(
+                "SELECT {columns} FROM {} AS t{filter} ORDER BY {order_by}",
+                sql::table(&table.name)
+            )
         };
         let partition_of = |values: &[String]| {
             let by = order.partitioning.as_ref()?;
             Some(format!("$PARTITION.{}({})", sql::name(&by.function), values[by.column]))
         };
-
-        let mut conditions =
+        let in_partition =
             Vec::from_iter(partition_of(&names).map(|partition| format!("{partition} = @P2")));
-        let first = select(&conditions);
         // T-SQL cannot compare rows, and with an OR the server may seek by the first column only.
         // So there is a query for each column that may differ first.
-        let mut seeks = Vec::new();
-        for (place, (name, bound)) in names.iter().zip(&bounds).enumerate() {
-            conditions
-                .push(format!("{name} {} {bound}", if is_descending(place) { '<' } else { '>' }));
-            seeks.insert(0, select(&conditions));
-            conditions.pop();
-            conditions.push(format!("{name} = {bound}"));
-        }
-        (!seeks.is_empty()).then(|| Self {
-            first,
-            next: seeks.join("; SET @P1 = @P1 - @@ROWCOUNT; "),
+        let seeks = conditions_after(&names, &bounds, order);
+        let in_turn = |columns: &str| {
+            let seek = |conditions: &Vec<String>| {
+                select(columns, &[&in_partition[..], conditions].concat())
+            };
+            seeks.iter().map(seek).collect::<Vec<_>>()
+        };
+        let rows = format!("TOP (@P1) {}", select_list(&table.columns));
+        let last = bounds_from(FIRST_KEY_PARAMETER + key.len())?;
+        let beyond: Vec<_> =
+            conditions_after(&names, &last, order).iter().map(|all| all.join(" AND ")).collect();
+        let is_within = format!("CASE WHEN {} THEN 0 ELSE 1 END", beyond.join(" OR "));
+        let at_offset = |seek| format!("{seek} OFFSET @P1 ROWS FETCH NEXT 1 ROWS ONLY");
+        Some(Self {
+            first: select(&rows, &in_partition),
+            next: in_turn(&rows).join(THEN_THE_REST),
+            next_through: in_turn(&format!("{rows}, {is_within}")).join(THEN_THE_REST),
+            keys_ahead: in_turn(&select_list(&key)).into_iter().map(at_offset).collect(),
             partition_of_key: partition_of(&bounds).map(|partition| format!("SELECT {partition}")),
         })
     }
+}
+
+/// For each column in which a later key may first differ from the bounds, the conditions for such
+/// keys. The nearest keys come first.
+fn conditions_after(names: &[String], bounds: &[String], order: &KeyOrder) -> Vec<Vec<String>> {
+    let mut equal = Vec::new();
+    let mut all = Vec::new();
+    for (place, (name, bound)) in names.iter().zip(bounds).enumerate() {
+        let sign = if order.descending.contains(&place) { '<' } else { '>' };
+        all.insert(0, [&equal[..], &[format!("{name} {sign} {bound}")]].concat());
+        equal.push(format!("{name} = {bound}"));
+    }
+    all
 }
 
 #[cfg(test)]
@@ -148,7 +179,7 @@ mod tests {
 
     fn lines(order: &KeyOrder) -> String {
         let table = table(vec![int(1, "a"), int(2, "b"), int(3, "c")], &[2, 0, 1]);
-        let RangeQueries { first, next, partition_of_key } =
+        let RangeQueries { first, next, partition_of_key, .. } =
             RangeQueries::new(&table, order).unwrap();
         format!(
             "{first}\n\n{}\n\n{partition_of_key:?}\n{:?}",

@@ -61,6 +61,8 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         Action::Change(batch) => builder.change(&batch.op_counts),
         Action::RetireAll(stamps) => builder.script.statements.extend(sql.retire_all(stamps)),
         Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
+        // Its tables keep their keys, by which their rows are stored.
+        Action::DropKey | Action::BuildKey => {}
         Action::Fill(column, text) => builder.script.push(sql.fill(*column, text.as_deref())),
     }
     builder.script

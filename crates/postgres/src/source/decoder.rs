@@ -208,7 +208,35 @@ impl Decoder {
 
     /// Takes the content of one CopyData message.
     pub(super) fn decode(&mut self, message: &[u8]) -> Result<()> {
-        match StreamMessage::read(message)? {
+        self.on_message(StreamMessage::read(message)?)
+    }
+
+    /// Takes one row of a round.
+    pub(super) fn decode_output(&mut self, message: &[u8]) -> Result<()> {
+        self.on_message(StreamMessage::read_output(FieldReader::new(message), None)?)
+    }
+
+    /// Notes that a round has brought every transaction through `end`.
+    pub(super) fn end_round(&mut self, end: Position) -> Result<()> {
+        if self.open.is_some() {
+            return Err(malformed());
+        }
+        self.is_behind = true;
+        self.on_keepalive(end, self.reached.time);
+        Ok(())
+    }
+
+    /// Whether all that it has decoded is in events that were taken, and ends at this position.
+    pub(super) fn has_given_all_through(&self, position: &Position) -> bool {
+        self.reached.position == *position
+            && matches!(self.proof, HistoryProof::Done)
+            && self.open.is_none()
+            && !self.reached_has_moved
+            && self.events.is_empty()
+    }
+
+    fn on_message(&mut self, message: StreamMessage<'_>) -> Result<()> {
+        match message {
             StreamMessage::Keepalive { log_end, sent_at } => self.on_keepalive(log_end, sent_at),
             StreamMessage::Begin { commit, sent_at } => self.on_begin(commit, sent_at),
             StreamMessage::Commit => self.on_commit()?,
@@ -233,11 +261,11 @@ impl Decoder {
         }
     }
 
-    fn on_begin(&mut self, commit: SourcePoint, sent_at: DateTime<Utc>) {
+    fn on_begin(&mut self, commit: SourcePoint, sent_at: Option<DateTime<Utc>>) {
         if commit.position > self.reached.position {
             self.conclude_proof();
         }
-        self.is_behind = sent_at - commit.time > BACKLOG_DELAY;
+        self.is_behind = sent_at.is_none_or(|sent_at| sent_at - commit.time > BACKLOG_DELAY);
         self.open = Some(Transaction { changes: 0, commit, origin: None });
         self.open_has_content = false;
     }

@@ -11,9 +11,10 @@ use crate::client::Client;
 use crate::sql;
 
 /// The columns of a table's key, with how each is compared.
+#[derive(Clone)]
 pub(super) struct KeyOrder(Vec<KeyColumn>);
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct KeyColumn {
     name: String,
     /// Its type under any domains, whose checks a bound need not pass.
@@ -24,7 +25,7 @@ struct KeyColumn {
 }
 
 /// The operators of a B-tree, as SQL. They come as a JSON array, in this order.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Operators {
     less: String,
     equal: String,
@@ -65,12 +66,28 @@ impl KeyOrder {
         Ok(is_key.then_some(Self(columns)))
     }
 
+    fn order_by(&self) -> String {
+        let ascending =
+            |column: &KeyColumn| format!("{} USING {}", column.value(), column.operators.less);
+        format!("ORDER BY {}", sql::list(self.0.iter().map(ascending)))
+    }
+
+    /// A query for these columns of a [`Self::range`], less the rows whose key follows the literals.
+    pub(super) fn through(&self, columns: &str, range: &str, last: Option<&[String]>) -> String {
+        let mut is_within = "true".to_owned();
+        for (column, literal) in self.0.iter().zip(last.unwrap_or_default()).rev() {
+            let (value, bound) = (column.value(), column.bound(literal));
+            let Operators { less, equal, .. } = &column.operators;
+            is_within =
+                format!("({value} {less} {bound} OR ({value} {equal} {bound} AND {is_within}))");
+        }
+        format!("SELECT {columns} FROM ({range}) AS t WHERE {is_within} {}", self.order_by())
+    }
+
     /// A query for the first `limit` rows of `select` whose key follows the literals `after`.
     pub(super) fn range(&self, select: &str, after: Option<&[String]>, limit: usize) -> String {
         let columns = &self.0;
-        let ascending =
-            |column: &KeyColumn| format!("{} USING {}", column.value(), column.operators.less);
-        let order = format!("ORDER BY {} LIMIT {limit}", sql::list(columns.iter().map(ascending)));
+        let order = format!("{} LIMIT {limit}", self.order_by());
         let Some(after) = after else { return format!("{select} {order}") };
         let bounds: Vec<_> =
             columns.iter().zip(after).map(|(column, literal)| column.bound(literal)).collect();
@@ -120,6 +137,7 @@ mod tests {
             built_in.range(select, None, 10),
             built_in.range(select, Some(&after), 10),
             mixed.range(select, Some(&after), 10),
+            mixed.through("t.v", "RANGE", Some(&after)),
         ];
         insta::assert_snapshot!(statements.join("\n\n"));
     }

@@ -1,28 +1,29 @@
 //! Reads whole tables with COPY: in key ranges, or from the snapshot of a temporary slot.
 
+mod ranges;
+
 use std::pin::pin;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use piste_connector::{
-    KeyRangeReader, LoadEvent, LoadJob, Loaded, Loader, PieceSender, RowOrder, Scan, SentRows,
-    Subset, send_key_ranges,
+    LoadEvent, LoadJob, Loaded, Loader, PieceSender, RowOrder, Scan, Subset, send_key_ranges,
 };
 use piste_home::Host;
-use piste_model::{Error, Position, Result, Rows, RowsBuilder, TableDef};
+use piste_model::{Error, Position, Result, RowsBuilder};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
 
+use self::ranges::{RangeReader, last_key};
 use super::key_order::KeyOrder;
 use super::messages::commit_watermark;
 use super::slot::{self, WAIT_INTERVAL};
 use crate::catalog::queries::{self, LEAVES, TREE};
 use crate::client::{Client, Purpose, SpareClient, is_lock_failure};
+use crate::copy::binary_reader::{BinaryReader, select_list};
 use crate::{copy, sql};
 
-const FIRST_RANGE_ROWS: usize = 10_000;
-const RANGE_BYTES: usize = 32 << 20;
 const WRITER_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Runs loads and scans, each on a connection of its own.
@@ -54,7 +55,9 @@ impl Loader for TableLoader {
         };
         let loaded = match key_order {
             Some(key_order) => {
-                send_key_ranges(job, &mut RangeReader { reader: &mut reader, key_order }).await?;
+                let mut ranges = RangeReader { reader, key_order };
+                send_key_ranges(job, &mut ranges).await?;
+                reader = ranges.reader;
                 Loaded::InRanges
             }
             None if job.last_key.is_some() => {
@@ -67,51 +70,23 @@ impl Loader for TableLoader {
     }
 
     async fn scan(&self, Scan { job, subset }: &Scan) -> Result<()> {
-        let client = self.scan_client.take_or(TableReader::connect(&self.host)).await?;
+        let client = self.scan_client.take_or(connect(&self.host)).await?;
         let mut reader = TableReader::on(client, job).await?;
-        let select = reader.select_sql(subset.as_ref());
-        reader.send_rows(&select, RowOrder::Any).await?;
+        // As text, so that it does not share a load's decoding.
+        let copy = format!("COPY ({}) TO STDOUT", reader.select_sql(subset.as_ref()));
+        let decode =
+            |line: &[u8], rows: &mut RowsBuilder| copy::decode(line, &job.table.table, rows);
+        reader.send_rows(&copy, &mut PieceSender::new(job, RowOrder::Any), decode).await?;
         self.scan_client.put_back(reader.client);
         Ok(())
     }
 }
 
-/// Reads a table's key ranges. Only the server compares keys.
-struct RangeReader<'r, 'job> {
-    reader: &'r mut TableReader<'job>,
-    key_order: KeyOrder,
-}
-
-#[async_trait]
-impl KeyRangeReader for RangeReader<'_, '_> {
-    fn next_range_rows(&mut self, previous: Option<&SentRows>) -> usize {
-        let Some(sent) = previous else { return FIRST_RANGE_ROWS };
-        let row_bytes = (sent.bytes / sent.rows).max(1);
-        (RANGE_BYTES / row_bytes).max(1)
-    }
-
-    async fn send_range(&mut self, after: Option<&[String]>, limit: usize) -> Result<SentRows> {
-        let table = &self.reader.job.table.table;
-        let after = after.map(|key| key_literals(table, key));
-        let query = self.key_order.range(&self.reader.select_sql(None), after.as_deref(), limit);
-        self.reader.send_rows(&query, RowOrder::ByKey).await
-    }
-}
-
-/// The key of the last of `rows`, as text.
-fn last_key(table: &TableDef, rows: &Rows) -> Vec<String> {
-    let last_row = rows.len() - 1;
-    // DDL during the load may have let a NULL into what was the key.
-    let key_text = |&index: &usize| {
-        rows.text(table.columns[index].logical, last_row, index).unwrap_or_default()
-    };
-    table.key.iter().map(key_text).collect()
-}
-
-/// A key that [`last_key`] gave, as SQL.
-fn key_literals(table: &TableDef, key: &[String]) -> Vec<String> {
-    let cells = key.iter().zip(&table.key);
-    cells.map(|(text, &index)| sql::value(table.columns[index].logical, text)).collect()
+/// A connection on which a wait for a lock ends in time to be reported.
+async fn connect(host: &Host) -> Result<Client> {
+    let mut client = Client::connect(host, "piste", Purpose::Query).await?;
+    client.set(&[("lock_timeout", &WAIT_INTERVAL.as_millis().to_string())]).await?;
+    Ok(client)
 }
 
 /// One job's connection. It reports what it waits for, whenever that takes over a second.
@@ -128,16 +103,10 @@ struct TableReader<'a> {
 impl<'a> TableReader<'a> {
     /// Connects, and sends the job an estimate of the table's rows.
     async fn open(host: &Host, job: &'a LoadJob) -> Result<Self> {
-        Self::on(Self::connect(host).await?, job).await
+        Self::on(connect(host).await?, job).await
     }
 
-    async fn connect(host: &Host) -> Result<Client> {
-        let mut client = Client::connect(host, "piste", Purpose::Query).await?;
-        client.set(&[("lock_timeout", &WAIT_INTERVAL.as_millis().to_string())]).await?;
-        Ok(client)
-    }
-
-    /// As [`Self::open`], on a connection from [`Self::connect`].
+    /// As [`Self::open`], on a connection from [`connect`].
     async fn on(mut client: Client, job: &'a LoadJob) -> Result<Self> {
         let table = &job.table.table;
         let estimated_rows = queries::with_tree(&format!(
@@ -227,7 +196,9 @@ impl<'a> TableReader<'a> {
     /// Sends the rows as they were at the returned position.
     async fn read_snapshot(&mut self, slot_turn: &Mutex<()>) -> Result<Position> {
         let position = self.open_locked_snapshot(slot_turn).await?;
-        self.send_rows(&self.select_sql(None), RowOrder::Any).await?;
+        let query =
+            format!("SELECT {} FROM {} AS t", select_list(&self.job.table.table), self.relation);
+        self.send_binary(&query, &mut PieceSender::new(self.job, RowOrder::Any)).await?;
         self.client.run("COMMIT").await?;
         Ok(position)
     }
@@ -290,26 +261,36 @@ impl<'a> TableReader<'a> {
         Ok(turn.await)
     }
 
-    /// Runs a query with COPY, and sends its rows to the job in pieces.
-    async fn send_rows(&mut self, query: &str, order: RowOrder) -> Result<SentRows> {
-        self.begin_copy(query).await?;
+    /// Sends the rows of a query for the table's [`select_list`], in pieces.
+    async fn send_binary(&mut self, query: &str, pieces: &mut PieceSender<'_>) -> Result<()> {
+        let mut reader = BinaryReader::new(&self.job.table.table);
+        let copy = format!("COPY ({query}) TO STDOUT (FORMAT binary)");
+        self.send_rows(&copy, pieces, |message, rows| reader.decode(message, rows)).await
+    }
+
+    /// Runs a COPY, and sends its rows in pieces. `decode` takes each of its messages.
+    async fn send_rows(
+        &mut self,
+        copy: &str,
+        pieces: &mut PieceSender<'_>,
+        mut decode: impl FnMut(&[u8], &mut RowsBuilder) -> Result<()>,
+    ) -> Result<()> {
+        self.begin_copy(copy).await?;
         let table = &self.job.table.table;
         let mut piece = RowsBuilder::new(&table.columns);
-        let mut sender = PieceSender::new(self.job, order);
-        while let Some(line) = self.client.copied().await? {
-            copy::decode(&line, table, &mut piece)?;
-            if sender.is_full(&piece) {
-                sender.send(&mut piece, |rows| last_key(table, rows)).await?;
+        while let Some(message) = self.client.copied().await? {
+            decode(&message, &mut piece)?;
+            if pieces.is_full(&piece) {
+                pieces.send(&mut piece, |rows| last_key(table, rows)).await?;
             }
         }
-        sender.send(&mut piece, |rows| last_key(table, rows)).await?;
-        Ok(sender.finish())
+        pieces.send(&mut piece, |rows| last_key(table, rows)).await
     }
 
     /// Starts a COPY. Outside a transaction it waits for a lock for as long as that takes.
-    async fn begin_copy(&mut self, query: &str) -> Result<()> {
+    async fn begin_copy(&mut self, copy: &str) -> Result<()> {
         loop {
-            match self.client.begin_copy(&format!("COPY ({query}) TO STDOUT")).await {
+            match self.client.begin_copy(copy).await {
                 Ok(()) => return self.report_wait(None).await,
                 Err(error) if is_lock_failure(&error) && !self.client.is_in_transaction() => {
                     self.report_lock_wait().await?;

@@ -4,8 +4,9 @@ use std::pin::pin;
 use std::time::Duration;
 
 use piste_home::Host;
-use piste_model::{Position, Result, SlotStatus};
+use piste_model::{Error, Position, Result, SlotStatus};
 use serde::Deserialize;
+use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::lsn;
@@ -13,6 +14,7 @@ use crate::client::{Client, Purpose};
 
 /// A wait is reported, and looked at again, after this long.
 pub(super) const WAIT_INTERVAL: Duration = Duration::from_secs(1);
+const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// A value, or in words why changes were missed. That is a finding, and no failure of the query
 /// that made it, so the caller decides which error it becomes.
@@ -53,6 +55,20 @@ impl Slot {
              FROM pg_replication_slots s WHERE slot_name = '{name}'"
         );
         Ok(client.json(&sql).await?.pop())
+    }
+
+    /// Fails as transient unless the slot is confirmed exactly to this position.
+    pub(super) async fn require_at(
+        client: &mut Client,
+        name: &str,
+        position: &Position,
+    ) -> Result<()> {
+        match Self::named(client, name).await? {
+            Some(slot) if slot.confirmed_position()?.as_ref() == Ok(position) => Ok(()),
+            _ => Err(Error::transient(format!(
+                "the replication slot {name} is no longer at {position}"
+            ))),
+        }
     }
 
     fn is_lost(&self) -> bool {
@@ -117,6 +133,27 @@ pub(super) async fn drop(client: &mut Client, name: &str) -> Result<()> {
 /// Moves the slot forward without sending the changes on the way.
 pub(super) async fn advance(client: &mut Client, name: &str, to: &Position) -> Result<()> {
     end_reader(client, name).await?;
+    advance_free(client, name, to).await
+}
+
+/// Waits until the sender of a connection that has just been closed has let go of the slot. One
+/// that takes long over that is ended.
+pub(super) async fn wait_until_free(client: &mut Client, name: &str) -> Result<()> {
+    let sql = format!(
+        "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = '{name}' AND active)"
+    );
+    let deadline = Instant::now() + WAIT_INTERVAL;
+    while client.is_true(&sql).await? {
+        if Instant::now() >= deadline {
+            return end_reader(client, name).await;
+        }
+        sleep(RELEASE_POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+/// As [`advance`], for a slot that nothing reads.
+pub(super) async fn advance_free(client: &mut Client, name: &str, to: &Position) -> Result<()> {
     let lsn = lsn::to_text(to)?;
     client.run(&format!("SELECT pg_replication_slot_advance('{name}', '{lsn}')")).await
 }

@@ -7,6 +7,7 @@ use piste_model::{Error, ErrorClass, ErrorScope, Position, Result};
 use tokio::time::Instant;
 
 use super::decoder::{Decoder, HistoryProof};
+use super::feed::Feed;
 use super::history::{self, CheckedServer, ServerState};
 use super::overlap::Overlap;
 use super::server::PostgresServer;
@@ -55,25 +56,13 @@ impl StreamStarter<'_> {
         trail: &ReadPosition,
     ) -> Result<ReplicationStream> {
         let name = &self.shared.publication.name;
-        let mut sender = Client::connect(&self.shared.host, "piste", Purpose::Replication).await?;
-        // piste answers a few times a second, which a role's own timeout may not allow for.
-        let raise_timeout = "SELECT set_config(name, '2s', false) FROM pg_settings \
-                             WHERE name = 'wal_sender_timeout' AND setting::int BETWEEN 1 AND 2000";
-        sender.run(raise_timeout).await?;
+        let mut sender = connect_sender(self.shared).await?;
         if sender.version >= HAS_FAILOVER_SLOTS && !checked.slot.failover {
             sender.run(&format!("ALTER_REPLICATION_SLOT {name} (FAILOVER true)")).await?;
             monitor::check_server(self.shared, self.client).await?;
         }
         let unreadable_commit = self.server.unreadable_commit();
-        let mut options = format!("proto_version '1', publication_names '{name}', messages 'true'");
-        if unreadable_commit.is_some() {
-            // Then the server converts nothing, and so cannot fail at it.
-            sender.run("SET client_encoding = SQL_ASCII").await?;
-            options += ", binary 'true'";
-        }
-        let command = format!("START_REPLICATION SLOT {name} LOGICAL 0/0 ({options})");
-        let started = sender.begin_copy(&command).await;
-        started.map_err(|error| classify_stream_failure(error, None, self.shared, self.server))?;
+        begin_replication(&mut sender, self.shared, self.server).await?;
 
         // Only now can no earlier sender move the slot any more.
         let Some(slot) = Slot::named(self.client, name).await? else {
@@ -91,7 +80,7 @@ impl StreamStarter<'_> {
         };
         let decoder =
             Decoder::new(trail.point.clone(), trail.last_commit.clone(), proof, unreadable_commit);
-        Ok(ReplicationStream::new(sender, decoder, checked.log_end.clone()))
+        Ok(ReplicationStream::new(Feed::of_stream(sender), decoder, checked.log_end.clone()))
     }
 
     /// Reads the part of the stream that the trail has already, and fails if the two differ.
@@ -117,6 +106,34 @@ impl StreamStarter<'_> {
             }
         }
     }
+}
+
+/// Opens a replication connection.
+pub(super) async fn connect_sender(shared: &SharedContext) -> Result<Client> {
+    let mut sender = Client::connect(&shared.host, "piste", Purpose::Replication).await?;
+    // piste answers a few times a second, which a role's own timeout may not allow for.
+    let raise_timeout = "SELECT set_config(name, '2s', false) FROM pg_settings \
+                         WHERE name = 'wal_sender_timeout' AND setting::int BETWEEN 1 AND 2000";
+    sender.run(raise_timeout).await?;
+    Ok(sender)
+}
+
+/// Has the server stream from where the slot is.
+pub(super) async fn begin_replication(
+    sender: &mut Client,
+    shared: &SharedContext,
+    server: &PostgresServer,
+) -> Result<()> {
+    let name = &shared.publication.name;
+    let mut options = format!("proto_version '1', publication_names '{name}', messages 'true'");
+    if server.unreadable_commit().is_some() {
+        // Then the server converts nothing, and so cannot fail at it.
+        sender.run("SET client_encoding = SQL_ASCII").await?;
+        options += ", binary 'true'";
+    }
+    let command = format!("START_REPLICATION SLOT {name} LOGICAL 0/0 ({options})");
+    let started = sender.begin_copy(&command).await;
+    started.map_err(|error| classify_stream_failure(error, None, shared, server))
 }
 
 /// What the server may have lost beyond the trail's end, if it has restarted since the trail's notes.

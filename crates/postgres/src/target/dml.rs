@@ -33,6 +33,8 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
             }
         }
         Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
+        Action::DropKey => builder.drop_key(),
+        Action::BuildKey => builder.build_key(),
         Action::Fill(column, text) => {
             builder.script.push(builder.sql.fill(*column, text.as_deref()))
         }
@@ -65,6 +67,37 @@ impl ScriptBuilder<'_> {
 
     fn truncate(&mut self, table: &str) {
         self.script.push(format!("TRUNCATE {table}"));
+    }
+
+    /// The query for the name of the table's primary key.
+    fn key_name_sql(&self) -> String {
+        let table = sql::literal(&self.sql.target);
+        format!(
+            "SELECT conname FROM pg_constraint WHERE conrelid = {table}::regclass AND contype = 'p'"
+        )
+    }
+
+    /// A database with a publication keeps the key, which its subscribers or captures need.
+    fn drop_key(&mut self) {
+        let drop = sql::literal(&format!("ALTER TABLE {} DROP CONSTRAINT ", self.sql.target));
+        let block = format!(
+            "DECLARE key name := ({}); BEGIN \
+             IF key IS NOT NULL AND NOT EXISTS (SELECT FROM pg_publication) THEN EXECUTE {drop} || quote_ident(key); END IF; \
+             EXCEPTION WHEN dependent_objects_still_exist THEN NULL; END",
+            self.key_name_sql()
+        );
+        self.script.push(format!("DO {}", sql::literal(&block)));
+    }
+
+    fn build_key(&mut self) {
+        let columns =
+            list(self.sql.table.declared_key().iter().map(|&index| self.sql.column_name(index)));
+        let block = format!(
+            "BEGIN IF NOT EXISTS ({}) THEN ALTER TABLE {} ADD PRIMARY KEY ({columns}); END IF; END",
+            self.key_name_sql(),
+            self.sql.target
+        );
+        self.script.push(format!("DO {}", sql::literal(&block)));
     }
 
     fn append_to_table(&mut self, batch: &WriteBatch) {

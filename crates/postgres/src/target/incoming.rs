@@ -108,8 +108,10 @@ impl IncomingColumns {
     ) {
         let InsertTarget { quoted_table, column_names, batch_columns } = target;
         let Some(queries) = self.inline_queries(batch) else {
-            let copy = format!("COPY {quoted_table} ({column_names}) FROM STDIN");
-            script.push_copy(copy, copy::Input::new(batch, batch_columns), count_kind);
+            let input = copy::Input::new(batch, batch_columns, &self.types);
+            let copy =
+                format!("COPY {quoted_table} ({column_names}) FROM STDIN{}", input.options());
+            script.push_copy(copy, input, count_kind);
             return;
         };
         let values = incoming_values(batch_columns);

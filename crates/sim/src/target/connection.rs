@@ -192,6 +192,8 @@ impl TargetConnection {
 impl TargetDialect for TargetConnection {
     const DIALECT: &'static str = "simulated";
 
+    const BUILDS_KEYS_AFTER_LOADS: bool = true;
+
     fn normalize_name(&self, name: &str) -> String {
         name.to_owned()
     }

@@ -362,6 +362,8 @@ impl Contents {
                 let found = self.destination(world, table, destination_of(table))?;
                 counts = found.change(table, &texts(rows))?;
             }
+            Action::DropKey => self.own_table(world, table)?.alter(table, &Alteration::DropKey)?,
+            Action::BuildKey => self.own_table(world, table)?.alter(table, &Alteration::AddKey)?,
             Action::Fill(..) => {
                 world.violate("a column is filled, though no table is shared".into())
             }

@@ -1,13 +1,13 @@
 //! Creates the target's table, or takes over one that is there, and starts its load.
 
 use piste_connector::{ExistingTable, IfExists, SchemaEditor, Target};
-use piste_model::{Destination, Error, LoadOption, TableState};
+use piste_model::{Destination, Error, LoadKey, LoadOption, TableState};
 use piste_trail::Definition;
 
 use super::TableDdl;
 use crate::bindings::{bind_table, column_of};
 use crate::failure::BatchFailure;
-use crate::schema::load_plan::{Found, loading_state, was_created};
+use crate::schema::load_plan::{Found, can_build_key_later, loading_state, was_created};
 use crate::schema::meta_columns::MetaColumnsDdl;
 use crate::schema::rule_columns::add_missing_columns;
 use crate::transform::stamp::stamps_at;
@@ -105,7 +105,14 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let binding = binding.map_err(|error| self.failure(error))?;
         let Some(option) = option else { return Ok(TableState::Live { exact: false }) };
         let loading = loading_state(route, definition, option, found, &binding.existing);
-        let loading = loading.map_err(|error| self.failure(error))?;
+        let mut loading = loading.map_err(|error| self.failure(error))?;
+        if T::BUILDS_KEYS_AFTER_LOADS
+            && found == Found::NoTable
+            && loading.into == Destination::Table
+            && can_build_key_later(route, definition)
+        {
+            loading.key = LoadKey::Droppable;
+        }
         if loading.into == Destination::Scratch {
             let created = self.schema().await?.create_scratch(&binding).await;
             created.map_err(|error| self.failure(error))?;

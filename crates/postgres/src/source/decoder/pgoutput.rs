@@ -17,7 +17,8 @@ pub(super) enum StreamMessage<'a> {
     },
     Begin {
         commit: SourcePoint,
-        sent_at: DateTime<Utc>,
+        /// `None` in a round.
+        sent_at: Option<DateTime<Utc>>,
     },
     Commit,
     Relation {
@@ -48,6 +49,14 @@ impl<'a> StreamMessage<'a> {
         // The LSNs of this message and of the log's end.
         fields.skip(16)?;
         let sent_at = fields.time()?;
+        Self::read_output(fields, Some(sent_at))
+    }
+
+    /// Reads a message as pgoutput itself has made it, without the stream's header.
+    pub(super) fn read_output(
+        mut fields: FieldReader<'a>,
+        sent_at: Option<DateTime<Utc>>,
+    ) -> Result<Self> {
         Ok(match fields.byte()? {
             b'B' => {
                 // A position lies after the start of the commits that it covers.
