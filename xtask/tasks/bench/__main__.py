@@ -2,6 +2,7 @@ import argparse
 import signal
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from harness.system import TARGET
@@ -15,6 +16,12 @@ BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "replicate": backlog.replicate,
     "modes": backlog.modes,
     "load": load.run,
+    "load-parallel": load.over_several_connections,
+    "capture-tls": partial(backlog.capture, tls=True),
+    "replicate-tls": partial(backlog.replicate, tls=True),
+    "load-tls": partial(load.run, tls=True),
+    "replicate-wide": backlog.wide_rows,
+    "load-wide": load.wide_rows,
     "latency": latency.run,
     "ddl": ddl.run,
     "mssql": standins.mssql,

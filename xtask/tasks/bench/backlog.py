@@ -14,14 +14,21 @@ from harness.servers import PASSWORD, USER
 from harness.system import wait_for
 
 from .measure import Cost, goal, interleaved, timed
-from .rig import ORDERS, Rig, rig, until
+from .rig import DOCUMENTS, ORDERS, Rig, rig, until
+
+# Each workload's transactions, and the changes in one.
+SIZES = {"orders": (10_000, 100), "pgbench": (100_000, 4), "documents": (3_000, 10)}
 
 
 class Backlog:
-    def __init__(self, rig: Rig, workload: str, transactions: int) -> None:
+    def __init__(self, rig: Rig, workload: str, scale: int = 1) -> None:
         self.rig, source = rig, rig.source
+        transactions, changes = SIZES[workload]
+        transactions *= scale
         if workload == "orders":
             source.run(ORDERS + "CALL add_orders(1, 100000)")
+        elif workload == "documents":
+            source.run(DOCUMENTS)
         else:
             rig.server.client("pgbench", "--initialize", "--scale=5", "source")
             source.run("ALTER TABLE pgbench_history REPLICA IDENTITY FULL")
@@ -39,20 +46,19 @@ class Backlog:
         shutil.copytree(rig.home.path(""), rig.home.folder / "loaded")
         if workload == "orders":
             source.run(f"CALL churn({transactions})")
+        elif workload == "documents":
+            source.run(f"CALL write_documents({transactions})")
         else:
             source.run("ALTER DATABASE source SET synchronous_commit = off")
             rig.server.client("pgbench", "-n", "-Mprepared", f"-t{transactions}", "--random-seed=1", "source")
         source.run("INSERT INTO finish VALUES (1)")
         source.run("CHECKPOINT")
-        self.end, self.changes = (
-            source.value("SELECT pg_current_wal_lsn()"),
-            transactions * (100 if workload == "orders" else 4),
-        )
+        self.end, self.changes = source.value("SELECT pg_current_wal_lsn()"), transactions * changes
         print(f"The backlog {workload}: {self.changes:,} changes in {transactions:,} transactions", flush=True)
 
     def rewind(self, target: bool = False) -> None:
         source, home = self.rig.source, self.rig.home
-        wait_for(lambda: not source.run("SELECT FROM pg_replication_slots WHERE active"), "the slot to be free")
+        wait_for(lambda: not source.run("SELECT 1 FROM pg_replication_slots WHERE active"), "the slot to be free")
         source.run(f"SELECT pg_drop_replication_slot('{self.slot}')")
         source.run(f"SELECT pg_copy_logical_replication_slot('start', '{self.slot}')")
         shutil.rmtree(home.path(""))
@@ -67,8 +73,10 @@ class Backlog:
     def trail_bytes(self, home: Path) -> int:
         return sum(path.stat().st_size for path in home.rglob("*.trail"))
 
-    def piste(self) -> Cost:
+    def piste(self, **parameters: int) -> Cost:
         self.rewind()
+        if parameters:
+            self.rig.home.piste("alter process=capture id=1", code=0, **parameters)
         cost, home = self.rig.once("capture"), self.rig.home
         counts = [
             table["inserts"] + table["updates"] + table["deletes"]
@@ -157,9 +165,9 @@ def subscription(rig: Rig, options: str) -> str:
     return f"CREATE SUBSCRIPTION peer CONNECTION '{source}' PUBLICATION peers WITH (copy_data = false, {options})"
 
 
-def capture(folder: Path, runs: int) -> bool:
-    with rig(folder) as own:
-        backlog = Backlog(own, "orders", 10_000)
+def capture(folder: Path, runs: int, tls: bool = False) -> bool:
+    with rig(folder, tls) as own:
+        backlog = Backlog(own, "orders")
         piste, peer, debezium = interleaved(
             {"piste-capture": backlog.piste, "pg_recvlogical": backlog.recvlogical, "Debezium": backlog.debezium()},
             runs,
@@ -167,8 +175,8 @@ def capture(folder: Path, runs: int) -> bool:
     print(f"  The trail has {backlog.captured_bytes / 1e6:.1f} MB, and pgoutput {backlog.pgoutput_bytes / 1e6:.1f} MB")
     return all(
         [
-            goal("Time, against pg_recvlogical's", piste.seconds / peer.seconds, most=1.1),
-            goal("Rate, against Debezium's", debezium.seconds / piste.seconds, least=5),
+            goal("Rate, against pg_recvlogical's", peer.seconds / piste.seconds, least=2.5),
+            goal("Rate, against Debezium's", debezium.seconds / piste.seconds, least=8),
             goal("Debezium's CPU, against piste's", debezium.cpu / piste.cpu, least=10),
             goal("Memory in MiB", piste.mib, most=100),
             goal("pgoutput's bytes, against the trail's", backlog.pgoutput_bytes / backlog.captured_bytes, least=3),
@@ -176,21 +184,45 @@ def capture(folder: Path, runs: int) -> bool:
     )
 
 
-def replicate(folder: Path, runs: int) -> bool:
+def replicate(folder: Path, runs: int, tls: bool = False) -> bool:
     reached = []
-    for workload, transactions, least in (("orders", 10_000, 1.2), ("pgbench", 100_000, 1)):
-        with rig(folder / workload) as own:
-            backlog = Backlog(own, workload, transactions)
-            piste, peer = interleaved(
-                {"piste": partial(backlog.to_target, False), "subscription": partial(backlog.to_target, True)}, runs
-            ).values()
-        reached.append(goal("Rate, against the subscription's", peer.seconds / piste.seconds, least=least))
+    for workload, least in (("orders", 2), ("pgbench", 1.5)):
+        with rig(folder / workload, tls) as own:
+            reached.append(against_subscription(Backlog(own, workload), runs, least))
     return all(reached)
+
+
+def against_subscription(backlog: Backlog, runs: int, least: float) -> bool:
+    piste, peer = interleaved(
+        {"piste": partial(backlog.to_target, False), "subscription": partial(backlog.to_target, True)}, runs
+    ).values()
+    return goal("Rate, against the subscription's", peer.seconds / piste.seconds, least=least)
+
+
+def wide_rows(folder: Path, runs: int) -> bool:
+    """Rounds gain nothing with large rows. They must lose nothing either."""
+    with rig(folder) as own:
+        backlog = Backlog(own, "documents")
+        default, streamed, _ = interleaved(
+            {
+                "piste-capture": backlog.piste,
+                "The same, roundbytes=0": partial(backlog.piste, roundbytes=0),
+                "pg_recvlogical": backlog.recvlogical,
+            },
+            runs,
+        ).values()
+        return all(
+            [
+                goal("Time, against that of streaming alone", default.seconds / streamed.seconds, most=1.1),
+                goal("Memory in MiB", default.mib, most=100),
+                against_subscription(backlog, runs, least=0.8),
+            ]
+        )
 
 
 def modes(folder: Path, runs: int) -> bool:
     with rig(folder) as own:
-        backlog = Backlog(own, "pgbench", 100_000)
+        backlog = Backlog(own, "pgbench")
         replica, soft, history = interleaved(
             {mode: partial(backlog.in_mode, mode) for mode in ("replica", "soft", "history")}, runs
         ).values()

@@ -9,7 +9,7 @@ from .rig import ORDERS, Rig, rig
 
 
 def backlog(own: Rig, size: int) -> None:
-    Backlog(own, "orders", 10_000 * size).rewind(target=True)
+    Backlog(own, "orders", size).rewind(target=True)
 
 
 def rows(own: Rig, size: int) -> None:

@@ -59,4 +59,4 @@ def run(folder: Path, runs: int) -> bool:
     medians = [[statistics.median(each[side][at] for each in percentiles) for at in (49, 98)] for side in (0, 1)]
     for name, (p50, p99) in zip(("piste", "subscription"), medians, strict=True):
         print(f"  {name:28} p50 {p50:5.1f} ms, p99 {p99:5.1f} ms")
-    return goal("p99 in ms", medians[0][1], most=250)
+    return goal("p99, against the subscription's", medians[0][1] / medians[1][1], most=4)

@@ -1,48 +1,98 @@
-"""An initial load, against COPY TO piped into COPY FROM. Both fill a table that has its primary key."""
+"""Initial loads, against COPY TO piped into COPY FROM. The pipe fills a table that has its primary key."""
 
 import contextlib
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from harness.postgres_programs import programs
 
+from .capped_relay import CappedRelay
 from .measure import Cost, goal, interleaved, timed
-from .rig import ORDERS, Rig, rig
+from .rig import DOCUMENTS, ORDERS, Rig, rig
 
-ROWS = 2_000_000
+CAPPED_BYTES_PER_SECOND = 5e6
 
 
-def start_over(own: Rig) -> None:
+def start_over(own: Rig, **capture: Any) -> None:
     for process in own.home.json("status")["processes"]:
         own.home.piste(f"remove process={process['process']} id=1")
     own.source.run("DROP DATABASE IF EXISTS target WITH (FORCE)")
-    own.prepare()
+    own.prepare(**capture)
     own.source.run("CHECKPOINT")
 
 
-def run(folder: Path, runs: int) -> bool:
-    print(f"The load of {ROWS:,} orders", flush=True)
+@dataclass
+class Load:
+    own: Rig
+    table: str
+    definition: str
+    rows: int
+
+    def __post_init__(self) -> None:
+        print(f"The load of {self.rows:,} {self.table}", flush=True)
+        self.own.source.run(f"{self.definition} CALL add_{self.table}(1, {self.rows})")
+        self.own.source.run("VACUUM ANALYZE")
+
+    def by_piste(self, exists: bool = False, **capture: Any) -> Cost:
+        """The time until the table has its key and its last row."""
+        start_over(self.own, **capture)
+        with contextlib.closing(self.own.server.connect("target")) as target:
+            if exists:
+                target.run(self.definition)
+            has_key = f"SELECT 1 FROM pg_index WHERE indrelid = to_regclass('{self.table}') AND indisprimary"
+            last = f"SELECT 1 FROM {self.table} WHERE id = {self.rows}"
+            cost = self.own.replicating(lambda: target.run(has_key) and target.run(last) and target.run(has_key))
+        self.own.check_equal()
+        return cost
+
+    def by_pipe(self) -> Cost:
+        start_over(self.own)
+        with contextlib.closing(self.own.server.connect("target")) as target:
+            target.run(self.definition)
+        psql = f"{programs()}/psql -X"
+        pipe = f"{psql} source -c 'COPY {self.table} TO STDOUT' | {psql} target -c 'COPY {self.table} FROM STDIN'"
+        cost = Cost(timed(["sh", "-c", pipe], self.own.server.login()).seconds)
+        self.own.check_equal()
+        return cost
+
+    def against_pipe(self, runs: int, least_created: float, least_existing: float) -> bool:
+        created, existing, pipe = interleaved(
+            {
+                "piste, creating the table": self.by_piste,
+                "piste, into a keyed table": partial(self.by_piste, exists=True),
+                "COPY to COPY": self.by_pipe,
+            },
+            runs,
+        ).values()
+        return all(
+            [
+                goal("Rate into a new table, against the pipe's", pipe.seconds / created.seconds, least=least_created),
+                goal(
+                    "Rate into a keyed table, against the pipe's", pipe.seconds / existing.seconds, least=least_existing
+                ),
+            ]
+        )
+
+
+def run(folder: Path, runs: int, tls: bool = False) -> bool:
+    with rig(folder, tls) as own:
+        return Load(own, "orders", ORDERS, 2_000_000).against_pipe(runs, 1.2, 1)
+
+
+def wide_rows(folder: Path, runs: int) -> bool:
     with rig(folder) as own:
-        own.source.run(f"{ORDERS} CALL add_orders(1, {ROWS})")
-        own.source.run("VACUUM ANALYZE")
+        return Load(own, "documents", DOCUMENTS, 40_000).against_pipe(runs, 0.7, 0.7)
 
-        def load(by_pipe: bool) -> Cost:
-            start_over(own)
-            with contextlib.closing(own.server.connect("target")) as target:
-                target.run(ORDERS)
-                psql = f"{programs()}/psql -X"
-                pipe = [
-                    "sh",
-                    "-c",
-                    f"{psql} source -c 'COPY orders TO STDOUT' | {psql} target -c 'COPY orders FROM STDIN'",
-                ]
-                last = f"SELECT 1 FROM orders WHERE id = {ROWS}"
-                cost = (
-                    Cost(timed(pipe, own.server.login()).seconds)
-                    if by_pipe
-                    else own.replicating(lambda: target.run(last))
-                )
-            own.check_equal()
-            return cost
 
-        piste, pipe = interleaved({"piste": lambda: load(False), "COPY to COPY": lambda: load(True)}, runs).values()
-    return goal("Time, against the pipe's", piste.seconds / pipe.seconds, most=2)
+def over_several_connections(folder: Path, runs: int) -> bool:
+    with rig(folder) as own, CappedRelay(own.server.port, CAPPED_BYTES_PER_SECOND) as relay:
+        load = Load(own, "orders", ORDERS, 700_000)
+        print(f"  Each connection to the source carries {CAPPED_BYTES_PER_SECOND / 1e6:.0f} MB a second", flush=True)
+        one, four = interleaved(
+            {f"loadparallel={count}": partial(load.by_piste, port=relay.port, loadparallel=count) for count in (1, 4)},
+            runs,
+        ).values()
+        relay.shutdown()
+    return goal("Rate over four connections, against one", one.seconds / four.seconds, least=3)

@@ -15,9 +15,9 @@ from standins.certificates import Authority
 from .measure import Cost, timed
 
 ORDERS = Path(__file__).with_name("orders.sql").read_text()
+DOCUMENTS = Path(__file__).with_name("documents.sql").read_text()
 SETTINGS: dict[str, Any] = {
     "fsync": "on",
-    "ssl": "off",
     "shared_buffers": "256MB",
     "max_wal_size": "16GB",
     "checkpoint_timeout": "1h",
@@ -32,18 +32,19 @@ class Rig:
     server: PostgresServer
     home: Home
     source: Postgres
+    tls: bool
 
     def parameters(self, name: str) -> dict[str, Any]:
-        return self.source.parameters | {"dbname": name, "tls": "off", "tlsca": ""}
+        return self.source.parameters | {"dbname": name} | ({} if self.tls else {"tls": "off", "tlsca": ""})
 
-    def prepare(self) -> None:
+    def prepare(self, **capture: Any) -> None:
         """Everything else is at its default."""
         self.server.create_database("target").close()
         for end in ("source", "target"):
             self.home.piste(f"prepare database={end}", **self.parameters(end))
         self.home.piste(
             "prepare process=capture id=1 name=bench dmlinclude=public.% loadinclude=public.%",
-            **self.parameters("source"),
+            **self.parameters("source") | capture,
         )
         self.home.piste("prepare process=apply id=1 capturename=bench", **self.parameters("target"))
 
@@ -85,12 +86,15 @@ def until(arrived: Callable[[], object], start: float) -> Cost:
 
 
 @contextlib.contextmanager
-def rig(folder: Path) -> Iterator[Rig]:
+def rig(folder: Path, tls: bool = False) -> Iterator[Rig]:
+    """piste's peers use TLS if the server offers it."""
     home = Home(folder, "release")
-    server = PostgresServer(Authority(folder), **SETTINGS, wal_retrieve_retry_interval="100ms")
+    server = PostgresServer(
+        Authority(folder), **SETTINGS, ssl="on" if tls else "off", wal_retrieve_retry_interval="100ms"
+    )
     try:
         (source := server.create_database("source")).run("SET synchronous_commit = off")
-        yield Rig(server, home, source)
+        yield Rig(server, home, source, tls)
     finally:
         home.close()
         server.stop()
