@@ -3,6 +3,7 @@
 import pytest
 
 from harness.matrix import cases, every_target, on, postgres
+from harness.remedies import follow
 
 SHARD = "1,rule=(%.%.NULL:%.%.shard,type=varchar(5),value='{}',key=1)".format
 COLUMNS = "id int PRIMARY KEY, v varchar(5) NOT NULL"
@@ -137,17 +138,24 @@ def test_a_source_that_is_alone_in_its_table_follows_all_ddl(pipe):
     assert "with shard = a, and those stay until you delete them" in pipe.alter("apply", map=SHARD("b"))
 
 
-@on("postgres-postgres", "mssql-snowflake")
-def test_the_schemas_of_tenants_go_into_one_table(pipe):
+def tenants(pipe, with_rows=("north", "south"), **settings):
+    """The tables north.t and south.t, which go into dbo.t."""
     rules = []
     for id, tenant in enumerate(("north", "south"), 1):
         pipe.source.create_schemas(tenant)
         pipe.create(f"{tenant}.t", COLUMNS)
-        pipe.source.run(f"INSERT INTO {tenant}.t VALUES (1, '{tenant}')")
+        if tenant in with_rows:
+            pipe.source.run(f"INSERT INTO {tenant}.t VALUES (1, '{tenant}')")
         rules.append(f"map={id},rule=({tenant}.%.NULL:dbo.%.tenant,type=int,value={id},key=1)")
     pipe.prepare_database("source", pipe.source)
-    pipe.home.piste("prepare process=capture id=1 name=test dmlinclude=%.t loadinclude=%.t", **pipe.source.parameters)
-    pipe.add_apply(1, pipe.target, *rules)
+    masks = dict.fromkeys(("dmlinclude", "ddlinclude", "loadinclude"), "north.%,south.%")
+    pipe.home.piste("prepare process=capture id=1 name=test", **pipe.source.parameters | masks)
+    pipe.add_apply(1, pipe.target, *rules, **settings)
+
+
+@on("postgres-postgres", "mssql-snowflake")
+def test_the_schemas_of_tenants_go_into_one_table(pipe):
+    tenants(pipe)
     pipe.sync()
     pipe.source.run("UPDATE north.t SET v = 'n'; INSERT INTO south.t VALUES (2, 's')")
     pipe.sync()
@@ -155,3 +163,111 @@ def test_the_schemas_of_tenants_go_into_one_table(pipe):
     pipe.sync()
     assert pipe.target.rows("dbo.t") == [(1, "n", 1), (1, "south", 2), (2, "s", 2)]
     assert "Equal: 2, different: 0" in pipe.home.piste("compare id=1")
+
+
+@postgres
+def test_one_tenant_does_not_rename_the_table_of_another_that_is_empty(pipe):
+    tenants(pipe, with_rows=("north",))
+    pipe.sync()
+    pipe.source.run("ALTER TABLE north.t RENAME TO u; INSERT INTO south.t VALUES (1, 's')")
+    pipe.home.once("capture")
+    assert "keep it here with a rule" in pipe.home.once("apply", code=65)
+    assert pipe.target.rows("dbo.t") == [(1, "north", 1), (1, "s", 2)]
+    pipe.alter("apply", "map=3,rule=(north.u:dbo.t)")
+    pipe.source.run("UPDATE north.u SET v = 'n'")
+    pipe.home.piste("resume id=1")
+    follow(pipe.home, pipe.home.once("apply", code=65), "reload")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t") == [(1, "n", 1), (1, "s", 2)]
+
+
+@postgres
+def test_tenants_with_different_modes_are_told_so(pipe):
+    with pytest.raises(AssertionError, match="Give them one mode"):
+        tenants(pipe, writemode="north.%:history")
+        pipe.sync()
+
+
+@pytest.mark.slow
+@postgres
+@pytest.mark.parametrize("mode", ["history", "changelog"])
+def test_a_source_that_lags_starts_its_past_at_its_own_position(pipe, new_database, mode):
+    shards = Shards(pipe, new_database)
+    shards.b.run("UPDATE dbo.t SET v = 'new' WHERE id = 1")
+    shards.a.run("UPDATE dbo.t SET v = 'new' WHERE id = 1")
+    shards.sync(1)
+    for id in (1, 2):
+        pipe.home.piste(f"alter process=apply id={id} writemode={mode}")
+    shards.sync(1)
+    shards.sync(2)
+    time = "_piste_valid_from" if mode == "history" else "_piste_committed_at"
+    assert pipe.target.run(f"SELECT v FROM dbo.t WHERE shard = 'b' AND id = 1 ORDER BY {time}") == [("b1",), ("new",)]
+    shards.assert_equal()
+
+
+@pytest.mark.slow
+@postgres
+def test_a_reload_that_cannot_fit_the_shared_table_deletes_nothing(pipe, new_database):
+    shards = Shards(pipe, new_database, writemode="history")
+    shards.a.run("DROP TABLE dbo.t")
+    shards.sync(1)
+    shards.a.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v date)")
+    assert "Alter the table, or change the column with a rule" in shards.sync(1, code=65)
+    pipe.home.piste("reload process=capture id=1 table=dbo.t apply=1 option=R")
+    shards.sync(1, code=65)
+    assert pipe.target.rows("dbo.t", "v") == [("a1",), ("a2",), ("b1",), ("b2",)]
+
+
+@pytest.mark.slow
+@postgres
+@pytest.mark.parametrize("mode", ["replica", "soft"])
+def test_a_table_that_one_source_rebuilds_gets_back_into_the_shared_one(pipe, new_database, mode):
+    shards = Shards(pipe, new_database, writemode=mode)
+    shards.a.run(f"CREATE TABLE dbo.new ({COLUMNS}); INSERT INTO dbo.new SELECT * FROM dbo.t")
+    shards.sync(1)
+    shards.a.run("DROP TABLE dbo.t; ALTER TABLE dbo.new RENAME TO t")
+    assert "Drop dbo.new in the target" in shards.sync(1, code=65)
+    pipe.target.run("DROP TABLE dbo.new")
+    pipe.home.piste("resume id=1")
+    pipe.home.piste("reload process=capture id=1 table=dbo.t apply=1")
+    shards.sync(1)
+    shards.assert_equal()
+
+
+def add_source(pipe, new_database, rule, code=0):
+    """A second source, with the ids 2. Returns what preparing its apply has printed."""
+    source = new_database("postgres")
+    source.run(f"CREATE TABLE dbo.t ({COLUMNS}); INSERT INTO dbo.t VALUES (1, 'b1')")
+    pipe.home.piste("prepare database=source", **source.parameters)
+    pipe.home.piste("prepare process=capture id=2 name=b dmlinclude=dbo.% loadinclude=dbo.%", **source.parameters)
+    pipe.home.once("capture", 2)
+    return pipe.home.piste("prepare process=apply id=2 capturename=b", code=code, map=rule, **pipe.target.parameters)
+
+
+@pytest.mark.slow
+@postgres
+def test_a_second_source_waits_until_the_key_has_the_constant(pipe, new_database):
+    pipe.create("dbo.t", COLUMNS)
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, 'a1')")
+    pipe.prepare()
+    pipe.sync()
+    pipe.alter("apply", map=SHARD("a"))
+    add_source(pipe, new_database, SHARD("b"))
+    pipe.home.once("apply", 1, code=65)
+    assert "first reload the table from its other source" in pipe.home.once("apply", 2, code=78)
+    pipe.home.piste("reload process=capture id=1 table=dbo.t apply=1 option=R")
+    pipe.sync()
+    pipe.home.once("apply", 2)
+    assert pipe.target.rows("dbo.t", "shard", "v") == [("a", "a1"), ("b", "b1")]
+
+
+@postgres
+@pytest.mark.parametrize(
+    ("kind", "one", "other"), [("int", 1, "01"), ("decimal(5,2)", 1, "1.0"), ("varchar(5)", "'a'", "'A '")]
+)
+def test_constants_that_differ_only_in_spelling_are_refused(pipe, new_database, kind, one, other):
+    rule = f"1,rule=(%.%.NULL:%.%.shard,type={kind},value={{}},key=1)".format
+    pipe.create("dbo.t", COLUMNS)
+    pipe.prepare(map=rule(one))
+    pipe.sync()
+    assert "no key column tells their rows apart" in add_source(pipe, new_database, rule(other), code=78)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness.matrix import cases, every_database, on, postgres
+from harness.matrix import cases, every_database, every_target, on, postgres
 from harness.remedies import follow
 
 LARGE = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 200) n)"
@@ -192,3 +192,46 @@ def test_a_filter_works_beside_meta_columns(simple):
     simple.source.run("UPDATE dbo.t SET v = 'b'; INSERT INTO dbo.t VALUES (2, 'x')")
     simple.sync()
     assert simple.target.rows("dbo.t", "id", "v") == [(1, "b")]
+
+
+@pytest.mark.slow
+@every_target
+def test_a_subset_works_beside_a_column_that_is_set_once(pipe):
+    regions(pipe, writemode="soft", metanames="openflow")
+    pipe.source.run(MOVES[0])
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id") == [(1,), (2,)]
+
+
+@pytest.mark.slow
+@cases(
+    "collation",
+    ("postgres-postgres", "other.ci"),
+    ("postgres-mssql", "Latin1_General_CI_AS"),
+    ("postgres-snowflake", "'en-ci'"),
+)
+def test_a_condition_compares_text_as_the_column_of_the_target_does(pipe, collation):
+    pipe.create("dbo.t", "id int PRIMARY KEY, region varchar(5)")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, 'EU'), (2, 'eu'), (3, 'us')")
+    if pipe.target.kind == "postgres":
+        pipe.target.create_schemas("other")
+        pipe.target.run(
+            "CREATE COLLATION other.ci (provider = icu, locale = '@colStrength=secondary', deterministic = false)"
+        )
+    text = "nvarchar(10)" if pipe.target.kind == "mssql" else "varchar(10)"
+    pipe.target.run(f"CREATE TABLE dbo.t (id int PRIMARY KEY, region {text} COLLATE {collation})")
+    pipe.prepare(subset=subset("region = 'eu'"))
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id") == [(1,), (2,)]
+
+
+@postgres
+def test_a_rename_out_of_the_mask_lets_no_row_in(pipe):
+    regions(pipe, subset=subset(mask="dbo.t"))
+    pipe.source.run("ALTER TABLE dbo.t RENAME TO u; INSERT INTO dbo.u VALUES (4, 8, 40), (5, 7, 50)")
+    pipe.home.once("capture")
+    assert "Add the new name to the subset's mask" in pipe.home.once("apply", code=78)
+    pipe.alter("apply", subset=subset(mask="dbo.t,dbo.u"))
+    follow(pipe.home, pipe.home.once("apply", code=65), "reload")
+    pipe.sync()
+    assert pipe.target.rows("dbo.u", "id") == [(1,), (5,)]

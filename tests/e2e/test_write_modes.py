@@ -178,12 +178,14 @@ def test_a_table_takes_its_changes_during_a_load(pipe):
     assert_current(pipe)
 
 
+@pytest.mark.slow
 @on("postgres-postgres", "postgres-mssql", "postgres-snowflake")
 def test_a_dropped_table_makes_way_for_one_that_cannot_go_on_in_it(pipe):
     one_of_each(pipe, rows="(1, 10)")
     pipe.create("dbo.new", "id int PRIMARY KEY, v int")
     pipe.alter("apply", writemode=f"{EACH_MODE},dbo.new:history")
     pipe.source.run("INSERT INTO dbo.new VALUES (2, 20)")
+    pipe.sync()
     in_each(pipe, "DROP TABLE {}")
     pipe.source.run("ALTER TABLE dbo.new RENAME TO history")
     pipe.home.once("capture")
@@ -449,3 +451,24 @@ def test_statements_do_not_grow_with_rows_and_none_is_sent_while_idle(pipe, edge
         sent.append([sql for sql, used_warehouse in edge.statements if used_warehouse])
     assert len(sent[0]) == len(sent[1]) and sent[2] == []
     assert sum('"DBO"."T"' in sql or "PISTE_ROW" in sql for sql in sent[1]) == statements
+
+
+@pytest.mark.slow
+@every_target
+def test_the_active_flag_is_right_in_rows_that_were_written_without_it(pipe):
+    one_of_each(pipe)
+
+    def active():
+        return pipe.target.rows("dbo.history", "id", "v", "_fivetran_active")
+
+    in_each(pipe, "UPDATE {} SET v = 11 WHERE id = 1")
+    pipe.sync()
+    pipe.alter("apply", metanames="fivetran")
+    pipe.sync()
+    assert active() == [(1, 10, False), (1, 11, True), (2, 20, True)]
+    pipe.alter("apply", metanames="")
+    in_each(pipe, "UPDATE {} SET v = 21 WHERE id = 2")
+    pipe.sync()
+    pipe.alter("apply", metanames="fivetran")
+    pipe.sync()
+    assert active() == [(1, 10, False), (1, 11, True), (2, 20, False), (2, 21, True)]

@@ -32,9 +32,14 @@ pub fn bind_table<D: TargetDialect>(
     for (index, column) in table.columns.iter().enumerate() {
         let found = by_name.get(&dialect.normalize_column_name(&column.name)).copied();
         let found = check_column::<D>(table, index, found).map_err(|problem| {
+            let remedy = if table.has_shard() {
+                "Alter the table, or change the column with a rule. A reload with option=R \
+                 creates it anew only if no other source writes it"
+            } else {
+                "Alter the table, or reload it with option=R"
+            };
             let message = format!(
-                "the target's {} cannot take the source's rows: {problem}. \
-                 Alter the table, or reload it with option=R",
+                "the target's {} cannot take the source's rows: {problem}. {remedy}",
                 table.name
             );
             Error::config(message).within(ErrorScope::Table)

@@ -140,6 +140,13 @@ impl<'a> Neighbors<'a> {
             let name = routes.catalog_name(&route.table.name);
             let mut others = writers.get(&name).into_iter().flatten();
             if let Some(other) = others.find(|other| !may_share_table(&route, &other.route)) {
+                if route.mode != other.route.mode && route.has_other_constants_than(&other.route) {
+                    return Ok(Some(format!(
+                        "apply {} writes {name} too, with writemode={} and not {}. Give both one \
+                         mode before you start either",
+                        other.apply, other.route.mode, route.mode
+                    )));
+                }
                 overlaps.push((name, other.apply));
             }
         }

@@ -100,6 +100,19 @@ pub trait ModeSql {
         self.update_rows(&assignment, None, &self.and_own("1 = 1".to_owned()))
     }
 
+    /// The UPDATEs that correct [`Meta::Active`] in this source's rows. None if it lacks that column.
+    fn flag_current(&self) -> Vec<String> {
+        let column = self.definition().meta_column(Meta::Active);
+        let Some((column, is_current)) = column.zip(self.is_current()) else { return Vec::new() };
+        let name = self.quoted_column(column);
+        let set = |text, rows: &str| {
+            let value = self.constant(column, Some(text));
+            let is_wrong = format!("{rows} AND (T.{name} IS NULL OR T.{name} <> {value})");
+            self.update_rows(&format!("{name} = {value}"), None, &self.and_own(is_wrong))
+        };
+        vec![set("true", &is_current), set("false", &format!("NOT ({is_current})"))]
+    }
+
     /// The condition that `S` is to overwrite the row of `T` that has its key.
     fn overwrites(&self) -> String {
         let layout = WorkTableLayout::of(self.definition());

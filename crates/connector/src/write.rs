@@ -40,6 +40,8 @@ pub enum Action {
     BuildKey,
     /// Gives the column at this index the value with this text, or NULL, in every row.
     Fill(usize, Option<String>),
+    /// In a history with [`piste_model::Meta::Active`], makes that column say which rows are current.
+    FlagCurrent,
 }
 
 impl Action {
@@ -53,6 +55,7 @@ impl Action {
             | Self::Reconcile(..)
             | Self::DropKey
             | Self::BuildKey
+            | Self::FlagCurrent
             | Self::Fill(..) => None,
         }
     }

@@ -158,6 +158,11 @@ impl TableDef {
         self.meta_columns().find(|(_, meta)| *meta == wanted).map(|(index, _)| index)
     }
 
+    /// The columns in which a change gives its row a value.
+    pub fn incoming_columns(&self) -> impl Iterator<Item = usize> {
+        (0..self.columns.len()).filter(|&column| !self.is_set_once(column))
+    }
+
     /// Whether an update of a row leaves this column as it is.
     pub fn is_set_once(&self, column: usize) -> bool {
         self.columns[column].role == Role::Meta(Meta::InsertedAt)

@@ -104,6 +104,11 @@ pub(crate) fn plan_write(
         Action::Reconcile(option, stamps) => planner.reconcile(&scratch_table, *option, stamps),
         // Its keys have no index.
         Action::DropKey | Action::BuildKey => {}
+        Action::FlagCurrent => {
+            for statement in table_sql.flag_current() {
+                planner.push(statement, Effect::Uncounted);
+            }
+        }
         Action::Fill(column, text) => {
             planner.push(table_sql.fill(*column, text.as_deref()), Effect::Uncounted);
         }

@@ -232,8 +232,8 @@ fn lookups() {
     let sql = TableSql::new(&names(), &table);
     insta::assert_snapshot!(script([
         sql.count_matches("WORK"),
-        sql.evaluate_predicate("WORK", &one_of_each_op().op_counts, "id > 3"),
-        sql.evaluate_predicate("WORK", &update_with_unchanged_cell("4").op_counts, "id > 3"),
+        sql.evaluate_predicate("WORK", &one_of_each_op().op_counts, "id > 3", &[]),
+        sql.evaluate_predicate("WORK", &update_with_unchanged_cell("4").op_counts, "id > 3", &[]),
         sql.evaluate_formulas("WORK"),
     ]));
 }

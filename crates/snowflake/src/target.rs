@@ -359,9 +359,12 @@ impl Transactional for SnowflakeTarget {
         for source in &input.sources {
             let query = match lookup {
                 Lookup::Matches(_) => table_sql.count_matches(source),
-                Lookup::Predicate(_, condition) => {
-                    table_sql.evaluate_predicate(source, &rows.op_counts, condition)
-                }
+                Lookup::Predicate(binding, condition) => table_sql.evaluate_predicate(
+                    source,
+                    &rows.op_counts,
+                    condition,
+                    &binding.columns,
+                ),
                 Lookup::Formulas(_) => table_sql.evaluate_formulas(source),
             };
             let result = self.writer.query(&query).await?;

@@ -58,6 +58,9 @@ def to_duckdb(session: Session, statement: exp.Expr) -> str:
             allows_repeats = node.expression and node.expression.name == "d"
             node.set("this", call("sf_last_keys" if allows_repeats else "sf_unique_keys", node.this))
             node.set("expression", None)
+        elif isinstance(node, exp.Collate):
+            ignores_case = "ci" in node.expression.name.split("-")
+            node.set("expression", exp.var("NOCASE" if ignores_case else "C"))
         elif isinstance(node, exp.CurrentTimestamp):
             node.replace(exp.Var(this=f"TIMESTAMP '{now}'"))
         elif isinstance(node, exp.Anonymous) and node.name.upper() == "SYSTEM$STREAM_HAS_DATA":

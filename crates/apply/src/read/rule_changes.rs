@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use piste_connector::reload_command;
 use piste_home::ApplyConfig;
-use piste_model::{Checkpoint, NeededReload, Result, TableDef, TableState};
+use piste_model::{Checkpoint, NeededReload, Result, TableDef, TableState, WriteMode};
 
 use crate::transform::route::Route;
 use crate::transform::route_change::{Outdated, RouteChange};
@@ -105,7 +105,10 @@ fn note_meta_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
     if old_names == new_names {
         return;
     }
-    checkpoint.columns_to_add.entry(id).or_default();
+    let columns_to_add = checkpoint.columns_to_add.entry(id).or_default();
+    if old.mode == WriteMode::Replica && !checkpoint.old_markers.contains_key(&id) {
+        columns_to_add.extend(new.marker_name());
+    }
     for (meta, old_name) in old_names {
         match new_names.get(&meta) {
             Some(new_name) if *new_name == old_name => {}

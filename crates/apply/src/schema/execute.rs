@@ -287,14 +287,31 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             follows_dropped_table: self
                 .dropped_names
                 .contains(&normalize_table_name(self.normalize_name, &plan.route.table.name)),
-            has_other_writers: !self.guard.other_writers(&plan.route).is_empty()
-                || self.final_names.namesakes(&plan.route).next().is_some(),
+            shared_names: self.shared_names(plan),
             context: self.context,
             plan,
             state: self.reader.checkpoint().state(plan.id()),
             will_be_reloaded: self.will_be_reloaded(plan.id()) || self.waits_for_drop(plan),
             writer: self.writer,
         }
+    }
+
+    /// Those of the table's names, before and after the record, under which another of the trail's
+    /// tables or another apply writes too.
+    fn shared_names(&self, plan: &TablePlan<'_>) -> Vec<TableName> {
+        if !plan.route.table.has_shard() {
+            return Vec::new();
+        }
+        let tables = self.reader.capture_state().tables.values();
+        let others = tables.map(|table| &table.definition.table).filter(|it| it.id != plan.id());
+        let others = self.context.routes.all(others);
+        let normalize = |name| normalize_table_name(self.normalize_name, name);
+        let is_shared = |name: &&TableName| {
+            let wanted = normalize_table_name(self.normalize_name, name);
+            !self.guard.other_writers(name).is_empty()
+                || others.iter().any(|other| normalize(&other.table.name) == wanted)
+        };
+        plan.first_name.iter().chain([&plan.route.table.name]).filter(is_shared).cloned().collect()
     }
 
     /// Whether a later record replaces the table's rows.
@@ -443,7 +460,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             failure.cause =
                 if is_config { SuspensionCause::Config } else { SuspensionCause::Setup };
         }
-        if needs_new_table {
+        if needs_new_table && self.shared_names(plan).is_empty() {
             let reload = self.context.reload_command(plan.route.name());
             failure.error = failure
                 .error

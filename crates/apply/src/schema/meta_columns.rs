@@ -2,16 +2,18 @@
 //!
 //! Each step first looks at the catalogue, so all are safe to repeat.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use piste_connector::{
-    Alteration, ExistingTable, Preparer, SchemaEditor, Stamps, Target, TargetDialect, not_a_table,
+    Action, Alteration, ExistingTable, Preparer, SchemaEditor, Stamps, Target, TargetDialect,
+    Write, not_a_table,
 };
 use piste_model::{Error, Meta, Result, TableDef, WriteMode};
 
 use super::alterations::is_done;
 use super::catalog::describe_table;
-use crate::bindings::column_of;
+use crate::bindings::{bind_table, column_of};
 use crate::context::Context;
 use crate::transform::route::Route;
 
@@ -47,6 +49,31 @@ pub(super) fn check_no_other_past(
         route.mode,
         context.reload_command(route.name())
     )))
+}
+
+/// The write that corrects [`Meta::Active`], if the table has that column. Rows that were written
+/// under other `metanames` have no value in it, or an outdated one.
+pub(super) fn current_flags_write(
+    dialect: &impl TargetDialect,
+    table: &Arc<TableDef>,
+    existing: &ExistingTable,
+) -> Result<Option<Write>> {
+    if table.meta_column(Meta::Active).is_none() {
+        return Ok(None);
+    }
+    let binding = Arc::new(bind_table(dialect, table, existing.clone())?);
+    Ok(Some(Write { binding, action: Action::FlagCurrent }))
+}
+
+/// The meta columns that the rows of a former replica get a value in, with that value's text.
+pub(super) fn known_stamps<'a>(
+    table: &'a TableDef,
+    stamps: &'a Stamps,
+) -> impl Iterator<Item = (usize, &'a String)> {
+    // When an earlier row was written is not known.
+    let known =
+        table.meta_columns().filter(|(_, meta)| !matches!(meta, Meta::SyncedAt | Meta::InsertedAt));
+    known.filter_map(|(index, _)| Some((index, stamps.added.get(&index)?)))
 }
 
 /// The DDL for one table.
@@ -117,10 +144,9 @@ impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
         // The marker comes last, since it says that all this is done.
         let others = table.meta_columns().filter(|(index, _)| Some(*index) != marker);
         let marker = table.meta_columns().filter(|(index, _)| Some(*index) == marker);
-        for (index, meta) in others.chain(marker) {
-            // When an earlier row was written or changed is not known.
-            let is_known = was_replica && !matches!(meta, Meta::SyncedAt | Meta::InsertedAt);
-            let fill = stamps.added.get(&index).filter(|_| is_known);
+        let fills: BTreeMap<_, _> = known_stamps(table, stamps).filter(|_| was_replica).collect();
+        for (index, _) in others.chain(marker) {
+            let fill = fills.get(&index).copied();
             existing = self.add_column(existing, index, fill).await?;
         }
         if table.write_mode == WriteMode::History {

@@ -246,6 +246,16 @@ impl<'a> TargetNames<'a> {
         };
         if let Some(other) = self.namesakes(route).find(|other| !route.has_other_shard_than(other))
         {
+            if route.has_other_constants_than(other) {
+                let message = format!(
+                    "tables {} and {} go into one table, with writemode={} and {}. Give them one mode",
+                    other.name(),
+                    route.name(),
+                    other.mode,
+                    route.mode
+                );
+                return Err(Error::config(message).within(ErrorScope::Table));
+            }
             return collision(format!("tables {} and {}", other.name(), route.name()));
         }
         let mut columns = HashMap::new();

@@ -35,9 +35,9 @@ impl<'a> ReloadGuard<'a> {
         Ok(Self { context, other_writers: neighbors.writers_with_trail()?, neighbors })
     }
 
-    /// The other applies of the home that write the route's table.
-    pub(crate) fn other_writers(&self, route: &Route) -> &[OtherWriter] {
-        let name = self.context.routes.catalog_name(&route.table.name);
+    /// The other applies of the home that write the target's table of this name.
+    pub(crate) fn other_writers(&self, name: &TableName) -> &[OtherWriter] {
+        let name = self.context.routes.catalog_name(name);
         self.other_writers.get(&name).map_or(&[], Vec::as_slice)
     }
 
@@ -50,7 +50,7 @@ impl<'a> ReloadGuard<'a> {
             return ask(format!("changes that apply {apply} has not taken back to the source"));
         }
         let is_reached = |other: &&OtherWriter| !route.has_other_shard_than(&other.route);
-        if let Some(other) = self.other_writers(route).iter().find(is_reached) {
+        if let Some(other) = self.other_writers(&route.table.name).iter().find(is_reached) {
             return ask(format!("the rows that apply {} writes", other.apply));
         }
         let keeping: Vec<_> = route.filters.iter().filter(|filter| filter.keeps_rows()).collect();

@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use piste_connector::{Alteration, Preparer, SchemaEditor, Target, Write};
+use piste_connector::{Alteration, Preparer, SchemaEditor, Stamps, Target, Write};
 use piste_model::{Column, Error, ErrorClass, LogicalType, Result, Role, TableDef, TableState};
 
 use super::alterations::is_done;
 use super::catalog::describe_table;
-use super::meta_columns::{MetaColumnsDdl, check_no_other_past};
+use super::meta_columns::{MetaColumnsDdl, check_no_other_past, current_flags_write, known_stamps};
 use super::shard::Shard;
 use crate::bindings::column_of;
 use crate::context::Context;
@@ -62,38 +62,43 @@ pub(crate) async fn add_rule_columns<T: Target>(
             outcome => outcome.map_err(failure)?,
         }
         let ddl = MetaColumnsDdl { preparer: &preparer, schema, table: &route.table };
-        adapt_meta_columns(context, reader, &ddl, &route).await?;
-        for write in shard_fills(&preparer, schema, &route, &names).await.map_err(failure)? {
+        let stamps = stamps_at(&route.table, &reader.moment(), context.machine().now());
+        let flags = adapt_meta_columns(context, reader, &ddl, &route, &stamps).await?;
+        let fills =
+            shard_fills(&preparer, schema, &route, &names, &stamps).await.map_err(failure)?;
+        for write in fills.into_iter().chain(flags) {
             writer.commit_ddl_write(&route, write, None).await?;
         }
     }
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
 }
 
+/// Returns the write that is still needed, if any.
 async fn adapt_meta_columns<T: Target>(
     context: &Context<'_>,
     reader: &mut BatchReader<'_>,
     ddl: &MetaColumnsDdl<'_, T, impl SchemaEditor + Sync>,
     route: &Arc<Route>,
-) -> Result<(), BatchFailure> {
+    stamps: &Stamps,
+) -> Result<Option<Write>, BatchFailure> {
     let table = &route.table;
     let checkpoint = reader.checkpoint();
     let old_markers = checkpoint.old_markers.get(&table.id);
     if old_markers.is_none() && route.meta_names().is_empty() {
-        return Ok(());
+        return Ok(None);
     }
     let failure = |error: Error| match error.class {
         ErrorClass::Config => TableFailure::of_settings(route, error).into(),
         _ => BatchFailure::in_table(route, error).without_skipping(),
     };
     let Some(existing) = describe_table(ddl.schema, &table.name).await.map_err(failure)? else {
-        return Ok(());
+        return Ok(None);
     };
     let renames = checkpoint.columns_to_rename.get(&table.id).map_or(&[][..], Vec::as_slice);
     let existing = ddl.rename(existing, renames).await.map_err(failure)?;
     let is_in_other_load = match checkpoint.state(table.id) {
         // Its reload sees to the rest.
-        TableState::AwaitingReload => return Ok(()),
+        TableState::AwaitingReload => return Ok(None),
         TableState::Loading(loading) if loading.stays_live != route.mode.keeps_past() => true,
         TableState::Loading(_) | TableState::Replaying { .. } => ddl.lacks_columns(&existing),
         _ => false,
@@ -105,10 +110,9 @@ async fn adapt_meta_columns<T: Target>(
             "its load has begun under another writemode or metacolumns. Set them back until it has ended",
         )));
     }
-    let stamps = stamps_at(table, &reader.moment(), context.machine().now());
-    ddl.adapt(existing, &stamps).await.map_err(failure)?;
+    let existing = ddl.adapt(existing, stamps).await.map_err(failure)?;
     reader.note_adapted(table.id);
-    Ok(())
+    current_flags_write(ddl.preparer.dialect(), table, &existing).map_err(failure)
 }
 
 /// Takes NOT NULL off the named columns, or new rows would be refused.
@@ -143,12 +147,14 @@ fn constant_of(route: &Route, column: usize) -> Option<String> {
 }
 
 /// The writes that give this source's rows their constants in the named columns, where the table
-/// may have other sources' rows too.
+/// may have other sources' rows too. If the mode's marker is named, the table was a replica, and
+/// they also get these stamps in place of those that another source's apply has given all rows.
 async fn shard_fills<T: Target>(
     preparer: &Preparer<T>,
     schema: &(impl SchemaEditor + Sync),
     route: &Route,
     names: &BTreeSet<String>,
+    stamps: &Stamps,
 ) -> Result<Vec<Write>> {
     let table = &route.table;
     let mut writes = Vec::new();
@@ -161,6 +167,12 @@ async fn shard_fills<T: Target>(
             if let Some(text) = constant_of(route, index).filter(|_| is_due) {
                 writes.push(shard.fill(column.clone(), Some(text))?);
             }
+        }
+        let was_replica = route.marker_name().is_some_and(|marker| {
+            names.contains(&marker) && column_of(preparer.dialect(), &existing, &marker).is_some()
+        });
+        for (index, text) in known_stamps(table, stamps).filter(|_| was_replica) {
+            writes.push(shard.fill(table.columns[index].clone(), Some(text.clone()))?);
         }
     }
     Ok(writes)

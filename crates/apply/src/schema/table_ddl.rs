@@ -60,8 +60,9 @@ pub(super) struct TableDdl<'t, 'w, T: Target> {
     pub(super) was_abandoned: bool,
     /// The target's table of its new name may be one that the source has dropped, with its past.
     pub(super) follows_dropped_table: bool,
-    /// Another of the trail's tables, or another apply of the home, has the same table in the target.
-    pub(super) has_other_writers: bool,
+    /// Those of its names in the target that another of the trail's tables, or another apply of the
+    /// home, has too.
+    pub(super) shared_names: Vec<TableName>,
     /// The reload that it needed before the record.
     pub(super) needed_reload: Option<&'t NeededReload>,
 }
@@ -70,6 +71,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
     /// Takes the steps that give up the table's name.
     pub(super) async fn free_name(&mut self) -> Result<(), BatchFailure> {
         self.check_key()?;
+        self.check_subset()?;
         self.check_mode().await?;
         self.retire_dropped_table().await?;
         self.check_reload().await?;
@@ -244,6 +246,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
                 continue;
             }
             if step.alteration == Alteration::Rename(plan.route.table.name.clone()) {
+                self.check_name_is_not_shared(&step.table).await?;
                 self.move_dropped_table_aside().await?;
             }
             if step.alteration == Alteration::Drop {

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_model::{Error, Meta, Result, Role, Rows, RowsBuilder, TableDef, TableName, WriteMode};
+use piste_model::{
+    Error, LogicalType, Meta, Result, Role, Rows, RowsBuilder, TableDef, TableName, WriteMode,
+};
 use piste_rules::{Filter, Projection, RowSubset};
 
 /// A table of the trail, with the rules that map it and the table that it becomes in the target.
@@ -62,15 +64,36 @@ impl Route {
 
     /// Whether the rows of both can be told apart, should they go into one table.
     pub(crate) fn has_other_shard_than(&self, other: &Self) -> bool {
-        let values = |table: &TableDef| -> BTreeMap<_, _> {
-            let named = |(index, text): (usize, &str)| {
-                (table.columns[index].name.to_lowercase(), text.to_owned())
+        self.mode == other.mode && self.has_other_constants_than(other)
+    }
+
+    /// Whether both have constants in the same key columns, and not the same ones.
+    pub(crate) fn has_other_constants_than(&self, other: &Self) -> bool {
+        let (own, others) = (self.shard_values(), other.shard_values());
+        own.keys().eq(others.keys()) && own != others
+    }
+
+    /// The shard's values by column, in one spelling for all that a target may take for equal.
+    fn shard_values(&self) -> BTreeMap<String, String> {
+        let table = &self.replica_table;
+        let row = self.truncation_row();
+        let named = |(index, given): (usize, &str)| {
+            let column = &table.columns[index];
+            let text = row.text(column.logical, 0, index).unwrap_or_else(|| given.to_owned());
+            let text = match column.logical {
+                LogicalType::Decimal { scale: 1.., .. } => {
+                    text.trim_end_matches('0').trim_end_matches('.')
+                }
+                _ => text.trim_end(),
             };
-            table.shard().map(named).collect()
+            (column.name.to_lowercase(), text.to_lowercase())
         };
-        let own = values(&self.table);
-        let others = values(&other.table);
-        self.mode == other.mode && own.keys().eq(others.keys()) && own != others
+        table.shard().map(named).collect()
+    }
+
+    /// The name of the column that tells past rows from current ones, if its mode has one.
+    pub(crate) fn marker_name(&self) -> Option<String> {
+        self.meta_names().remove(&self.mode.marker()?)
     }
 
     /// The one row of a truncation, which has no value but those of the shard.

@@ -40,7 +40,7 @@ fn predicate_sql(binding: &TableBinding, condition: &str, op_counts: &OpCounts) 
     let sql = TableSql::new(binding);
     let named_value =
         |index| format!("{} AS {}", sql.new_value(index, op_counts), sql.column_name(index));
-    let columns = list((0..sql.table.columns.len()).map(named_value));
+    let columns = list(sql.table.incoming_columns().map(named_value));
     let mut from = sql.incoming_rows.clone();
     if !op_counts.unchanged_columns.is_empty() {
         from.push_str(&format!(" LEFT JOIN {} AS T ON {}", sql.target, sql.is_pre_image()));

@@ -35,6 +35,11 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
         Action::DropKey => builder.drop_key(),
         Action::BuildKey => builder.build_key(),
+        Action::FlagCurrent => {
+            for statement in builder.sql.flag_current() {
+                builder.script.push(statement);
+            }
+        }
         Action::Fill(column, text) => {
             builder.script.push(builder.sql.fill(*column, text.as_deref()))
         }

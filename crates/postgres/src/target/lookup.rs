@@ -43,9 +43,16 @@ fn evaluate_predicate(
     batch: &WriteBatch,
 ) {
     let sql = TableSql::new(binding);
-    let named_value =
-        |index| format!("{} AS {}", sql.new_value(index, &batch.op_counts), sql.column_name(index));
-    let columns = list((0..sql.table.columns.len()).map(named_value));
+    let named_value = |index: usize| {
+        let name = sql.column_name(index);
+        let value = sql.new_value(index, &batch.op_counts);
+        match binding.columns[index].collation {
+            // The table's row type lends the value the column's collation, whatever its schema.
+            Some(_) => format!("coalesce((NULL::{}).{name}, {value}) AS {name}", sql.target),
+            None => format!("{value} AS {name}"),
+        }
+    };
+    let columns = list(sql.table.incoming_columns().map(named_value));
     let mut from = format!("{} AS S", sql.incoming.select_source(script, batch));
     if !batch.op_counts.unchanged_columns.is_empty() {
         from.push_str(&format!(" LEFT JOIN {} AS T ON {}", sql.rows, sql.is_pre_image()));

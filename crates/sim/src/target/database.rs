@@ -364,6 +364,9 @@ impl Contents {
             }
             Action::DropKey => self.own_table(world, table)?.alter(table, &Alteration::DropKey)?,
             Action::BuildKey => self.own_table(world, table)?.alter(table, &Alteration::AddKey)?,
+            Action::FlagCurrent => {
+                world.violate("current rows are flagged, though no table has that column".into())
+            }
             Action::Fill(..) => {
                 world.violate("a column is filled, though no table is shared".into())
             }

@@ -1,10 +1,10 @@
 //! The queries behind each [`piste_connector::Lookup`]. Each result starts with a row's ordinal.
 
-use piste_connector::{OpCounts, WorkTableLayout, current_log_rows};
+use piste_connector::{OpCounts, TargetColumn, WorkTableLayout, current_log_rows};
 use piste_model::LogicalType;
 
 use super::TableSql;
-use crate::sql::list;
+use crate::sql::{list, literal};
 use crate::types::ColumnType;
 
 impl TableSql<'_> {
@@ -29,14 +29,18 @@ impl TableSql<'_> {
         source: &str,
         op_counts: &OpCounts,
         condition: &str,
+        target_columns: &[TargetColumn],
     ) -> String {
         let ordinal = self.layout.ordinal;
-        let columns = list(
-            self.columns
-                .iter()
-                .enumerate()
-                .map(|(index, name)| format!("{} AS {name}", self.new_value(index, op_counts))),
-        );
+        let named_value = |index: usize| {
+            let mut value = self.new_value(index, op_counts);
+            if let Some(collation) = target_columns.get(index).and_then(|it| it.collation.as_ref())
+            {
+                value = format!("({value}) COLLATE {}", literal(collation));
+            }
+            format!("{value} AS {}", self.columns[index])
+        };
+        let columns = list(self.table.incoming_columns().map(named_value));
         let mut rows = format!("SELECT S.C{ordinal} AS PISTE_ROW, {columns} FROM {source} AS S");
         if !op_counts.unchanged_columns.is_empty() {
             rows += &format!(" LEFT JOIN {} AS T ON {}", self.target, self.is_pre_image());

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use piste_connector::{Alteration, ExistingTable, SchemaEditor, Target};
-use piste_model::{TableDef, TableName, WriteMode};
+use piste_model::{TableName, WriteMode};
 
 use super::TableDdl;
-use crate::bindings::{bind_table, column_of};
+use crate::bindings::column_of;
 use crate::failure::BatchFailure;
 use crate::schema::alterations::name_aside;
 use crate::schema::plan::TablePlan;
@@ -49,14 +49,8 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let marker = table.write_mode.marker().and_then(|marker| table.meta_column(marker));
         let key = table.declared_key().iter().map(|&index| found(index).map(|column| &column.name));
         let has_same_key = key.collect::<BTreeSet<_>>() == existing.key.iter().map(Some).collect();
-
-        let mut in_both = TableDef::new(table.id, table.name.clone(), Vec::new(), Vec::new());
-        in_both.dialect.clone_from(&table.dialect);
-        for index in (0..table.columns.len()).filter(|&index| found(index).is_some()) {
-            in_both.columns.push(table.columns[index].clone());
-        }
         marker.and_then(found).is_some()
             && (has_same_key || table.write_mode == WriteMode::Changelog)
-            && bind_table(dialect, &in_both.into(), existing.clone()).is_ok()
+            && self.check_common_columns(existing).is_ok()
     }
 }

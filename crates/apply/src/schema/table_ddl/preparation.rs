@@ -1,14 +1,14 @@
 //! Creates the target's table, or takes over one that is there, and starts its load.
 
 use piste_connector::{ExistingTable, IfExists, SchemaEditor, Target};
-use piste_model::{Destination, Error, LoadKey, LoadOption, TableState};
+use piste_model::{Destination, Error, LoadKey, LoadOption, TableDef, TableState};
 use piste_trail::Definition;
 
 use super::TableDdl;
 use crate::bindings::{bind_table, column_of};
 use crate::failure::BatchFailure;
 use crate::schema::load_plan::{Found, can_build_key_later, loading_state, was_created};
-use crate::schema::meta_columns::MetaColumnsDdl;
+use crate::schema::meta_columns::{MetaColumnsDdl, current_flags_write};
 use crate::schema::rule_columns::add_missing_columns;
 use crate::transform::stamp::stamps_at;
 
@@ -30,6 +30,17 @@ impl<T: Target> TableDdl<'_, '_, T> {
         }
         let is_free = existing.adoption_refusal.is_none();
         Ok(is_free && bind_table(self.writer.preparer().dialect(), table, existing).is_ok())
+    }
+
+    /// Fails if a column that the target's table has cannot take this one's values.
+    pub(super) fn check_common_columns(&self, existing: &ExistingTable) -> Result<(), Error> {
+        let dialect = self.writer.preparer().dialect();
+        let table = &self.plan.route.table;
+        let mut columns = table.columns.clone();
+        columns.retain(|column| column_of(dialect, existing, &column.name).is_some());
+        let mut in_both = TableDef::new(table.id, table.name.clone(), columns, Vec::new());
+        in_both.dialect.clone_from(&table.dialect);
+        bind_table(dialect, &in_both.into(), existing.clone()).map(drop)
     }
 
     /// For a table that is renamed before it is created. Its load was asked for under the old name,
@@ -83,6 +94,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
             if self.plan.first_name.is_none() {
                 Error::all(existing.adoption_refusal.clone())
                     .map_err(|error| self.failure(error))?;
+                self.check_key_has_shard(existing).await?;
             }
             self.check_no_other_past(existing)?;
             self.check_not_applied_before(option).await?;
@@ -129,7 +141,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
     ) -> Result<ExistingTable, BatchFailure> {
         let route = &self.plan.route;
         let dialect = self.writer.preparer().dialect();
-        let marker = route.mode.marker().and_then(|marker| route.meta_names().remove(&marker));
+        let marker = route.marker_name();
         let has_past = marker.is_some_and(|name| column_of(dialect, &existing, &name).is_some());
         // It may have been kept from an earlier table of that name.
         if has_past || self.may_have_missed_ddl(definition, &existing) {
@@ -143,7 +155,12 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let schema = self.schema().await?;
         let ddl = MetaColumnsDdl { preparer: &preparer, schema, table: &route.table };
         let outcome = ddl.adapt(existing, &stamps).await;
-        outcome.map_err(|error| self.ddl_failure(error))
+        let existing = outcome.map_err(|error| self.ddl_failure(error))?;
+        let flags = current_flags_write(preparer.dialect(), &route.table, &existing);
+        if let Some(write) = flags.map_err(|error| self.failure(error))? {
+            self.writer.commit_ddl_write(route, write, None).await?;
+        }
+        Ok(existing)
     }
 
     /// Whether the target's table is a shared one, or an earlier copy that lacks only columns and

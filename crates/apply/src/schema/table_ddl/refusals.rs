@@ -55,6 +55,23 @@ impl<T: Target> TableDdl<'_, '_, T> {
         Err(if route.mode.keeps_past() { failure.without_skipping() } else { failure })
     }
 
+    /// Refuses a rename that would let in the rows which a subset keeps out.
+    pub(super) fn check_subset(&self) -> Result<(), BatchFailure> {
+        let route = &self.plan.route;
+        let Some(old) = &self.plan.old else { return Ok(()) };
+        let is_kept =
+            |condition: &String| route.subsets.iter().any(|it| it.condition == *condition);
+        let Some(lost) = old.subsets.iter().find(|subset| !is_kept(&subset.condition)) else {
+            return Ok(());
+        };
+        Err(self.unfit(Error::config(format!(
+            "subset={} holds for it under its old name, {}, and not under the new one. Add the \
+             new name to the subset's mask, or take the old one out",
+            lost.id,
+            old.name()
+        ))))
+    }
+
     fn gets_new_table(&self) -> bool {
         self.will_be_recreated || self.load_option() == Some(LoadOption::Recreate)
     }

@@ -48,7 +48,64 @@ impl<T: Target> TableDdl<'_, '_, T> {
         if !self.has_shard_columns(existing) {
             return Ok(false);
         }
-        Ok(self.has_other_writers || self.has_rows(name, existing, Whose::Others).await?)
+        Ok(self.shared_names.contains(name) || self.has_rows(name, existing, Whose::Others).await?)
+    }
+
+    async fn has_others_rows(&mut self, existing: &ExistingTable) -> Result<bool, BatchFailure> {
+        let name = &self.plan.route.table.name;
+        Ok(self.has_shard_columns(existing) && self.has_rows(name, existing, Whose::Others).await?)
+    }
+
+    /// Whether the table has a key that does not tell the sources' rows apart.
+    fn key_lacks_shard(&self, existing: &ExistingTable) -> bool {
+        let table = &self.plan.route.table;
+        let is_in_key = |index: usize| {
+            let found =
+                column_of(self.writer.preparer().dialect(), existing, &table.columns[index].name);
+            found.is_some_and(|found| existing.key.contains(&found.name))
+        };
+        !existing.key.is_empty() && !table.shard().all(|(index, _)| is_in_key(index))
+    }
+
+    /// Refuses to join another source in a table whose key would mix up their rows.
+    pub(super) async fn check_key_has_shard(
+        &mut self,
+        existing: &ExistingTable,
+    ) -> Result<(), BatchFailure> {
+        let route = &self.plan.route;
+        let name = &route.table.name;
+        if route.upserts || route.table.is_keyless() || !self.key_lacks_shard(existing) {
+            return Ok(());
+        }
+        if !self.has_others_rows(existing).await? && !self.shared_names.contains(name) {
+            return Ok(());
+        }
+        Err(self.failure(Error::config(format!(
+            "the key of the target's {name} lacks the constant that tells its sources apart. Add \
+             that column to the key, or first reload the table from its other source with option=R"
+        ))))
+    }
+
+    /// Refuses to give the table `old` a name under which other sources write.
+    pub(super) async fn check_name_is_not_shared(
+        &mut self,
+        old: &TableName,
+    ) -> Result<(), BatchFailure> {
+        let route = &self.plan.route;
+        let new = &route.table.name;
+        if route.table.has_shard()
+            && let Some(existing) = self.describe(new).await?
+            && self.is_shared(new, &existing).await?
+        {
+            let error = Error::data(format!(
+                "other sources write {new}, so {old} cannot take its name. Drop {old} in the \
+                 target, or rename it to keep it. Once the table is resumed, run {} apply={}",
+                self.context.reload_command(route.name()),
+                self.context.config.id
+            ));
+            return Err(self.ddl_failure(error).without_skipping());
+        }
+        Ok(())
     }
 
     /// Deletes this source's rows from a shared table that was to be created anew, and returns
@@ -64,6 +121,11 @@ impl<T: Target> TableDdl<'_, '_, T> {
         if !may_be_shared && !self.is_shared(&table.name, &existing).await? {
             return Ok(None);
         }
+        if self.key_lacks_shard(&existing) && !self.has_others_rows(&existing).await? {
+            return Ok(None);
+        }
+        // The rows stay if the load that is to replace them cannot.
+        self.check_common_columns(&existing).map_err(|error| self.failure(error))?;
         let steps_done = self.steps_done().unwrap_or(0);
         let deletion = self.shard(table, &existing).deletion();
         self.commit_write(deletion, steps_done).await?;
@@ -117,11 +179,14 @@ impl<T: Target> TableDdl<'_, '_, T> {
                 self.alter_shared(table, step.clone()).await?;
             }
             _ => {
-                let error = Error::data(format!(
+                let mut error = Error::data(format!(
                     "other sources write this table too, and piste would harm them by {}. Wait \
                      until each has come to that DDL, and then make the change in the target by hand",
                     step.describe(table)
                 ));
+                if matches!(step, Alteration::Rename(_) | Alteration::RenameColumn(..)) {
+                    error = error.advice("If the others keep the name, keep it here with a rule");
+                }
                 return Err(self.ddl_failure(error).without_skipping());
             }
         }

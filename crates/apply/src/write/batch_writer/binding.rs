@@ -69,7 +69,8 @@ impl<T: Target> BatchWriter<'_, T> {
         self.bindings.get(&route.table).map_err(|error| {
             let reload = self.context.reload_command(route.name());
             let advice = format!("To have piste create it anew, run {reload} option=R");
-            let error = if error.scope == ErrorScope::Table { error.advice(advice) } else { error };
+            let would_help = error.scope == ErrorScope::Table && !route.table.has_shard();
+            let error = if would_help { error.advice(advice) } else { error };
             BatchFailure::in_table(route, error)
         })
     }
