@@ -264,6 +264,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         }
 
         let committer = self.writer.committer();
+        committer.save_position_if_due()?;
         let is_committing = committer.is_committing();
         if !is_committing && !T::IS_METERED && Instant::now() >= self.target_check_due {
             self.target_check_due = Instant::now() + TARGET_CHECK_INTERVAL;
@@ -276,7 +277,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         let is_publishing = self.publisher.is_running();
         tokio::select! {
             biased;
-            outcome = committer.await_commit(), if is_committing => outcome?,
+            outcome = committer.await_commit_unsaved(), if is_committing => outcome?,
             () = self.publisher.wait(), if is_publishing => {}
             () = wake.changed() => {}
             () = sleep_until(wake_time) => {}

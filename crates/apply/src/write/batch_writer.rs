@@ -243,7 +243,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         mut jobs: Vec<Job<T>>,
         checkpoint: Checkpoint,
     ) -> Result<(), BatchFailure> {
-        self.committer.await_commit().await?;
+        self.committer.await_running_commit().await?;
         jobs.extend(self.prepare_exceptions().await?);
         let checkpoint = self.with_last_order(checkpoint);
         let statistics = std::mem::take(&mut self.statistics);

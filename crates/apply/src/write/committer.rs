@@ -4,6 +4,7 @@
 //! commit. At most one commit runs, in a task of its own, while the next batch is read and prepared.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use piste_connector::{
     CheckpointStore, Connection, ExistingTable, SchemaEditor, StoredCheckpoint, Target, Transaction,
@@ -11,6 +12,7 @@ use piste_connector::{
 use piste_home::LocalPosition;
 use piste_model::{Checkpoint, CommitId, Error, Result, TableDef, TableName, TableState};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::job::Job;
@@ -23,6 +25,8 @@ use crate::retry::UsedHints;
 
 /// The most that a claim adds to the last number: a second, as numbers count microseconds.
 const MAX_RANDOM_STEP: u64 = 1_000_000;
+/// While one commit follows another, the position in the home is at most this far behind.
+const MAX_UNSAVED_TIME: Duration = Duration::from_millis(250);
 
 /// Who has the connection.
 enum State<T> {
@@ -78,6 +82,8 @@ pub(crate) struct Committer<'a, T> {
     has_claimed: bool,
     /// How far the apply has come, and the target's last commit.
     position: LocalPosition,
+    /// Since when the home's file has been behind `position`, if it is.
+    unsaved_since: Option<Instant>,
     hints_of_failed_commit: UsedHints,
 }
 
@@ -109,6 +115,7 @@ impl<'a, T: Target> Committer<'a, T> {
             epoch,
             has_claimed: false,
             position,
+            unsaved_since: None,
             hints_of_failed_commit: UsedHints::default(),
         };
         if !is_current {
@@ -282,7 +289,7 @@ impl<'a, T: Target> Committer<'a, T> {
 
     /// Starts to run the jobs and commit, in the open transaction or else in a new one.
     pub(super) async fn start_commit(&mut self, commit: Commit<T>) -> Result<(), BatchFailure> {
-        self.await_commit().await?;
+        self.await_running_commit().await?;
         self.claim().await?;
         let fence = self.position.target_commit;
         let id = self.next_id();
@@ -302,15 +309,34 @@ impl<'a, T: Target> Committer<'a, T> {
         Ok(())
     }
 
-    /// Waits for the running commit, if there is one. Safe to cancel.
+    /// Waits for the running commit, if there is one, and saves the position. Safe to cancel.
     pub(crate) async fn await_commit(&mut self) -> Result<(), BatchFailure> {
+        self.await_commit_unsaved().await?;
+        Ok(self.save_position()?)
+    }
+
+    /// As [`Self::await_commit`], but it does nothing unless a commit is running.
+    pub(super) async fn await_running_commit(&mut self) -> Result<(), BatchFailure> {
+        if self.is_committing() { self.await_commit().await } else { Ok(()) }
+    }
+
+    /// Saves the position, unless another commit is running and the file is only a moment behind.
+    /// Saving takes as long as a small commit, and a start goes by the target's checkpoint.
+    pub(crate) fn save_position_if_due(&mut self) -> Result<()> {
+        let is_recent = self.unsaved_since.is_some_and(|since| since.elapsed() < MAX_UNSAVED_TIME);
+        if is_recent && self.is_committing() { Ok(()) } else { self.save_position() }
+    }
+
+    /// As [`Self::await_commit`], for a caller that goes on to [`Self::save_position_if_due`].
+    pub(crate) async fn await_commit_unsaved(&mut self) -> Result<(), BatchFailure> {
         let State::Committing(task) = &mut self.state else { return Ok(()) };
         let outcome = task.join_next().await;
         self.state = State::Lost;
         match outcome.ok_or_else(not_idle)?.map_err(Error::internal)? {
             CommitOutcome::Committed(connection, position, statistics) => {
                 self.state = State::Idle(connection);
-                Ok(self.note_commit(*position, *statistics)?)
+                self.note_commit(*position, *statistics);
+                Ok(())
             }
             CommitOutcome::WriteFailed(transaction, failure, hints) => {
                 self.hints_of_failed_commit = hints;
@@ -325,7 +351,7 @@ impl<'a, T: Target> Committer<'a, T> {
         std::mem::take(&mut self.hints_of_failed_commit)
     }
 
-    fn note_commit(&mut self, position: LocalPosition, statistics: CommitStatistics) -> Result<()> {
+    fn note_commit(&mut self, position: LocalPosition, statistics: CommitStatistics) {
         let reporter = &self.context.worker.reporter;
         let rows = statistics.rows();
         tracing::debug!(
@@ -337,9 +363,9 @@ impl<'a, T: Target> Committer<'a, T> {
         if rows > 0 || position.checkpoint != self.position.checkpoint {
             reporter.progressed();
         }
-        self.save(position)?;
+        self.position = position;
+        self.unsaved_since.get_or_insert_with(Instant::now);
         statistics.report(reporter);
-        Ok(())
     }
 
     /// Rolls back the open transaction, if there is one.
@@ -354,6 +380,7 @@ impl<'a, T: Target> Committer<'a, T> {
     fn save(&mut self, position: LocalPosition) -> Result<()> {
         self.context.worker.home.save_position(self.context.config.id, &position)?;
         self.position = position;
+        self.unsaved_since = None;
         Ok(())
     }
 
@@ -376,6 +403,27 @@ impl<'a, T: Target> Committer<'a, T> {
     /// Epochs and commit numbers follow the clock, so a restored target never gives one out twice.
     fn number_after(&self, last: u64) -> u64 {
         self.context.machine().now().timestamp_micros().unsigned_abs().max(last + 1)
+    }
+}
+
+impl<T> Committer<'_, T> {
+    /// Brings the home's file up to date.
+    fn save_position(&mut self) -> Result<()> {
+        if self.unsaved_since.is_some() {
+            self.context.worker.home.save_position(self.context.config.id, &self.position)?;
+            self.unsaved_since = None;
+        }
+        Ok(())
+    }
+}
+
+impl<T> Drop for Committer<'_, T> {
+    fn drop(&mut self) {
+        if self.context.worker.is_stopping()
+            && let Err(error) = self.save_position()
+        {
+            tracing::warn!("{error}");
+        }
     }
 }
 
