@@ -16,8 +16,8 @@ const REREAD_BYTES_PER_STEP: u64 = 128 << 20;
 /// With larger messages, or with more of the log to each, a stream is about as fast.
 const MAX_MEAN_MESSAGE_BYTES: u64 = 2 << 10;
 const MAX_MEAN_LOG_BYTES: u64 = 16 << 10;
-/// So much of a round's log may belong to transactions that commit after it.
-const UNCOMMITTED_BYTES: u64 = 4 << 20;
+/// So much of the log with no message in it says little of what follows, and is quickly read.
+const MAX_SILENT_BYTES: u64 = 64 << 20;
 
 /// Places in the log, as LSNs.
 #[derive(Clone, Copy)]
@@ -60,7 +60,7 @@ pub(super) fn next_round_end(
 /// Whether a stream would have taken longer over this round's part of the log.
 pub(super) fn has_gained(round: RoundSize) -> bool {
     let has_small_messages = round.message_bytes <= round.messages * MAX_MEAN_MESSAGE_BYTES;
-    has_small_messages && round.log_bytes <= round.messages * MAX_MEAN_LOG_BYTES + UNCOMMITTED_BYTES
+    has_small_messages && round.log_bytes <= round.messages * MAX_MEAN_LOG_BYTES + MAX_SILENT_BYTES
 }
 
 #[cfg(test)]
@@ -96,6 +96,7 @@ mod tests {
             |messages, message_bytes| RoundSize { log_bytes: 32 * MB, messages, message_bytes };
         assert!(has_gained(round(100_000, 20 * MB)));
         assert!(!has_gained(round(4_000, 32 * MB)));
-        assert!(!has_gained(round(10, 1_000)));
+        assert!(!has_gained(RoundSize { log_bytes: 128 * MB, ..round(10, 1_000) }));
+        assert!(has_gained(round(0, 0)), "a backlog may begin with other databases' log");
     }
 }
