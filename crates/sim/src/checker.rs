@@ -197,7 +197,13 @@ pub(crate) fn check_converged(
         if !may_lack_rows {
             check_past(model, found)?;
         }
+        // A key that the target has refused is only reported, and tried again at the next start.
+        let may_lack_key = found.owner.is_some_and(|id| {
+            target.refused_tables.contains(&id)
+                && checkpoint.is_some_and(|checkpoint| checkpoint.unconstrained.contains(&id))
+        });
         if expected.is_keyed
+            && !may_lack_key
             && found.mode == WriteMode::Replica
             && found.key.is_empty()
             && !may_lack_rows
