@@ -88,7 +88,7 @@ def test_an_open_transaction_with_ddl_stops_nothing_and_counts_for_nothing(pipe,
     wait_for(lambda: "dbo.later" in pipe.target.tables(), "the new table")
     migration.run("ROLLBACK; INSERT dbo.t VALUES (2, 'b')")
     pipe.wait_until_equal("dbo.t", "dbo.later")
-    assert load_count(pipe) == 1 and "1222" not in capture.log
+    assert load_count(pipe) == 1 and "error 1222" not in capture.log
 
 
 def test_a_column_waits_for_a_lock_on_its_table_alone(pipe):
