@@ -49,8 +49,9 @@ pub(crate) async fn find_rejected_rows<T: Target>(
         let gap = rows.end - start;
         let width = match error.row_clue() {
             _ if rejected.len() == 1 => step.rows(),
-            Some(_) => gap * GAPS_PER_RANGE,
-            None => gap,
+            // In a run of bad rows, a longer range would only have to be cut again.
+            Some(_) if gap > 1 => gap * GAPS_PER_RANGE,
+            _ => gap,
         };
         start = rows.end;
         let Some(next) = next_rejected_range(writer, step, start, width).await? else { break };
