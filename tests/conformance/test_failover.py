@@ -109,7 +109,7 @@ def test_a_backlog_is_read_in_rounds_before_and_after_a_failover(replicated, ver
 
 
 @short_on_18
-def test_rounds_bring_nothing_that_the_standby_lacks(replicated, version, home):
+def test_a_backlog_that_the_standby_lacks_is_not_read(replicated, version, home):
     pipe, primary, standby = replicated(version, wait_for_standby=True)
     pipe.alter("capture", roundbytes=16384, debuglevel=1)
     capture, _ = pipe.start()
@@ -121,7 +121,7 @@ def test_rounds_bring_nothing_that_the_standby_lacks(replicated, version, home):
     standby.shut_down()
     pgbench.run(primary, 1000)
     home.start("capture")
-    wait_for(lambda: "synchronized_standby_slots" in str(home.status("capture")["problems"]), "the wait")
+    wait_for(lambda: "synchronized_standby_slots" in home.piste("status"), "the wait for the standby")
     primary.crash()
     standby.start()
     promote(pipe, standby)

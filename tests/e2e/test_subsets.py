@@ -180,10 +180,8 @@ def test_a_new_subset_asks_for_a_reload_and_a_wrong_one_is_named(pipe):
         ('subset=1,rule=(dbo.t;"1=1; DROP TABLE t")', "semicolon"),
     ]:
         assert problem in pipe.home.piste("alter process=apply id=1", setting, code=2)
-    pipe.alter("apply", "filter=1,rule=(dbo.t;DELETE;)")
-    pipe.source.run("DELETE FROM dbo.t")
-    pipe.home.once("capture")
-    assert "subset=1 needs them all" in pipe.home.once("apply", code=78)
+    refusal = pipe.home.piste("alter process=apply id=1", "filter=1,rule=(dbo.t;DELETE;)", code=78)
+    assert "subset=1 needs them all" in refusal
 
 
 @postgres
