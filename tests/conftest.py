@@ -17,6 +17,7 @@ import pytest
 
 from harness import servers
 from harness.home import Home
+from harness.merging import Merging
 from harness.mssql import Mssql
 from harness.pipeline import Pipeline
 from harness.postgres_server import PostgresServer
@@ -220,3 +221,15 @@ def simple(pipe):
     pipe.prepare()
     pipe.sync()
     return pipe
+
+
+@pytest.fixture
+def m(home, target):
+    """A merge process, with a table that the test fills."""
+    return Merging(home, target)
+
+
+@pytest.fixture
+def clock(snowflake_standin):
+    """The scheduler of the stand-in's tasks."""
+    return snowflake_standin.scheduler

@@ -7,16 +7,6 @@ import pytest
 from harness.merging import DEFINITION, Merging, tasks
 
 
-@pytest.fixture
-def m(home, target):
-    return Merging(home, target)
-
-
-@pytest.fixture
-def clock(snowflake_standin):
-    return snowflake_standin.scheduler
-
-
 @pytest.mark.slow
 def test_suspend_and_resume_a_source_or_some_tables(m, clock, edge):
     for table in "tuv":

@@ -11,11 +11,6 @@ from harness.merging import Merging
 ROWS = [(1, "a"), (2, "b")]
 
 
-@pytest.fixture
-def m(home, target):
-    return Merging(home, target)
-
-
 def clean_up(m):
     """The harness stages its rows with times that are long past."""
     m.look()

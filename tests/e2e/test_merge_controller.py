@@ -5,19 +5,9 @@ import re
 import pytest
 import snowflake.connector
 
-from harness.merging import DEFINITION, Merging, tasks
+from harness.merging import DEFINITION, tasks
 from harness.system import wait_for
 from standins.snowflake.errors import Refusal
-
-
-@pytest.fixture
-def m(home, target):
-    return Merging(home, target)
-
-
-@pytest.fixture
-def clock(snowflake_standin):
-    return snowflake_standin.scheduler
 
 
 def test_the_view_is_current_and_the_task_merges_on_schedule(m, clock, edge):

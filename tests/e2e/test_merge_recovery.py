@@ -5,16 +5,11 @@ import shutil
 
 import pytest
 
-from harness.merging import DEFINITION, Merging
+from harness.merging import DEFINITION
 from standins.snowflake.errors import Refusal
 
 SOURCES = "config/merge-1.sources.toml"
 CLUSTERED = [{"fieldname": "c", "type": "int", "key": True, "cluster": True}, *DEFINITION]
-
-
-@pytest.fixture
-def m(home, target):
-    return Merging(home, target)
 
 
 def keep_only_the_configuration(m):

@@ -4,17 +4,7 @@ import json
 
 import pytest
 
-from harness.merging import DEFINITION, Merging, tasks
-
-
-@pytest.fixture
-def m(home, target):
-    return Merging(home, target)
-
-
-@pytest.fixture
-def clock(snowflake_standin):
-    return snowflake_standin.scheduler
+from harness.merging import DEFINITION, tasks
 
 
 @pytest.mark.parametrize(
