@@ -127,26 +127,23 @@ pub(super) fn loading_state(
     })
 }
 
-/// Whether a load into a new table may do without its key: that has the source's own values, so no
-/// two rows can share it.
+/// Whether a new table's key can be built after its load. It must be a plain copy of the source's
+/// key, so that no two loaded rows have the same.
 pub(super) fn can_build_key_later(route: &Route, definition: &Definition) -> bool {
     let table = &route.table;
-    let is_as_at_source = |&index: &usize| {
+    let source = definition.source();
+    let is_in_source_key = |id| source.key.iter().any(|&index| source.columns[index].id == id);
+    let is_copy_of_source_key = |&index: &usize| {
         let column = &table.columns[index];
-        let was = definition
-            .source()
-            .key
-            .iter()
-            .map(|&index| &definition.source().columns[index])
-            .find(|was| was.id == column.id);
-        was.is_some() && column.role == Role::Copied && !column.retyped && !column.nullable
+        let keeps_values = column.role == Role::Copied && !column.retyped;
+        is_in_source_key(column.id) && keeps_values && !column.nullable
     };
     route.mode == WriteMode::Replica
         && table.declared_key.is_none()
         && table.partitioning.is_none()
         && !table.is_keyless()
-        && table.key.len() == definition.source().key.len()
-        && table.key.iter().all(is_as_at_source)
+        && table.key.len() == source.key.len()
+        && table.key.iter().all(is_copy_of_source_key)
 }
 
 /// Whether the replay after a load alone can bring every row that has changed meanwhile. A source

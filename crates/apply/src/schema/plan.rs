@@ -229,7 +229,7 @@ impl<'a> TargetNames<'a> {
     }
 
     /// The other tables that get the route's name.
-    pub(super) fn namesakes(&self, route: &Route) -> impl Iterator<Item = &Route> {
+    fn namesakes(&self, route: &Route) -> impl Iterator<Item = &Route> {
         let name = normalize_table_name(self.normalize_name, &route.table.name);
         let all = self.tables.get(&name).into_iter().flatten().copied();
         all.filter(|other| other.table.id != route.table.id)
