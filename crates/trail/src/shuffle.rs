@@ -30,7 +30,10 @@ fn deinterleave(from: &[u8], to: &mut [u8]) {
     let (pairs, _) = from.as_chunks::<2>();
     let (evens, odds) = to.split_at_mut(from.len() / 2);
     for ((pair, even), odd) in pairs.iter().zip(evens).zip(odds) {
-        [*even, *odd] = *pair;
+        // As one number, so that the compiler packs many at a time.
+        let both = u16::from_le_bytes(*pair);
+        *even = both as u8;
+        *odd = (both >> 8) as u8;
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 
 use chrono::{DateTime, TimeDelta, Utc};
 use piste_connector::{Event, FollowedTable, SchemaChange, SchemaChangeKind};
-use piste_model::{Changes, Position, Result, SourcePoint, Transaction};
+use piste_model::{Changes, Error, Position, Result, SourcePoint, Transaction};
 use uuid::Uuid;
 
 use self::pgoutput::{ContentKind, RowChange, StreamMessage};
@@ -34,6 +34,13 @@ pub(super) enum HistoryProof {
 pub(super) enum Backlog {
     Remaining,
     CaughtUp,
+}
+
+/// Whether the decoder has used a message up.
+#[derive(PartialEq, Eq)]
+pub(super) enum Taken {
+    Yes,
+    No,
 }
 
 /// Gathers the stream's changes by table, until [`Self::flush`] turns them into events.
@@ -211,6 +218,24 @@ impl Decoder {
         self.on_message(StreamMessage::read(message)?)
     }
 
+    /// As [`Self::decode`], while the proof is pending. A message that lies past the trail's end
+    /// only concludes the proof, and is not taken. So a round can start exactly at that end.
+    pub(super) fn decode_overlap(&mut self, message: &[u8]) -> Result<Taken> {
+        let message = StreamMessage::read(message)?;
+        let is_past_trail = match &message {
+            StreamMessage::Keepalive { log_end, .. } => {
+                self.open.is_none() && *log_end >= self.reached.position
+            }
+            StreamMessage::Begin { commit, .. } => commit.position > self.reached.position,
+            _ => false,
+        };
+        if is_past_trail {
+            self.conclude_proof();
+            return Ok(Taken::No);
+        }
+        self.on_message(message).map(|()| Taken::Yes)
+    }
+
     /// Takes one row of a round.
     pub(super) fn decode_output(&mut self, message: &[u8]) -> Result<()> {
         self.on_message(StreamMessage::read_output(FieldReader::new(message), None)?)
@@ -238,7 +263,7 @@ impl Decoder {
     fn on_message(&mut self, message: StreamMessage<'_>) -> Result<()> {
         match message {
             StreamMessage::Keepalive { log_end, sent_at } => self.on_keepalive(log_end, sent_at),
-            StreamMessage::Begin { commit, sent_at } => self.on_begin(commit, sent_at),
+            StreamMessage::Begin { commit, sent_at } => self.on_begin(commit, sent_at)?,
             StreamMessage::Commit => self.on_commit()?,
             StreamMessage::Relation { object, relation } => {
                 self.relations.insert(object, KnownRelation::new(relation));
@@ -250,24 +275,25 @@ impl Decoder {
     }
 
     fn on_keepalive(&mut self, log_end: Position, sent_at: DateTime<Utc>) {
-        if self.open.is_some() || log_end < self.reached.position {
-            return;
-        }
-        self.conclude_proof();
-        if log_end > self.reached.position {
+        if self.open.is_none() && log_end > self.reached.position {
             let time = if self.is_behind { self.reached.time } else { sent_at };
             self.reached = SourcePoint { position: log_end, time };
             self.reached_has_moved = true;
         }
     }
 
-    fn on_begin(&mut self, commit: SourcePoint, sent_at: Option<DateTime<Utc>>) {
-        if commit.position > self.reached.position {
-            self.conclude_proof();
+    fn on_begin(&mut self, commit: SourcePoint, sent_at: Option<DateTime<Utc>>) -> Result<()> {
+        if matches!(self.proof, HistoryProof::Done) && commit.position <= self.reached.position {
+            // The next connection starts at the trail's end.
+            return Err(Error::transient(format!(
+                "the server has sent the transaction at {} again",
+                commit.position
+            )));
         }
         self.is_behind = sent_at.is_none_or(|sent_at| sent_at - commit.time > BACKLOG_DELAY);
         self.open = Some(Transaction { changes: 0, commit, origin: None });
         self.open_has_content = false;
+        Ok(())
     }
 
     fn on_commit(&mut self) -> Result<()> {

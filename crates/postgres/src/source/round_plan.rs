@@ -50,7 +50,7 @@ pub(super) fn next_round_end(
     // several times what it reads again, so that all of them together take linear time.
     let wanted = match previous {
         None => round_bytes.max(reread),
-        Some(previous) => 4 * previous.log_bytes.max(reread),
+        Some(previous) => 8 * previous.log_bytes.max(reread),
     };
     let wanted = wanted.min(MAX_NEW_BYTES.max(round_bytes));
     // A small rest goes with this round.

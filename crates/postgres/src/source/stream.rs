@@ -7,7 +7,7 @@ use piste_connector::Event;
 use piste_model::{Error, Position, Result};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::decoder::{Backlog, Decoder, HistoryProof};
+use super::decoder::{Backlog, Decoder, HistoryProof, Taken};
 use super::feed::{Feed, Read};
 use super::round::RoundEnd;
 
@@ -59,8 +59,10 @@ impl ReplicationStream {
     /// Reads the part that the trail has already, until the proof has ended or until the deadline.
     pub(super) async fn read_overlap(&mut self, deadline: Instant) -> Result<()> {
         while matches!(self.decoder.proof(), HistoryProof::Pending(_)) {
-            if let Some(message) = self.undecoded.next() {
-                self.decoder.decode(&message)?;
+            if let Some(message) = self.undecoded.as_slice().first() {
+                if self.decoder.decode_overlap(message)? == Taken::Yes {
+                    self.undecoded.next();
+                }
             } else if let Some(failure) = self.failure.clone() {
                 return Err(failure);
             } else if timeout_at(deadline, self.wait()).await.is_err() {

@@ -90,16 +90,31 @@ impl FeedSwitch<'_> {
     async fn go_on_after(&mut self, ended: RoundEnd, point: &Position) -> Result<()> {
         let size = ended.size;
         tracing::debug!("a round has brought {} messages, through {point}", size.messages);
-        self.advance(point).await?;
         if !has_gained(size) {
             self.server.avoid_rounds_for(PAUSE_WITHOUT_GAIN);
         }
-        let places = self.places(point).await?;
+        let places = self.advance_past_round(point).await?;
         match self.round_bytes().and_then(|bytes| next_round_end(places, bytes, Some(size))) {
             Some(end) => self.start_round(*ended.client, point, end),
             None => self.start_stream(point, lsn::to_position(places.log_end)).await?,
         }
         Ok(())
+    }
+
+    /// Moves the slot to a round's end, and its `restart_lsn` as near to that as it goes.
+    ///
+    /// One call takes `restart_lsn` only to the first possible place in the round, and a second
+    /// one to the last. That costs a fraction of what the next round or the stream would spend on
+    /// reading this part again.
+    async fn advance_past_round(&mut self, point: &Position) -> Result<SlotPlaces> {
+        let before = self.places(point).await?;
+        self.advance(point).await?;
+        let after = self.places(point).await?;
+        if after.restart == before.restart {
+            return Ok(after);
+        }
+        self.advance(point).await?;
+        self.places(point).await
     }
 
     /// Moves the slot to a place through which the trail is durable. A failure is transient, since

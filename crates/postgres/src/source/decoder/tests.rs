@@ -109,6 +109,12 @@ fn decode(messages: &[Vec<u8>]) -> Result<Vec<Changes>> {
     Ok(all_changes)
 }
 
+#[test]
+fn a_transaction_that_comes_twice_ends_the_connection() {
+    let once = stream(&[vec![(b'I', vec![true; COLUMNS.len() - 1])]]);
+    assert!(decode(&[once.clone(), once].concat()).unwrap_err().is_transient());
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(5), ..Default::default() })]
 
