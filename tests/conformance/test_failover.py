@@ -1,5 +1,6 @@
 """A primary with a real standby, as source and as target."""
 
+import signal
 import subprocess
 
 import pytest
@@ -126,6 +127,26 @@ def test_a_backlog_that_the_standby_lacks_is_not_read(replicated, version, home)
     standby.start()
     promote(pipe, standby)
     pgbench.run(standby, 10)
+    assert_equal_without_a_reload(pipe)
+
+
+@short_on_18
+def test_a_standby_that_stops_between_rounds_holds_the_capture_back_until_it_returns(replicated, version, home):
+    pipe, primary, standby = replicated(version, wait_for_standby=True)
+    pipe.alter("capture", roundbytes=16384, debuglevel=1)
+    pgbench.run(primary, 2000)
+    standby.wait_until_caught_up()
+    capture = home.start("capture")
+    capture.wait_for_log(ROUND)
+    capture.process.send_signal(signal.SIGSTOP)
+    standby.shut_down()
+    kept = primary.value("SELECT pg_current_wal_lsn() - '0/0'")
+    pgbench.run(primary, 2000)
+    capture.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: "synchronized_standby_slots" in home.piste("status"), "the wait for the standby")
+    assert int(home.status("capture")["position"], 16) <= kept
+    standby.start()
+    home.start("apply")
     assert_equal_without_a_reload(pipe)
 
 

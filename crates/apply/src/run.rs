@@ -30,7 +30,7 @@ const CATCH_UP_TURN: Duration = Duration::from_secs(2);
 const MAIN_TURN: Duration = Duration::from_secs(1);
 /// With `--once`, a table that is locked gets so many tries.
 const MAX_ROUNDS: u32 = 4;
-const TRAIL_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const TRAIL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Why an apply has ended without an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use piste_model::{Error, Result};
 use postgres_protocol::message::backend::Message;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::round::{Round, RoundEnd};
 use crate::client::{Client, Incoming, Outgoing, connection_failed, server_error};
@@ -20,13 +20,15 @@ use crate::client::{Client, Incoming, Outgoing, connection_failed, server_error}
 const STATUS_INTERVAL: Duration = Duration::from_millis(400);
 /// How many reads may wait for the decoder. That bounds the memory of a backlog.
 const MAX_QUEUED_READS: usize = 32;
-/// After a read of fewer bytes than this, the reader pauses. The server sends each message by
+/// After a read of fewer bytes than this, the reader may pause. The server sends each message by
 /// itself, and is slowed by waking a reader for each.
 const SMALL_READ_BYTES: usize = 64 << 10;
-const READ_PAUSE: Duration = Duration::from_millis(1);
-/// Above this rate the pause is longer, so that the server's kernel packs many messages into a packet.
-const BUSY_BYTES_PER_MS: u128 = 4 << 10;
-const BUSY_READ_PAUSE: Duration = Duration::from_millis(16);
+/// The pause for a rate of at least so many bytes a millisecond. In the longer one, the server's
+/// kernel packs many messages into a packet. Below both rates, a pause would only add latency.
+const PAUSES: [(u128, Duration); 2] =
+    [(4 << 10, Duration::from_millis(16)), (1 << 10, Duration::from_millis(1))];
+/// The rate is measured over this long, so that a few transactions close together cause no pause.
+const RATE_WINDOW: Duration = Duration::from_millis(50);
 
 /// What a feed's task passes on.
 pub(super) enum Read {
@@ -54,7 +56,7 @@ impl Feed {
             confirmed_lsn: AtomicU64::new(0),
         });
         let (sender, reads) = mpsc::channel(MAX_QUEUED_READS);
-        let reader = SocketReader { incoming: client.incoming, pause: READ_PAUSE };
+        let reader = SocketReader { incoming: client.incoming, rate: ReadRate::new() };
         let mut tasks = JoinSet::new();
         tasks.spawn(reader.run(sender));
         tasks.spawn(status.clone().run());
@@ -127,8 +129,7 @@ impl StatusSender {
 /// Reads the stream's messages from the socket.
 struct SocketReader {
     incoming: Incoming,
-    /// How long it pauses after a small read.
-    pause: Duration,
+    rate: ReadRate,
 }
 
 impl SocketReader {
@@ -166,21 +167,37 @@ impl SocketReader {
             if !messages.is_empty() {
                 return Ok(());
             }
-            if self.incoming.fill().await? < SMALL_READ_BYTES {
-                self.pause_and_read_more().await?;
+            let bytes = self.incoming.fill().await?;
+            self.rate.note(bytes);
+            if let Some(pause) = self.rate.pause.filter(|_| bytes < SMALL_READ_BYTES) {
+                sleep(pause).await;
+                let more_bytes = self.incoming.fill().now_or_never().transpose()?;
+                self.rate.note(more_bytes.unwrap_or(0));
             }
         }
     }
+}
 
-    /// Pauses, takes what has come meanwhile, and fits the next pause to that rate.
-    async fn pause_and_read_more(&mut self) -> Result<()> {
-        sleep(self.pause).await;
-        let bytes = match self.incoming.fill().now_or_never() {
-            Some(filled) => filled?,
-            None => 0,
-        };
-        let is_busy = bytes as u128 >= BUSY_BYTES_PER_MS * self.pause.as_millis();
-        self.pause = if is_busy { BUSY_READ_PAUSE } else { READ_PAUSE };
-        Ok(())
+/// How fast a stream's bytes arrive.
+struct ReadRate {
+    window_start: Instant,
+    window_bytes: u128,
+    /// The pause that suits the last whole window.
+    pause: Option<Duration>,
+}
+
+impl ReadRate {
+    fn new() -> Self {
+        Self { window_start: Instant::now(), window_bytes: 0, pause: None }
+    }
+
+    fn note(&mut self, bytes: usize) {
+        self.window_bytes += bytes as u128;
+        let elapsed = self.window_start.elapsed();
+        if elapsed >= RATE_WINDOW {
+            let rate = self.window_bytes / elapsed.as_millis();
+            let pause = PAUSES.iter().find(|(least, _)| rate >= *least).map(|(_, pause)| *pause);
+            *self = Self { pause, ..Self::new() };
+        }
     }
 }

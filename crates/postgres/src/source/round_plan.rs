@@ -46,15 +46,16 @@ pub(super) fn next_round_end(
     if reread > MAX_REREAD_BYTES || backlog < least_backlog.max(1) {
         return None;
     }
-    // The first round is small, since it may show that rounds gain nothing. Each later one is
-    // several times what it reads again, so that all of them together take linear time.
+    // The first round is small, since it may show that rounds gain nothing, and the applies have
+    // no work while one is gathered. Each later one is twice what it reads again, so that all of
+    // them together take linear time.
     let wanted = match previous {
         None => round_bytes.max(reread),
-        Some(previous) => 8 * previous.log_bytes.max(reread),
+        Some(previous) => 2 * previous.log_bytes.max(reread),
     };
     let wanted = wanted.min(MAX_NEW_BYTES.max(round_bytes));
     // A small rest goes with this round.
-    Some(if backlog < wanted + least_backlog { log_end } else { reached + wanted })
+    Some(if backlog < wanted + least_backlog.max(wanted / 4) { log_end } else { reached + wanted })
 }
 
 /// Whether a stream would have taken longer over this round's part of the log.
@@ -85,7 +86,7 @@ mod tests {
     #[test]
     fn an_old_open_transaction_ends_the_rounds_before_they_read_much_again() {
         assert_eq!(read_by_rounds(10 * MB), (0, 0));
-        assert_eq!(read_by_rounds(150 * MB), (182 * MB, 150 * MB));
+        assert_eq!(read_by_rounds(150 * MB), (278 * MB, 150 * MB));
         let (read, reached) = read_by_rounds(100_000 * MB);
         assert!(reached < 512 * MB && read < 2 * reached, "{read} bytes for {reached}");
     }
