@@ -128,3 +128,18 @@ def test_the_slot_stays_where_the_trail_ends_while_the_disk_is_full(pipe):
     pipe.alter("capture", minfreebytes=0)
     pipe.sync()
     pipe.assert_equal()
+
+
+@postgres
+def test_many_inserts_beside_other_changes_go_straight_into_the_table(pipe):
+    loaded(pipe, f"{TABLE}; INSERT INTO dbo.t SELECT -n, 'old' FROM generate_series(1, 9) n")
+    pipe.alter("apply", debuglevel=15)
+    for first in (0, 1000):
+        pipe.source.run(
+            f"UPDATE dbo.t SET v = '{first}' WHERE id < 0; DELETE FROM dbo.t WHERE id = (SELECT min(id) FROM dbo.t)"
+        )
+        write_backlog(pipe.source, first, transactions=2)
+        assert 'COPY "dbo"."t"' in pipe.sync()
+        pipe.assert_equal()
+        pipe.target.run("INSERT INTO dbo.t VALUES (1700, 'in the way') ON CONFLICT DO NOTHING")
+    assert pipe.exceptions("operation") == [("I",)]

@@ -28,6 +28,8 @@ pub struct ExistingTable {
     pub columns: Vec<TargetColumn>,
     /// The columns of its primary key, or else of a unique one.
     pub key: Vec<String>,
+    /// It takes a second row with the same key, though the database could refuse that.
+    pub takes_doubled_keys: bool,
     /// It has another unique index besides `key`.
     pub has_other_unique_index: bool,
     /// Its rows are stored in partitions, so a statement on it has to reach those.

@@ -6,9 +6,10 @@ mod op_counts;
 use std::sync::Arc;
 
 use arrow_array::builder::StringBuilder;
+use arrow_array::cast::AsArray;
 use arrow_array::{Int64Array, StringArray, new_null_array};
-use piste_model::{LogicalType, Rows, TableDef, WriteMode, encode_cell_states};
-use piste_netchange::NetRows;
+use piste_model::{Error, LogicalType, Result, Rows, TableDef, WriteMode, encode_cell_states};
+use piste_netchange::{NetOp, NetRows};
 
 pub use self::layout::WorkTableLayout;
 pub use self::op_counts::{INSERTS, OpCounts, REMOVALS, UPDATES};
@@ -52,13 +53,15 @@ pub struct WriteBatch {
     pub op_counts: OpCounts,
     /// Present if the rows are to travel as inline values, and not in bulk.
     pub inline: Option<InlineLimits>,
+    /// The table has none of the keys that are inserted, so those rows may simply be appended.
+    pub inserts_new_keys: bool,
 }
 
 impl WriteBatch {
     fn new(table: &TableDef, pieces: Vec<Rows>, op_counts: OpCounts) -> Self {
         let width = pieces.first().map_or(0, |rows| rows.columns.len());
         let types = WorkTableLayout::columns(table).take(width).map(|(logical, _)| logical);
-        Self { types: types.collect(), pieces, op_counts, inline: None }
+        Self { types: types.collect(), pieces, op_counts, inline: None, inserts_new_keys: false }
     }
 
     /// Rows to append, with only the table's own columns.
@@ -96,6 +99,26 @@ impl WriteBatch {
             pieces.push(rows);
         }
         Self::new(table, pieces, op_counts)
+    }
+
+    /// Splits net changes into the inserts that have all their cells, and the other rows.
+    pub fn split_off_inserts(&self, layout: WorkTableLayout) -> Result<(Self, Self)> {
+        let empty = || Self { pieces: Vec::new(), ..self.clone() };
+        let (mut inserts, mut others) = (empty(), empty());
+        for rows in &self.pieces {
+            let letters = rows.columns[layout.op].as_string_opt::<i32>();
+            let letters = letters.ok_or_else(|| Error::internal("a batch has no operations"))?;
+            let is_whole_insert = |row| {
+                letters.value(row) == WorkTableLayout::letter(NetOp::Insert)
+                    && rows.unchanged_columns(row).next().is_none()
+            };
+            let picked: Vec<_> = (0..rows.len()).map(is_whole_insert).collect();
+            let left: Vec<_> = picked.iter().map(|is_picked| !is_picked).collect();
+            inserts.pieces.push(rows.filter(&picked)?);
+            others.pieces.push(rows.filter(&left)?);
+        }
+        others.op_counts.remove_rows(NetOp::Insert, inserts.rows());
+        Ok((inserts, others))
     }
 
     /// The number of rows.

@@ -412,7 +412,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         if step.kind == StepKind::ChangeScratch {
             binding = Arc::new(self.preparer.dialect().scratch_binding(&binding));
         }
-        let action = action_for(step, &binding.table, conflicts, self.transfer());
+        let action = action_for(step, &binding, conflicts, self.transfer());
         let inline_reason = action.rows().and_then(|rows| self.transfer().inline_reason(rows));
         let inline_reason = inline_reason.map(str::to_owned);
         let prepared = self.preparer.prepare(Write { binding, action }).await;

@@ -1,7 +1,9 @@
 //! A prepared write, and the check of the row counts that the target reports for it.
 
-use piste_connector::{Action, PreparedWrite, RowCounts, Stamps, Target, Transaction, WriteBatch};
-use piste_model::{Destination, Error, TableDef, TableName, WriteMode};
+use piste_connector::{
+    Action, PreparedWrite, RowCounts, Stamps, TableBinding, Target, Transaction, WriteBatch,
+};
+use piste_model::{Destination, Error, TableName, WriteMode};
 use piste_netchange::{NetOp, NetRows, Trust};
 
 use crate::failure::BatchFailure;
@@ -100,38 +102,44 @@ pub(super) enum Conflicts {
     Seen,
 }
 
-/// What the target is to do for a step in `table`, which is the step's own or its scratch table.
+/// What the target is to do for a step in its own table, or in its scratch table.
 pub(super) fn action_for(
     step: &Step,
-    table: &TableDef,
+    binding: &TableBinding,
     conflicts: Conflicts,
     transfer: TransferPolicy<'_>,
 ) -> Action {
+    let table = binding.table.as_ref();
     let chunks: Vec<_> =
         step.chunks.iter().filter(|chunk| !chunk.ops.is_empty()).cloned().collect();
     let append = |into| {
         let pieces = chunks.iter().map(|chunk| chunk.rows.clone()).collect();
         Action::Append(into, transfer.apply_to(WriteBatch::plain(table, pieces)))
     };
-    let change = || Action::Change(transfer.apply_to(WriteBatch::changes(table, &chunks)));
+    let change = |inserts_new_keys| {
+        let batch = WriteBatch { inserts_new_keys, ..WriteBatch::changes(table, &chunks) };
+        Action::Change(transfer.apply_to(batch))
+    };
     match step.kind {
         StepKind::RetireAll => Action::RetireAll(Stamps::clone(&step.stamps)),
         StepKind::Reconcile(option) => Action::Reconcile(option, Stamps::clone(&step.stamps)),
-        StepKind::ChangeScratch => change(),
+        StepKind::ChangeScratch => change(false),
         StepKind::DropKey => Action::DropKey,
         StepKind::BuildKey => Action::BuildKey,
         StepKind::Empty(into) => Action::Empty(into),
         StepKind::Publish(option) => Action::Publish(option),
         StepKind::Append(into) | StepKind::AppendToChangelog(into) => append(into),
         StepKind::Change(trust) => {
+            // If another writer has added such a key all the same, the target has to refuse it.
+            let is_exact = trust == Trust::Exact && conflicts == Conflicts::NoneSeen;
             let keys_are_new =
-                table.is_keyless() || (trust == Trust::Exact && conflicts == Conflicts::NoneSeen);
+                table.is_keyless() || (is_exact && !binding.existing.takes_doubled_keys);
             // A soft table may still have a deleted row with the key.
             if keys_are_new && table.write_mode != WriteMode::Soft && has_only_whole_inserts(step) {
                 // The target then need not be scanned.
                 return append(Destination::Table);
             }
-            change()
+            change(keys_are_new && table.write_mode == WriteMode::Replica)
         }
     }
 }

@@ -37,6 +37,10 @@ impl OpCounts {
         self.counts[op as usize] += 1;
     }
 
+    pub(super) fn remove_rows(&mut self, op: NetOp, rows: usize) {
+        self.counts[op as usize] -= rows;
+    }
+
     /// Records that one row has unchanged cells in these columns.
     pub(super) fn add_unchanged_cells(&mut self, columns: &[usize]) {
         self.rows_with_unchanged_cells += 1;

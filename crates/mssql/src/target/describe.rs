@@ -55,6 +55,7 @@ fn target_schema(table: &CatalogTable) -> ExistingTable {
     ExistingTable {
         columns,
         key: table.best_key().into_iter().map(|index| table.columns[index].name.clone()).collect(),
+        takes_doubled_keys: table.keys().count() == 0,
         has_other_unique_index: table.keys().count() > 1,
         ..ExistingTable::default()
     }

@@ -27,6 +27,8 @@ struct TableJson {
     key: Option<Vec<String>>,
     #[serde(rename = "unique")]
     unique_indexes: usize,
+    /// Whether the key is checked row by row. A replica's session never checks a deferrable one.
+    immediate: Option<bool>,
     partitioned: bool,
     #[serde(rename = "disabling")]
     disable_triggers_sql: Option<String>,
@@ -68,6 +70,7 @@ pub(super) fn query(tables: &[&TableName]) -> String {
              WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
            'key', (SELECT (SELECT jsonb_agg(attname) FROM pg_attribute \
              WHERE attrelid = c.oid AND attnum = ANY (i.indkey)) FROM {KEY_INDEX}),
+           'immediate', (SELECT i.indimmediate FROM {KEY_INDEX}),
            'unique', (SELECT count(*) FROM pg_index \
              WHERE indrelid = c.oid AND (indisunique OR indisexclusion)),
            'partitioned', c.relkind = 'p',
@@ -96,6 +99,7 @@ pub(super) fn parse(json: &str) -> Result<Option<DescribedTable>> {
     let schema = ExistingTable {
         columns: columns.into_iter().map(ColumnJson::into_column).collect(),
         key: table.key.unwrap_or_default(),
+        takes_doubled_keys: table.immediate != Some(true),
         has_other_unique_index: table.unique_indexes > key_indexes,
         is_partitioned: table.partitioned,
         ..ExistingTable::default()

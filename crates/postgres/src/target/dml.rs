@@ -6,15 +6,23 @@
 use piste_connector::{
     Action, INSERTS, ModeSql, OpCounts, REMOVALS, Stamps, TableBinding, WriteBatch,
 };
-use piste_model::{Destination, LoadOption, WriteMode};
+use piste_model::{Destination, LoadOption, Result, WriteMode};
+use piste_netchange::NetOp;
 
 use super::incoming::{InsertTarget, incoming_values, numbered_names};
 use super::script::{CountKind, Script};
 use super::table_sql::TableSql;
 use crate::sql::{self, list};
 
+/// With fewer, a further round trip costs more than it saves.
+const MIN_DIRECT_INSERTS: usize = 500;
+/// Every new reader of a table queues behind a wait for the lock that building its key needs.
+const KEY_LOCK_TIMEOUT: &str = "1s";
+const KEY_IS_DOUBLED: &str = "its key cannot be built, as another session has added rows to it during \
+     its load. Reload the table";
+
 /// The statements for an action. `scratch` is the name of the table's scratch table.
-pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> Script {
+pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> Result<Script> {
     let mut builder = ScriptBuilder {
         sql: &TableSql::new(binding),
         written: binding.writable_columns().collect(),
@@ -26,7 +34,7 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         Action::Append(Destination::Table, batch) => builder.append_to_table(batch),
         Action::Append(Destination::Scratch, batch) => builder.append_to_scratch(batch, scratch),
         Action::Publish(option) => builder.publish(*option, scratch),
-        Action::Change(batch) => builder.change(batch),
+        Action::Change(batch) => builder.change(batch)?,
         Action::RetireAll(stamps) => {
             for statement in builder.sql.retire_all(stamps) {
                 builder.script.push(statement);
@@ -44,7 +52,7 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
             builder.script.push(builder.sql.fill(*column, text.as_deref()))
         }
     }
-    builder.script
+    Ok(builder.script)
 }
 
 /// Each method that takes `&mut self` adds to the script the statements that do what it says.
@@ -98,7 +106,10 @@ impl ScriptBuilder<'_> {
         let columns =
             list(self.sql.table.declared_key().iter().map(|&index| self.sql.column_name(index)));
         let block = format!(
-            "BEGIN IF NOT EXISTS ({}) THEN ALTER TABLE {} ADD PRIMARY KEY ({columns}); END IF; END",
+            "DECLARE usual text := current_setting('lock_timeout'); BEGIN IF NOT EXISTS ({}) THEN \
+             SET LOCAL lock_timeout = '{KEY_LOCK_TIMEOUT}'; ALTER TABLE {} ADD PRIMARY KEY ({columns}); \
+             PERFORM set_config('lock_timeout', usual, true); END IF; \
+             EXCEPTION WHEN unique_violation THEN RAISE unique_violation USING MESSAGE = '{KEY_IS_DOUBLED}'; END",
             self.key_name_sql(),
             self.sql.target
         );
@@ -140,7 +151,22 @@ impl ScriptBuilder<'_> {
         self.script.push(format!("DROP TABLE {scratch}"));
     }
 
-    fn change(&mut self, batch: &WriteBatch) {
+    /// Many new rows go straight into the table, which takes the server half as long as through
+    /// the work table.
+    fn change(&mut self, batch: &WriteBatch) -> Result<()> {
+        let has_many_inserts = batch.op_counts.count(&[NetOp::Insert]) >= MIN_DIRECT_INSERTS;
+        if !batch.inserts_new_keys || batch.inline.is_some() || !has_many_inserts {
+            self.change_by_joins(batch);
+            return Ok(());
+        }
+        let (inserts, others) = batch.split_off_inserts(self.sql.layout)?;
+        self.change_by_joins(&others);
+        self.script.start_round_trip();
+        self.append_to_table(&inserts);
+        Ok(())
+    }
+
+    fn change_by_joins(&mut self, batch: &WriteBatch) {
         let op_counts = &batch.op_counts;
         if op_counts.has_key_changes {
             let work_table = self.sql.incoming.fill_work_table(&mut self.script, batch);

@@ -118,7 +118,7 @@ fn script_text(script: &Script) -> String {
 }
 
 fn write_sql(binding: &TableBinding, action: &Action) -> String {
-    script_text(&dml::script(binding, action, SCRATCH))
+    script_text(&dml::script(binding, action, SCRATCH).unwrap())
 }
 
 fn change_sql(binding: &TableBinding, ops: &[NetOp]) -> String {
