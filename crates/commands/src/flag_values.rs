@@ -5,13 +5,8 @@ use std::time::Duration;
 
 /// Parses seconds, or a time with units such as `5m`.
 pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
-    let text = text.trim();
-    let duration = match text.parse::<f64>() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        // To humantime, a capital M is a month.
-        Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
-    };
-    match duration {
+    let seconds = piste_home::parse_seconds(text.trim());
+    match seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()) {
         Some(duration) if !duration.is_zero() => Ok(duration),
         _ => Err("write a time above zero, such as 90s or 5m".to_owned()),
     }

@@ -1,13 +1,20 @@
 //! The `name=value` words of a command line.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use piste_home::{Home, Process, ProcessKind, Settings, is_repeated, unknown_parameter};
+use piste_home::{
+    Home, Process, ProcessKind, Settings, check_hides_no_secret, is_database_url, is_repeated,
+    shown_name, standard_name, unknown_parameter,
+};
 use piste_model::{Error, Result};
 use piste_rules::Masks;
 
 /// The mask that matches every table.
 pub(crate) const ALL_TABLES: &str = "%.%";
+
+/// The name under which a word that is a URL by itself is kept.
+const URL_WORD: &str = "dsn";
 
 /// The parameters that a command has not taken yet, each as its name in lower case and its value.
 #[derive(Clone)]
@@ -42,22 +49,47 @@ impl Parameters {
                 continue;
             }
             let (name, value) = match word.split_once('=') {
+                _ if is_database_url(word) => (URL_WORD, word.as_str()),
                 Some((name, value)) if !name.trim().is_empty() => (name, value),
                 _ => return Err(parameters.malformed_next_word()),
             };
             let name = name.trim().to_lowercase();
-            if parameters.has(&name) && !is_repeated(&name) {
-                return Err(Error::usage(format!("{name} is given twice")));
-            }
+            check_hides_no_secret(&name, value)?;
+            // Commands look for `database` and for URLs under the names that were typed.
+            let name = if standard_name(&name) == "script" { "script".to_owned() } else { name };
             parameters.0.push((name, value.trim_end_matches(['\r', '\n']).to_owned()));
         }
+        parameters.tell_databases_apart();
+        for (index, (name, _)) in parameters.0.iter().enumerate() {
+            if !is_repeated(name) && parameters.0[..index].iter().any(|(other, _)| other == name) {
+                let name = if name == URL_WORD {
+                    "a URL without source= or target="
+                } else {
+                    shown_name(name)
+                };
+                return Err(Error::usage(format!("{name} is given twice")));
+            }
+        }
         Ok(parameters)
+    }
+
+    /// `database` stands for `dbname` where a process, or another `database`, says what is meant.
+    fn tell_databases_apart(&mut self) {
+        let is_role =
+            |value: &str| ["source", "target"].contains(&value.trim().to_lowercase().as_str());
+        let has_role = self.0.iter().any(|(name, value)| name == "database" && is_role(value));
+        let has_process = self.has("process");
+        for (name, value) in &mut self.0 {
+            if name == "database" && (has_process || has_role) && !is_role(value) {
+                "dbname".clone_into(name);
+            }
+        }
     }
 
     /// The error for a word without a name. It is not quoted, as it may be the rest of a password.
     fn malformed_next_word(&self) -> Error {
         let word = match self.0.last() {
-            Some((name, _)) => format!("the word after {name}"),
+            Some((name, _)) => format!("the word after {}", shown_name(name)),
             None => "the first word".to_owned(),
         };
         Error::usage(format!(
@@ -72,8 +104,11 @@ impl Parameters {
 
     /// Refuses any name but these.
     pub(crate) fn allow_only(&self, names: &[&str]) -> Result<()> {
-        match self.0.iter().find(|(name, _)| !names.contains(&name.as_str())) {
-            Some((name, _)) => Err(unknown_parameter(name, names.iter().copied())),
+        match self.0.iter().position(|(name, _)| !names.contains(&name.as_str())) {
+            Some(index) if self.0[index].0 == URL_WORD => {
+                Err(Error::usage("this command takes no URL"))
+            }
+            Some(index) => Err(unknown_parameter(&self.0, index, names.iter().copied())),
             None => Ok(()),
         }
     }
@@ -104,19 +139,23 @@ impl Parameters {
 
     /// Takes a parameter that is 0 or 1, and 0 if it is left out.
     pub(crate) fn take_switch(&mut self, name: &str) -> Result<bool> {
-        match self.take(name).as_deref() {
-            None | Some("0") => Ok(false),
-            Some("1") => Ok(true),
+        match self.take(name).map(|value| value.to_lowercase()).as_deref() {
+            None | Some("0" | "false" | "no" | "off") => Ok(false),
+            Some("1" | "true" | "yes" | "on") => Ok(true),
             Some(other) => Err(Error::usage(format!("{name} must be 0 or 1, not '{other}'"))),
         }
     }
 
     /// Takes `table`, which may be left out.
     pub(crate) fn take_tables(&mut self) -> Result<Option<TableMasks>> {
-        let Some(text) = self.take("table") else { return Ok(None) };
+        self.take_masks("table")
+    }
+
+    pub(crate) fn take_masks(&mut self, name: &str) -> Result<Option<TableMasks>> {
+        let Some(text) = self.take(name) else { return Ok(None) };
         match text.parse() {
             Ok(masks) => Ok(Some(TableMasks { masks, text })),
-            Err(cause) => Err(Error::usage(format!("table is malformed: {cause}"))),
+            Err(cause) => Err(Error::usage(format!("{name} is malformed: {cause}"))),
         }
     }
 
@@ -183,8 +222,27 @@ impl Parameters {
 
     /// Sets all the parameters that have not been taken.
     pub(crate) fn apply_to(&self, settings: &mut Settings) -> Result<()> {
-        let current_folder =
-            std::env::current_dir().map_err(|cause| Error::file("use", ".".as_ref(), &cause))?;
-        settings.update(&self.0, &current_folder)
+        settings.update(&self.0, &current_folder()?)
     }
+
+    /// The same for settings that are new, which the environment may complete.
+    pub(crate) fn apply_to_new(&self, settings: &mut Settings) -> Result<()> {
+        set_with_environment(settings, &self.0)
+    }
+}
+
+pub(crate) fn current_folder() -> Result<PathBuf> {
+    std::env::current_dir().map_err(|cause| Error::file("use", ".".as_ref(), &cause))
+}
+
+/// Fills new settings from these pairs, and from the variables of the database's own programs.
+pub(crate) fn set_with_environment(
+    settings: &mut Settings,
+    pairs: &[(String, String)],
+) -> Result<()> {
+    let used = settings.update_new(pairs, &current_folder()?, |name| std::env::var(name).ok())?;
+    if !used.is_empty() {
+        tracing::info!("Taken from the environment: {}", used.join(", "));
+    }
+    Ok(())
 }

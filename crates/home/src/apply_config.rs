@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use piste_model::{Error, RecordedRules, Result, TableName, WriteMode};
 use piste_rules::{
-    ApplyIds, Filter, Mapping, MetaColumns, MetaNames, OptionMasks, Place, RowSubset, WriteModes,
-    table_names,
+    ApplyIds, Conventions, Filter, Mapping, MetaColumns, MetaNames, OptionMasks, Place, RowSubset,
+    WriteModes, table_names,
 };
 
 use crate::connection::Connection;
@@ -173,27 +173,15 @@ impl ApplyConfig {
 
     /// The parameters that decide what its tables hold, as the checkpoint records them.
     pub fn recorded_rules(&self) -> RecordedRules {
-        let settings = &self.settings;
-        let given =
-            |name| settings.get(name).filter(|_| settings.is_given(name)).map(str::to_owned);
-        RecordedRules {
-            map: settings.all("map"),
-            filter: settings.all("filter"),
-            subset: settings.all("subset"),
-            writemode: given("writemode"),
-            metacolumns: given("metacolumns"),
-            metanames: given("metanames"),
-        }
+        self.settings.recorded_rules()
     }
 
     /// The same apply under other values of those parameters.
     pub fn with_rules(&self, rules: &RecordedRules) -> Result<Self> {
-        let map: Result<_, _> = rules.map.iter().map(|rule| rule.parse()).collect();
         let filters: Result<_, _> = rules.filter.iter().map(|filter| filter.parse()).collect();
         let subsets: Result<_, _> = rules.subset.iter().map(|subset| subset.parse()).collect();
-        let place = Place::Apply(self.settings.required("dbtype")?);
         Ok(Self {
-            mapping: Mapping::new(map.map_err(Error::config)?, place),
+            mapping: self.settings.apply_mapping(rules)?,
             filters: filters.map_err(Error::config)?,
             subsets: subsets.map_err(Error::config)?,
             write_modes: self.settings.write_modes(rules.writemode.as_deref())?,
@@ -222,7 +210,7 @@ impl Settings {
                 Some("fold") => Naming::Fold,
                 _ => Naming::Preserve,
             },
-            mapping: Mapping::new(self.parse_all("map")?, Place::Apply(self.required("dbtype")?)),
+            mapping: self.apply_mapping(&self.recorded_rules())?,
             filters: self.parse_all("filter")?,
             subsets: self.parse_all("subset")?,
             skip_applies: self.required("skiploopback")?,
@@ -259,6 +247,36 @@ impl Settings {
     }
 
     /// The modes that this value of `writemode` gives, unless `applymode` overrules it.
+    fn recorded_rules(&self) -> RecordedRules {
+        let given = |name| self.get(name).filter(|_| self.is_given(name)).map(str::to_owned);
+        RecordedRules {
+            map: self.all("map"),
+            filter: self.all("filter"),
+            subset: self.all("subset"),
+            writemode: given("writemode"),
+            metacolumns: given("metacolumns"),
+            metanames: given("metanames"),
+            schemaprefix: given("schemaprefix"),
+            identifiers: given("identifiers").filter(|value| value == "lower"),
+            cuttimes: given("cuttimes"),
+            numerictype: given("numerictype"),
+        }
+    }
+
+    fn apply_mapping(&self, rules: &RecordedRules) -> Result<Mapping> {
+        let map: Result<_, _> = rules.map.iter().map(|rule| rule.parse()).collect();
+        let number_type = rules.numerictype.as_deref().map(str::parse).transpose();
+        let conventions = Conventions {
+            schema_prefix: rules.schemaprefix.clone().unwrap_or_default(),
+            public_schema: self.database_type()?.public_schema,
+            has_plain_names: rules.identifiers.is_some(),
+            cuts_times: rules.cuttimes.as_deref() == Some("1"),
+            number_type: number_type.map_err(Error::config)?,
+        };
+        let place = Place::Apply(self.required("dbtype")?);
+        Ok(Mapping::new(map.map_err(Error::config)?, place).with_conventions(conventions))
+    }
+
     fn write_modes(&self, value: Option<&str>) -> Result<WriteModes> {
         if self.get("applymode") == Some("staging") {
             return Ok(WriteModes::all(WriteMode::Staging));

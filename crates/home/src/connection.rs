@@ -25,7 +25,9 @@ impl Connection {
     pub fn database_identity(&self) -> String {
         match self {
             Self::Host { dbtype, host } => {
-                let server = host.server.to_lowercase().replace("127.0.0.1", "localhost");
+                let is_local = host.server.starts_with('/') || host.server == "::1";
+                let server = if is_local { "localhost" } else { &host.server };
+                let server = server.to_lowercase().replace("127.0.0.1", "localhost");
                 // Only PostgreSQL tells the names of databases apart by their letter case.
                 let database = if *dbtype == POSTGRES {
                     host.database.clone()
@@ -60,7 +62,8 @@ pub enum Tls {
 /// A database on a server that is reached by host and port.
 #[derive(Clone, Debug)]
 pub struct Host {
-    /// For PostgreSQL it may list several hosts, which [`Self::each`] gives one by one.
+    /// For PostgreSQL it may list several hosts, which [`Self::each`] gives one by one, or be the
+    /// folder of a Unix socket.
     pub server: String,
     pub port: u16,
     pub database: String,
@@ -70,6 +73,29 @@ pub struct Host {
     /// The longest silence in an answer.
     pub timeout: Duration,
     pub sql_server: SqlServerOptions,
+    pub postgres: PostgresOptions,
+}
+
+/// The ways to reach a server and log in that only PostgreSQL has.
+#[derive(Clone, Debug)]
+pub struct PostgresOptions {
+    /// A server that offers no TLS is used without.
+    pub may_be_unencrypted: bool,
+    /// A certificate from an authority in `tlsca` may be for any name.
+    pub accepts_any_name: bool,
+    /// The PEM file with the client's certificate, and the one with its key.
+    pub client_certificate: Option<(PathBuf, PathBuf)>,
+    pub channel_binding: ChannelBinding,
+}
+
+/// Whether a SCRAM login proves that nobody stands between the client and the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChannelBinding {
+    Off,
+    /// If the server offers it.
+    Prefer,
+    /// Any other kind of login is refused.
+    Require,
 }
 
 /// The ways to reach a server and log in that only SQL Server has.
@@ -136,6 +162,9 @@ pub enum Login {
     OAuth(Secret),
 }
 
+const LOGIN_SECRETS: [&str; 6] =
+    ["password", "privatekey", "privatekeyfile", "token", "oauthtoken", "tlscert"];
+
 /// For each `authtype`, the parameters that ask for it.
 const AUTHTYPE_SECRETS: [&[&str]; 4] = [
     &["password"],
@@ -160,18 +189,65 @@ impl Settings {
         }
     }
 
+    /// Whether it lacks the password, key or token without which no login can succeed.
+    pub fn lacks_secret(&self) -> Result<bool> {
+        let needs_secret = match self.database_type()?.connection {
+            ConnectionKind::Host { needs_password, .. } => needs_password,
+            ConnectionKind::Snowflake => true,
+        };
+        Ok(needs_secret && !self.has_secret())
+    }
+
+    /// Whether it has a password, key, token or certificate to log in with.
+    pub fn has_secret(&self) -> bool {
+        LOGIN_SECRETS.iter().any(|name| self.is_given(name))
+    }
+
+    /// Whether a parameter gives such a thing.
+    pub fn is_login_secret(name: &str) -> bool {
+        LOGIN_SECRETS.contains(&name)
+    }
+
+    /// Which database it leads to, as in [`Connection::database_identity`]. It needs no secret.
+    pub fn database_identity(&self) -> Result<String> {
+        let mut complete = self.clone();
+        if self.lacks_secret()? {
+            complete.values.remove("authtype");
+            complete.values.remove("privatekeypassphrase");
+            complete.values.insert("password", "none".to_owned());
+        }
+        Ok(complete.connection()?.database_identity())
+    }
+
     fn host(&self) -> Result<Host> {
         let given: String = self.required("server")?;
         let (server, instance) = split_instance(&given);
         Ok(Host {
             server: server.to_owned(),
             sql_server: self.sql_server_options(instance)?,
+            postgres: self.postgres_options()?,
             port: self.required("port")?,
             database: self.required("dbname")?,
             user: self.required("user")?,
             password: Secret::parse("password", self.get("password").unwrap_or_default()),
             tls: self.tls()?,
             timeout: self.seconds("iotimeout")?,
+        })
+    }
+
+    fn postgres_options(&self) -> Result<PostgresOptions> {
+        let certificate: Option<PathBuf> = self.optional("tlscert")?;
+        let key: Option<PathBuf> = self.optional("tlskey")?;
+        Ok(PostgresOptions {
+            may_be_unencrypted: self.get("tls") == Some("prefer"),
+            accepts_any_name: self.get("tls") == Some("verifyca"),
+            // One file may hold both.
+            client_certificate: certificate.map(|file| (file.clone(), key.unwrap_or(file))),
+            channel_binding: match self.get("channelbinding") {
+                Some("require") => ChannelBinding::Require,
+                Some("prefer") => ChannelBinding::Prefer,
+                _ => ChannelBinding::Off,
+            },
         })
     }
 
@@ -247,7 +323,7 @@ impl Settings {
 
     pub(crate) fn tls(&self) -> Result<Tls> {
         Ok(match self.get("tls") {
-            Some("trust") => Tls::Trust,
+            Some("trust" | "prefer") => Tls::Trust,
             Some("off") => Tls::Off,
             _ => Tls::Verify { authorities: self.optional("tlsca")? },
         })

@@ -30,7 +30,8 @@ pub(crate) fn split_instance(text: &str) -> (&str, Option<&str>) {
     }
 }
 
-fn parse_entry(text: &str) -> Option<ListedHost<'_>> {
+/// Parses `name`, `name:5433` or `[::1]:5433`.
+pub(crate) fn parse_host(text: &str) -> Option<ListedHost<'_>> {
     let (name, port) = match text.rsplit_once(':') {
         // An IPv6 address has a port only if it is in brackets.
         Some((name, port)) if !name.contains(':') || name.ends_with(']') => {
@@ -39,7 +40,11 @@ fn parse_entry(text: &str) -> Option<ListedHost<'_>> {
         }
         _ => (text, None),
     };
-    let name = name.trim_start_matches('[').trim_end_matches(']');
+    Some(ListedHost { name: name.trim_start_matches('[').trim_end_matches(']'), port })
+}
+
+fn parse_entry(text: &str) -> Option<ListedHost<'_>> {
+    let ListedHost { name, port } = parse_host(text)?;
     // Digits alone are a port after a comma, as SQL Server's tools write it.
     let is_port = name.bytes().all(|byte| byte.is_ascii_digit());
     if is_port || name.contains(['\\', '/', ' ']) {

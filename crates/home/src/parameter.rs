@@ -5,15 +5,16 @@ use std::str::FromStr;
 
 use piste_model::Position;
 use piste_rules::{
-    ApplyIds, Filter, LoadMasks, Masks, MetaColumns, MetaNames, OptionMasks, RowSubset, Rule,
-    WriteModes, table_names,
+    ApplyIds, Filter, LoadMasks, Masks, MetaColumns, MetaNames, NumberType, OptionMasks, RowSubset,
+    Rule, WriteModes, table_names,
 };
 
 use crate::host_list::{parse_host_list, split_instance};
-use crate::secret::{Secret, stored_path};
+use crate::secret::{Secret, stored_path, stored_variable, variable_in};
 
 const MAX_NAME_BYTES: usize = 64;
 const MAX_SECONDS: f64 = 7.0 * 86_400.0;
+const MAX_WHOLE_SECONDS: f64 = 86_400.0;
 
 /// A name that can be set, what its value may be, and its default.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,6 +23,8 @@ pub struct Parameter {
     pub(crate) value_type: ValueType,
     pub default: Option<&'static str>,
     pub(crate) multiplicity: Multiplicity,
+    /// Its value may be `env:NAME`.
+    pub(crate) takes_variable: bool,
 }
 
 /// How many values a parameter has.
@@ -42,14 +45,17 @@ pub enum ValueType {
     Name,
     /// The name of a type of database. Which ones are allowed depends on what is being set up.
     DatabaseType,
-    /// A host name or address, or a list of them.
+    /// A host name or address, a list of them, or the folder of a Unix socket.
     Host,
-    /// A value that is never shown, or `env:NAME` or `file:PATH`.
+    /// A value that is never shown, or `env:NAME`, `file:PATH` or `cmd:COMMAND`.
     Secret,
     Path,
     /// A whole number from the first to the second.
     Integer(i64, i64),
+    /// A number of seconds, or a time with units such as `5m`.
     Seconds,
+    /// The same, from one second to one day, and without a fraction.
+    WholeSeconds,
     Choice(&'static [&'static str]),
     /// Masks of table names.
     Masks,
@@ -71,6 +77,8 @@ pub enum ValueType {
     WriteModes,
     MetaColumns,
     MetaNames,
+    /// A decimal or floating-point type.
+    NumberType,
 }
 
 impl ValueType {
@@ -81,7 +89,13 @@ impl ValueType {
 impl Parameter {
     /// A parameter with one value and no default.
     pub const fn new(name: &'static str, value_type: ValueType) -> Self {
-        Self { name, value_type, default: None, multiplicity: Multiplicity::One }
+        Self {
+            name,
+            value_type,
+            default: None,
+            multiplicity: Multiplicity::One,
+            takes_variable: false,
+        }
     }
 
     pub const fn default(self, value: &'static str) -> Self {
@@ -93,6 +107,11 @@ impl Parameter {
         Self { multiplicity: Multiplicity::List, ..self }
     }
 
+    /// Declares that the value may be `env:NAME`.
+    pub const fn or_variable(self) -> Self {
+        Self { takes_variable: true, ..self }
+    }
+
     pub(crate) const fn repeated(self) -> Self {
         Self { multiplicity: Multiplicity::Repeated, ..self }
     }
@@ -102,12 +121,16 @@ impl Parameter {
     /// The error says what is wrong, in words that follow the parameter's name.
     pub(crate) fn normalise(&self, typed: &str, base: &Path) -> Result<String, String> {
         let value = typed.trim();
+        if let Some(variable) = variable_in(value).filter(|_| self.takes_variable) {
+            return stored_variable(variable);
+        }
         match self.value_type {
             ValueType::Secret => return Secret::parse(self.name, typed).stored(base),
             ValueType::Path => return stored_path(Path::new(value), base),
             ValueType::DatabaseType => return Ok(value.to_ascii_lowercase()),
             ValueType::Integer(min, max) => return normalise_integer(value, min, max),
             ValueType::Seconds => return normalise_seconds(value),
+            ValueType::WholeSeconds => return normalise_whole_seconds(value),
             ValueType::Choice(choices) => return normalise_choice(value, choices),
             ValueType::StartPosition if value.eq_ignore_ascii_case("now") => {
                 return Ok("now".to_owned());
@@ -124,6 +147,7 @@ impl Parameter {
             ValueType::WriteModes => check_syntax::<WriteModes>(value)?,
             ValueType::MetaColumns => check_syntax::<MetaColumns>(value)?,
             ValueType::MetaNames => check_syntax::<MetaNames>(value)?,
+            ValueType::NumberType => check_syntax::<NumberType>(value)?,
             ValueType::MappingRule => check_rule::<Rule>(value)?,
             ValueType::Filter => check_rule::<Filter>(value)?,
             ValueType::Subset => check_rule::<RowSubset>(value)?,
@@ -147,17 +171,44 @@ fn malformed(cause: impl ToString) -> String {
 }
 
 fn normalise_integer(value: &str, min: i64, max: i64) -> Result<String, String> {
-    match value.parse::<i64>() {
+    let digits = match value.to_lowercase().as_str() {
+        "true" | "yes" | "on" if (min, max) == (0, 1) => "1",
+        "false" | "no" | "off" if (min, max) == (0, 1) => "0",
+        _ => value,
+    };
+    match digits.parse::<i64>() {
         Ok(number) if (min..=max).contains(&number) => Ok(number.to_string()),
         _ => Err(must_be(&format!("a whole number from {min} to {max}"), value)),
     }
 }
 
+/// Parses seconds, or a time with units such as `5m`.
+pub fn parse_seconds(text: &str) -> Option<f64> {
+    // To humantime, a capital M is a month.
+    let with_units = || humantime::parse_duration(&text.to_lowercase()).ok();
+    text.parse().ok().or_else(|| Some(with_units()?.as_secs_f64()))
+}
+
 fn normalise_seconds(value: &str) -> Result<String, String> {
-    match value.parse::<f64>() {
+    match parse_seconds(value) {
         // `abs` turns -0 into 0.
-        Ok(seconds) if (0.0..=MAX_SECONDS).contains(&seconds) => Ok(seconds.abs().to_string()),
-        _ => Err(must_be(&format!("a number of seconds from 0 to {MAX_SECONDS}"), value)),
+        Some(seconds) if (0.0..=MAX_SECONDS).contains(&seconds) => Ok(seconds.abs().to_string()),
+        _ => Err(must_be(
+            &format!("a number of seconds from 0 to {MAX_SECONDS}, or a time such as 5m"),
+            value,
+        )),
+    }
+}
+
+fn normalise_whole_seconds(value: &str) -> Result<String, String> {
+    match parse_seconds(value) {
+        Some(seconds) if (1.0..=MAX_WHOLE_SECONDS).contains(&seconds) && seconds.fract() == 0.0 => {
+            Ok(seconds.to_string())
+        }
+        _ => Err(must_be(
+            &format!("a whole number from 1 to {MAX_WHOLE_SECONDS}, or a time such as 5m"),
+            value,
+        )),
     }
 }
 
@@ -177,6 +228,14 @@ fn check_name(value: &str) -> Result<(), String> {
 }
 
 fn check_host(value: &str) -> Result<(), String> {
+    if value.starts_with('/') {
+        return Ok(());
+    }
+    if value.contains('@') {
+        return Err(
+            "must be a host alone, or a URL such as postgres://USER@HOST/DATABASE".to_owned()
+        );
+    }
     // An IPv6 address has more than one colon.
     let (host, _instance) = split_instance(value);
     let has_port = host.matches(':').count() == 1;

@@ -1,5 +1,7 @@
 //! Passwords and keys, which may be given by reference and are never printed.
 
+mod command;
+
 use std::fmt;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -32,6 +34,18 @@ pub(crate) fn stored_path(path: &Path, base: &Path) -> Result<String, String> {
     Ok(stored)
 }
 
+/// The name in `env:NAME`. `None` for any other text.
+pub(crate) fn variable_in(text: &str) -> Option<&str> {
+    let (prefix, name) = text.split_once(':')?;
+    prefix.eq_ignore_ascii_case("env").then(|| name.trim())
+}
+
+/// The reference to a variable as it is stored. It fails as [`check_reference`] does.
+pub(crate) fn stored_variable(name: &str) -> Result<String, String> {
+    check_reference(name, "an environment variable")?;
+    Ok(format!("env:{name}"))
+}
+
 /// A password or key, or where to find it. It prints without its value.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret {
@@ -46,21 +60,36 @@ enum Location {
     Literal(String),
     Environment(String),
     File(PathBuf),
+    /// A shell command that prints it. That may hold a secret too, and is not printed.
+    Command(String),
 }
 
 impl Secret {
-    /// Takes `env:NAME` and `file:PATH` as references, and any other text as the value itself.
-    pub(crate) fn parse(parameter: &'static str, text: &str) -> Self {
-        let location = match text.split_once(':') {
-            Some((prefix, name)) if prefix.eq_ignore_ascii_case("env") => {
-                Location::Environment(name.trim().to_owned())
-            }
-            Some((prefix, path)) if prefix.eq_ignore_ascii_case("file") => {
-                Location::File(path.trim().into())
-            }
+    /// Takes `env:NAME`, `file:PATH` and `cmd:COMMAND` as references. `literal:VALUE`, and any other
+    /// text, is the value itself.
+    pub fn parse(parameter: &'static str, text: &str) -> Self {
+        let (prefix, rest) = text.split_once(':').unwrap_or_default();
+        let location = match prefix.to_lowercase().as_str() {
+            "env" => Location::Environment(rest.trim().to_owned()),
+            "file" => Location::File(rest.trim().into()),
+            "cmd" => Location::Command(rest.trim().to_owned()),
+            "literal" => Location::Literal(rest.to_owned()),
             _ => Location::Literal(text.to_owned()),
         };
         Self { parameter, location }
+    }
+
+    /// The text that [`Self::parse`] takes for this very value, even if it looks like a reference.
+    pub fn literal(value: String) -> String {
+        match Self::parse("", &value).location {
+            Location::Literal(parsed) if parsed == value => value,
+            _ => format!("literal:{value}"),
+        }
+    }
+
+    /// Whether it stands for a parameter that was not given.
+    pub fn is_unset(&self) -> bool {
+        self.location == Location::Literal(String::new())
     }
 
     pub(crate) fn in_file(parameter: &'static str, path: PathBuf) -> Self {
@@ -71,11 +100,10 @@ impl Secret {
     /// [`check_reference`] does.
     pub(crate) fn stored(&self, base: &Path) -> Result<String, String> {
         match &self.location {
-            Location::Literal(value) => Ok(value.clone()),
-            Location::Environment(name) => {
-                check_reference(name, "an environment variable")?;
-                Ok(self.to_string())
-            }
+            Location::Literal(value) if value.trim().is_empty() => Ok(format!("literal:{value}")),
+            Location::Literal(value) => Ok(Self::literal(value.clone())),
+            Location::Environment(name) => stored_variable(name),
+            Location::Command(command) => Ok(format!("cmd:{command}")),
             Location::File(path) => Ok(format!("file:{}", stored_path(path, base)?)),
         }
     }
@@ -88,6 +116,7 @@ impl Secret {
                 format!("{} (environment variable {name})", self.parameter)
             }
             Location::File(path) => format!("{} ({})", self.parameter, path.display()),
+            Location::Command(_) => format!("{} (from its command)", self.parameter),
         }
     }
 
@@ -102,6 +131,8 @@ impl Secret {
             Location::Environment(name) => {
                 std::env::var(name).map_err(|_| unreadable(&"it is not set"))
             }
+            Location::Command(command) => command::output_of(command)
+                .map_err(|error| error.context(format!("the command for {}", self.parameter))),
             Location::File(path) => {
                 let text = std::fs::read_to_string(path).map_err(|cause| match cause.kind() {
                     ErrorKind::InvalidData => {
@@ -130,6 +161,7 @@ impl fmt::Display for Secret {
             Location::Literal(_) => f.write_str("********"),
             Location::Environment(name) => write!(f, "env:{name}"),
             Location::File(path) => write!(f, "file:{}", path.display()),
+            Location::Command(_) => f.write_str("cmd:********"),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use piste_model::{Error, Result};
 use crate::catalog::{Catalog, Subject};
 use crate::database_type::{DatabaseType, DatabaseTypes, NO_DEFAULT, SourceTraits};
 use crate::parameter::{Parameter, ValueType, parse_ids};
-use crate::secret::Secret;
+use crate::secret::{Secret, variable_in};
 
 /// The values that were given for one subject, as text.
 ///
@@ -70,6 +71,27 @@ impl Settings {
         self.values.contains_key(name)
     }
 
+    /// Whether the subject takes a parameter of this name, with its type of database.
+    pub fn takes(&self, name: &str) -> bool {
+        self.catalog.find(name, self.dbtype()).is_some()
+    }
+
+    /// The names of the parameters that it [takes](Self::takes).
+    pub fn parameter_names(&self) -> impl Iterator<Item = &'static str> {
+        self.catalog.parameters(self.dbtype()).map(|parameter| parameter.name)
+    }
+
+    /// The names of the parameters that are given here, and have another value in `other`.
+    pub fn differences_from(&self, other: &Self) -> Vec<&'static str> {
+        let single = self.values.iter().filter(|(name, value)| other.get(name) != Some(value));
+        let repeated =
+            self.repeated.iter().filter(|(key, value)| other.repeated.get(key) != Some(value));
+        let mut names: Vec<_> =
+            single.map(|(name, _)| *name).chain(repeated.map(|((name, _), _)| *name)).collect();
+        names.dedup();
+        names
+    }
+
     /// Whether a parameter that is 0 or 1 is 1.
     pub fn is_on(&self, name: &str) -> bool {
         self.get(name) == Some("1")
@@ -105,9 +127,15 @@ impl Settings {
         self.get("notification").and_then(parse_ids).unwrap_or_default()
     }
 
-    /// Parses a parameter that need not have a value.
+    /// Parses a parameter that need not have a value. One that names a variable has that one's.
     pub(crate) fn optional<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {
-        self.get(name).map(|value| parse(name, value)).transpose()
+        let Some(value) = self.get(name) else { return Ok(None) };
+        let declared = self.catalog.find(name, self.dbtype());
+        match (declared.filter(|parameter| parameter.takes_variable), variable_in(value)) {
+            (Some(parameter), Some(variable)) => parse(name, &value_from(variable, parameter)?),
+            _ => parse(name, value),
+        }
+        .map(Some)
     }
 
     /// Parses a parameter that must be given or have a default.
@@ -173,13 +201,26 @@ impl Settings {
     }
 }
 
+/// Reads and checks the variable that a parameter names. An error does not show its value.
+fn value_from(variable: &str, parameter: &Parameter) -> Result<String> {
+    let name = parameter.name;
+    let problem =
+        |what| Error::config(format!("{name}: the environment variable {variable} {what}"));
+    let value = std::env::var(variable).ok().filter(|value| !value.trim().is_empty());
+    let value = value.ok_or_else(|| problem("is not set"))?;
+    parameter.normalise(&value, Path::new("/")).map_err(|_| problem("has no value that suits it"))
+}
+
 fn parse<T: FromStr<Err: Display>>(name: &str, value: &str) -> Result<T> {
     value.parse().map_err(|cause| Error::config(format!("{name}: {cause}")))
 }
 
 /// The value as a TOML number if the parameter is numeric, and otherwise as a string.
 fn to_toml(parameter: &Parameter, value: &str) -> toml::Value {
-    if matches!(parameter.value_type, ValueType::Integer(..) | ValueType::Seconds) {
+    if matches!(
+        parameter.value_type,
+        ValueType::Integer(..) | ValueType::Seconds | ValueType::WholeSeconds
+    ) {
         if let Ok(integer) = value.parse() {
             return toml::Value::Integer(integer);
         }

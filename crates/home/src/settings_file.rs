@@ -8,9 +8,11 @@ use piste_model::{Error, Result};
 use toml::Value;
 
 use crate::catalog::Catalog;
-use crate::files::{FILE_VERSION, check_version, replace};
+use crate::files::{FILE_VERSION, check_version, if_present, replace};
 use crate::parameter::Multiplicity;
 use crate::settings::Settings;
+use crate::settings_edit::edited;
+use crate::synonyms::standard_name;
 
 /// Far above any real configuration; a larger file is some other file.
 const MAX_BYTES: u64 = 4 << 20;
@@ -38,8 +40,15 @@ pub(crate) fn read_settings(path: &Path, mut settings: Settings) -> Result<Setti
     Ok(settings)
 }
 
+/// Writes the file. One that exists keeps its comments and its order.
 pub(crate) fn write_settings(path: &Path, settings: &Settings) -> Result<()> {
-    let text = format!("version = {FILE_VERSION}\n{}", settings.stored());
+    let text = match if_present("read", path, fs::read_to_string(path))? {
+        Some(old_text) => {
+            let empty = Settings::new(settings.catalog.subject, settings.catalog.database_types);
+            edited(&old_text, &read_settings(path, empty)?, settings)?
+        }
+        None => format!("version = {FILE_VERSION}\n{}", settings.stored()),
+    };
     replace(&RealMachine, path, text.as_bytes())
 }
 
@@ -59,7 +68,7 @@ pub(crate) fn parse_version(name: &str, value: Value) -> Result<i64> {
 
 /// A TOML value as a command line would give it. Only a repeated parameter gives several texts.
 fn values_as_text(catalog: &Catalog, name: &str, value: Value) -> Result<Vec<String>> {
-    let lower_name = name.to_lowercase();
+    let lower_name = standard_name(name);
     let multiplicity = match catalog.all_parameters().find(|known| known.name == lower_name) {
         Some(parameter) => parameter.multiplicity,
         // An unknown name is refused later, with a better message than one about its value.

@@ -6,10 +6,11 @@ use piste_model::{Error, Result};
 
 use crate::database_type::Constraint;
 use crate::host_list::{parse_host_list, split_instance};
-use crate::parameter::{Multiplicity, Parameter};
+use crate::parameter::{Multiplicity, Parameter, ValueType};
 use crate::parameters::UNSUPPORTED;
 use crate::settings::Settings;
 use crate::spelling::unknown_parameter;
+use crate::synonyms::value_of;
 
 /// A value of one parameter that leaves others without effect.
 struct Mode {
@@ -45,15 +46,27 @@ const MODES: &[Mode] = &[
 
 impl Settings {
     /// Sets each parameter, or unsets it if its value is empty. Paths are taken from `base`.
-    pub fn update(&mut self, pairs: &[(String, String)], base: &Path) -> Result<()> {
+    pub fn update(&mut self, typed: &[(String, String)], base: &Path) -> Result<()> {
+        self.set_all(typed, base)?;
+        self.check_combination()
+    }
+
+    /// Sets what a URL gives, which may need further parameters in order to be valid.
+    pub fn set_url(&mut self, typed: &[(String, String)]) -> Result<()> {
+        self.set_all(typed, Path::new("/"))
+    }
+
+    fn set_all(&mut self, typed: &[(String, String)], base: &Path) -> Result<()> {
+        let mut pairs = self.with_standard_names(typed)?;
+        self.use_standard_values(&mut pairs);
         // The type of database decides what the other names mean, so its error comes first.
-        let dbtype = pairs.iter().find(|(name, _)| name.trim().eq_ignore_ascii_case("dbtype"));
-        if let Some((_, dbtype)) = dbtype {
-            self.check_dbtype(dbtype.trim())?;
+        if let Some(dbtype) = value_of(&pairs, "dbtype") {
+            self.check_dbtype(dbtype)?;
         }
+        let dbtype = value_of(&pairs, "dbtype").or(self.dbtype()).map(str::to_owned);
         let mut seen = Vec::new();
-        for (typed_name, value) in pairs {
-            let parameter = self.find_parameter(typed_name)?;
+        for (index, (_, value)) in pairs.iter().enumerate() {
+            let parameter = self.find_parameter(&pairs, index, dbtype.as_deref())?;
             let name = parameter.name;
             let id = id_of_repeated(parameter, value);
             if seen.contains(&(name, id)) {
@@ -68,7 +81,7 @@ impl Settings {
                 None => self.set(parameter, value, base)?,
             }
         }
-        self.check_combination()
+        Ok(())
     }
 
     fn set(&mut self, parameter: &Parameter, value: &str, base: &Path) -> Result<()> {
@@ -108,22 +121,32 @@ impl Settings {
         Err(Error::usage(format!("dbtype must be {} here, not '{dbtype}'", allowed.join(" or "))))
     }
 
-    /// Finds a parameter that the subject takes with some type of database.
-    fn find_parameter(&self, typed_name: &str) -> Result<&'static Parameter> {
-        let name = typed_name.trim().to_lowercase();
-        if let Some(parameter) = self.catalog.find(&name, None) {
+    /// Finds the parameter for one of the pairs: that of the type of database, or else that of any
+    /// type which the subject may have.
+    fn find_parameter(
+        &self,
+        pairs: &[(String, String)],
+        index: usize,
+        dbtype: Option<&str>,
+    ) -> Result<&'static Parameter> {
+        let (name, value) = &pairs[index];
+        let named = |dbtype| self.catalog.parameters(dbtype).filter(|found| found.name == name);
+        let takes_value = |found: &&Parameter| found.normalise(value, Path::new("/")).is_ok();
+        let found =
+            named(dbtype).find(takes_value).or_else(|| named(dbtype).chain(named(None)).next());
+        if let Some(parameter) = found {
             return Ok(parameter);
         }
-        self.refuse_if_declared(&name)?;
+        self.refuse_if_declared(name)?;
         if UNSUPPORTED.contains(&name.as_str()) {
             return Err(Error::usage(format!("{name} is not supported by this release")));
         }
-        let known = self.catalog.parameters(self.dbtype()).map(|parameter| parameter.name);
-        Err(unknown_parameter(typed_name, known))
+        let known = self.catalog.parameters(dbtype).map(|parameter| parameter.name);
+        Err(unknown_parameter(pairs, index, known))
     }
 
     /// Refuses a name that the subject does not take, if it is someone else's parameter.
-    fn refuse_if_declared(&self, name: &str) -> Result<()> {
+    pub fn refuse_if_declared(&self, name: &str) -> Result<()> {
         match self.catalog.describe_audience(name) {
             Some(who) => Err(Error::usage(format!("{name} is a parameter of {who} only"))),
             None => Ok(()),
@@ -137,6 +160,7 @@ impl Settings {
                 self.refuse_if_declared(name)?;
             }
         }
+        self.check_choices()?;
         for mode in MODES {
             self.check_mode(mode)?;
         }
@@ -148,9 +172,23 @@ impl Settings {
         self.check_several_hosts()?;
         self.check_instance()?;
         self.check_verification()?;
+        self.check_uses_of_tls()?;
         for database in self.catalog.possible_types(self.dbtype()) {
             for constraint in database.constraints {
                 self.check_constraint(constraint)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a value that was set before `dbtype`, and that only another type of database has.
+    fn check_choices(&self) -> Result<()> {
+        let Some(dbtype) = self.dbtype() else { return Ok(()) };
+        for parameter in self.catalog.parameters(Some(dbtype)) {
+            if let (ValueType::Choice(_), Some(value)) =
+                (parameter.value_type, self.values.get(parameter.name))
+            {
+                normalise(parameter, value, Path::new("/"))?;
             }
         }
         Ok(())
@@ -170,10 +208,16 @@ impl Settings {
         Ok(())
     }
 
+    fn is_socket(&self) -> bool {
+        self.get("server").is_some_and(|server| server.starts_with('/'))
+    }
+
     fn check_several_hosts(&self) -> Result<()> {
-        if self.get("server").and_then(parse_host_list).is_none() {
-            return Ok(());
-        }
+        let what = match self.get("server") {
+            _ if self.is_socket() => "the folder of a socket",
+            Some(server) if parse_host_list(server).is_some() => "several hosts",
+            _ => return Ok(()),
+        };
         let mut allowed = Vec::new();
         for database in self.catalog.database_types {
             if database.connection.takes_several_hosts() {
@@ -184,7 +228,7 @@ impl Settings {
             return Ok(());
         }
         let allowed = allowed.join(" or ");
-        Err(Error::usage(format!("server takes several hosts only with dbtype={allowed}")))
+        Err(Error::usage(format!("server takes {what} only with dbtype={allowed}")))
     }
 
     fn check_instance(&self) -> Result<()> {
@@ -202,7 +246,10 @@ impl Settings {
     }
 
     fn check_verification(&self) -> Result<()> {
-        let is_verified = matches!(self.get("tls"), Some("verify" | "strict"));
+        let is_verified = matches!(self.get("tls"), Some("verify" | "verifyca" | "strict"));
+        if self.get("tls") == Some("verifyca") && !self.is_given("tlsca") {
+            return Err(Error::usage("tls=verifyca needs the authority's certificate in tlsca"));
+        }
         match ["tlsca", "tlsname"].into_iter().find(|name| self.is_given(name)) {
             Some(name) if !is_verified => {
                 Err(Error::usage(format!("{name} has an effect only with tls=verify")))
@@ -211,11 +258,36 @@ impl Settings {
         }
     }
 
+    /// Refuses what only a connection with TLS has a use for.
+    fn check_uses_of_tls(&self) -> Result<()> {
+        let without_tls = match self.get("tls") {
+            _ if self.is_socket() => "over a Unix socket",
+            Some("off") => "with tls=off",
+            _ => return Ok(()),
+        };
+        for (name, harmless) in [
+            ("tls", &["off", "prefer"][..]),
+            ("channelbinding", &["off", "prefer"]),
+            ("tlsca", &[]),
+            ("tlscert", &[]),
+        ] {
+            if self.values.get(name).is_some_and(|value| !harmless.contains(&value.as_str())) {
+                return Err(Error::usage(format!("{name} has no effect {without_tls}")));
+            }
+        }
+        Ok(())
+    }
+
     fn check_constraint(&self, constraint: &Constraint) -> Result<()> {
         match *constraint {
             Constraint::NotBoth(one, other) => {
                 if self.is_given(one) && self.is_given(other) {
                     return Err(Error::usage(format!("give {one} or {other}, not both")));
+                }
+            }
+            Constraint::Needs(one, other) => {
+                if self.is_given(one) && !self.is_given(other) {
+                    return Err(Error::usage(format!("{one} has an effect only with {other}")));
                 }
             }
             Constraint::OnlyWith { parameter, described_as, other, value } => {

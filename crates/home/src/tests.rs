@@ -92,13 +92,16 @@ fn a_parameter_of_another_type_is_refused_with_the_types_that_take_it() {
 fn a_new_type_of_database_needs_only_its_declaration() {
     const NEW_TYPE: DatabaseType = DatabaseType {
         name: "newdb",
+        other_names: &[],
         title: "NewDB",
         connection: ConnectionKind::Host { needs_password: true, takes_several_hosts: false },
         connection_parameters: &[SERVER, port("3306"), DBNAME, USER, PASSWORD, IOTIMEOUT],
+        variables: &[],
         apply_parameters: &[],
         defaults: &[("chunkrows", "7")],
         constraints: &[],
         source: None,
+        public_schema: None,
         can_be_promoted: false,
         has_merge_controller: false,
         has_removal_options: false,
@@ -127,6 +130,31 @@ fn a_secret_in_place_of_a_path_or_a_name_is_refused_and_not_quoted() {
 }
 
 #[test]
+fn other_spellings_give_the_same_settings() {
+    let settings = |words| update(Settings::new(APPLY, ALL), words).unwrap();
+    let own = "dbtype=postgres server=db dbname=shop user=rep tls=verifyca tlsca=ca flushinterval=300 \
+               iotimeout=3600 autostart=1";
+    let times = "flushinterval=5M iotimeout=1h autostart=true";
+    let words =
+        "DBTYPE=PostgreSQL Host=db database=shop username=rep sslmode=require sslrootcert=ca";
+    let url = "url=postgresql://rep@db/shop?sslmode=verify-ca&sslrootcert=ca";
+    for other in [words, url] {
+        assert!(update(settings(other), times).unwrap() == settings(own), "{other}");
+    }
+    assert!(settings("dbtype=postgres tls=strict") == settings("dbtype=postgres tls=verify"));
+}
+
+#[test]
+fn a_value_of_another_type_of_database_is_refused_whenever_it_is_set() {
+    let early = update(Settings::new(APPLY, ALL), "identifiers=fold").unwrap();
+    assert!(update(early.clone(), "dbtype=snowflake").is_ok());
+    let expected = "identifiers must be preserve or lower, not 'fold'";
+    assert_eq!(update(early, "dbtype=postgres").err().unwrap().to_string(), expected);
+    assert_eq!(refusal(APPLY, "identifiers=fold dbtype=postgres"), expected);
+    assert!(refusal(APPLY, "url=sqlserver://db/shop?sslmode=prefer").starts_with("tls must be"));
+}
+
+#[test]
 fn only_a_list_may_be_an_array_in_a_file() {
     let (_directory, home) = temporary_home();
     let process = Process::capture(1);
@@ -148,7 +176,7 @@ proptest! {
     #[test]
     fn what_is_accepted_reads_back_from_its_file(
         parameter in proptest::sample::select(all_parameters()),
-        value in r#"-?[0-9]{1,4}(\.[0-9])?|(env:|file:)?[a-z"'\\ .%\n=#é]{0,10}|off|nan|inf"#,
+        value in r#"-?[0-9]{1,4}(\.[0-9])?|(env:|file:|cmd:|literal:)?[a-z"'\\ .%\n=#é]{0,10}|off|nan|inf"#,
         process in proptest::sample::select(vec![Process::capture(1), Process::apply(1)]),
     ) {
         let (_directory, home) = temporary_home();

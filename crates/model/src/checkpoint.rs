@@ -109,6 +109,15 @@ pub struct RecordedRules {
     pub metacolumns: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metanames: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schemaprefix: Option<String>,
+    /// Recorded only if it is `lower`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub identifiers: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cuttimes: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub numerictype: Option<String>,
 }
 
 impl Checkpoint {
@@ -315,6 +324,15 @@ impl TableState {
             Self::Loading(loading) if loading.is_ready_to_publish() => loading.ended.as_ref(),
             Self::Suspended(suspension) => suspension.state_to_resume.ended_load(),
             _ => None,
+        }
+    }
+
+    /// Whether the target's table is without its key until its load ends.
+    pub fn lacks_key(&self) -> bool {
+        match self {
+            Self::Loading(loading) => loading.key == LoadKey::Dropped,
+            Self::Suspended(suspension) => suspension.state_to_resume.lacks_key(),
+            _ => false,
         }
     }
 

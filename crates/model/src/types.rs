@@ -71,6 +71,15 @@ pub enum Element {
 }
 
 impl LogicalType {
+    /// Whether it is a time with more digits after the point than PostgreSQL keeps.
+    pub fn has_seven_digits(self) -> bool {
+        matches!(
+            self,
+            Self::Time { digits } | Self::Timestamp { digits } | Self::TimestampOffset { digits }
+                if digits == TICK_DIGITS
+        )
+    }
+
     /// Text of any length.
     pub const TEXT: Self = Self::Text { max_chars: None };
 

@@ -4,7 +4,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
+use clap::error::{ContextKind, ContextValue};
 use clap_complete::Shell;
+use piste_home::may_hold_secret;
 
 /// Parses the command line.
 ///
@@ -16,7 +18,19 @@ pub fn parse_arguments<A: clap::Parser>() -> A {
             Err(cause) => clap::Error::from(cause).exit(),
         }
     }
-    A::parse()
+    A::try_parse().unwrap_or_else(|error| without_secrets(error).exit())
+}
+
+/// Takes a word that may hold a secret out of an error, along with the tips that repeat it.
+fn without_secrets(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue]
+    {
+        if matches!(error.get(kind), Some(ContextValue::String(word)) if may_hold_secret(word)) {
+            error.insert(kind, ContextValue::String("********".to_owned()));
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error
 }
 
 /// Writes the completions and man pages into `share`, laid out like `/usr/share`.

@@ -8,7 +8,7 @@ use crate::projection::ValueSource;
 use crate::rule::{RuleTarget, Subject};
 use crate::types::{self, RuleType};
 use crate::value::{Token, Value, find_column};
-use crate::{Place, Rule, convert};
+use crate::{Conventions, NumberType, Place, Rule, convert};
 
 /// The type of a hashed column, unless its rule gives one: SHA-256 in hexadecimal.
 const HASH_TYPE: &str = "varchar(64)";
@@ -94,6 +94,26 @@ impl<'a> ColumnDraft<'a> {
         self.column.shard = self.shard_value();
         self.adapt_to_target();
         Ok(self)
+    }
+
+    /// Applies the settings that act on every column. None of them makes two keys into one, and
+    /// a rule's `type=` wins over them.
+    pub(crate) fn follow(&mut self, conventions: &Conventions, is_in_key: bool) {
+        if self.column.role == Role::Input {
+            return;
+        }
+        conventions.rename_column(&mut self.column.name);
+        let (ValueSource::Copy(index) | ValueSource::Retype(index)) = self.values else { return };
+        if conventions.cuts_times && !is_in_key && self.column.logical.has_seven_digits() {
+            self.values = ValueSource::Cut(index);
+            self.cut_to_targets_digits();
+        }
+        if let Some(NumberType(number_type)) = &conventions.number_type
+            && self.column.logical == LogicalType::Number
+            && !(is_in_key && number_type.logical == LogicalType::Float64)
+        {
+            self.set_type(number_type.clone());
+        }
     }
 
     /// As [`Column::shard`]. An apply keeps that of a column which the capture's rules have made.

@@ -4,6 +4,7 @@
 //! table's definition, and gives a [`Projection`], which converts that table's rows.
 
 mod column_draft;
+mod conventions;
 mod convert;
 mod filter;
 mod mapping;
@@ -20,6 +21,7 @@ mod types;
 mod value;
 mod write_modes;
 
+pub use conventions::{Conventions, NumberType};
 pub use filter::{ApplyIds, Filter, RowSubset};
 pub use mapping::Mapping;
 pub use mask::Mask;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use piste_model::{Result, TableDef, TableName};
 
 use crate::rule::Subject;
-use crate::{Place, Projection, Rule, table_draft};
+use crate::{Conventions, Place, Projection, Rule, table_draft};
 
 /// The rules of one capture or apply.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,12 +13,18 @@ pub struct Mapping {
     /// In the order of their ids.
     rules: Vec<Rule>,
     place: Place,
+    conventions: Conventions,
 }
 
 impl Mapping {
     pub fn new(mut rules: Vec<Rule>, place: Place) -> Self {
         rules.sort_by_key(|rule| rule.id);
-        Self { rules, place }
+        Self { rules, place, conventions: Conventions::default() }
+    }
+
+    #[must_use]
+    pub fn with_conventions(self, conventions: Conventions) -> Self {
+        Self { conventions, ..self }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -56,13 +62,14 @@ impl Mapping {
             return Ok(None);
         }
         let rules = self.rules_for(&source.name);
-        Ok(Some(table_draft::project(source, &rules, &self.place)?))
+        Ok(Some(table_draft::project(source, &rules, &self.place, &self.conventions)?))
     }
 
     /// The table under the name that the rules give it, with its columns as they are. This serves
     /// where [`Self::project`] fails.
     pub fn rename_only(&self, source: &Arc<TableDef>) -> Projection {
         let name = table_draft::table_name(source, &self.rules_for(&source.name), &self.place);
+        let name = self.conventions.table_name(name);
         let table = Arc::new(TableDef { name, ..TableDef::clone(source) });
         Projection::selecting(source.clone(), table, &Vec::from_iter(0..source.columns.len()))
     }

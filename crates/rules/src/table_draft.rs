@@ -8,13 +8,14 @@ use piste_model::{Error, Generated, Result, Role, TableDef, TableName};
 use crate::column_draft::ColumnDraft;
 use crate::projection::ValueSource;
 use crate::rule::Subject;
-use crate::{Place, Projection, Rule};
+use crate::{Conventions, Place, Projection, Rule};
 
 /// Maps a table. `rules` are those in force for it, in order, and do not leave it out.
 pub(crate) fn project(
     source: &Arc<TableDef>,
     rules: &[&Rule],
     place: &Place,
+    conventions: &Conventions,
 ) -> Result<Projection> {
     let mut draft = TableDraft { source, rules, place, columns: Vec::new() };
     draft.add_source_columns()?;
@@ -29,8 +30,11 @@ pub(crate) fn project(
     if !draft.columns.iter().any(|draft| draft.column.role == Role::Copied) {
         return Err(draft.error("leave it no column of the source"));
     }
+    for (index, column) in draft.columns.iter_mut().enumerate() {
+        column.follow(conventions, keys.key.contains(&index) || keys.declared.contains(&index));
+    }
     draft.add_formula_inputs()?;
-    Ok(draft.into_projection(keys))
+    Ok(draft.into_projection(keys, conventions))
 }
 
 /// The name that these rules give the table.
@@ -213,17 +217,21 @@ impl<'a> TableDraft<'a> {
         new_name.unwrap_or_else(|| self.source.name.clone())
     }
 
-    fn into_projection(self, keys: Keys) -> Projection {
+    fn into_projection(self, keys: Keys, conventions: &Conventions) -> Projection {
         let source = self.source;
         let table_rule = self.table_rule();
         let generated = source.generated.iter().filter(|column| self.can_still_generate(column));
+        let mut generated: Vec<_> = generated.cloned().collect();
+        for Generated { column, .. } in &mut generated {
+            conventions.rename_column(&mut column.name);
+        }
         let keys_agree = BTreeSet::from_iter(&keys.key) == BTreeSet::from_iter(&keys.declared);
         let table = TableDef {
-            name: self.name(),
+            name: conventions.table_name(self.name()),
             columns: self.columns.iter().map(|draft| draft.column.clone()).collect(),
             key: keys.key,
             declared_key: if keys_agree { None } else { Some(keys.declared) },
-            generated: generated.cloned().collect(),
+            generated,
             ..TableDef::clone(source)
         };
         Projection {

@@ -8,6 +8,7 @@ use crate::{DatabaseType, MSSQL, Parameter, ValueType};
 
 pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
     name: MSSQL,
+    other_names: &["sqlserver", "sql server", "sql-server", "sql_server"],
     title: "SQL Server",
     connection: ConnectionKind::Host { needs_password: true, takes_several_hosts: false },
     connection_parameters: &[
@@ -24,6 +25,7 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         Parameter::new("tlsname", ValueType::Text),
         IOTIMEOUT,
     ],
+    variables: &[],
     apply_parameters: &[],
     defaults: &[("ddlprocessing", "native")],
     constraints: &[Constraint::NotBoth("password", "token")],
@@ -36,6 +38,8 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         effects_of_capturing: EFFECTS_OF_CAPTURING,
         checks_side_effects_on_prepare: true,
     }),
+    // That is the name of one of its roles.
+    public_schema: Some("dbo"),
     can_be_promoted: true,
     has_merge_controller: false,
     has_removal_options: false,

@@ -1,19 +1,50 @@
 //! The parameters and traits of `dbtype=postgres`.
 
 use crate::database_type::{
-    ConnectionKind, DBNAME, IOTIMEOUT, PASSWORD, SERVER, SourceTraits, TLS, TLSCA, USER, port,
+    ConnectionKind, Constraint, DBNAME, IOTIMEOUT, PASSWORD, SERVER, SourceTraits, TLSCA, USER,
+    port,
 };
 use crate::{DatabaseType, POSTGRES, Parameter, ValueType};
 
 pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
     name: POSTGRES,
+    other_names: &["postgresql", "pgsql", "pg"],
     title: "PostgreSQL",
     // The server may trust a connection without a password.
     connection: ConnectionKind::Host { needs_password: false, takes_several_hosts: true },
-    connection_parameters: &[SERVER, port("5432"), DBNAME, USER, PASSWORD, TLS, TLSCA, IOTIMEOUT],
-    apply_parameters: &[],
+    connection_parameters: &[
+        SERVER,
+        port("5432"),
+        DBNAME,
+        USER,
+        PASSWORD,
+        Parameter::new("tls", ValueType::Choice(&["verify", "verifyca", "trust", "prefer", "off"]))
+            .default("verify"),
+        TLSCA,
+        Parameter::new("tlscert", ValueType::Path),
+        Parameter::new("tlskey", ValueType::Path),
+        Parameter::new("channelbinding", ValueType::Choice(&["off", "prefer", "require"]))
+            .default("off"),
+        IOTIMEOUT,
+    ],
+    variables: &[
+        ("PGHOST", "server"),
+        ("PGPORT", "port"),
+        ("PGDATABASE", "dbname"),
+        ("PGUSER", "user"),
+        ("PGSSLMODE", "tls"),
+        ("PGSSLROOTCERT", "tlsca"),
+        ("PGSSLCERT", "tlscert"),
+        ("PGSSLKEY", "tlskey"),
+        ("PGCHANNELBINDING", "channelbinding"),
+    ],
+    apply_parameters: &[
+        Parameter::new("identifiers", ValueType::Choice(&["preserve", "lower"]))
+            .default("preserve"),
+        Parameter::new("cuttimes", ValueType::SWITCH).default("0"),
+    ],
     defaults: &[],
-    constraints: &[],
+    constraints: &[Constraint::Needs("tlskey", "tlscert")],
     source: Some(SourceTraits {
         capture_parameters: &[
             Parameter::new("roundbytes", ValueType::Integer(0, 1 << 28)).default("33554432")
@@ -21,6 +52,7 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         effects_of_capturing: EFFECTS_OF_CAPTURING,
         checks_side_effects_on_prepare: false,
     }),
+    public_schema: None,
     can_be_promoted: true,
     has_merge_controller: false,
     has_removal_options: true,

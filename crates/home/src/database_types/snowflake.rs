@@ -7,14 +7,15 @@ use crate::{DatabaseType, Parameter, SNOWFLAKE, ValueType};
 
 pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
     name: SNOWFLAKE,
+    other_names: &[],
     title: "Snowflake",
     connection: ConnectionKind::Snowflake,
     connection_parameters: &[
-        Parameter::new("account", ValueType::Text),
+        Parameter::new("account", ValueType::Text).or_variable(),
         Parameter::new("region", ValueType::Text),
         Parameter::new("url", ValueType::Text),
-        Parameter::new("warehouse", ValueType::Text),
-        Parameter::new("role", ValueType::Text),
+        Parameter::new("warehouse", ValueType::Text).or_variable(),
+        Parameter::new("role", ValueType::Text).or_variable(),
         DBNAME,
         USER,
         PASSWORD,
@@ -28,6 +29,7 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         TLS,
         TLSCA,
     ],
+    variables: &[],
     apply_parameters: &[
         Parameter::new("identifiers", ValueType::Choice(&["fold", "preserve"])).default("fold"),
         Parameter::new("applymode", ValueType::Choice(&["direct", "staging"])).default("direct"),
@@ -48,6 +50,7 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         not_for_staging("metanames"),
     ],
     source: None,
+    public_schema: None,
     can_be_promoted: false,
     has_merge_controller: true,
     has_removal_options: false,
