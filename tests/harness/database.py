@@ -6,6 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
+from urllib.parse import quote, urlencode
 
 Row = tuple[Any, ...]
 
@@ -50,6 +51,14 @@ class Database(ABC):
         kinds = [kind.lower() for kind in columns.values()]
         rows = [tuple(map(_comparable, row, kinds)) for row in self.select(table, columns)]
         return sorted(rows, key=lambda row: [(cell is not None, 0 if cell is None else cell) for cell in row])
+
+    def url(self, **changes: Any) -> str:
+        """Its parameters as a URL. A change to None leaves one out."""
+        rest = {name: value for name, value in (self.parameters | changes).items() if value is not None}
+        scheme = rest.pop("dbtype").replace("mssql", "sqlserver")
+        login = ":".join(quote(rest.pop(name), safe="") for name in ("user", "password") if name in rest)
+        host = rest.pop("account") if scheme == "snowflake" else f"{rest.pop('server')}:{rest.pop('port')}"
+        return f"{scheme}://{login}@{host}/{quote(rest.pop('dbname'))}?{urlencode(rest, quote_via=quote)}"
 
     def value(self, sql: str) -> Any:
         return self.run(sql)[0][0]

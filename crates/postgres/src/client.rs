@@ -4,13 +4,16 @@
 //! [`Client::connect`] goes through `primary`, which picks the host, `tls`, `login`, and
 //! `settings`. After that `connection` runs statements, over the two halves of a socket in `wire`.
 
+mod certificate;
 mod connection;
 mod errors;
 mod login;
+mod password;
 mod primary;
 mod settings;
 mod spare;
 mod tls;
+mod verifier;
 mod wire;
 
 pub(crate) use self::connection::*;
