@@ -4,7 +4,6 @@
 #
 # SRC, DR and DWH hold connection parameters, such as
 #   SRC="dbtype=mssql server=db-src.example.com dbname=testDB user=rep password=env:SRC_PASSWORD"
-# Schemas dbo and report must exist in DR, and REPORT in DWH.
 set -euf
 
 piste prepare database=source $SRC

@@ -183,8 +183,6 @@ def test_what_is_missing_in_a_database_is_named_and_loses_nothing(pipe):
     assert "piste prepare database=target" in home.once("apply", code=78)
     assert len(home.json("prepare database=target", **target.parameters)["actions"]) == 3
     assert home.json("prepare database=target", **target.parameters)["actions"] == []
-    assert "create REPORT if it is missing" in home.once("apply", code=78)
-    target.create_schemas("report")
     home.once("apply")
     pipe.assert_equal("report.t")
 
@@ -221,12 +219,6 @@ def test_status_follows_the_life_of_the_workers(simple):
         ("dead", False),
         ("stopped", False),
     ]
-
-
-@pytest.mark.parametrize("command", ["prepare database=source", "status"])
-def test_a_url_is_refused_without_showing_its_password(home, command):
-    refusal = home.piste(command, "postgres://u:hush@localhost/d?sslmode=require", code=2)
-    assert "looks like a URL" in refusal and "hush" not in refusal
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,24 @@ pub fn bind_table<D: TargetDialect>(
     Ok(TableBinding { table: table.clone(), existing, columns })
 }
 
+/// Refuses a table that the server would round values for. Only an apply that starts to write the
+/// table asks, since one that has long done so may never meet such a value.
+pub fn check_rounds_nothing<D: TargetDialect>(binding: &TableBinding) -> Result<()> {
+    let table = &binding.table;
+    let rounds = |&index: &usize| D::rounds_unseen(table, index, &binding.columns[index]);
+    let Some(index) = binding.writable_columns().find(rounds) else { return Ok(()) };
+    let found = &binding.columns[index];
+    let message = format!(
+        "the target's {} cannot take the source's rows: column {} is {}, which would change values \
+         that need {}. Alter the table, or reload it with option=R",
+        table.name,
+        found.name,
+        found.sql_type,
+        D::column_type(table, index).0
+    );
+    Err(Error::config(message).within(ErrorScope::Table))
+}
+
 /// The error says why the target's column cannot take the values of the column at `index`.
 fn check_column<'a, D: TargetDialect>(
     table: &TableDef,

@@ -24,7 +24,7 @@ mod turn;
 mod wake;
 mod write;
 
-pub use bindings::{bind_table, column_of};
+pub use bindings::{bind_table, check_rounds_nothing, column_of};
 pub use neighbors::{Neighbors, tables_in_trail};
 pub use read::batch::{Piece, TrailChanges};
 pub use read::batch_reader::read_all_changes;

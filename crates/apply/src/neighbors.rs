@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use piste_home::{ApplyConfig, CaptureConfig, Home, ProcessKind};
+use piste_connector::reload_command;
+use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
 use piste_model::{Result, TableDef, TableName};
 use piste_trail::DefinitionCache;
 
@@ -172,16 +173,18 @@ impl<'a> Neighbors<'a> {
         let capture = self.capture.as_ref()?;
         for other in self.upstream().filter(|other| !self.reads_own_target(other)) {
             let id = other.apply.id;
-            let remedy = if capture.skip_applies.has(id) {
-                format!("piste alter process=capture id={} skipapply=none", capture.id)
+            let (process, setting) = if capture.skip_applies.has(id) {
+                (Process::capture(capture.id).selector(), "skipapply=none")
             } else if self.config.skip_applies.has(id) {
-                format!("piste alter process=apply id={} skiploopback=none", self.config.id)
+                (Process::apply(self.config.id).selector(), "skiploopback=none")
             } else {
                 continue;
             };
             return Some(format!(
                 "the changes that apply {id} writes to this apply's source are not passed on. \
-                 To pass them on, run {remedy}, restart that process, and reload the tables"
+                 To pass them on, run piste alter {process} {setting}, then piste stop {process}, \
+                 piste run {process} and {}",
+                reload_command(capture.id, None)
             ));
         }
         None

@@ -38,7 +38,7 @@ pub use log_sql::current_log_rows;
 pub use mode_sql::ModeSql;
 use piste_model::{Error, ErrorScope, TableName};
 pub use scratch::{ScratchTables, scratch_binding};
-pub use setup::PrepareMode;
+pub use setup::{NEEDS_PASSWORD, PrepareMode, UNPREPARED};
 pub use shard::Whose;
 pub use source::{
     Catalog, CatalogFinding, Confirmed, Continuity, Event, FollowedTable, Health, Inspection,

@@ -8,3 +8,8 @@ pub enum PrepareMode {
     /// Return the SQL for a DBA, and run none of it.
     Script,
 }
+
+/// The code of an error that preparing the database mends.
+pub const UNPREPARED: &str = "unprepared";
+/// The code of the error for a server that asks for a password, when none is known.
+pub const NEEDS_PASSWORD: &str = "needs password";

@@ -52,6 +52,11 @@ pub trait TargetDialect {
     /// Why an existing column cannot take the values, for reasons that only this database has.
     fn incompatibility(table: &TableDef, column: usize, target: &TargetColumn) -> Option<String>;
 
+    /// Whether the server would round the column's values in a way that no logical type shows.
+    fn rounds_unseen(_table: &TableDef, _column: usize, _target: &TargetColumn) -> bool {
+        false
+    }
+
     /// A check for values that only this database refuses or changes. `None` if there are none.
     fn value_check<'a>(
         column: &Column,
@@ -111,6 +116,9 @@ pub trait SchemaEditor {
     async fn has_rows(&self, table: &TableDef, whose: Whose) -> Result<bool>;
 
     async fn create(&self, table: &TableDef, if_exists: IfExists) -> Result<()>;
+
+    /// Creates the schema of this table if it is missing, and says whether it was.
+    async fn create_schema_of(&self, table: &TableName) -> Result<bool>;
 
     /// Creates an empty scratch table for a load. Safe to repeat.
     async fn create_scratch(&self, binding: &TableBinding) -> Result<()>;

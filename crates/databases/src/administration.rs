@@ -85,6 +85,38 @@ impl Database<'_> {
         }
     }
 
+    /// Says why the login cannot prepare a database that is not prepared, as far as that shows
+    /// without trying.
+    pub async fn check_may_prepare(self, role: Role) -> Result<Option<Error>> {
+        match (self, role) {
+            (Self::SqlServer(host), Role::Source) => {
+                piste_mssql::check_may_prepare_source(&Server::new(host)).await
+            }
+            (Self::SqlServer(host), Role::Target) => {
+                piste_mssql::check_may_prepare_target(&Server::new(host)).await
+            }
+            (Self::Postgres(host), _) => piste_postgres::check_may_prepare(host).await,
+            (Self::Snowflake(_), _) => Ok(None),
+        }
+    }
+
+    /// Why this login could not start to capture these tables without a DBA, if it could not.
+    pub async fn check_may_capture(self, tables: &[TableName]) -> Result<Option<Error>> {
+        match self {
+            Self::Postgres(host) => piste_postgres::check_may_publish(host, tables).await,
+            Self::SqlServer(_) | Self::Snowflake(_) => Ok(None),
+        }
+    }
+
+    /// The SQL with which a DBA creates a target schema, and lets the login use it.
+    pub fn schema_script(self, schema: &str) -> Vec<String> {
+        match self {
+            Self::SqlServer(host) => piste_mssql::schema_script(&host.user, schema),
+            Self::Postgres(host) => piste_postgres::schema_script(host, schema),
+            Self::Snowflake(settings) => piste_snowflake::schema_script(settings, schema),
+        }
+    }
+
     /// Takes piste's objects out, and returns the statements that did it.
     ///
     /// A type that does not declare `has_removal_options` is removed only by [`Removal::Careful`].

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use piste_connector::{Inventory, ReadPosition};
+use piste_connector::{Inventory, ReadPosition, TargetDialect};
 use piste_home::{Connection, Home, Host, MSSQL, POSTGRES, SNOWFLAKE, Snowflake};
-use piste_model::{Error, Result, SlotStatus, TableName};
+use piste_model::{Error, Result, SlotStatus, TableDef, TableName};
 use piste_mssql::Server;
 use uuid::Uuid;
 
@@ -27,6 +27,16 @@ impl<'a> Database<'a> {
                 Err(Error::internal(format!("dbtype={dbtype} is declared, but has no connector")))
             }
         }
+    }
+
+    /// The type that it would create for each of the table's columns. This does not connect.
+    pub fn column_types(self, table: &TableDef) -> Vec<String> {
+        let column_type = match self {
+            Self::SqlServer(_) => piste_mssql::SqlServerTarget::column_type,
+            Self::Postgres(_) => piste_postgres::PostgresTarget::column_type,
+            Self::Snowflake(_) => piste_snowflake::SnowflakeTarget::column_type,
+        };
+        (0..table.columns.len()).map(|index| column_type(table, index).0).collect()
     }
 
     /// Finds the gap that the trail's capture would stop at, if the source can tell without

@@ -1,10 +1,12 @@
 //! Finds what would keep a process from starting, without changing anything.
 
+use piste_connector::UNPREPARED;
 use piste_model::{Error, Result, TableName};
 
 use crate::connection::Connection;
 use crate::limits::database_refusal;
 use crate::readiness::check_prepared;
+use crate::schemas::{self, PRIVILEGES};
 use crate::server::Server;
 use crate::sql;
 
@@ -69,30 +71,29 @@ impl Checker {
         Ok(())
     }
 
-    /// Adds a problem unless the schema is there, and the user may write and alter its tables.
-    async fn require_target_schema(&mut self, schema: &str) -> Result<()> {
-        let is_own = schema == "piste";
-        let query = if is_own {
-            "SELECT OBJECT_ID(@P1 + N'.checkpoints')"
-        } else {
-            "SELECT SCHEMA_ID(@P1)"
-        };
-        if self.connection.finds_id(query, &[&schema]).await? {
-            let privileges = ["SELECT", "INSERT", "UPDATE", "DELETE", "ALTER"];
-            return self.require(&privileges, Securable::Schema, &sql::name(schema)).await;
+    /// Adds a problem unless piste's tables are there, and the user may write them.
+    async fn require_own_tables(&mut self) -> Result<()> {
+        let query = "SELECT OBJECT_ID(@P1 + N'.checkpoints')";
+        if self.connection.finds_id(query, &[&"piste"]).await? {
+            return self.require(&PRIVILEGES, Securable::Schema, &sql::name("piste")).await;
         }
-        let problem = if is_own {
-            "the database lacks piste's tables, or this login may not see them. \
-             Run piste prepare database=target"
-                .to_owned()
-        } else if schema.eq_ignore_ascii_case("public") {
-            "SQL Server cannot have a schema named public, which is one of its roles. \
-             Give the tables another with 'map=1,rule=(public.%:dbo.%)'"
-                .to_owned()
-        } else {
-            format!("a target schema is missing: run CREATE SCHEMA {};", sql::name(schema))
-        };
-        self.problems.push(Error::config(problem));
+        let problem = "the database lacks piste's tables, or this login may not see them. \
+                       Run piste prepare database=target";
+        self.problems.push(Error::config(problem).with_code(UNPREPARED));
+        Ok(())
+    }
+
+    /// Adds a problem unless the user may write and alter the schema's tables, or create it.
+    async fn require_target_schema(&mut self, schema: &str) -> Result<()> {
+        if schemas::exists(&mut self.connection, schema).await? {
+            return self.require(&PRIVILEGES, Securable::Schema, &sql::name(schema)).await;
+        }
+        if !schemas::may_create(&mut self.connection).await? {
+            let remedy = schemas::remedy(&self.connection.user, schema);
+            self.problems.push(Error::config(format!(
+                "a target schema is missing, and this login may not create it: run {remedy}"
+            )));
+        }
         Ok(())
     }
 }
@@ -123,7 +124,7 @@ pub async fn check_target(
     tables: &[TableName],
 ) -> Result<Vec<Error>> {
     let mut checker = Checker::connect(server).await?;
-    checker.require_target_schema("piste").await?;
+    checker.require_own_tables().await?;
     for schema in schemas {
         checker.require_target_schema(schema).await?;
     }

@@ -8,8 +8,8 @@ use crate::connection::{Connection, LockTimeout};
 use crate::limits::database_refusal;
 use crate::readiness::SourceReadiness;
 use crate::server::Server;
-use crate::sql;
 use crate::target::{SqlServerTarget, create_sql};
+use crate::{schemas, sql};
 
 /// On a managed server nobody is sysadmin, and the provider's procedure enables CDC instead.
 const RDS_ENABLE_CDC: &str = "msdb.dbo.rds_cdc_enable_db";
@@ -17,6 +17,8 @@ const CLOUD_SQL_ENABLE_CDC: &str = "msdb.dbo.gcloudsql_cdc_enable_db";
 
 const CREATE_SCHEMA: &str = "IF SCHEMA_ID(N'piste') IS NULL EXEC (N'CREATE SCHEMA piste');";
 const NEEDS_DB_OWNER: &str = "This needs db_owner. script=1 prints the SQL for a DBA";
+const NEEDS_SYSADMIN: &str = "This needs sysadmin on a server of your own, and db_owner on a managed \
+                              one. script=1 prints the SQL for a DBA";
 
 /// One step in preparing a source, after CDC is enabled for the database.
 struct SourceStep {
@@ -60,10 +62,8 @@ pub async fn prepare_source(
     announce_side_effects(connection, &readiness, snapshots).await?;
     let mut reports = Vec::new();
     if !readiness.has_cdc {
-        let advice = "This needs sysadmin on a server of your own, and db_owner on a managed one. \
-                      script=1 prints the SQL for a DBA";
         let enabled = enable_cdc(connection).await;
-        enabled.map_err(|error| error.context("cannot enable CDC").advice(advice))?;
+        enabled.map_err(|error| error.context("cannot enable CDC").advice(NEEDS_SYSADMIN))?;
         reports.push("enabled CDC on the database".to_owned());
     }
     for step in source_steps(server.database(), snapshots) {
@@ -93,6 +93,32 @@ pub async fn prepare_target(server: &Server, mode: PrepareMode) -> Result<Vec<St
         }
     }
     Ok(reports)
+}
+
+/// Says why the login cannot prepare a source that is not prepared, if it cannot.
+pub async fn check_may_prepare_source(server: &Server) -> Result<Option<Error>> {
+    let connection = &mut server.connect().await?;
+    let roles = "SELECT IS_SRVROLEMEMBER(N'sysadmin'), IS_MEMBER(N'db_owner')";
+    let roles = connection.row(roles, &[]).await?;
+    let [is_sysadmin, is_owner] =
+        [roles.optional::<i32>(0)?, roles.optional(1)?].map(|role| role == Some(1));
+    let advice = if is_sysadmin {
+        return Ok(None);
+    } else if !SourceReadiness::read(connection).await?.has_cdc && !is_managed(connection).await? {
+        NEEDS_SYSADMIN
+    } else if is_owner {
+        return Ok(None);
+    } else {
+        NEEDS_DB_OWNER
+    };
+    Ok(Some(Error::config(format!("{} may not enable CDC", server.user())).advice(advice)))
+}
+
+/// The same for a target.
+pub async fn check_may_prepare_target(server: &Server) -> Result<Option<Error>> {
+    let may_create = schemas::may_create(&mut server.connect().await?).await?;
+    let refusal = || Error::config(format!("{} may not create piste's schema", server.user()));
+    Ok((!may_create).then(|| refusal().advice(NEEDS_DB_OWNER)))
 }
 
 fn source_steps(database: &str, snapshots: SnapshotIsolation) -> Vec<SourceStep> {
@@ -275,16 +301,29 @@ async fn announce_side_effects(
     Ok(())
 }
 
-/// Enables CDC for the database, through the provider's procedure on a managed server.
-async fn enable_cdc(connection: &mut Connection) -> Result<()> {
+/// The provider's procedure that enables CDC for a database, if the server has one.
+async fn providers_procedure(connection: &mut Connection) -> Result<Option<&'static str>> {
     // Azure SQL Database refuses even to name another database.
     if !cdc::is_azure_sql_database(connection).await? {
         for procedure in [RDS_ENABLE_CDC, CLOUD_SQL_ENABLE_CDC] {
             if connection.finds_id("SELECT OBJECT_ID(@P1)", &[&procedure]).await? {
-                let database = connection.database.clone();
-                return connection.execute(&format!("EXEC {procedure} @P1"), &[&database]).await;
+                return Ok(Some(procedure));
             }
         }
+    }
+    Ok(None)
+}
+
+/// Whether db_owner is enough to enable CDC.
+async fn is_managed(connection: &mut Connection) -> Result<bool> {
+    Ok(cdc::is_azure_sql_database(connection).await?
+        || providers_procedure(connection).await?.is_some())
+}
+
+async fn enable_cdc(connection: &mut Connection) -> Result<()> {
+    if let Some(procedure) = providers_procedure(connection).await? {
+        let database = connection.database.clone();
+        return connection.execute(&format!("EXEC {procedure} @P1"), &[&database]).await;
     }
     connection.call_cdc_procedure("EXEC sys.sp_cdc_enable_db", LockTimeout::Long).await
 }

@@ -47,7 +47,6 @@ pub(crate) async fn check_prepared(connection: &mut Connection) -> Result<()> {
         _ => return Ok(()),
     };
     let database = &connection.database;
-    Err(Error::config(format!(
-        "database {database} lacks {missing}. Run piste prepare database=source"
-    )))
+    let problem = format!("database {database} lacks {missing}. Run piste prepare database=source");
+    Err(Error::config(problem).with_code(piste_connector::UNPREPARED))
 }

@@ -287,6 +287,11 @@ impl SchemaEditor for SqlServerTarget {
         Ok(())
     }
 
+    async fn create_schema_of(&self, table: &TableName) -> Result<bool> {
+        let connection = &mut self.session.lock().await.connection;
+        crate::schemas::create_if_missing(connection, &table.schema).await
+    }
+
     async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
         self.run(&ddl::create_scratch_sql(binding, &self.scratch_tables.name(binding.table.id)))
             .await

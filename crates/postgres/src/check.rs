@@ -1,6 +1,6 @@
 //! Finds what would keep a process from working with a database. It changes nothing.
 
-use piste_connector::{ReadPosition, gap, not_a_table};
+use piste_connector::{ReadPosition, UNPREPARED, gap, not_a_table};
 use piste_home::Host;
 use piste_model::{Error, Result, SlotStatus, TableName};
 use uuid::Uuid;
@@ -9,6 +9,7 @@ use crate::catalog::queries::{self, LEAVES};
 use crate::client::{Client, Purpose};
 use crate::event_trigger::TriggerState;
 use crate::requirements::{SLOTS_FOR_NEW_CAPTURE, server_problems};
+use crate::schemas::{MAY_CREATE_SQL, schema_script};
 use crate::setup_steps::{SetupStep, source_steps, target_steps};
 use crate::source::publication::Publication;
 use crate::source::slot::{Slot, slot_name};
@@ -43,6 +44,20 @@ pub async fn check_source(host: &Host, tables: &[TableName]) -> Result<Vec<Error
     Ok(problems)
 }
 
+/// Why this login could not put these tables in a new publication, if it could not.
+pub async fn check_may_publish(host: &Host, tables: &[TableName]) -> Result<Option<Error>> {
+    let client = &mut Client::connect(host, "piste", Purpose::Query).await?;
+    let of_others = "SELECT nspname, relname FROM pg_class c \
+                     JOIN pg_namespace n ON n.oid = relnamespace \
+                     WHERE relkind IN ('r', 'p') AND NOT pg_has_role(relowner, 'USAGE')";
+    let of_others = client.texts(of_others).await?;
+    let mut names = of_others.into_iter().map(|[schema, table]| TableName::new(schema, table));
+    Ok(names.find(|name| tables.contains(name)).map(|name| {
+        Error::config(format!("only its owner may publish {name}, and {} is not that", host.user))
+            .advice("Add script=1 for all the SQL that a DBA has to run")
+    }))
+}
+
 /// All that keeps an apply from starting, and from creating these tables in these schemas.
 pub async fn check_target(
     host: &Host,
@@ -57,6 +72,7 @@ pub async fn check_target(
              FROM pg_namespace WHERE nspname = {}",
             sql::literal(schema)
         );
+        let script = schema_script(host, schema).join(" ");
         let schema = sql::name(schema);
         match client.texts(&sql).await?.pop() {
             Some([is_usable]) if is_usable == "t" => {}
@@ -67,8 +83,9 @@ pub async fn check_target(
                     &format!("SCHEMA {schema}"),
                 ));
             }
+            _ if client.is_true(MAY_CREATE_SQL).await? => {}
             _ => problems.push(Error::config(format!(
-                "a target schema is missing: run CREATE SCHEMA {schema};"
+                "a target schema is missing, and this login may not create it: run {script}"
             ))),
         }
     }
@@ -97,9 +114,9 @@ async fn setup_problems(
     let mut problems = Vec::new();
     for SetupStep { object, rights, .. } in steps {
         if !object.exists(client).await? {
-            return Ok(vec![Error::config(format!(
-                "the database lacks piste's tables. Run piste prepare database={role}"
-            ))]);
+            let problem =
+                format!("the database lacks piste's tables. Run piste prepare database={role}");
+            return Ok(vec![Error::config(problem).with_code(UNPREPARED)]);
         }
         if rights.is_empty() {
             continue;

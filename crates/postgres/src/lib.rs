@@ -13,6 +13,7 @@ mod inventory;
 mod prepare;
 mod remove;
 mod requirements;
+mod schemas;
 mod setup_steps;
 mod source;
 mod sql;
@@ -21,10 +22,14 @@ mod target;
 mod types;
 mod versions;
 
-pub use check::{check_history, check_source, check_target, slot_status, source_warnings};
+pub use check::{
+    check_history, check_may_publish, check_source, check_target, slot_status, source_warnings,
+};
 pub use inventory::inventory;
+pub use prepare::check_may_prepare;
 pub use prepare::{prepare_source, prepare_target};
 pub use remove::{Removal, remove_source, remove_target};
+pub use schemas::schema_script;
 pub use source::PostgresSource;
 pub use source::server::PostgresServer;
 pub use source::slot::slot_name;

@@ -9,6 +9,7 @@ use piste_model::{Error, ErrorClass, Result};
 use crate::client::{Client, Purpose};
 use crate::event_trigger::{OWN_NAME, TriggerState, install_script};
 use crate::requirements::{MAY_REPLICATE, SLOTS_FOR_NEW_CAPTURE, fail_with_all, server_problems};
+use crate::schemas::MAY_CREATE_SQL;
 use crate::setup_steps::{SetupStep, TRAILS_TABLE, script, source_steps, target_steps};
 use crate::source::publication::Publication;
 use crate::source::standbys;
@@ -67,13 +68,20 @@ async fn check_source_can_be_prepared(client: &mut Client, host: &Host) -> Resul
         TRAILS_TABLE.exists_sql()
     );
     if !client.is_true(&may_create_or_need_not).await? {
-        problems.push(Error::config(format!(
-            "{} may not create piste's schema: run {}",
-            sql::name(&host.user),
-            grant_create_sql(host)
-        )));
+        problems.push(may_not_create_schema(host));
     }
     fail_with_all(problems)
+}
+
+/// Says why the login cannot prepare a database that is not prepared, if it cannot.
+pub async fn check_may_prepare(host: &Host) -> Result<Option<Error>> {
+    let mut client = Client::connect(host, "piste", Purpose::Query).await?;
+    Ok((!client.is_true(MAY_CREATE_SQL).await?).then(|| may_not_create_schema(host)))
+}
+
+fn may_not_create_schema(host: &Host) -> Error {
+    let user = sql::name(&host.user);
+    Error::config(format!("{user} may not create piste's schema: run {}", grant_create_sql(host)))
 }
 
 fn grant_create_sql(host: &Host) -> String {

@@ -175,6 +175,10 @@ impl TargetDialect for PostgresTarget {
         }
     }
 
+    fn rounds_unseen(table: &TableDef, column: usize, target: &TargetColumn) -> bool {
+        types::may_round(&types::created(table, &table.columns[column]), &target.sql_type)
+    }
+
     fn value_check<'a>(
         _: &Column,
         _: &'a TargetColumn,
@@ -285,6 +289,11 @@ impl SchemaEditor for PostgresTarget {
         session.run_ddl(&sql).await
     }
 
+    async fn create_schema_of(&self, table: &TableName) -> Result<bool> {
+        crate::schemas::create_if_missing(&mut self.session.lock().await.client, &table.schema)
+            .await
+    }
+
     async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
         let scratch = self.scratch_tables.name(binding.table.id);
         self.run(&ddl::create_scratch_sql(binding, &scratch)).await
@@ -338,7 +347,7 @@ impl WritePreparer for PostgresTarget {
     async fn prepare(&self, write: Write) -> Result<Script> {
         let scratch = self.scratch_tables.name(write.binding.table.id);
         let build = move || dml::script(&write.binding, &write.action, &scratch);
-        tokio::task::spawn_blocking(build).await.map_err(Error::internal)
+        tokio::task::spawn_blocking(build).await.map_err(Error::internal)?
     }
 }
 

@@ -118,9 +118,50 @@ pub(crate) fn created(table: &TableDef, column: &Column) -> String {
     }
 }
 
+/// Whether the type `found` may round or cut a value of type `needed` without an error. It looks
+/// only at what travels as text: arrays' elements, and types that have no logical type.
+pub(crate) fn may_round(needed: &str, found: &str) -> bool {
+    if needed == found {
+        return false;
+    }
+    if let (Some(needed), Some(found)) = (needed.strip_suffix("[]"), found.strip_suffix("[]")) {
+        let (own, other) = (logical(found), logical(needed));
+        let keeps_scale =
+            own.digits().zip(other.digits()).is_some_and(|(own, other)| own.1 >= other.1);
+        let is_text = matches!(own, LogicalType::Text { .. });
+        return may_round(needed, found) || !(own.holds(other) || keeps_scale || is_text);
+    }
+    let (name, sizes) = split_sizes(found);
+    let has_fewer_digits = sizes.first().is_some_and(|&digits| digits < MAX_SECOND_DIGITS.into());
+    match name.as_str() {
+        "name" | "\"char\"" => true,
+        "interval" | "time with time zone" => has_fewer_digits,
+        // As in `interval day`, which drops the smaller units.
+        _ => name.starts_with("interval "),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn narrower_elements_and_text_types_may_round() {
+        for (needed, found) in [
+            ("numeric(9,3)[]", "numeric(9,1)[]"),
+            ("double precision[]", "real[]"),
+            ("timestamp without time zone[]", "timestamp(0) without time zone[]"),
+            ("interval[]", "interval(0)[]"),
+            ("interval", "interval day"),
+            ("time with time zone", "time(0) with time zone"),
+            ("text", "name"),
+            ("text", "\"char\""),
+        ] {
+            assert!(may_round(needed, found), "{found}");
+            assert!(!may_round(found, needed) && !may_round(found, found), "{found}");
+        }
+        assert!(!may_round("bigint[]", "integer[]"), "a value that is too large is an error");
+    }
 
     #[test]
     fn sizes_are_read_wherever_they_stand() {

@@ -14,6 +14,7 @@ mod names;
 mod parquet_file;
 mod plan;
 mod retype;
+mod schemas;
 mod setup;
 pub mod sql;
 #[cfg(test)]
@@ -33,6 +34,7 @@ pub use client::{ResultSet, Row, SnowflakeSession};
 pub use names::{OWN_SCHEMA, own_schema, parse_identifier};
 pub use parquet_file::encode;
 pub use retype::{INTERIM_SUFFIX, OnCastFailure, retype_column};
+pub use schemas::schema_script;
 pub use setup::{check_target, prepare_target, remove_target};
 pub use stage_probe::{describe_stage_storage, is_purged_before_commit};
 pub use target::SnowflakeTarget;

@@ -1,15 +1,15 @@
 //! Creates, checks and removes piste's own objects in a target database.
 
-use piste_connector::{IfExists, PrepareMode, exceptions_table};
+use piste_connector::{IfExists, PrepareMode, UNPREPARED, exceptions_table};
 use piste_home::{Naming, Snowflake};
 use piste_model::{Error, ErrorScope, Result};
 
 use crate::client::SnowflakeSession;
 use crate::names::{ObjectNames, PREPARE_ADVICE, own_schema, own_stage, quote_setting};
 use crate::sql::identifier;
-use crate::stage;
 use crate::statements::TableSql;
 use crate::target::SnowflakeTarget;
+use crate::{schemas, stage};
 
 /// Stands for the role in SQL for an operator, if the settings name none.
 pub(crate) const ROLE_PLACEHOLDER: &str = "<role>";
@@ -192,33 +192,29 @@ async fn drop_own_objects(session: &SnowflakeSession, database: &str) -> Result<
 /// Lists all that keeps an apply from starting, and from creating tables in these schemas.
 pub async fn check_target(settings: &Snowflake, schemas: &[&str]) -> Result<Vec<Error>> {
     let session = SnowflakeSession::login(settings).await?;
-    let mut problems = Vec::new();
-
-    let role = settings.role.as_deref().unwrap_or(ROLE_PLACEHOLDER);
-    if let Err(problem) = check_shared_objects(&session, &settings.database, role).await {
-        problems.push(problem);
-    }
-    let database = quote_setting(&settings.database);
-    for name in schemas {
-        let schema = format!("SCHEMA {database}.{}", identifier(name));
-        let advice =
-            format!("Run CREATE {schema}; GRANT USAGE, CREATE TABLE ON {schema} TO ROLE {role};");
-        if let Err(problem) = require_usable(&session, &schema, &advice).await {
-            problems.push(problem);
-        }
-    }
+    let problems = find_problems(&session, settings, schemas).await;
     session.close().await;
-    Ok(problems)
+    problems
 }
 
-/// Fails at the first of piste's objects that this role cannot use, since one script mends all.
-async fn check_shared_objects(
+async fn find_problems(
     session: &SnowflakeSession,
-    database: &str,
-    role: &str,
-) -> Result<()> {
-    require_usable(session, &format!("STAGE {}", own_stage(database)), PREPARE_ADVICE).await?;
-    check_exceptions_table(session, database, role).await
+    settings: &Snowflake,
+    schemas: &[&str],
+) -> Result<Vec<Error>> {
+    let stage = format!("DESCRIBE STAGE {}", own_stage(&settings.database));
+    if session.query_if_exists(&stage).await?.is_none() {
+        let problem = format!(
+            "STAGE {} does not exist, or this role may not use it",
+            own_stage(&settings.database)
+        );
+        return Ok(vec![Error::config(problem).advice(PREPARE_ADVICE).with_code(UNPREPARED)]);
+    }
+    let role = settings.role.as_deref().unwrap_or(ROLE_PLACEHOLDER);
+    let exceptions = check_exceptions_table(session, &settings.database, role).await;
+    let mut problems = Vec::from_iter(exceptions.err());
+    problems.extend(schemas::check(session, settings, schemas).await?);
+    Ok(problems)
 }
 
 /// Fails if an apply could not describe the table of exceptions, and would stop at its first one.
@@ -251,13 +247,4 @@ async fn has_checkpoints(session: &SnowflakeSession, database: &str) -> Result<b
     let show = format!("SHOW TABLES LIKE 'APPLY_%' IN SCHEMA {}", own_schema(database));
     let tables = session.query_if_exists(&show).await?;
     Ok(tables.is_some_and(|tables| tables.rows().len() > 0))
-}
-
-/// Fails unless this role can see the object, which is given as its type and name.
-async fn require_usable(session: &SnowflakeSession, object: &str, advice: &str) -> Result<()> {
-    if session.query_if_exists(&format!("DESCRIBE {object}")).await?.is_none() {
-        let problem = format!("{object} does not exist, or this role may not use it");
-        return Err(Error::config(problem).advice(advice));
-    }
-    Ok(())
 }

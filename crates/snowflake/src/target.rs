@@ -243,6 +243,10 @@ impl SchemaEditor for SnowflakeTarget {
         self.writer.execute(&TableSql::new(&self.names, table).create_target(if_exists)).await
     }
 
+    async fn create_schema_of(&self, table: &TableName) -> Result<bool> {
+        crate::schemas::create_if_missing(&self.writer, &self.names.schema(table)).await
+    }
+
     async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
         let name = self.names.scratch_table(binding.table.id);
         let create = TableSql::new(&self.names, &binding.table).create_scratch_table(&name);

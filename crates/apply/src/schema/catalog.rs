@@ -10,3 +10,14 @@ pub(super) async fn describe_table(
 ) -> Result<Option<ExistingTable>> {
     Ok(schema.describe(&[name]).await?.pop().flatten())
 }
+
+/// Creates the schema of this table, if it is missing.
+pub(crate) async fn create_schema_of(
+    schema: &(impl SchemaEditor + Sync),
+    table: &TableName,
+) -> Result<()> {
+    if schema.create_schema_of(table).await? {
+        tracing::info!("created the schema of {table}");
+    }
+    Ok(())
+}

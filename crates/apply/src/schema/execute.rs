@@ -288,6 +288,11 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
                 .dropped_names
                 .contains(&normalize_table_name(self.normalize_name, &plan.route.table.name)),
             shared_names: self.shared_names(plan),
+            other_writer: self
+                .guard
+                .other_writers(&plan.route.table.name)
+                .first()
+                .map(|it| it.apply),
             context: self.context,
             plan,
             state: self.reader.checkpoint().state(plan.id()),

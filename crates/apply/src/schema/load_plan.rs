@@ -67,13 +67,15 @@ pub(super) fn table_start(
     TableStart::Prepare { option, if_exists }
 }
 
-/// The state in which a load starts. It refuses a load that could double or mix rows.
+/// The state in which a load starts. It refuses a load that could double or mix rows, and
+/// then names the command to `reload` the table.
 pub(super) fn loading_state(
     route: &Route,
     definition: &Definition,
     mut option: LoadOption,
     found: Found,
     existing: &ExistingTable,
+    reload: &str,
 ) -> Result<Loading> {
     let name = route.name();
     let stays_live = route.mode.keeps_past();
@@ -94,8 +96,8 @@ pub(super) fn loading_state(
         if route.table.is_keyless() {
             return refusal(format!(
                 "{name} has no key and its target table has rows, so a load could double them. \
-                 Empty the target table, or choose by reloading it: \
-                 option=T replaces its rows and option=A keeps them (:T and :A in loadinclude)"
+                 Choose: {reload} option=T replaces its rows, and option=A keeps them \
+                 (:T and :A in loadinclude)"
             ));
         }
     }

@@ -63,6 +63,8 @@ pub(super) struct TableDdl<'t, 'w, T: Target> {
     /// Those of its names in the target that another of the trail's tables, or another apply of the
     /// home, has too.
     pub(super) shared_names: Vec<TableName>,
+    /// Another apply of the home that writes the same table.
+    pub(super) other_writer: Option<u32>,
     /// The reload that it needed before the record.
     pub(super) needed_reload: Option<&'t NeededReload>,
 }
@@ -73,6 +75,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
         self.check_key()?;
         self.check_subset()?;
         self.check_mode().await?;
+        self.check_drop()?;
         self.retire_dropped_table().await?;
         self.check_reload().await?;
         self.take_steps(0..self.plan.steps_that_free_name).await
@@ -248,6 +251,13 @@ impl<T: Target> TableDdl<'_, '_, T> {
             if step.alteration == Alteration::Rename(plan.route.table.name.clone()) {
                 self.check_name_is_not_shared(&step.table).await?;
                 self.move_dropped_table_aside().await?;
+            }
+            if let Alteration::Rename(new_name) = &step.alteration
+                && new_name.schema != step.table.schema
+            {
+                let outcome =
+                    super::catalog::create_schema_of(self.schema().await?, new_name).await;
+                outcome.map_err(|error| self.ddl_failure(error))?;
             }
             if step.alteration == Alteration::Drop {
                 // After a crash, this tells its own drop from a table that was missing.

@@ -1,9 +1,11 @@
 //! Takes the rows out of a step that the target cannot take as they are, and follows the policy for
 //! each. It works on sets of rows, so the rest of the step stays in bulk.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use piste_connector::{TableBinding, Target};
+use piste_home::POSTGRES;
 use piste_home::Policy;
 use piste_model::{CellState, Destination, Error, Rows, TableDef, WriteMode};
 use piste_netchange::{KeyNumbers, NetOp, NetRows, Trust};
@@ -25,6 +27,14 @@ const REJECTED_ROW_ADVICE: &str = "Change the target's table so that it takes th
      row at the source and run";
 const CONFLICT_ADVICE: &str = "Fix the target's row, or run";
 
+fn seventh_digit_advice(apply: u32) -> String {
+    let process = format!("process=apply id={apply}");
+    format!(
+        "To drop the seventh digit of all times, run piste alter {process} cuttimes=1, then piste stop \
+         {process} and piste run {process}; or fix the row at the source and run"
+    )
+}
+
 /// Why one row cannot simply be written, and the policy for that.
 struct Problem<'a> {
     policy: Policy,
@@ -37,7 +47,7 @@ struct BadRow {
     row: usize,
     /// What is wrong with it, or `None` if leaving it out loses nothing.
     description: Option<String>,
-    advice: &'static str,
+    advice: Cow<'static, str>,
 }
 
 /// What the target has of one row.
@@ -161,14 +171,23 @@ impl<'a> ConflictResolver<'a> {
             let description = is_lost.then(|| format!("column {name}: {problem}"));
             let is_unknown = chunk.rows.cell_state(row, column) == Some(CellState::Unknown);
             let has_subset = !step.route.subsets.is_empty();
-            let advice = if is_unknown && has_subset { SUBSET_ADVICE } else { UNFIT_VALUE_ADVICE };
+            let table = &step.route.table;
+            let has_seventh_digit =
+                T::DIALECT == POSTGRES && table.columns[column].logical.has_seven_digits();
+            let advice = if is_unknown && has_subset {
+                SUBSET_ADVICE.into()
+            } else if has_seventh_digit && !table.key.contains(&column) {
+                seventh_digit_advice(self.context.config.id).into()
+            } else {
+                UNFIT_VALUE_ADVICE.into()
+            };
             bad_rows.push(BadRow { row, description, advice });
         }
         if let Some(rejected) = rejected.filter(|rejected| !rejected.is_empty()) {
             for row in 0..chunk.ops.len() {
                 if let Some(reason) = rejected.get(&step.row_hash(chunk, row)) {
                     let description = Some(reason.clone());
-                    bad_rows.push(BadRow { row, description, advice: REJECTED_ROW_ADVICE });
+                    bad_rows.push(BadRow { row, description, advice: REJECTED_ROW_ADVICE.into() });
                 }
             }
         }

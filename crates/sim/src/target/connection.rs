@@ -295,6 +295,11 @@ impl SchemaEditor for TargetConnection {
         .await
     }
 
+    /// The simulated database has every schema.
+    async fn create_schema_of(&self, _table: &TableName) -> Result<bool> {
+        Ok(false)
+    }
+
     async fn create_scratch(&self, binding: &TableBinding) -> Result<()> {
         let table = &binding.table;
         self.run_ddl(format!("create the scratch table of {}", table.name), |database| {

@@ -34,6 +34,8 @@ def call(compiler: ExpressionCompiler, name: str, arguments: list[Value]) -> Val
         "db_name": (NAME, lambda: database.name),
         "current_timezone_id": (NAME, lambda: session.server.ZONE_NAME),
         "app_name": (NAME, lambda: session.application),
+        "is_srvrolemember": (INT, lambda role: int(session.is_admin)),
+        "is_member": (INT, lambda role: int(session.has_role(role))),
         "suser_sname": (NAME, lambda: session.login),
         "suser_id": (INT, lambda name: 1 if name.lower() in session.server.passwords else None),
         "user_id": (

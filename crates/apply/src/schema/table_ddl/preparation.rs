@@ -5,8 +5,9 @@ use piste_model::{Destination, Error, LoadKey, LoadOption, TableDef, TableState}
 use piste_trail::Definition;
 
 use super::TableDdl;
-use crate::bindings::{bind_table, column_of};
+use crate::bindings::{bind_table, check_rounds_nothing, column_of};
 use crate::failure::BatchFailure;
+use crate::schema::catalog::create_schema_of;
 use crate::schema::load_plan::{Found, can_build_key_later, loading_state, was_created};
 use crate::schema::meta_columns::{MetaColumnsDdl, current_flags_write};
 use crate::schema::rule_columns::add_missing_columns;
@@ -115,8 +116,12 @@ impl<T: Target> TableDdl<'_, '_, T> {
         };
         let binding = bind_table(self.writer.preparer().dialect(), table, existing);
         let binding = binding.map_err(|error| self.failure(error))?;
+        if self.plan.first_name.is_none() {
+            check_rounds_nothing::<T>(&binding).map_err(|error| self.failure(error))?;
+        }
         let Some(option) = option else { return Ok(TableState::Live { exact: false }) };
-        let loading = loading_state(route, definition, option, found, &binding.existing);
+        let reload = self.context.reload_command(route.name());
+        let loading = loading_state(route, definition, option, found, &binding.existing, &reload);
         let mut loading = loading.map_err(|error| self.failure(error))?;
         if T::BUILDS_KEYS_AFTER_LOADS
             && found == Found::NoTable
@@ -199,16 +204,22 @@ impl<T: Target> TableDdl<'_, '_, T> {
         // Another source's apply may be creating it just now.
         let is_first_of_many = table.has_shard() && self.describe(name).await?.is_none();
         let if_exists = if is_first_of_many { IfExists::Keep } else { if_exists };
-        if let Err(error) = self.schema().await?.create(table, if_exists).await
+        let schema = self.schema().await?;
+        let mut outcome = schema.create(table, if_exists).await;
+        if outcome.as_ref().is_err_and(|error| !error.is_transient()) {
+            outcome = match create_schema_of(schema, name).await {
+                // Another apply may have created it since.
+                Ok(()) => schema.create(table, if_exists).await,
+                Err(error) => Err(error),
+            };
+        }
+        if let Err(error) = outcome
             && !(is_first_of_many && self.describe(name).await?.is_some())
         {
             let schema = self.context.routes.catalog_name(name).schema;
-            return Err(self.failure(
-                error.context(format!("cannot create {name}")).config_advice(format!(
-                    "piste creates no schemas: create {schema} if it is missing, \
-                 and let this login create tables in it"
-                )),
-            ));
+            let error = error.context(format!("cannot create {name}"));
+            let advice = format!("This login has to be able to create tables in schema {schema}");
+            return Err(self.failure(error.config_advice(advice)));
         }
         self.describe_existing(name).await
     }

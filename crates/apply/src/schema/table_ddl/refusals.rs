@@ -34,6 +34,22 @@ impl<T: Target> TableDdl<'_, '_, T> {
             .into())
     }
 
+    /// Refuses to drop a table that another apply writes too, with no key to tell their rows apart.
+    pub(super) fn check_drop(&self) -> Result<(), BatchFailure> {
+        let route = &self.plan.route;
+        let is_drop = self.plan.definition.is_none() && !route.mode.keeps_past();
+        let Some(other) = self.other_writer.filter(|_| is_drop && !route.table.has_shard()) else {
+            return Ok(());
+        };
+        let error = Error::data(format!(
+            "it was dropped at the source, and apply {other} writes {} too. To keep that table, add \
+             {}:keep to ddldrop",
+            route.table.name,
+            route.name()
+        ));
+        Err(self.failure(error).without_skipping())
+    }
+
     /// Refuses a new key where the write mode cannot keep the table's rows under it.
     pub(super) fn check_key(&self) -> Result<(), BatchFailure> {
         let route = &self.plan.route;
