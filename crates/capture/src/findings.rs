@@ -180,7 +180,7 @@ fn table_notice(config: &CaptureConfig, definition: &Definition) -> Option<Strin
     }
 }
 
-/// A notice for each mask that matches no table.
+/// A notice for each mask that selects no table.
 fn unused_masks(config: &CaptureConfig, listing: &[ListedTable]) -> Vec<String> {
     let names = || listing.iter().map(|listed| &listed.name);
     let mut notices = Vec::new();
@@ -191,8 +191,16 @@ fn unused_masks(config: &CaptureConfig, listing: &[ListedTable]) -> Vec<String> 
             }
         }
     }
+    notices.extend(unused_load_masks(config, listing));
+    notices
+}
+
+/// A notice for each mask in `loadinclude` that loads no table.
+pub fn unused_load_masks(config: &CaptureConfig, listing: &[ListedTable]) -> Vec<String> {
+    let mut notices = Vec::new();
     for mask in config.load_include.iter() {
-        if !names().any(|name| mask.matches(name) && config.dml.has(name)) {
+        if !listing.iter().any(|listed| mask.matches(&listed.name) && config.dml.has(&listed.name))
+        {
             notices.push(format!("loadinclude: {mask} matches no table that dmlinclude selects"));
         }
     }

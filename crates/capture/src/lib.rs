@@ -11,6 +11,7 @@
 //! stream, all that was committed before it has been read.
 
 mod barriers;
+mod ddl_notes;
 mod define;
 mod discovery;
 mod disk_space;
@@ -32,7 +33,7 @@ mod startup;
 mod table_records;
 
 pub use define::{followed_table, projections};
-pub use findings::{unloaded_notice, unloaded_notice_before_start};
+pub use findings::{unloaded_notice, unloaded_notice_before_start, unused_load_masks};
 pub use gap::{
     advise_recovery_by_reload, is_full_reload_requested, is_reload_requested, read_position,
     stored_gap,

@@ -9,6 +9,7 @@ use piste_ops::{Phase, Worker};
 use piste_trail::{CaptureState, Progress, Record, Tables, Writer};
 use uuid::Uuid;
 
+use crate::ddl_notes::describe_ddl;
 use crate::define::followed_tables;
 use crate::gap::{read_position, trail_end};
 
@@ -183,6 +184,9 @@ impl<'a, S: Source> Recorder<'a, S> {
                 activity.of(table).ddl += 1;
             }
         });
+        for (table, change) in describe_ddl(record, self.state()) {
+            self.worker.reporter.note_schema_change(table, change);
+        }
     }
 
     /// Makes what has been appended durable, and visible to the applies.

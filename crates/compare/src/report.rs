@@ -69,7 +69,7 @@ impl TableReport {
         self.differing_rows() > 0 || !self.structure.is_empty()
     }
 
-    pub(crate) fn differing_rows(&self) -> u64 {
+    pub fn differing_rows(&self) -> u64 {
         self.missing + self.extra + self.different
     }
 

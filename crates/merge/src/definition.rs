@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 
-use piste_home::nearest;
+use piste_home::did_you_mean;
 use piste_model::{Error, Result};
 use serde_json::{Map, Value};
 
@@ -109,8 +109,8 @@ impl Properties {
             }
             let key = typed_key.trim().to_lowercase();
             if !PROPERTIES.contains(&key.as_str()) {
-                let suggestion = nearest(&key, PROPERTIES).unwrap_or_default();
-                return Err(format!("has the unknown property {key}: did you mean {suggestion}?"));
+                let suggestion = did_you_mean(&key, PROPERTIES);
+                return Err(format!("has the unknown property {key}{suggestion}"));
             }
             properties.insert(key, value.clone());
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
-use piste_home::Process;
+use piste_home::{Process, Settings};
 use piste_model::SlotStatus;
 
 use crate::state::State;
@@ -12,6 +12,7 @@ use crate::status::ProcessStatus;
 
 /// This many failures in a row are worth an alert, even if each is a transient error.
 const FAILURES_BEFORE_ALERT: u32 = 5;
+const MAX_LAG_AFTER_FLUSH: Duration = Duration::from_secs(900);
 const DISK_WARNING_SECONDS: f64 = 3600.0;
 const PURGE_WARNING_SECONDS: f64 = 6.0 * 3600.0;
 /// More WAL than this, kept for a replication slot, is worth an alert.
@@ -39,6 +40,18 @@ pub(crate) fn find_alerts(status: &ProcessStatus, max_lag: Duration) -> Alerts {
         finder.check_limits(status, max_lag);
     }
     finder.alerts
+}
+
+/// The lag that is worth an alert, unless the operator has set one.
+pub fn default_max_lag(settings: &Settings) -> Duration {
+    MAX_LAG_AFTER_FLUSH + settings.seconds("flushinterval").unwrap_or_default()
+}
+
+/// The alerts about lag, disk space and the source's log, in words. None makes a process unhealthy.
+pub fn limit_warnings(status: &ProcessStatus, max_lag: Duration) -> Vec<String> {
+    let mut alerts = find_alerts(status, max_lag);
+    let found = ["slot", "purge", "disk", "lag"].into_iter().filter_map(|key| alerts.remove(key));
+    found.map(|alert| format!("{}. {}", alert.headline, alert.details)).collect()
 }
 
 struct AlertFinder {

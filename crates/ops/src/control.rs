@@ -4,10 +4,11 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use piste_home::{Flag, Home, Process, RequestKind};
+use piste_home::{Flag, Home, Process, RequestKind, read_json, write_json};
 use piste_model::{Error, ErrorClass, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::report::{Phase, Report};
 use crate::state::{State, read_state};
 use crate::status::ProcessStatus;
 
@@ -68,6 +69,9 @@ pub fn run_once(home: &Home, process: Process) -> Result<()> {
 /// Starts the worker apart from this terminal, and returns once it holds its lock or has ended.
 pub(crate) fn spawn(home: &Home, process: Process) -> Result<Child> {
     let mut command = worker_command(home, process)?;
+    if let Some(Ok(file)) = std::env::var_os("PGPASSFILE").map(std::path::absolute) {
+        command.env("PGPASSFILE", file);
+    }
     command.arg("--log-file").stderr(Stdio::null()).current_dir("/").process_group(0);
     let deadline = Instant::now() + START_TIMEOUT;
     let mut child = command.spawn().map_err(|cause| cannot_start(&command, &cause))?;
@@ -100,6 +104,14 @@ pub fn start(home: &Home, process: Process) -> Result<()> {
         }
         std::thread::sleep(POLL_INTERVAL);
     }
+}
+
+/// Has `piste status` show why a worker that has run before cannot start now.
+pub fn note_refused_start(home: &Home, process: Process, cause: &Error) -> Result<()> {
+    let _lock = home.lock_process(process)?;
+    let path = home.status_file(process);
+    let Some(report) = read_json::<Report>(&path)? else { return Ok(()) };
+    write_json(&path, &Report { phase: Phase::Failed, message: Some(cause.to_string()), ..report })
 }
 
 /// Whether the worker is past its start, or has said what its start is waiting for.

@@ -53,6 +53,18 @@ fn capture_lag_at(
     lag
 }
 
+/// The lag of an apply for which the transaction of this commit time is the oldest that waits.
+pub(crate) fn apply_lag(
+    home: &Home,
+    capture: u32,
+    newest: Option<&SourcePoint>,
+    oldest_unapplied: Option<DateTime<Utc>>,
+) -> Result<ApplyLag> {
+    let (_, capture_report) = read_state(home, Process::capture(capture))?;
+    let age = oldest_unapplied.map(|time| seconds_since(capture_report.on_own_clock(time)));
+    Ok(ApplyLag::new(capture_lag(home, capture, newest)?, age))
+}
+
 /// An apply's lag, and its parts before and after the trail.
 #[derive(Debug, PartialEq)]
 pub(crate) struct ApplyLag {
@@ -63,7 +75,7 @@ pub(crate) struct ApplyLag {
 
 impl ApplyLag {
     /// Combines the capture's lag with the age of the oldest transaction that waits in the trail.
-    pub(crate) fn new(capture_lag: Option<f64>, oldest_unapplied_age: Option<f64>) -> Self {
+    fn new(capture_lag: Option<f64>, oldest_unapplied_age: Option<f64>) -> Self {
         let total = larger(capture_lag, oldest_unapplied_age);
         let handling = total.map(|total| total - capture_lag.unwrap_or(0.0));
         Self { total, source: capture_lag, handling }

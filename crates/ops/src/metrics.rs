@@ -1,13 +1,12 @@
-//! Gives the status in Prometheus's text format, and serves it over HTTP.
+//! Gives the status in Prometheus's text format.
 
-use std::net::SocketAddr;
-
-use piste_home::Home;
 use piste_model::{Error, Result};
 use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
-use tiny_http::{Header, Response, Server};
 
-use crate::status::{ProcessStatus, Status};
+use crate::status::ProcessStatus;
+
+/// The content type under which Prometheus expects [`text`].
+pub const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
 
 /// One metric, with a value for each process that has one.
 struct Gauge {
@@ -121,39 +120,6 @@ fn encode(processes: &[ProcessStatus]) -> prometheus::Result<String> {
         registry.register(Box::new(series))?;
     }
     TextEncoder::new().encode_to_string(&registry.gather())
-}
-
-/// Answers `GET /metrics` on a thread of its own. Returns the address that it listens on.
-pub fn serve(home: &Home, address: SocketAddr) -> Result<String> {
-    let server = Server::http(address)
-        .map_err(|cause| Error::config(format!("--listen: cannot listen on {address}: {cause}")))?;
-    let bound_address = server.server_addr().to_string();
-    let content_type = Header::from_bytes("Content-Type", prometheus::TEXT_FORMAT)
-        .map_err(|()| Error::internal("the content type of the metrics is not ASCII"))?;
-    let home = home.clone();
-    std::thread::spawn(move || {
-        for request in server.incoming_requests() {
-            let (code, body) = answer(&home, request.url());
-            let response = Response::from_string(body)
-                .with_status_code(code)
-                .with_header(content_type.clone());
-            // A scraper that has gone away will come again.
-            let _ = request.respond(response);
-        }
-    });
-    Ok(bound_address)
-}
-
-/// The HTTP status code and the body that answer a request for this URL.
-fn answer(home: &Home, url: &str) -> (u16, String) {
-    if url.split('?').next() != Some("/metrics") {
-        return (404, "The metrics are at /metrics\n".to_owned());
-    }
-    let status = Status::of(home, |_| true, None);
-    match status.and_then(|status| text(&status.processes)) {
-        Ok(metrics) => (200, metrics),
-        Err(error) => (500, error.to_string()),
-    }
 }
 
 #[cfg(test)]

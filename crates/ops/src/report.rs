@@ -59,6 +59,10 @@ pub(crate) struct Report {
     pub(crate) failures: u32,
     pub(crate) last_error: Option<LastError>,
     pub(crate) activity: Activity,
+    /// By table: when it last handled a change of it, in this run or an earlier one.
+    pub(crate) last_changes: BTreeMap<String, DateTime<Utc>>,
+    /// The last of those that the capture has followed, oldest first.
+    pub(crate) schema_changes: Vec<SchemaChangeNote>,
     pub(crate) warehouse: Option<WarehouseUse>,
     pub(crate) rows_per_second: u64,
     pub(crate) seconds_until_disk_full: Option<u64>,
@@ -86,11 +90,24 @@ pub(crate) struct LoadStatus {
     pub(crate) waiting: Option<(String, DateTime<Utc>)>,
 }
 
-/// The latest error of a worker, which is kept after it has recovered or restarted.
+/// DDL that a capture has followed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SchemaChangeNote {
+    /// When the capture met it.
+    pub time: DateTime<Utc>,
+    pub table: String,
+    /// What has changed, in words.
+    pub change: String,
+}
+
+/// The latest error of a worker, which is kept for a while after it has recovered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LastError {
     pub time: DateTime<Utc>,
     pub message: String,
+    /// When work first succeeded again.
+    #[serde(default)]
+    pub recovered: Option<DateTime<Utc>>,
 }
 
 /// A staging table, as the merge controller last saw it.
@@ -102,6 +119,9 @@ pub struct MergeStatus {
     /// The time of the last merge, in UTC.
     pub last_merge: Option<String>,
     pub suspended: bool,
+    /// Its task's schedule, as Snowflake has it.
+    #[serde(default)]
+    pub schedule: Option<String>,
 }
 
 /// How an apply has written a table's rows since it started.

@@ -9,7 +9,7 @@ use piste_home::{read_json, write_json};
 use piste_model::{SentStatement, SlotStatus, SourcePoint, TableId};
 
 use crate::activity::Activity;
-use crate::report::{LastError, MergeStatus, Phase, Report, boot_id};
+use crate::report::{LastError, MergeStatus, Phase, Report, SchemaChangeNote, boot_id};
 use crate::trend::Trend;
 
 /// A changed report is written within this time.
@@ -18,10 +18,15 @@ const WRITE_INTERVAL: Duration = Duration::from_millis(200);
 const HEARTBEAT: TimeDelta = TimeDelta::seconds(5);
 /// The time over which the rate of rows is measured.
 const RATE_WINDOW: Duration = Duration::from_secs(10);
-/// The time over which the use of disk space is measured.
+/// The time over which the trail's growth is measured.
 const DISK_WINDOW: Duration = Duration::from_secs(600);
-/// Others may write to the same disk, so a shorter measurement says nothing.
+/// The trail grows and is cleaned up a file at a time, so a shorter measurement says nothing.
 const MIN_DISK_SPAN: Duration = Duration::from_secs(60);
+/// An idle trail grows a little too, and a longer time is no estimate.
+const MAX_DISK_ESTIMATE_SECONDS: f64 = 30.0 * 86_400.0;
+const MAX_SCHEMA_CHANGES: usize = 50;
+/// A table that has not changed for this long may be gone, and is forgotten at the next start.
+const MAX_LAST_CHANGE_AGE: TimeDelta = TimeDelta::days(90);
 
 /// What the clones of a [`Reporter`] share.
 #[derive(Default)]
@@ -29,7 +34,7 @@ struct ReporterState {
     report: Report,
     last_written: Report,
     rows: Trend,
-    spare_bytes: Trend,
+    trail_bytes: Trend,
 }
 
 impl ReporterState {
@@ -47,6 +52,11 @@ impl ReporterState {
         let heartbeat_is_due = now - self.last_written.written_at > HEARTBEAT;
         if !has_changed && !heartbeat_is_due {
             return None;
+        }
+        for (table, counts) in &self.report.activity.0 {
+            if self.last_written.activity.0.get(table).copied().unwrap_or_default() != *counts {
+                self.report.last_changes.insert(table.clone(), now);
+            }
         }
         self.report.written_at = now;
         self.last_written.clone_from(&self.report);
@@ -66,12 +76,15 @@ pub struct Reporter {
 impl Reporter {
     /// Starts a new report, with those facts from the last run's that are still true.
     pub(crate) fn new(path: PathBuf) -> Self {
-        let previous: Report = read_json(&path).ok().flatten().unwrap_or_default();
+        let mut previous: Report = read_json(&path).ok().flatten().unwrap_or_default();
         let now = Utc::now();
+        previous.last_changes.retain(|_, time| now - *time < MAX_LAST_CHANGE_AGE);
         let report = Report {
             pid: std::process::id(),
             caught_up_at: previous.caught_up_at,
             last_error: previous.last_error,
+            last_changes: previous.last_changes,
+            schema_changes: previous.schema_changes,
             source_retention: previous.source_retention,
             slot: previous.slot,
             started: Some(now),
@@ -94,7 +107,8 @@ impl Reporter {
             && phase != Phase::Starting
             && let Some(message) = &message
         {
-            report.last_error = Some(LastError { time: Utc::now(), message: message.clone() });
+            report.last_error =
+                Some(LastError { time: Utc::now(), message: message.clone(), recovered: None });
         }
         report.phase = phase;
         report.message = message;
@@ -110,6 +124,9 @@ impl Reporter {
         let report = &mut self.lock().report;
         report.active_at = Utc::now();
         report.failures = 0;
+        if let Some(error) = &mut report.last_error {
+            error.recovered.get_or_insert(report.active_at);
+        }
     }
 
     /// Counts a failed attempt, and returns how many there have been in a row.
@@ -128,20 +145,34 @@ impl Reporter {
         count(&mut self.lock().report.activity);
     }
 
+    /// Notes DDL that the capture follows. After a retry it may be the same as last time.
+    pub fn note_schema_change(&self, table: String, change: String) {
+        let notes = &mut self.lock().report.schema_changes;
+        let latest = notes.iter().rfind(|note| note.table == table);
+        if latest.is_none_or(|latest| latest.change != change) {
+            notes.push(SchemaChangeNote { time: Utc::now(), table, change });
+            notes.drain(..notes.len().saturating_sub(MAX_SCHEMA_CHANGES));
+        }
+    }
+
     /// Counts a statement for which the target bills.
     pub fn count_statement(&self, statement: SentStatement) {
         self.lock().report.warehouse.get_or_insert_default().add(statement);
     }
 
     /// Records how much the capture may still write before it has to pause, and estimates when
-    /// that will be.
+    /// that will be by the growth of its own trail.
     pub fn set_spare_bytes(&self, bytes: u64) {
         let mut state = self.lock();
-        state.spare_bytes.record(Instant::now(), bytes, DISK_WINDOW);
-        state.report.seconds_until_disk_full = match state.spare_bytes.slope_over(MIN_DISK_SPAN) {
-            Some(slope) if slope < 0.0 => Some((bytes as f64 / -slope) as u64),
-            _ => None,
-        };
+        let growth = state.trail_bytes.slope_over(MIN_DISK_SPAN).filter(|&growth| growth > 0.0);
+        let seconds_left = growth.map(|growth| bytes as f64 / growth);
+        state.report.seconds_until_disk_full = seconds_left
+            .filter(|&seconds| seconds < MAX_DISK_ESTIMATE_SECONDS)
+            .map(|seconds| seconds as u64);
+    }
+
+    pub(crate) fn note_trail_bytes(&self, now: Instant, bytes: u64) {
+        self.lock().trail_bytes.record(now, bytes, DISK_WINDOW);
     }
 
     /// Records where this run begins. Only the first point counts: a retry is no new start.
@@ -298,6 +329,21 @@ mod tests {
         let report = &reporter.lock().report;
         assert_eq!(report.failures, 0);
         assert_eq!(report.message, None);
-        assert_eq!(report.last_error.as_ref().unwrap().message, "refused");
+        let error = report.last_error.as_ref().unwrap();
+        assert_eq!((error.message.as_str(), error.recovered), ("refused", Some(report.active_at)));
+    }
+
+    #[test]
+    fn the_disk_lasts_by_the_trails_growth_whatever_others_write() {
+        let reporter = reporter();
+        let start = Instant::now();
+        let seconds_left = |second, trail_bytes, spare_bytes| {
+            reporter.note_trail_bytes(start + Duration::from_secs(second), trail_bytes);
+            reporter.set_spare_bytes(spare_bytes);
+            reporter.lock().report.seconds_until_disk_full
+        };
+        assert_eq!(seconds_left(0, 500, 9_000_000), None);
+        assert_eq!(seconds_left(100, 500, 5_000), None);
+        assert_eq!(seconds_left(200, 2_500, 3_000), Some(300));
     }
 }

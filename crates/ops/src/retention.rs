@@ -87,6 +87,12 @@ pub fn clean_trail(home: &Home, capture_name: &str, trail: &Trail) -> Result<()>
     Ok(())
 }
 
+/// The size of a trail's files. An apply may delete one meanwhile.
+pub(crate) fn bytes_of(segments: &[piste_trail::SegmentInfo]) -> u64 {
+    let files = segments.iter().filter_map(|segment| segment.path.metadata().ok());
+    files.map(|file| file.len()).sum()
+}
+
 /// The bytes that this user may still write to the disk of the capture's trail.
 pub fn free_bytes(home: &Home, capture: u32) -> Result<u64> {
     let trail = home.trail(capture);

@@ -33,7 +33,8 @@ pub enum State {
 }
 
 impl State {
-    pub(crate) fn is_working(self) -> bool {
+    /// Whether it is running, with or without loads.
+    pub fn is_working(self) -> bool {
         matches!(self, Self::Running | Self::Loading)
     }
 }

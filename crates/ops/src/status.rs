@@ -8,7 +8,7 @@ use piste_model::{Position, Seq, SlotStatus, WarehouseUse};
 use serde::Serialize;
 
 use crate::activity::Activity;
-use crate::report::{LastError, MergeStatus, TableCounts};
+use crate::report::{LastError, MergeStatus, SchemaChangeNote, TableCounts};
 use crate::state::State;
 
 /// The status of several processes.
@@ -64,12 +64,18 @@ pub struct ProcessStatus {
     pub stopped_on_purpose: bool,
     /// How many attempts have failed in a row.
     pub failures: u32,
+    /// It goes an hour after the process has recovered from it.
     pub last_error: Option<LastError>,
     /// The changes that it has handled since it started.
     pub activity: Activity,
     /// What it has used of a target that bills. Only `piste report` shows it.
     #[serde(skip)]
     pub warehouse: Option<WarehouseUse>,
+    /// By table: when it last handled a change of it. Only the dashboard shows this and the next.
+    #[serde(skip)]
+    pub last_changes: BTreeMap<String, DateTime<Utc>>,
+    #[serde(skip)]
+    pub schema_changes: Vec<SchemaChangeNote>,
     /// The tables whose load has not ended.
     pub loads: Vec<TableLoad>,
     /// Why it is in its state.

@@ -7,9 +7,9 @@ use piste_home::{Flag, Home, Process, ProcessKind, Settings};
 use piste_model::{Checkpoint, Result, Seq, SourcePoint, TableState};
 use piste_trail::{End, LoadPhase, Overview};
 
-use crate::lag::{ApplyLag, capture_lag, first_commit_after, seconds_since};
+use crate::lag::{apply_lag, capture_lag, first_commit_after, seconds_since};
 use crate::report::{Report, boot_id};
-use crate::retention::{describe_retention_holds, free_bytes};
+use crate::retention::{bytes_of, describe_retention_holds, free_bytes};
 use crate::slot::latest_slot_status;
 use crate::state::{State, read_state};
 use crate::status::{ProcessStatus, Status, SuspendedTable, TableLoad, TrailStatus};
@@ -17,6 +17,8 @@ use crate::status::{ProcessStatus, Status, SuspendedTable, TableLoad, TrailStatu
 /// What an apply's load waits for once all its rows have arrived.
 const WAITS_TO_BE_PUBLISHED: &str =
     "the target to replace its rows, which another session's lock can hold up";
+/// An error is shown for this long after the recovery from it.
+const LAST_ERROR_SECONDS: f64 = 3600.0;
 /// A worker that has work, and has finished none of it for longer than this, is stuck.
 const MAX_TIME_WITHOUT_PROGRESS: Duration = Duration::from_secs(300);
 
@@ -109,7 +111,11 @@ impl ProcessStatus {
         }
         self.failures = report.failures;
         self.message = report.message.clone();
-        self.last_error = report.last_error.clone();
+        let is_old = |recovered| seconds_since(recovered) > LAST_ERROR_SECONDS;
+        self.last_error =
+            report.last_error.clone().filter(|error| !error.recovered.is_some_and(is_old));
+        self.last_changes = report.last_changes.clone();
+        self.schema_changes = report.schema_changes.clone();
         self.activity = report.activity.clone();
         self.warehouse = report.warehouse;
         self.merges = report.merges.clone();
@@ -203,11 +209,8 @@ impl ProcessStatus {
             });
         }
 
-        let source_lag = capture_lag(home, capture, captured.point.as_ref())?;
         let oldest_unapplied = first_commit_after(&trail, &end, checkpoint.applied_through())?;
-        let (_, capture_report) = read_state(home, Process::capture(capture))?;
-        let age = oldest_unapplied.map(|time| seconds_since(capture_report.on_own_clock(time)));
-        let lag = ApplyLag::new(source_lag, age);
+        let lag = apply_lag(home, capture, captured.point.as_ref(), oldest_unapplied)?;
         self.lag_seconds = lag.total;
         self.source_lag_seconds = lag.source;
         self.handling_lag_seconds = lag.handling;
@@ -286,10 +289,8 @@ fn intended_pause(kind: ProcessKind, settings: &Settings) -> Duration {
 
 fn read_trail_status(home: &Home, capture: u32, end: &End) -> Result<TrailStatus> {
     let segments = home.trail(capture).segments(end)?;
-    // An apply may delete a file meanwhile.
-    let files = segments.iter().filter_map(|segment| segment.path.metadata().ok());
     Ok(TrailStatus {
-        bytes: files.map(|file| file.len()).sum(),
+        bytes: bytes_of(&segments),
         files: segments.len(),
         free_bytes: free_bytes(home, capture)?,
         held_by: describe_retention_holds(home, capture, end)?,

@@ -10,15 +10,12 @@ use piste_home::{Flag, Home, Lock, Process, Settings, read_json, write_json};
 use piste_model::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::alerts::{Alerts, find_alerts};
+use crate::alerts::{Alerts, default_max_lag, find_alerts};
 use crate::channels::{self, Event, Notification};
 use crate::control;
 use crate::restart::{RestartHistory, RestartPolicy, StartDecision};
 use crate::state::State;
 use crate::status::ProcessStatus;
-
-/// The lag that is worth an alert, on top of `flushinterval`, unless the operator has set one.
-const DEFAULT_MAX_LAG: Duration = Duration::from_secs(900);
 
 /// By the key of each alert: its headline, and the ids of the channels that have got it.
 type SentAlerts = BTreeMap<String, (String, BTreeSet<u32>)>;
@@ -105,8 +102,7 @@ impl<'a> Supervisor<'a> {
     }
 
     fn send_notifications(&mut self, status: &ProcessStatus, settings: &Settings) -> Result<()> {
-        let flush_interval = settings.seconds("flushinterval").unwrap_or_default();
-        let max_lag = self.max_lag.unwrap_or(DEFAULT_MAX_LAG + flush_interval);
+        let max_lag = self.max_lag.unwrap_or_else(|| default_max_lag(settings));
         let alerts = find_alerts(status, max_lag);
 
         let mut notifier =

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::logging::{LogFile, LogFormat, LogSettings, start_worker};
 use crate::report::Phase;
 use crate::reporter::Reporter;
+use crate::samples::{keep_recording, record_sample};
 use crate::signals::stop_on_signal;
 
 /// With `--once`, a failure is retried this often before cron is told of it.
@@ -90,10 +91,12 @@ impl WorkerArgs {
         let worker = Worker { once: self.once, stop, ..Worker::new(home, process) };
         worker.reporter.write();
         runtime.spawn(worker.reporter.clone().keep_writing());
+        runtime.spawn(keep_recording(worker.home.clone(), process, worker.reporter.clone()));
 
         let outcome = runtime.block_on(work(&worker));
         runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
         worker.report_outcome(&outcome);
+        record_sample(&worker.home, process);
         outcome?;
         if worker.once && worker.is_stopping() {
             return Err(Error::transient("stopped by a signal before all was done"));

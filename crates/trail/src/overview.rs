@@ -34,6 +34,21 @@ impl Trail {
     /// That part of [`Self::state`]. It verifies the checksums of the last segment, and decodes
     /// rows only while a load is under way.
     pub fn overview(&self, end: &End) -> Result<Overview> {
+        let state = self.state_without_loads(end, Checksums::Verify)?;
+        // Only the rows tell how far such a load is, and whether it has to start again.
+        if state.tables.values().any(|table| matches!(table.load, LoadPhase::Reading { .. })) {
+            return self.state(end).map(Overview::from);
+        }
+        Ok(state.into())
+    }
+
+    /// How far the source had been read at `end`. Of the frames with rows, it reads at most one.
+    pub fn newest_point(&self, end: &End) -> Result<Option<SourcePoint>> {
+        Ok(self.state_without_loads(end, Checksums::Skip)?.point)
+    }
+
+    /// The state at `end`, but for the progress of loads.
+    fn state_without_loads(&self, end: &End, checksums: Checksums) -> Result<CaptureState> {
         let mut segment = SegmentReader::open_required(&self.folder, end.trail, end.segment)?;
         let mut state = segment.read_state()?;
         // The offset and header of the last frame of changes, unless a later record gives a point.
@@ -45,14 +60,10 @@ impl Trail {
                 RecordKind::Source | RecordKind::Progress => last_changes = None,
                 _ => {}
             }
-            if has_rows(&header) {
+            if has_rows(&header) && checksums == Checksums::Verify {
                 segment.read_stored(&header)?;
             }
             pass_frame(&mut segment, &header, &mut state)?;
-        }
-        // Only the rows tell how far such a load is, and whether it has to start again.
-        if state.tables.values().any(|table| matches!(table.load, LoadPhase::Reading { .. })) {
-            return self.state(end).map(Overview::from);
         }
         if let Some((offset, header)) = last_changes {
             segment.offset = offset;
@@ -61,8 +72,15 @@ impl Trail {
             let commit = payload::decode_last_commit(&payload);
             state.point = Some(commit.map_err(|problem| segment.damaged(problem))?);
         }
-        Ok(state.into())
+        Ok(state)
     }
+}
+
+/// Whether the frames with rows are read only to verify them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Checksums {
+    Verify,
+    Skip,
 }
 
 /// Keeps the definitions at a trail's end, so that the next end costs only the records in between.

@@ -46,11 +46,14 @@ impl Manager<'_> {
         let missing_rows = self.find_missing_rows_problem(deployment).await?;
         let task_problem = self.find_task_problem(deployment).await?;
         let rejection = deployment.check_no_rejected_rows(last_merge.rejected_rows).err();
+        let schedule =
+            crate::schedule::task_schedule(&deployment.settings, deployment.schedule_slot);
         let status = MergeStatus {
             table: deployment.table().to_string(),
             pending_rows,
             last_merge: last_merge.merged_at,
             suspended: deployment.wanted_task_state() == TaskState::Suspended,
+            schedule: Some(schedule.trim_matches('\'').to_owned()),
         };
         let outdated_view = self.outdated_view_problem(deployment.table());
         let problems = [missing_rows, rejection, task_problem, outdated_view].into_iter().flatten();

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use piste_home::nearest;
+use piste_home::did_you_mean;
 use piste_model::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -38,8 +38,8 @@ pub(crate) fn overwrite<T: Default + Serialize + DeserializeOwned>(
         let key = typed_key.trim().to_lowercase();
         let Some(default) = defaults.get(&key) else {
             let known_keys = defaults.as_object().into_iter().flat_map(Map::keys);
-            let suggestion = nearest(&key, known_keys.map(String::as_str)).unwrap_or_default();
-            let problem = format!("is unknown in this scope: did you mean {suggestion}?");
+            let suggestion = did_you_mean(&key, known_keys.map(String::as_str));
+            let problem = format!("is unknown in this scope{suggestion}");
             return Err(invalid_setting(typed_key, problem));
         };
         let is_new = seen_keys.insert(key.clone());
