@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 
 from harness.mssql import Mssql
 from harness.pipeline import Pipeline
 from harness.snowflake import Snowflake
-from harness.system import ROOT
+from harness.system import ROOT, wait_for
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": f"{ROOT}/tests{os.pathsep}{ROOT}/xtask"}
 
@@ -90,3 +91,17 @@ def test_the_sandbox_serves_until_it_is_terminated(home):
         finally:
             sandbox.terminate()
     assert sandbox.returncode == 0
+
+
+@pytest.mark.slow
+def test_the_demo_stays_running_with_its_dashboard(tmp_path):
+    (script := tmp_path / "zoo.sql").write_text(DUMP)
+    command = [sys.executable, "-m", "tasks.demo", "--keep", "--script", script]
+    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as running:
+        try:
+            url = next(line for line in running.stdout if "keep running" in line).split()[-1]
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            wait_for(lambda: json.load(direct.open(f"{url}api/status"))["healthy"], "a healthy pipeline")
+        finally:
+            running.terminate()
+    assert running.returncode == 0

@@ -11,7 +11,7 @@ const USAGE: &str = "\
 Usage: cargo xtask TASK [ARGUMENTS]
 
   demo [--script FILE]  Replicate a sample shop, or your own T-SQL dump, under kills
-  demo postgres         Replicate a running pgbench
+  demo postgres         Replicate a running pgbench; with --keep, either demo stays running
   sandbox               Start the stand-ins, print their addresses, and wait
   test [PYTEST ARGS]    Run the quick tests; with arguments, only those end-to-end tests.
                         `test -m slow` runs the other ones

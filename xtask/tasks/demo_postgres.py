@@ -1,5 +1,7 @@
 """pgbench, replicated to a second database and to Snowflake while a reader checks the copy's balances."""
 
+from collections.abc import Callable
+
 from harness.home import Home
 from harness.postgres_server import PostgresServer
 from harness.snowflake import Snowflake
@@ -11,7 +13,7 @@ SUMS = """SELECT (SELECT sum(abalance) FROM pgbench_accounts), (SELECT sum(tbala
     (SELECT sum(bbalance) FROM pgbench_branches)"""
 
 
-def run(home: Home, authority: Authority, snowflake: Snowflake) -> None:
+def run(home: Home, authority: Authority, snowflake: Snowflake, end: Callable[[Show], None]) -> None:
     server = PostgresServer(authority)
     try:
         source, copy = server.create_database("bank"), server.create_database("copy")
@@ -39,12 +41,14 @@ def run(home: Home, authority: Authority, snowflake: Snowflake) -> None:
             if len(set(sums)) > 1:
                 raise SystemExit(f"The copy has shown part of a transaction: its sums were {sums}")
 
-        Show(
+        show = Show(
             home, lambda: server.client("pgbench", "--no-vacuum", "--client=2", "--transactions=10", "bank"), check
-        ).run()
+        )
+        show.run()
         print(f"\nReads of the copy saw {len(seen)} states. In each, accounts, tellers and branches had the same sum.")
         compare(source, copy, "the copy", source.tables())
         compare(source, snowflake, "Snowflake", source.tables())
+        end(show)
     finally:
         home.close()
         server.stop()

@@ -1,5 +1,6 @@
 """What every demonstration does once its pipelines are prepared."""
 
+import contextlib
 import shlex
 import threading
 import time
@@ -53,6 +54,16 @@ class Show:
     def _let_changes_flow(self) -> None:
         steps, newest = self.steps, max(self._sequences())
         self._watch(lambda: self.steps > steps + 30 and min(self._sequences()) > newest, "changes to arrive")
+
+    def keep_running(self, url: str) -> None:
+        """Runs the workers and the workload until a signal comes."""
+        for process in self.processes:
+            self.home.start(*process)
+        print(f"\nThe pipelines and the workload keep running. The dashboard is at {url}", flush=True)
+        print(f"For piste's commands: export PISTE_HOME={self.home.path('')}\nCtrl-C ends it all.", flush=True)
+        self._done.clear()
+        with contextlib.suppress(KeyboardInterrupt):
+            self._work()
 
     def run(self) -> None:
         worker = threading.Thread(target=self._work, daemon=True)

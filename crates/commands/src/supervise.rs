@@ -5,12 +5,14 @@ use std::net::SocketAddr;
 use std::process::Child;
 use std::time::Duration;
 
+use piste_dashboard::Access;
 use piste_databases::Database;
 use piste_home::{Home, Process, ProcessKind};
 use piste_model::{Error, Result};
 use piste_ops::output::block_on;
-use piste_ops::{ProcessStatus, Signals, State, Supervisor, control, metrics};
+use piste_ops::{ProcessStatus, Signals, State, Supervisor, control, record_sample};
 
+use crate::dashboard::AccessFlags;
 use crate::flag_values::{parse_duration, parse_listen_address};
 
 /// A source that does not answer must not hold up the restarts.
@@ -29,10 +31,12 @@ pub struct SuperviseFlags {
     /// More lag than this is notified [default: 15m plus flushinterval]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     max_lag: Option<Duration>,
-    /// Serve Prometheus metrics at /metrics: on a port of loopback, or on ADDRESS:PORT
+    /// Serve the dashboard, and Prometheus metrics at /metrics: on a port of loopback, or on ADDRESS:PORT
     #[arg(long, value_name = "PORT", num_args = 0..=1, default_missing_value = "9464")]
     #[arg(value_parser = parse_listen_address)]
     listen: Option<SocketAddr>,
+    #[command(flatten)]
+    access: AccessFlags,
 }
 
 /// The workers that this supervisor has started.
@@ -42,8 +46,17 @@ type Children = BTreeMap<Process, Child>;
 pub fn run(home: &Home, flags: &SuperviseFlags) -> Result<()> {
     let signals = Signals::catch()?;
     if let Some(address) = flags.listen {
-        let bound_address = metrics::serve(home, address)?;
+        let access = Access { has_open_metrics: true, ..flags.access.access()? };
+        let lacks_token = access.lacks_token_for(address);
+        let bound_address = piste_dashboard::serve(home, address, access)?;
         tracing::info!("serving metrics on http://{bound_address}/metrics");
+        if lacks_token {
+            tracing::warn!("beyond loopback, the dashboard is served only with --token");
+        } else {
+            tracing::info!("the dashboard is at {}", piste_dashboard::url_of(bound_address));
+        }
+    } else if flags.access.is_given() {
+        return Err(Error::usage("--token and --allow-host have an effect only with --listen"));
     }
     let mut children = Children::new();
     if flags.once {
@@ -73,7 +86,12 @@ fn check_all(home: &Home, max_lag: Option<Duration>, children: &mut Children) ->
         if let Err(error) = refresh_slot_status(home, process) {
             tracing::warn!("{process}: cannot look at its replication slot: {error}");
         }
-        match supervisor.supervise(&ProcessStatus::of(home, process)) {
+        let status = ProcessStatus::of(home, process);
+        // A running worker records its own.
+        if status.pid.is_none() && status.state != State::Prepared {
+            record_sample(home, process);
+        }
+        match supervisor.supervise(&status) {
             Ok(Some(child)) => {
                 children.insert(process, child);
             }
