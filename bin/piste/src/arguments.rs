@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use piste_commands::Parameters;
 use piste_commands::compare::CompareFlags;
+use piste_commands::dashboard::DashboardFlags;
 use piste_commands::status::StatusFlags;
 use piste_commands::supervise::SuperviseFlags;
 use piste_model::Result;
@@ -17,7 +18,7 @@ use piste_model::Result;
     name = "piste",
     disable_help_subcommand = true,
     version,
-    after_help = "Example:\n  piste status --json"
+    after_help = "Example:\n  piste init source=postgres://rep@db1/shop target=postgres://rep@db2/copy"
 )]
 pub(crate) struct Arguments {
     #[command(subcommand)]
@@ -56,6 +57,23 @@ impl Words {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    /// Check a source and a target, show the plan, and set up a pipeline between them
+    #[command(after_help = "Examples:
+  piste init source=sqlserver://rep@db.example.com/shop target=snowflake://rep@acme-prod/DWH tables=dbo.%
+  piste init source=postgres://rep@db1/shop target=postgres://rep@db2/copy source.password=env:PASSWORD --yes
+
+tables= takes masks, and defaults to all tables. Any parameter of a capture or an apply may follow;
+put source. or target. before one that could be for either. script=1 prints the SQL for a DBA.")]
+    Init {
+        #[command(flatten)]
+        words: Words,
+        /// Do not ask before changing the databases
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Serve a page with the state, lag, tables and problems of all pipelines
+    #[command(after_help = "Example:\n  piste dashboard --listen 8080")]
+    Dashboard(DashboardFlags),
     /// Ready a database, or store a new process or channel
     #[command(after_help = "Examples:
   piste prepare database=source dbtype=mssql server=db dbname=shop user=rep password=env:PASSWORD

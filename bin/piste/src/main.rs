@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use clap::CommandFactory;
 use piste_commands::{
-    channel, compare, database, prepare, promote, recover, release, reload, remove, report, reset,
-    resume, run, selftest, show, status, supervise, trail, validate,
+    channel, compare, dashboard, database, init, prepare, promote, recover, release, reload,
+    remove, report, reset, resume, run, selftest, show, status, supervise, trail, validate,
 };
 use piste_home::Home;
 use piste_model::{Error, Result};
@@ -65,6 +65,8 @@ fn dispatch(command: Command, home: &Home, output: &mut Output) -> Result<()> {
             validate::database(home, words.parameters()?, output)
         }
 
+        Command::Init { words, yes } => init::run(home, words.parameters()?, yes, output),
+        Command::Dashboard(flags) => dashboard::run(home, &flags, output),
         Command::Prepare(words) => prepare::prepare(home, words.parameters()?, output),
         Command::Alter(words) => prepare::alter(home, words.parameters()?, output),
         Command::Show(words) => show::run(home, words.parameters()?, output),
@@ -104,7 +106,9 @@ fn print_help(topic: &[String], output: &mut Output) -> Result<()> {
     if topic.len() == 1 && topic[0].eq_ignore_ascii_case("parameters") {
         return output.line(PARAMETERS_MANUAL.trim_end());
     }
-    let unknown_topic = || Error::usage(format!("there is no help on '{}'", topic.join(" ")));
+    let words = topic.join(" ");
+    let shown = if piste_home::may_hold_secret(&words) { "********" } else { &words };
+    let unknown_topic = || Error::usage(format!("there is no help on '{shown}'"));
     let mut root = Arguments::command();
     root.build();
     let mut command = &mut root;

@@ -12,6 +12,7 @@ use piste_ops::output::block_on;
 
 use crate::tables::{capture_state, present_or_coming_tables, trail_tables};
 use crate::target_survey::{Found, RuleSql, TargetSurvey, survey_target};
+use crate::type_notices::type_notices;
 
 /// All that the apply would stop at, or would suspend a table for as it first meets it.
 pub(crate) fn apply_problems(home: &Home, apply: u32) -> Result<Vec<Error>> {
@@ -85,7 +86,9 @@ fn check_first_tables(
     for (route, found) in survey.tables {
         match (route.check_fit(), found) {
             (Err(error), _) => problems.push(error),
-            (Ok(()), Found::Unfit(error)) if !is_recreated(&route) => problems.push(error),
+            (Ok(()), Found::Unfit(error) | Found::Rounding(error)) if !is_recreated(&route) => {
+                problems.push(error)
+            }
             _ => {}
         }
     }
@@ -111,6 +114,11 @@ pub(crate) fn apply_warnings(home: &Home, apply: u32) -> Result<Vec<String>> {
     warnings.extend(shared_table_warning(home, config, &tables)?);
     warnings.extend(rule_change_warnings(home, config)?);
     let checkpoint = home.checkpoint(apply)?.unwrap_or_default();
+    if checkpoint.seq == 0 {
+        let capture = home.capture_config(home.capture_named(&config.capture_name)?)?;
+        let coming = present_or_coming_tables(home, &capture)?;
+        warnings.extend(type_notices(config, &Routes::new(config).all(&coming)));
+    }
     for (id, suspension) in checkpoint.suspended() {
         let latest = tables.iter().find(|table| table.id == id);
         warnings.push(suspension.error(latest.map(|table| &table.name)).to_string());
@@ -149,7 +157,7 @@ pub(crate) fn damaged_tables(
     for (route, found) in survey_target(home, config, &routes, RuleSql::Skip)?.tables {
         match found {
             Found::Missing => lines.push(format!("{} is missing in the target", route.table.name)),
-            Found::Unfit(error) => lines.push(error.to_string()),
+            Found::Unfit(error) | Found::Rounding(error) => lines.push(error.to_string()),
             Found::Fit => {}
         }
     }

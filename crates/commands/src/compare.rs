@@ -1,12 +1,15 @@
 //! `compare` checks an apply's target against the source.
 
+use std::time::{Duration, Instant};
+
+use chrono::Utc;
 use piste_compare::{Comparison, MergeView, Options, Outcome, Start, TableReport, TableResult};
 use piste_connector::{Catalog, Loader, Source, Target};
 use piste_databases::{Database, with_source, with_target};
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
 use piste_model::{Error, Result, TableName};
-use piste_ops::Signals;
 use piste_ops::output::{Output, table};
+use piste_ops::{ProcessStatus, Signals, State, Verdict, Verdicts};
 use serde::Serialize;
 use serde_json::json;
 use uuid::Uuid;
@@ -14,6 +17,10 @@ use uuid::Uuid;
 use crate::parameters::{ALL_TABLES, Parameters};
 use crate::request::names_of;
 use crate::results::json_about;
+use crate::status_text::describe_loads;
+
+const LOAD_POLL_INTERVAL: Duration = Duration::from_millis(500);
+const LOAD_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The flags of `piste compare`.
 #[derive(clap::Args)]
@@ -50,11 +57,67 @@ pub fn run(
         limit: flags.limit,
     };
     let start = if flags.resume { Start::WhereStopped } else { Start::FromFirstTable };
-    let comparison = compare(home, &capture, &apply, options, start);
+    let is_of_all_tables = options.tables == ALL_TABLES;
+    let earlier = Verdicts::read(home, process).unwrap_or_default();
+    let comparison = async {
+        if earlier.tables.is_empty() {
+            wait_for_loads(home, Process::capture(capture.id), process).await;
+        }
+        compare(home, &capture, &apply, options, start).await
+    };
     let Some(outcome) = Signals::catch()?.unless_caught(comparison) else {
         return Err(Error::transient("stopped. To go on, run the same command with --resume"));
     };
-    print(process, &outcome?, output)
+    let outcome = outcome?;
+    let mut verdicts =
+        if is_of_all_tables && !flags.incremental { Verdicts::default() } else { earlier };
+    note_verdicts(&mut verdicts, &outcome.reports, flags.incremental)?;
+    verdicts.write(home, process)?;
+    print(process, &outcome, output)
+}
+
+/// Waits while both workers are at the loads, and nothing holds those up. That lets an apply's
+/// first comparison follow `piste run` at once.
+async fn wait_for_loads(home: &Home, capture: Process, apply: Process) {
+    let mut told_at: Option<Instant> = None;
+    loop {
+        let [capture, apply] = [capture, apply].map(|process| ProcessStatus::of(home, process));
+        let is_at_work =
+            |status: &ProcessStatus| status.state.is_working() || status.state == State::Starting;
+        let is_held_up = capture.loads.iter().any(|load| load.waits_for.is_some());
+        if apply.loads.is_empty() || is_held_up || !is_at_work(&capture) || !is_at_work(&apply) {
+            return;
+        }
+        if told_at.is_none_or(|time| time.elapsed() >= LOAD_REPORT_INTERVAL) {
+            let loads = if capture.loads.is_empty() { &apply.loads } else { &capture.loads };
+            tracing::info!("waiting, as piste is still {}", describe_loads(loads));
+            told_at = Some(Instant::now());
+        }
+        tokio::time::sleep(LOAD_POLL_INTERVAL).await;
+    }
+}
+
+/// Keeps each table's result for the dashboard.
+fn note_verdicts(
+    verdicts: &mut Verdicts,
+    reports: &[TableReport],
+    is_incremental: bool,
+) -> Result<()> {
+    for report in reports {
+        // The rows that have not changed since differ still.
+        let has_differed = verdicts.tables.get(&report.table).is_some_and(Verdict::is_different);
+        if is_incremental && has_differed && report.repaired == 0 {
+            continue;
+        }
+        let result = serde_json::to_value(report.result).map_err(Error::internal)?;
+        let verdict = Verdict {
+            time: Utc::now(),
+            result: result.as_str().unwrap_or_default().to_owned(),
+            differing_rows: report.differing_rows(),
+        };
+        verdicts.tables.insert(report.table.clone(), verdict);
+    }
+    Ok(())
 }
 
 async fn compare(
@@ -147,6 +210,7 @@ fn print(process: Process, outcome: &Outcome, output: &mut Output) -> Result<()>
         return Ok(());
     }
     let problem = match outcome.reports.iter().map(|report| report.behind).sum::<u64>() {
+        0 if totals.waiting == 1 => "a table cannot be judged yet".to_owned(),
         0 => format!("{} tables cannot be judged yet", totals.waiting),
         rows => format!("{rows} rows have changes that {process} has not applied yet"),
     };

@@ -31,7 +31,7 @@ impl GivenDatabase {
             }
         };
         let mut settings = home.new_settings(subject);
-        parameters.apply_to(&mut settings)?;
+        parameters.apply_to_new(&mut settings)?;
         Ok(Self { role, settings })
     }
 
@@ -51,10 +51,7 @@ impl GivenDatabase {
 pub fn prepare(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
     let mode =
         if parameters.take_switch("script")? { PrepareMode::Script } else { PrepareMode::Execute };
-    let allows_snapshots =
-        !parameters.has("snapshotisolation") || parameters.take_switch("snapshotisolation")?;
-    let snapshots =
-        if allows_snapshots { SnapshotIsolation::Allow } else { SnapshotIsolation::LeaveAsItIs };
+    let snapshots = take_snapshot_isolation(&mut parameters)?;
     let given = GivenDatabase::parse(home, parameters)?;
     let actions =
         block_on(Database::of(&given.connection()?)?.prepare(given.role, mode, snapshots))?;
@@ -65,6 +62,12 @@ pub fn prepare(home: &Home, mut parameters: Parameters, output: &mut Output) -> 
         if actions.is_empty() { "nothing was left to do".to_owned() } else { actions.join(", ") };
     let text = format!("Prepared {} as a {}: {done}", given.name(), given.role);
     output.result(&given.json_with(&actions), text)
+}
+
+pub(crate) fn take_snapshot_isolation(parameters: &mut Parameters) -> Result<SnapshotIsolation> {
+    let allows =
+        !parameters.has("snapshotisolation") || parameters.take_switch("snapshotisolation")?;
+    Ok(if allows { SnapshotIsolation::Allow } else { SnapshotIsolation::LeaveAsItIs })
 }
 
 pub fn remove(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {

@@ -6,7 +6,9 @@
 mod apply_checks;
 pub mod channel;
 pub mod compare;
+pub mod dashboard;
 pub mod database;
+pub mod init;
 pub mod prepare;
 pub mod promote;
 mod promote_inventory;
@@ -26,6 +28,7 @@ pub mod trail;
 pub mod validate;
 
 mod flag_values;
+mod masks;
 mod parameters;
 mod prepare_checks;
 mod preview_apply;
@@ -39,5 +42,6 @@ mod status_text;
 mod tables;
 mod target_survey;
 mod trail_dump;
+mod type_notices;
 
 pub use parameters::Parameters;

@@ -1,5 +1,6 @@
 //! `prepare process=` stores a new process, and `alter` changes one.
 
+use piste_databases::SnapshotIsolation;
 use piste_home::{Home, Process, ProcessKind, Settings, Subject};
 use piste_model::{Error, Result};
 use piste_ops::output::Output;
@@ -19,15 +20,40 @@ pub fn prepare(home: &Home, mut parameters: Parameters, output: &mut Output) -> 
     }
     let process = parameters.take_process()?;
     if home.is_prepared(process) && !parameters.has("preview") {
-        return Err(exists_already(process));
+        if !is_repetition(home, process, parameters.clone()) {
+            return Err(exists_already(process));
+        }
+        return change(
+            home,
+            process,
+            Some(&home.settings(process)?),
+            Verb::Prepare,
+            parameters,
+            output,
+        );
     }
-    change(home, process, None, parameters, output)
+    change(home, process, None, Verb::Prepare, parameters, output)
+}
+
+/// Whether the process is stored with these very parameters and has never run, as after `script=1`.
+fn is_repetition(home: &Home, process: Process, mut parameters: Parameters) -> bool {
+    parameters.take("script");
+    let mut settings = home.new_settings(Subject::Process(process.kind));
+    !home.status_file(process).exists()
+        && parameters.apply_to_new(&mut settings).is_ok()
+        && home.settings(process).is_ok_and(|stored| stored == settings)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verb {
+    Prepare,
+    Alter,
 }
 
 pub fn alter(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
     let process = parameters.take_process()?;
     let before = home.settings(process)?;
-    change(home, process, Some(&before), parameters, output)
+    change(home, process, Some(&before), Verb::Alter, parameters, output)
 }
 
 fn exists_already(process: Process) -> Error {
@@ -35,24 +61,25 @@ fn exists_already(process: Process) -> Error {
         .advice(format!("Change it with piste alter {}", process.selector()))
 }
 
-/// Sets the parameters on top of `before`, which is `None` for a new process. Then stores the
-/// settings, or with `preview=1` only shows what they would do.
+/// Sets the parameters, and stores the settings, or with `preview=1` only shows what they would
+/// do. `before` is what is stored now.
 fn change(
     home: &Home,
     process: Process,
     before: Option<&Settings>,
+    verb: Verb,
     mut parameters: Parameters,
     output: &mut Output,
 ) -> Result<()> {
     let wants_preview = parameters.take_switch("preview")?;
     let wants_script = parameters.take_switch("script")?;
-    let mut settings = match before {
-        Some(before) => before.clone(),
-        None => home.new_settings(Subject::Process(process.kind)),
-    };
-    parameters.apply_to(&mut settings)?;
-    if let Some(before) = before {
+    let mut settings = home.new_settings(Subject::Process(process.kind));
+    if let Some(before) = before.filter(|_| verb == Verb::Alter) {
+        settings = before.clone();
+        parameters.apply_to(&mut settings)?;
         require_same_names(before, &settings)?;
+    } else {
+        parameters.apply_to_new(&mut settings)?;
     }
     home.check_ddl_processing(&settings)?;
     if wants_preview && wants_script {
@@ -62,13 +89,16 @@ fn change(
         return preview(home, process, &settings, output);
     }
 
-    check_before_saving(home, process, &settings)?;
+    check_before_saving(home, process, before, &settings)?;
     save(home, process, before, &settings)?;
     if wants_script {
         tracing::info!("{process} is stored, and can run once a DBA has run this SQL");
-        return print_script(&script_for(home, process, &settings)?, output);
+        return print_script(
+            &script_for(home, process, &settings, SnapshotIsolation::Allow)?,
+            output,
+        );
     }
-    let verb = if before.is_some() { "Altered" } else { "Prepared" };
+    let verb = if verb == Verb::Alter { "Altered" } else { "Prepared" };
     print_saved(home, process, &settings, verb, output)
 }
 
@@ -99,7 +129,7 @@ fn preview(home: &Home, process: Process, settings: &Settings, output: &mut Outp
 }
 
 /// Stores the settings, unless someone else has changed the process since it was read as `before`.
-fn save(
+pub(crate) fn save(
     home: &Home,
     process: Process,
     before: Option<&Settings>,
@@ -137,19 +167,27 @@ fn print_saved(
     let mut result = json_about(process, json!({ "file": file.to_string_lossy() }));
     let mut text = format!("{verb} {process} in {}", file.display());
     if process.kind == ProcessKind::Apply
-        && let Some(dbtype) = settings.get("dbtype")
+        && let Some((hours, note)) = warehouse_cost(settings)?
     {
-        let flush_interval = settings.seconds("flushinterval")?;
-        if let Some(hours) = piste_databases::warehouse_hours_per_day(dbtype, flush_interval) {
-            let hours = (hours * 100.0).round() / 100.0;
-            result["warehouse_hours_per_day"] = hours.into();
-            text += &format!(
-                "\nWith flushinterval={}, steady changes can keep the warehouse awake for {hours} \
-                 hours a day: each write wakes it for at least a minute. \
-                 A longer flushinterval costs fewer credits.",
-                flush_interval.as_secs_f64()
-            );
-        }
+        result["warehouse_hours_per_day"] = hours.into();
+        text += &format!("\n{note}");
     }
     output.result(&result, text)
+}
+
+/// For how many hours a day an apply can keep its warehouse awake, and the same in words.
+pub(crate) fn warehouse_cost(apply: &Settings) -> Result<Option<(f64, String)>> {
+    let flush_interval = apply.seconds("flushinterval")?;
+    let dbtype = apply.get("dbtype").unwrap_or_default();
+    let Some(hours) = piste_databases::warehouse_hours_per_day(dbtype, flush_interval) else {
+        return Ok(None);
+    };
+    let hours = (hours * 100.0).round() / 100.0;
+    let note = format!(
+        "With flushinterval={}, steady changes can keep the warehouse awake for {hours} \
+         hours a day: each write wakes it for at least a minute. \
+         A longer flushinterval costs fewer credits.",
+        flush_interval.as_secs_f64()
+    );
+    Ok(Some((hours, note)))
 }

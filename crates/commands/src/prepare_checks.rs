@@ -7,8 +7,9 @@ use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind, Setting
 use piste_model::{Error, Result, TableDef};
 
 use crate::apply_checks::{rule_change_warnings, shared_table_warning};
+use crate::masks::unmatched_masks;
 use crate::tables::{
-    SourceTable, present_or_coming_tables, source_tables_if_reachable, trail_tables,
+    SourceTable, present_or_coming_tables, survey_source_if_reachable, trail_tables,
 };
 
 /// Refuses what would do harm or cannot work, and warns of what will have no effect.
@@ -17,6 +18,7 @@ use crate::tables::{
 pub(crate) fn check_before_saving(
     home: &Home,
     process: Process,
+    before: Option<&Settings>,
     settings: &Settings,
 ) -> Result<()> {
     let missing = match process.kind {
@@ -25,7 +27,7 @@ pub(crate) fn check_before_saving(
             Err(missing) => missing,
         },
         ProcessKind::Apply => match settings.apply_config(process.id) {
-            Ok(config) => return check_apply(home, &config, settings),
+            Ok(config) => return check_apply(home, &config, before),
             Err(missing) => missing,
         },
         ProcessKind::Merge => match settings.connection() {
@@ -48,11 +50,14 @@ fn check_capture(config: &CaptureConfig) -> Result<()> {
              If that is meant, say so with startlsn=now"
         );
     }
+    let Some(source) = survey_source_if_reachable(config) else { return Ok(()) };
+    for notice in unmatched_masks(config, &source.listing) {
+        tracing::warn!("{notice}");
+    }
     if !config.settings.source_traits()?.checks_side_effects_on_prepare {
         return Ok(());
     }
-    let Some(tables) = source_tables_if_reachable(config) else { return Ok(()) };
-    for SourceTable { listed, inspection } in tables {
+    for SourceTable { listed, inspection } in source.selected {
         if config.dml.has(&listed.name)
             && let Some(side_effect) = inspection.side_effect
         {
@@ -63,10 +68,18 @@ fn check_capture(config: &CaptureConfig) -> Result<()> {
 }
 
 /// Warns of rules that change how DDL is handled, match nothing or need a reload.
-fn check_apply(home: &Home, config: &ApplyConfig, settings: &Settings) -> Result<()> {
-    if let Some(mode) = settings.get("ddlprocessing")
+fn check_apply(home: &Home, config: &ApplyConfig, before: Option<&Settings>) -> Result<()> {
+    if before.is_none()
+        && let Err(missing) = home.capture_named(&config.capture_name)
+    {
+        tracing::warn!("apply {} cannot run yet: {missing}", config.id);
+    }
+    let mode_with_rules = |settings: &Settings| {
+        settings.get("ddlprocessing").filter(|_| !settings.all("map").is_empty()).map(str::to_owned)
+    };
+    if let Some(mode) = mode_with_rules(&config.settings)
         && mode != "map"
-        && !config.mapping.is_empty()
+        && before.and_then(mode_with_rules).as_ref() != Some(&mode)
     {
         tracing::warn!(
             "With ddlprocessing={mode}, DDL on the tables that rules rename or change is built \

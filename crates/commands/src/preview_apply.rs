@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use piste_apply_loop::{Route, Routes};
-use piste_connector::Target;
-use piste_databases::with_target;
+use piste_apply_loop::Routes;
+use piste_databases::Database;
 use piste_home::{ApplyConfig, Connection, Home, Process};
-use piste_model::{Error, Result, Role, TableDef};
-use piste_ops::output::{Output, table};
+use piste_model::{Result, Role, TableDef};
+use piste_ops::output::{Output, block_on, table};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::results::json_about;
-use crate::tables::trail_tables;
+use crate::tables::{survey_source, trail_tables};
+use crate::type_notices::type_notices;
 
 /// Where one of the trail's tables would go.
 #[derive(Default, Serialize)]
-struct TablePreview {
+pub(crate) struct TablePreview {
     table: String,
     /// `None` if a rule excludes it.
     target: Option<String>,
@@ -47,29 +47,43 @@ struct ColumnPreview {
 }
 
 pub(crate) fn print(home: &Home, config: &ApplyConfig, output: &mut Output) -> Result<()> {
-    let sources = trail_tables(home, config)?;
+    let mut sources = trail_tables(home, config)?;
     if sources.is_empty() {
-        return Err(Error::config(format!(
-            "a preview reads the trail, and capture {} has not defined any table yet. Run it first",
-            config.capture_name
-        )));
+        let capture = home.capture_config(home.capture_named(&config.capture_name)?)?;
+        sources = block_on(survey_source(&capture))?.coming_tables(&capture);
     }
     let routes = Routes::new(config);
-    let mut previews = Vec::new();
-    for source in &sources {
-        previews.push(preview_table(home, config, &routes, source)?);
-    }
-    let notices = routes.unused_settings(&sources);
+    let previews = preview_tables(config, &routes, &sources)?;
+    let mut notices = routes.unused_settings(&sources);
+    notices.extend(type_notices(config, &routes.all(&sources)));
 
-    let rows = previews.iter().flat_map(text_rows);
-    let mut lines = vec![table(["SOURCE", "TARGET", "TYPE", "RULE"], rows)];
+    let mut lines = vec![text_table(&previews)];
     lines.extend(notices.iter().cloned());
     let result = json!({ "tables": previews, "notices": notices });
     output.result(&json_about(Process::apply(config.id), result), lines.join("\n"))
 }
 
+pub(crate) fn preview_tables(
+    config: &ApplyConfig,
+    routes: &Routes,
+    sources: &[Arc<TableDef>],
+) -> Result<Vec<TablePreview>> {
+    sources.iter().map(|source| preview_table(config, routes, source)).collect()
+}
+
+pub(crate) fn text_table(previews: &[TablePreview]) -> String {
+    table(["SOURCE", "TARGET", "TYPE", "RULE"], previews.iter().flat_map(text_rows))
+}
+
+/// The same without the columns.
+pub(crate) fn names_table(previews: &[TablePreview]) -> String {
+    table(
+        ["SOURCE", "TARGET", "MODE", "RULE"],
+        previews.iter().flat_map(|preview| text_rows(preview).into_iter().take(1)),
+    )
+}
+
 fn preview_table(
-    home: &Home,
     config: &ApplyConfig,
     routes: &Routes,
     source: &Arc<TableDef>,
@@ -80,7 +94,7 @@ fn preview_table(
         return Ok(TablePreview { table, rule, ..TablePreview::default() });
     };
     route.check_fit()?;
-    let types = with_target!(home, config, connect => column_types(connect, &route));
+    let types = Database::of(&config.connection)?.column_types(&route.table);
     let mut columns = Vec::new();
     for (index, (column, target_type)) in route.table.columns.iter().zip(types).enumerate() {
         let stored = route.stored.get(index);
@@ -119,18 +133,6 @@ fn preview_table(
         writemode: route.mode.keeps_past().then(|| route.mode.name()),
         columns,
     })
-}
-
-/// The type that the target would create for each column.
-///
-/// The types come from the target's code alone. `_connect` is never called, and only names `T`.
-fn column_types<T: Target>(_connect: impl AsyncFn() -> Result<T>, route: &Route) -> Vec<String> {
-    let mut types = Vec::new();
-    for index in 0..route.table.columns.len() {
-        let (sql_type, _) = T::column_type(&route.table, index);
-        types.push(sql_type);
-    }
-    types
 }
 
 /// A row for the table, and an indented one for each of its columns.

@@ -8,12 +8,13 @@ use piste_ops::output::{Output, block_on, table};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::masks::unmatched_masks;
 use crate::results::json_about;
-use crate::tables::{SourceTable, source_tables};
+use crate::tables::{SourceSurvey, SourceTable, survey_source};
 
 /// What the capture would do with one table.
 #[derive(Serialize)]
-struct CapturePreview {
+pub(crate) struct CapturePreview {
     table: String,
     rows: u64,
     bytes: u64,
@@ -28,18 +29,14 @@ struct CapturePreview {
 }
 
 pub(crate) fn print(config: &CaptureConfig, output: &mut Output) -> Result<()> {
-    let mut previews = Vec::new();
-    let mut load_bytes = 0;
-    for source_table in block_on(source_tables(config))? {
-        if config.load_option(&source_table.listed.name).is_some() {
-            load_bytes += source_table.listed.bytes;
-        }
-        previews.push(CapturePreview::new(config, source_table)?);
-    }
+    let source = block_on(survey_source(config))?;
+    let previews = preview_tables(config, &source)?;
+    let load_bytes = load_bytes(config, &source);
+    let notices = unmatched_masks(config, &source.listing);
     let effects = config.settings.source_traits()?.effects_of_capturing;
 
-    let header = ["TABLE", "ROWS", "BYTES", "KEY", "CAPTURED", "LEFT OUT"];
-    let mut lines = vec![table(header, previews.iter().map(CapturePreview::text_row))];
+    let mut lines = vec![text_table(&previews)];
+    lines.extend(notices.iter().cloned());
     for preview in &previews {
         if let Some(refusal) = &preview.refusal {
             lines.push(format!("Cannot be captured: {refusal}"));
@@ -50,17 +47,35 @@ pub(crate) fn print(config: &CaptureConfig, output: &mut Output) -> Result<()> {
         HumanBytes(load_bytes)
     ));
     lines.push(format!("What the application will notice:\n  {}", effects.join("\n  ")));
-    let result = json!({ "tables": previews, "trail_bytes": load_bytes, "effects": effects });
+    let result = json!({ "tables": previews, "trail_bytes": load_bytes, "effects": effects, "notices": notices });
     output.result(&json_about(Process::capture(config.id), result), lines.join("\n"))
 }
 
+pub(crate) fn preview_tables(
+    config: &CaptureConfig,
+    source: &SourceSurvey,
+) -> Result<Vec<CapturePreview>> {
+    source.selected.iter().map(|table| CapturePreview::new(config, table)).collect()
+}
+
+/// The size in the source of the tables that are loaded.
+pub(crate) fn load_bytes(config: &CaptureConfig, source: &SourceSurvey) -> u64 {
+    let listed = source.selected.iter().map(|table| &table.listed);
+    listed.filter(|table| config.load_option(&table.name).is_some()).map(|table| table.bytes).sum()
+}
+
+pub(crate) fn text_table(previews: &[CapturePreview]) -> String {
+    let header = ["TABLE", "ROWS", "BYTES", "KEY", "CAPTURED", "LEFT OUT"];
+    table(header, previews.iter().map(CapturePreview::text_row))
+}
+
 impl CapturePreview {
-    fn new(config: &CaptureConfig, source_table: SourceTable) -> Result<Self> {
+    fn new(config: &CaptureConfig, source_table: &SourceTable) -> Result<Self> {
         let SourceTable { listed, inspection } = source_table;
         let definition = &inspection.table;
         let key: Vec<_> =
             definition.key.iter().map(|&index| definition.columns[index].name.clone()).collect();
-        let left_out = columns_left_out(config, &inspection)?;
+        let left_out = columns_left_out(config, inspection)?;
 
         let mut captured = Vec::new();
         let mut refusal = None;

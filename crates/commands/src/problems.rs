@@ -13,7 +13,8 @@ use piste_ops::output::block_on;
 use uuid::Uuid;
 
 use crate::apply_checks::{apply_problems, apply_warnings};
-use crate::tables::{SourceTable, capture_state, source_tables};
+use crate::masks::unmatched_masks;
+use crate::tables::{SourceTable, capture_state, source_tables, survey_source};
 
 /// Checks the process's settings, its database and its channels.
 pub(crate) fn find_problems(home: &Home, process: Process) -> Vec<Error> {
@@ -51,11 +52,10 @@ async fn capture_warnings(home: &Home, capture: u32) -> Result<Vec<String>> {
     let mut warnings = Database::of(&config.connection)?.source_warnings(trail_id).await?;
     let state = capture_state(home, capture)?;
     if state.tables.is_empty() {
-        let tables = source_tables(&config).await?;
-        warnings.extend(unloaded_notice_before_start(
-            &config,
-            tables.iter().map(|table| &table.listed.name),
-        ));
+        let source = survey_source(&config).await?;
+        let names = source.selected.iter().map(|table| &table.listed.name);
+        warnings.extend(unloaded_notice_before_start(&config, names));
+        warnings.extend(unmatched_masks(&config, &source.listing));
     } else {
         warnings.extend(unloaded_notice(&config, &state));
     }
@@ -88,7 +88,7 @@ async fn check_capture(home: &Home, config: &CaptureConfig) -> Result<Vec<Error>
         return Ok(vec![lost.error()]);
     }
     if capture_state(home, config.id)?.tables.is_empty() {
-        return check_new_capture(config).await;
+        return check_new_capture(config, &source_tables(config).await?).await;
     }
     // Once a capture has started, a table that it cannot take no longer keeps it from running.
     let mut problems = Database::of(&config.connection)?.check(Role::Source, &[]).await?;
@@ -104,8 +104,10 @@ async fn check_capture(home: &Home, config: &CaptureConfig) -> Result<Vec<Error>
 }
 
 /// Checks the source and each selected table, for a capture that has no table yet.
-async fn check_new_capture(config: &CaptureConfig) -> Result<Vec<Error>> {
-    let tables = source_tables(config).await?;
+pub(crate) async fn check_new_capture(
+    config: &CaptureConfig,
+    tables: &[SourceTable],
+) -> Result<Vec<Error>> {
     let mut table_problems = Vec::new();
     if tables.is_empty() && !config.settings.is_given("ddlinclude") {
         table_problems
@@ -116,7 +118,7 @@ async fn check_new_capture(config: &CaptureConfig) -> Result<Vec<Error>> {
         if !config.dml.has(&listed.name) {
             continue;
         }
-        names.push(listed.name);
+        names.push(listed.name.clone());
         table_problems.extend(inspection.obstacle());
     }
     let mut problems = Database::of(&config.connection)?.check(Role::Source, &names).await?;

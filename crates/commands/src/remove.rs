@@ -1,5 +1,6 @@
 //! `remove process=` deletes a stopped process, and what it has put in its database.
 
+use piste_apply_loop::Routes;
 use piste_connector::{Source, Target, TargetAdmin};
 use piste_databases::{Database, find_lost_trail, with_source, with_target};
 use piste_home::{Home, Process, ProcessKind};
@@ -10,7 +11,7 @@ use uuid::Uuid;
 
 use crate::parameters::Parameters;
 use crate::results::json_about;
-use crate::tables::capture_state;
+use crate::tables::{capture_state, trail_tables};
 
 /// Removes the process. If its objects cannot be dropped from its database, that is a warning.
 pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
@@ -31,7 +32,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
         require_no_lost_slot(home, process)?;
     }
 
-    let mut warnings = Vec::new();
+    let mut warnings = tables_without_key(home, process).unwrap_or_default();
     if let Err(error) = block_on(drop_database_objects(home, process)) {
         warnings.push(format!("{}: {error}", describe_leftovers(process.kind, slot.as_deref())));
     }
@@ -56,6 +57,23 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
         warnings.push(format!("no trail file was deleted: {error}"));
     }
     print(process, &warnings, output)
+}
+
+/// A warning for each table whose key an apply has yet to build, as its first load has not ended.
+fn tables_without_key(home: &Home, process: Process) -> Result<Vec<String>> {
+    if process.kind != ProcessKind::Apply {
+        return Ok(Vec::new());
+    }
+    let config = home.apply_config(process.id)?;
+    let checkpoint = home.checkpoint(process.id)?.unwrap_or_default();
+    let mut routes = Routes::new(&config).all(&trail_tables(home, &config)?);
+    routes.retain(|route| checkpoint.state(route.table.id).lacks_key());
+    let warning = |name| {
+        format!(
+            "{name} has no primary key, as its load had not ended: drop it before it is loaded again"
+        )
+    };
+    Ok(routes.iter().map(|route| warning(route.table.name.clone())).collect())
 }
 
 /// The replication slot that a capture has made in its source, if it has.

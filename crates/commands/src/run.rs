@@ -1,7 +1,7 @@
 //! `run` starts processes in the background, and `stop` stops them.
 
 use piste_home::{Flag, Home, Process};
-use piste_model::{Error, Result};
+use piste_model::{Error, ErrorClass, Result};
 use piste_ops::control;
 use piste_ops::output::Output;
 use serde_json::json;
@@ -31,6 +31,9 @@ fn start(home: &Home, process: Process) -> Result<ProcessOutcome> {
         return Ok(ProcessOutcome { process, result: "already running", problems: Vec::new() });
     }
     let mut problems = find_problems(home, process);
+    if let Some(problem) = problems.iter().find(|problem| problem.class == ErrorClass::Data) {
+        control::note_refused_start(home, process, problem)?;
+    }
     if problems.is_empty()
         && let Err(error) = control::start(home, process)
     {

@@ -14,13 +14,14 @@ pub(crate) fn script_for(
     home: &Home,
     process: Process,
     settings: &Settings,
+    snapshots: SnapshotIsolation,
 ) -> Result<Vec<String>> {
     match process.kind {
         ProcessKind::Capture => {
             let config = settings.capture_config(process.id)?;
             // Some of the source's objects are named after the trail.
             let trail_id = existing_or_new_trail(home, &config)?;
-            block_on(capture_script(&config, trail_id))
+            block_on(capture_script(&config, trail_id, snapshots))
         }
         ProcessKind::Apply => target_script(settings),
         ProcessKind::Merge => {
@@ -51,12 +52,15 @@ fn existing_or_new_trail(home: &Home, config: &CaptureConfig) -> Result<Uuid> {
     Ok(writer.trail_id())
 }
 
-async fn capture_script(config: &CaptureConfig, trail_id: Uuid) -> Result<Vec<String>> {
+async fn capture_script(
+    config: &CaptureConfig,
+    trail_id: Uuid,
+    snapshots: SnapshotIsolation,
+) -> Result<Vec<String>> {
     let for_tables =
         with_source!(config, connect => tables_script(connect(trail_id).await?, config).await);
     let database = Database::of(&config.connection)?;
-    let mut script =
-        database.prepare(Role::Source, PrepareMode::Script, SnapshotIsolation::Allow).await?;
+    let mut script = database.prepare(Role::Source, PrepareMode::Script, snapshots).await?;
     script.extend(for_tables?);
     Ok(script)
 }

@@ -6,10 +6,11 @@ use indicatif::{HumanBytes, HumanCount};
 use piste_home::Home;
 use piste_model::SlotStatus;
 use piste_ops::output::table;
-use piste_ops::{MergeStatus, ProcessStatus, TableCounts, TableLoad, TrailStatus};
+use piste_ops::{LastError, MergeStatus, ProcessStatus, TableCounts, TableLoad, TrailStatus};
 
 const MAX_LOADS_SHOWN: usize = 8;
-const MAX_ERROR_CHARS: usize = 40;
+/// Of more merge tables than this, one line gives the totals.
+const MAX_MERGES_SHOWN: usize = 8;
 
 const HEADER: [&str; 11] = [
     "PROCESS",
@@ -39,10 +40,7 @@ pub(crate) fn status_text(home: &Home, processes: &[ProcessStatus]) -> String {
 }
 
 fn summary_row(status: &ProcessStatus) -> [String; HEADER.len()] {
-    let last_error = status.last_error.as_ref().map(|error| {
-        let start: String = error.message.chars().take(MAX_ERROR_CHARS).collect();
-        format!("{} {start}", error.time.format("%F %T"))
-    });
+    let last_error = current_error(status).map(|error| error.time.format("%F %T").to_string());
     let cells = [
         Some(status.process.to_string()),
         status.name.clone(),
@@ -82,8 +80,17 @@ fn details(status: &ProcessStatus) -> Vec<String> {
             lines.push(line);
         }
     }
-    lines.extend(status.merges.iter().map(describe_merge));
+    if status.merges.len() <= MAX_MERGES_SHOWN {
+        lines.extend(status.merges.iter().map(describe_merge));
+    } else {
+        lines.push(summarize_merges(&status.merges));
+    }
     lines
+}
+
+/// The last error, unless work has succeeded since.
+fn current_error(status: &ProcessStatus) -> Option<&LastError> {
+    status.last_error.as_ref().filter(|error| error.recovered.is_none())
 }
 
 fn describe_problems(status: &ProcessStatus) -> Vec<String> {
@@ -101,11 +108,14 @@ fn describe_problems(status: &ProcessStatus) -> Vec<String> {
     }
     // The message of a failed process may be its first problem too.
     lines.dedup();
+    if let Some(error) = current_error(status).filter(|error| !lines.contains(&error.message)) {
+        lines.push(format!("its last error was: {}", error.message));
+    }
     lines
 }
 
 /// Names the first few tables that are loading, starting with those whose progress is known.
-fn describe_loads(loads: &[TableLoad]) -> String {
+pub(crate) fn describe_loads(loads: &[TableLoad]) -> String {
     let mut loads: Vec<_> = loads.iter().collect();
     loads.sort_by_key(|load| load.estimated_rows.is_none());
     let mut shown = Vec::new();
@@ -169,6 +179,17 @@ fn describe_fallbacks(table: &str, counts: &TableCounts) -> Option<String> {
     }
     let TableCounts { bulk, row_by_row, .. } = counts;
     Some(format!("{table}: {bulk} rows in bulk, {row_by_row} row by row ({})", reasons.join("; ")))
+}
+
+fn summarize_merges(merges: &[MergeStatus]) -> String {
+    let pending = HumanCount(merges.iter().filter_map(|merge| merge.pending_rows).sum());
+    let suspended = merges.iter().filter(|merge| merge.suspended).count();
+    let without_stream = merges.iter().filter(|merge| merge.pending_rows.is_none()).count();
+    format!(
+        "{} tables have {pending} pending rows; {suspended} are suspended, and {without_stream} \
+         have no stream. --json lists them",
+        merges.len()
+    )
 }
 
 fn describe_merge(merge: &MergeStatus) -> String {

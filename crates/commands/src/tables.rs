@@ -1,5 +1,6 @@
 //! Finds a pipeline's tables, in the trail or in the source.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,13 +45,9 @@ pub(crate) fn present_or_coming_tables(
     if !present.is_empty() {
         return Ok(present);
     }
-    let mut tables = Vec::new();
-    for table in source_tables_if_reachable(capture).unwrap_or_default() {
-        if let Ok(Some(projection)) = capture.mapping.project(&table.inspection.table) {
-            tables.push(projection.table);
-        }
-    }
-    Ok(tables)
+    Ok(survey_source_if_reachable(capture)
+        .map(|source| source.coming_tables(capture))
+        .unwrap_or_default())
 }
 
 /// The names of the captured tables that the masks match and that `is_wanted` accepts.
@@ -79,32 +76,50 @@ pub(crate) struct SourceTable {
     pub(crate) inspection: Inspection,
 }
 
-/// Asks the source for the tables that the capture's masks select.
-pub(crate) async fn source_tables(config: &CaptureConfig) -> Result<Vec<SourceTable>> {
+/// The source's tables as they are now.
+pub(crate) struct SourceSurvey {
+    /// All of them.
+    pub(crate) listing: Vec<ListedTable>,
+    /// Those that the capture's masks select.
+    pub(crate) selected: Vec<SourceTable>,
+}
+
+impl SourceSurvey {
+    /// The tables that the capture will put in its trail. What is wrong with its rules is left out.
+    pub(crate) fn coming_tables(&self, capture: &CaptureConfig) -> Vec<Arc<TableDef>> {
+        let projections =
+            self.selected.iter().map(|table| capture.mapping.project(&table.inspection.table));
+        projections.filter_map(|projection| Some(projection.ok()??.table)).collect()
+    }
+}
+
+pub(crate) async fn survey_source(config: &CaptureConfig) -> Result<SourceSurvey> {
     with_source!(config, connect => inspect_selected(connect(Uuid::nil()).await?, config).await)
 }
 
-/// The same, unless the source fails or is slow to answer.
-pub(crate) fn source_tables_if_reachable(config: &CaptureConfig) -> Option<Vec<SourceTable>> {
-    let tables = block_on(async {
-        tokio::time::timeout(SOURCE_TIMEOUT, source_tables(config))
+/// Asks the source for the tables that the capture's masks select.
+pub(crate) async fn source_tables(config: &CaptureConfig) -> Result<Vec<SourceTable>> {
+    Ok(survey_source(config).await?.selected)
+}
+
+/// As [`survey_source`], unless the source fails or is slow to answer.
+pub(crate) fn survey_source_if_reachable(config: &CaptureConfig) -> Option<SourceSurvey> {
+    let survey = block_on(async {
+        tokio::time::timeout(SOURCE_TIMEOUT, survey_source(config))
             .await
             .map_err(Error::transient)?
     });
-    tables.ok()
+    survey.ok()
 }
 
-async fn inspect_selected(
-    mut source: impl Source,
-    config: &CaptureConfig,
-) -> Result<Vec<SourceTable>> {
-    let mut listing = source.catalog().tables(&[]).await?;
-    let selected = first_tables_to_capture(config, &listing)?;
-    listing.retain(|listed| selected.iter().any(|table| table.object == listed.object));
-    let inspections = source.inspect(&selected).await?;
-    let mut tables = Vec::new();
-    for (listed, inspection) in listing.into_iter().zip(inspections) {
-        tables.push(SourceTable { listed, inspection: inspection? });
+async fn inspect_selected(mut source: impl Source, config: &CaptureConfig) -> Result<SourceSurvey> {
+    let listing = source.catalog().tables(&[]).await?;
+    let to_capture = first_tables_to_capture(config, &listing)?;
+    let objects: HashSet<_> = to_capture.iter().map(|table| table.object).collect();
+    let listed = listing.iter().filter(|listed| objects.contains(&listed.object)).cloned();
+    let mut selected = Vec::new();
+    for (listed, inspection) in listed.zip(source.inspect(&to_capture).await?) {
+        selected.push(SourceTable { listed, inspection: inspection? });
     }
-    Ok(tables)
+    Ok(SourceSurvey { listing, selected })
 }

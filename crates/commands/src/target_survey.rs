@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use piste_apply_loop::{Route, Routes, bind_table, check_names_differ, refused_rule_sql};
-use piste_connector::Target;
+use piste_apply_loop::{
+    Route, Routes, bind_table, check_names_differ, check_rounds_nothing, refused_rule_sql,
+};
+use piste_connector::{SchemaEditor, Target, Whose};
 use piste_databases::with_target;
 use piste_home::{ApplyConfig, Home};
 use piste_model::{Error, Result, TableName};
@@ -14,6 +16,8 @@ pub(crate) enum Found {
     Missing,
     /// It cannot take the table's rows.
     Unfit(Error),
+    /// It would round some values, so no apply starts to write it.
+    Rounding(Error),
     Fit,
 }
 
@@ -56,8 +60,29 @@ pub(crate) fn survey_target(
     })
 }
 
-async fn survey(
-    target: &impl Target,
+/// Those of the target's tables that have rows.
+pub(crate) fn tables_with_rows(
+    home: &Home,
+    config: &ApplyConfig,
+    routes: &[Arc<Route>],
+) -> Result<Vec<TableName>> {
+    block_on(async {
+        with_target!(home, config, connect => {
+            let target = connect().await?;
+            let mut names = Vec::new();
+            for route in routes {
+                if target.has_rows(&route.table, Whose::Own).await? {
+                    names.push(route.table.name.clone());
+                }
+            }
+            target.close().await;
+            Ok(names)
+        })
+    })
+}
+
+async fn survey<T: Target>(
+    target: &T,
     routes: &[Arc<Route>],
     rule_sql: RuleSql,
 ) -> Result<TargetSurvey> {
@@ -71,7 +96,9 @@ async fn survey(
         let found = match existing.map(|existing| bind_table(target, table, existing)) {
             None => Found::Missing,
             Some(Err(error)) => Found::Unfit(error),
-            Some(Ok(_)) => Found::Fit,
+            Some(Ok(binding)) => {
+                check_rounds_nothing::<T>(&binding).map_or_else(Found::Rounding, |()| Found::Fit)
+            }
         };
         tables.push((route.clone(), found));
         if rule_sql == RuleSql::Try && route.check_fit().is_ok() {
