@@ -18,7 +18,7 @@ def test_a_key_that_the_target_does_not_check_is_not_doubled(pipe, key, other_ch
     pipe.source.run(f"INSERT INTO dbo.t SELECT n, 'new' FROM generate_series(1, 700) n; {other_change}")
     pipe.sync()
     pipe.assert_equal()
-    assert pipe.exceptions("operation") == [("I",)]
+    assert pipe.exceptions("operation") == [("INSERT",)]
 
 
 @postgres
@@ -28,7 +28,7 @@ def test_a_column_that_would_round_the_elements_of_an_array_is_refused(pipe):
     pipe.prepare()
     assert "column v is numeric(9,1)[], which would change values" in pipe.home.piste("validate", code=78)
     pipe.home.once("capture")
-    assert "would change values" in pipe.home.once("apply", code=65)
+    assert "would change values" in pipe.home.once("apply", code=78)
     assert pipe.target.rows("dbo.t") == []
 
 

@@ -182,7 +182,7 @@ def test_value_cut_gets_a_running_apply_past_a_seventh_digit(pipe, rule):
     pipe.prepare()
     pipe.home.start("capture")
     apply = pipe.home.start("apply")
-    apply.wait_for_log("value=cut")
+    apply.wait_for_log("cuttimes=1")
     pipe.alter("apply", f"map=1,rule=({rule},value=cut)")
     follow(pipe.home, apply.log, "resume")
     wait_for(lambda: pipe.target.rows("dbo.t") == [(1, "2024-01-01 00:00:00.123456")], "the row", 20)

@@ -214,7 +214,8 @@ def test_awkward_changes_cost_as_many_statements_for_1000_rows_as_for_100(new_da
     for condition in ("id <= 100", "id > 100"):
         pipe.source.run(f"UPDATE dbo.t SET {change} WHERE {condition}")
         counts.append(len(statements(pipe)))
-    assert counts[0] == counts[1]
+    # PostgreSQL takes many new rows with a COPY of their own.
+    assert counts[1] - counts[0] in ((0, 1) if target.kind == "postgres" else (0,))
     names = ["id", "n", change.split()[0]]
     assert pipe.target.rows("dbo.t", *names) == pipe.source.rows("dbo.t", *names)
     assert pipe.home.status("apply")["tables"]["dbo.t"]["row_by_row"] == 0

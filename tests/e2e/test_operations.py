@@ -53,9 +53,8 @@ def test_run_lists_all_that_is_wrong_and_then_starts_what_is_fixed(pipe):
     for way_out in (
         "prepare database=source",
         "prepare database=target",
-        "CREATE SCHEMA",
         "prepare channel id=7",
-        "4 things",
+        "3 things",
     ):
         assert way_out in said
     assert states(home) == ["prepared", "prepared"] and "prepare database" in home.piste(
@@ -63,7 +62,6 @@ def test_run_lists_all_that_is_wrong_and_then_starts_what_is_fixed(pipe):
     )
     home.piste("prepare database=source", **pipe.source.parameters)
     home.piste("prepare database=target", **pipe.target.parameters)
-    pipe.target.create_schemas("sales")
     pipe.alter("capture", notification="", loadinclude="%.%")
     assert home.piste("validate") == "capture 1: Valid\napply 1: Valid\n"
     assert home.piste("run process=capture") == "capture 1: started\n"

@@ -142,4 +142,4 @@ def test_many_inserts_beside_other_changes_go_straight_into_the_table(pipe):
         assert 'COPY "dbo"."t"' in pipe.sync()
         pipe.assert_equal()
         pipe.target.run("INSERT INTO dbo.t VALUES (1700, 'in the way') ON CONFLICT DO NOTHING")
-    assert pipe.exceptions("operation") == [("I",)]
+    assert pipe.exceptions("operation") == [("INSERT",)]

@@ -108,7 +108,7 @@ def test_the_lowest_id_wins_and_a_key_or_identity_can_be_left_out(pipe):
         "dbo.%.%,length=<3:dbo.%.short",
     )
     pipe.alter("apply", *(f'{rule},description="why, (and) how"' for rule in reversed(rules)))
-    assert "has not defined any table" in pipe.home.piste("alter process=apply id=1 preview=1", code=78)
+    assert "hr.employee" in pipe.home.piste("alter process=apply id=1 preview=1")
     pipe.sync()
     pipe.source.run("UPDATE dbo.employee SET b = 'b'")
     pipe.sync()

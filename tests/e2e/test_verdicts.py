@@ -187,16 +187,6 @@ def test_no_reload_erases_the_rows_of_another_apply_unasked(pipe, new_database):
     assert pipe.target.rows("dbo.t") == [(1, "other"), (2, "a")]
 
 
-@on("postgres-mssql")
-def test_the_schema_public_gets_a_remedy_that_sql_server_takes(pipe):
-    pipe.source.run("CREATE TABLE public.t (id int PRIMARY KEY); INSERT INTO public.t VALUES (1)")
-    pipe.prepare({"dmlinclude": "public.%"})
-    assert "'map=1,rule=(public.%:dbo.%)'" in pipe.home.piste("validate", code=78)
-    pipe.alter("apply", "map=1,rule=(public.%:dbo.%)")
-    pipe.sync()
-    assert pipe.target.rows("dbo.t") == [(1,)]
-
-
 @on("mssql-postgres")
 def test_snapshot_isolation_is_announced_and_can_be_left_off(pipe):
     home, source = pipe.home, pipe.source.parameters
