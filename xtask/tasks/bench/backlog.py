@@ -37,12 +37,12 @@ class Backlog:
         )
         rig.prepare()
         rig.once("capture"), rig.once("apply")
-        with contextlib.closing(rig.server.connect("target")) as target:
+        with contextlib.closing(rig.target_server.connect("target")) as target:
             for database in (source, target):
                 database.run("VACUUM ANALYZE")
         self.slot = source.value("SELECT slot_name FROM pg_replication_slots")
         source.run(f"SELECT pg_copy_logical_replication_slot('{self.slot}', 'start')")
-        source.run("ALTER DATABASE target RENAME TO loaded")
+        self.rig.on_target_server("ALTER DATABASE target RENAME TO loaded")
         shutil.copytree(rig.home.path(""), rig.home.folder / "loaded")
         if workload == "orders":
             source.run(f"CALL churn({transactions})")
@@ -63,12 +63,10 @@ class Backlog:
         source.run(f"SELECT pg_copy_logical_replication_slot('start', '{self.slot}')")
         shutil.rmtree(home.path(""))
         shutil.copytree(home.folder / "loaded", home.path(""))
-        for sql in [
-            "DROP DATABASE IF EXISTS target WITH (FORCE)",
-            "CREATE DATABASE target TEMPLATE loaded",
-            "CHECKPOINT",
-        ] * target:
-            source.run(sql)
+        if target:
+            self.rig.on_target_server(
+                "DROP DATABASE IF EXISTS target WITH (FORCE)", "CREATE DATABASE target TEMPLATE loaded", "CHECKPOINT"
+            )
 
     def trail_bytes(self, home: Path) -> int:
         return sum(path.stat().st_size for path in home.rglob("*.trail"))
@@ -127,16 +125,17 @@ class Backlog:
             self.rig.home.piste(f"alter process=apply id=1 writemode=public.pgbench_history:changelog,public.%:{mode}")
             # This alters the target's tables.
             self.rig.once("apply")
-        with contextlib.closing(self.rig.server.connect("target")) as target:
+        with contextlib.closing(self.rig.target_server.connect("target")) as target:
             for sql in ("VACUUM FULL ANALYZE", "VACUUM", "CHECKPOINT"):
                 target.run(sql)
             cost = self.rig.replicating(lambda: target.run("SELECT 1 FROM finish"))
         self.rig.home.piste("compare id=1")
         return cost
 
-    def to_target(self, by_subscription: bool) -> Cost:
+    def to_target(self, by_subscription: bool, before: Callable[[], None] = lambda: None) -> Cost:
         self.rewind(target=True)
-        with contextlib.closing(self.rig.server.connect("target")) as target:
+        before()
+        with contextlib.closing(self.rig.target_server.connect("target")) as target:
 
             def arrived() -> object:
                 return target.run("SELECT 1 FROM finish")
@@ -166,7 +165,7 @@ def subscription(rig: Rig, options: str) -> str:
 
 
 def capture(folder: Path, runs: int, tls: bool = False) -> bool:
-    with rig(folder, tls) as own:
+    with rig(folder, tls, two_servers=True) as own:
         backlog = Backlog(own, "orders")
         piste, peer, debezium = interleaved(
             {"piste-capture": backlog.piste, "pg_recvlogical": backlog.recvlogical, "Debezium": backlog.debezium()},
@@ -187,7 +186,7 @@ def capture(folder: Path, runs: int, tls: bool = False) -> bool:
 def replicate(folder: Path, runs: int, tls: bool = False) -> bool:
     reached = []
     for workload, least in (("orders", 2), ("pgbench", 1.5)):
-        with rig(folder / workload, tls) as own:
+        with rig(folder / workload, tls, two_servers=True) as own:
             reached.append(against_subscription(Backlog(own, workload), runs, least))
     return all(reached)
 
@@ -201,7 +200,7 @@ def against_subscription(backlog: Backlog, runs: int, least: float) -> bool:
 
 def wide_rows(folder: Path, runs: int) -> bool:
     """Rounds gain nothing with large rows. They must lose nothing either."""
-    with rig(folder) as own:
+    with rig(folder, two_servers=True) as own:
         backlog = Backlog(own, "documents")
         default, streamed, _ = interleaved(
             {
@@ -221,7 +220,7 @@ def wide_rows(folder: Path, runs: int) -> bool:
 
 
 def modes(folder: Path, runs: int) -> bool:
-    with rig(folder) as own:
+    with rig(folder, two_servers=True) as own:
         backlog = Backlog(own, "pgbench")
         replica, soft, history = interleaved(
             {mode: partial(backlog.in_mode, mode) for mode in ("replica", "soft", "history")}, runs

@@ -5,6 +5,7 @@ import contextlib
 import statistics
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from harness.postgres_programs import programs
@@ -20,11 +21,17 @@ TABLE = "CREATE TABLE beats (id bigint PRIMARY KEY, written timestamptz NOT NULL
 BEAT = f"INSERT INTO beats SELECT nextval('ids'), clock_timestamp(), md5(n::text) FROM generate_series(1, {ROWS}) n"
 
 
-def delays(own: Rig, by_subscription: bool) -> list[float]:
+def set_up(own: Rig) -> None:
+    (own.home.folder / "beat.sql").write_text(BEAT)
+    own.source.run("CREATE SEQUENCE ids")
+
+
+def delays(own: Rig, by_subscription: bool, before: Callable[[], None] = lambda: None) -> list[float]:
     """In milliseconds, from each row's insert to the first read of the target that shows it."""
     own.source.run("DROP TABLE IF EXISTS beats; DROP PUBLICATION IF EXISTS peers")
     own.source.run(f"{TABLE}; CREATE PUBLICATION peers FOR TABLE beats; INSERT INTO beats VALUES (0, now())")
     start_over(own)
+    before()
     with contextlib.closing(own.server.connect("target")) as target:
         target.run(TABLE)
         if by_subscription:
@@ -53,8 +60,7 @@ def delays(own: Rig, by_subscription: bool) -> list[float]:
 def run(folder: Path, runs: int) -> bool:
     print(f"Commit to visible at {RATE * ROWS:,} changes a second, for {SECONDS} s", flush=True)
     with rig(folder) as own:
-        (folder / "beat.sql").write_text(BEAT)
-        own.source.run("CREATE SEQUENCE ids")
+        set_up(own)
         percentiles = [[statistics.quantiles(delays(own, peer), n=100) for peer in (False, True)] for _ in range(runs)]
     medians = [[statistics.median(each[side][at] for each in percentiles) for at in (49, 98)] for side in (0, 1)]
     for name, (p50, p99) in zip(("piste", "subscription"), medians, strict=True):

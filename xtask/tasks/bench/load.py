@@ -18,9 +18,10 @@ CAPPED_BYTES_PER_SECOND = 5e6
 def start_over(own: Rig, **capture: Any) -> None:
     for process in own.home.json("status")["processes"]:
         own.home.piste(f"remove process={process['process']} id=1")
-    own.source.run("DROP DATABASE IF EXISTS target WITH (FORCE)")
+    own.on_target_server("DROP DATABASE IF EXISTS target WITH (FORCE)")
     own.prepare(**capture)
     own.source.run("CHECKPOINT")
+    own.on_target_server("CHECKPOINT")
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Load:
     def by_piste(self, exists: bool = False, **capture: Any) -> Cost:
         """The time until the table has its key and its last row."""
         start_over(self.own, **capture)
-        with contextlib.closing(self.own.server.connect("target")) as target:
+        with contextlib.closing(self.own.target_server.connect("target")) as target:
             if exists:
                 target.run(self.definition)
             has_key = f"SELECT 1 FROM pg_index WHERE indrelid = to_regclass('{self.table}') AND indisprimary"
@@ -49,10 +50,11 @@ class Load:
 
     def by_pipe(self) -> Cost:
         start_over(self.own)
-        with contextlib.closing(self.own.server.connect("target")) as target:
+        with contextlib.closing(self.own.target_server.connect("target")) as target:
             target.run(self.definition)
         psql = f"{programs()}/psql -X"
-        pipe = f"{psql} source -c 'COPY {self.table} TO STDOUT' | {psql} target -c 'COPY {self.table} FROM STDIN'"
+        copy_in = f"{psql} -p {self.own.target_server.port} target -c 'COPY {self.table} FROM STDIN'"
+        pipe = f"{psql} source -c 'COPY {self.table} TO STDOUT' | {copy_in}"
         cost = Cost(timed(["sh", "-c", pipe], self.own.server.login()).seconds)
         self.own.check_equal()
         return cost
@@ -77,17 +79,17 @@ class Load:
 
 
 def run(folder: Path, runs: int, tls: bool = False) -> bool:
-    with rig(folder, tls) as own:
+    with rig(folder, tls, two_servers=True) as own:
         return Load(own, "orders", ORDERS, 2_000_000).against_pipe(runs, 1.2, 1)
 
 
 def wide_rows(folder: Path, runs: int) -> bool:
-    with rig(folder) as own:
+    with rig(folder, two_servers=True) as own:
         return Load(own, "documents", DOCUMENTS, 40_000).against_pipe(runs, 0.7, 0.7)
 
 
 def over_several_connections(folder: Path, runs: int) -> bool:
-    with rig(folder) as own, CappedRelay(own.server.port, CAPPED_BYTES_PER_SECOND) as relay:
+    with rig(folder, two_servers=True) as own, CappedRelay(own.server.port, CAPPED_BYTES_PER_SECOND) as relay:
         load = Load(own, "orders", ORDERS, 700_000)
         print(f"  Each connection to the source carries {CAPPED_BYTES_PER_SECOND / 1e6:.0f} MB a second", flush=True)
         one, four = interleaved(

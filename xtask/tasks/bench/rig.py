@@ -1,4 +1,4 @@
-"""A PostgreSQL server that syncs, with the databases `source` and `target`, and a home between them."""
+"""PostgreSQL servers that sync, with the databases `source` and `target`, and a home between them."""
 
 import contextlib
 import time
@@ -30,16 +30,20 @@ SETTINGS: dict[str, Any] = {
 @dataclass
 class Rig:
     server: PostgresServer
+    target_server: PostgresServer
     home: Home
     source: Postgres
     tls: bool
 
     def parameters(self, name: str) -> dict[str, Any]:
-        return self.source.parameters | {"dbname": name} | ({} if self.tls else {"tls": "off", "tlsca": ""})
+        port = self.target_server.port if name == "target" else self.server.port
+        return (
+            self.source.parameters | {"dbname": name, "port": port} | ({} if self.tls else {"tls": "off", "tlsca": ""})
+        )
 
     def prepare(self, **capture: Any) -> None:
         """Everything else is at its default."""
-        self.server.create_database("target").close()
+        self.target_server.create_database("target").close()
         for end in ("source", "target"):
             self.home.piste(f"prepare database={end}", **self.parameters(end))
         self.home.piste(
@@ -47,6 +51,11 @@ class Rig:
             **self.parameters("source") | capture,
         )
         self.home.piste("prepare process=apply id=1 capturename=bench", **self.parameters("target"))
+
+    def on_target_server(self, *statements: str) -> None:
+        with contextlib.closing(self.target_server.connect()) as admin:
+            for sql in statements:
+                admin.run(sql)
 
     def once(self, process: str) -> Cost:
         return timed([self.home.binaries / f"piste-{process}", "--id", "1", "--once"], self.home.environment)
@@ -58,7 +67,7 @@ class Rig:
         ]
 
     def check_equal(self) -> None:
-        with contextlib.closing(self.server.connect("target")) as target:
+        with contextlib.closing(self.target_server.connect("target")) as target:
             if self.digests(target) != self.digests(self.source):
                 raise SystemExit("The target differs from the source")
 
@@ -86,15 +95,15 @@ def until(arrived: Callable[[], object], start: float) -> Cost:
 
 
 @contextlib.contextmanager
-def rig(folder: Path, tls: bool = False) -> Iterator[Rig]:
-    """piste's peers use TLS if the server offers it."""
-    home = Home(folder, "release")
-    server = PostgresServer(
-        Authority(folder), **SETTINGS, ssl="on" if tls else "off", wal_retrieve_retry_interval="100ms"
-    )
-    try:
-        (source := server.create_database("source")).run("SET synchronous_commit = off")
-        yield Rig(server, home, source, tls)
-    finally:
-        home.close()
-        server.stop()
+def rig(folder: Path, tls: bool = False, two_servers: bool = False) -> Iterator[Rig]:
+    """piste's peers use TLS if the server offers it. With two servers, the source's log has none of the target's writes."""
+    with contextlib.ExitStack() as ends:
+        home, authority = Home(folder, "release"), Authority(folder)
+        settings: dict[str, Any] = SETTINGS | {"ssl": "on" if tls else "off", "wal_retrieve_retry_interval": "100ms"}
+        servers = []
+        for _ in range(2 if two_servers else 1):
+            servers.append(PostgresServer(authority, **settings))
+            ends.callback(servers[-1].stop)
+        ends.callback(home.close)
+        (source := servers[0].create_database("source")).run("SET synchronous_commit = off")
+        yield Rig(servers[0], servers[-1], home, source, tls)
