@@ -90,7 +90,7 @@ async fn run_connection<T: Target>(
     }
     let mut writer = BatchWriter::new(context, connection, trail, epoch, retry).await?;
     let requests = worker.home.open_requests(worker.process)?;
-    let wake = Wake::watch(context.machine(), &[context.trail.directory(), &requests]);
+    let wake = Wake::watch(context.machine(), &context.trail, &requests);
     let first = writer.committer().checkpoint();
     tracing::info!("applying after sequence number {}", first.seq);
     worker.reporter.starts_at(first.point.clone());
@@ -157,7 +157,7 @@ fn read_options<'a, T: Target>(context: &Context<'a>, last_seq: Option<Seq>) -> 
         read_bytes: config.read_bytes,
         one_transaction: config.batch_mode == BatchMode::Transactions,
         transaction_bytes: config.max_transaction_bytes,
-        load_bytes: config.flush_bytes.max(T::MIN_LOAD_BYTES),
+        load_bytes: T::load_bytes(config.flush_bytes),
         // With `--once` no reader waits for the other tables' changes.
         publishing: if context.worker.once { Publishing::InBatch } else { Publishing::Deferred },
         mapping: &config.mapping,

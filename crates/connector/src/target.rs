@@ -156,11 +156,13 @@ pub trait SchemaEditor {
 /// Gets writes ready. This is the only role that works while a commit runs.
 #[async_trait]
 pub trait WritePreparer {
-    /// Load rows gather up to this, or to `flushbytes` if that is more.
-    const MIN_LOAD_BYTES: usize = 16 << 20;
-
     /// A write whose rows are encoded and, if the target takes files, uploaded.
     type Prepared: Send + Sync + 'static;
+
+    /// How much of a load gathers for one write. The target has no work until the first.
+    fn load_bytes(_flush_bytes: usize) -> usize {
+        16 << 20
+    }
 
     /// Encodes and uploads the rows. Changes no table.
     async fn prepare(&self, write: Write) -> Result<Self::Prepared>;

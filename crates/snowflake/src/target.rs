@@ -282,7 +282,9 @@ impl SchemaEditor for SnowflakeTarget {
 #[async_trait]
 impl WritePreparer for SnowflakeTarget {
     /// Loads go in large files, since each file has a fixed cost in warehouse time.
-    const MIN_LOAD_BYTES: usize = 128 << 20;
+    fn load_bytes(flush_bytes: usize) -> usize {
+        flush_bytes.max(128 << 20)
+    }
 
     type Prepared = PreparedWrite;
 

@@ -341,7 +341,9 @@ impl SchemaEditor for TargetConnection {
 
 #[async_trait]
 impl WritePreparer for TargetConnection {
-    const MIN_LOAD_BYTES: usize = 1;
+    fn load_bytes(flush_bytes: usize) -> usize {
+        flush_bytes.max(1)
+    }
 
     type Prepared = Write;
 
