@@ -3,10 +3,11 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use piste_apply_loop::RunEnd;
+use piste_apply_loop::{RunEnd, run, run_with_store, while_store_stays};
 use piste_databases::with_target;
 use piste_home::ProcessKind;
 use piste_ops::WorkerArgs;
+use piste_store::Store;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -24,11 +25,15 @@ fn main() -> ExitCode {
     arguments.worker.run(ProcessKind::Apply, async |worker| {
         loop {
             let config = worker.home.apply_config(worker.process.id)?;
-            let capture = worker.home.capture_named(&config.capture_name)?;
             worker.home.check_apply(&config)?;
-            let end = with_target!(worker.home, &config, connect => {
-                piste_apply_loop::run(worker, &config, capture, connect).await?
-            });
+            let store = worker.home.store_for(ProcessKind::Apply, &config.settings)?;
+            let work = async {
+                with_target!(worker.home, &config, connect => match &store {
+                    Some(store) => run_with_store(worker, &config, &Store::open(store)?, connect).await,
+                    None => run(worker, &config, worker.home.capture_named(&config.capture_name)?, connect).await,
+                })
+            };
+            let end = while_store_stays(worker, &config, store.as_ref(), work).await?;
             if end == RunEnd::Done {
                 return Ok(());
             }

@@ -3,9 +3,11 @@
 use std::process::ExitCode;
 
 use clap::Parser;
+use piste_capture_loop::{run, run_with_store};
 use piste_databases::{find_lost_trail, with_source};
-use piste_home::ProcessKind;
+use piste_home::{Flag, ProcessKind};
 use piste_ops::WorkerArgs;
+use piste_store::{DISPLACED, Store};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -22,11 +24,22 @@ fn main() -> ExitCode {
     let arguments: Arguments = piste_ops::parse_arguments();
     arguments.worker.run(ProcessKind::Capture, async |worker| {
         let config = worker.home.capture_config(worker.process.id)?;
-        if let Some(lost) =
-            worker.unless_stopped(find_lost_trail(&worker.home, &config)).await?.flatten()
-        {
-            return Err(lost.error());
+        let check_new_trail = async || {
+            let lost = find_lost_trail(&worker.home, &config).await?;
+            lost.map_or(Ok(()), |lost| Err(lost.error()))
+        };
+        let Some(store) = config.settings.store()? else {
+            worker.unless_stopped(check_new_trail()).await?;
+            return with_source!(&config, connect => run(worker, &config, connect).await);
+        };
+        let store = Store::open(&store)?;
+        let outcome = with_source!(&config, connect => {
+            run_with_store(worker, &config, &store, check_new_trail, connect).await
+        });
+        // If a supervisor started it again, the two captures would take turns.
+        if outcome.as_ref().is_err_and(|error| error.has_code(DISPLACED)) {
+            worker.home.set_flag(worker.process, Flag::Stopped)?;
         }
-        with_source!(&config, connect => piste_capture_loop::run(worker, &config, connect).await)
+        outcome
     })
 }

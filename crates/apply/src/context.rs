@@ -79,9 +79,10 @@ impl<'a> Context<'a> {
         let neighbors = Neighbors::of(home, self.config)?;
         let mut notices = self.routes.unused_settings(&tables);
         notices.extend(abandoned_column_notices(&tables, checkpoint));
-        notices.extend(
-            neighbors.shared_table_warning(&tables, |capture| tables_in_trail(home, capture))?,
-        );
+        notices
+            .extend(neighbors.shared_table_warning(&tables, |capture| {
+                tables_in_trail(&home.local(), capture)
+            })?);
         notices.extend(neighbors.broken_chain());
         self.worker.reporter.set_findings(checkpoint.reload_messages(), notices);
         Ok(())

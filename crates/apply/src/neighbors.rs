@@ -20,7 +20,8 @@ struct Pipeline {
 /// One apply's view of the others. A process whose settings cannot be read is left out, as it
 /// cannot run.
 pub struct Neighbors<'a> {
-    home: &'a Home,
+    /// Without the view of any store, in which another capture's id may mean this one's.
+    home: Home,
     config: &'a ApplyConfig,
     /// The apply's own capture, if there are `others` to compare it with.
     capture: Option<CaptureConfig>,
@@ -49,19 +50,20 @@ pub fn tables_in_trail(home: &Home, capture: &CaptureConfig) -> Result<Vec<Arc<T
 }
 
 impl<'a> Neighbors<'a> {
-    pub fn of(home: &'a Home, config: &'a ApplyConfig) -> Result<Self> {
+    pub fn of(view: &Home, config: &'a ApplyConfig) -> Result<Self> {
+        let home = view.local();
         let mut others = Vec::new();
         for process in home.processes()? {
             if process.kind == ProcessKind::Apply
                 && process.id != config.id
                 && let Ok(apply) = home.apply_config(process.id)
-                && let Ok(capture) = capture_of(home, &apply)
+                && let Ok(capture) = capture_of(&home, &apply)
             {
                 others.push(Pipeline { apply, capture });
             }
         }
         // Each DDL asks for the neighbours, and most applies have none.
-        let capture = if others.is_empty() { None } else { capture_of(home, config).ok() };
+        let capture = if others.is_empty() { None } else { capture_of(view, config).ok() };
         let source = capture.as_ref().map(|own| own.connection.database_identity());
         Ok(Self {
             home,
@@ -121,7 +123,7 @@ impl<'a> Neighbors<'a> {
 
     /// As [`Self::other_writers`], for the captures that have run.
     pub(crate) fn writers_with_trail(&self) -> Result<HashMap<TableName, Vec<OtherWriter>>> {
-        self.other_writers(|capture| tables_in_trail(self.home, capture))
+        self.other_writers(|capture| tables_in_trail(&self.home, capture))
     }
 
     /// Says which of this apply's `tables` another one writes too, with no key column to tell their

@@ -171,7 +171,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     }
 
     fn clean_trail_if_due(&mut self) {
-        if Instant::now() < self.cleanup_due {
+        if Instant::now() < self.cleanup_due || self.context.trail.mirror().is_some() {
             return;
         }
         self.cleanup_due = Instant::now() + CLEANUP_INTERVAL;

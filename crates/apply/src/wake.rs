@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use piste_machine::{DirectoryWatch, Machine};
+use piste_trail::Trail;
 use tokio::sync::Notify;
 
 /// Tells an idle apply that the capture has published more, or that a request has come.
@@ -13,10 +14,18 @@ pub(crate) struct Wake {
 }
 
 impl Wake {
-    pub(crate) fn watch(machine: &dyn Machine, directories: &[&Path]) -> Self {
+    pub(crate) fn watch(machine: &dyn Machine, trail: &Trail, requests: &Path) -> Self {
         let signal = Arc::new(Notify::new());
-        let notified = signal.clone();
-        let watch = machine.watch(directories, Box::new(move || notified.notify_one()));
+        let on_change = || {
+            let signal = signal.clone();
+            Box::new(move || signal.notify_one())
+        };
+        let mut directories = vec![requests];
+        match trail.mirror() {
+            Some(mirror) => mirror.watch(on_change()),
+            None => directories.push(trail.directory()),
+        }
+        let watch = machine.watch(&directories, on_change());
         if let Err(error) = &watch {
             tracing::warn!(
                 "cannot watch the trail ({error}); reading it every pollingdelay instead"

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use piste_connector::{Confirmed, Continuity, Source};
 use piste_home::{CaptureConfig, Process, Request};
-use piste_model::{Changes, Error, Result, SourcePoint, TableId};
+use piste_model::{Changes, Error, Position, Result, Seq, SourcePoint, TableId};
 use piste_ops::{Phase, Worker};
 use piste_trail::{CaptureState, Progress, Record, Tables, Writer};
 use uuid::Uuid;
@@ -12,6 +12,7 @@ use uuid::Uuid;
 use crate::ddl_notes::describe_ddl;
 use crate::define::followed_tables;
 use crate::gap::{read_position, trail_end};
+use crate::uploads::Uploads;
 
 /// One connection to the source, and the trail that records what it says.
 pub(crate) struct Recorder<'a, S> {
@@ -23,6 +24,19 @@ pub(crate) struct Recorder<'a, S> {
     pending_point: Option<ReachedPoint>,
     /// The tables' new source states that are not in the trail yet.
     pending_source_states: BTreeMap<TableId, serde_json::Value>,
+    /// Present if the trail has a store. The source may then forget only what that has.
+    uploads: Option<&'a Uploads>,
+    /// The next confirmation, which waits for the store.
+    unconfirmed: Option<Confirmation>,
+    /// The requests that are carried out, each with the record that the store must have first.
+    unanswered: Vec<(Uuid, Seq)>,
+}
+
+/// What the source may be told once the trail is safe through `seq`.
+struct Confirmation {
+    seq: Seq,
+    position: Position,
+    last_needed: Option<Position>,
 }
 
 /// How far the source has been read.
@@ -38,6 +52,7 @@ impl<'a, S: Source> Recorder<'a, S> {
         config: &'a CaptureConfig,
         source: S,
         writer: Writer,
+        uploads: Option<&'a Uploads>,
     ) -> Self {
         Self {
             worker,
@@ -46,6 +61,9 @@ impl<'a, S: Source> Recorder<'a, S> {
             writer,
             pending_point: None,
             pending_source_states: BTreeMap::new(),
+            uploads,
+            unconfirmed: None,
+            unanswered: Vec::new(),
         }
     }
 
@@ -64,6 +82,36 @@ impl<'a, S: Source> Recorder<'a, S> {
         self.worker.home.discard_request(Process::capture(self.config.id), request)
     }
 
+    /// The same once applies can read all that is in the trail now.
+    pub(crate) async fn answer_request(&mut self, request: Uuid) -> Result<()> {
+        self.unanswered.push((request, self.writer.sync()?.seq));
+        // During an outage it is answered later.
+        let _ = self.store_all().await;
+        self.answer_stored_requests()
+    }
+
+    fn answer_stored_requests(&mut self) -> Result<()> {
+        while let Some(&(request, seq)) = self.unanswered.first()
+            && self.is_safe(seq)
+        {
+            self.discard_request(request)?;
+            self.unanswered.remove(0);
+        }
+        Ok(())
+    }
+
+    /// Whether the trail through this durable record is in the store too, if there is one.
+    fn is_safe(&self, seq: Seq) -> bool {
+        self.uploads.is_none_or(|uploads| uploads.has(seq))
+    }
+
+    /// Waits until the store has the whole trail, if there is a store. It fails during an outage.
+    pub(crate) async fn store_all(&mut self) -> Result<()> {
+        let Some(uploads) = self.uploads else { return Ok(()) };
+        self.sync()?;
+        uploads.store_through(self.writer.sync()?.seq).await
+    }
+
     /// Commits a new watermark in the source, and returns its id.
     pub(crate) async fn commit_watermark(&mut self) -> Result<Uuid> {
         let watermark = self.worker.home.machine().new_id();
@@ -79,12 +127,16 @@ impl<'a, S: Source> Recorder<'a, S> {
 
     /// Has the source stop logging the tables whose changes the trail no longer takes.
     pub(crate) async fn disable_unused_capture(&mut self) -> Result<()> {
+        self.store_all().await?;
         self.source.keep_only(&followed_tables(self.writer.state())).await
     }
 
     /// As [`Self::disable_unused_capture`], but it may end later, and a refusal is only a warning: what the source goes
     /// on logging is of no use any more, and does the trail no harm.
     pub(crate) async fn try_disable_unused_capture(&mut self) -> Result<()> {
+        if S::KEEP_ONLY_DISCARDS_CHANGES {
+            self.store_all().await?;
+        }
         match self.source.start_to_keep_only(&followed_tables(self.writer.state())).await {
             Err(error) if !error.is_transient() => {
                 tracing::warn!("{error}");
@@ -149,10 +201,26 @@ impl<'a, S: Source> Recorder<'a, S> {
         self.sync()
     }
 
-    /// Tells the source how far the trail is durable, so that it may forget its log up to there.
+    /// Tells the source how far the trail is safe, so that it may forget its log up to there.
     pub(crate) async fn confirm(&mut self) -> Result<Confirmed> {
+        self.answer_stored_requests()?;
+        let seq = self.writer.sync()?.seq;
         let state = self.writer.state();
-        self.source.confirm(&trail_end(state).position, state.last_needed_position()).await
+        let now = Confirmation {
+            seq,
+            position: trail_end(state).position,
+            last_needed: state.last_needed_position().cloned(),
+        };
+        let due = if self.is_safe(seq) {
+            self.unconfirmed = None;
+            Some(now)
+        } else {
+            self.source.acknowledge(&now.position)?;
+            let has_to_wait = self.unconfirmed.as_ref().is_some_and(|next| !self.is_safe(next.seq));
+            if has_to_wait { None } else { self.unconfirmed.replace(now) }
+        };
+        let Some(due) = due else { return Ok(Confirmed::All) };
+        self.source.confirm(&due.position, due.last_needed.as_ref()).await
     }
 
     /// Writes a change of the trail's tables, unless it is empty, and discards the requests that
@@ -191,7 +259,12 @@ impl<'a, S: Source> Recorder<'a, S> {
 
     /// Makes what has been appended durable, and visible to the applies.
     pub(crate) fn sync(&mut self) -> Result<()> {
-        self.writer.sync()?;
+        let Some(uploads) = self.uploads else { return Ok(self.writer.sync().map(drop)?) };
+        let segment_to_close = uploads.stored.borrow().segment_to_close;
+        if let Some(segment) = segment_to_close {
+            self.writer.close_segment(segment)?;
+        }
+        uploads.note_written(self.writer.sync()?, self.writer.last_needed_seq());
         Ok(())
     }
 

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use piste_connector::{Confirmed, Event, ListedTable, Source};
-use piste_home::{CaptureConfig, RequestKind};
+use piste_home::RequestKind;
 use piste_model::{Changes, Error, Position, Result};
-use piste_ops::{Phase, Worker};
+use piste_ops::Phase;
 use piste_rules::Masks;
-use piste_trail::Writer;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use uuid::Uuid;
 
 use crate::barriers::{Barriers, Waiter};
@@ -36,6 +35,10 @@ const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_DELAYED_ROUNDS: u32 = 4;
 /// While barriers wait for the source's schema work, rounds of table discovery are this far apart.
 const SCHEMA_WORK_POLL: Duration = Duration::from_millis(500);
+/// A source can change to a faster way of reading a backlog only when all is confirmed. So in a
+/// backlog the capture waits for its store this often, and at most for this long.
+const STORE_WAIT_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_STORE_WAIT: Duration = Duration::from_secs(1);
 
 /// Whether the source has more changes to give right now.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,6 +59,8 @@ pub(crate) struct CaptureSession<'a, S: Source> {
     /// The requests that were on disk at the last housekeeping, and are being dealt with.
     seen_requests: Vec<Uuid>,
     housekeeping_due: Instant,
+    /// `None` while there is no backlog.
+    store_wait_due: Option<Instant>,
     /// A round of table discovery has run to its end on this connection.
     has_discovered_tables: bool,
     /// Confirming a position has written to the source's log. See [`Confirmed::AllButOwnWrite`].
@@ -65,15 +70,13 @@ pub(crate) struct CaptureSession<'a, S: Source> {
 impl<'a, S: Source> CaptureSession<'a, S> {
     /// Works out where to read from, and starts the change stream there.
     pub(crate) async fn start(
-        worker: &'a Worker,
-        config: &'a CaptureConfig,
-        source: S,
-        writer: Writer,
+        recorder: Recorder<'a, S>,
         last_attempt: LastAttempt,
     ) -> Result<Self> {
+        let (worker, config) = (recorder.worker, recorder.config);
         let mut session = Self {
-            discovery: Discovery::new(source.catalog()),
-            recorder: Recorder::new(worker, config, source, writer),
+            discovery: Discovery::new(recorder.source.catalog()),
+            recorder,
             executor: PlanExecutor::default(),
             findings: Findings::default(),
             barriers: Barriers::default(),
@@ -81,6 +84,7 @@ impl<'a, S: Source> CaptureSession<'a, S> {
             projector: Projector::default(),
             seen_requests: Vec::new(),
             housekeeping_due: Instant::now(),
+            store_wait_due: Some(Instant::now()),
             has_discovered_tables: false,
             confirming_has_written: false,
         };
@@ -114,9 +118,14 @@ impl<'a, S: Source> CaptureSession<'a, S> {
         let mut is_last_confirmation = false;
         loop {
             let backlog = self.read_source().await?;
+            let next_wait =
+                self.store_wait_due.unwrap_or_else(|| Instant::now() + HOUSEKEEPING_INTERVAL);
+            self.store_wait_due = (backlog == Backlog::Remaining).then_some(next_wait);
             self.advance_discovery().await?;
             self.begin_due_loads()?;
             if worker.once && !self.has_work_under_way() && !self.discovery.is_due() {
+                self.recorder.record_progress()?;
+                self.recorder.store_all().await?;
                 self.do_housekeeping().await?;
                 if self.confirming_has_written && !is_last_confirmation {
                     is_last_confirmation = true;
@@ -314,7 +323,7 @@ impl<'a, S: Source> CaptureSession<'a, S> {
                     if let RequestKind::Release { tables } = kind {
                         self.release(&tables).await?;
                     }
-                    self.recorder.discard_request(id)?;
+                    self.recorder.answer_request(id).await?;
                 }
                 Waiter::FailedLoad(failure) => self.loads.postpone(failure, self.recorder.state()),
             }
@@ -357,6 +366,7 @@ impl<'a, S: Source> CaptureSession<'a, S> {
     /// nearly full, it does not return.
     async fn do_housekeeping(&mut self) -> Result<()> {
         self.recorder.record_progress()?;
+        self.wait_for_store_if_due().await?;
         if self.recorder.confirm().await? == Confirmed::AllButOwnWrite {
             self.confirming_has_written = true;
         }
@@ -364,6 +374,20 @@ impl<'a, S: Source> CaptureSession<'a, S> {
         self.findings.report(&self.recorder, &self.loads);
         self.wait_for_disk_space().await?;
         self.housekeeping_due = Instant::now() + HOUSEKEEPING_INTERVAL;
+        Ok(())
+    }
+
+    async fn wait_for_store_if_due(&mut self) -> Result<()> {
+        if self.recorder.source.awaits_confirmation() {
+            // During an outage this ends the connection, and the next reads on without confirming.
+            self.recorder.store_all().await?;
+        } else if self.store_wait_due.is_some_and(|due| due <= Instant::now()) {
+            // If the store is slow or down, less is confirmed.
+            let _ = timeout(MAX_STORE_WAIT, self.recorder.store_all()).await;
+        } else {
+            return Ok(());
+        }
+        self.store_wait_due = Some(Instant::now() + STORE_WAIT_INTERVAL);
         Ok(())
     }
 

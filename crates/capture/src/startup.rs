@@ -141,6 +141,8 @@ impl<S: Source> Startup<'_, '_, S> {
 
     /// Has the source keep its changes from this position on, or from now, and records that.
     async fn start_source(&mut self, at: Option<&Position>) -> Result<()> {
+        // That may replace the slot of another capture, so this one must own the store.
+        self.recorder.store_all().await?;
         let (identity, point) = self.recorder.source.start(at).await?;
         let start = SourceStart { identity, point, rebuilt: false, definitions: None };
         self.recorder.writer.append(Record::Source(start))?;

@@ -16,16 +16,19 @@ use crate::type_notices::type_notices;
 
 /// All that the apply would stop at, or would suspend a table for as it first meets it.
 pub(crate) fn apply_problems(home: &Home, apply: u32) -> Result<Vec<Error>> {
-    let config = &home.apply_config(apply)?;
+    let config = &home.local().apply_config(apply)?;
     let mut problems = Vec::from_iter(home.check_apply(config).err());
     let capture = home.capture_named(&config.capture_name).and_then(|id| home.capture_config(id));
     let mut missing = Vec::new();
     match capture {
+        // It will wait until its capture has stored a trail.
+        Err(_) if config.settings.is_given("trailstore") && !home.has_pipeline() => {}
         Err(error) => problems.push(error),
         Ok(capture) => match applied_checkpoint(home, config)? {
             // Later on the target may be behind the trail's definitions, and policies decide
             // about its tables.
             Some(checkpoint) => {
+                home.refresh()?;
                 problems.extend(check_trail_continues(home, config, checkpoint).err())
             }
             None => {
@@ -103,12 +106,15 @@ pub(crate) fn shared_table_warning(
     tables: &[Arc<TableDef>],
 ) -> Result<Option<String>> {
     Neighbors::of(home, config)?
-        .shared_table_warning(tables, |capture| present_or_coming_tables(home, capture))
+        .shared_table_warning(tables, |capture| present_or_coming_tables(&home.local(), capture))
 }
 
 /// What does not keep the apply from running, and needs an operator all the same.
 pub(crate) fn apply_warnings(home: &Home, apply: u32) -> Result<Vec<String>> {
-    let config = &home.apply_config(apply)?;
+    let config = &home.local().apply_config(apply)?;
+    if let Some(store) = config.settings.store()?.filter(|_| !home.has_pipeline()) {
+        return Ok(vec![format!("no capture has stored a trail in {} yet", store.url)]);
+    }
     let tables = trail_tables(home, config)?;
     let mut warnings = Vec::from_iter(Neighbors::of(home, config)?.broken_chain());
     warnings.extend(shared_table_warning(home, config, &tables)?);

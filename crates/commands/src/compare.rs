@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde_json::json;
 use uuid::Uuid;
 
+use crate::hosts::view_of_own_apply;
 use crate::parameters::{ALL_TABLES, Parameters};
 use crate::request::names_of;
 use crate::results::json_about;
@@ -48,8 +49,11 @@ pub fn run(
     parameters.allow_only(&["process", "id", "table"])?;
     let tables = parameters.take_tables()?;
     let process = parameters.take_prepared(home, ProcessKind::Apply)?;
+    let home = &view_of_own_apply(home, process)?;
     let apply = home.apply_config(process.id)?;
     let capture = home.capture_config(home.capture_named(&apply.capture_name)?)?;
+    // This fails at once without the source's login.
+    Database::of(&capture.connection)?;
     let options = Options {
         tables: tables.map_or(ALL_TABLES.to_owned(), |tables| tables.text),
         incremental: flags.incremental,
@@ -94,6 +98,8 @@ async fn wait_for_loads(home: &Home, capture: Process, apply: Process) {
             told_at = Some(Instant::now());
         }
         tokio::time::sleep(LOAD_POLL_INTERVAL).await;
+        // The comparison itself reports a store that cannot be read.
+        let _ = home.refresh();
     }
 }
 

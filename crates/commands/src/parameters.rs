@@ -10,6 +10,8 @@ use piste_home::{
 use piste_model::{Error, Result};
 use piste_rules::Masks;
 
+use crate::hosts::{find_capture, require_prepared};
+
 /// The mask that matches every table.
 pub(crate) const ALL_TABLES: &str = "%.%";
 
@@ -34,6 +36,11 @@ pub(crate) struct ProcessSelection {
 }
 
 impl ProcessSelection {
+    /// The process that it names, if it names one.
+    pub(crate) fn only(&self) -> Option<Process> {
+        Some(Process { kind: self.kind?, id: self.id? })
+    }
+
     pub(crate) fn has(&self, process: &Process) -> bool {
         self.kind.is_none_or(|kind| kind == process.kind)
             && self.id.is_none_or(|id| id == process.id)
@@ -188,24 +195,45 @@ impl Parameters {
             return Err(Error::usage(format!("this command is for process={kind} only")));
         }
         let process = Process { kind, id: self.take_id()? };
-        home.require_prepared(process)?;
+        require_prepared(home, process)?;
         Ok(process)
     }
 
+    /// Takes the `id` of a capture on any host, and the `name` that tells two of one id apart.
+    /// Returns it with the view that it is in.
+    pub(crate) fn take_capture(
+        &mut self,
+        home: &Home,
+        name: Option<String>,
+    ) -> Result<(Home, Process)> {
+        if self.take_process_kind()?.is_some_and(|given| given != ProcessKind::Capture) {
+            return Err(Error::usage("this command is for process=capture only"));
+        }
+        let id = self.take_id()?;
+        let name = self.take("name").or(name);
+        let (view, capture) = find_capture(home, Some(id), name.as_deref())?;
+        match name {
+            Some(name) if capture.id != id => {
+                Err(Error::config(format!("{name} is {capture}, and not capture {id}")))
+            }
+            _ => Ok((view, capture)),
+        }
+    }
+
     /// The selection that `process` and `id` make. No other parameter may be left.
-    pub(crate) fn into_selection(mut self, home: &Home) -> Result<ProcessSelection> {
+    pub(crate) fn into_selection(mut self) -> Result<ProcessSelection> {
         self.allow_only(&["process", "id"])?;
         let kind = self.take_process_kind()?;
         let id = self.take_number("id")?;
-        if let (Some(kind), Some(id)) = (kind, id) {
-            home.require_prepared(Process { kind, id })?;
-        }
         Ok(ProcessSelection { kind, id })
     }
 
     /// The processes of [`Self::into_selection`], of which there must be at least one.
     pub(crate) fn into_processes(self, home: &Home) -> Result<Vec<Process>> {
-        let selection = self.into_selection(home)?;
+        let selection = self.into_selection()?;
+        if let Some(process) = selection.only() {
+            require_prepared(home, process)?;
+        }
         let mut processes = home.processes()?;
         processes.retain(|process| selection.has(process));
         if processes.is_empty() {

@@ -10,6 +10,7 @@ use crate::parameters::Parameters;
 use crate::prepare_checks::check_before_saving;
 use crate::results::{json_about, print_script};
 use crate::script::script_for;
+use crate::store_checks::{register_apply, view_for_new_settings, warn_of_store_left};
 use crate::{preview_apply, preview_capture};
 
 pub fn prepare(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
@@ -81,16 +82,23 @@ fn change(
     } else {
         parameters.apply_to_new(&mut settings)?;
     }
-    home.check_ddl_processing(&settings)?;
+    let view = &view_for_new_settings(home, process, &mut settings)?;
+    view.check_ddl_processing(&settings)?;
     if wants_preview && wants_script {
         return Err(Error::usage("give preview or script, not both"));
     }
     if wants_preview {
-        return preview(home, process, &settings, output);
+        return preview(view, process, &settings, output);
     }
 
-    check_before_saving(home, process, before, &settings)?;
+    check_before_saving(view, process, before, &settings)?;
     save(home, process, before, &settings)?;
+    if let Some(before) = before {
+        warn_of_store_left(process, before, &settings);
+    }
+    if let Err(error) = register_apply(home, process, &settings) {
+        tracing::warn!("the store keeps no files for {process} until it runs: {error}");
+    }
     if wants_script {
         tracing::info!("{process} is stored, and can run once a DBA has run this SQL");
         return print_script(

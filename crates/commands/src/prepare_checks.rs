@@ -70,6 +70,7 @@ fn check_capture(config: &CaptureConfig) -> Result<()> {
 /// Warns of rules that change how DDL is handled, match nothing or need a reload.
 fn check_apply(home: &Home, config: &ApplyConfig, before: Option<&Settings>) -> Result<()> {
     if before.is_none()
+        && !config.settings.is_given("trailstore")
         && let Err(missing) = home.capture_named(&config.capture_name)
     {
         tracing::warn!("apply {} cannot run yet: {missing}", config.id);
@@ -107,7 +108,7 @@ fn check_fit(
     routes: &Routes,
     tables: &[Arc<TableDef>],
 ) -> Result<()> {
-    let stored = home.apply_config(config.id).ok().map(|stored| Routes::new(&stored));
+    let stored = home.local().apply_config(config.id).ok().map(|stored| Routes::new(&stored));
     for table in tables {
         let Some(Err(problem)) = routes.of(table).map(|route| route.check_fit()) else { continue };
         let earlier = stored.as_ref().and_then(|stored| stored.of(table));
@@ -131,7 +132,7 @@ fn check_neighbors(home: &Home, config: &ApplyConfig) -> Result<()> {
         && let Some(problem) =
             shared_table_warning(home, config, &present_or_coming_tables(home, &capture)?)?
     {
-        if !home.is_prepared(Process::apply(config.id)) {
+        if !home.local().is_prepared(Process::apply(config.id)) {
             return Err(Error::config(problem));
         }
         tracing::warn!("{problem}");

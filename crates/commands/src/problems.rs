@@ -9,22 +9,24 @@ use piste_capture_loop::{
 use piste_databases::{Database, Role, find_lost_trail};
 use piste_home::{CaptureConfig, Home, Process, ProcessKind};
 use piste_model::{Error, ErrorClass, Result};
+use piste_ops::Stores;
 use piste_ops::output::block_on;
 use uuid::Uuid;
 
 use crate::apply_checks::{apply_problems, apply_warnings};
 use crate::masks::unmatched_masks;
+use crate::store_checks::check_store;
 use crate::tables::{SourceTable, capture_state, source_tables, survey_source};
 
 /// Checks the process's settings, its database and its channels.
 pub(crate) fn find_problems(home: &Home, process: Process) -> Vec<Error> {
-    let checked = match process.kind {
+    let checked = view_to_check(home, process).and_then(|view| match process.kind {
         ProcessKind::Capture => {
-            block_on(async { check_capture(home, &home.capture_config(process.id)?).await })
+            block_on(async { check_capture(&view, &home.capture_config(process.id)?).await })
         }
-        ProcessKind::Apply => apply_problems(home, process.id),
+        ProcessKind::Apply => apply_problems(&view, process.id),
         ProcessKind::Merge => block_on(piste_merge_controller::check(home, process.id)),
-    };
+    });
     let mut problems = checked.unwrap_or_else(|error| vec![error]);
     if let Ok(settings) = home.settings(process) {
         for channel in settings.channels() {
@@ -36,13 +38,34 @@ pub(crate) fn find_problems(home: &Home, process: Process) -> Vec<Error> {
     problems
 }
 
+/// Checks the process's store, and returns the view in which it would start.
+fn view_to_check(home: &Home, process: Process) -> Result<Home> {
+    let settings = home.settings(process)?;
+    let has_trail = process.kind == ProcessKind::Capture && home.trail(process.id).end()?.is_some();
+    match check_store(home, process, &settings).and_then(|()| Stores::new(home).view_of(process)) {
+        // It can start without its store, and what it has on disk may be ahead of that.
+        Err(error) if has_trail && error.is_transient() => {
+            tracing::warn!("{error}");
+            Ok(home.clone())
+        }
+        Ok(view) if has_trail && view.elsewhere(process).is_none() => Ok(home.clone()),
+        outcome => outcome,
+    }
+}
+
 /// Lists what does not keep a process from running, but is worth knowing.
 pub(crate) fn find_warnings(home: &Home, process: Process) -> Vec<String> {
-    let warnings = match process.kind {
-        ProcessKind::Capture => block_on(capture_warnings(home, process.id)),
-        ProcessKind::Apply => apply_warnings(home, process.id),
-        ProcessKind::Merge => Ok(Vec::new()),
-    };
+    let warnings = view_to_check(home, process).and_then(|view| {
+        let mut warnings = match process.kind {
+            ProcessKind::Capture => block_on(capture_warnings(&view, process.id))?,
+            ProcessKind::Apply => apply_warnings(&view, process.id)?,
+            ProcessKind::Merge => Vec::new(),
+        };
+        if let Some(record) = view.elsewhere(process).filter(|record| record.running) {
+            warnings.push(format!("if it is started here, it takes over from {}", record.host));
+        }
+        Ok(warnings)
+    });
     warnings.unwrap_or_else(|error| vec![format!("not everything could be checked: {error}")])
 }
 
@@ -94,8 +117,9 @@ async fn check_capture(home: &Home, config: &CaptureConfig) -> Result<Vec<Error>
     let mut problems = Database::of(&config.connection)?.check(Role::Source, &[]).await?;
     // A reload that has been asked for is the way past a gap, and the capture must start for it.
     let state = capture_state(home, config.id)?;
+    let view = Stores::new(home).view_of(Process::capture(config.id));
     if problems.is_empty()
-        && !is_full_reload_requested(home, config.id, &state)?
+        && !is_full_reload_requested(view.as_ref().unwrap_or(home), config.id, &state)?
         && let Some(gap) = find_gap(home, config).await?
     {
         problems.push(gap);
@@ -136,6 +160,7 @@ async fn find_gap(home: &Home, config: &CaptureConfig) -> Result<Option<Error>> 
     let database = Database::of(&config.connection)?;
     let gap = database.check_history(config.id, trail_id, &read_position(&state)).await?;
     // A running capture may have confirmed more meanwhile, and it finds a gap by itself.
+    home.refresh()?;
     let has_moved = capture_state(home, config.id)?.point != state.point;
     Ok(if has_moved { None } else { gap })
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use piste_apply_loop::Routes;
 use piste_connector::{Inventory, TargetAdmin};
 use piste_databases::{Database, with_target};
-use piste_home::{ApplyConfig, CaptureConfig, Flag, Home, Process, ProcessKind, RequestKind};
+use piste_home::{
+    ApplyConfig, CaptureConfig, Connection, Flag, Home, Process, ProcessKind, RequestKind,
+};
 use piste_model::{Checkpoint, Error, Result, SourcePoint, TableState};
 use piste_ops::output::{Output, block_on};
 use piste_ops::{ProcessStatus, control};
@@ -13,9 +15,11 @@ use piste_trail::CaptureState;
 use serde_json::json;
 
 use crate::apply_checks::damaged_tables;
+use crate::hosts::view_of_own_apply;
 use crate::parameters::Parameters;
 use crate::promote_inventory::ReplicatedTables;
 use crate::results::json_about;
+use crate::store_checks::set_promoted;
 use crate::tables::capture_state;
 
 /// A source that is silent for this long counts as out of reach.
@@ -46,6 +50,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     parameters.allow_only(&["process", "id", "force"])?;
     let is_forced = parameters.take_switch("force")?;
     let process = parameters.take_prepared(home, ProcessKind::Apply)?;
+    let home = &view_of_own_apply(home, process)?;
     let config = &home.apply_config(process.id)?;
     require_promotable(home, process)?;
     let capture = home.capture_config(home.capture_named(&config.capture_name)?)?;
@@ -59,7 +64,12 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     } else {
         match catch_up_with_source(home, &capture) {
             Ok(()) => None,
-            Err(error) if error.is_transient() || is_forced => Some(error),
+            Err(error)
+                if (error.is_transient() && !error.has_code(control::STORE_OUTAGE))
+                    || is_forced =>
+            {
+                Some(error)
+            }
             Err(error) => {
                 return Err(error.advice(
                     "The source's last changes could not be read, so the copy was not promoted. \
@@ -80,6 +90,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     }
 
     let _lock = home.lock_process(process)?;
+    home.refresh()?;
     let checkpoint = home.checkpoint(process.id)?.unwrap_or_default();
     let state = capture_state(home, capture.id)?;
     let incomplete = incomplete_tables(config, &state, &checkpoint);
@@ -93,7 +104,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     let tables = ReplicatedTables::of(&state, &Routes::new(config));
     let source = source_inventory(&capture).ok();
     let issued = source.as_ref().map(|source| tables.issued(source)).unwrap_or_default();
-    home.set_flag(process, Flag::Promoted)?;
+    set_promoted(home, process, true)?;
     let actions = block_on(async {
         with_target!(home, config, connect => connect().await?.promote(&tables.in_target(), &issued).await)
     })?;
@@ -113,7 +124,9 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
 /// source is out of reach.
 fn catch_up_with_source(home: &Home, capture: &CaptureConfig) -> Result<()> {
     // A source that refuses the login is out of reach too.
-    source_inventory(capture).map_err(Error::transient)?;
+    if !matches!(capture.connection, Connection::Copied(_)) {
+        source_inventory(capture).map_err(Error::transient)?;
+    }
     control::request_and_wait(home, Process::capture(capture.id), RequestKind::Drain)
 }
 

@@ -6,6 +6,7 @@ use piste_databases::{stored_checkpoint, with_source};
 use piste_home::{CaptureConfig, Home, Process, ProcessKind, RequestKind};
 use piste_model::{Checkpoint, Error, Position, Result, SourcePoint};
 use piste_ops::output::{Output, block_on};
+use piste_store::Store;
 use piste_trail::{Record, SourceStart, Writer, whole_table_checksum};
 use serde_json::json;
 use uuid::Uuid;
@@ -21,6 +22,9 @@ struct ApplyCheckpoint {
     /// Its tables are all live, and were written under the rules that the apply has now.
     is_complete: bool,
 }
+
+/// An apply on another host may be further than any of this home's, though never by so much.
+const NUMBERS_LEFT_OUT_FOR_STORE: u64 = 1 << 40;
 
 /// How the targets get back in step with the source.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,6 +53,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     };
     let process = parameters.take_prepared(home, ProcessKind::Capture)?;
     let config = home.capture_config(process.id)?;
+    require_empty_store(&config, mode)?;
     let lock = |process| home.lock_process(process).map_err(|error| error.advice("Stop it first"));
     let mut locks = vec![lock(process)?];
 
@@ -143,6 +148,27 @@ fn require_no_trail(home: &Home, process: Process, lost: Uuid) -> Result<Option<
         "{process} has a trail. If that is beyond use, move {} away first",
         home.trail(process.id).directory().display()
     )))
+}
+
+/// Refuses to rebuild a trail that a store still has, or one that other hosts' applies may need
+/// from an earlier place than this home's do.
+fn require_empty_store(config: &CaptureConfig, mode: RecoveryMode) -> Result<()> {
+    let Some(store) = config.settings.store()? else { return Ok(()) };
+    let store = Store::open(&store)?;
+    if store.block_on(store.end())?.is_some() {
+        return Err(Error::config(format!(
+            "the store {} has the trail, and the capture goes on from there when it starts. If that \
+             is beyond use, delete the store's folder first",
+            store.url()
+        )));
+    }
+    if mode == RecoveryMode::FromCheckpoints {
+        let problem = "with a store, the checkpoints of applies on other hosts are not known";
+        return Err(
+            Error::config(problem).advice(format!("Run piste recover id={} reload=1", config.id))
+        );
+    }
+    Ok(())
 }
 
 /// Reads the checkpoint in the apply's target. It is empty if the apply has stored none.
@@ -241,7 +267,9 @@ fn write_trail(
     }
     // One number is left out, so that no checkpoint passes for a place in the new trail.
     let last = checkpoints.iter().map(|stored| stored.checkpoint.seq).max().unwrap_or(0);
-    Writer::replace(&trail, trail_id, last + 1)?;
+    let left_out =
+        if config.settings.is_given("trailstore") { NUMBERS_LEFT_OUT_FOR_STORE } else { 1 };
+    Writer::replace(&trail, trail_id, last + left_out)?;
     let mut writer = Writer::open(&trail, config.segment_bytes)?;
     writer.append(Record::Source(start))?;
     writer.sync()?;

@@ -1,7 +1,7 @@
 //! `release begin` disables the capture of some tables for a migration, and `release end` enables
 //! it again.
 
-use piste_home::{Home, Process, ProcessKind, RequestKind};
+use piste_home::{Home, Process, RequestKind};
 use piste_model::{Result, TableName};
 use piste_ops::control;
 use piste_ops::output::Output;
@@ -15,7 +15,8 @@ use crate::tables::{capture_state, captured_tables};
 
 /// Has the capture read the tables' last changes and let go of them, and waits for that.
 pub fn begin(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
-    let (process, tables) = parse(home, parameters)?;
+    let (view, process, tables) = parse(home, parameters)?;
+    let home = &view;
     let captured = captured_tables(&capture_state(home, process.id)?, &tables.masks, |_| true);
     if captured.is_empty() {
         return Err(no_table_matches(&tables.text, process, "captured"));
@@ -33,7 +34,8 @@ pub fn begin(home: &Home, parameters: Parameters, output: &mut Output) -> Result
 
 /// Asks for a reload of the released tables, which also enables their capture again.
 pub fn end(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
-    let (process, tables) = parse(home, parameters)?;
+    let (view, process, tables) = parse(home, parameters)?;
+    let home = &view;
     let is_released = |table: &Definition| table.metadata.pause == Some(Pause::Released);
     let released = captured_tables(&capture_state(home, process.id)?, &tables.masks, is_released);
     if released.is_empty() {
@@ -45,9 +47,9 @@ pub fn end(home: &Home, parameters: Parameters, output: &mut Output) -> Result<(
     print_requested(home, process, "restore and reload", &released, output)
 }
 
-fn parse(home: &Home, mut parameters: Parameters) -> Result<(Process, TableMasks)> {
-    parameters.allow_only(&["process", "id", "table"])?;
+fn parse(home: &Home, mut parameters: Parameters) -> Result<(Home, Process, TableMasks)> {
+    parameters.allow_only(&["process", "id", "table", "name"])?;
     let tables = parameters.take_required_tables()?;
-    let process = parameters.take_prepared(home, ProcessKind::Capture)?;
-    Ok((process, tables))
+    let (view, process) = parameters.take_capture(home, None)?;
+    Ok((view, process, tables))
 }

@@ -1,6 +1,6 @@
 //! `reload` has a capture load tables again.
 
-use piste_home::{Home, Process, ProcessKind, RequestKind};
+use piste_home::{Home, Process, RequestKind};
 use piste_model::{Error, Result, TableName};
 use piste_ops::output::{Output, block_on};
 use piste_rules::Masks;
@@ -10,11 +10,12 @@ use crate::request::{no_table_matches, print_requested};
 use crate::tables::{capture_state, captured_tables, source_tables};
 
 pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
-    parameters.allow_only(&["process", "id", "table", "option", "apply"])?;
+    parameters.allow_only(&["process", "id", "table", "option", "apply", "name"])?;
     let tables = parameters.take_required_tables()?;
     let option = parameters.take_parsed("option")?;
-    let process = parameters.take_prepared(home, ProcessKind::Capture)?;
     let apply = parameters.take_number("apply")?;
+    let (home, process) = &parameters.take_capture(home, stored_capture_of(home, apply))?;
+    let process = *process;
     if let Some(apply) = apply {
         require_reader(home, process, apply)?;
     }
@@ -28,6 +29,12 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     }
     home.request(process, RequestKind::reload(tables.text, option, apply))?;
     print_requested(home, process, "reload", &names, output)
+}
+
+/// The name of the capture that one of the home's applies reads from its own store, if it does.
+fn stored_capture_of(home: &Home, apply: Option<u32>) -> Option<String> {
+    let settings = home.settings(Process::apply(apply?)).ok()?;
+    settings.capture_name().filter(|_| settings.is_given("trailstore")).map(str::to_owned)
 }
 
 /// Refuses an apply that reads another capture.

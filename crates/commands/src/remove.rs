@@ -5,11 +5,14 @@ use piste_connector::{Source, Target, TargetAdmin};
 use piste_databases::{Database, find_lost_trail, with_source, with_target};
 use piste_home::{Home, Process, ProcessKind};
 use piste_model::{Error, Result};
+use piste_ops::Stores;
 use piste_ops::output::{Output, block_on};
 use serde_json::json;
 use uuid::Uuid;
 
+use crate::hosts::record_elsewhere;
 use crate::parameters::Parameters;
+use crate::remove_stored::{not_removed_from_here, remove_elsewhere, remove_from_store};
 use crate::results::json_about;
 use crate::tables::{capture_state, trail_tables};
 
@@ -18,11 +21,36 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     parameters.allow_only(&["process", "id", "force"])?;
     let is_forced = parameters.take_switch("force")?;
     let process = parameters.take_process()?;
-    if is_forced && process.kind != ProcessKind::Capture {
+    let has_store = matches!(home.store_of(process), Ok(Some(_)));
+    if is_forced && process.kind != ProcessKind::Capture && !has_store {
         return Err(Error::usage("force is for process=capture only"));
     }
-    home.require_prepared(process)?;
+    if !home.is_prepared(process) {
+        return print(process, &[remove_elsewhere(home, process)?], output);
+    }
+    // Once this command holds the lock, the process counts as running here.
+    let record = match record_elsewhere(home, process) {
+        Err(error) if process.kind == ProcessKind::Capture && !is_forced => {
+            return Err(error.advice(format!(
+                "{process} was not removed, since it may be running on another host. If the store \
+                 is gone for good, add force=1"
+            )));
+        }
+        record => record.ok().flatten(),
+    };
     let _lock = home.lock_process(process).map_err(|error| error.advice("Stop it first"))?;
+    if let Some(record) = record {
+        let host = &record.host;
+        if !is_forced && !record.is_running_at(home.machine().now()) {
+            return Err(not_removed_from_here(process, host));
+        }
+        delete_files(home, process)?;
+        return print(
+            process,
+            &[format!("it has last run on {host}, so only this home's files are removed")],
+            output,
+        );
+    }
     let slot = slot_name(home, process);
     if !is_forced && let Some(slot) = &slot {
         require_reachable_source(home, process, slot)?;
@@ -49,6 +77,9 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
     {
         tracing::debug!("how far {process} had come is not known: {error}");
     }
+    if let Err(error) = remove_from_store(home, process) {
+        warnings.push(format!("it is left in the store: {error}"));
+    }
     delete_files(home, process)?;
     if process.kind == ProcessKind::Apply
         && let Some(name) = capture_name
@@ -66,7 +97,8 @@ fn tables_without_key(home: &Home, process: Process) -> Result<Vec<String>> {
     }
     let config = home.apply_config(process.id)?;
     let checkpoint = home.checkpoint(process.id)?.unwrap_or_default();
-    let mut routes = Routes::new(&config).all(&trail_tables(home, &config)?);
+    let view = Stores::new(home).view_of(process)?;
+    let mut routes = Routes::new(&config).all(&trail_tables(&view, &config)?);
     routes.retain(|route| checkpoint.state(route.table.id).lacks_key());
     let warning = |name| {
         format!(

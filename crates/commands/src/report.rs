@@ -5,7 +5,7 @@ use chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
 use piste_home::{Home, ProcessKind};
 use piste_model::{Error, Position, Result, SourcePoint, WarehouseUse};
 use piste_ops::output::{Output, table};
-use piste_ops::{Activity, ProcessStatus};
+use piste_ops::{Activity, ProcessStatus, Stores};
 use piste_trail::Record;
 use serde_json::{Value, json};
 
@@ -25,13 +25,16 @@ pub fn run(home: &Home, words: &[String], output: &mut Output) -> Result<()> {
     let mut results = Vec::new();
     let mut rows = Vec::new();
     let mut warehouse_lines = Vec::new();
+    let stores = Stores::new(home);
     for process in parameters.into_processes(home)? {
         if process.kind == ProcessKind::Merge {
             continue;
         }
-        let status = ProcessStatus::of(home, process);
+        let view = stores.view_of(process);
+        let remote_view = view.as_ref().ok().filter(|view| view.elsewhere(process).is_some());
+        let status = ProcessStatus::of(remote_view.unwrap_or(home), process);
         let (activity, since) = if range.is_given() {
-            (count_in_trail(home, &status, &range)?, None)
+            (count_in_trail(&view?, &status, &range)?, None)
         } else {
             (status.activity, status.started)
         };

@@ -25,7 +25,9 @@ pub(crate) fn print_requested(
     output: &mut Output,
 ) -> Result<()> {
     let names = names_of(tables);
+    let remote = home.elsewhere(process).map(|record| format!("{process} on {}", record.host));
+    let label = remote.unwrap_or_else(|| process.to_string());
     let when = if home.is_running(process)? { "now" } else { "when it next starts" };
-    let text = format!("Asked {process} to {verb} {} {when}", names.join(", "));
+    let text = format!("Asked {label} to {verb} {} {when}", names.join(", "));
     output.result(&json_about(process, json!({ "tables": names })), text)
 }

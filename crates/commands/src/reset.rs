@@ -5,6 +5,7 @@ use piste_model::{Checkpoint, Error, Position, Result};
 use piste_ops::output::Output;
 use serde_json::json;
 
+use crate::hosts::view_of_own_apply;
 use crate::parameters::Parameters;
 use crate::results::json_about;
 
@@ -14,6 +15,7 @@ pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Resu
         parameters.take_parsed("lsn")?.ok_or_else(|| Error::usage("lsn is missing"))?;
     let skip = parameters.take_switch("skip")?;
     let process = parameters.take_prepared(home, ProcessKind::Apply)?;
+    let home = &view_of_own_apply(home, process)?;
 
     let config = home.apply_config(process.id)?;
     let capture = home.capture_named(&config.capture_name)?;

@@ -2,23 +2,27 @@
 
 use piste_home::{Flag, Home, ProcessKind, RequestKind};
 use piste_model::Result;
+use piste_ops::Stores;
 use piste_ops::output::Output;
 use serde_json::json;
 
+use crate::hosts::view_of_own_apply;
 use crate::parameters::{ALL_TABLES, Parameters};
 use crate::request::{no_table_matches, print_requested};
 use crate::results::json_about;
+use crate::store_checks::set_promoted;
 
 pub fn run(home: &Home, mut parameters: Parameters, output: &mut Output) -> Result<()> {
     parameters.allow_only(&["process", "id", "table"])?;
     let tables = parameters.take_tables()?;
     let process = parameters.take_prepared(home, ProcessKind::Apply)?;
-    if tables.is_none() && home.has_flag(process, Flag::Promoted) {
-        home.clear_flag(process, Flag::Promoted)?;
+    if tables.is_none() && Stores::new(home).view_of(process)?.has_flag(process, Flag::Promoted) {
+        set_promoted(home, process, false)?;
         let text = format!("{process} may write to its promoted target again");
         return output.result(&json_about(process, json!({ "tables": [] })), text);
     }
 
+    let home = &view_of_own_apply(home, process)?;
     let checkpoint = home.checkpoint(process.id)?.unwrap_or_default();
     let mut names = Vec::new();
     for (_, suspension) in checkpoint.suspended() {

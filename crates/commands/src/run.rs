@@ -6,6 +6,7 @@ use piste_ops::control;
 use piste_ops::output::Output;
 use serde_json::json;
 
+use crate::hosts::record_elsewhere;
 use crate::parameters::Parameters;
 use crate::problems::{fail_if_any, find_problems, name_subject};
 use crate::results::{json_about, messages_of};
@@ -45,6 +46,7 @@ fn start(home: &Home, process: Process) -> Result<ProcessOutcome> {
 
 /// Stops the selected processes, and waits for them.
 pub fn stop(home: &Home, parameters: Parameters, output: &mut Output) -> Result<()> {
+    let is_named = parameters.has("id");
     let processes = parameters.into_processes(home)?;
     // All are asked before any is waited for, so that they stop at the same time.
     for &process in &processes {
@@ -53,13 +55,28 @@ pub fn stop(home: &Home, parameters: Parameters, output: &mut Output) -> Result<
     let mut outcomes = Vec::new();
     for process in processes {
         outcomes.push(match control::stop(home, process) {
-            Ok(()) => ProcessOutcome { process, result: "stopped", problems: Vec::new() },
+            Ok(()) => stopped_here(home, process, is_named),
             Err(error) => {
                 ProcessOutcome { process, result: "still running", problems: vec![error] }
             }
         });
     }
     print(&outcomes, output)
+}
+
+/// The outcome for a process that does not run here. If it was named, it is not to run elsewhere.
+fn stopped_here(home: &Home, process: Process, is_named: bool) -> ProcessOutcome {
+    let record = record_elsewhere(home, process).unwrap_or_else(|error| {
+        tracing::warn!("whether {process} runs on another host is not known: {error}");
+        None
+    });
+    let Some(record) = record.filter(|record| record.is_running_at(home.machine().now())) else {
+        return ProcessOutcome { process, result: "stopped", problems: Vec::new() };
+    };
+    let problem =
+        Error::config(format!("it is running on {}", record.host)).advice("Stop it there");
+    let problems = Vec::from_iter(is_named.then_some(problem));
+    ProcessOutcome { process, result: "running on another host", problems }
 }
 
 /// Prints the outcomes, and fails if any process has a problem.

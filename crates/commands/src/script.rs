@@ -5,6 +5,7 @@ use piste_connector::{Catalog, Source};
 use piste_databases::{Database, PrepareMode, Role, SnapshotIsolation, with_source};
 use piste_home::{CaptureConfig, Home, Process, ProcessKind, Settings};
 use piste_model::Result;
+use piste_ops::Stores;
 use piste_ops::output::block_on;
 use piste_trail::Writer;
 use uuid::Uuid;
@@ -44,7 +45,13 @@ fn target_script(settings: &Settings) -> Result<Vec<String>> {
 /// The identity of the capture's trail, which is created if there is none.
 fn existing_or_new_trail(home: &Home, config: &CaptureConfig) -> Result<Uuid> {
     let trail = home.trail(config.id);
-    if let Some(end) = trail.end()? {
+    let in_store = || -> Result<_> {
+        Ok(Stores::new(home)
+            .view_for(ProcessKind::Capture, &config.settings)?
+            .trail(config.id)
+            .end()?)
+    };
+    if let Some(end) = trail.end()?.map_or_else(in_store, |end| Ok(Some(end)))? {
         return Ok(end.trail);
     }
     let _lock = home.lock_process(Process::capture(config.id))?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use piste_home::Home;
 use piste_model::{Error, Result};
 use piste_ops::output::Output;
-use piste_ops::{Status, Supervisor, metrics};
+use piste_ops::{ProcessStatus, Status, Stores, Supervisor, metrics};
 
 use crate::flag_values::parse_duration;
 use crate::parameters::Parameters;
@@ -42,10 +42,17 @@ pub fn run(
     flags: &StatusFlags,
     output: &mut Output,
 ) -> Result<()> {
-    let selection = parameters.into_selection(home)?;
+    let selection = parameters.into_selection()?;
+    let stores = Stores::new(home);
+    if let Some(process) = selection.only()
+        && !home.is_prepared(process)
+        && stores.views()?.iter().all(|(_, view)| view.elsewhere(process).is_none())
+    {
+        home.require_prepared(process)?;
+    }
     let mut charts = Charts::default();
     loop {
-        let status = Status::of(home, |process| selection.has(process), flags.max_lag)?;
+        let status = stores.status(|process| selection.has(process), flags.max_lag)?;
         let text = if flags.prometheus {
             metrics::text(&status.processes)?.trim_end().to_owned()
         } else if flags.watch {
@@ -57,7 +64,7 @@ pub fn run(
         output.flush()?;
         output.negative = flags.check && !status.healthy;
         if flags.notify {
-            notify(home, &status, flags.max_lag)?;
+            notify(home, &stores.statuses(|process| selection.has(process))?, flags.max_lag)?;
         }
         if !flags.watch {
             return Ok(());
@@ -75,11 +82,15 @@ fn watch_screen(home: &Home, status: &Status, charts: &mut Charts) -> String {
 }
 
 /// Sends each process's alerts. A failure with one does not hold back those of the others.
-fn notify(home: &Home, status: &Status, max_lag: Option<Duration>) -> Result<()> {
+fn notify(
+    home: &Home,
+    statuses: &[(Home, ProcessStatus)],
+    max_lag: Option<Duration>,
+) -> Result<()> {
     let mut supervisor = Supervisor::open(home, max_lag)?;
     let mut errors = Vec::new();
-    for process in &status.processes {
-        if let Err(error) = supervisor.notify(process) {
+    for (view, status) in statuses {
+        if let Err(error) = supervisor.notify(view, status) {
             errors.push(error);
         }
     }

@@ -6,7 +6,9 @@ use indicatif::{HumanBytes, HumanCount};
 use piste_home::Home;
 use piste_model::SlotStatus;
 use piste_ops::output::table;
-use piste_ops::{LastError, MergeStatus, ProcessStatus, TableCounts, TableLoad, TrailStatus};
+use piste_ops::{
+    LastError, MergeStatus, ProcessStatus, StoreStatus, TableCounts, TableLoad, TrailStatus,
+};
 
 const MAX_LOADS_SHOWN: usize = 8;
 /// Of more merge tables than this, one line gives the totals.
@@ -33,7 +35,7 @@ pub(crate) fn status_text(home: &Home, processes: &[ProcessStatus]) -> String {
     let mut lines = vec![table(HEADER, processes.iter().map(summary_row))];
     for status in processes {
         for detail in details(status) {
-            lines.push(format!("{}: {detail}", status.process));
+            lines.push(format!("{}: {detail}", status.label()));
         }
     }
     lines.join("\n")
@@ -42,7 +44,7 @@ pub(crate) fn status_text(home: &Home, processes: &[ProcessStatus]) -> String {
 fn summary_row(status: &ProcessStatus) -> [String; HEADER.len()] {
     let last_error = current_error(status).map(|error| error.time.format("%F %T").to_string());
     let cells = [
-        Some(status.process.to_string()),
+        Some(status.label()),
         status.name.clone(),
         Some(format!("{:?}", status.state).to_lowercase()),
         status.position.as_ref().map(ToString::to_string),
@@ -74,6 +76,9 @@ fn details(status: &ProcessStatus) -> Vec<String> {
     }
     if let Some(trail) = &status.trail {
         lines.push(describe_trail(trail, status));
+    }
+    if let Some(store) = &status.store {
+        lines.push(describe_store(store));
     }
     for (table, counts) in &status.tables {
         if let Some(line) = describe_fallbacks(table, counts) {
@@ -167,6 +172,18 @@ fn describe_trail(trail: &TrailStatus, capture: &ProcessStatus) -> String {
         text += &format!("; the source keeps unread changes for another {time_left}");
     }
     text
+}
+
+fn describe_store(store: &StoreStatus) -> String {
+    let noun = if store.files == 1 { "file" } else { "files" };
+    let held =
+        store.held_by.as_ref().map(|applies| format!(", held by {applies}")).unwrap_or_default();
+    format!(
+        "the store {} has {} in {} {noun}{held}",
+        store.url,
+        HumanBytes(store.bytes),
+        store.files
+    )
 }
 
 /// Says why some of a table's rows have not gone in bulk. `None` if there is no reason to tell.

@@ -5,15 +5,17 @@ use std::net::SocketAddr;
 use std::process::Child;
 use std::time::Duration;
 
+use chrono::Utc;
 use piste_dashboard::Access;
 use piste_databases::Database;
 use piste_home::{Home, Process, ProcessKind};
 use piste_model::{Error, Result};
 use piste_ops::output::block_on;
-use piste_ops::{ProcessStatus, Signals, State, Supervisor, control, record_sample};
+use piste_ops::{ProcessStatus, Signals, State, Stores, Supervisor, control, record_sample};
 
 use crate::dashboard::AccessFlags;
 use crate::flag_values::{parse_duration, parse_listen_address};
+use crate::hosts::record_elsewhere;
 
 /// A source that does not answer must not hold up the restarts.
 const SLOT_QUERY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -59,11 +61,12 @@ pub fn run(home: &Home, flags: &SuperviseFlags) -> Result<()> {
         return Err(Error::usage("--token and --allow-host have an effect only with --listen"));
     }
     let mut children = Children::new();
+    let stores = Stores::new(home);
     if flags.once {
-        return check_all(home, flags.max_lag, &mut children);
+        return check_all(&stores, flags.max_lag, &mut children);
     }
     loop {
-        if let Err(error) = check_all(home, flags.max_lag, &mut children) {
+        if let Err(error) = check_all(&stores, flags.max_lag, &mut children) {
             tracing::error!("{error}");
         }
         let is_stopping = signals.came_within(flags.period);
@@ -75,14 +78,19 @@ pub fn run(home: &Home, flags: &SuperviseFlags) -> Result<()> {
 }
 
 /// Checks each process once. A failure with one does not keep the others from being checked.
-fn check_all(home: &Home, max_lag: Option<Duration>, children: &mut Children) -> Result<()> {
+fn check_all(stores: &Stores, max_lag: Option<Duration>, children: &mut Children) -> Result<()> {
+    let home = stores.home();
     let mut supervisor = Supervisor::open(home, max_lag)?;
     let processes = home.processes()?;
     if processes.is_empty() {
         return Err(Error::config(format!("no process is prepared in {}", home.root().display())));
     }
     let mut errors = Vec::new();
+    let mut started = Vec::new();
     for process in processes {
+        if is_running_elsewhere(home, process) {
+            continue;
+        }
         if let Err(error) = refresh_slot_status(home, process) {
             tracing::warn!("{process}: cannot look at its replication slot: {error}");
         }
@@ -91,15 +99,31 @@ fn check_all(home: &Home, max_lag: Option<Duration>, children: &mut Children) ->
         if status.pid.is_none() && status.state != State::Prepared {
             record_sample(home, process);
         }
-        match supervisor.supervise(&status) {
+        match supervisor.start_if_due(&status) {
             Ok(Some(child)) => {
+                started.push(process);
                 children.insert(process, child);
             }
             Ok(None) => {}
             Err(error) => errors.push(error.context(process)),
         }
     }
+    for (view, status) in stores.statuses(|process| !started.contains(process))? {
+        errors.extend(
+            supervisor.notify(&view, &status).map_err(|error| error.context(status.label())).err(),
+        );
+    }
+    // Settings that cannot be read fail both steps.
+    errors.dedup_by_key(|error| error.to_string());
     Error::all(errors)
+}
+
+/// Whether another host runs the process, so that this one stands by. If the store cannot tell, a
+/// worker that is started here takes over only once it can.
+fn is_running_elsewhere(home: &Home, process: Process) -> bool {
+    let record = || record_elsewhere(home, process).ok().flatten();
+    !home.is_running(process).unwrap_or(false)
+        && record().is_some_and(|record| record.is_running_at(Utc::now()))
 }
 
 /// Stops the workers, and records that the next supervisor is to start them again.

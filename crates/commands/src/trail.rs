@@ -1,11 +1,12 @@
 //! `trail list`, `trail verify` and `trail dump` look into a capture's trail.
 
-use piste_home::{Home, Process, ProcessKind};
+use piste_home::{Home, ProcessKind};
 use piste_model::{Error, Result, Seq};
 use piste_ops::output::{Output, table};
 use piste_trail::{End, Record, Trail};
 use serde_json::json;
 
+use crate::hosts::find_capture;
 use crate::parameters::Parameters;
 use crate::trail_dump::dump_entry;
 
@@ -21,7 +22,7 @@ pub fn list(home: &Home, parameters: Parameters, output: &mut Output) -> Result<
     let mut rows = Vec::new();
     for (index, segment) in segments.iter().enumerate() {
         let file = segment.path.display().to_string();
-        let bytes = segment.path.metadata().map_or(0, |metadata| metadata.len());
+        let bytes = trail.segment_size(segment.number)?.unwrap_or(0);
         let last_seq = match segments.get(index + 1) {
             Some(next) => next.first_seq - 1,
             None => end.seq,
@@ -89,37 +90,20 @@ pub fn dump(home: &Home, mut parameters: Parameters, output: &mut Output) -> Res
     Ok(())
 }
 
-/// The trail that the parameters name, and its end.
-fn open(home: &Home, parameters: Parameters) -> Result<(Trail, End)> {
-    let id = named_capture(home, parameters)?;
-    home.require_prepared(Process::capture(id))?;
-    let trail = home.trail(id);
-    match trail.end()? {
-        Some(end) => Ok((trail, end)),
-        None => Err(Error::config(format!("capture {id} has not written a trail yet"))),
-    }
-}
-
-/// The id of the capture that the parameters name, or else of the only one.
-fn named_capture(home: &Home, mut parameters: Parameters) -> Result<u32> {
+/// The trail that the parameters name, or else the only one, and its end.
+fn open(home: &Home, mut parameters: Parameters) -> Result<(Trail, End)> {
     if parameters.take_process_kind()? == Some(ProcessKind::Apply) {
         return Err(Error::usage("a trail belongs to a capture: give its id or name"));
     }
     let name = parameters.take("name").or(parameters.take("capturename"));
     let id = parameters.take_number("id")?;
-    match (id, name) {
-        (Some(_), Some(_)) => Err(Error::usage("give id or name, not both")),
-        (Some(id), None) => Ok(id),
-        (None, Some(name)) => home.capture_named(&name),
-        (None, None) => only_capture(home),
+    if id.is_some() && name.is_some() {
+        return Err(Error::usage("give id or name, not both"));
     }
-}
-
-fn only_capture(home: &Home) -> Result<u32> {
-    let mut captures = home.processes()?;
-    captures.retain(|process| process.kind == ProcessKind::Capture);
-    match captures[..] {
-        [only] => Ok(only.id),
-        _ => Err(Error::usage(format!("id is missing, and there are {} captures", captures.len()))),
+    let (view, capture) = find_capture(home, id, name.as_deref())?;
+    let trail = view.trail(capture.id);
+    match trail.end()? {
+        Some(end) => Ok((trail, end)),
+        None => Err(Error::config(format!("{capture} has not written a trail yet"))),
     }
 }

@@ -206,6 +206,9 @@ pub trait Source: Send {
     type Catalog: Catalog;
     type Loader: Loader;
 
+    /// Whether `keep_only` also discards the changes that the database has logged for other tables.
+    const KEEP_ONLY_DISCARDS_CHANGES: bool = false;
+
     /// Has the database keep its changes from now on, or checks that it has those after `at`.
     /// Returns its identity, which changes when it is restored or replaced, and the place where
     /// reading starts.
@@ -251,6 +254,11 @@ pub trait Source: Send {
     async fn follow(&mut self, from: &ReadPosition, tables: &[FollowedTable])
     -> Result<Continuity>;
 
+    /// Ends the session of another capture of this trail, if the database lets only one read.
+    async fn end_other_reader(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Stops reading until the next `follow`, so that the server need not wait for this capture.
     fn pause(&mut self);
 
@@ -272,6 +280,12 @@ pub trait Source: Send {
         point: &Position,
         last_change: Option<&Position>,
     ) -> Result<Confirmed>;
+
+    /// Tells the database that all through `point` has arrived, though it may not be confirmed for
+    /// some time. A server that shuts down need not wait then.
+    fn acknowledge(&mut self, _point: &Position) -> Result<()> {
+        Ok(())
+    }
 
     /// Whether it reads no further until `confirm` is called for all that it has given.
     fn awaits_confirmation(&self) -> bool {

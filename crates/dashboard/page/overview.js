@@ -92,6 +92,7 @@ function processBox(node, role, moreFigures) {
     element("div", { class: "top" }, element("span", { class: "quiet" }, `${role} · ${node.process} ${node.id}`), badge(level, node.state)),
     element("strong", {}, node.dbname ?? "–"),
     element("span", { class: "quiet" }, [node.database, node.server].filter(Boolean).join(" at ")),
+    node.host && element("span", { class: "quiet" }, `Runs on ${node.host}`),
     figures([
       ["Lag", format.duration(node.lag_seconds)],
       ["Rows/s", format.count(node.rows_per_second)],
@@ -113,7 +114,8 @@ function pipelineDiagram({ name, capture, applies }) {
     { class: "box" },
     element("span", { class: "quiet" }, "Trail"),
     element("strong", {}, name ?? "–"),
-    figures([["Size", format.bytes(capture?.trail_bytes)], ["Disk free", format.bytes(capture?.free_bytes)]]),
+    capture?.store && element("span", { class: "quiet" }, capture.store),
+    figures([["Size", format.bytes(capture?.trail_bytes)], !capture?.host && ["Disk free", format.bytes(capture?.free_bytes)]]),
   );
   const targets = applies.map((apply) => processBox(apply, "Target", [["Waiting", format.count(apply.backlog)]]));
   const linked = (box) => element("div", { class: "linked" }, box);

@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use piste_apply_loop::tables_in_trail;
 use piste_home::{Home, Process, ProcessKind};
 use piste_model::{Result, TableName};
-use piste_ops::{MergeStatus, ProcessStatus, SchemaChangeNote, State, Status};
+use piste_ops::{MergeStatus, ProcessStatus, SchemaChangeNote, State, Stores};
 use serde::Serialize;
 
 use crate::problems::{Problem, home_flag, problems_of};
@@ -37,6 +37,8 @@ struct Pipeline {
 struct Node {
     #[serde(flatten)]
     process: Process,
+    /// The machine that it runs on, if that is another.
+    host: Option<String>,
     /// The product's name.
     database: Option<&'static str>,
     server: Option<String>,
@@ -48,6 +50,7 @@ struct Node {
     backlog: Option<u64>,
     loading_tables: usize,
     suspended_tables: usize,
+    store: Option<String>,
     trail_bytes: Option<u64>,
     free_bytes: Option<u64>,
     retained_bytes: Option<u64>,
@@ -69,7 +72,8 @@ struct MergeController {
 }
 
 impl Overview {
-    pub(crate) fn read(home: &Home) -> Result<Self> {
+    pub(crate) fn read(stores: &Stores) -> Result<Self> {
+        let home = stores.home();
         let mut overview = Self {
             time: Utc::now(),
             home: home.root().display().to_string(),
@@ -80,7 +84,8 @@ impl Overview {
             merge_controllers: Vec::new(),
         };
         // Captures come first.
-        for status in Status::of(home, |_| true, None)?.processes {
+        for (view, status) in stores.statuses(|_| true)? {
+            let home = &view;
             let has_messages = !status.healthy || !status.notices.is_empty();
             let tables = if has_messages {
                 table_names(home, &status).unwrap_or_default()
@@ -138,6 +143,7 @@ impl Node {
             home.settings(status.process).and_then(|settings| settings.database_type());
         Self {
             process: status.process,
+            host: status.host.clone(),
             database: database_type.ok().map(|database| database.title),
             server: status.server.clone(),
             dbname: status.dbname.clone(),
@@ -148,7 +154,12 @@ impl Node {
             backlog: status.backlog,
             loading_tables: status.loads.len(),
             suspended_tables: status.suspended.len(),
-            trail_bytes: status.trail.as_ref().map(|trail| trail.bytes),
+            store: status.store.as_ref().map(|store| store.url.clone()),
+            trail_bytes: status
+                .store
+                .as_ref()
+                .map(|store| store.bytes)
+                .or(status.trail.as_ref().map(|trail| trail.bytes)),
             free_bytes: status.trail.as_ref().map(|trail| trail.free_bytes),
             retained_bytes: status.slot.as_ref().map(|slot| slot.retained_bytes),
         }

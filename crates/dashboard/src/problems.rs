@@ -76,19 +76,17 @@ impl Finder<'_> {
             commands.retain(|command| !command.text.contains("option=R"));
         }
         commands.extend(last_step.map(Command::shell).filter(|step| !commands.contains(step)));
+        let (mut cause, mut flag) = (cause.to_owned(), home_flag(self.home));
+        if let Some(host) = &self.status.host {
+            cause += &format!(" (This is on {host}, so run any command there.)");
+            flag.clear();
+        }
         for command in commands.iter_mut().filter(|command| command.kind == CommandKind::Shell) {
-            command.text += &home_flag(self.home);
+            command.text += &flag;
         }
         let process = self.status.process;
         let index = self.found.len();
-        self.found.push(Problem {
-            process,
-            severity,
-            table: None,
-            title,
-            cause: cause.to_owned(),
-            commands,
-        });
+        self.found.push(Problem { process, severity, table: None, title, cause, commands });
         &mut self.found[index]
     }
 

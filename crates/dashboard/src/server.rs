@@ -11,7 +11,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use piste_home::Home;
 use piste_model::{Error, Result};
-use piste_ops::{Status, metrics};
+use piste_ops::{Stores, metrics};
 use serde::Deserialize;
 
 use crate::access::{Access, Credentials, Refusal};
@@ -53,7 +53,7 @@ const HEADERS: [(HeaderName, &str); 4] = [
 const MAX_READERS: usize = 2;
 
 struct Site {
-    home: Home,
+    stores: Stores,
     access: Access,
     address: SocketAddr,
 }
@@ -71,7 +71,7 @@ pub fn serve(home: &Home, address: SocketAddr, mut access: Access) -> Result<Soc
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime =
         builder.enable_all().max_blocking_threads(MAX_READERS).build().map_err(Error::transient)?;
-    let router = router(Arc::new(Site { home: home.clone(), access, address }));
+    let router = router(Arc::new(Site { stores: Stores::new(home), access, address }));
     std::thread::spawn(move || {
         let serving =
             async { axum::serve(tokio::net::TcpListener::from_std(listener)?, router).await };
@@ -97,18 +97,21 @@ struct HistoryQuery {
 }
 
 fn router(site: Arc<Site>) -> Router {
-    let all_status = |home: &Home| Status::of(home, |_| true, None);
-    let metrics = move |home: &Home| {
-        let text = metrics::text(&all_status(home)?.processes)?;
+    let all_status = |stores: &Stores| stores.status(|_| true, None);
+    let metrics = move |stores: &Stores| {
+        let text = metrics::text(&all_status(stores)?.processes)?;
         Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
     };
     let history = |site, Query(HistoryQuery { range })| {
-        answer(site, move |home| History::read(home, range).map(Json))
+        answer(site, move |stores| History::read(stores.home(), range).map(Json))
     };
     let mut router = Router::new()
-        .route("/api/status", get(move |site| answer(site, move |home| all_status(home).map(Json))))
-        .route("/api/overview", get(|site| answer(site, |home| Overview::read(home).map(Json))))
-        .route("/api/tables", get(|site| answer(site, |home| Tables::read(home).map(Json))))
+        .route(
+            "/api/status",
+            get(move |site| answer(site, move |stores| all_status(stores).map(Json))),
+        )
+        .route("/api/overview", get(|site| answer(site, |stores| Overview::read(stores).map(Json))))
+        .route("/api/tables", get(|site| answer(site, |stores| Tables::read(stores).map(Json))))
         .route("/api/history", get(history))
         .route("/metrics", get(move |site| answer(site, metrics)));
     for (path, content_type, content) in FILES {
@@ -124,13 +127,13 @@ fn router(site: Arc<Site>) -> Router {
         .with_state(site)
 }
 
-/// Answers with what `read` makes of the home's files.
+/// Answers with what `read` makes of the home's files, and of those in its stores.
 async fn answer<R: IntoResponse>(
     State(site): State<Arc<Site>>,
-    read: impl FnOnce(&Home) -> Result<R> + Send + 'static,
+    read: impl FnOnce(&Stores) -> Result<R> + Send + 'static,
 ) -> Response {
     let reading =
-        tokio::task::spawn_blocking(move || read(&site.home).map(IntoResponse::into_response));
+        tokio::task::spawn_blocking(move || read(&site.stores).map(IntoResponse::into_response));
     let outcome = reading.await.map_err(Error::internal).flatten();
     outcome.unwrap_or_else(|error| {
         (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response()

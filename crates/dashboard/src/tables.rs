@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use piste_apply_loop::Routes;
 use piste_home::{Home, ProcessKind};
 use piste_model::{Checkpoint, Result};
-use piste_ops::{Operations, ProcessStatus, Status, TableLoad, Verdict, Verdicts};
+use piste_ops::{Operations, ProcessStatus, Stores, TableLoad, Verdict, Verdicts};
 use piste_trail::{CaptureState, Definition, DefinitionCache, Pause};
 use serde::Serialize;
 
@@ -64,15 +64,15 @@ fn loads_of(status: &ProcessStatus) -> HashMap<&str, &TableLoad> {
 }
 
 impl Tables {
-    pub(crate) fn read(home: &Home) -> Result<Self> {
-        let processes =
-            Status::of(home, |process| process.kind != ProcessKind::Merge, None)?.processes;
+    pub(crate) fn read(stores: &Stores) -> Result<Self> {
+        let processes = stores.statuses(|process| process.kind != ProcessKind::Merge)?;
         let (captures, applies): (Vec<_>, Vec<_>) =
-            processes.iter().partition(|status| status.process.kind == ProcessKind::Capture);
+            processes.iter().partition(|(_, status)| status.process.kind == ProcessKind::Capture);
+        let applies: Vec<_> = applies.into_iter().map(|(_, status)| status).collect();
         let mut tables = Vec::new();
-        for capture in captures {
+        for (view, capture) in captures {
             // The overview reports a file that cannot be read, and the other pipelines still count.
-            tables.extend(rows_of(home, capture, &applies).unwrap_or_default());
+            tables.extend(rows_of(view, capture, &applies).unwrap_or_default());
         }
         Ok(Self { tables })
     }

@@ -23,6 +23,7 @@ impl<'a> Database<'a> {
             Connection::Host { dbtype: MSSQL, host } => Ok(Self::SqlServer(host)),
             Connection::Host { dbtype: POSTGRES, host } => Ok(Self::Postgres(host)),
             Connection::Snowflake(settings) => Ok(Self::Snowflake(settings)),
+            Connection::Copied(copied) => Err(Error::config(&copied.refusal)),
             Connection::Host { dbtype, .. } => {
                 Err(Error::internal(format!("dbtype={dbtype} is declared, but has no connector")))
             }

@@ -161,6 +161,8 @@ pub struct ApplyConfig {
     pub flush_bytes: usize,
     /// The time between looks at an idle trail.
     pub poll_delay: Duration,
+    /// How much of a stored trail's closed segments it keeps on its disk.
+    pub cache_bytes: u64,
 }
 
 impl ApplyConfig {
@@ -242,6 +244,7 @@ impl Settings {
             max_transaction_bytes: self.optional("maxtxbytes")?.filter(|&bytes| bytes > 0),
             flush_interval: self.seconds("flushinterval")?,
             flush_bytes: self.required("flushbytes")?,
+            cache_bytes: self.required("trailcachebytes")?,
             poll_delay: if poll_delay.is_zero() { DEFAULT_POLL_DELAY } else { poll_delay },
         })
     }

@@ -73,6 +73,7 @@ impl Catalog {
             groups.push((Audience::ProcessWith(Apply, database.name), database.apply_parameters));
         }
         groups.push((Audience::Process(Apply), parameters::APPLY_WRITING));
+        groups.push((Audience::CaptureOrApply, parameters::TRAIL_STORE));
         groups.push((Audience::AnyProcess, parameters::ANY_PROCESS));
         groups.push((Audience::Channel, parameters::CHANNEL));
         Self { subject, database_types, groups }

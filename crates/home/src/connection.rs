@@ -12,12 +12,18 @@ use crate::layout::Home;
 use crate::process::Process;
 use crate::secret::Secret;
 use crate::settings::Settings;
+use crate::settings_copy::CopiedConnection;
 
 /// How a process reaches its database.
 #[derive(Clone, Debug)]
 pub enum Connection {
-    Host { dbtype: &'static str, host: Host },
+    Host {
+        dbtype: &'static str,
+        host: Host,
+    },
     Snowflake(Snowflake),
+    /// That of a process on another host, which cannot be opened here.
+    Copied(CopiedConnection),
 }
 
 impl Connection {
@@ -44,6 +50,7 @@ impl Connection {
                 let url = url.as_deref().unwrap_or_default();
                 format!("snowflake://{account}/{database}?{url}").to_lowercase()
             }
+            Self::Copied(copied) => copied.database.clone(),
         }
     }
 }
@@ -176,6 +183,9 @@ const AUTHTYPE_SECRETS: [&[&str]; 4] = [
 impl Settings {
     /// The connection, of the kind that the type of database declares.
     pub fn connection(&self) -> Result<Connection> {
+        if let Some(copied) = &self.copied_connection {
+            return Ok(Connection::Copied(copied.clone()));
+        }
         let database_type = self.database_type()?;
         match database_type.connection {
             ConnectionKind::Host { needs_password, .. } => {

@@ -11,7 +11,18 @@ pub(crate) const URL_PARAMETERS: [&str; 7] =
 /// Whether a name is that of a secret, here or in another tool.
 pub(crate) fn names_secret(name: &str) -> bool {
     let name = name.trim().to_lowercase();
-    let endings = ["password", "pwd", "passphrase", "token", "privatekey", "secret"];
+    let endings = [
+        "password",
+        "pwd",
+        "passphrase",
+        "token",
+        "privatekey",
+        "secret",
+        "secretkey",
+        "accesskey",
+        "trailkey",
+        "readkey",
+    ];
     endings.iter().any(|ending| name.ends_with(ending))
 }
 
@@ -29,6 +40,7 @@ pub fn check_hides_no_secret(name: &str, value: &str) -> Result<()> {
     let is_url = value.contains("://");
     if names_secret(name)
         || SQL_PARAMETERS.contains(&own_name)
+        || (is_url && own_name == "trailstore")
         || (is_url && URL_PARAMETERS.contains(&own_name))
     {
         return Ok(());

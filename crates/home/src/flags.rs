@@ -27,7 +27,9 @@ impl Home {
     }
 
     pub fn has_flag(&self, process: Process, flag: Flag) -> bool {
-        self.flag_file(process, flag).exists()
+        let is_promoted_elsewhere = matches!(flag, Flag::Promoted)
+            && self.elsewhere(process).is_some_and(|record| record.promoted);
+        is_promoted_elsewhere || self.flag_file(process, flag).exists()
     }
 
     pub fn set_flag(&self, process: Process, flag: Flag) -> Result<()> {

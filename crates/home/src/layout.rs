@@ -3,20 +3,24 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use piste_machine::{Disk, Machine, RealMachine};
+use piste_machine::{Disk, DiskFile, Machine, RealMachine};
 use piste_model::{Error, Result};
 use piste_trail::Trail;
 
 use crate::database_type::DatabaseTypes;
 use crate::database_types;
+use crate::files::create_directory;
 use crate::process::Process;
+use crate::shared::SharedPipeline;
 
 /// The folder that holds the configuration and state of a set of processes.
 #[derive(Clone, Debug)]
 pub struct Home {
-    root: PathBuf,
-    machine: Arc<dyn Machine>,
-    database_types: DatabaseTypes,
+    pub(crate) root: PathBuf,
+    pub(crate) machine: Arc<dyn Machine>,
+    pub(crate) database_types: DatabaseTypes,
+    /// Present in a view of a pipeline that is in a store.
+    pub(crate) shared: Option<Arc<dyn SharedPipeline>>,
 }
 
 impl Home {
@@ -27,7 +31,12 @@ impl Home {
         let root = given.or_else(|| Some(dirs::data_dir()?.join("piste")));
         let root = root.ok_or_else(|| Error::config("no home folder: set PISTE_HOME or --home"))?;
         let root = std::path::absolute(&root).map_err(|cause| Error::file("use", &root, &cause))?;
-        Ok(Self { root, machine: Arc::new(RealMachine), database_types: database_types::ALL })
+        Ok(Self {
+            root,
+            machine: Arc::new(RealMachine),
+            database_types: database_types::ALL,
+            shared: None,
+        })
     }
 
     /// The same home with its trails, positions and requests on another machine's disk.
@@ -66,7 +75,11 @@ impl Home {
         self.root.join("state")
     }
 
+    /// For a process that runs elsewhere, this is a folder that does not exist.
     pub fn state_directory(&self, process: Process) -> PathBuf {
+        if self.remote(process).is_some() {
+            return self.state_root().join("elsewhere");
+        }
         self.state_root().join(process.file_stem())
     }
 
@@ -84,7 +97,17 @@ impl Home {
         self.state_root().join("watch.json")
     }
 
+    /// A new file without a name in the home, which is gone once it is closed.
+    pub fn temporary_file(&self) -> Result<Box<dyn DiskFile>> {
+        let folder = self.state_root();
+        create_directory(self.disk(), &folder)?;
+        self.disk().temporary(&folder).map_err(|cause| Error::file("write in", &folder, &cause))
+    }
+
     pub fn trail(&self, capture: u32) -> Trail {
+        if let Some(shared) = self.shared.as_ref().filter(|shared| shared.capture() == capture) {
+            return shared.trail();
+        }
         let directory = self.state_directory(Process::capture(capture)).join("trail");
         Trail::on(self.machine.clone(), directory)
     }

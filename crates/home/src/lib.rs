@@ -29,11 +29,14 @@ mod process;
 mod requests;
 mod secret;
 mod settings;
+mod settings_copy;
 mod settings_edit;
 mod settings_file;
 mod settings_update;
+mod shared;
 mod spelling;
 mod store;
+mod store_settings;
 mod synonyms;
 
 pub use apply_config::{ApplyConfig, BatchMode, Naming, Policies, Policy, Retention};
@@ -55,7 +58,9 @@ pub use process::{Process, ProcessKind};
 pub use requests::{Repair, Request, RequestKind};
 pub use secret::Secret;
 pub use settings::Settings;
+pub use shared::{ProcessRecord, RemoteProcess, SharedPipeline, host_name};
 pub use spelling::{did_you_mean, nearest, unknown_parameter};
+pub use store_settings::{StoreKind, StoreSettings};
 pub use synonyms::standard_name;
 
 #[cfg(test)]

@@ -44,8 +44,11 @@ impl Home {
         }
     }
 
-    /// Whether something holds the process's lock.
+    /// Whether something holds the process's lock, or it runs elsewhere.
     pub fn is_running(&self, process: Process) -> Result<bool> {
+        if let Some(record) = self.elsewhere(process) {
+            return Ok(record.is_running_at(self.machine().now()));
+        }
         let path = self.lock_file(process);
         let Some(file) = if_present("open", &path, File::open(&path))? else { return Ok(false) };
         match file.try_lock_shared() {
@@ -73,6 +76,9 @@ impl Home {
 
     /// The sequence number after which a running comparison of the apply needs the trail.
     pub fn comparison_hold(&self, apply: u32) -> Result<Option<Seq>> {
+        if let Some(record) = self.elsewhere(Process::apply(apply)) {
+            return Ok(record.comparison_hold);
+        }
         let path = self.comparison_file(apply);
         let Some(file) = if_present("open", &path, File::open(&path))? else { return Ok(None) };
         if file.try_lock_shared().is_ok() {

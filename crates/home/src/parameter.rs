@@ -11,6 +11,7 @@ use piste_rules::{
 
 use crate::host_list::{parse_host_list, split_instance};
 use crate::secret::{Secret, stored_path, stored_variable, variable_in};
+use crate::store_settings::normalise_store_url;
 
 const MAX_NAME_BYTES: usize = 64;
 const MAX_SECONDS: f64 = 7.0 * 86_400.0;
@@ -50,6 +51,8 @@ pub enum ValueType {
     /// A value that is never shown, or `env:NAME`, `file:PATH` or `cmd:COMMAND`.
     Secret,
     Path,
+    /// The URL of an object store's folder.
+    StoreUrl,
     /// A whole number from the first to the second.
     Integer(i64, i64),
     /// A number of seconds, or a time with units such as `5m`.
@@ -127,6 +130,7 @@ impl Parameter {
         match self.value_type {
             ValueType::Secret => return Secret::parse(self.name, typed).stored(base),
             ValueType::Path => return stored_path(Path::new(value), base),
+            ValueType::StoreUrl => return normalise_store_url(value),
             ValueType::DatabaseType => return Ok(value.to_ascii_lowercase()),
             ValueType::Integer(min, max) => return normalise_integer(value, min, max),
             ValueType::Seconds => return normalise_seconds(value),

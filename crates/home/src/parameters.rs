@@ -37,10 +37,23 @@ pub(crate) const CAPTURE: &[Parameter] = &[
     Parameter::new("poolingdelay", Seconds).default("0.5"),
     Parameter::new("segmentbytes", Integer(1024, GIB)).default("16777216"),
     Parameter::new("minfreebytes", Integer(0, i64::MAX)).default("268435456"),
+    Parameter::new("trailtakeover", ValueType::SWITCH).default("0"),
 ];
 
 pub(crate) const CAPTURE_OR_APPLY: &[Parameter] =
     &[Parameter::new("map", ValueType::MappingRule).repeated()];
+
+/// The store that keeps the trail for other hosts.
+pub(crate) const TRAIL_STORE: &[Parameter] = &[
+    Parameter::new("trailstore", ValueType::StoreUrl).or_variable(),
+    Parameter::new("trailendpoint", Text).or_variable(),
+    Parameter::new("trailregion", Text).or_variable(),
+    Parameter::new("trailaccesskey", ValueType::Secret),
+    Parameter::new("trailsecretkey", ValueType::Secret),
+    Parameter::new("trailtoken", ValueType::Secret),
+    Parameter::new("trailkey", ValueType::Secret),
+    Parameter::new("trailreadkey", ValueType::Secret),
+];
 
 /// Which changes an apply takes.
 pub(crate) const APPLY_SELECTION: &[Parameter] = &[
@@ -76,6 +89,7 @@ pub(crate) const APPLY_WRITING: &[Parameter] = &[
     Parameter::new("ddldrop", OptionMasks(ON_DROP)),
     Parameter::new("cleanuptrail", Integer(-1, 999)).default("0"),
     Parameter::new("pollingdelay", Seconds).default("0"),
+    Parameter::new("trailcachebytes", Integer(0, 1024 * GIB)).default("268435456"),
 ];
 
 pub(crate) const ANY_PROCESS: &[Parameter] = &[

@@ -42,14 +42,22 @@ impl Home {
     ///
     /// It tells this home's applies from others of the same id, in the transactions that they make.
     pub fn id(&self) -> Result<Uuid> {
-        let _lock = self.lock_configuration()?;
-        let path = self.state_root().join("home.json");
-        if let Some(HomeIdentity { id }) = read_json(&path)? {
+        if let Some(id) = self.drawn_id()? {
             return Ok(id);
         }
-        let id = Uuid::new_v4();
-        write_json(&path, &HomeIdentity { id })?;
+        let _lock = self.lock_configuration()?;
+        let id = self.drawn_id()?.unwrap_or_else(Uuid::new_v4);
+        write_json(&self.identity_file(), &HomeIdentity { id })?;
         Ok(id)
+    }
+
+    fn identity_file(&self) -> PathBuf {
+        self.state_root().join("home.json")
+    }
+
+    /// The same id, if it has been drawn.
+    pub(crate) fn drawn_id(&self) -> Result<Option<Uuid>> {
+        Ok(read_json(&self.identity_file())?.map(|HomeIdentity { id }| id))
     }
 
     fn position_file(&self, apply: u32) -> PathBuf {
@@ -58,7 +66,10 @@ impl Home {
 
     /// The apply's stored position. `None` if it has stored none.
     pub fn position(&self, apply: u32) -> Result<Option<LocalPosition>> {
-        read_json_on(self.disk(), &self.position_file(apply))
+        match self.elsewhere(Process::apply(apply)) {
+            Some(record) => Ok(record.position.clone()),
+            None => read_json_on(self.disk(), &self.position_file(apply)),
+        }
     }
 
     /// The checkpoint of the apply's stored position, in whichever trail.
@@ -68,7 +79,14 @@ impl Home {
 
     /// The checkpoint of the apply's stored position, unless that is in another trail.
     pub fn checkpoint_in(&self, apply: u32, trail: Uuid) -> Result<Option<Checkpoint>> {
-        Ok(self.checkpoint(apply)?.filter(|checkpoint| checkpoint.trail == trail))
+        let checkpoint = self.checkpoint(apply)?.filter(|checkpoint| checkpoint.trail == trail);
+        // The apply follows the store by itself, and may have read more of it than this view.
+        if let Some((shared, checkpoint)) = self.shared.as_ref().zip(checkpoint.as_ref())
+            && shared.trail().end()?.is_some_and(|end| end.seq < checkpoint.seq)
+        {
+            shared.refresh()?;
+        }
+        Ok(checkpoint)
     }
 
     fn removed_applies_file(&self, capture: u32) -> PathBuf {
@@ -91,7 +109,9 @@ impl Home {
     /// How much of the capture's trail removed applies have written to this target.
     pub fn applied_by_removed(&self, capture: u32, target: &Connection) -> Result<Seq> {
         let removed = self.removed_applies(capture)?;
-        Ok(removed.applied_through.get(&target.database_identity()).copied().unwrap_or(0))
+        let database = target.database_identity();
+        let in_store = self.shared.as_ref().map(|shared| shared.applied_by_removed(&database));
+        Ok(removed.applied_through.get(&database).copied().max(in_store).unwrap_or(0))
     }
 
     pub fn forget_position(&self, apply: u32) -> Result<()> {

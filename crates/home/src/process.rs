@@ -4,10 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use piste_model::{Error, Result};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Which of piste's workers a process runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ProcessKind {
     #[default]
@@ -42,7 +42,7 @@ impl FromStr for ProcessKind {
 }
 
 /// One capture, apply or merge controller of a home, whether or not it is running.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Process {
     #[serde(rename = "process")]
     pub kind: ProcessKind,

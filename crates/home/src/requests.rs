@@ -10,6 +10,7 @@ use uuid::Uuid;
 use crate::files::{create_directory, if_present, list, read_json_on, write_json_on};
 use crate::layout::Home;
 use crate::process::Process;
+use crate::shared::SharedPipeline;
 
 /// What an operator has asked of a worker. The file goes once the worker has carried it out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,20 +89,36 @@ impl Home {
     pub fn request(&self, process: Process, action: RequestKind) -> Result<Uuid> {
         let machine = self.machine();
         let request = Request { id: machine.new_id(), made: machine.now().into(), action };
-        write_json_on(self.disk(), &self.request_file(process, request.id), &request)?;
+        self.leave_request(process, &request)?;
         Ok(request.id)
     }
 
-    pub fn is_request_pending(&self, process: Process, id: Uuid) -> bool {
-        self.request_file(process, id).exists()
+    /// The same for a request that has been made already.
+    pub fn leave_request(&self, process: Process, request: &Request) -> Result<()> {
+        // Nobody waits for a reload, so it must outlast the capture's disk.
+        let is_reload = matches!(request.action, RequestKind::Reload { .. });
+        match if is_reload { self.pipeline_of(process) } else { self.way_to(process) } {
+            Some(pipeline) => pipeline.send_request(request),
+            None => write_json_on(self.disk(), &self.request_file(process, request.id), request),
+        }
+    }
+
+    pub fn is_request_pending(&self, process: Process, id: Uuid) -> Result<bool> {
+        match self.way_to(process) {
+            Some(pipeline) => pipeline.has_request(id),
+            None => Ok(self.request_file(process, id).exists()),
+        }
     }
 
     /// The requests that wait, oldest first.
     pub fn requests(&self, process: Process) -> Result<Vec<Request>> {
-        let mut requests: Vec<Request> = Vec::new();
+        let mut requests =
+            self.pipeline_of(process).map_or(Ok(Vec::new()), SharedPipeline::requests)?;
         for path in list(self.disk(), &self.requests_directory(process), "json")? {
             // It may have been discarded since the listing.
-            if let Some(request) = read_json_on(self.disk(), &path)? {
+            if let Some(request) = read_json_on(self.disk(), &path)?
+                && !requests.contains(&request)
+            {
                 requests.push(request);
             }
         }
@@ -110,6 +127,9 @@ impl Home {
     }
 
     pub fn discard_request(&self, process: Process, id: Uuid) -> Result<()> {
+        if let Some(pipeline) = self.way_to(process) {
+            return pipeline.discard_request(id);
+        }
         let path = self.request_file(process, id);
         if_present("remove", &path, self.disk().remove(&path)).map(drop)
     }

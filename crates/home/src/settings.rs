@@ -12,6 +12,7 @@ use crate::catalog::{Catalog, Subject};
 use crate::database_type::{DatabaseType, DatabaseTypes, NO_DEFAULT, SourceTraits};
 use crate::parameter::{Parameter, ValueType, parse_ids};
 use crate::secret::{Secret, variable_in};
+use crate::settings_copy::CopiedConnection;
 
 /// The values that were given for one subject, as text.
 ///
@@ -22,13 +23,20 @@ pub struct Settings {
     pub(crate) values: BTreeMap<&'static str, String>,
     /// The values of repeated parameters, by name and id.
     pub(crate) repeated: BTreeMap<(&'static str, u32), String>,
+    /// Present if they are a copy of another host's.
+    pub(crate) copied_connection: Option<CopiedConnection>,
 }
 
 impl Settings {
     /// Settings in which nothing is given yet.
     pub fn new(subject: Subject, database_types: DatabaseTypes) -> Self {
         let catalog = Catalog::new(subject, database_types);
-        Self { catalog, values: BTreeMap::new(), repeated: BTreeMap::new() }
+        Self {
+            catalog,
+            values: BTreeMap::new(),
+            repeated: BTreeMap::new(),
+            copied_connection: None,
+        }
     }
 
     pub(crate) fn dbtype(&self) -> Option<&str> {
@@ -101,6 +109,11 @@ impl Settings {
     pub fn all(&self, name: &str) -> Vec<String> {
         let of_name = self.repeated.iter().filter(|((other, _), _)| *other == name);
         of_name.map(|(_, value)| value.clone()).collect()
+    }
+
+    /// As [`Self::get`], with the value of a variable that it names.
+    pub fn resolved(&self, name: &str) -> Result<Option<String>> {
+        self.optional(name)
     }
 
     pub fn number(&self, name: &str) -> Result<u32> {

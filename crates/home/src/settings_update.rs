@@ -48,6 +48,7 @@ impl Settings {
     /// Sets each parameter, or unsets it if its value is empty. Paths are taken from `base`.
     pub fn update(&mut self, typed: &[(String, String)], base: &Path) -> Result<()> {
         self.set_all(typed, base)?;
+        self.check_store_parameters()?;
         self.check_combination()
     }
 

@@ -19,12 +19,16 @@ impl Home {
     pub fn processes(&self) -> Result<Vec<Process>> {
         let paths = list(&RealMachine, &self.config_directory(), "toml")?;
         let mut processes: Vec<_> = paths.iter().filter_map(|path| process_of(path)).collect();
+        if let Some(shared) = &self.shared {
+            processes.extend(shared.elsewhere().keys());
+        }
         processes.sort();
+        processes.dedup();
         Ok(processes)
     }
 
     pub fn is_prepared(&self, process: Process) -> bool {
-        self.config_file(process).exists()
+        self.config_file(process).exists() || self.remote(process).is_some()
     }
 
     pub fn require_prepared(&self, process: Process) -> Result<()> {
@@ -42,6 +46,9 @@ impl Home {
 
     /// Reads the stored settings of a process.
     pub fn settings(&self, process: Process) -> Result<Settings> {
+        if let Some(remote) = self.remote(process) {
+            return Ok(remote.settings);
+        }
         self.require_prepared(process)?;
         read_settings(&self.config_file(process), self.new_settings(Subject::Process(process.kind)))
     }

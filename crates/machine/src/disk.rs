@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OpenMode {
@@ -16,6 +17,9 @@ pub enum OpenMode {
 /// [`DiskFile::sync`], and its name by [`Disk::sync_directory`].
 pub trait Disk: Send + Sync {
     fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Box<dyn DiskFile>>;
+
+    /// A new file without a name, on this directory's disk. It is gone once it is closed.
+    fn temporary(&self, directory: &Path) -> io::Result<Box<dyn DiskFile>>;
 
     /// All of a small file.
     fn read(&self, path: &Path) -> io::Result<Vec<u8>>;
@@ -53,4 +57,27 @@ pub trait DiskFile: Send + Sync {
     /// After a failure, the bytes written since the last sync can still be read, but no later
     /// sync stores them unless they are written again.
     fn sync(&self) -> io::Result<()>;
+}
+
+/// One open file with several users.
+impl DiskFile for Arc<dyn DiskFile> {
+    fn size(&self) -> io::Result<u64> {
+        self.as_ref().size()
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.as_ref().read_at(buffer, offset)
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.as_ref().write_at(bytes, offset)
+    }
+
+    fn truncate(&self, size: u64) -> io::Result<()> {
+        self.as_ref().truncate(size)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.as_ref().sync()
+    }
 }

@@ -64,6 +64,10 @@ impl Disk for RealMachine {
         Ok(Box::new(file))
     }
 
+    fn temporary(&self, directory: &Path) -> io::Result<Box<dyn DiskFile>> {
+        Ok(Box::new(tempfile::tempfile_in(directory)?))
+    }
+
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         fs::read(path)
     }

@@ -154,6 +154,8 @@ impl Source for CdcSource {
     type Catalog = CdcCatalog;
     type Loader = TableLoader;
 
+    const KEEP_ONLY_DISCARDS_CHANGES: bool = true;
+
     async fn start(&mut self, at: Option<&Position>) -> Result<(String, SourcePoint)> {
         self.stream = None;
         Error::all(limits::database_refusal(&mut self.connection).await?)?;

@@ -29,7 +29,8 @@ pub(crate) type Alerts = BTreeMap<String, Alert>;
 
 /// Lists all that is wrong with the process now.
 pub(crate) fn find_alerts(status: &ProcessStatus, max_lag: Duration) -> Alerts {
-    let mut finder = AlertFinder { process: status.process, alerts: Alerts::new() };
+    let mut finder =
+        AlertFinder { process: status.process, label: status.label(), alerts: Alerts::new() };
     // A slot harms the source whether or not the capture was stopped on purpose.
     if let Some(details) = status.slot.as_ref().and_then(describe_slot_trouble) {
         finder.add("slot", "has trouble with its replication slot", details);
@@ -56,13 +57,14 @@ pub fn limit_warnings(status: &ProcessStatus, max_lag: Duration) -> Vec<String> 
 
 struct AlertFinder {
     process: Process,
+    label: String,
     alerts: Alerts,
 }
 
 impl AlertFinder {
     /// Adds an alert whose headline is the process's name followed by `predicate`.
     fn add(&mut self, key: &str, predicate: &str, details: String) {
-        let headline = format!("{} {predicate}", self.process);
+        let headline = format!("{} {predicate}", self.label);
         self.alerts.insert(key.to_owned(), Alert { headline, details });
     }
 

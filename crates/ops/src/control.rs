@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use piste_home::{Flag, Home, Process, RequestKind, read_json, write_json};
+use piste_home::{Flag, Home, Process, ProcessKind, RequestKind, read_json, write_json};
 use piste_model::{Error, ErrorClass, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -20,6 +20,10 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// A command waits for a worker through this many of its retries.
 const MAX_AWAITED_FAILURES: u32 = 3;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const STORE_POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+/// The code of the error for a worker that cannot use its store.
+pub const STORE_OUTAGE: &str = "store outage";
 
 fn worker_command(home: &Home, process: Process) -> Result<Command> {
     let this_program = std::env::current_exe()
@@ -157,6 +161,10 @@ pub fn stop(home: &Home, process: Process) -> Result<()> {
 /// Fails if a running worker keeps failing or is stalled, so that nobody waits for it without end.
 pub fn check_not_failing(home: &Home, process: Process) -> Result<()> {
     let (state, report) = read_state(home, process)?;
+    if let Some(trouble) = report.store_trouble {
+        return Err(Error::transient(format!("{process} makes no progress: {trouble}"))
+            .with_code(STORE_OUTAGE));
+    }
     let keeps_failing = state == State::Retrying && report.failures > MAX_AWAITED_FAILURES;
     if keeps_failing || state == State::Stalled {
         let cause = report.message.unwrap_or_else(|| "it is silent".to_owned());
@@ -165,25 +173,38 @@ pub fn check_not_failing(home: &Home, process: Process) -> Result<()> {
     Ok(())
 }
 
-/// Sends a request to a worker, and blocks until it is done. A stopped worker is run once for it.
+/// Sends a request to a worker, and blocks until it is done. A stopped worker is run once for it,
+/// unless it is another host's.
 pub fn request_and_wait(home: &Home, process: Process, kind: RequestKind) -> Result<()> {
     let grace =
         if matches!(kind, RequestKind::Release { .. }) { RELEASE_GRACE } else { Duration::ZERO };
     let judged_from = Instant::now() + grace;
     let request = home.request(process, kind)?;
-    while home.is_request_pending(process, request) {
-        let outcome = if home.is_running(process)? {
-            std::thread::sleep(POLL_INTERVAL);
-            if Instant::now() < judged_from { Ok(()) } else { check_not_failing(home, process) }
-        } else {
-            run_once(home, process)
+    while home.is_request_pending(process, request)? {
+        let outcome = match (home.is_running(process)?, home.elsewhere(process)) {
+            (true, record) => {
+                if record.is_some() {
+                    std::thread::sleep(STORE_POLL_INTERVAL);
+                    home.refresh()?;
+                } else {
+                    std::thread::sleep(POLL_INTERVAL);
+                }
+                if Instant::now() < judged_from { Ok(()) } else { check_not_failing(home, process) }
+            }
+            (false, Some(record)) => Err(Error::config(format!("{process} is not running"))
+                .advice(format!(
+                    "Start it on {}, where it last ran, or on another host",
+                    record.host
+                ))),
+            (false, None) => run_once(home, process),
         };
         if let Err(error) = outcome
-            && home.is_request_pending(process, request)
+            && home.is_request_pending(process, request)?
         {
             home.discard_request(process, request)?;
             return Err(error);
         }
     }
-    Ok(())
+    // The store has all that a capture has written for the request.
+    if process.kind == ProcessKind::Capture { home.refresh() } else { Ok(()) }
 }

@@ -37,8 +37,10 @@ fn capture_lag_at(
     let complete_until =
         report.caught_up_at.max(newest_commit.map(|time| report.on_own_clock(time)));
     let mut lag = complete_until.map(|time| seconds_between(time, now));
+    // What the store lacks has not arrived for any apply.
+    let store_lag = report.unstored_since.map(|since| seconds_between(since, now));
     if state != State::Running {
-        return lag;
+        return larger(lag, store_lag);
     }
     let max_poll_age = (poll_delay + POLL_GRACE).as_secs_f64();
     if report.caught_up && lag.is_some_and(|lag| lag < max_poll_age) {
@@ -50,7 +52,7 @@ fn capture_lag_at(
             lag = larger(lag, Some(seconds_between(since, now)));
         }
     }
-    lag
+    larger(lag, store_lag)
 }
 
 /// The lag of an apply for which the transaction of this commit time is the oldest that waits.
@@ -141,6 +143,13 @@ mod tests {
         let report = Report { caught_up: false, ..caught_up_at(10) };
         assert_eq!(lag_at(43, State::Running, &report), Some(3.0));
         assert_eq!(lag_at(39, State::Running, &report), Some(0.0));
+    }
+
+    #[test]
+    fn changes_that_the_store_lacks_count_as_lag() {
+        let report = Report { unstored_since: Some(at(70)), ..caught_up_at(100) };
+        assert_eq!(lag_at(101, State::Running, &report), Some(31.0));
+        assert_eq!(lag_at(101, State::Stopped, &report), Some(31.0));
     }
 
     #[test]

@@ -67,6 +67,11 @@ const GAUGES: &[Gauge] = &[
         value: |status| Some(status.trail.as_ref()?.bytes as f64),
     },
     Gauge {
+        name: "store_bytes",
+        help: "Size of the trail in its store",
+        value: |status| Some(status.store.as_ref()?.bytes as f64),
+    },
+    Gauge {
         name: "free_bytes",
         help: "Free space on the trail's disk",
         value: |status| Some(status.trail.as_ref()?.free_bytes as f64),

@@ -66,6 +66,12 @@ pub(crate) struct Report {
     pub(crate) warehouse: Option<WarehouseUse>,
     pub(crate) rows_per_second: u64,
     pub(crate) seconds_until_disk_full: Option<u64>,
+    /// Why it cannot use the trail's store just now.
+    pub(crate) store_trouble: Option<String>,
+    /// Why a capture cannot delete old files from its store.
+    pub(crate) cleanup_trouble: Option<String>,
+    /// Since when a capture's disk has had changes that its store lacks, if that is some seconds.
+    pub(crate) unstored_since: Option<DateTime<Utc>>,
     /// The [`boot_id`] at the time, if a signal has stopped the worker. A shutdown sends signals
     /// too, so the stop counts as deliberate only until the machine boots again.
     #[serde(rename = "signalled_in")]
@@ -73,6 +79,16 @@ pub(crate) struct Report {
 }
 
 impl Report {
+    /// Has it stand for this moment. A worker elsewhere reports a change at once, and otherwise
+    /// only now and then.
+    pub(crate) fn bring_forward(&mut self, now: DateTime<Utc>) {
+        let age = now - self.written_at;
+        self.written_at = now;
+        if self.caught_up {
+            self.caught_up_at = self.caught_up_at.map(|time| time + age);
+        }
+    }
+
     /// The time that this machine's clock showed when the source's showed `time`.
     pub(crate) fn on_own_clock(&self, time: DateTime<Utc>) -> DateTime<Utc> {
         let lead = TimeDelta::try_seconds(self.source_clock_lead);

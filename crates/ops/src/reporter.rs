@@ -1,5 +1,6 @@
 //! Collects what a worker has to report, and keeps its status file up to date.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -24,6 +25,8 @@ const DISK_WINDOW: Duration = Duration::from_secs(600);
 const MIN_DISK_SPAN: Duration = Duration::from_secs(60);
 /// An idle trail grows a little too, and a longer time is no estimate.
 const MAX_DISK_ESTIMATE_SECONDS: f64 = 30.0 * 86_400.0;
+/// Changes that reach the store within this time are not reported as waiting for it.
+const USUAL_UPLOAD_TIME: TimeDelta = TimeDelta::seconds(2);
 const MAX_SCHEMA_CHANGES: usize = 50;
 /// A table that has not changed for this long may be gone, and is forgotten at the next start.
 const MAX_LAST_CHANGE_AGE: TimeDelta = TimeDelta::days(90);
@@ -35,6 +38,9 @@ struct ReporterState {
     last_written: Report,
     rows: Trend,
     trail_bytes: Trend,
+    /// By the task that has met it.
+    store_troubles: BTreeMap<&'static str, String>,
+    unstored_since: Option<DateTime<Utc>>,
 }
 
 impl ReporterState {
@@ -42,6 +48,8 @@ impl ReporterState {
     fn take_due_report(&mut self, now: DateTime<Utc>) -> Option<Report> {
         self.rows.record(Instant::now(), self.report.activity.rows(), RATE_WINDOW);
         self.report.rows_per_second = self.rows.slope().unwrap_or(0.0).ceil() as u64;
+        self.report.unstored_since =
+            self.unstored_since.filter(|&since| now - since > USUAL_UPLOAD_TIME);
 
         // These change with every poll, even one with the same outcome, so they cause no write.
         self.last_written.caught_up_at = self.report.caught_up_at;
@@ -208,6 +216,42 @@ impl Reporter {
         }
         report.problems = problems;
         report.notices = notices;
+    }
+
+    /// Records why one of the worker's tasks cannot use the store, or with `None` that it can. Logs
+    /// the start and the end of an outage.
+    pub fn set_store_trouble(&self, task: &'static str, trouble: Option<String>) {
+        let mut state = self.lock();
+        match trouble {
+            Some(trouble) => state.store_troubles.insert(task, trouble),
+            None => state.store_troubles.remove(task),
+        };
+        let first = state.store_troubles.values().next().cloned();
+        match (&state.report.store_trouble, &first) {
+            (None, Some(trouble)) => tracing::warn!("{trouble}"),
+            (Some(_), None) => tracing::info!("the store can be used again"),
+            _ => {}
+        }
+        state.report.store_trouble = first;
+    }
+
+    /// Records why a capture cannot delete old files, or with `None` that it can.
+    pub fn set_cleanup_trouble(&self, trouble: Option<String>) {
+        let report = &mut self.lock().report;
+        if let Some(trouble) = trouble.as_ref().filter(|_| report.cleanup_trouble.is_none()) {
+            tracing::error!("{trouble}");
+        }
+        report.cleanup_trouble = trouble;
+    }
+
+    /// Records that the capture's disk has changes that the store lacks, unless it has had some.
+    pub fn note_unstored(&self) {
+        self.lock().unstored_since.get_or_insert_with(Utc::now);
+    }
+
+    /// Records that the store has all that the capture had at this time. `None` means now.
+    pub fn set_stored_until(&self, time: Option<DateTime<Utc>>) {
+        self.lock().unstored_since = time;
     }
 
     pub fn set_merges(&self, merges: Vec<MergeStatus>) {

@@ -1,7 +1,7 @@
 //! Finds out which applies still need a trail's files, and deletes the files that none needs.
 
-use chrono::TimeDelta;
-use piste_home::{Home, Process, Retention};
+use chrono::{DateTime, TimeDelta, Utc};
+use piste_home::{Home, Process, ProcessKind, ProcessRecord, Retention};
 use piste_model::{Error, Result, Seq};
 use piste_trail::{End, Trail};
 
@@ -32,9 +32,13 @@ fn read_holds(home: &Home, capture_name: &str, end: &End) -> Result<Vec<Retentio
 
 /// Says who keeps the oldest files from being deleted; `None` if only the newest is left.
 pub fn describe_retention_holds(home: &Home, capture: u32, end: &End) -> Result<Option<String>> {
-    let segments = home.trail(capture).segments(end)?;
+    let trail = home.trail(capture);
+    let segments = trail.segments(end)?;
     let Some(second_segment) = segments.get(1) else { return Ok(None) };
     let settings = home.settings(Process::capture(capture))?;
+    if trail.mirror().is_none() && settings.is_given("trailstore") {
+        return Ok(Some("the store, until it has those files".into()));
+    }
     let holds = read_holds(home, settings.get("name").unwrap_or_default(), end)?;
     Ok(describe_holds(&holds, second_segment.first_seq))
 }
@@ -79,6 +83,11 @@ fn deletable(holds: &[RetentionHold]) -> Option<Deletable> {
 pub fn clean_trail(home: &Home, capture_name: &str, trail: &Trail) -> Result<()> {
     // An apply that is being prepared is either seen here or finds the files already gone.
     let _lock = home.lock_configuration()?;
+    // A capture that has a store deletes the files itself, there and on its disk.
+    let capture = Process::capture(home.capture_named(capture_name)?);
+    if home.settings(capture)?.is_given("trailstore") {
+        return Ok(());
+    }
     let Some(end) = trail.end()? else { return Ok(()) };
     let holds = read_holds(home, capture_name, &end)?;
     if let Some(Deletable { through, older_than }) = deletable(&holds) {
@@ -87,10 +96,34 @@ pub fn clean_trail(home: &Home, capture_name: &str, trail: &Trail) -> Result<()>
     Ok(())
 }
 
-/// The size of a trail's files. An apply may delete one meanwhile.
-pub(crate) fn bytes_of(segments: &[piste_trail::SegmentInfo]) -> u64 {
-    let files = segments.iter().filter_map(|segment| segment.path.metadata().ok());
-    files.map(|file| file.len()).sum()
+/// What no apply needs of a stored trail: the files through a sequence number, if they were closed
+/// before a time. The applies are those of the records, and those of the home that have none yet.
+pub fn deletable_in_store(
+    home: &Home,
+    capture_name: &str,
+    end: &End,
+    records: &[ProcessRecord],
+) -> Result<Option<(Seq, DateTime<Utc>)>> {
+    let mut holds = read_holds(home, capture_name, end)?;
+    for record in records.iter().filter(|record| record.process.kind == ProcessKind::Apply) {
+        let apply = record.process.id;
+        let checkpoint = record.position.as_ref().map(|position| &position.checkpoint);
+        let in_trail = checkpoint.filter(|checkpoint| checkpoint.trail == end.trail);
+        let after = in_trail.map_or(0, |checkpoint| checkpoint.lowest_cursor());
+        let after = after.min(record.comparison_hold.unwrap_or(after));
+        holds.retain(|hold| hold.apply != apply);
+        holds.push(RetentionHold {
+            apply,
+            after,
+            retention: home.settings_in(record).retention()?,
+        });
+    }
+    Ok(deletable(&holds).map(|it| (it.through, home.machine().now() - it.older_than)))
+}
+
+/// The size of a trail's files. One may be deleted meanwhile.
+pub(crate) fn bytes_of(trail: &Trail, segments: &[piste_trail::SegmentInfo]) -> Result<u64> {
+    segments.iter().map(|segment| Ok(trail.segment_size(segment.number)?.unwrap_or(0))).sum()
 }
 
 /// The bytes that this user may still write to the disk of the capture's trail.

@@ -14,10 +14,10 @@ use piste_model::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::lag::{apply_lag, capture_lag, first_commit_after};
-use crate::reporter::Reporter;
 use crate::retention::bytes_of;
 use crate::slot::latest_slot_status;
 use crate::state::read_state;
+use crate::worker::Worker;
 
 const INTERVAL: Duration = Duration::from_secs(10);
 /// A day of the longest lines.
@@ -64,7 +64,7 @@ impl Sample {
             Self { time: Utc::now().timestamp(), rows_per_second: Some(rate), ..Self::default() };
         if process.kind == ProcessKind::Capture {
             sample.lag_seconds = capture_lag(home, capture, newest.as_ref())?;
-            sample.trail_bytes = Some(bytes_of(&trail.segments(&end)?));
+            sample.trail_bytes = Some(bytes_of(&trail, &trail.segments(&end)?)?);
             sample.retained_bytes =
                 latest_slot_status(home, process, &report)?.map(|slot| slot.retained_bytes);
         } else {
@@ -117,10 +117,12 @@ pub fn record_sample(home: &Home, process: Process) -> Option<Sample> {
 }
 
 /// Records a worker's samples until the runtime shuts down.
-pub(crate) async fn keep_recording(home: Home, process: Process, reporter: Reporter) {
+pub(crate) async fn keep_recording(worker: Worker) {
+    let Worker { process, reporter, .. } = &worker;
+    let process = *process;
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let home = home.clone();
+        let home = worker.view();
         let Ok(sample) = tokio::task::spawn_blocking(move || record_sample(&home, process)).await
         else {
             return;

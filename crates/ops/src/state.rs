@@ -1,7 +1,7 @@
 //! Decides what state a process is in, from its lock and its status file.
 
 use chrono::{DateTime, TimeDelta, Utc};
-use piste_home::{Home, Process, read_json};
+use piste_home::{Home, Process};
 use piste_model::Result;
 use serde::Serialize;
 
@@ -43,10 +43,20 @@ impl State {
 pub(crate) fn read_state(home: &Home, process: Process) -> Result<(State, Report)> {
     // With the lock read before the file, a worker that ends in between is not taken for dead.
     let is_running = home.is_running(process)?;
-    let Some(mut report) = read_json::<Report>(&home.status_file(process))? else {
+    let Some(mut report) = home.read_status::<Report>(process)? else {
         let state = if is_running { State::Starting } else { State::Prepared };
         return Ok((state, Report::default()));
     };
+    match home.elsewhere(process) {
+        Some(_) if is_running => report.bring_forward(Utc::now()),
+        Some(record) if record.running => {
+            let since = record.written.format("%F %T");
+            report.message = Some(format!(
+                "it has not reported since {since} UTC, so it has died or cannot reach the store"
+            ));
+        }
+        _ => {}
+    }
     let state = if is_running {
         state_while_running(&mut report, Utc::now())
     } else {

@@ -29,6 +29,8 @@ pub struct ProcessStatus {
     pub state: State,
     /// It is working, and needs no operator.
     pub healthy: bool,
+    /// The machine that it runs on, if that is not this home's.
+    pub host: Option<String>,
     /// `None` unless it is running.
     pub pid: Option<u32>,
     /// How far it has come in the source's log.
@@ -86,10 +88,22 @@ pub struct ProcessStatus {
     pub notices: Vec<String>,
     pub suspended: Vec<SuspendedTable>,
     pub tables: BTreeMap<String, TableCounts>,
+    /// The trail on the disk of a capture of this home.
     pub trail: Option<TrailStatus>,
+    pub store: Option<StoreStatus>,
     /// The source's replication slot, as the capture or the supervisor last saw it.
     pub slot: Option<SlotStatus>,
     pub merges: Vec<MergeStatus>,
+}
+
+impl ProcessStatus {
+    /// Names the process, with its host if that is another.
+    pub fn label(&self) -> String {
+        match &self.host {
+            Some(host) => format!("{} on {host}", self.process),
+            None => self.process.to_string(),
+        }
+    }
 }
 
 /// A table whose load has not ended. Only a capture knows its progress.
@@ -120,6 +134,16 @@ pub struct TrailStatus {
     pub bytes: u64,
     pub files: usize,
     pub free_bytes: u64,
+    /// Who keeps the oldest files from being deleted.
+    pub held_by: Option<String>,
+}
+
+/// The space that a capture's trail takes in its store.
+#[derive(Clone, Debug, Serialize)]
+pub struct StoreStatus {
+    pub url: String,
+    pub bytes: u64,
+    pub files: usize,
     /// Who keeps the oldest files from being deleted.
     pub held_by: Option<String>,
 }

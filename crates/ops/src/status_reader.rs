@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use piste_home::{Flag, Home, Process, ProcessKind, Settings};
-use piste_model::{Checkpoint, Result, Seq, SourcePoint, TableState};
+use piste_model::{Checkpoint, Result, Seq, SourcePoint, TableId, TableName, TableState};
 use piste_trail::{End, LoadPhase, Overview};
 
 use crate::lag::{apply_lag, capture_lag, first_commit_after, seconds_since};
@@ -12,7 +12,7 @@ use crate::report::{Report, boot_id};
 use crate::retention::{bytes_of, describe_retention_holds, free_bytes};
 use crate::slot::latest_slot_status;
 use crate::state::{State, read_state};
-use crate::status::{ProcessStatus, Status, SuspendedTable, TableLoad, TrailStatus};
+use crate::status::{ProcessStatus, SuspendedTable, TableLoad, TrailStatus};
 
 /// What an apply's load waits for once all its rows have arrived.
 const WAITS_TO_BE_PUBLISHED: &str =
@@ -22,31 +22,12 @@ const LAST_ERROR_SECONDS: f64 = 3600.0;
 /// A worker that has work, and has finished none of it for longer than this, is stuck.
 const MAX_TIME_WITHOUT_PROGRESS: Duration = Duration::from_secs(300);
 
-impl Status {
-    /// Reads the status of the selected processes. One with more than `max_lag` is unhealthy.
-    pub fn of(
-        home: &Home,
-        is_selected: impl Fn(&Process) -> bool,
-        max_lag: Option<Duration>,
-    ) -> Result<Self> {
-        let mut processes = Vec::new();
-        for process in home.processes()?.into_iter().filter(is_selected) {
-            let mut status = ProcessStatus::of(home, process);
-            if let Some(max_lag) = max_lag {
-                status.check_lag(max_lag);
-            }
-            processes.push(status);
-        }
-        let healthy = !processes.is_empty() && processes.iter().all(|status| status.healthy);
-        Ok(Self { healthy, processes })
-    }
-}
-
 impl ProcessStatus {
     /// Reads the status of a process. A file that cannot be read makes it unhealthy, and is no
     /// error of the command.
     pub fn of(home: &Home, process: Process) -> Self {
-        let mut status = Self { process, ..Self::default() };
+        let host = home.elsewhere(process).map(|record| record.host.clone());
+        let mut status = Self { process, host, ..Self::default() };
         let outcome = status.read(home);
         if status.state == State::Running && !status.loads.is_empty() {
             status.state = State::Loading;
@@ -72,8 +53,13 @@ impl ProcessStatus {
         self.copy_settings(&settings);
         self.copy_report(&report);
         if !is_running {
-            self.stopped_on_purpose = home.has_flag(self.process, Flag::Stopped)
-                || report.signalled_in_boot == Some(boot_id());
+            self.stopped_on_purpose = match home.elsewhere(self.process) {
+                Some(record) => record.stopped_on_purpose,
+                None => {
+                    home.has_flag(self.process, Flag::Stopped)
+                        || report.signalled_in_boot == Some(boot_id())
+                }
+            };
         }
         match self.process.kind {
             ProcessKind::Capture => self.read_capture(home, &report)?,
@@ -83,6 +69,8 @@ impl ProcessStatus {
                 self.backlog = Some(pending_rows.sum());
             }
         }
+        self.problems.extend(report.store_trouble.filter(|_| is_running));
+        self.problems.extend(report.cleanup_trouble);
         self.check_progress(report.active_at, intended_pause(self.process.kind, &settings));
         Ok(())
     }
@@ -152,7 +140,9 @@ impl ProcessStatus {
         }
         self.set_latest_position(captured.point.as_ref());
         self.set_position(end.seq, captured.point.as_ref());
-        self.trail = Some(read_trail_status(home, self.process.id, &end)?);
+        if trail.mirror().is_none() {
+            self.trail = Some(read_trail_status(home, self.process.id, &end)?);
+        }
         self.add_capture_loads(&captured, report);
         Ok(())
     }
@@ -183,6 +173,14 @@ impl ProcessStatus {
 
     fn read_apply(&mut self, home: &Home) -> Result<()> {
         let Some(capture_name) = &self.name else { return Ok(()) };
+        if !home.has_pipeline() && home.store_of(self.process)?.is_some() {
+            // The rest needs the trail, which only a view of the store has.
+            if let Some(checkpoint) = home.checkpoint(self.process.id)? {
+                self.set_position(checkpoint.seq, checkpoint.point.as_ref());
+                self.add_stopped_tables(&checkpoint, |_| None);
+            }
+            return Ok(());
+        }
         let capture = home.capture_named(capture_name)?;
         let trail = home.trail(capture);
         let Some(end) = trail.end()? else { return Ok(()) };
@@ -196,18 +194,7 @@ impl ProcessStatus {
         let captured = trail.overview(&end)?;
         self.set_latest_position(captured.point.as_ref());
         self.add_apply_loads(&captured, &checkpoint);
-        // The report has them too, from the time at which the apply last looked.
-        self.problems = checkpoint.reload_messages();
-        for (id, suspension) in checkpoint.suspended() {
-            if suspension.is_part_of_load() {
-                continue;
-            }
-            self.suspended.push(SuspendedTable {
-                table: suspension.name.to_string(),
-                reason: suspension.error(captured.name_of(id)).to_string(),
-                resuming: suspension.resuming,
-            });
-        }
+        self.add_stopped_tables(&checkpoint, |id| captured.name_of(id));
 
         let oldest_unapplied = first_commit_after(&trail, &end, checkpoint.applied_through())?;
         let lag = apply_lag(home, capture, captured.point.as_ref(), oldest_unapplied)?;
@@ -219,6 +206,26 @@ impl ProcessStatus {
             None => 0,
         });
         Ok(())
+    }
+
+    /// Lists the tables that are suspended or need a reload. `name_of` gives a table's name by now.
+    fn add_stopped_tables<'a>(
+        &mut self,
+        checkpoint: &Checkpoint,
+        name_of: impl Fn(TableId) -> Option<&'a TableName>,
+    ) {
+        // The report has them too, from the time at which the apply last looked.
+        self.problems = checkpoint.reload_messages();
+        for (id, suspension) in checkpoint.suspended() {
+            if suspension.is_part_of_load() {
+                continue;
+            }
+            self.suspended.push(SuspendedTable {
+                table: suspension.name.to_string(),
+                reason: suspension.error(name_of(id)).to_string(),
+                resuming: suspension.resuming,
+            });
+        }
     }
 
     /// Lists the tables that the apply is loading, or that have a load ahead of it in the trail.
@@ -266,7 +273,7 @@ impl ProcessStatus {
     }
 
     /// Calls the process unhealthy if its lag is above the limit.
-    fn check_lag(&mut self, max_lag: Duration) {
+    pub(crate) fn check_lag(&mut self, max_lag: Duration) {
         let limit = max_lag.as_secs_f64();
         if let Some(lag) = self.lag_seconds
             && lag > limit
@@ -288,9 +295,10 @@ fn intended_pause(kind: ProcessKind, settings: &Settings) -> Duration {
 }
 
 fn read_trail_status(home: &Home, capture: u32, end: &End) -> Result<TrailStatus> {
-    let segments = home.trail(capture).segments(end)?;
+    let trail = home.trail(capture);
+    let segments = trail.segments(end)?;
     Ok(TrailStatus {
-        bytes: bytes_of(&segments),
+        bytes: bytes_of(&trail, &segments)?,
         files: segments.len(),
         free_bytes: free_bytes(home, capture)?,
         held_by: describe_retention_holds(home, capture, end)?,

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::process::Child;
 use std::time::Duration;
 
-use piste_home::{Flag, Home, Lock, Process, Settings, read_json, write_json};
+use piste_home::{Flag, Home, Lock, Process, read_json, write_json};
 use piste_model::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,9 @@ use crate::control;
 use crate::restart::{RestartHistory, RestartPolicy, StartDecision};
 use crate::state::State;
 use crate::status::ProcessStatus;
+
+/// Stands between a process on another host and its capture's name, in the supervisor's file.
+const IN_PIPELINE: &str = " of ";
 
 /// By the key of each alert: its headline, and the ids of the channels that have got it.
 type SentAlerts = BTreeMap<String, (String, BTreeSet<u32>)>;
@@ -50,7 +53,9 @@ impl<'a> Supervisor<'a> {
         let lock = Lock::beside(&path)?;
         let mut history: SupervisorHistory = read_json(&path)?.unwrap_or_default();
         let prepared: Vec<_> = home.processes()?.iter().map(Process::to_string).collect();
-        history.processes.retain(|name, _| prepared.contains(name));
+        history.processes.retain(|name, it| {
+            prepared.contains(name) || (name.contains(IN_PIPELINE) && !it.sent_alerts.is_empty())
+        });
         Ok(Self { home, max_lag, history, _lock: lock })
     }
 
@@ -70,8 +75,8 @@ impl<'a> Supervisor<'a> {
         self.save()
     }
 
-    /// Starts or restarts the process if that is due, and returns it. Otherwise notifies.
-    pub fn supervise(&mut self, status: &ProcessStatus) -> Result<Option<Child>> {
+    /// Starts or restarts one of the home's processes if that is due, and returns it.
+    pub fn start_if_due(&mut self, status: &ProcessStatus) -> Result<Option<Child>> {
         let home = self.home;
         let process = status.process;
         let settings = home.settings(process)?;
@@ -87,7 +92,6 @@ impl<'a> Supervisor<'a> {
         }
         self.save()?;
         if decision == StartDecision::Leave {
-            self.send_notifications(status, &settings)?;
             return Ok(None);
         }
         tracing::info!("starting {process}; its log is {}", home.log_file(process).display());
@@ -96,25 +100,42 @@ impl<'a> Supervisor<'a> {
 
     /// Tells the process's channels of new alerts, and of those that are over. A channel that
     /// cannot be reached is tried again at the next check.
-    pub fn notify(&mut self, status: &ProcessStatus) -> Result<()> {
-        let settings = self.home.settings(status.process)?;
-        self.send_notifications(status, &settings)
-    }
-
-    fn send_notifications(&mut self, status: &ProcessStatus, settings: &Settings) -> Result<()> {
-        let max_lag = self.max_lag.unwrap_or_else(|| default_max_lag(settings));
+    pub fn notify(&mut self, view: &Home, status: &ProcessStatus) -> Result<()> {
+        let settings = view.settings(status.process)?;
+        let max_lag = self.max_lag.unwrap_or_else(|| default_max_lag(&settings));
         let alerts = find_alerts(status, max_lag);
+        let (key, channels) = match (&status.host, &status.name) {
+            (Some(_), Some(name)) => {
+                (format!("{}{IN_PIPELINE}{name}", status.process), self.channels_of_pipeline(name)?)
+            }
+            _ => (status.process.to_string(), settings.channels()),
+        };
 
         let mut notifier =
             Notifier { home: self.home, process: status.process, errors: Vec::new() };
-        let sent = &mut self.history_of(status.process).sent_alerts;
-        notifier.send_new_alerts(&alerts, &settings.channels(), sent);
+        let sent = &mut self.history.processes.entry(key).or_default().sent_alerts;
+        notifier.send_new_alerts(&alerts, &channels, sent);
         if proves_recovery(status) {
             notifier.send_recoveries(&alerts, sent);
         }
         sent.retain(|_, (_, notified)| !notified.is_empty());
         self.save()?;
         Error::all(notifier.errors)
+    }
+
+    /// The channels of the home's own processes in a pipeline, which also hear of those elsewhere.
+    fn channels_of_pipeline(&self, capture_name: &str) -> Result<Vec<u32>> {
+        let mut channels = BTreeSet::new();
+        for process in self.home.processes()? {
+            if let Ok(settings) = self.home.settings(process)
+                && settings
+                    .capture_name()
+                    .is_some_and(|name| name.eq_ignore_ascii_case(capture_name))
+            {
+                channels.extend(settings.channels());
+            }
+        }
+        Ok(channels.into_iter().collect())
     }
 }
 

@@ -2,14 +2,17 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use piste_home::{Flag, Home, Process, ProcessKind, Subject};
 use piste_model::{Error, Result};
+use piste_store::Store;
 use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
 
 use crate::logging::{LogFile, LogFormat, LogSettings, start_worker};
+use crate::publisher::Publisher;
 use crate::report::Phase;
 use crate::reporter::Reporter;
 use crate::samples::{keep_recording, record_sample};
@@ -21,6 +24,8 @@ const MAX_BACKOFF: Duration = Duration::from_secs(60);
 const FLAG_POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// How long a worker that has ended waits for its tasks that block.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long it then waits for the store to take its last record.
+const LAST_RECORD_TIMEOUT: Duration = Duration::from_secs(3);
 
 // The arguments that every worker takes. clap would show a doc comment here in their help.
 #[derive(clap::Args, Debug)]
@@ -91,12 +96,17 @@ impl WorkerArgs {
         let worker = Worker { once: self.once, stop, ..Worker::new(home, process) };
         worker.reporter.write();
         runtime.spawn(worker.reporter.clone().keep_writing());
-        runtime.spawn(keep_recording(worker.home.clone(), process, worker.reporter.clone()));
+        runtime.spawn(keep_recording(worker.clone()));
 
         let outcome = runtime.block_on(work(&worker));
         runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
         worker.report_outcome(&outcome);
-        record_sample(&worker.home, process);
+        record_sample(&worker.view(), process);
+        if let Some(publisher) = worker.sharing().publisher.take()
+            && let Err(error) = publisher.publish_end(LAST_RECORD_TIMEOUT)
+        {
+            tracing::warn!("the other hosts are not told that {process} has ended: {error}");
+        }
         outcome?;
         if worker.once && worker.is_stopping() {
             return Err(Error::transient("stopped by a signal before all was done"));
@@ -115,6 +125,7 @@ async fn stop_on_flag(home: Home, process: Process, stop: CancellationToken) {
 }
 
 /// What a running worker knows of its own process.
+#[derive(Clone)]
 pub struct Worker {
     pub home: Home,
     pub process: Process,
@@ -122,13 +133,53 @@ pub struct Worker {
     pub once: bool,
     pub reporter: Reporter,
     stop: CancellationToken,
+    sharing: Arc<Mutex<Sharing>>,
+}
+
+/// What a worker has of the store, once it uses one.
+#[derive(Default)]
+struct Sharing {
+    view: Option<Home>,
+    publisher: Option<Publisher>,
 }
 
 impl Worker {
     /// A worker that runs until it is dropped. It holds no lock, and writes no status file.
     pub fn new(home: Home, process: Process) -> Self {
         let reporter = Reporter::new(home.status_file(process));
-        Self { home, process, once: false, reporter, stop: CancellationToken::new() }
+        Self {
+            home,
+            process,
+            once: false,
+            reporter,
+            stop: CancellationToken::new(),
+            sharing: Arc::default(),
+        }
+    }
+
+    fn sharing(&self) -> MutexGuard<'_, Sharing> {
+        self.sharing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The same worker in a view of its home, in which its samples are taken from now on.
+    #[must_use]
+    pub fn in_view(&self, view: Home) -> Self {
+        self.sharing().view = Some(view.clone());
+        Self { home: view, ..self.clone() }
+    }
+
+    pub(crate) fn view(&self) -> Home {
+        self.sharing().view.clone().unwrap_or_else(|| self.home.clone())
+    }
+
+    /// Sets who writes its record once it has ended. With `None`, nobody does.
+    pub fn publish_at_end(&self, publisher: Option<Publisher>) {
+        self.sharing().publisher = publisher;
+    }
+
+    /// The same store, on which nothing blocks once the worker is to stop.
+    pub fn interruptible(&self, store: &Store) -> Store {
+        store.interrupted_by(self.stop.clone())
     }
 
     /// Runs `work` to its end, or returns `None` once the worker is to stop. All work is safe to

@@ -284,6 +284,10 @@ impl Source for PostgresSource {
         Ok(Continuity::default())
     }
 
+    async fn end_other_reader(&mut self) -> Result<()> {
+        slot::end_reader(&mut self.client, &self.shared.publication.name).await
+    }
+
     /// Closes the stream. A server that shuts down waits until each sender's client has confirmed
     /// all that was sent.
     fn pause(&mut self) {
@@ -334,6 +338,13 @@ impl Source for PostgresSource {
                 .await?;
         }
         Ok(confirmed)
+    }
+
+    fn acknowledge(&mut self, point: &Position) -> Result<()> {
+        if let Some(stream) = &self.stream {
+            stream.feed.acknowledge(lsn::from_position(point)?);
+        }
+        Ok(())
     }
 
     fn awaits_confirmation(&self) -> bool {

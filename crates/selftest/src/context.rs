@@ -77,10 +77,7 @@ impl Context {
     }
 
     pub(crate) fn dbtype(&self) -> &'static str {
-        match self.connection {
-            Connection::Host { dbtype, .. } => dbtype,
-            Connection::Snowflake(_) => SNOWFLAKE,
-        }
+        if let Connection::Host { dbtype, .. } = self.connection { dbtype } else { SNOWFLAKE }
     }
 
     /// The schema of the scratch tables.
@@ -143,7 +140,7 @@ fn staging_schema(run_id: &str) -> String {
 
 fn scratch_schemas(connection: &Connection, run_id: &str) -> Vec<String> {
     match connection {
-        Connection::Host { .. } => vec![main_schema(run_id)],
+        Connection::Host { .. } | Connection::Copied(_) => vec![main_schema(run_id)],
         Connection::Snowflake(_) => vec![main_schema(run_id), staging_schema(run_id)],
     }
 }

@@ -22,6 +22,7 @@ fn secrets(connection: &Connection) -> Vec<&Secret> {
         Connection::Host { host, .. } => {
             [&host.password].into_iter().chain(&host.sql_server.token).collect()
         }
+        Connection::Copied(_) => Vec::new(),
         Connection::Snowflake(settings) => match &settings.login {
             Login::Password(secret) | Login::AccessToken(secret) | Login::OAuth(secret) => {
                 vec![secret]

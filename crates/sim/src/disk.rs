@@ -114,6 +114,12 @@ impl MemoryDisk {
         self.names = self.stored_names.clone();
     }
 
+    /// Loses all under a folder. No process may be using it.
+    pub(crate) fn wipe(&mut self, folder: &Path) {
+        self.names.retain(|path, _| !path.starts_with(folder));
+        self.stored_names.retain(|path, _| !path.starts_with(folder));
+    }
+
     pub(crate) fn find(&self, path: &Path) -> io::Result<usize> {
         self.names.get(path).copied().ok_or_else(|| ErrorKind::NotFound.into())
     }

@@ -81,6 +81,13 @@ impl Disk for SimulatedMachine {
         Ok(Box::new(OpenFile { disk: self.disk.clone(), index, path }))
     }
 
+    fn temporary(&self, directory: &Path) -> io::Result<Box<dyn DiskFile>> {
+        let path = directory.join("temporary");
+        let file = self.open(&path, OpenMode::Create)?;
+        self.remove(&path)?;
+        Ok(file)
+    }
+
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         self.disk.lock().read(&self.locate(path))
     }

@@ -1,8 +1,10 @@
 //! A deterministic simulator for the capture loop, the trail and the apply loop.
 //!
-//! They run in one thread, on paused time, against a source, a disk and targets in memory.
+//! They run in one thread, on paused time, against a source, a disk, a store and targets in
+//! memory.
 //! A seed decides everything, so a failure can be repeated.
 
+mod bucket;
 mod checker;
 mod disk;
 mod machine;

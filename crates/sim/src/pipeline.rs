@@ -6,17 +6,19 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use piste_home::{Home, Process, ProcessKind};
+use piste_home::{Home, Process, ProcessKind, Request, RequestKind};
 use piste_model::{Error, Result};
-use piste_ops::Worker;
+use piste_ops::{Publisher, Worker};
+use piste_store::Store;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::sleep;
 
+use crate::bucket::MemoryBucket;
 use crate::checker::is_caused_by_run;
 use crate::disk::MemoryDisk;
 use crate::machine::SimulatedMachine;
 use crate::plan::{ApplySetup, Parameters, Plan};
-use crate::source::{SourceConnection, SourceDatabase};
+use crate::source::{STALE_CAPTURE, SourceConnection, SourceDatabase};
 use crate::target::{TargetConnection, TargetDatabase};
 use crate::world::{Shared, World};
 
@@ -27,6 +29,7 @@ const POSTGRES: &str = "dbtype = 'postgres'\nserver = 'localhost'\nuser = 'x'\n"
 const SNOWFLAKE: &str = "dbtype = 'snowflake'\naccount = 'x'\nwarehouse = 'x'\n\
     user = 'x'\npassword = 'x'\nidentifiers = 'preserve'\n";
 const CAPTURE_MASKS: &str = "dmlinclude = '%.%'\nddlinclude = '%.%'\nloadinclude = '%.%'\n";
+const STORE: &str = "trailstore = 's3://simulated'\n";
 
 /// The apply that writes the target at this index.
 pub(crate) fn apply_process(index: usize) -> Process {
@@ -37,7 +40,12 @@ pub(crate) fn apply_process(index: usize) -> Process {
 #[derive(Clone)]
 pub(crate) struct Environment {
     pub(crate) world: World,
+    /// The applies' home.
     pub(crate) home: Home,
+    /// The capture's, and that of its standby. Without a store, both are the applies' too.
+    capture_homes: [Home; 2],
+    pub(crate) bucket: MemoryBucket,
+    store: Option<Store>,
     pub(crate) disk: Shared<MemoryDisk>,
     pub(crate) source: Shared<SourceDatabase>,
     pub(crate) targets: Vec<Shared<TargetDatabase>>,
@@ -50,34 +58,92 @@ impl Environment {
         let disk = Shared::new(MemoryDisk::new(world.clone()));
         let machine =
             SimulatedMachine { world: world.clone(), disk: disk.clone(), private_folder: None };
-        let home = Home::locate(Some(folder.to_owned()))?.on(Arc::new(machine));
-        let capture = format!("{POSTGRES}dbname = 'source'\nname = 'main'\n{CAPTURE_MASKS}");
-        write_configuration(&home, Process::capture(CAPTURE_ID), &capture, &plan.capture)?;
+        let machine = Arc::new(machine);
+        let home_in = |folder| Ok::<_, Error>(Home::locate(Some(folder))?.on(machine.clone()));
+        let home = home_in(folder.to_owned())?;
+        let (capture_homes, in_store) = if plan.has_store {
+            ([home_in(folder.join("first"))?, home_in(folder.join("second"))?], STORE)
+        } else {
+            ([home.clone(), home.clone()], "")
+        };
+        let capture =
+            format!("{POSTGRES}dbname = 'source'\nname = 'main'\n{CAPTURE_MASKS}{in_store}");
+        for home in &capture_homes {
+            write_configuration(home, Process::capture(CAPTURE_ID), &capture, &plan.capture)?;
+        }
+        let bucket = MemoryBucket::new(world.clone());
+        let store = capture_homes[0].store_of(Process::capture(CAPTURE_ID))?;
+        let store =
+            store.map(|settings| Store::on(Arc::new(bucket.clone()), &settings)).transpose()?;
         let mut targets = Vec::new();
         for (index, setup) in plan.applies.iter().enumerate() {
             // With these settings an apply writes several tables at the same time.
             let is_snowflake = setup.is_staging() || index > 0;
             let connection = if is_snowflake { SNOWFLAKE } else { POSTGRES };
-            let apply = format!("{connection}dbname = 'target{index}'\ncapturename = 'main'\n");
+            let apply =
+                format!("{connection}dbname = 'target{index}'\ncapturename = 'main'\n{in_store}");
             write_configuration(&home, apply_process(index), &apply, &setup.parameters)?;
+            // As `piste prepare` does, so that the trail is kept for it.
+            if let Some(store) = &store {
+                let process = apply_process(index);
+                store.block_on(
+                    Publisher::new(&home, process, &home.settings(process)?, store)?.publish(false),
+                )?;
+            }
             targets.push(Shared::new(TargetDatabase::new(world.clone(), setup)));
         }
         let source = Shared::new(SourceDatabase::new(world.clone()));
         source.lock().has_subset = plan.applies.iter().any(ApplySetup::has_subset);
-        Ok(Self { world, home, disk, source, targets })
+        source.lock().has_standby_capture = plan.has_store;
+        Ok(Self { world, home, capture_homes, bucket, store, disk, source, targets })
+    }
+
+    fn home_of(&self, process: Process) -> &Home {
+        if process.kind == ProcessKind::Capture { &self.capture_homes[0] } else { &self.home }
+    }
+
+    /// Makes a request as an operator on the applies' host does.
+    pub(crate) fn request(&self, process: Process, action: RequestKind) -> Result<()> {
+        let Some(store) = self.store.as_ref().filter(|_| process.kind == ProcessKind::Capture)
+        else {
+            return self.home.request(process, action).map(drop);
+        };
+        let machine = self.home.machine();
+        store.block_on(store.send_request(&Request {
+            id: machine.new_id(),
+            made: machine.now().into(),
+            action,
+        }))
     }
 
     async fn run_process(&self, process: Process) -> Result<()> {
-        let worker = Worker::new(self.home.clone(), process);
+        let worker = Worker::new(self.home_of(process).clone(), process);
         if process.kind == ProcessKind::Capture {
-            let config = self.home.capture_config(process.id)?;
+            let config = worker.home.capture_config(process.id)?;
             let connect = async |_trail| Ok(SourceConnection::open(&self.source));
-            return piste_capture_loop::run(&worker, &config, connect).await;
+            return match &self.store {
+                Some(store) => {
+                    piste_capture_loop::run_with_store(
+                        &worker,
+                        &config,
+                        store,
+                        async || Ok(()),
+                        connect,
+                    )
+                    .await
+                }
+                None => piste_capture_loop::run(&worker, &config, connect).await,
+            };
         }
         let config = self.home.apply_config(process.id)?;
         let target = &self.targets[process.id as usize - 1];
         let connect = async || Ok(TargetConnection::open(target, &self.source));
-        piste_apply_loop::run(&worker, &config, CAPTURE_ID, connect).await.map(drop)
+        match &self.store {
+            Some(store) => {
+                piste_apply_loop::run_with_store(&worker, &config, store, connect).await.map(drop)
+            }
+            None => piste_apply_loop::run(&worker, &config, CAPTURE_ID, connect).await.map(drop),
+        }
     }
 
     /// Runs the process until it exits, which fails the run unless the run has caused it.
@@ -88,7 +154,9 @@ impl Environment {
         };
         let message = message.replace(&*self.home.root().to_string_lossy(), "HOME");
         self.world.record(&format!("{process} exits: {message}"));
-        if !is_caused_by_run(&message) && !message.contains("has taken over the target") {
+        let was_displaced =
+            message.contains("has taken over the") || message.contains(STALE_CAPTURE);
+        if !is_caused_by_run(&message) && !was_displaced {
             self.world.violate(format!("{process} exits without cause: {message}"));
         }
     }
@@ -117,11 +185,21 @@ pub(crate) struct Supervisor {
     environment: Environment,
     running: BTreeMap<Process, JoinHandle<()>>,
     second_owner: Option<JoinHandle<()>>,
+    /// The capture on the host that is no longer meant to run it.
+    earlier_capture: Option<JoinHandle<()>>,
+    /// Counts the moves of the capture, so that a loop of restarts knows when it is to end.
+    capture_moves: Shared<u32>,
 }
 
 impl Supervisor {
     pub(crate) fn new(environment: Environment) -> Self {
-        Self { environment, running: BTreeMap::new(), second_owner: None }
+        Self {
+            environment,
+            running: BTreeMap::new(),
+            second_owner: None,
+            earlier_capture: None,
+            capture_moves: Shared::new(0),
+        }
     }
 
     fn processes(&self) -> Vec<Process> {
@@ -143,14 +221,38 @@ impl Supervisor {
         let task = self.running.remove(&process);
         self.kill(task).await;
         let environment = self.environment.clone();
+        let moves = self.capture_moves.clone();
+        let moves_at_start = *moves.lock();
         let task = spawn_local(async move {
             sleep(down_time).await;
-            loop {
+            while process.kind != ProcessKind::Capture || *moves.lock() == moves_at_start {
                 environment.run_to_exit(process).await;
                 sleep(RESTART_DELAY).await;
             }
         });
         self.running.insert(process, task);
+    }
+
+    /// Kills the process, and starts it again with only its configuration.
+    pub(crate) async fn lose_disk(&mut self, process: Process) {
+        let task = self.running.remove(&process);
+        self.kill(task).await;
+        self.environment
+            .disk
+            .lock()
+            .wipe(&self.environment.home_of(process).state_directory(process));
+        self.restart(process, Duration::ZERO).await;
+    }
+
+    /// Starts the capture on its other host. The first goes on until it exits.
+    pub(crate) async fn start_second_capture(&mut self) {
+        let capture = Process::capture(CAPTURE_ID);
+        let on_other_host =
+            std::mem::replace(&mut self.earlier_capture, self.running.remove(&capture));
+        self.kill(on_other_host).await;
+        *self.capture_moves.lock() += 1;
+        self.environment.capture_homes.reverse();
+        self.restart(capture, Duration::ZERO).await;
     }
 
     pub(crate) async fn start_all(&mut self) {
@@ -161,6 +263,8 @@ impl Supervisor {
 
     pub(crate) async fn kill_all(&mut self) {
         self.kill_second_owner().await;
+        let earlier_capture = self.earlier_capture.take();
+        self.kill(earlier_capture).await;
         for task in std::mem::take(&mut self.running).into_values() {
             self.kill(Some(task)).await;
         }

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use piste_model::LoadOption;
 
+use crate::bucket::StoreHealth;
 use crate::disk::DiskFault;
 use crate::rule::Rule;
 use crate::source::Ddl;
@@ -22,6 +23,8 @@ pub(crate) struct Plan {
     pub(crate) seed: u64,
     pub(crate) capture: Parameters,
     pub(crate) applies: Vec<ApplySetup>,
+    /// The trail is in a store, and the capture and the applies have homes of their own.
+    pub(crate) has_store: bool,
     /// Each with the milliseconds that pass after it.
     pub(crate) steps: Vec<(Step, u64)>,
 }
@@ -83,6 +86,12 @@ pub(crate) enum Step {
     JumpClock {
         seconds: i64,
     },
+    /// It lasts until the next such step.
+    Store(StoreHealth),
+    LoseCapturesDisk,
+    LoseAppliesDisk(usize),
+    /// Starts the capture on its other host, and leaves the first to notice.
+    StartSecondCapture,
 }
 
 fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
@@ -185,13 +194,41 @@ impl Plan {
             steps
                 .retain(|(step, _)| !matches!(step, Step::Ddl(DropColumn(_) | SwapColumnNames(_))));
         }
-        Self { seed, capture, applies, steps }
+        let mut for_store = Rng::with_seed(seed.rotate_left(16) ^ 0x5702e);
+        let has_store = for_store.u32(..4) == 0;
+        if has_store {
+            add_store_steps(&mut for_store, applies.len(), &mut steps);
+            let cache_bytes = pick(&mut for_store, &["0", "268435456"]);
+            applies
+                .iter_mut()
+                .for_each(|apply| apply.parameters.push(("trailcachebytes", cache_bytes)));
+        }
+        Self { seed, capture, applies, has_store, steps }
     }
 
     /// Whether the targets have a table that is not piste's, which the source's names may meet.
     pub(crate) fn has_foreign_table(&self) -> bool {
         let is_rename = |step: &Step| matches!(step, Step::Ddl(Ddl::Rename(_, FOREIGN_NAME)));
         self.steps.iter().any(|(step, _)| is_rename(step))
+    }
+}
+
+/// Puts faults of the store and of whole hosts between the steps.
+fn add_store_steps(random: &mut Rng, applies: usize, steps: &mut Vec<(Step, u64)>) {
+    for _ in 0..random.usize(..12) {
+        let choices = [
+            Step::Store(StoreHealth::Good),
+            Step::Store(StoreHealth::Unreliable),
+            Step::Store(StoreHealth::Unreliable),
+            Step::Store(StoreHealth::Down),
+            Step::LoseCapturesDisk,
+            Step::LoseAppliesDisk(random.usize(..applies)),
+            Step::StartSecondCapture,
+        ];
+        let step = choices[random.usize(..choices.len())].clone();
+        // The longest pause lets the capture clean the store up.
+        let most_millis = pick(random, &[0, 300, 1500, 5000, 70_000]);
+        steps.insert(random.usize(..=steps.len()), (step, random.u64(..=most_millis)));
     }
 }
 

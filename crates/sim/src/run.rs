@@ -9,6 +9,7 @@ use piste_model::{Checkpoint, Error, LoadOption, Result, SuspensionCause};
 use tokio::task::LocalSet;
 use tokio::time::sleep;
 
+use crate::bucket::StoreHealth;
 use crate::checker::check_converged;
 use crate::disk::DiskFault;
 use crate::pipeline::{CAPTURE_ID, Environment, Supervisor, apply_process};
@@ -103,9 +104,9 @@ impl Run {
         }
     }
 
-    /// A request that a faulty disk does not take is not made, as the operator is told.
+    /// A request that a faulty disk or store does not take is not made, as the operator is told.
     fn request(&self, process: Process, kind: RequestKind) {
-        if self.environment.home.request(process, kind).is_err() {
+        if self.environment.request(process, kind).is_err() {
             self.environment.world.record("the request is refused");
         }
     }
@@ -169,6 +170,19 @@ impl Run {
                 world.record_fault("a second owner starts");
                 self.supervisor.start_second_owner(apply_process(apply)).await;
             }
+            Step::Store(health) => self.environment.bucket.set_health(health),
+            Step::LoseCapturesDisk => {
+                world.record_fault("the capture's disk is lost");
+                self.supervisor.lose_disk(Process::capture(CAPTURE_ID)).await;
+            }
+            Step::LoseAppliesDisk(apply) => {
+                world.record_fault("an apply's disk is lost");
+                self.supervisor.lose_disk(apply_process(apply)).await;
+            }
+            Step::StartSecondCapture => {
+                world.record_fault("a second capture starts");
+                self.supervisor.start_second_capture().await;
+            }
             Step::JumpClock { seconds } => {
                 world.record_fault("the clock jumps");
                 world.jump_clock(TimeDelta::seconds(seconds));
@@ -189,20 +203,19 @@ impl Run {
     /// time reloads those that ask for that.
     fn lift_suspensions(&self, index: usize, second: u32) -> Result<()> {
         let Some(checkpoint) = self.checkpoint(index)? else { return Ok(()) };
-        let home = &self.environment.home;
         let apply = apply_process(index);
         let asks_for_reload = |reason: &str| reason.to_lowercase().contains("reload");
         if second % RELOAD_SECONDS == RELOAD_SECONDS / 2
             && checkpoint.suspended().any(|(_, suspension)| asks_for_reload(&suspension.reason))
         {
-            home.request(Process::capture(CAPTURE_ID), reload_all(apply))?;
+            self.environment.request(Process::capture(CAPTURE_ID), reload_all(apply))?;
         }
         let must_go_on_by_itself = |cause| {
             use SuspensionCause::{Lock, NameOf, Publishing};
             matches!(cause, Lock | Publishing | NameOf(_))
         };
         if checkpoint.suspended().any(|(_, suspension)| !must_go_on_by_itself(suspension.cause)) {
-            home.request(apply, RequestKind::Resume { tables: "%.%".into() })?;
+            self.environment.request(apply, RequestKind::Resume { tables: "%.%".into() })?;
         }
         Ok(())
     }
@@ -210,8 +223,9 @@ impl Run {
     /// Ends all faults, and does what an operator would: removes causes, resumes and reloads.
     async fn converge(&mut self) -> Result<()> {
         self.supervisor.kill_second_owner().await;
-        let Environment { world, home, disk, source, targets } = &self.environment;
+        let Environment { world, bucket, disk, source, targets, .. } = &self.environment;
         world.record("faults stop");
+        bucket.set_health(StoreHealth::Good);
         disk.lock().fault = None;
         for (index, target) in targets.iter().enumerate() {
             let mut target = target.lock();
@@ -222,7 +236,8 @@ impl Run {
                 target.committed.tables.retain(|_, table| table.owner.is_some());
             }
             if target.may_skip && !target.refused_tables.is_empty() {
-                home.request(Process::capture(CAPTURE_ID), reload_all(apply_process(index)))?;
+                self.environment
+                    .request(Process::capture(CAPTURE_ID), reload_all(apply_process(index)))?;
             }
         }
         let mut verdict = Ok(());

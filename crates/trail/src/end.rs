@@ -32,6 +32,9 @@ pub struct End {
 impl End {
     /// Reads the durable end. `None` if no capture has written here yet.
     pub(crate) fn read(folder: &Folder) -> Result<Option<Self>> {
+        if let Some(mirror) = &folder.mirror {
+            return Ok(Some(mirror.end()));
+        }
         let path = folder.end_path();
         let bytes = match folder.disk().read(&path).map_err(io_error("read", &path)) {
             Ok(bytes) => bytes,
@@ -53,7 +56,7 @@ impl End {
     }
 
     /// The segment and offset, which order the ends of one trail.
-    pub(crate) fn file_position(&self) -> (u64, u64) {
+    pub fn file_position(&self) -> (u64, u64) {
         (self.segment, self.offset)
     }
 

@@ -5,6 +5,10 @@ use std::path::{Path, PathBuf};
 
 use piste_model::{Error, Seq};
 
+/// What to do about a segment in a store that is damaged or missing.
+pub const DAMAGED_SEGMENT_ADVICE: &str = "Restore that object. Or delete what is left of it and \
+     start the apply again, which then names the reload that gets it past the gap";
+
 /// A failure of the trail. It converts into an [`Error`] of the right class.
 #[derive(Debug, thiserror::Error)]
 pub enum TrailError {
@@ -20,6 +24,9 @@ pub enum TrailError {
     /// Cleanup has deleted what a reader asks for.
     #[error("the trail starts at sequence number {oldest}, and {wanted} is needed")]
     Gone { wanted: Seq, oldest: Seq },
+    /// A segment could not be fetched.
+    #[error("{0}")]
+    Mirror(Error),
     /// A record cannot be encoded.
     #[error("cannot write to the trail: {0}")]
     Unwritable(String),
@@ -53,6 +60,10 @@ impl From<TrailError> for Error {
         match &error {
             TrailError::Io { action, path, cause } => Self::file(action, path, cause),
             TrailError::Newer { .. } => Self::config(error),
+            TrailError::Mirror(cause) => cause.clone(),
+            TrailError::Damaged { path, .. } if path.to_string_lossy().contains("://") => {
+                Self::data(error).advice(DAMAGED_SEGMENT_ADVICE)
+            }
             TrailError::Damaged { .. } => Self::data(error).advice(
                 "Restore the file from a backup, or delete the trail's folder and run \
                  piste recover",

@@ -1,18 +1,22 @@
 //! The files of a trail's folder: their names, and creating and removing them safely.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use piste_machine::{Disk, DiskFile, Machine, OpenMode};
 
-use crate::Result;
 use crate::error::io_error;
+use crate::segment::SegmentReader;
+use crate::{Mirror, Result, SegmentInfo, TrailError};
 
 /// The folder that holds a trail, on the machine whose disk and clock it uses.
 #[derive(Clone, Debug)]
 pub(crate) struct Folder {
     pub(crate) path: PathBuf,
     pub(crate) machine: Arc<dyn Machine>,
+    /// If present, the trail is read from this, and cannot be written.
+    pub(crate) mirror: Option<Arc<dyn Mirror>>,
 }
 
 impl Folder {
@@ -25,11 +29,45 @@ impl Folder {
     }
 
     pub(crate) fn segment_path(&self, number: u64) -> PathBuf {
-        self.path.join(format!("{number:010}.trail"))
+        match &self.mirror {
+            Some(mirror) => mirror.location(number),
+            None => self.path.join(format!("{number:010}.trail")),
+        }
+    }
+
+    /// Opens a segment to read it. Cleanup may have deleted it.
+    pub(crate) fn open_segment(&self, number: u64) -> Result<Box<dyn DiskFile>> {
+        match &self.mirror {
+            Some(mirror) => mirror
+                .open(number)
+                .map_err(TrailError::Mirror)?
+                .ok_or_else(|| self.not_found(number)),
+            None => {
+                let path = self.segment_path(number);
+                self.disk().open(&path, OpenMode::Read).map_err(io_error("open", &path))
+            }
+        }
+    }
+
+    /// What a segment's header says. Cleanup may have deleted it.
+    pub(crate) fn segment_info(&self, number: u64) -> Result<SegmentInfo> {
+        match &self.mirror {
+            Some(mirror) => {
+                mirror.describe(number).map(|(info, _)| info).ok_or_else(|| self.not_found(number))
+            }
+            None => Ok(SegmentReader::open(self, number)?.info),
+        }
+    }
+
+    fn not_found(&self, number: u64) -> TrailError {
+        io_error("open", &self.segment_path(number))(ErrorKind::NotFound.into())
     }
 
     /// The numbers of the segment files, rising.
     pub(crate) fn segment_numbers(&self) -> Result<Vec<u64>> {
+        if let Some(mirror) = &self.mirror {
+            return Ok(mirror.numbers().collect());
+        }
         let paths = self.disk().list(&self.path).map_err(io_error("list", &self.path))?;
         let mut numbers: Vec<u64> = paths.iter().filter_map(|path| segment_number(path)).collect();
         numbers.sort_unstable();

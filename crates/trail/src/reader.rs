@@ -212,7 +212,9 @@ pub(crate) fn state_at(folder: &Folder, end: &End) -> Result<CaptureState> {
 /// Opens the last segment that starts at or before sequence number `wanted`, by bisection.
 fn find_segment(folder: &Folder, end: &End, wanted: Seq) -> Result<SegmentReader> {
     let mut numbers = folder.segment_numbers()?;
-    numbers.retain(|&number| number < end.segment);
+    // What lies before a missing segment leads nowhere, and counts as gone.
+    let first = folder.mirror.as_ref().map_or(0, |mirror| mirror.first_after_gaps());
+    numbers.retain(|number| (first..end.segment).contains(number));
     numbers.push(end.segment);
     let mut candidates = 0..numbers.len();
     let mut found = None;
@@ -220,9 +222,9 @@ fn find_segment(folder: &Folder, end: &End, wanted: Seq) -> Result<SegmentReader
     let mut oldest = end.seq + 1;
     while !candidates.is_empty() {
         let middle = candidates.start.midpoint(candidates.end);
-        match SegmentReader::open(folder, numbers[middle]) {
-            Ok(segment) if segment.info.first_seq > wanted => {
-                oldest = segment.info.first_seq;
+        match folder.segment_info(numbers[middle]) {
+            Ok(segment) if segment.first_seq > wanted => {
+                oldest = segment.first_seq;
                 candidates.end = middle;
             }
             Ok(segment) => {
@@ -237,5 +239,9 @@ fn find_segment(folder: &Folder, end: &End, wanted: Seq) -> Result<SegmentReader
             Err(error) => return Err(error),
         }
     }
-    found.ok_or(TrailError::Gone { wanted, oldest })
+    let found = found.ok_or(TrailError::Gone { wanted, oldest })?;
+    match SegmentReader::open(folder, found.number) {
+        Err(error) if error.is_not_found() => Err(TrailError::Gone { wanted, oldest }),
+        opened => opened,
+    }
 }

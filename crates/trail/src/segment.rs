@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
-use piste_machine::{DiskFile, OpenMode};
+use piste_machine::DiskFile;
 use piste_model::{Changes, Seq};
 use uuid::Uuid;
 
@@ -81,7 +81,7 @@ impl SegmentReader {
     /// [`Self::read_state`] comes next.
     pub(crate) fn open(folder: &Folder, number: u64) -> Result<Self> {
         let path = folder.segment_path(number);
-        let file = folder.disk().open(&path, OpenMode::Read).map_err(io_error("open", &path))?;
+        let file = folder.open_segment(number)?;
         let mut bytes = [0; HEADER_BYTES];
         read_at(file.as_ref(), &path, 0, &mut bytes)?;
         let info = SegmentInfo::decode(path, number, &bytes)?;
@@ -231,7 +231,12 @@ impl SegmentReader {
 }
 
 /// Fills `bytes` from the file. A file that is too short for that is damaged.
-fn read_at(file: &dyn DiskFile, path: &Path, offset: u64, bytes: &mut [u8]) -> Result<()> {
+pub(crate) fn read_at(
+    file: &dyn DiskFile,
+    path: &Path,
+    offset: u64,
+    bytes: &mut [u8],
+) -> Result<()> {
     file.read_at(bytes, offset).map_err(|cause| match cause.kind() {
         ErrorKind::UnexpectedEof => TrailError::damaged(path, offset, CUT_SHORT),
         _ => io_error("read", path)(cause),

@@ -8,9 +8,9 @@ use piste_machine::{Machine, RealMachine};
 use piste_model::{CommitClock, Seq, SourcePoint};
 
 use crate::folder::Folder;
-use crate::segment::SegmentReader;
 use crate::{
-    CaptureState, End, Reader, Record, RecordKind, Result, SegmentInfo, reader, recovery, retention,
+    CaptureState, End, Mirror, Reader, Record, RecordKind, Result, SegmentInfo, reader, recovery,
+    retention,
 };
 
 /// One capture's trail. It holds no file open, and the trail need not exist yet.
@@ -30,7 +30,18 @@ impl Trail {
 
     /// The trail in this directory of a machine, which may be a simulated one.
     pub fn on(machine: Arc<dyn Machine>, directory: impl Into<PathBuf>) -> Self {
-        Self { folder: Folder { path: directory.into(), machine } }
+        Self { folder: Folder { path: directory.into(), machine, mirror: None } }
+    }
+
+    /// The trail that a mirror gives. `location` is where that is kept.
+    pub fn mirrored(mirror: Arc<dyn Mirror>, location: &str) -> Self {
+        let machine = Arc::new(RealMachine);
+        Self { folder: Folder { path: location.into(), machine, mirror: Some(mirror) } }
+    }
+
+    /// `None` if it is read from its folder.
+    pub fn mirror(&self) -> Option<&dyn Mirror> {
+        self.folder.mirror.as_deref()
     }
 
     pub fn directory(&self) -> &Path {
@@ -55,8 +66,8 @@ impl Trail {
             if number > end.segment {
                 break;
             }
-            match SegmentReader::open(&self.folder, number) {
-                Ok(segment) => segments.push(segment.info),
+            match self.folder.segment_info(number) {
+                Ok(segment) => segments.push(segment),
                 // Cleanup may have deleted it since the listing.
                 Err(error) if error.is_not_found() => {}
                 Err(error) => return Err(error),

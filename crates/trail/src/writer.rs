@@ -38,6 +38,8 @@ pub struct Writer {
     /// The durable end.
     published: End,
     end_file: EndWriter,
+    /// As [`Self::last_needed_seq`].
+    last_needed_seq: Seq,
 }
 
 impl Writer {
@@ -63,6 +65,7 @@ impl Writer {
             publishable: end,
             published: end,
             end_file: EndWriter::create(folder, &end)?,
+            last_needed_seq: end.seq,
         })
     }
 
@@ -84,6 +87,11 @@ impl Writer {
 
     pub fn trail_id(&self) -> Uuid {
         self.written.trail
+    }
+
+    /// No later record says more than how far an idle source has been read.
+    pub fn last_needed_seq(&self) -> Seq {
+        self.last_needed_seq
     }
 
     /// The state after all that was appended, synced or not.
@@ -145,6 +153,9 @@ impl Writer {
         self.state.advance(first_seq, record);
         self.written.offset += frame.len() as u64;
         self.written.seq += u64::from(seq_count);
+        if !matches!(record, Record::Progress(_)) {
+            self.last_needed_seq = self.written.seq;
+        }
         self.ending = ending;
         if ending == Ending::BetweenTransactions {
             self.publishable = self.written;
@@ -157,6 +168,15 @@ impl Writer {
         let is_old = self.folder.machine.now() - self.segment.created >= MAX_SEGMENT_AGE;
         let has_records = self.written.seq >= self.segment.first_seq;
         (is_full || is_old) && has_records
+    }
+
+    /// Goes on in a new segment, if this one is still being written and no transaction is open.
+    pub fn close_segment(&mut self, number: u64) -> Result<()> {
+        if self.segment.number == number && !self.is_open() {
+            self.start_next_segment()?;
+            self.publishable = self.written;
+        }
+        Ok(())
     }
 
     /// Syncs the segment that is being written, and goes on in a new one.

@@ -164,10 +164,26 @@ impl TrailReading<'_> {
             if trail.point_at(end, checkpoint.seq)? == checkpoint.point {
                 return Ok(());
             }
+        } else if trail.mirror().is_some() {
+            // The apply has read the capture's disk, before the store had all of that.
+            return Err(Error::transient(format!(
+                "the target is at sequence number {}, and the store has the trail only through {}. \
+                 Start capture {capture}, and check that it has the same trailstore",
+                checkpoint.seq, end.seq
+            )));
         } else if checkpoint.seq <= trail.recoverable_end(*end)?.seq {
             // An apply can read the end file before it is synced, and a power loss then undoes that write.
             return Err(Error::transient(format!(
                 "capture {capture} has not recovered the end of its trail since a crash. Start it"
+            )));
+        }
+        let apply = self.config.id;
+        if trail.mirror().is_some() {
+            return Err(Error::data(format!(
+                "the target's checkpoint (sequence number {}) does not match the trail, whose end the \
+                 store must have lost. Remove apply {apply}, prepare it again, and run {} apply={apply}",
+                checkpoint.seq,
+                reload_command(capture, None)
             )));
         }
         Err(Error::data(format!(

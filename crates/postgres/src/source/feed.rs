@@ -54,6 +54,7 @@ impl Feed {
         let status = Arc::new(StatusSender {
             outgoing: Mutex::new(client.outgoing),
             confirmed_lsn: AtomicU64::new(0),
+            received_lsn: AtomicU64::new(0),
         });
         let (sender, reads) = mpsc::channel(MAX_QUEUED_READS);
         let reader = SocketReader { incoming: client.incoming, rate: ReadRate::new() };
@@ -93,9 +94,16 @@ impl Feed {
         if let Some(status) = &self.status
             && status.confirmed_lsn.swap(lsn, Ordering::Relaxed) != lsn
         {
-            status.send().await?;
+            status.send(lsn, lsn).await?;
         }
         Ok(())
+    }
+
+    /// Has the status updates say that all up to here has arrived.
+    pub(super) fn acknowledge(&self, lsn: u64) {
+        if let Some(status) = &self.status {
+            status.received_lsn.store(lsn, Ordering::Relaxed);
+        }
     }
 }
 
@@ -103,25 +111,35 @@ impl Feed {
 struct StatusSender {
     outgoing: Mutex<Outgoing>,
     confirmed_lsn: AtomicU64,
+    /// It counts only while it is beyond the other.
+    received_lsn: AtomicU64,
 }
 
 impl StatusSender {
     /// Sends an update at each interval, until the connection fails.
     async fn run(self: Arc<Self>) {
-        while self.send().await.is_ok() {
+        loop {
+            let confirmed = self.confirmed_lsn.load(Ordering::Relaxed);
+            let received = self.received_lsn.load(Ordering::Relaxed).max(confirmed);
+            // A server that shuts down waits until the flushed position is all that it has sent. If
+            // that is zero, it goes by the written one, and the slot stays where it is.
+            let flushed = if received > confirmed { 0 } else { confirmed };
+            if self.send(received, flushed).await.is_err() {
+                return;
+            }
             sleep(STATUS_INTERVAL).await;
         }
     }
 
     /// Sends one update, and asks for a reply. That says how far the server has read, also where
     /// nothing was published.
-    async fn send(&self) -> Result<()> {
+    async fn send(&self, written: u64, flushed: u64) -> Result<()> {
         const TAG: &[u8] = b"r";
         const NO_CLOCK: &[u8] = &[0; 8];
         const REPLY_WANTED: &[u8] = &[1];
-        let lsn = self.confirmed_lsn.load(Ordering::Relaxed).to_be_bytes();
+        let [written, flushed] = [written, flushed].map(u64::to_be_bytes);
         // The three positions are those written, flushed and applied.
-        let message = [TAG, &lsn, &lsn, &lsn, NO_CLOCK, REPLY_WANTED].concat();
+        let message = [TAG, &written, &flushed, &flushed, NO_CLOCK, REPLY_WANTED].concat();
         self.outgoing.lock().await.copy_data(&message).await
     }
 }

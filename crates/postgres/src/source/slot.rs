@@ -112,7 +112,7 @@ impl Slot {
 
 /// Ends the session that reads the slot. The sender of a capture that has just ended holds it for
 /// a moment.
-async fn end_reader(client: &mut Client, name: &str) -> Result<()> {
+pub(super) async fn end_reader(client: &mut Client, name: &str) -> Result<()> {
     let sql = format!(
         "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots \
          WHERE slot_name = '{name}' AND active"

@@ -78,7 +78,7 @@ impl Probe<'_> {
             Connection::Snowflake(settings) => {
                 Ok(format!("{}.{in_schema}", identifier(&parse_identifier(&settings.database))))
             }
-            Connection::Host { .. } => Ok(in_schema),
+            Connection::Host { .. } | Connection::Copied(_) => Ok(in_schema),
         }
     }
 

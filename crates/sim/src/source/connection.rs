@@ -8,7 +8,7 @@ use piste_connector::{
     Catalog, CatalogFinding, Confirmed, Continuity, Event, FollowedTable, Health, Inspection,
     ListedTable, ReadPosition, Source, TableToCapture,
 };
-use piste_model::{Error, Position, Result, SourcePoint, TableName};
+use piste_model::{Error, ErrorScope, Position, Result, SourcePoint, TableName};
 use uuid::Uuid;
 
 use super::database::{Content, SourceDatabase, SourceTable, lsn_of};
@@ -73,6 +73,9 @@ impl SourceConnection {
         Self { session, stream: None }
     }
 }
+
+/// The error of a capture whose trail another has gone past.
+pub(crate) const STALE_CAPTURE: &str = "the source has been confirmed past this trail's end";
 
 fn followed_table(database: &SourceDatabase, wanted: &TableToCapture) -> Result<FollowedTable> {
     let table = database.tables.get(&wanted.object).filter(|table| table.name == wanted.name);
@@ -145,13 +148,19 @@ impl Source for SourceConnection {
         from: &ReadPosition,
         tables: &[FollowedTable],
     ) -> Result<Continuity> {
-        let confirmed = self.session.call(|database| database.confirmed).await?;
+        let facts =
+            |database: &mut SourceDatabase| (database.confirmed, database.has_standby_capture);
+        let (confirmed, has_standby_capture) = self.session.call(facts).await?;
         let followed = tables.iter().map(|table| (table.table.object, table.clone())).collect();
         if let Some(stream) = &mut self.stream {
             stream.followed = followed;
             return Ok(Continuity::default());
         }
         let lsn = lsn_of(&from.point.position);
+        if lsn < confirmed && has_standby_capture {
+            // If the store's own trail ends there, the gap is stored and no target converges.
+            return Err(Error::data(STALE_CAPTURE).within(ErrorScope::Gap));
+        }
         if lsn < confirmed {
             self.session.world.violate(format!(
                 "the capture has confirmed commit {confirmed}, and its trail ends at {lsn}"

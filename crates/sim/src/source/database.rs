@@ -96,6 +96,8 @@ pub(crate) struct SourceDatabase {
     /// A reload for every apply was asked for. The trail then lacks the changes to that table which
     /// the capture had not read yet.
     pub(crate) was_reloaded_for_all: bool,
+    /// Two captures may take turns on it.
+    pub(crate) has_standby_capture: bool,
     /// An apply has a subset, so an update that moves a row into that repeats all its values.
     pub(crate) has_subset: bool,
 }
@@ -111,6 +113,7 @@ impl SourceDatabase {
             restarts: 0,
             has_committed: Arc::default(),
             was_reloaded_for_all: false,
+            has_standby_capture: false,
             has_subset: false,
         };
         database.commit(Content::Changes(Vec::new()));

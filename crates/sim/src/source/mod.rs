@@ -6,6 +6,6 @@ mod loader;
 mod stream;
 mod workload;
 
-pub(crate) use connection::SourceConnection;
+pub(crate) use connection::{STALE_CAPTURE, SourceConnection};
 pub(crate) use database::{Row, SourceDatabase, SourceTable, lsn_of};
 pub(crate) use workload::{Ddl, REFUSED_VALUE, SCHEMA};
