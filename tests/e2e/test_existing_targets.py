@@ -23,7 +23,9 @@ def test_a_key_that_the_target_does_not_check_is_not_doubled(pipe, key, other_ch
 
 @postgres
 def test_a_column_that_would_round_the_elements_of_an_array_is_refused(pipe):
-    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v numeric(9,3)[]); INSERT INTO dbo.t VALUES (1, '{1.255}')")
+    pipe.source.run(
+        "CREATE TABLE dbo.t (id int PRIMARY KEY, v numeric(9,3)[]); INSERT INTO dbo.t VALUES (1, '{1.255}')"
+    )
     pipe.target.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v numeric(9,1)[])")
     pipe.prepare()
     assert "column v is numeric(9,1)[], which would change values" in pipe.home.piste("validate", code=78)

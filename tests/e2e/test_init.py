@@ -205,6 +205,8 @@ def test_a_second_database_gets_a_prefix_before_its_tables_meet_the_first(pipe, 
 @postgres
 def test_a_load_that_could_double_rows_is_a_problem_of_the_plan(pipe):
     for database in (pipe.source, pipe.target):
-        database.run("CREATE TABLE dbo.k (v int); ALTER TABLE dbo.k REPLICA IDENTITY FULL; INSERT INTO dbo.k VALUES (1)")
+        database.run(
+            "CREATE TABLE dbo.k (v int); ALTER TABLE dbo.k REPLICA IDENTITY FULL; INSERT INTO dbo.k VALUES (1)"
+        )
     assert "dbo.k has rows and no key" in init(pipe, "--yes", code=78)
     assert "DROPS them" in init(pipe, preview=1, loadinclude="%.%:R")

@@ -44,11 +44,16 @@ class Worker:
         self.process.wait()
 
 
+def is_about_network(variable: str) -> bool:
+    """Whether it could lead piste to a proxy or to a cloud."""
+    return variable.lower().endswith("_proxy") or variable.startswith(("AWS_", "AZURE_", "GOOGLE_"))
+
+
 class Home:
     def __init__(self, folder: Path, profile: str = "debug") -> None:
         self.folder, self.binaries = folder, TARGET / profile
-        self.environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        self.environment["PISTE_HOME"] = str(folder / "home")
+        self.environment = {name: value for name, value in os.environ.items() if not is_about_network(name)}
+        self.environment |= {"PISTE_HOME": str(folder / "home"), "AWS_EC2_METADATA_DISABLED": "true"}
         self.workers: list[Worker] = []
         folder.mkdir(parents=True, exist_ok=True)
         self._trust_one_public_authority()

@@ -1,4 +1,4 @@
-"""MinIO, a real S3 server, as the storage behind the Snowflake stand-in's stages."""
+"""MinIO, a real S3 server: a trail's store, and the storage behind the Snowflake stand-in's stages."""
 
 import json
 import os
@@ -29,15 +29,17 @@ def program() -> Path:
 
 
 class Minio:
-    """Listens with TLS on a free loopback port, and has one bucket."""
+    """Listens on a free loopback port, with TLS if it has an authority, and has one bucket."""
 
-    def __init__(self, folder: Path, authority: Authority) -> None:
+    def __init__(self, folder: Path, authority: Authority | None = None) -> None:
         self.folder, self.authority, self.port = folder, authority, free_port()
+        self.url = f"{'https' if authority else 'http'}://127.0.0.1:{self.port}"
         self.user, self.password = "administrator", secrets.token_hex()
         (certificates := folder / "certificates").mkdir(parents=True)
-        certificate, end, key = authority.server_file.read_text().partition("-----END CERTIFICATE-----\n")
-        (certificates / "public.crt").write_text(certificate + end)
-        (certificates / "private.key").write_text(key)
+        if authority:
+            certificate, end, key = authority.server_file.read_text().partition("-----END CERTIFICATE-----\n")
+            (certificates / "public.crt").write_text(certificate + end)
+            (certificates / "private.key").write_text(key)
         login = {"MINIO_ROOT_USER": self.user, "MINIO_ROOT_PASSWORD": self.password}
         place = {"MINIO_DOMAIN": DOMAIN, "MINIO_SITE_REGION": REGION, "HOME": str(folder), "PATH": os.environ["PATH"]}
         command = [program(), "server", f"--address=127.0.0.1:{self.port}", f"--certs-dir={certificates}", "data"]
@@ -59,21 +61,26 @@ class Minio:
     def _client(self, service: str) -> Any:
         return boto3.Session(self.user, self.password, region_name=REGION).client(
             service,
-            endpoint_url=f"https://127.0.0.1:{self.port}",
-            verify=str(self.authority.file),
+            endpoint_url=self.url,
+            verify=str(self.authority.file) if self.authority else None,
             config=Config(proxies={}, retries={"total_max_attempts": 1}, defaults_mode="legacy"),
         )
 
     def _create_bucket(self) -> bool:
         if self.process.poll() is not None:
             raise OSError(f"MinIO did not start:\n{self.log}")
-        if f"https://127.0.0.1:{self.port}" not in self.log:
+        if self.url not in self.log:
             return False
         try:
             self.s3.create_bucket(Bucket=BUCKET)
         except (BotoCoreError, ClientError):
             return False
         return True
+
+    def variables(self, url: str = "") -> dict[str, str]:
+        """The environment in which piste reaches it, or whatever is at this URL."""
+        login = {"AWS_ACCESS_KEY_ID": self.user, "AWS_SECRET_ACCESS_KEY": self.password}
+        return login | {"AWS_ENDPOINT_URL": url or self.url, "AWS_REGION": REGION}
 
     def credentials_to_write(self, folder: str) -> dict[str, str]:
         """Temporary ones for that folder alone, in the form of Snowflake's reply to PUT."""

@@ -25,6 +25,18 @@ class Mutant:
 
 MUTANTS = [
     Mutant(
+        "the source is told of what only the disk has",
+        "capture/src/recorder.rs",
+        "self.uploads.is_none_or(|uploads| uploads.has(seq))",
+        "self.uploads.is_none_or(|uploads| uploads.has(seq) || true)",
+    ),
+    Mutant(
+        "a displaced capture takes another's piece for its own",
+        "store/src/appender.rs",
+        "if piece.header.owner == self.last.header.owner =>",
+        "if piece.header.owner == self.last.header.owner || true =>",
+    ),
+    Mutant(
         "a large transaction's last cycle reads on",
         "apply/src/read/batch_reader.rs",
         "Some(open) if open.is_split => return Ok(0),",

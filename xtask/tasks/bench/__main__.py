@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.system import TARGET
 
 from . import __doc__ as description
-from . import backlog, ddl, growth, latency, load, net_change, scale, standins
+from . import backlog, ddl, growth, latency, load, net_change, scale, standins, store
 
 BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "net-change": net_change.run,
@@ -23,6 +23,9 @@ BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "replicate-wide": backlog.wide_rows,
     "load-wide": load.wide_rows,
     "latency": latency.run,
+    "store": store.backlog,
+    "store-latency": store.delays,
+    "store-applies": store.many_applies,
     "ddl": ddl.run,
     "mssql": standins.mssql,
     "mssql-ddl": standins.mssql_ddl,

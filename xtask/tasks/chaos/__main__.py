@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import __doc__ as description
+from . import stores
 from .faults import WEIGHTS, Faults
 from .world import CAPTURE, Violation, World
 
@@ -49,11 +50,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=100, help="for each source")
     parser.add_argument("--source", choices=["mssql", "postgres"], help="only this one")
+    parser.add_argument("--store", action="store_true", help="only the faults of a trail in object storage")
     parser.add_argument("--break", choices=["fence", "sync"], dest="broken", help="show that the checker can fail")
     parser.add_argument("--job-interval", type=int, default=0, metavar="SECONDS", help="of SQL Server's capture job")
     arguments, struck = parser.parse_args(), Counter[str]()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for source in [arguments.source] if arguments.source else ["mssql", "postgres"]:
+    sources = [arguments.source] if arguments.source else ["mssql", "postgres"] * (not arguments.store)
+    for source in sources:
         print(
             f"From {source} to Snowflake, SQL Server, PostgreSQL and the merge controller, seed {arguments.seed}",
             flush=True,
@@ -72,6 +75,14 @@ def main() -> None:
         print(
             f"  Every row equals the source, after {world.transactions} transactions and {world.reads} reads of the total."
         )
+    if arguments.store or not (arguments.source or arguments.broken):
+        print(f"From pgbench through an S3 server to two applies, seed {arguments.seed}", flush=True)
+        folder = Path(tempfile.mkdtemp(prefix="piste-chaos-"))
+        try:
+            stores.run(folder, arguments.seed, arguments.faults, struck)
+        except (AssertionError, TimeoutError) as violation:
+            raise SystemExit(f"FAILED: {violation}\nThe logs are in {folder}") from None
+        shutil.rmtree(folder)
     print("\n".join(f"{count:6} {kind}" for kind, count in struck.most_common()))
     print(f"{struck.total():6} faults, with nothing lost or doubled")
 
