@@ -1,5 +1,6 @@
 """piste's PostgreSQL sessions read and write the same, whatever the key's type and the role's settings."""
 
+import threading
 from decimal import Decimal
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from harness.locales import compiled_locales
 from harness.matrix import on, postgres
 from harness.pipeline import Pipeline
-from harness.postgres_cases import loaded, loads, weak_login
+from harness.postgres_cases import loaded, loads, other_table_replicates, weak_login
 from harness.system import wait_for
 
 TYPES = """CREATE SCHEMA ext; CREATE EXTENSION citext SCHEMA ext; CREATE EXTENSION ltree SCHEMA ext;
@@ -213,3 +214,22 @@ def test_the_script_leaves_out_what_the_server_has_already(source, target, home)
     assert "ALTER SYSTEM" not in script and "ALTER ROLE" not in script
     unknown = home.json("prepare database=source script=1", **source.parameters | {"user": "nobody_yet"})["script"]
     assert unknown[-1] == "ALTER SYSTEM SET wal_level = logical;"
+
+
+@pytest.mark.slow
+def test_a_rebuild_whose_commit_waits_for_a_standby_keeps_the_target_table(own_server, home, new_database):
+    server = own_server(synchronous_standby_names="absent", synchronous_commit="local")
+    table = "CREATE TABLE dbo.t (id int PRIMARY KEY, v int)"
+    pipe = loaded(Pipeline(home, server.create_database("app"), new_database("postgres")), table)
+    pipe.target.run("CREATE INDEX own ON dbo.t (v)")
+    capture, _ = pipe.start()
+    other_table_replicates(pipe)
+    rebuild = f"SET synchronous_commit = on; DROP TABLE dbo.t; {table}; INSERT INTO dbo.t VALUES (1, 1)"
+    session = threading.Thread(target=pipe.source.another().run, args=[rebuild], daemon=True)
+    session.start()
+    asks = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '%transactionid%' AND pid <> pg_backend_pid()"
+    wait_for(lambda: pipe.source.value(asks) or "was dropped" in capture.log, "the capture to read the commit")
+    pipe.source.run("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+    session.join()
+    pipe.wait_until_equal()
+    assert pipe.target.value("SELECT count(*) FROM pg_indexes WHERE indexname = 'own'") == 1

@@ -30,6 +30,7 @@ pub(crate) mod standbys;
 mod stream;
 mod stream_start;
 mod switch;
+mod visibility;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -57,6 +58,7 @@ use self::slot::Slot;
 use self::stream::ReplicationStream;
 use self::stream_start::{StreamStarter, classify_stream_failure, continuity};
 use self::switch::FeedSwitch;
+use self::visibility::wait_until_visible;
 use crate::client::{Client, Purpose};
 use crate::event_trigger::TriggerState;
 use crate::requirements::{check_version, fail_with_all, server_problems};
@@ -74,6 +76,8 @@ pub struct PostgresSource {
     monitor: JoinSet<()>,
     /// The last change that this connection has written to `piste.trails`.
     noted_change: Option<Position>,
+    /// The id of the last transaction with DDL that this connection has waited for.
+    awaited_ddl_xid: Option<u32>,
 }
 
 impl PostgresSource {
@@ -102,6 +106,7 @@ impl PostgresSource {
             stream: None,
             monitor: JoinSet::new(),
             noted_change: None,
+            awaited_ddl_xid: None,
         })
     }
 
@@ -303,10 +308,16 @@ impl Source for PostgresSource {
             return Err(Error::internal("no table is being followed"));
         };
         let held_back = self.shared.with(|state| state.held_back.clone());
-        stream.next(held_back).await.map_err(|error| {
+        let event = stream.next(held_back).await.map_err(|error| {
             let commit = stream.decoder.open_commit();
             classify_stream_failure(error, commit, &self.shared, &self.server)
-        })
+        })?;
+        if let Some(xid) = stream.decoder.last_ddl_xid()
+            && self.awaited_ddl_xid.replace(xid) != Some(xid)
+        {
+            wait_until_visible(&mut self.client, xid).await?;
+        }
+        Ok(event)
     }
 
     async fn wait(&mut self) {

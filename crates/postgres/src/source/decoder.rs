@@ -55,6 +55,10 @@ pub(super) struct Decoder {
     unreadable_through: Option<Position>,
     /// The transaction that is being read. Its `changes` count those that are not yet in an event.
     open: Option<Transaction>,
+    /// The id of the transaction that was begun last.
+    xid: u32,
+    /// The id of the last transaction that had DDL.
+    last_ddl_xid: Option<u32>,
     /// The open transaction has a change or a message. Only some versions send empty ones.
     open_has_content: bool,
     /// The whole transactions with changes that are not yet in an event.
@@ -89,6 +93,8 @@ impl Decoder {
             proof,
             unreadable_through,
             open: None,
+            xid: 0,
+            last_ddl_xid: None,
             open_has_content: false,
             committed: Vec::new(),
             watermarks: Vec::new(),
@@ -142,6 +148,10 @@ impl Decoder {
     /// The position at which the transaction that is being read commits.
     pub(super) fn open_commit(&self) -> Option<&Position> {
         self.open.as_ref().map(|open| &open.commit.position)
+    }
+
+    pub(super) fn last_ddl_xid(&self) -> Option<u32> {
+        self.last_ddl_xid
     }
 
     /// Whether all that it was to pass over unread is behind it. Then it must be given no more.
@@ -263,7 +273,7 @@ impl Decoder {
     fn on_message(&mut self, message: StreamMessage<'_>) -> Result<()> {
         match message {
             StreamMessage::Keepalive { log_end, sent_at } => self.on_keepalive(log_end, sent_at),
-            StreamMessage::Begin { commit, sent_at } => self.on_begin(commit, sent_at)?,
+            StreamMessage::Begin { commit, xid, sent_at } => self.on_begin(commit, xid, sent_at)?,
             StreamMessage::Commit => self.on_commit()?,
             StreamMessage::Relation { object, relation } => {
                 self.relations.insert(object, KnownRelation::new(relation));
@@ -282,7 +292,12 @@ impl Decoder {
         }
     }
 
-    fn on_begin(&mut self, commit: SourcePoint, sent_at: Option<DateTime<Utc>>) -> Result<()> {
+    fn on_begin(
+        &mut self,
+        commit: SourcePoint,
+        xid: u32,
+        sent_at: Option<DateTime<Utc>>,
+    ) -> Result<()> {
         if matches!(self.proof, HistoryProof::Done) && commit.position <= self.reached.position {
             // The next connection starts at the trail's end.
             return Err(Error::transient(format!(
@@ -292,6 +307,7 @@ impl Decoder {
         }
         self.is_behind = sent_at.is_none_or(|sent_at| sent_at - commit.time > BACKLOG_DELAY);
         self.open = Some(Transaction { changes: 0, commit, origin: None });
+        self.xid = xid;
         self.open_has_content = false;
         Ok(())
     }
@@ -413,6 +429,7 @@ impl Decoder {
     /// Takes a new row of `piste.events`. One that cannot be read counts as none, and the next round
     /// of table discovery finds what it changed.
     fn on_events_row(&mut self, row: &[Cell<'_>]) -> Result<()> {
+        self.last_ddl_xid = Some(self.xid);
         if let [_id, Cell::Text(body)] = row
             && let Ok(ddl) = serde_json::from_str(body)
         {

@@ -17,6 +17,7 @@ pub(super) enum StreamMessage<'a> {
     },
     Begin {
         commit: SourcePoint,
+        xid: u32,
         /// `None` in a round.
         sent_at: Option<DateTime<Utc>>,
     },
@@ -61,7 +62,8 @@ impl<'a> StreamMessage<'a> {
             b'B' => {
                 // A position lies after the start of the commits that it covers.
                 let position = lsn::to_position(fields.number::<8>()?.saturating_add(1));
-                Self::Begin { commit: SourcePoint { position, time: fields.time()? }, sent_at }
+                let commit = SourcePoint { position, time: fields.time()? };
+                Self::Begin { commit, xid: fields.oid()?, sent_at }
             }
             b'C' => Self::Commit,
             b'R' => {
