@@ -153,6 +153,7 @@ def test_the_tables_next_definition_holds_no_other_table(pipe, request, change):
     other_table_replicates(pipe)
     status = pipe.home.status("apply")
     assert all("by itself" in table["reason"] for table in status["suspended"])
+    assert not any("the suspended table dbo.t " in table["reason"] for table in status["suspended"])
     assert status["healthy"] == ("RENAME" not in str(change))
     release()
     pipe.wait_until_equal("dbo.t", "dbo.u")

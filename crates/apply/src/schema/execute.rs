@@ -189,8 +189,12 @@ fn taken_names(
             let holder = if is_ahead {
                 taken_later_by(id, &suspension.name)
             } else {
-                let explanation =
-                    format!("the suspended table {} still has this name", suspension.name);
+                let name = &suspension.name;
+                let explanation = if suspension.is_part_of_load() {
+                    format!("the table {name} has this name until its load is published")
+                } else {
+                    format!("the suspended table {name} still has this name")
+                };
                 NameHolder { table: id, explanation, is_behind: true }
             };
             take(&suspension.target, holder);
