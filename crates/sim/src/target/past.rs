@@ -60,13 +60,15 @@ fn replay_log(table: &TargetTable, log: Vec<Row>) -> Result<Vec<Row>, String> {
             return Err(format!("the log is out of order: {pair:?}"));
         }
     }
-    let is_value =
-        |index: &usize| table.columns[*index].role == Role::Copied && !table.is_kept_aside(*index);
-    let compared: Vec<_> = if table.is_keyless {
+    let is_value = |index: &usize| table.columns[*index].role == Role::Copied;
+    let identifying: Vec<_> = if table.is_keyless {
         (0..table.columns.len()).filter(is_value).collect()
     } else {
         vec![0]
     };
+    // A change lacks a column from its drop on. Before that, the column tells rows apart.
+    let mut without_dropped = identifying.clone();
+    without_dropped.retain(|&index| !table.is_keyless || !table.is_kept_aside(index));
     let mut rows: Vec<Row> = Vec::new();
     for mut change in log {
         let mut old = change.clone();
@@ -75,8 +77,9 @@ fn replay_log(table: &TargetTable, log: Vec<Row>) -> Result<Vec<Row>, String> {
         }
         let letter = table.meta(&change, Meta::Op).unwrap_or_default().to_owned();
         let replaces = letter == "D" || !table.is_keyless;
-        let found =
-            rows.iter().position(|row| compared.iter().all(|&index| row[index] == old[index]));
+        let found = [&identifying, &without_dropped].into_iter().find_map(|compared| {
+            rows.iter().position(|row| compared.iter().all(|&index| row[index] == old[index]))
+        });
         let earlier = found.filter(|_| replaces).map(|index| rows.remove(index));
         if let (Some(earlier), Some(_)) = (earlier, table.meta(&change, Meta::Unchanged)) {
             // A table has one such column, whatever its name was at the time.
