@@ -31,9 +31,9 @@ Usage: cargo xtask TASK [ARGUMENTS]
 const PRODUCT: &str = "--workspace --exclude piste-sim";
 /// As many seeds as a debug build runs in about a minute on two cores.
 const SEEDS_IN_TEST: &str = "400";
-/// Later seeds that draw a rare case: two reloads that meet, a load before a drop, and a refused
-/// restart of a load.
-const RARE_SEEDS: [&str; 3] = ["105375", "237141", "278530"];
+/// Later seeds that draw a rare case: two reloads that meet, a load before a drop, a refused
+/// restart of a load, and a capture that is displaced before it has a trail.
+const RARE_SEEDS: [&str; 4] = ["105375", "237141", "278530", "400693"];
 
 fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;

@@ -51,7 +51,10 @@ pub async fn run_with_store<S: Source>(
         };
         appender.restore_disk().await?;
         if trail.end()?.is_none() {
-            check_no_apply_has_run(store, config.id).await?;
+            let verdict = check_no_apply_has_run(store, config.id).await;
+            // An apply may have read the trail of a capture that has taken over since the claim.
+            appender.check_ownership().await?;
+            verdict?;
             check_new_trail().await?;
         }
         if appender.stored_end().is_some() || trail.end()?.is_none() {
