@@ -472,3 +472,29 @@ def test_the_active_flag_is_right_in_rows_that_were_written_without_it(pipe):
     pipe.alter("apply", metanames="fivetran")
     pipe.sync()
     assert active() == [(1, 10, False), (1, 11, True), (2, 20, False), (2, 21, True)]
+
+
+@pytest.mark.slow
+@on("postgres-postgres", "postgres-mssql", "postgres-snowflake")
+@pytest.mark.parametrize("end", ["DROP TABLE dbo.x", "ALTER TABLE dbo.x RENAME TO last"], ids=["dropped", "renamed"])
+def test_a_suspended_table_catches_up_past_a_name_that_another_has_by_now(pipe, end):
+    for table in ("dbo.t", "dbo.u"):
+        pipe.create(table, "id int PRIMARY KEY, v int")
+    pipe.prepare({"ddlinclude": "dbo.%"}, writemode="changelog")
+    pipe.sync()
+    pipe.target.run("ALTER TABLE dbo.t DROP COLUMN v")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, 10); INSERT INTO dbo.u VALUES (7, 70)")
+    pipe.home.once("capture"), pipe.home.once("apply", code=65)
+    for sql in ("ALTER TABLE dbo.t RENAME TO x", "UPDATE dbo.x SET v = 11", end, "ALTER TABLE dbo.u RENAME TO x"):
+        pipe.source.run(sql)
+        pipe.home.once("capture")
+    pipe.home.once("apply", code=65)
+    pipe.target.run("ALTER TABLE dbo.t ADD v int")
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    assert log(pipe, table="dbo.x") == [("I", 7, 70)]
+    (kept,) = [table for table in pipe.target.tables() if re.fullmatch(r"dbo\.(last|x__dropped_\d+)", table)]
+    truncation = [("T", None, None)] if "DROP" in end else []
+    assert log(pipe, table=kept) == [("I", 1, 10), ("U", 1, 11), *truncation]
+    assert (kept == "dbo.last") == ("RENAME" in end)
+    pipe.home.piste("compare id=1")

@@ -102,6 +102,7 @@ async fn run_connection<T: Target>(
         let end = end.ok_or_else(|| Error::data("the trail was removed or replaced"))?;
         let state = context.trail.state(&end)?;
         let committed = writer.committer().checkpoint().clone();
+        context.routes.set_substitutes(&committed.substitute_names);
         let has_new_rules =
             committed.rules.as_ref().is_some_and(|old| *old != context.config.recorded_rules());
         if has_new_rules {

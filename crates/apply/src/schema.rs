@@ -13,3 +13,4 @@ pub(crate) mod reload_guard;
 pub(crate) mod rule_columns;
 mod shard;
 mod table_ddl;
+mod taken_names;

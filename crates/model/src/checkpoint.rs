@@ -70,6 +70,12 @@ pub struct Checkpoint {
     /// The target's tables that the source has dropped, and that stay since they keep their past.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub dropped_tables: BTreeSet<TableName>,
+    /// Those of `dropped_tables` whose drop a suspended table has yet to come by, each with the
+    /// number of that record.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drops: Vec<(TableName, Seq)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub substitute_names: Vec<SubstituteName>,
     /// A checksum of the trail's definitions at `seq`, by which `piste recover` knows them again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub definitions: Option<u32>,
@@ -81,6 +87,15 @@ pub struct Checkpoint {
     pub request: Option<Uuid>,
     /// A table that is absent here is live and exact, which keeps the usual checkpoint small.
     pub tables: BTreeMap<TableId, TableState>,
+}
+
+/// While a table that catches up is to have `name` in the target, it has `substitute`, because
+/// a later record has given that name to another table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SubstituteName {
+    pub table: TableId,
+    pub name: TableName,
+    pub substitute: TableName,
 }
 
 /// Why a table needs a reload.
@@ -168,11 +183,18 @@ impl Checkpoint {
         self.tables.remove(&table);
         self.unconstrained.remove(&table);
         self.target_names.remove(&table);
+        self.substitute_names.retain(|used| used.table != table);
         self.needs_reload.remove(&table);
         self.abandoned_columns.remove(&table);
         self.columns_to_add.remove(&table);
         self.columns_to_rename.remove(&table);
         self.old_markers.remove(&table);
+    }
+
+    /// Whether the table is live, and no DDL on it is half done. Midway, its name may be another's.
+    pub fn is_live_as_defined(&self, table: TableId) -> bool {
+        matches!(self.state(table), TableState::Live { .. })
+            && !self.ddl_steps_done.contains_key(&table)
     }
 
     pub fn suspended(&self) -> impl Iterator<Item = (TableId, &Suspension)> {

@@ -22,7 +22,7 @@ pub use cell_state::{CellState, CellStates, encode_cell_states};
 pub use changes::{Changes, Op, Origin, TableChanges, Transaction};
 pub use checkpoint::{
     Checkpoint, CommitId, Destination, EndedLoad, LoadKey, Loading, NeededReload, Overlap,
-    Reconciliation, RecordedRules, Suspension, SuspensionCause, TableState,
+    Reconciliation, RecordedRules, SubstituteName, Suspension, SuspensionCause, TableState,
 };
 pub use commit_clock::{CommitClock, Moment};
 pub use error::{Error, ErrorClass, ErrorScope, Result, RowClue};

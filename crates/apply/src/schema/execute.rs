@@ -14,10 +14,11 @@ use piste_model::{
 use piste_trail::{CaptureState, Tables};
 
 use super::name_index::NameIndex;
-use super::outdated_names::{free_outdated_names, outdated_names};
+use super::outdated_names::free_outdated_names;
 use super::plan::{NormalizeName, SchemaPlanner, TablePlan, TargetNames, normalize_table_name};
 use super::reload_guard::{ReloadGuard, ReloadVerdict};
 use super::table_ddl::{TableDdl, TableOutcome};
+use super::taken_names::{HolderPlace, NameHolder, substitute_names, taken_names};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
 use crate::read::batch_reader::BatchReader;
@@ -37,7 +38,13 @@ pub(crate) async fn define_tables<T: Target>(
     let preparer = writer.preparer().clone();
     let normalize_name = |name: &str| preparer.dialect().normalize_name(name);
     names.add_record(&context.routes, &normalize_name, reader.capture_state(), record);
-    let plans = plan_record(context, reader, &normalize_name, seq, record);
+    let mut plans = plan_record(context, reader, &normalize_name, seq, record);
+    let substitutes = substitute_names(context, reader, &normalize_name, seq, &plans)?;
+    if !substitutes.is_empty() {
+        reader.add_substitute_names(substitutes);
+        context.routes.set_substitutes(&reader.checkpoint().substitute_names);
+        plans = plan_record(context, reader, &normalize_name, seq, record);
+    }
     let mut defined = Vec::new();
     if !plans.is_empty() {
         writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
@@ -72,6 +79,7 @@ pub(crate) async fn define_tables<T: Target>(
     }
     let abandoned = abandoned_tables(context, reader, record);
     reader.pass_definition(seq, record, defined, abandoned);
+    context.routes.set_substitutes(&reader.checkpoint().substitute_names);
 
     context.worker.reporter.record(|activity| {
         for table in record.changed(|id| reader.earlier_table(id)) {
@@ -139,74 +147,6 @@ fn plan_record<'r>(
         }
     }
     plans
-}
-
-/// A table that has a name in the target, though the record at hand may give that name to another.
-struct NameHolder {
-    table: TableId,
-    /// Says which table it is, and how to get past it.
-    explanation: String,
-    /// It stands at an earlier place, and may give up the name when it goes on.
-    is_behind: bool,
-}
-
-impl NameHolder {
-    fn for_good(table: TableId, explanation: String) -> Self {
-        Self { table, explanation, is_behind: false }
-    }
-}
-
-/// By normalised name: the tables that stand at another place in the trail, or were not renamed.
-fn taken_names(
-    context: &Context<'_>,
-    reader: &BatchReader<'_>,
-    normalize_name: NormalizeName<'_>,
-) -> Result<HashMap<TableName, NameHolder>> {
-    let whole = reader.checkpoint_to_store();
-    let mut taken = HashMap::new();
-    let mut take = |name: &TableName, holder| {
-        taken.insert(normalize_table_name(normalize_name, name), holder);
-    };
-    if reader.is_catching_up() {
-        let ahead = context.trail.read_after(&reader.end(), whole.seq)?;
-        for route in context.routes.all(ahead.tables()) {
-            let id = route.table.id;
-            let is_suspended = matches!(whole.state(id), TableState::Suspended(_));
-            if !is_suspended && !whole.target_names.contains_key(&id) {
-                take(&route.table.name, taken_later_by(id, route.name()));
-            }
-        }
-    }
-    for (id, name) in outdated_names(&whole) {
-        let explanation = "a table that could not be renamed still has this name".to_owned();
-        take(&name, NameHolder::for_good(id, explanation));
-    }
-    for (id, suspension) in whole.suspended() {
-        let has_table = whole.target_names.get(&id) != Some(&None);
-        if has_table && !reader.catches_up(id) {
-            let is_ahead =
-                reader.is_catching_up() && suspension.applied_through >= reader.last_read();
-            let holder = if is_ahead {
-                taken_later_by(id, &suspension.name)
-            } else {
-                let name = &suspension.name;
-                let explanation = if suspension.is_part_of_load() {
-                    format!("the table {name} has this name until its load is published")
-                } else {
-                    format!("the suspended table {name} still has this name")
-                };
-                NameHolder { table: id, explanation, is_behind: true }
-            };
-            take(&suspension.target, holder);
-        }
-    }
-    Ok(taken)
-}
-
-fn taken_later_by(table: TableId, name: &TableName) -> NameHolder {
-    let explanation =
-        format!("the table {name} has this name by now. Reload this one to get past that");
-    NameHolder::for_good(table, explanation)
 }
 
 /// The work on one record.
@@ -401,7 +341,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             name.filter(|name| Some(name) != plan.name_after(planned_steps).as_ref())
         {
             let explanation = format!("{} still has this name", plan.route.name());
-            let holder = NameHolder::for_good(id, explanation);
+            let holder = NameHolder::not_renamed(id, explanation);
             self.taken_names.insert(normalize_table_name(self.normalize_name, &name), holder);
         }
     }
@@ -420,7 +360,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         let error = Error::data(&holder.explanation);
         let error = error.context(format!("changing {}", plan.route.table.name));
         let mut failure = TableFailure::new(&plan.route, error);
-        if holder.is_behind {
+        if holder.place == HolderPlace::Behind {
             failure.cause = SuspensionCause::NameOf(holder.table);
             failure.may_skip = false;
             failure.policy = Some(Policy::Suspend);

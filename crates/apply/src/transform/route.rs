@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use piste_model::{
-    Error, LogicalType, Meta, Result, Role, Rows, RowsBuilder, TableDef, TableName, WriteMode,
+    Error, LogicalType, Meta, Result, Role, Rows, RowsBuilder, SubstituteName, TableDef, TableName,
+    WriteMode,
 };
 use piste_rules::{Filter, Projection, RowSubset};
 
@@ -34,6 +35,17 @@ impl Route {
     /// Its name in the trail, which masks and commands use.
     pub fn name(&self) -> &TableName {
         &self.projection.source.name
+    }
+
+    /// The same route, under the substitute for its name in the target if it has one.
+    pub(super) fn with_substitute(mut self, substitutes: &[SubstituteName]) -> Self {
+        let is_own = |it: &&SubstituteName| it.table == self.table.id && it.name == self.table.name;
+        if let Some(own) = substitutes.iter().find(is_own) {
+            for table in [&mut self.table, &mut self.replica_table] {
+                Arc::make_mut(table).name = own.substitute.clone();
+            }
+        }
+        self
     }
 
     /// Fails if the apply's settings cannot be used for this table.

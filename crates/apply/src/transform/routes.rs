@@ -4,14 +4,21 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use piste_home::{ApplyConfig, Naming, nearest};
-use piste_model::{Error, ErrorScope, Result, Role, TableDef, TableId, TableName, WriteMode};
+use piste_model::{
+    Error, ErrorScope, Result, Role, SubstituteName, TableDef, TableId, TableName, WriteMode,
+};
 use piste_rules::{Filter, Mapping, Projection, RowSubset, WriteModes};
 
 use super::layout::Layout;
 use super::route::Route;
 
-/// By table and version. `None` for a table that a rule excludes.
-type RouteCache = HashMap<(TableId, u32), Option<Arc<Route>>>;
+#[derive(Default)]
+struct RouteCache {
+    /// By table and version. `None` for a table that a rule excludes.
+    routes: HashMap<(TableId, u32), Option<Arc<Route>>>,
+    /// What the routes have been worked out with.
+    substitutes: Vec<SubstituteName>,
+}
 
 /// The routes of one apply.
 pub struct Routes {
@@ -42,8 +49,17 @@ impl Routes {
     /// The table's route, or `None` if a rule excludes the table. See [`Route::check_fit`].
     pub fn of(&self, source: &Arc<TableDef>) -> Option<Arc<Route>> {
         let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let route = || self.route_or_unfit(source).map(Arc::new);
-        cache.entry((source.id, source.version)).or_insert_with(route).clone()
+        let RouteCache { routes, substitutes } = &mut *cache;
+        let route = || Some(Arc::new(self.route_or_unfit(source)?.with_substitute(substitutes)));
+        routes.entry((source.id, source.version)).or_insert_with(route).clone()
+    }
+
+    /// From now on, routes have the checkpoint's substitute names.
+    pub(crate) fn set_substitutes(&self, substitutes: &[SubstituteName]) {
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        if cache.substitutes != substitutes {
+            *cache = RouteCache { routes: HashMap::new(), substitutes: substitutes.to_vec() };
+        }
     }
 
     /// The routes of those tables that no rule excludes.

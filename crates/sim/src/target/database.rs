@@ -273,6 +273,7 @@ impl Contents {
     ) -> Result<()> {
         if let Alteration::Rename(name) = alteration
             && name.table.contains(DROPPED_INFIX)
+            && self.tables.get(&table.name).is_some_and(|found| found.owner != Some(table.id))
             && let Some(kept) = self.tables.remove(&table.name)
         {
             if !current_rows(&kept).is_ok_and(|current| current.rows.is_empty()) {

@@ -3,7 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use piste_model::{NeededReload, Position, Result, Seq, TableId, TableName, TableState};
+use piste_model::{
+    NeededReload, Position, Result, Seq, SubstituteName, TableId, TableName, TableState,
+};
 use piste_rules::Masks;
 use piste_trail::Tables;
 use uuid::Uuid;
@@ -70,6 +72,13 @@ impl BatchReader<'_> {
         self.checkpoint.target_names.insert(table, Some(name));
     }
 
+    pub(crate) fn add_substitute_names(&mut self, names: Vec<SubstituteName>) {
+        for SubstituteName { name, substitute, .. } in &names {
+            tracing::warn!("{name} is another table's by now, so an earlier one uses {substitute}");
+        }
+        self.checkpoint.substitute_names.extend(names);
+    }
+
     pub(crate) fn note_request(&mut self, request: Uuid) {
         self.checkpoint.request = Some(request);
     }
@@ -108,11 +117,17 @@ impl BatchReader<'_> {
         }
         checkpoint.abandoned_tables.extend(abandoned);
         let kept = tables.iter().filter_map(|table| table.kept_after_drop.clone());
-        checkpoint.dropped_tables.extend(kept);
+        for name in kept {
+            checkpoint.dropped_tables.insert(name.clone());
+            checkpoint.drops.push((name, seq));
+        }
         for table in tables {
             if let Some(name) = &table.actual_name {
                 checkpoint.dropped_tables.remove(name);
             }
+            checkpoint
+                .substitute_names
+                .retain(|used| used.table != table.id || used.substitute == table.defined_name);
             match table.rows {
                 RowsOutcome::Unchanged => {}
                 RowsOutcome::Reloaded => {
@@ -156,6 +171,10 @@ impl BatchReader<'_> {
             }
         }
         checkpoint.seq = seq;
+        if self.catch_up.is_none() {
+            let oldest_place = checkpoint.lowest_cursor();
+            checkpoint.drops.retain(|(_, at)| *at > oldest_place);
+        }
         self.loads.drop_cancelled(checkpoint);
     }
 }
