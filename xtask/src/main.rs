@@ -32,8 +32,10 @@ const PRODUCT: &str = "--workspace --exclude piste-sim";
 /// As many seeds as a debug build runs in about a minute on two cores.
 const SEEDS_IN_TEST: &str = "400";
 /// Later seeds that draw a rare case: two reloads that meet, a load before a drop, a refused
-/// restart of a load, and a capture that is displaced before it has a trail.
-const RARE_SEEDS: [&str; 4] = ["105375", "237141", "278530", "400693"];
+/// restart of a load, a capture that is displaced before it has a trail, a name that another table
+/// has or had by the time one catches up, and a restart in the middle of a swap of names.
+const RARE_SEEDS: [&str; 7] =
+    ["105375", "237141", "278530", "400693", "404211", "408474", "420739"];
 
 fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use piste_connector::Target;
 use piste_home::{Repair, Request, RequestKind};
-use piste_model::{Error, Op, Result, Rows, RowsBuilder, TableDef, TableState};
+use piste_model::{Error, Op, Result, Rows, RowsBuilder, TableDef};
 use piste_netchange::{KeyNumbers, Trust};
 use piste_trail::{Record, RecordKind};
 
@@ -84,7 +84,7 @@ fn route_to_repair(
     reader: &BatchReader<'_>,
     repair: &Repair,
 ) -> Option<Arc<Route>> {
-    let is_live = matches!(reader.checkpoint().state(repair.table), TableState::Live { .. });
+    let is_live = reader.checkpoint().is_live_as_defined(repair.table);
     match reader.table(repair.table) {
         Some(table) if is_live && table.version == repair.version => context.routes.of(table),
         _ => None,

@@ -106,8 +106,10 @@ pub(crate) fn check_commit(
         table.is_in_checkpoint |= matches!(state, TableState::Loading(_));
         let may_lack_rows = target.may_skip && target.refused_tables.contains(&id);
         // Its drop retires its rows, and the position of that comes later.
+        // The capture also drops a rewritten table that loses its name to another before its reload.
         let is_being_dropped = table.mode.keeps_past()
-            && source.table_at(table.object, source.last_lsn()).is_none()
+            && (source.table_at(table.object, source.last_lsn()).is_none()
+                || !source.rewrites(table.object, source.last_lsn()).is_empty())
             && current_rows(table)?.rows.is_empty();
         if table.is_in_checkpoint
             && !is_being_dropped

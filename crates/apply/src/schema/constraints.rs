@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use piste_connector::{Preparer, SchemaEditor, Target};
-use piste_model::{Error, Result, TableDef, TableState};
+use piste_connector::{Preparer, SchemaEditor, Target, not_a_table};
+use piste_model::{Error, Result, TableDef};
 
 use super::alterations::{constraint_steps, is_done};
 use super::catalog::describe_table;
@@ -23,7 +23,7 @@ pub(crate) fn table_lacking_constraints(
     }
     let checkpoint = reader.checkpoint();
     let is_due = |table: &&Arc<TableDef>| {
-        matches!(checkpoint.state(table.id), TableState::Live { .. })
+        checkpoint.is_live_as_defined(table.id)
             && reader.reads(table)
             && !retry.were_constraints_refused(table)
     };
@@ -63,9 +63,8 @@ async fn add_missing_constraints<T: Target>(
     schema: &(impl SchemaEditor + Sync),
     table: &TableDef,
 ) -> Result<()> {
-    let Some(existing) = describe_table(schema, &table.name).await? else {
-        return Ok(());
-    };
+    let existing = describe_table(schema, &table.name).await?;
+    let existing = existing.ok_or_else(|| not_a_table(&table.name))?;
     for step in constraint_steps(table) {
         if !is_done(preparer.dialect(), table, &existing, &step) {
             schema.alter(table, &existing, &step).await?;
