@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use piste_connector::{Alteration, Preparer, SchemaEditor, Stamps, Target, Write};
-use piste_model::{Column, Error, ErrorClass, LogicalType, Result, Role, TableDef, TableState};
+use piste_model::{
+    Column, Error, ErrorClass, LogicalType, Result, Role, TableDef, TableId, TableState,
+};
 
 use super::alterations::is_done;
 use super::catalog::describe_table;
@@ -19,14 +21,26 @@ use crate::transform::route::Route;
 use crate::transform::stamp::stamps_at;
 use crate::write::batch_writer::BatchWriter;
 
+/// The definitions, by table and version, whose table the target did not have. A rename may have
+/// been carried out just before a crash, so the columns wait for the next definition.
+#[derive(Default)]
+pub(crate) struct MissingTables(BTreeSet<(TableId, u32)>);
+
 /// A table of this reading that lacks such columns.
-pub(crate) fn table_lacking_columns(reader: &BatchReader<'_>) -> Option<Arc<TableDef>> {
+pub(crate) fn table_lacking_columns(
+    reader: &BatchReader<'_>,
+    missing: &MissingTables,
+) -> Option<Arc<TableDef>> {
     if reader.is_at_definition() {
         return None;
     }
     let checkpoint = reader.checkpoint();
     let is_due = |table: &&Arc<TableDef>| {
-        reader.reads(table) && !matches!(checkpoint.state(table.id), TableState::Suspended(_))
+        // Until its DDL has ended, its name in the target may be another table's.
+        let is_half_changed = checkpoint.ddl_steps_done.contains_key(&table.id);
+        let is_suspended = matches!(checkpoint.state(table.id), TableState::Suspended(_));
+        let is_missing = missing.0.contains(&(table.id, table.version));
+        reader.reads(table) && !is_half_changed && !is_suspended && !is_missing
     };
     checkpoint.columns_to_add.keys().filter_map(|&id| reader.table(id)).find(is_due).cloned()
 }
@@ -37,14 +51,27 @@ pub(crate) async fn add_rule_columns<T: Target>(
     reader: &mut BatchReader<'_>,
     writer: &mut BatchWriter<'_, T>,
     source: &Arc<TableDef>,
+    missing: &mut MissingTables,
 ) -> Result<(), BatchFailure> {
     writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
     writer.forget_binding(source.id);
-    let names = reader.take_columns_to_add(source.id);
     // Under another name than its own, the table is not the one to alter.
     let has_own_name = !reader.checkpoint().target_names.contains_key(&source.id);
     let is_awaiting_reload = *reader.checkpoint().state(source.id) == TableState::AwaitingReload;
-    if let Some(route) = context.routes.of(source).filter(|_| has_own_name) {
+    let route = context.routes.of(source).filter(|_| has_own_name);
+    if let Some(route) = route.as_ref().filter(|_| !is_awaiting_reload) {
+        let schema = writer.committer().connection().await?.schema();
+        let existing = describe_table(schema, &route.table.name).await;
+        if existing
+            .map_err(|error| BatchFailure::in_table(route, error).without_skipping())?
+            .is_none()
+        {
+            missing.0.insert((source.id, source.version));
+            return Ok(());
+        }
+    }
+    let names = reader.take_columns_to_add(source.id);
+    if let Some(route) = route {
         let preparer = writer.preparer().clone();
         let schema = writer.committer().connection().await?.schema();
         let failure = |error: Error| {

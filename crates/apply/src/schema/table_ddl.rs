@@ -13,7 +13,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use piste_connector::{Alteration, ExistingTable, SchemaEditor, Target, Whose, not_a_table};
-use piste_model::{Error, LoadOption, Moment, NeededReload, TableDef, TableName, TableState};
+use piste_model::{Error, LoadOption, Moment, NeededReload, Role, TableDef, TableName, TableState};
 use piste_rules::Filter;
 use piste_trail::Definition;
 
@@ -166,6 +166,16 @@ impl<T: Target> TableDdl<'_, '_, T> {
         is_done(self.writer.preparer().dialect(), table, existing, step)
     }
 
+    /// Whether the step adds a column of a new rule or write mode that has had to wait for this
+    /// DDL. It is added afterwards, with its values.
+    fn is_left_to_rules(&mut self, step: &Alteration) -> bool {
+        let Alteration::AddColumn(index, None) = step else { return false };
+        let column = &self.plan.route.table.columns[*index];
+        let waiting = self.writer.committer().checkpoint().columns_to_add.get(&self.plan.id());
+        let is_meta = matches!(column.role, Role::Meta(_));
+        waiting.is_some_and(|names| is_meta || names.contains(&column.name))
+    }
+
     /// The option with which the table is loaded, if it is.
     fn load_option(&self) -> Option<LoadOption> {
         self.load.as_ref().map(|(option, verdict)| match verdict {
@@ -239,7 +249,9 @@ impl<T: Target> TableDdl<'_, '_, T> {
                 continue;
             };
             let table = TableDef { name: step.table.clone(), ..TableDef::clone(&plan.route.table) };
-            if self.is_done(&table, existing, &step.alteration) {
+            if self.is_done(&table, existing, &step.alteration)
+                || self.is_left_to_rules(&step.alteration)
+            {
                 continue;
             }
             tracing::info!("changing {}: {}", step.table, step.alteration.describe(&table));
