@@ -351,7 +351,7 @@ def test_what_would_change_the_past_is_refused(pipe):
     )
     pipe.home.once("capture")
     message = pipe.home.once("apply", code=65)
-    assert "its past rows have the old one" in message
+    assert "its past rows have the old one" in message and "create the table anew" not in message
     pipe.target.run("ALTER TABLE dbo.history RENAME TO kept")
     pipe.home.piste(re.findall(r"piste (reload .*?option=R)", message)[0])
     pipe.sync()

@@ -409,11 +409,12 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
             failure.cause =
                 if is_config { SuspensionCause::Config } else { SuspensionCause::Setup };
         }
-        if needs_new_table && self.shared_names(plan).is_empty() {
-            let reload = self.context.reload_command(plan.route.name());
+        let recreate = format!("{} option=R", self.context.reload_command(plan.route.name()));
+        let is_advised = failure.error.to_string().contains(&recreate);
+        if needs_new_table && !is_advised && self.shared_names(plan).is_empty() {
             failure.error = failure
                 .error
-                .advice(format!("To have piste create the table anew, run {reload} option=R"));
+                .advice(format!("To have piste create the table anew, run {recreate}"));
         }
         // Going on would write to whichever table has the new name.
         let lacks_name = plan.definition.is_some() && name.as_ref() != Some(&plan.route.table.name);
