@@ -65,6 +65,15 @@ def test_every_problem_is_listed_and_nothing_is_changed(pipe):
 
 
 @postgres
+def test_a_table_with_the_past_rows_of_another_mode_is_a_problem(pipe):
+    fill(pipe)
+    pipe.target.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(20), _piste_deleted boolean)")
+    assert "has past rows by its column _piste_deleted" in init(pipe, "--yes", code=78)
+    assert_nothing_changed(pipe)
+    init(pipe, preview=1, writemode="soft")
+
+
+@postgres
 def test_both_ends_are_reported_when_neither_can_be_reached(pipe):
     ends = {"source": pipe.source.url(dbname="nope"), "target": pipe.target.url(password="hush")}
     problems = init(pipe, code=78, **ends)

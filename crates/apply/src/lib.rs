@@ -33,6 +33,7 @@ pub use read::reset::reset;
 pub use read::rule_changes::{abandoned_column_notices, note_rule_changes};
 pub use read::start::check_trail_continues;
 pub use run::{RunEnd, run};
+pub use schema::meta_columns::marker_of_other_past;
 pub use schema::plan::check_names_differ;
 pub use stored::{run_with_store, while_store_stays};
 pub use transform::membership::{Membership, SubsetJudge};

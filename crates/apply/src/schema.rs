@@ -5,7 +5,7 @@ mod catalog;
 pub(crate) mod constraints;
 pub(crate) mod execute;
 mod load_plan;
-mod meta_columns;
+pub(crate) mod meta_columns;
 pub(crate) mod name_index;
 mod outdated_names;
 pub(crate) mod plan;

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use piste_apply_loop::{
-    Route, Routes, bind_table, check_names_differ, check_rounds_nothing, refused_rule_sql,
+    Route, Routes, bind_table, check_names_differ, check_rounds_nothing, marker_of_other_past,
+    refused_rule_sql,
 };
-use piste_connector::{SchemaEditor, Target, Whose};
+use piste_connector::{ExistingTable, SchemaEditor, Target, Whose};
 use piste_databases::with_target;
 use piste_home::{ApplyConfig, Home};
 use piste_model::{Error, Result, TableName};
@@ -53,7 +54,7 @@ pub(crate) fn survey_target(
     block_on(async {
         with_target!(home, config, connect => {
             let target = connect().await?;
-            let survey = survey(&target, routes, rule_sql).await;
+            let survey = survey(&target, config, routes, rule_sql).await;
             target.close().await;
             survey
         })
@@ -83,6 +84,7 @@ pub(crate) fn tables_with_rows(
 
 async fn survey<T: Target>(
     target: &T,
+    config: &ApplyConfig,
     routes: &[Arc<Route>],
     rule_sql: RuleSql,
 ) -> Result<TargetSurvey> {
@@ -90,16 +92,7 @@ async fn survey<T: Target>(
     let mut tables = Vec::new();
     let mut refused_sql = Vec::new();
     for (route, existing) in routes.iter().zip(target.describe(&names).await?) {
-        // The apply adds the meta columns that a table lacks.
-        let has_meta_columns = route.table.meta_columns().next().is_some();
-        let table = if has_meta_columns { &route.replica_table } else { &route.table };
-        let found = match existing.map(|existing| bind_table(target, table, existing)) {
-            None => Found::Missing,
-            Some(Err(error)) => Found::Unfit(error),
-            Some(Ok(binding)) => {
-                check_rounds_nothing::<T>(&binding).map_or_else(Found::Rounding, |()| Found::Fit)
-            }
-        };
+        let found = existing.map_or(Found::Missing, |table| judge(target, config, route, table));
         tables.push((route.clone(), found));
         if rule_sql == RuleSql::Try && route.check_fit().is_ok() {
             refused_sql.extend(refused_rule_sql(target, route).await?);
@@ -107,4 +100,29 @@ async fn survey<T: Target>(
     }
     let name_collision = check_names_differ(target, routes).err();
     Ok(TargetSurvey { tables, name_collision, refused_sql })
+}
+
+fn judge<T: Target>(
+    target: &T,
+    config: &ApplyConfig,
+    route: &Route,
+    existing: ExistingTable,
+) -> Found {
+    if let Some(marker) = marker_of_other_past(config, target, route, &existing, None) {
+        return Found::Unfit(Error::config(format!(
+            "the target's {} has past rows by its column {marker}, and writemode={} would take them \
+             for current ones. Give the writemode that wrote them, or rename the table to keep them. \
+             A load with option R destroys them",
+            route.table.name, route.mode
+        )));
+    }
+    // The apply adds the meta columns that a table lacks.
+    let has_meta_columns = route.table.meta_columns().next().is_some();
+    let table = if has_meta_columns { &route.replica_table } else { &route.table };
+    match bind_table(target, table, existing) {
+        Err(error) => Found::Unfit(error),
+        Ok(binding) => {
+            check_rounds_nothing::<T>(&binding).map_or_else(Found::Rounding, |()| Found::Fit)
+        }
+    }
 }

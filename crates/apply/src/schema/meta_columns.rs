@@ -9,6 +9,7 @@ use piste_connector::{
     Action, Alteration, ExistingTable, Preparer, SchemaEditor, Stamps, Target, TargetDialect,
     Write, not_a_table,
 };
+use piste_home::ApplyConfig;
 use piste_model::{Error, Meta, Result, TableDef, WriteMode};
 
 use super::alterations::is_done;
@@ -21,6 +22,27 @@ use crate::transform::route::Route;
 /// mark past rows, and so is never filled again.
 const UNFILLED_NAME: &str = "piste_unfilled";
 
+/// The table's column that marks the past rows of another write mode than the route's, if any.
+pub fn marker_of_other_past(
+    config: &ApplyConfig,
+    dialect: &impl TargetDialect,
+    route: &Route,
+    existing: &ExistingTable,
+    old_markers: Option<&BTreeSet<String>>,
+) -> Option<String> {
+    let mut markers = old_markers.cloned().unwrap_or_default();
+    for marker in WriteMode::CHOICES.into_iter().filter_map(WriteMode::marker) {
+        markers.extend([marker.default_name(), config.meta_names.of(marker)]);
+    }
+    let is_written = |name: &str| {
+        let name = dialect.normalize_column_name(name);
+        route.table.columns.iter().any(|column| dialect.normalize_column_name(&column.name) == name)
+    };
+    markers
+        .into_iter()
+        .find(|name| !is_written(name) && column_of(dialect, existing, name).is_some())
+}
+
 /// Refuses a table with a column that marks the past rows of another write mode. The route's mode
 /// would take those rows for current ones.
 pub(super) fn check_no_other_past(
@@ -30,17 +52,8 @@ pub(super) fn check_no_other_past(
     existing: &ExistingTable,
     old_markers: Option<&BTreeSet<String>>,
 ) -> Result<()> {
-    let mut markers = old_markers.cloned().unwrap_or_default();
-    for marker in WriteMode::CHOICES.into_iter().filter_map(WriteMode::marker) {
-        markers.extend([marker.default_name(), context.config.meta_names.of(marker)]);
-    }
-    let is_written = |name: &str| {
-        let name = dialect.normalize_column_name(name);
-        route.table.columns.iter().any(|column| dialect.normalize_column_name(&column.name) == name)
-    };
-    let is_other =
-        |name: &&String| !is_written(name) && column_of(dialect, existing, name).is_some();
-    let Some(marker) = markers.iter().find(is_other) else { return Ok(()) };
+    let marker = marker_of_other_past(context.config, dialect, route, existing, old_markers);
+    let Some(marker) = marker else { return Ok(()) };
     Err(Error::config(format!(
         "the target's {} has past rows by its column {marker}, and writemode={} would take them \
          for current ones. Set writemode and metanames back; or rename the target's table to keep \
