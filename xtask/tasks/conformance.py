@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness import minio, peers, pgbouncer
+from harness import minio, peers, pgbouncer, prometheus
 from harness.postgres_programs import FIRST_WITH_FAILOVER_SLOTS, NEWEST, OLDEST, VERSION_VARIABLE, programs
 from harness.system import ROOT, CannotInstall
 
@@ -28,7 +28,12 @@ def install() -> None:
             print(f"PostgreSQL {version}: {programs(version)}", flush=True)
         except CannotInstall as error:
             missing.append(str(error))
-    others = {"PgBouncer": pgbouncer.program, "MinIO": minio.program, "sqlfluff and gosnowflake": peers.python}
+    others = {
+        "PgBouncer": pgbouncer.program,
+        "MinIO": minio.program,
+        "sqlfluff and gosnowflake": peers.python,
+        "Prometheus": prometheus.promtool,
+    }
     for name, program in others.items():
         try:
             print(f"{name}: {program()}", flush=True)
