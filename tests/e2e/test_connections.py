@@ -1,6 +1,7 @@
 """Connections as people have them: URLs, variables, password files, sockets, certificates and commands."""
 
 import os
+import socket
 import subprocess
 
 import pytest
@@ -183,3 +184,14 @@ def test_sockets_client_certificates_and_channel_binding(own_server, home):
     validate(home, url, sslcert="client.crt", sslkey="client.key")
     made.issued("stranger", USER, root="other_root")
     assert "ssl_ca_file" in validate(home, url, sslcert="stranger.crt", sslkey="stranger.key", code=78)
+
+
+@pytest.mark.parametrize(
+    "url", ["postgres://u:p@{}/d?connect_timeout=1", "sqlserver://{};database=d;user=u;password=p;loginTimeout=1"]
+)
+def test_a_urls_time_limit_ends_the_wait_for_a_server_that_does_not_answer(home, url):
+    # While its one place in the queue is taken, the listener answers no further connection.
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as listener:
+        host, port = listener.getsockname()
+        with socket.create_connection((host, port)):
+            assert "no answer within 1 s" in validate(home, url.format(f"{host}:{port}"), code=75)

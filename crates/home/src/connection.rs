@@ -77,6 +77,8 @@ pub struct Host {
     pub user: String,
     pub password: Secret,
     pub tls: Tls,
+    /// The longest wait for one server to accept a connection.
+    pub connect_timeout: Duration,
     /// The longest silence in an answer.
     pub timeout: Duration,
     pub sql_server: SqlServerOptions,
@@ -241,6 +243,7 @@ impl Settings {
             user: self.required("user")?,
             password: Secret::parse("password", self.get("password").unwrap_or_default()),
             tls: self.tls()?,
+            connect_timeout: self.seconds("connecttimeout")?,
             timeout: self.seconds("iotimeout")?,
         })
     }

@@ -136,6 +136,8 @@ pub const PASSWORD: Parameter = Parameter::new("password", ValueType::Secret);
 pub const TLS: Parameter =
     Parameter::new("tls", ValueType::Choice(&["verify", "trust", "off"])).default("verify");
 pub const TLSCA: Parameter = Parameter::new("tlsca", ValueType::Path);
+pub const CONNECTTIMEOUT: Parameter =
+    Parameter::new("connecttimeout", ValueType::WholeSeconds).default("15");
 pub const IOTIMEOUT: Parameter =
     Parameter::new("iotimeout", ValueType::WholeSeconds).default("600");
 

@@ -23,6 +23,7 @@ const NAMES: &[(&str, &[&str])] = &[
     ("tlskey", &["sslkey"]),
     ("tlsname", &["hostnameincertificate"]),
     ("channelbinding", &["channel_binding"]),
+    ("connecttimeout", &["connect_timeout", "logintimeout"]),
     ("privatekeyfile", &["private_key_file"]),
     ("script", &["generatesql"]),
 ];

@@ -5,7 +5,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::catalog::Catalog;
-use crate::database_type::{ConnectionKind, DBNAME, IOTIMEOUT, PASSWORD, SERVER, USER, port};
+use crate::database_type::{
+    CONNECTTIMEOUT, ConnectionKind, DBNAME, IOTIMEOUT, PASSWORD, SERVER, USER, port,
+};
 use crate::database_types::ALL;
 use crate::{Connection, DatabaseType, Home, Parameter, Process, ProcessKind, Settings, Subject};
 
@@ -95,7 +97,15 @@ fn a_new_type_of_database_needs_only_its_declaration() {
         other_names: &[],
         title: "NewDB",
         connection: ConnectionKind::Host { needs_password: true, takes_several_hosts: false },
-        connection_parameters: &[SERVER, port("3306"), DBNAME, USER, PASSWORD, IOTIMEOUT],
+        connection_parameters: &[
+            SERVER,
+            port("3306"),
+            DBNAME,
+            USER,
+            PASSWORD,
+            CONNECTTIMEOUT,
+            IOTIMEOUT,
+        ],
         variables: &[],
         apply_parameters: &[],
         defaults: &[("chunkrows", "7")],

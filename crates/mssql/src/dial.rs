@@ -11,7 +11,6 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpStream, UdpSocket, lookup_host};
 use tokio::time::timeout;
 
-pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// After this much silence, the system starts to check that the server is still there.
 const KEEPALIVE_TIME: Duration = Duration::from_secs(30);
 /// A datagram may be lost, so the browser is asked this often, and given this long each time.
@@ -23,11 +22,12 @@ const RESPONSE: u8 = 5;
 
 /// Connects to whichever of the host's addresses answers first. Of those of an availability
 /// group's listener, all but one never answer.
-pub(crate) async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
+pub(crate) async fn connect(host: &str, port: u16, limit: Duration) -> io::Result<TcpStream> {
     let connecting = async {
         first_success(lookup_host((host, port)).await?.collect(), TcpStream::connect).await
     };
-    let socket = timeout(CONNECT_TIMEOUT, connecting).await??;
+    let no_answer = |_| io::Error::other(format!("no answer within {} s", limit.as_secs()));
+    let socket = timeout(limit, connecting).await.map_err(no_answer)??;
     socket.set_nodelay(true)?;
     SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))?;
     Ok(socket)

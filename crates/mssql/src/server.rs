@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use piste_home::{Host, Tls};
 use piste_model::{Error, Result};
@@ -10,7 +11,7 @@ use tiberius::{AuthMethod, Client, Config, EncryptionLevel};
 use tokio_util::compat::TokioAsyncWriteCompatExt;
 
 use crate::connection::{Connection, DriverClient};
-use crate::dial::{self, CONNECT_TIMEOUT};
+use crate::dial;
 use crate::errors::{CANNOT_OPEN_DATABASE, LOGIN_FAILED, classify, reason_of};
 use crate::watchdog::Watchdog;
 
@@ -59,14 +60,14 @@ impl Server {
             connection.watchdog = Some(Watchdog { server: self.clone(), session_id, interval });
             Ok(connection)
         };
-        let outcome = tokio::time::timeout(CONNECT_TIMEOUT + interval, start).await;
+        let outcome = tokio::time::timeout(self.settings.connect_timeout + interval, start).await;
         outcome.map_err(|_| {
             Error::transient("connection failed: the server did not answer the login")
         })?
     }
 
     async fn connect_with(&self, mut config: Config) -> Result<Connection> {
-        let Host { server, port, sql_server, .. } = self.settings.as_ref();
+        let Host { server, port, sql_server, connect_timeout, .. } = self.settings.as_ref();
         let port = match &sql_server.browser {
             Some(browser) => {
                 let port = dial::instance_port(server, browser).await;
@@ -75,7 +76,7 @@ impl Server {
             None => *port,
         };
         config.port(port);
-        let login = match log_in(config.clone(), server, port).await {
+        let login = match log_in(config.clone(), server, port, *connect_timeout).await {
             // Azure's gateway hands each login on to the node that holds the database.
             Err(DriverError::Routing { host, port }) => {
                 let without_instance = host.split('\\').next().unwrap_or(&host);
@@ -84,7 +85,7 @@ impl Server {
                 if sql_server.certificate_name.is_none() {
                     config.hostname_in_certificate(without_instance);
                 }
-                log_in(config, without_instance, port).await
+                log_in(config, without_instance, port, *connect_timeout).await
             }
             other => other,
         };
@@ -226,7 +227,12 @@ fn tls_advice(tls: &Tls) -> &'static str {
     }
 }
 
-async fn log_in(config: Config, host: &str, port: u16) -> tiberius::Result<DriverClient> {
-    let socket = dial::connect(host, port).await?;
+async fn log_in(
+    config: Config,
+    host: &str,
+    port: u16,
+    connect_timeout: Duration,
+) -> tiberius::Result<DriverClient> {
+    let socket = dial::connect(host, port, connect_timeout).await?;
     Client::connect(config, socket.compat_write()).await
 }

@@ -17,7 +17,7 @@ type Pairs = Vec<(String, String)>;
 const OWN_NAMES: [&str; 7] =
     ["source", "target", "tables", "exclude", "script", "preview", "snapshotisolation"];
 /// Those of a connection that hold for both ends, unless one is Snowflake's or has its own.
-const SHARED_BY_HOSTS: [&str; 3] = ["tls", "tlsca", "iotimeout"];
+const SHARED_BY_HOSTS: [&str; 4] = ["tls", "tlsca", "connecttimeout", "iotimeout"];
 const SECRETS: [&str; 2] = ["password", "token"];
 
 /// What is to be done with the plan.

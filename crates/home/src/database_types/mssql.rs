@@ -1,8 +1,8 @@
 //! The parameters and traits of `dbtype=mssql`.
 
 use crate::database_type::{
-    ConnectionKind, Constraint, DBNAME, IOTIMEOUT, PASSWORD, SERVER, SourceTraits, TLSCA, USER,
-    port,
+    CONNECTTIMEOUT, ConnectionKind, Constraint, DBNAME, IOTIMEOUT, PASSWORD, SERVER, SourceTraits,
+    TLSCA, USER, port,
 };
 use crate::{DatabaseType, MSSQL, Parameter, ValueType};
 
@@ -23,6 +23,7 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
             .default("verify"),
         TLSCA,
         Parameter::new("tlsname", ValueType::Text),
+        CONNECTTIMEOUT,
         IOTIMEOUT,
     ],
     variables: &[],

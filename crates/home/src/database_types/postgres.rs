@@ -1,8 +1,8 @@
 //! The parameters and traits of `dbtype=postgres`.
 
 use crate::database_type::{
-    ConnectionKind, Constraint, DBNAME, IOTIMEOUT, PASSWORD, SERVER, SourceTraits, TLSCA, USER,
-    port,
+    CONNECTTIMEOUT, ConnectionKind, Constraint, DBNAME, IOTIMEOUT, PASSWORD, SERVER, SourceTraits,
+    TLSCA, USER, port,
 };
 use crate::{DatabaseType, POSTGRES, Parameter, ValueType};
 
@@ -25,6 +25,7 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         Parameter::new("tlskey", ValueType::Path),
         Parameter::new("channelbinding", ValueType::Choice(&["off", "prefer", "require"]))
             .default("off"),
+        CONNECTTIMEOUT,
         IOTIMEOUT,
     ],
     variables: &[

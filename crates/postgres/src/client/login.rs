@@ -1,7 +1,5 @@
 //! Logs in at one server, with each kind of password.
 
-use std::time::Duration;
-
 use fallible_iterator::FallibleIterator;
 use piste_home::{ChannelBinding, Host};
 use piste_model::{Error, ErrorClass, Result};
@@ -18,16 +16,15 @@ use super::password::{self, Password};
 use super::settings::{self, Purpose};
 use super::tls::{self, OpenSocket};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-
 /// Logs in at one server, and sets its session up.
 pub(super) async fn connect_to(host: &Host, application: &str, purpose: Purpose) -> Result<Client> {
     let connect = async {
-        let timeout = CONNECT_TIMEOUT.min(host.timeout);
+        let timeout = host.connect_timeout.min(host.timeout);
         let password = password::find(host)?;
         let logged_in =
             tokio::time::timeout(timeout, log_in(host, password, application, purpose)).await;
-        let mut client = logged_in.map_err(|_| connection_failed("no answer in time"))??;
+        let no_answer = |_| connection_failed(format!("no answer within {} s", timeout.as_secs()));
+        let mut client = logged_in.map_err(no_answer)??;
         settings::set_up_session(&mut client, purpose).await?;
         Ok(client)
     };
