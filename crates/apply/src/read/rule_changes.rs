@@ -40,7 +40,8 @@ pub(crate) fn needed_reload(
     Some(NeededReload { cause, needs_new_table, message })
 }
 
-/// Brings the checkpoint in line with the rules of `config`. `tables` are the trail's at its place.
+/// Brings the checkpoint in line with the rules of `config`. `tables` are the trail's, each as
+/// it is defined at its own place.
 pub fn note_rule_changes(
     config: &ApplyConfig,
     capture: u32,

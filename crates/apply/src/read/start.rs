@@ -1,5 +1,8 @@
 //! Checks that a checkpoint and the trail belong together, before anything is read.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use piste_connector::reload_command;
 use piste_home::{ApplyConfig, Home};
 use piste_model::{Checkpoint, Error, Result, Seq, TableDef, TableId, TableState};
@@ -28,11 +31,40 @@ pub(crate) fn starting_checkpoint(
         TrailReading { trail: &context.trail, end, state, config, capture: context.capture };
     let mut checkpoint = reading.place_in_trail(checkpoint)?;
     if checkpoint.rules.as_ref() != Some(&config.recorded_rules()) {
-        let reader = context.trail.read_after(end, checkpoint.seq)?;
-        let tables: Vec<_> = reader.tables().cloned().collect();
+        let tables = tables_at_own_places(&context.trail, end, &checkpoint)?;
         note_rule_changes(config, context.capture, &tables, &mut checkpoint)?;
     }
     Ok(checkpoint)
+}
+
+/// The tables as the trail defines them at the checkpoint, and each suspended one as at its own
+/// place. Its target table is still like that, whatever the trail has done to it since.
+fn tables_at_own_places(
+    trail: &Trail,
+    end: &End,
+    checkpoint: &Checkpoint,
+) -> Result<Vec<Arc<TableDef>>> {
+    let reader = trail.read_after(end, checkpoint.seq)?;
+    let mut tables: BTreeMap<_, _> =
+        reader.tables().map(|table| (table.id, table.clone())).collect();
+    let mut suspended_at = BTreeMap::<Seq, Vec<TableId>>::new();
+    for (id, suspension) in checkpoint.suspended() {
+        suspended_at.entry(suspension.applied_through).or_default().push(id);
+    }
+    for (place, ids) in suspended_at {
+        let reader = match trail.read_after(end, place) {
+            Ok(reader) => reader,
+            // Such a table can only be reloaded.
+            Err(TrailError::Gone { .. }) => continue,
+            Err(other) => return Err(other.into()),
+        };
+        for id in ids {
+            if let Some(table) = reader.state().tables.get(&id) {
+                tables.insert(id, table.definition.table.clone());
+            }
+        }
+    }
+    Ok(tables.into_values().collect())
 }
 
 /// Fails as the apply would if it had to go on from this checkpoint.
