@@ -188,7 +188,9 @@ impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
         fill: Option<&String>,
     ) -> Result<ExistingTable> {
         if fill.is_none() || self.has_column(&existing, index) {
-            return self.take(self.table, existing, Alteration::AddColumn(index, None)).await;
+            // `metacolumns` has left a replica's loaded rows without a value in it.
+            let step = Alteration::AddColumn(index, fill.cloned());
+            return self.take(self.table, existing, step).await;
         }
         let mut unfilled = self.table.clone();
         let name = std::mem::replace(&mut unfilled.columns[index].name, UNFILLED_NAME.to_owned());

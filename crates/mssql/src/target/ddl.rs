@@ -1,7 +1,7 @@
 //! Builds the SQL that creates, alters and drops a target's tables. No I/O.
 
 use piste_connector::{Alteration, ExistingTable, TableBinding, TargetColumn, retarget};
-use piste_model::{Column, Error, Generated, LogicalType, Result, TableDef, TableName};
+use piste_model::{Column, Error, Generated, LogicalType, Result, Role, TableDef, TableName};
 
 use super::types::{self, base_type};
 use crate::sql::{self, list};
@@ -163,11 +163,13 @@ impl TableDdl<'_> {
 
     /// Adds a column unless it exists, and gives it the value `fill` in every row.
     fn add_and_fill_column(&self, index: usize, fill: Option<&str>) -> Vec<String> {
-        if self.existing_column(index).is_some() {
-            return Vec::new();
-        }
         let column = &self.table.columns[index];
-        let mut batches = vec![self.add_column(index)];
+        let mut batches = Vec::new();
+        if self.existing_column(index).is_none() {
+            batches.push(self.add_column(index));
+        } else if !matches!(column.role, Role::Meta(_)) {
+            return batches;
+        }
         if let Some(fill) = fill
             && !is_rowversion(column)
         {
