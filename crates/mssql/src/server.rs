@@ -101,6 +101,7 @@ impl Server {
         config.database(&settings.database);
         config.authentication(self.authentication()?);
         config.packet_size(PACKET_BYTES);
+        config.handshake_timeout(Some(settings.connect_timeout));
         config.command_timeout(Some(settings.timeout));
         let is_strict = settings.sql_server.has_strict_tls;
         config.encryption(if is_strict {
