@@ -71,6 +71,8 @@ def test_a_table_with_the_past_rows_of_another_mode_is_a_problem(pipe):
     assert "has past rows by its column _piste_deleted" in init(pipe, "--yes", code=78)
     assert_nothing_changed(pipe)
     init(pipe, preview=1, writemode="soft")
+    init(pipe, preview=1, loadinclude="%.%:R")
+    assert ":R" not in init(pipe, preview=1, writemode="history", loadinclude="%.%:R", code=78)
 
 
 @postgres

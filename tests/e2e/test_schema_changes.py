@@ -296,35 +296,6 @@ def test_a_kill_after_each_ddl_statement_ends_right(followed, edge):
 
 @pytest.mark.slow
 @on("postgres-snowflake")
-@pytest.mark.parametrize("is_noted", [False, True], ids=["unnoted", "noted"])
-@pytest.mark.parametrize(
-    ("setting", "column", "value"),
-    [("map=1,rule=(%.%.NULL:%.%.tag,type=int,value=7)", "tag", 7), ("writemode=soft", "_piste_deleted", False)],
-    ids=["rule", "mode"],
-)
-def test_a_new_setting_reaches_a_table_whose_rename_a_kill_has_cut(followed, edge, is_noted, setting, column, value):
-    followed.source.run("ALTER TABLE dbo.t RENAME TO u; INSERT INTO dbo.u VALUES (3)")
-    followed.home.once("capture")
-    renames = []
-
-    def kill_after_rename(sql):
-        if "RENAME TO" in sql:
-            renames.append(sql)
-        # The first commit after the rename notes it in the checkpoint.
-        if renames and (sql == "COMMIT" or not is_noted):
-            apply.process.kill()
-
-    edge.after = kill_after_rename
-    apply = followed.home.start("apply", 1, "--once")
-    assert apply.process.wait() < 0
-    edge.after = lambda sql: None
-    followed.alter("apply", setting)
-    followed.sync()
-    assert followed.target.run(f"SELECT id, {column} FROM dbo.u ORDER BY 1") == [(id, value) for id in (1, 2, 3)]
-
-
-@pytest.mark.slow
-@on("postgres-snowflake")
 @pytest.mark.parametrize("failure", [HttpStatus(503), Refusal("000603", "Internal error", "XX000")], ids=["503", "SQL"])
 def test_a_passing_catalogue_error_leads_to_no_ddl(followed, edge, failure):
     failures = [failure] * 2

@@ -79,11 +79,15 @@ fn check_first_tables(
     let state = capture_state(home, capture.id)?;
     let is_reload_pending = piste_capture_loop::is_reload_requested(home, capture.id)?;
     let is_recreated = |route: &Route| {
-        let option = match state.tables.get(&route.table.id) {
-            Some(table) => table.last_load_for(config.id).map(|(_, load)| load.option),
-            None => capture.load_option(route.name()),
+        let (option, destroys_past) = match state.tables.get(&route.table.id) {
+            Some(table) => {
+                let load = table.last_load_for(config.id).map(|(_, load)| load);
+                (load.map(|load| load.option), load.is_some_and(|load| load.destroys_past()))
+            }
+            None => (capture.load_option(route.name()), false),
         };
-        option == Some(LoadOption::Recreate) || is_reload_pending
+        let may_recreate = destroys_past || !route.mode.keeps_past();
+        (option == Some(LoadOption::Recreate) && may_recreate) || is_reload_pending
     };
     let mut problems = Vec::from_iter(survey.name_collision);
     for (route, found) in survey.tables {

@@ -11,6 +11,7 @@ use piste_databases::with_target;
 use piste_home::{ApplyConfig, Home};
 use piste_model::{Error, Result, TableName};
 use piste_ops::output::block_on;
+use piste_rules::preset_markers;
 
 /// What the target has under a table's name.
 pub(crate) enum Found {
@@ -108,11 +109,12 @@ fn judge<T: Target>(
     route: &Route,
     existing: ExistingTable,
 ) -> Found {
-    if let Some(marker) = marker_of_other_past(config, target, route, &existing, None) {
+    if let Some(marker) =
+        marker_of_other_past(config, target, route, &existing, Some(&preset_markers()))
+    {
         return Found::Unfit(Error::config(format!(
             "the target's {} has past rows by its column {marker}, and writemode={} would take them \
-             for current ones. Give the writemode that wrote them, or rename the table to keep them. \
-             A load with option R destroys them",
+             for current ones. Give the writemode and metanames that wrote them, or rename the table",
             route.table.name, route.mode
         )));
     }

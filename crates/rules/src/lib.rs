@@ -30,7 +30,7 @@ pub use parser::MaskError;
 pub use place::Place;
 pub use projection::{Derivation, OutdatedValues, Projection};
 pub use rule::Rule;
-pub use write_modes::{MetaColumns, MetaNames, WriteModes};
+pub use write_modes::{MetaColumns, MetaNames, WriteModes, preset_markers};
 
 #[cfg(test)]
 mod tests;

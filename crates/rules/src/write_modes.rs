@@ -151,6 +151,13 @@ const PRESETS: [Preset; 3] = [
     },
 ];
 
+/// The names that the presets give to the columns which mark past rows.
+pub fn preset_markers() -> BTreeSet<String> {
+    let is_marker = |meta| WriteMode::CHOICES.iter().any(|mode| mode.marker() == Some(meta));
+    let names = PRESETS.iter().flat_map(|preset| preset.names);
+    names.filter(|(meta, _)| is_marker(*meta)).map(|(_, name)| (*name).to_owned()).collect()
+}
+
 /// The value of `metanames`: presets and `COLUMN:NAME`, of which the later wins.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MetaNames {

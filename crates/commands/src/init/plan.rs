@@ -192,12 +192,24 @@ impl Plan {
                 (true, _) => self.capture.load_option(route.name()),
                 (false, is_way_back) => (!is_way_back).then_some(LoadOption::Truncate),
             };
+            // A first load never drops a table in a mode that keeps its past.
+            let may_recreate = !route.mode.keeps_past();
+            let option = match option {
+                Some(LoadOption::Recreate) if !may_recreate => Some(LoadOption::Truncate),
+                other => other,
+            };
             let name = route.table.name.to_string();
             match (found, option) {
                 (Found::Missing, _) | (Found::Fit, None) => {}
                 (_, Some(LoadOption::Recreate)) => recreated.push(name),
-                (Found::Unfit(error) | Found::Rounding(error), _) if self.is_new_capture => {
-                    problems.push(error.advice("With init, that is loadinclude=%.%:R"));
+                (Found::Unfit(error) | Found::Rounding(error), _)
+                    if self.is_new_capture && may_recreate =>
+                {
+                    problems.push(
+                        error.advice(
+                            "To have init drop it and create it anew, add loadinclude=%.%:R",
+                        ),
+                    );
                 }
                 (Found::Unfit(error) | Found::Rounding(error), _) => problems.push(error),
                 (Found::Fit, Some(option)) if option.replaces_rows() => replaced.push(name),

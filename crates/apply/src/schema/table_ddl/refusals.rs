@@ -3,6 +3,7 @@
 use piste_connector::{ExistingTable, Target};
 use piste_home::Policy;
 use piste_model::{Error, LoadOption, SuspensionCause, WriteMode};
+use piste_rules::preset_markers;
 
 use super::TableDdl;
 use crate::context::Context;
@@ -119,7 +120,13 @@ impl<T: Target> TableDdl<'_, '_, T> {
 
     pub(super) fn check_no_other_past(&self, existing: &ExistingTable) -> Result<(), BatchFailure> {
         let dialect = self.writer.preparer().dialect();
-        check_no_other_past(self.context, dialect, &self.plan.route, existing, self.old_markers)
+        let mut markers = self.old_markers.cloned().unwrap_or_default();
+        // An implicit load, as after `piste recover`, goes into a table that this apply has written.
+        let load = self.plan.load_for(self.context.config.id);
+        if self.plan.first_name.is_none() && !load.is_some_and(|load| load.is_implicit) {
+            markers.extend(preset_markers());
+        }
+        check_no_other_past(self.context, dialect, &self.plan.route, existing, Some(&markers))
             .map_err(|error| self.unfit(error))
     }
 

@@ -1,0 +1,120 @@
+"""New rules and write modes for a table that is behind the trail, or that another pipeline has written."""
+
+import pytest
+
+from harness.matrix import every_target, on, postgres
+
+CONSTANT = "map=1,rule=(%.%.NULL:%.%.tag,type=int,value=7)"
+
+
+def two_tables(pipe, **settings):
+    for table in ("dbo.t", "dbo.other"):
+        pipe.create(table, "id int PRIMARY KEY, v varchar(64)")
+        pipe.source.run(f"INSERT INTO {table} VALUES (1, 'a'), (2, 'b')")
+    pipe.prepare({"ddlinclude": "dbo.%"}, **settings)
+    pipe.sync()
+
+
+def suspend_before(pipe, ddl):
+    """dbo.t stops at a new row, and the apply reads past the DDL that follows."""
+    pipe.target.run("ALTER TABLE dbo.t ADD CONSTRAINT small CHECK (id < 3)")
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 'c')")
+    pipe.source.run(ddl)
+    pipe.home.once("capture")
+    pipe.home.once("apply", code=65)
+    pipe.target.run("ALTER TABLE dbo.t DROP CONSTRAINT small")
+
+
+@pytest.mark.slow
+@on("postgres-snowflake")
+@pytest.mark.parametrize("is_noted", [False, True], ids=["unnoted", "noted"])
+@pytest.mark.parametrize(
+    ("setting", "column", "value"),
+    [("map=1,rule=(%.%.NULL:%.%.tag,type=int,value=7)", "tag", 7), ("writemode=soft", "_piste_deleted", False)],
+    ids=["rule", "mode"],
+)
+def test_a_new_setting_reaches_a_table_whose_rename_a_kill_has_cut(pipe, edge, is_noted, setting, column, value):
+    two_tables(pipe)
+    pipe.source.run("ALTER TABLE dbo.t RENAME TO u; INSERT INTO dbo.u VALUES (3)")
+    pipe.home.once("capture")
+    renames = []
+
+    def kill_after_rename(sql):
+        if "RENAME TO" in sql:
+            renames.append(sql)
+        # The first commit after the rename notes it in the checkpoint.
+        if renames and (sql == "COMMIT" or not is_noted):
+            apply.process.kill()
+
+    edge.after = kill_after_rename
+    apply = pipe.home.start("apply", 1, "--once")
+    assert apply.process.wait() < 0
+    edge.after = lambda sql: None
+    pipe.alter("apply", setting)
+    pipe.sync()
+    assert pipe.target.run(f"SELECT id, {column} FROM dbo.u ORDER BY 1") == [(id, value) for id in (1, 2, 3)]
+
+
+@postgres
+@pytest.mark.parametrize(
+    ("before", "after", "column", "value"),
+    [
+        ({"map": "1,rule=(dbo.u.NULL:dbo.u.tag,type=int,value=7)"}, CONSTANT, "tag", 7),
+        ({"writemode": "dbo.u:soft"}, "writemode=soft", "_piste_deleted", False),
+    ],
+    ids=["rule", "mode"],
+)
+def test_a_suspended_table_gets_what_only_its_next_name_had(pipe, before, after, column, value):
+    two_tables(pipe, **before)
+    suspend_before(pipe, "ALTER TABLE dbo.t RENAME TO u")
+    pipe.alter("apply", after)
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    assert pipe.target.run(f"SELECT id, {column} FROM dbo.u ORDER BY 1") == [(id, value) for id in (1, 2, 3)]
+
+
+@postgres
+def test_masking_asks_for_the_reload_of_a_table_that_is_suspended_under_another_name(pipe):
+    two_tables(pipe, map="1,rule=(dbo.u.v:dbo.u.v,value=hash)")
+    suspend_before(pipe, "ALTER TABLE dbo.t RENAME TO u")
+    pipe.alter("apply", "map=1,rule=(%.%.v:%.%.v,value=hash)")
+    pipe.home.piste("resume id=1")
+    assert "dbo.u needs a reload" in pipe.home.once("apply", code=65)
+
+
+@postgres
+def test_a_suspended_table_does_not_leave_its_mode_by_a_rename(pipe):
+    two_tables(pipe, writemode="dbo.t:history")
+    suspend_before(pipe, "ALTER TABLE dbo.t RENAME TO u")
+    pipe.alter("apply", writemode="replica")
+    pipe.home.piste("resume id=1")
+    assert "has past rows by its column _piste_valid_to" in pipe.home.once("apply", code=78)
+
+
+@postgres
+def test_a_suspended_table_that_the_source_has_dropped_gets_a_new_column(pipe):
+    two_tables(pipe, writemode="soft")
+    suspend_before(pipe, "DROP TABLE dbo.t")
+    pipe.alter("apply", CONSTANT)
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id", "tag", "_piste_deleted") == [(id, 7, True) for id in (1, 2, 3)]
+
+
+@every_target
+def test_a_replicas_meta_columns_are_filled_when_it_becomes_a_log(pipe):
+    two_tables(pipe, metacolumns="seq,committed_at")
+    pipe.alter("apply", writemode="changelog")
+    pipe.sync()
+    assert pipe.target.value("SELECT count(*) FROM dbo.t WHERE _piste_seq > 0 AND _piste_committed_at IS NOT NULL") == 2
+
+
+@postgres
+def test_a_new_apply_refuses_past_rows_under_a_presets_names(pipe):
+    pipe.create("dbo.t", "id int PRIMARY KEY, v int")
+    pipe.target.run("CREATE TABLE dbo.t (id int, v int, _fivetran_end timestamptz)")
+    pipe.prepare()
+    refusal = "has past rows by its column _fivetran_end"
+    assert refusal in pipe.home.piste("validate process=apply id=1", code=78)
+    pipe.home.once("capture")
+    assert refusal in pipe.home.once("apply", code=78)
