@@ -1,8 +1,11 @@
 """New rules and write modes for a table that is behind the trail, or that another pipeline has written."""
 
+import re
+
 import pytest
 
-from harness.matrix import every_target, on, postgres
+from harness.matrix import cases, every_target, on, postgres
+from harness.system import wait_for
 
 CONSTANT = "map=1,rule=(%.%.NULL:%.%.tag,type=int,value=7)"
 
@@ -13,6 +16,13 @@ def two_tables(pipe, **settings):
         pipe.source.run(f"INSERT INTO {table} VALUES (1, 'a'), (2, 'b')")
     pipe.prepare({"ddlinclude": "dbo.%"}, **settings)
     pipe.sync()
+
+
+def fail_on_a_lock(pipe):
+    """The next DDL of dbo.t suspends it."""
+    (holder := pipe.target.another()).run("BEGIN; LOCK dbo.t IN ACCESS SHARE MODE")
+    pipe.home.once("apply", code=75)
+    holder.run("ROLLBACK")
 
 
 def suspend_before(pipe, ddl):
@@ -101,6 +111,44 @@ def test_a_suspended_table_that_the_source_has_dropped_gets_a_new_column(pipe):
     assert pipe.target.rows("dbo.t", "id", "tag", "_piste_deleted") == [(id, 7, True) for id in (1, 2, 3)]
 
 
+@pytest.mark.slow
+@postgres
+def test_a_replica_whose_drop_has_been_held_up_can_become_a_log(pipe):
+    two_tables(pipe, locktimeout=1)
+    pipe.source.run("DROP TABLE dbo.t")
+    pipe.home.once("capture")
+    fail_on_a_lock(pipe)
+    pipe.alter("apply", writemode="changelog")
+    pipe.sync()
+    assert pipe.target.run("SELECT _piste_op FROM dbo.t ORDER BY _piste_seq") == [("L",), ("L",), ("T",)]
+
+
+@postgres
+def test_a_new_mode_waits_for_a_columns_rename_that_a_kill_has_cut(pipe):
+    two_tables(pipe)
+    pipe.source.run("ALTER TABLE dbo.t RENAME v TO w")
+    # The server carries out a statement that was waiting for a lock when its client was killed.
+    pipe.target.run("ALTER TABLE dbo.t RENAME v TO w")
+    pipe.alter("apply", writemode="history", metanames="fivetran")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "w", "_fivetran_active") == [("a", True), ("b", True)]
+
+
+@pytest.mark.slow
+@postgres
+def test_a_replica_that_waits_for_its_reload_becomes_a_log_despite_ddl(pipe):
+    two_tables(pipe, locktimeout=1)
+    pipe.source.run("ALTER TABLE dbo.t ADD w int")
+    pipe.home.once("capture")
+    pipe.home.piste("reload process=capture id=1 table=dbo.t")
+    pipe.home.once("capture")
+    fail_on_a_lock(pipe)
+    pipe.alter("apply", writemode="changelog")
+    pipe.sync()
+    pipe.home.piste("compare id=1")
+    assert pipe.target.value("SELECT count(*) FROM dbo.t WHERE _piste_op IS NULL") == 0
+
+
 @every_target
 def test_a_replicas_meta_columns_are_filled_when_it_becomes_a_log(pipe):
     two_tables(pipe, metacolumns="seq,committed_at")
@@ -118,3 +166,37 @@ def test_a_new_apply_refuses_past_rows_under_a_presets_names(pipe):
     assert refusal in pipe.home.piste("validate process=apply id=1", code=78)
     pipe.home.once("capture")
     assert refusal in pipe.home.once("apply", code=78)
+
+
+def stop_within_a_reload(pipe, **settings):
+    """The apply has met the reloads of two tables. The capture has begun one, and has yet to read most of it."""
+    for table in ("dbo.t", "dbo.u"):
+        pipe.create(table, "id int PRIMARY KEY, a int, b int")
+        pipe.source.run(f"INSERT INTO {table} SELECT n, 1, 2 FROM generate_series(1, 300) n")
+    pipe.prepare(flushbytes=0, **settings)
+    pipe.sync()
+    pipe.alter("capture", loadrate=10, loadparallel=1)
+    rows_before = len(pipe.home.dump("load_row"))
+    pipe.home.piste("reload process=capture id=1 table=dbo.% apply=1")
+    capture = pipe.home.start("capture")
+    wait_for(lambda: len(pipe.home.dump("load_row")) > rows_before, "the first rows of the reload")
+    capture.stop()
+    pipe.home.start("apply", 1, "--once").process.wait()
+    pipe.alter("capture", loadrate="")
+
+
+@pytest.mark.slow
+@cases("mode", ("postgres-postgres", "replica"), ("postgres-mssql", "soft"), ("postgres-snowflake", "history"))
+def test_a_column_that_is_left_out_during_a_reload_shifts_no_other(pipe, mode):
+    stop_within_a_reload(pipe, writemode=mode)
+    pipe.alter("apply", "map=1,rule=(%.%.a:NULL)", "map=2,rule=(%.%.NULL:%.%.tag,type=int,value=7)")
+    pipe.source.run("UPDATE dbo.t SET b = 3 WHERE id = 1")
+    pipe.home.once("capture")
+    advice = set(re.findall(r"during its load\. Run piste (reload .*?apply=1)", pipe.home.once("apply", code=65)))
+    # The load of the other table had not begun.
+    assert len(advice) == 1
+    pipe.home.piste(*advice)
+    pipe.sync()
+    current = " AND _piste_valid_to IS NULL" * (mode == "history")
+    for table, unchanged in (("dbo.t", 299), ("dbo.u", 300)):
+        assert pipe.target.value(f"SELECT count(*) FROM {table} WHERE b = 2 AND tag = 7{current}") == unchanged

@@ -18,7 +18,7 @@ use crate::requests;
 use crate::schema::constraints::{add_constraints, table_lacking_constraints};
 use crate::schema::execute::define_tables;
 use crate::schema::name_index::NameIndex;
-use crate::schema::rule_columns::{MissingTables, add_rule_columns, table_lacking_columns};
+use crate::schema::rule_columns::{PostponedTables, add_rule_columns, table_lacking_columns};
 use crate::wake::Wake;
 use crate::write::batch_writer::BatchWriter;
 
@@ -49,7 +49,7 @@ pub(crate) struct Turn<'t, 'a, T: Target> {
     writer: &'t mut BatchWriter<'a, T>,
     publisher: &'t mut Publisher<T>,
     names: NameIndex,
-    missing_tables: MissingTables,
+    postponed_tables: PostponedTables,
     has_outdated_notices: bool,
     deadline: Option<Instant>,
     /// Since when the batch has been waiting for `flushinterval`.
@@ -73,7 +73,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
             writer,
             publisher,
             names: NameIndex::default(),
-            missing_tables: MissingTables::default(),
+            postponed_tables: PostponedTables::default(),
             has_outdated_notices: false,
             deadline: length.map(|length| now + length),
             waiting_since: None,
@@ -139,14 +139,14 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     /// Does what needs the batch to end with a whole transaction: columns, constraints, ended
     /// loads, retries and requests. Returns `None` if the turn goes on.
     async fn between_transactions(&mut self) -> Result<Option<TurnEnd>, BatchFailure> {
-        while let Some(table) = table_lacking_columns(self.reader, &self.missing_tables) {
+        while let Some(table) = table_lacking_columns(self.reader, &self.postponed_tables) {
             self.commit_all().await?;
             add_rule_columns(
                 self.context,
                 self.reader,
                 self.writer,
                 &table,
-                &mut self.missing_tables,
+                &mut self.postponed_tables,
             )
             .await?;
         }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use piste_connector::reload_command;
 use piste_home::ApplyConfig;
-use piste_model::{Checkpoint, NeededReload, Result, TableDef, TableState, WriteMode};
+use piste_model::{
+    Checkpoint, Destination, NeededReload, Overlap, Result, TableDef, TableState, WriteMode,
+};
 
 use crate::transform::route::Route;
 use crate::transform::route_change::{Outdated, RouteChange};
@@ -58,6 +60,7 @@ pub fn note_rule_changes(
         if has_no_table || new.settings_error.is_some() {
             continue;
         }
+        let mut is_load_given_up = false;
         let outdated = match old_routes.of(table) {
             None => Some(Outdated::because("a rule has kept its changes from this target")),
             // Nothing was written under rules that could not be used.
@@ -66,12 +69,15 @@ pub fn note_rule_changes(
                 let change = RouteChange { old: &old, new: &new };
                 note_columns(&change, checkpoint);
                 note_meta_columns(&change, checkpoint);
+                is_load_given_up = note_load(&change, checkpoint);
                 change.outdated_by_rules()
             }
         };
         // The reload that it waits for may keep the table, and so its columns' types.
         let is_awaiting_reload = *checkpoint.state(id) == TableState::AwaitingReload;
         let outdated = outdated.filter(|outdated| outdated.needs_new_table || !is_awaiting_reload);
+        let given_up = Outdated::because("its columns were changed during its load");
+        let outdated = outdated.or(is_load_given_up.then_some(given_up));
         let earlier = checkpoint.needs_reload.get(&id);
         if let Some(needed) = needed_reload(capture, config.id, &new, outdated, earlier) {
             checkpoint.needs_reload.insert(id, needed);
@@ -79,6 +85,33 @@ pub fn note_rule_changes(
         }
     }
     Ok(())
+}
+
+/// Gives up a load that has rows in a scratch table with other columns, and returns whether it has.
+/// A load that has not begun gets a new scratch table instead.
+fn note_load(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) -> bool {
+    let id = change.new.table.id;
+    let Some(state) = checkpoint.tables.get_mut(&id).map(TableState::unsuspended_mut) else {
+        return false;
+    };
+    let TableState::Loading(loading) = state else { return false };
+    if loading.into != Destination::Scratch || change.keeps_scratch_columns() {
+        return false;
+    }
+    if loading.generation == 0 {
+        checkpoint.columns_to_add.entry(id).or_default();
+        return false;
+    }
+    *state = match (loading.stays_live, &loading.ended, loading.changes_after) {
+        (false, ..) => TableState::AwaitingReload,
+        // It has put off the changes that came after the load's end, and may skip none.
+        (true, Some(_), Some(cursor)) => {
+            let overlap = Overlap::UpsertThrough(checkpoint.seq);
+            TableState::Replaying { cursor, overlap, exact: false }
+        }
+        (true, ..) => TableState::LiveUntilReload,
+    };
+    true
 }
 
 fn note_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
@@ -109,6 +142,10 @@ fn note_meta_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
     let columns_to_add = checkpoint.columns_to_add.entry(id).or_default();
     if old.mode == WriteMode::Replica && !checkpoint.old_markers.contains_key(&id) {
         columns_to_add.extend(new.marker_name());
+        // For a replica this says that its drop has begun. It would now say that its rows are retired.
+        if new.mode.keeps_past() && checkpoint.ddl_steps_done.get(&id) == Some(&0) {
+            checkpoint.ddl_steps_done.remove(&id);
+        }
     }
     for (meta, old_name) in old_names {
         match new_names.get(&meta) {

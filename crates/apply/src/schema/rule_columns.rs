@@ -4,16 +4,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use piste_connector::{Alteration, Preparer, SchemaEditor, Stamps, Target, Write};
+use piste_connector::{Alteration, Preparer, SchemaEditor, Stamps, Target, Write, not_a_table};
 use piste_model::{
-    Column, Error, ErrorClass, LogicalType, Result, Role, TableDef, TableId, TableState,
+    Column, Destination, Error, ErrorClass, LogicalType, Result, Role, TableDef, TableId,
+    TableState,
 };
 
 use super::alterations::is_done;
 use super::catalog::describe_table;
 use super::meta_columns::{MetaColumnsDdl, check_no_other_past, current_flags_write, known_stamps};
 use super::shard::Shard;
-use crate::bindings::column_of;
+use crate::bindings::{bind_table, column_of};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
 use crate::read::batch_reader::BatchReader;
@@ -21,15 +22,15 @@ use crate::transform::route::Route;
 use crate::transform::stamp::stamps_at;
 use crate::write::batch_writer::BatchWriter;
 
-/// The definitions, by table and version, whose table the target did not have. A rename may have
-/// been carried out just before a crash, so the columns wait for the next definition.
+/// The definitions, by table and version, whose table or columns the target did not have. Their
+/// next DDL may have begun just before a crash, so the new columns wait until it has ended.
 #[derive(Default)]
-pub(crate) struct MissingTables(BTreeSet<(TableId, u32)>);
+pub(crate) struct PostponedTables(BTreeSet<(TableId, u32)>);
 
 /// A table of this reading that lacks such columns.
 pub(crate) fn table_lacking_columns(
     reader: &BatchReader<'_>,
-    missing: &MissingTables,
+    postponed: &PostponedTables,
 ) -> Option<Arc<TableDef>> {
     if reader.is_at_definition() {
         return None;
@@ -37,10 +38,11 @@ pub(crate) fn table_lacking_columns(
     let checkpoint = reader.checkpoint();
     let is_due = |table: &&Arc<TableDef>| {
         // Until its DDL has ended, its name in the target may be another table's.
-        let is_half_changed = checkpoint.ddl_steps_done.contains_key(&table.id);
+        let is_half_changed =
+            checkpoint.ddl_steps_done.get(&table.id).is_some_and(|&done| done > 0);
         let is_suspended = matches!(checkpoint.state(table.id), TableState::Suspended(_));
-        let is_missing = missing.0.contains(&(table.id, table.version));
-        reader.reads(table) && !is_half_changed && !is_suspended && !is_missing
+        let is_postponed = postponed.0.contains(&(table.id, table.version));
+        reader.reads(table) && !is_half_changed && !is_suspended && !is_postponed
     };
     checkpoint.columns_to_add.keys().filter_map(|&id| reader.table(id)).find(is_due).cloned()
 }
@@ -51,7 +53,7 @@ pub(crate) async fn add_rule_columns<T: Target>(
     reader: &mut BatchReader<'_>,
     writer: &mut BatchWriter<'_, T>,
     source: &Arc<TableDef>,
-    missing: &mut MissingTables,
+    postponed: &mut PostponedTables,
 ) -> Result<(), BatchFailure> {
     writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
     writer.forget_binding(source.id);
@@ -59,20 +61,18 @@ pub(crate) async fn add_rule_columns<T: Target>(
     let has_own_name = !reader.checkpoint().target_names.contains_key(&source.id);
     let is_awaiting_reload = *reader.checkpoint().state(source.id) == TableState::AwaitingReload;
     let route = context.routes.of(source).filter(|_| has_own_name);
+    let preparer = writer.preparer().clone();
     if let Some(route) = route.as_ref().filter(|_| !is_awaiting_reload) {
         let schema = writer.committer().connection().await?.schema();
-        let existing = describe_table(schema, &route.table.name).await;
-        if existing
-            .map_err(|error| BatchFailure::in_table(route, error).without_skipping())?
-            .is_none()
-        {
-            missing.0.insert((source.id, source.version));
+        let new_names = reader.checkpoint().columns_to_add.get(&source.id);
+        let outcome = has_defined_columns(&preparer, schema, route, new_names).await;
+        if !outcome.map_err(|error| BatchFailure::in_table(route, error).without_skipping())? {
+            postponed.0.insert((source.id, source.version));
             return Ok(());
         }
     }
     let names = reader.take_columns_to_add(source.id);
     if let Some(route) = route {
-        let preparer = writer.preparer().clone();
         let schema = writer.committer().connection().await?.schema();
         let failure = |error: Error| {
             let error = error.context(format!("changing {}", route.table.name));
@@ -96,8 +96,39 @@ pub(crate) async fn add_rule_columns<T: Target>(
         for write in fills.into_iter().chain(flags) {
             writer.commit_ddl_write(&route, write, None).await?;
         }
+        if let TableState::Loading(loading) = reader.checkpoint().state(source.id)
+            && loading.into == Destination::Scratch
+            && loading.generation == 0
+        {
+            let schema = writer.committer().connection().await?.schema();
+            create_scratch_anew(&preparer, schema, &route).await.map_err(failure)?;
+        }
     }
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
+}
+
+/// Whether the target has the route's table, with all its columns but the meta columns and the new ones.
+async fn has_defined_columns<T: Target>(
+    preparer: &Preparer<T>,
+    schema: &(impl SchemaEditor + Sync),
+    route: &Route,
+    new_names: Option<&BTreeSet<String>>,
+) -> Result<bool> {
+    let Some(existing) = describe_table(schema, &route.table.name).await? else { return Ok(false) };
+    let is_new = |name: &String| new_names.is_some_and(|names| names.contains(name));
+    let mut names = route.replica_table.columns.iter().map(|column| &column.name);
+    Ok(names.all(|name| is_new(name) || column_of(preparer.dialect(), &existing, name).is_some()))
+}
+
+/// Gives a load that has not begun a scratch table with the route's columns.
+async fn create_scratch_anew<T: Target>(
+    preparer: &Preparer<T>,
+    schema: &(impl SchemaEditor + Sync),
+    route: &Route,
+) -> Result<()> {
+    let name = &route.table.name;
+    let existing = describe_table(schema, name).await?.ok_or_else(|| not_a_table(name))?;
+    schema.create_scratch(&bind_table(preparer.dialect(), &route.table, existing)?).await
 }
 
 /// Returns the write that is still needed, if any.

@@ -166,14 +166,14 @@ impl<T: Target> TableDdl<'_, '_, T> {
         is_done(self.writer.preparer().dialect(), table, existing, step)
     }
 
-    /// Whether the step adds a column of a new rule or write mode that has had to wait for this
-    /// DDL. It is added afterwards, with its values.
+    /// Whether the step adds a meta column, or a new rule's column that has had to wait for this
+    /// DDL. Those are added afterwards, with their values.
     fn is_left_to_rules(&mut self, step: &Alteration) -> bool {
         let Alteration::AddColumn(index, None) = step else { return false };
         let column = &self.plan.route.table.columns[*index];
         let waiting = self.writer.committer().checkpoint().columns_to_add.get(&self.plan.id());
         let is_meta = matches!(column.role, Role::Meta(_));
-        waiting.is_some_and(|names| is_meta || names.contains(&column.name))
+        is_meta || waiting.is_some_and(|names| names.contains(&column.name))
     }
 
     /// The option with which the table is loaded, if it is.

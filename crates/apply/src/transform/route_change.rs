@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use piste_model::Column;
+use piste_model::{Column, Role, TableDef};
 use piste_rules::{Filter, OutdatedValues};
 
 use super::route::Route;
@@ -71,6 +71,21 @@ impl RouteChange<'_> {
     /// The names of the columns that only the old route writes.
     pub(crate) fn removed_columns(&self) -> BTreeSet<String> {
         &column_names(self.old) - &column_names(self.new)
+    }
+
+    /// Whether a scratch table of the old route fits the new one. Its columns go by position.
+    pub(crate) fn keeps_scratch_columns(&self) -> bool {
+        // A meta column holds the same under any name.
+        let content = |column: &Column| match column.role {
+            Role::Meta(_) => (column.id, column.logical, None),
+            _ => (column.id, column.logical, Some(column.name.clone())),
+        };
+        let layout = |table: &TableDef| table.columns.iter().map(content).collect::<Vec<_>>();
+        let Self { old, new } = self;
+        // Under another mode alone, the table is suspended until that is set back.
+        let has_only_other_mode =
+            old.mode != new.mode && layout(&old.replica_table) == layout(&new.replica_table);
+        has_only_other_mode || layout(&old.table).starts_with(&layout(&new.table))
     }
 
     fn old_by_name(&self, column: &Column) -> Option<usize> {
