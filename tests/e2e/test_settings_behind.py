@@ -149,6 +149,24 @@ def test_a_replica_that_waits_for_its_reload_becomes_a_log_despite_ddl(pipe):
     assert pipe.target.value("SELECT count(*) FROM dbo.t WHERE _piste_op IS NULL") == 0
 
 
+@postgres
+def test_a_suspended_log_catches_up_past_a_name_that_it_has_twice(pipe):
+    two_tables(pipe, writemode="changelog")
+    suspend_before(
+        pipe, "ALTER TABLE dbo.t RENAME TO x; ALTER TABLE dbo.x RENAME TO y; ALTER TABLE dbo.other RENAME TO x"
+    )
+    pipe.target.run("ALTER TABLE dbo.x ADD CONSTRAINT small CHECK (id < 3)")
+    pipe.source.run("INSERT INTO dbo.x VALUES (4, 'd')")
+    pipe.source.run("ALTER TABLE dbo.x RENAME TO z; ALTER TABLE dbo.y RENAME TO x")
+    pipe.home.once("capture")
+    pipe.home.once("apply", code=65)
+    pipe.target.run("ALTER TABLE dbo.x DROP CONSTRAINT small")
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    for table, last in (("dbo.x", 3), ("dbo.z", 4)):
+        assert pipe.target.run(f"SELECT id FROM {table} WHERE id > 0 ORDER BY 1") == [(1,), (2,), (last,)]
+
+
 @every_target
 def test_a_replicas_meta_columns_are_filled_when_it_becomes_a_log(pipe):
     two_tables(pipe, metacolumns="seq,committed_at")

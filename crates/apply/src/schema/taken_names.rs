@@ -2,8 +2,10 @@
 //! other places in the trail.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use piste_model::{Result, Seq, SubstituteName, TableId, TableName, TableState};
+use piste_trail::RecordKind;
 
 use super::alterations::name_aside;
 use super::outdated_names::outdated_names;
@@ -113,7 +115,6 @@ pub(super) fn substitute_names(
     }
     let normalize = |name: &TableName| normalize_table_name(normalize_name, name);
     let taken = taken_names(context, reader, normalize_name)?;
-    let ahead = context.state_at(whole.seq)?;
     let mut substitutes = Vec::new();
     for plan in renamed {
         let name = &plan.route.table.name;
@@ -122,14 +123,32 @@ pub(super) fn substitute_names(
         let is_dropped_later =
             whole.drops.iter().any(|(dropped, at)| *at > seq && normalize(dropped) == wanted);
         // A table that never gives the name up collides with the other, which is an error.
-        let later = ahead.tables.get(&plan.id());
-        let later = later.and_then(|table| context.routes.of(&table.definition.table));
-        let gives_it_up = later.is_none_or(|route| normalize(&route.table.name) != wanted);
-        if (is_held || is_dropped_later) && gives_it_up {
+        let is_other = |name: &TableName| normalize(name) != wanted;
+        if (is_held || is_dropped_later)
+            && gives_up_name(context, plan.id(), seq..whole.seq, is_other)?
+        {
             let aside = name_aside(&name.table, plan.id(), seq);
             let substitute = TableName::new(&name.schema, aside);
             substitutes.push(SubstituteName { table: plan.id(), name: name.clone(), substitute });
         }
     }
     Ok(substitutes)
+}
+
+/// Whether a record after the first of these numbers, and through the second, drops the table or
+/// gives it another name. A still later one may give it the name back.
+fn gives_up_name(
+    context: &Context<'_>,
+    table: TableId,
+    records: Range<Seq>,
+    is_other: impl Fn(&TableName) -> bool,
+) -> Result<bool> {
+    let mut reader = context.trail.read_after(&context.trail_end()?, records.start)?;
+    while reader.next_through(records.end, |kind| kind == RecordKind::Tables)?.is_some() {
+        let route = reader.table(table).and_then(|defined| context.routes.of(defined));
+        if route.is_none_or(|route| is_other(&route.table.name)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
