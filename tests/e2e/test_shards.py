@@ -3,7 +3,6 @@
 import pytest
 
 from harness.matrix import cases, every_target, on, postgres
-from harness.remedies import follow
 
 SHARD = "1,rule=(%.%.NULL:%.%.shard,type=varchar(5),value='{}',key=1)".format
 COLUMNS = "id int PRIMARY KEY, v varchar(5) NOT NULL"
@@ -176,7 +175,6 @@ def test_one_tenant_does_not_rename_the_table_of_another_that_is_empty(pipe):
     pipe.alter("apply", "map=3,rule=(north.u:dbo.t)")
     pipe.source.run("UPDATE north.u SET v = 'n'")
     pipe.home.piste("resume id=1")
-    follow(pipe.home, pipe.home.once("apply", code=65), "reload")
     pipe.sync()
     assert pipe.target.rows("dbo.t") == [(1, "n", 1), (1, "s", 2)]
 

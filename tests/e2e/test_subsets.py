@@ -230,6 +230,5 @@ def test_a_rename_out_of_the_mask_lets_no_row_in(pipe):
     pipe.home.once("capture")
     assert "Add the new name to the subset's mask" in pipe.home.once("apply", code=78)
     pipe.alter("apply", subset=subset(mask="dbo.t,dbo.u"))
-    follow(pipe.home, pipe.home.once("apply", code=65), "reload")
     pipe.sync()
     assert pipe.target.rows("dbo.u", "id") == [(1,), (5,)]
