@@ -134,6 +134,58 @@ def test_a_new_mode_waits_for_a_columns_rename_that_a_kill_has_cut(pipe):
     assert pipe.target.rows("dbo.t", "w", "_fivetran_active") == [("a", True), ("b", True)]
 
 
+def stop_within(pipe, ddl, obstacle):
+    """The target refuses the last step of the DDL on dbo.t."""
+    two_tables(pipe)
+    pipe.target.run(obstacle)
+    pipe.source.run(ddl)
+    pipe.home.once("capture")
+    pipe.home.once("apply", code=65)
+
+
+@postgres
+def test_a_new_rule_skips_no_step_of_ddl_that_is_half_done(pipe):
+    obstacle = "ALTER TABLE dbo.t ADD y int CONSTRAINT empty CHECK (y IS NULL)"
+    stop_within(pipe, "ALTER TABLE dbo.t ADD x int DEFAULT 1, ADD y int DEFAULT 2", obstacle)
+    pipe.target.run("ALTER TABLE dbo.t DROP CONSTRAINT empty")
+    pipe.alter("apply", "map=1,rule=(dbo.t.v:NULL)")
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id", "x", "y") == [(1, 1, 2), (2, 1, 2)]
+
+
+@postgres
+def test_a_new_mode_keeps_the_column_whose_drop_has_been_refused(pipe):
+    stop_within(pipe, "ALTER TABLE dbo.t ADD x int DEFAULT 1, DROP v", "CREATE VIEW dbo.reader AS SELECT v FROM dbo.t")
+    pipe.alter("apply", writemode="soft")
+    pipe.home.piste("resume id=1")
+    pipe.source.run("ALTER TABLE dbo.t ADD v varchar(64)")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id", "x", "v") == [(1, 1, None), (2, 1, None)]
+    assert pipe.target.run("SELECT v FROM dbo.reader ORDER BY 1") == [("a",), ("b",)]
+
+
+@postgres
+@pytest.mark.parametrize("way_out", ["set_back", "reload"])
+def test_ddl_that_has_moved_a_column_ends_under_its_own_mode(pipe, way_out):
+    stop_within(pipe, "ALTER TABLE dbo.t DROP v, ADD v int DEFAULT 5", "CREATE VIEW dbo.reader AS SELECT v FROM dbo.t")
+    pipe.target.run("DROP VIEW dbo.reader")
+    pipe.alter("apply", writemode="dbo.t:soft")
+    pipe.home.piste("resume id=1")
+    message = pipe.home.once("apply", code=78)
+    assert "Set them back until it has ended" in message
+    if way_out == "reload":
+        pipe.home.piste(re.findall(r"piste (reload .*?option=R)", message)[0])
+    else:
+        pipe.alter("apply", writemode="replica")
+        pipe.sync()
+        pipe.alter("apply", writemode="dbo.t:soft")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id", "v", "_piste_deleted") == [(1, 5, False), (2, 5, False)]
+    columns = "SELECT count(*) FROM information_schema.columns WHERE table_schema = 'dbo' AND table_name = 't'"
+    assert pipe.target.value(columns) == 4
+
+
 @pytest.mark.slow
 @postgres
 def test_a_replica_that_waits_for_its_reload_becomes_a_log_despite_ddl(pipe):

@@ -12,6 +12,7 @@ mod position;
 mod rows;
 pub mod staging;
 mod table;
+mod table_state;
 pub mod text;
 mod types;
 mod warehouse;
@@ -20,10 +21,7 @@ mod write_mode;
 pub use build::{ColumnBuilder, RowsBuilder};
 pub use cell_state::{CellState, CellStates, encode_cell_states};
 pub use changes::{Changes, Op, Origin, TableChanges, Transaction};
-pub use checkpoint::{
-    Checkpoint, CommitId, Destination, EndedLoad, LoadKey, Loading, NeededReload, Overlap,
-    Reconciliation, RecordedRules, SubstituteName, Suspension, SuspensionCause, TableState,
-};
+pub use checkpoint::{Checkpoint, CommitId, NeededReload, RecordedRules, SubstituteName};
 pub use commit_clock::{CommitClock, Moment};
 pub use error::{Error, ErrorClass, ErrorScope, Result, RowClue};
 pub use load::{LoadOption, LoadPlan};
@@ -32,6 +30,10 @@ pub use rows::Rows;
 pub use table::{
     Column, Dialect, EnumType, Generated, Identity, Partition, Partitioning, Role, TableDef,
     TableId, TableName, Term,
+};
+pub use table_state::{
+    Destination, EndedLoad, LoadKey, Loading, Overlap, Reconciliation, Suspension, SuspensionCause,
+    TableState,
 };
 pub use types::{Element, LogicalType, TICKS_PER_SECOND};
 pub use warehouse::{SentStatement, WarehouseUse};

@@ -51,6 +51,9 @@ pub fn note_rule_changes(
     checkpoint: &mut Checkpoint,
 ) -> Result<()> {
     let Some(old_rules) = checkpoint.rules.replace(config.recorded_rules()) else { return Ok(()) };
+    for (&id, _) in checkpoint.ddl_steps_done.iter().filter(|(_, done)| **done > 0) {
+        checkpoint.ddl_rules.entry(id).or_insert_with(|| old_rules.clone());
+    }
     let old_routes = Routes::new(&config.with_rules(&old_rules)?);
     let new_routes = Routes::new(config);
     for table in tables {

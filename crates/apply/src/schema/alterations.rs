@@ -8,6 +8,13 @@ use crate::bindings::column_of;
 /// So much of a dropped column's or table's name fits in its new one, in every target.
 const MAX_KEPT_NAME_BYTES: usize = 32;
 
+/// Followed by its id, the name under which a column waits until its new one is free.
+const TEMPORARY_COLUMN_PREFIX: &str = "piste_";
+
+pub(super) fn is_temporary_column_name(name: &str) -> bool {
+    name.strip_prefix(TEMPORARY_COLUMN_PREFIX).is_some_and(|id| id.parse::<u32>().is_ok())
+}
+
 /// The name under which a column or table stays once the record with this number has dropped or
 /// replaced it. `id` tells names apart that have to be cut.
 pub(super) fn name_aside(name: &str, id: u32, seq: Seq) -> String {
@@ -159,7 +166,7 @@ impl TableChange<'_> {
     fn interim_name(&self, was: &Column) -> String {
         let name = was.name.to_lowercase();
         if self.new.columns.iter().any(|now| now.name.to_lowercase() == name) {
-            format!("piste_{}", was.id)
+            format!("{TEMPORARY_COLUMN_PREFIX}{}", was.id)
         } else {
             was.name.clone()
         }

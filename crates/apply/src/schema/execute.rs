@@ -1,8 +1,7 @@
 //! Carries out a record that defines tables, one table after another, and decides what a table's
 //! failure means for the rest.
 
-use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use piste_connector::{Target, TargetDialect};
@@ -15,14 +14,17 @@ use piste_trail::{CaptureState, Tables};
 
 use super::name_index::NameIndex;
 use super::outdated_names::free_outdated_names;
-use super::plan::{NormalizeName, SchemaPlanner, TablePlan, TargetNames, normalize_table_name};
+use super::plan::{NormalizeName, TablePlan, TargetNames, normalize_table_name};
+use super::record_plan::plan_record;
 use super::reload_guard::{ReloadGuard, ReloadVerdict};
+use super::step_count::recount_steps;
 use super::table_ddl::{TableDdl, TableOutcome};
 use super::taken_names::{HolderPlace, NameHolder, substitute_names, taken_names};
 use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
 use crate::read::batch_reader::BatchReader;
 use crate::read::batch_reader::edits::{DefinedTable, RowsOutcome};
+use crate::transform::routes::Routes;
 use crate::write::batch_writer::BatchWriter;
 use crate::write::exceptions::Exception;
 
@@ -38,13 +40,17 @@ pub(crate) async fn define_tables<T: Target>(
     let preparer = writer.preparer().clone();
     let normalize_name = |name: &str| preparer.dialect().normalize_name(name);
     names.add_record(&context.routes, &normalize_name, reader.capture_state(), record);
-    let mut plans = plan_record(context, reader, &normalize_name, seq, record);
+    let plan_with = |routes: &Routes, reader: &BatchReader<'_>| {
+        plan_record(context.config, routes, reader, &normalize_name, seq, record)
+    };
+    let mut plans = plan_with(&context.routes, reader);
     let substitutes = substitute_names(context, reader, &normalize_name, seq, &plans)?;
     if !substitutes.is_empty() {
         reader.add_substitute_names(substitutes);
         context.routes.set_substitutes(&reader.checkpoint().substitute_names);
-        plans = plan_record(context, reader, &normalize_name, seq, record);
+        plans = plan_with(&context.routes, reader);
     }
+    let need_old_rules = recount_steps(context, reader, &plans, plan_with)?;
     let mut defined = Vec::new();
     if !plans.is_empty() {
         writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
@@ -74,6 +80,7 @@ pub(crate) async fn define_tables<T: Target>(
             final_names: TargetNames::of(&normalize_name, &final_routes),
             guard: ReloadGuard::new(context)?,
             dropped_names,
+            need_old_rules,
         };
         defined = execution.run(&plans).await?;
     }
@@ -107,48 +114,6 @@ fn abandoned_tables(
     context.routes.all(tables).iter().map(|route| route.table.name.clone()).collect()
 }
 
-/// The plans for those of the record's tables that are read and not suspended, drops first.
-fn plan_record<'r>(
-    context: &Context<'_>,
-    reader: &BatchReader<'_>,
-    normalize_name: NormalizeName<'_>,
-    seq: Seq,
-    record: &'r Tables,
-) -> Vec<TablePlan<'r>> {
-    let checkpoint = reader.checkpoint();
-    let route_if_active = |table: Option<&Arc<TableDef>>| match table {
-        Some(table) if matches!(checkpoint.state(table.id), TableState::Suspended(_)) => None,
-        Some(table) if reader.reads(table) => context.routes.of(table),
-        _ => None,
-    };
-    let defined = context.routes.all(record.defined.iter().map(|definition| &definition.table));
-    let planner = SchemaPlanner {
-        normalize_name,
-        target_names: &checkpoint.target_names,
-        defined: &defined,
-        seq,
-    };
-    let mut plans = Vec::new();
-    for deletion in &record.dropped_in_targets {
-        if let Some(old) = route_if_active(reader.earlier_table(deletion.table))
-            && context.config.on_drop.option_for(old.name()) != Some("keep")
-        {
-            plans.push(planner.plan_drop(old));
-        }
-    }
-    plans.sort_by_key(|plan| Reverse(plan.route.table.object));
-    // A table that inherits from another gets its DDL through that one, which is the older object.
-    let mut definitions: Vec<_> = record.defined.iter().collect();
-    definitions.sort_by_key(|definition| definition.table.object);
-    for definition in definitions {
-        if let Some(new) = route_if_active(Some(&definition.table)) {
-            let old = route_if_active(reader.earlier_table(new.table.id));
-            plans.push(planner.plan_definition(old, new, definition));
-        }
-    }
-    plans
-}
-
 /// The work on one record.
 struct Execution<'e, 'r, 'w, T: Target> {
     context: &'e Context<'e>,
@@ -165,6 +130,8 @@ struct Execution<'e, 'r, 'w, T: Target> {
     guard: ReloadGuard<'e>,
     /// The normalised names of the tables that the source has dropped by now, and that stay.
     dropped_names: HashSet<TableName>,
+    /// The tables whose DDL has begun under other rules, and cannot be ended under these.
+    need_old_rules: BTreeSet<TableId>,
 }
 
 impl<'w, T: Target> Execution<'_, '_, 'w, T> {
@@ -209,6 +176,12 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         let failure = |error| BatchFailure::from(TableFailure::of_settings(&plan.route, error));
         if plan.definition.is_some() {
             plan.route.check_fit().map_err(failure)?;
+            if self.need_old_rules.contains(&plan.id()) {
+                return Err(failure(Error::config(
+                    "its schema change has begun under another writemode or other rules. \
+                     Set them back until it has ended",
+                )));
+            }
             let is_final =
                 self.latest.tables.get(&plan.id()).is_some_and(|now| now.defined_at <= self.seq);
             if is_final && plan.has_new_names() {
@@ -391,7 +364,8 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         }
         let is_dropped_later =
             !self.latest.tables.contains_key(&id) && !plan.route.mode.keeps_past();
-        let needs_new_table = plan.removes_columns_after(self.steps_done(id));
+        let needs_new_table =
+            plan.removes_columns_after(self.steps_done(id)) || self.need_old_rules.contains(&id);
         let is_replaced_later =
             if needs_new_table { self.will_be_recreated(plan) } else { self.will_be_reloaded(id) };
         if plan.definition.is_some() && (is_dropped_later || is_replaced_later) {

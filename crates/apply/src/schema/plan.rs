@@ -1,7 +1,7 @@
 //! Plans the DDL for a record that defines tables. No I/O.
 //!
 //! The checkpoint counts a table's steps that are done. So the same record and the same checkpoint
-//! must always give the same steps, also in a later release.
+//! must always give the same steps under the same rules, also in a later release.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;

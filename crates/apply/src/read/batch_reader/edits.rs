@@ -61,6 +61,15 @@ impl BatchReader<'_> {
         self.checkpoint.old_markers.remove(&table);
     }
 
+    /// Notes how many steps of the table's DDL are done, counted under the present rules.
+    pub(crate) fn set_ddl_steps_done(&mut self, table: TableId, steps_done: Option<usize>) {
+        self.checkpoint.ddl_rules.remove(&table);
+        match steps_done {
+            Some(count) => self.checkpoint.ddl_steps_done.insert(table, count),
+            None => self.checkpoint.ddl_steps_done.remove(&table),
+        };
+    }
+
     /// Notes that a table whose rename had failed has been given this name in the target.
     pub(crate) fn note_moved_table(&mut self, table: TableId, name: TableName) {
         if let Some(catch_up) = &mut self.catch_up {
@@ -144,6 +153,7 @@ impl BatchReader<'_> {
             }
             checkpoint.set_state(table.id, table.state);
             checkpoint.ddl_steps_done.remove(&table.id);
+            checkpoint.ddl_rules.remove(&table.id);
             if table.lacks_constraints {
                 checkpoint.unconstrained.insert(table.id);
             }
