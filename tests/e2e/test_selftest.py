@@ -1,30 +1,14 @@
 """`piste selftest` passes on a server that behaves, names what is wrong with one that does not, and leaves nothing."""
 
-import contextlib
-import json
-import os
 import re
-import shutil
-import signal
-import subprocess
-import threading
 
 import pytest
 
-from harness.system import wait_for
+from harness.selftest import Prepared, contents, sources, targets
 from standins.mssql.errors import SqlError
 from standins.snowflake.errors import Refusal
 
 TYPES = ["numbers", "floats", "times", "text", "other_types"]
-SLOTS = "SELECT slot_name FROM pg_replication_slots WHERE database = current_database()"
-
-
-def sources(*kinds):
-    return pytest.mark.parametrize("source", kinds, indirect=True)
-
-
-def targets(*kinds):
-    return pytest.mark.parametrize("target", kinds, indirect=True)
 
 
 @pytest.fixture
@@ -33,61 +17,6 @@ def home(home):
     (home.folder / "tmp").mkdir()
     home.environment["TMPDIR"] = str(home.folder / "tmp")
     return home
-
-
-def contents(database, role):
-    """All that the self-test could leave in a prepared database."""
-    if database.kind == "snowflake":
-        queries = ["SHOW SCHEMAS", "SHOW TABLES IN SCHEMA PISTE"]
-        names = [sorted(row[1] for row in database.run(query)) for query in queries]
-        return names + [database.run(query) for query in ("LIST @PISTE.FILES", "SELECT * FROM PISTE.EXCEPTIONS")]
-    if database.kind == "mssql":
-        queries = ["SELECT name FROM sys.schemas", "SELECT name FROM sys.tables"]
-        own_tables = ["piste.instances", "piste.marks"]
-    else:
-        queries = [
-            "SELECT nspname FROM pg_namespace WHERE nspname !~ '^pg_'",
-            "SELECT tablename FROM pg_tables WHERE schemaname !~ '^pg_'",
-            SLOTS,
-            "SELECT pubname FROM pg_publication",
-        ]
-        own_tables = [
-            f"piste.{name}" for (name,) in database.run("SELECT tablename FROM pg_tables WHERE schemaname = 'piste'")
-        ]
-    own_tables = own_tables if role == "source" else ["piste.checkpoints", "piste.exceptions"]
-    return [sorted(database.run(query)) for query in queries + [f"SELECT * FROM {name}" for name in own_tables]]
-
-
-class Prepared:
-    """A database that is prepared for its role."""
-
-    def __init__(self, home, database, role):
-        self.home, self.database, self.role = home, database, role
-        home.piste(f"prepare database={role}", **database.parameters)
-        self.before = contents(database, role)
-
-    def selftest(self, *flags, code=0, **changes):
-        """Returns what it printed on stdout."""
-        self.home.piste(f"selftest database={self.role}", *flags, code=code, **self.database.parameters | changes)
-        assert self.database.parameters["password"] not in self.home.last_stdout + self.home.last_stderr
-        self.assert_nothing_is_left()
-        return self.home.last_stdout
-
-    def checks(self, code, **changes):
-        """Each check's result and detail, by its name."""
-        report = json.loads(self.selftest("--json", code=code, **changes))
-        assert report["passed"] == (code == 0)
-        assert (report["database"], report["dbtype"]) == (self.role, self.database.kind)
-        assert report["server_version"]
-        return {check["name"]: (check["result"], check["detail"]) for check in report["checks"]}
-
-    def failures(self, **changes):
-        return {name: detail for name, (result, detail) in self.checks(code=1, **changes).items() if result == "fail"}
-
-    def assert_nothing_is_left(self):
-        assert contents(self.database, self.role) == self.before
-        assert list((self.home.folder / "tmp").iterdir()) == []
-        assert not self.home.path("").exists()
 
 
 def passed(checks):
@@ -323,135 +252,6 @@ def test_postgres_that_trims_text_fails_one_line_of_the_output(home, new_databas
     assert failure.startswith(f"FAIL  {check}: ")
     assert failure.endswith('in row "301", c4 (character varying(40)) is "a" and not " a "')
     assert summary.startswith(f"{len(lines) - 1} passed, 1 failed, in ")
-
-
-def arguments(prepared):
-    words = (f"{name}={value}" for name, value in prepared.database.parameters.items())
-    return ["selftest", f"database={prepared.role}", *words]
-
-
-def start(prepared):
-    return prepared.home.spawn("selftest", "piste", *arguments(prepared))
-
-
-@pytest.fixture
-def blocker(source):
-    with contextlib.closing(source.another()) as session:
-        yield session
-
-
-def start_and_hold_at_slot(prepared, blocker):
-    """The creation of a slot waits for the blocker's transaction, so the self-test cannot end by itself."""
-    blocker.run("BEGIN; SELECT txid_current()")
-    selftest = start(prepared)
-    ((slot,),) = wait_for(lambda: prepared.database.run(SLOTS), "the slot")
-    return selftest, slot
-
-
-@sources("postgres")
-def test_sigint_removes_the_slot_and_the_tables(home, source, blocker):
-    prepared = Prepared(home, source, "source")
-    selftest, slot = start_and_hold_at_slot(prepared, blocker)
-    selftest.process.send_signal(signal.SIGINT)
-    log = selftest.wait(75)
-    assert f"are named {slot}" in log
-    assert "stopped by a signal. Its scratch objects are removed" in log
-    assert "FAIL" not in log
-    prepared.assert_nothing_is_left()
-
-
-@sources("postgres")
-def test_a_hangup_removes_the_slot_and_the_json_has_the_checks_so_far(home, source, blocker):
-    prepared = Prepared(home, source, "source")
-    blocker.run("BEGIN; SELECT txid_current()")
-    window, terminal = os.openpty()
-    command = ["env", "--default-signal=HUP", home.binaries / "piste", *arguments(prepared), "--json"]
-    with subprocess.Popen(command, env=home.environment, stdout=subprocess.PIPE, stderr=terminal) as selftest:
-        os.close(terminal)
-        try:
-            wait_for(lambda: source.run(SLOTS), "the slot")
-        finally:
-            os.close(window)
-            selftest.send_signal(signal.SIGHUP)
-        report = json.loads(selftest.communicate(timeout=60)[0])
-    assert (selftest.returncode, report["passed"], report["interrupted"]) == (75, False, True)
-    assert report["checks"] == [{"name": "cleanup", "result": "pass", "detail": ""}]
-    prepared.assert_nothing_is_left()
-
-
-@pytest.mark.slow
-def test_a_second_sigint_ends_the_wait_for_a_silent_server_and_names_what_is_left(home, target, edge):
-    prepared = Prepared(home, target, "target")
-    is_silent, may_answer = threading.Event(), threading.Event()
-
-    def before(sql):
-        if "APPLY_" in sql:
-            is_silent.set()
-        if is_silent.is_set():
-            may_answer.wait(60)
-
-    edge.before = before
-    selftest = start(prepared)
-    try:
-        assert is_silent.wait(60)
-        selftest.process.send_signal(signal.SIGINT)
-        selftest.wait_for_log("Another Ctrl-C exits")
-        selftest.process.send_signal(signal.SIGINT)
-        log = selftest.wait(75)
-    finally:
-        may_answer.set()
-    for words in re.findall("^Run piste (remove .*)", log, re.MULTILINE):
-        home.piste(words)
-    for schema in re.findall(r"^Drop the schema (\w+)", log, re.MULTILINE):
-        target.run(f"DROP SCHEMA {schema}")
-    shutil.rmtree(re.search("^Delete the folder (.*)", log, re.MULTILINE)[1])
-    prepared.assert_nothing_is_left()
-
-
-@sources("postgres")
-def test_after_sigkill_the_announced_home_removes_the_slot(home, source, blocker):
-    selftest, _ = start_and_hold_at_slot(Prepared(home, source, "source"), blocker)
-    selftest.kill()
-    folder = re.search(r"Its own files are in (\S+)\.", selftest.log)[1]
-    home.piste("stop", "--home", f"{folder}/source")
-    home.piste("remove process=capture id=999999", "--home", f"{folder}/source")
-    assert source.run(SLOTS) == []
-
-
-@pytest.mark.slow
-def test_sigterm_ends_the_open_transactions_and_removes_the_schemas(home, target, edge):
-    prepared = Prepared(home, target, "target")
-    is_writing, was_signalled = threading.Event(), threading.Event()
-
-    def after(sql):
-        if sql.startswith("UPDATE") and "_KILL" in sql:
-            is_writing.set()
-            was_signalled.wait(60)
-
-    edge.after = after
-    selftest = start(prepared)
-    assert is_writing.wait(60)
-    selftest.process.send_signal(signal.SIGTERM)
-    selftest.wait_for_log("stopping")
-    was_signalled.set()
-    assert "Its scratch objects are removed" in selftest.wait(75)
-    prepared.assert_nothing_is_left()
-
-
-@targets("mssql")
-def test_what_cannot_be_removed_is_named(home, target, target_tds):
-    def before(sql):
-        if sql.startswith("CREATE SCHEMA"):
-            selftest.process.send_signal(signal.SIGINT)
-        if sql.startswith("DROP SCHEMA"):
-            raise SqlError(50000, "A trigger forbids this.")
-
-    prepared = Prepared(home, target, "target")
-    target_tds.before = before
-    selftest = start(prepared)
-    log = selftest.wait(75)
-    left = target.value("SELECT name FROM sys.schemas WHERE name LIKE 'piste_selftest%'")
-    assert re.search(f"FAIL  cleanup: A trigger forbids this.* Drop the scratch schema yourself: {left}", log)
 
 
 @sources("mssql", "postgres")
