@@ -134,6 +134,21 @@ def test_a_new_mode_waits_for_a_columns_rename_that_a_kill_has_cut(pipe):
     assert pipe.target.rows("dbo.t", "w", "_fivetran_active") == [("a", True), ("b", True)]
 
 
+@cases("policy", ("postgres-postgres", "log"), ("postgres-snowflake", "suspend"))
+def test_a_new_rule_for_a_table_that_is_gone_from_the_target_holds_no_other(pipe, policy):
+    two_tables(pipe, ontableerror=policy)
+    pipe.target.run("DROP TABLE dbo.t")
+    pipe.alter("apply", CONSTANT)
+    pipe.source.run("INSERT INTO dbo.t VALUES (3, 'c'); INSERT INTO dbo.other VALUES (3, 'c')")
+    pipe.home.once("capture")
+    if policy == "log":
+        pipe.home.once("apply")
+        assert pipe.exceptions("table_name", "operation") == [("dbo.t", "TABLE")]
+    else:
+        assert "dbo.t is suspended" in pipe.home.once("apply", code=65)
+    assert pipe.target.rows("dbo.other", "id", "tag") == [(1, 7), (2, 7), (3, 7)]
+
+
 def stop_within(pipe, ddl, obstacle):
     """The target refuses the last step of the DDL on dbo.t."""
     two_tables(pipe)

@@ -42,6 +42,8 @@ pub(crate) fn is_being_published(state: &TableState) -> bool {
 fn due_loads(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Loading)> {
     checkpoint.tables.iter().filter_map(|(&table, state)| {
         let state = match state {
+            // New settings may not fit the load, which is found out when their columns are added.
+            _ if checkpoint.is_due_for_new_columns(table) => return None,
             TableState::Suspended(suspension) if suspension.resuming => &suspension.state_to_resume,
             state => state,
         };

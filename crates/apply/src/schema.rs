@@ -12,6 +12,7 @@ pub(crate) mod plan;
 mod record_plan;
 pub(crate) mod reload_guard;
 pub(crate) mod rule_columns;
+pub(crate) mod rule_queue;
 mod shard;
 mod step_count;
 mod table_ddl;

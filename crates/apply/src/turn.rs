@@ -18,7 +18,8 @@ use crate::requests;
 use crate::schema::constraints::{add_constraints, table_lacking_constraints};
 use crate::schema::execute::define_tables;
 use crate::schema::name_index::NameIndex;
-use crate::schema::rule_columns::{PostponedTables, add_rule_columns, table_lacking_columns};
+use crate::schema::rule_columns::add_rule_columns;
+use crate::schema::rule_queue::RuleQueue;
 use crate::wake::Wake;
 use crate::write::batch_writer::BatchWriter;
 
@@ -49,7 +50,7 @@ pub(crate) struct Turn<'t, 'a, T: Target> {
     writer: &'t mut BatchWriter<'a, T>,
     publisher: &'t mut Publisher<T>,
     names: NameIndex,
-    postponed_tables: PostponedTables,
+    rule_queue: RuleQueue,
     has_outdated_notices: bool,
     deadline: Option<Instant>,
     /// Since when the batch has been waiting for `flushinterval`.
@@ -73,7 +74,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
             writer,
             publisher,
             names: NameIndex::default(),
-            postponed_tables: PostponedTables::default(),
+            rule_queue: RuleQueue::default(),
             has_outdated_notices: false,
             deadline: length.map(|length| now + length),
             waiting_since: None,
@@ -139,16 +140,10 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
     /// Does what needs the batch to end with a whole transaction: columns, constraints, ended
     /// loads, retries and requests. Returns `None` if the turn goes on.
     async fn between_transactions(&mut self) -> Result<Option<TurnEnd>, BatchFailure> {
-        while let Some(table) = table_lacking_columns(self.reader, &self.postponed_tables) {
+        while let Some(table) = self.rule_queue.next(self.context, self.reader, self.writer).await?
+        {
             self.commit_all().await?;
-            add_rule_columns(
-                self.context,
-                self.reader,
-                self.writer,
-                &table,
-                &mut self.postponed_tables,
-            )
-            .await?;
+            add_rule_columns(self.context, self.reader, self.writer, &table).await?;
         }
         while let Some(table) = table_lacking_constraints(self.reader, self.writer.retry_state()) {
             self.commit_all().await?;

@@ -201,6 +201,21 @@ impl Checkpoint {
             && !self.ddl_steps_done.contains_key(&table)
     }
 
+    /// Whether the table is suspended, and is being read from where it stands. A load that has ended
+    /// is published first, once the table has been brought in line with new settings.
+    pub fn is_catching_up(&self, table: TableId) -> bool {
+        let TableState::Suspended(suspension) = self.state(table) else { return false };
+        let has_ended_load = suspension.state_to_resume.ended_load().is_some();
+        suspension.resuming && (!has_ended_load || self.is_due_for_new_columns(table))
+    }
+
+    /// Whether new settings have yet to change the table's columns, and may do so now. Until its DDL
+    /// has ended, its name in the target may be another table's.
+    pub fn is_due_for_new_columns(&self, table: TableId) -> bool {
+        let is_half_changed = self.ddl_steps_done.get(&table).is_some_and(|&done| done > 0);
+        self.columns_to_add.contains_key(&table) && !is_half_changed
+    }
+
     pub fn suspended(&self) -> impl Iterator<Item = (TableId, &Suspension)> {
         self.tables.iter().filter_map(|(&table, state)| match state {
             TableState::Suspended(suspension) => Some((table, suspension.as_ref())),

@@ -82,11 +82,6 @@ impl Suspension {
         self.cause == SuspensionCause::Publishing
     }
 
-    /// Whether it is being read from where it stands. A load that has ended is published first.
-    pub fn is_catching_up(&self) -> bool {
-        self.resuming && self.state_to_resume.ended_load().is_none()
-    }
-
     /// The error to report, for a table that has this name at the trail's end, if it is still there.
     ///
     /// A reload goes by that name, whereas the apply knows the table by the one that it had.
@@ -308,4 +303,9 @@ pub enum Overlap {
     UpsertThrough(Seq),
     /// It was read from a snapshot: transactions through this position are in it.
     SkipThrough(Position),
+}
+
+impl Overlap {
+    /// That of a load which was given up. Any change may meet a missing row until the next load.
+    pub const UNTIL_RELOAD: Self = Self::UpsertThrough(Seq::MAX);
 }

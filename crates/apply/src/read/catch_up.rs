@@ -18,7 +18,7 @@ pub(crate) struct CatchUp {
 
 /// The tables that catch up.
 fn resuming(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Suspension)> {
-    checkpoint.suspended().filter(|(_, suspension)| suspension.is_catching_up())
+    checkpoint.suspended().filter(|(table, _)| checkpoint.is_catching_up(*table))
 }
 
 impl CatchUp {

@@ -155,6 +155,9 @@ fn advance_tables(checkpoint: &mut Checkpoint, reached: Seq) {
             TableState::Replaying { cursor, .. } if reached < checkpoint.seq => {
                 *cursor = reached.max(*cursor);
             }
+            TableState::Replaying { overlap: Overlap::UNTIL_RELOAD, .. } => {
+                state = TableState::LiveUntilReload;
+            }
             TableState::Replaying { exact, .. } => state = TableState::Live { exact: *exact },
             TableState::Loading(loading) => loading.advance_scratch_cursor(reached),
             _ => continue,

@@ -33,7 +33,7 @@ pub(super) fn resume_due_tables(
 /// to catch up together.
 fn next_with_free_name(checkpoint: &Checkpoint) -> Option<TableId> {
     let goes_on = |holder| match checkpoint.state(holder) {
-        TableState::Suspended(suspension) => suspension.is_catching_up(),
+        TableState::Suspended(_) => checkpoint.is_catching_up(holder),
         _ => true,
     };
     let (id, _) = checkpoint.suspended().find(|(_, suspension)| {

@@ -59,7 +59,13 @@ pub fn note_rule_changes(
     for table in tables {
         let id = table.id;
         let has_no_table = checkpoint.target_names.get(&id) == Some(&None);
-        let Some(new) = new_routes.of(table) else { continue };
+        let Some(new) = new_routes.of(table) else {
+            // Its load would wait for columns that are no longer added.
+            if checkpoint.state(id).ended_load().is_some() {
+                checkpoint.columns_to_add.remove(&id);
+            }
+            continue;
+        };
         if has_no_table || new.settings_error.is_some() {
             continue;
         }
@@ -109,8 +115,7 @@ fn note_load(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) -> bool {
         (false, ..) => TableState::AwaitingReload,
         // It has put off the changes that came after the load's end, and may skip none.
         (true, Some(_), Some(cursor)) => {
-            let overlap = Overlap::UpsertThrough(checkpoint.seq);
-            TableState::Replaying { cursor, overlap, exact: false }
+            TableState::Replaying { cursor, overlap: Overlap::UNTIL_RELOAD, exact: false }
         }
         (true, ..) => TableState::LiveUntilReload,
     };
@@ -141,6 +146,10 @@ fn note_meta_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
     let new_names = new.meta_names();
     if old_names == new_names {
         return;
+    }
+    // A move to the other mode may have been cut short after it took the table's key away.
+    if old.mode.keeps_past() && new.mode == WriteMode::Replica {
+        checkpoint.unconstrained.insert(id);
     }
     let columns_to_add = checkpoint.columns_to_add.entry(id).or_default();
     if old.mode == WriteMode::Replica && !checkpoint.old_markers.contains_key(&id) {

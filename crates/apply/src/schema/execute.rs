@@ -72,6 +72,7 @@ pub(crate) async fn define_tables<T: Target>(
             context,
             taken_names: taken_names(context, reader, &normalize_name)?,
             moment: reader.moment_of_definition(seq, record),
+            moment_before: reader.moment(),
             reader,
             writer,
             normalize_name: &normalize_name,
@@ -122,6 +123,7 @@ struct Execution<'e, 'r, 'w, T: Target> {
     normalize_name: NormalizeName<'e>,
     seq: Seq,
     moment: Moment,
+    moment_before: Moment,
     /// The tables as the end of the trail defines them.
     latest: &'e CaptureState,
     taken_names: HashMap<TableName, NameHolder>,
@@ -195,6 +197,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         let checkpoint = self.reader.checkpoint();
         TableDdl {
             moment: &self.moment,
+            moment_before: &self.moment_before,
             old_markers: checkpoint.old_markers.get(&plan.id()),
             will_be_recreated: self.will_be_recreated(plan),
             load: self.load_to_take(plan),

@@ -38,7 +38,13 @@ pub(super) fn plan_record<'r>(
         if let Some(old) = route_if_active(reader.earlier_table(deletion.table))
             && config.on_drop.option_for(old.name()) != Some("keep")
         {
-            plans.push(planner.plan_drop(old));
+            // A table that stays has its rows retired, also under a name that a failed rename has left.
+            let outdated_name =
+                checkpoint.target_names.get(&deletion.table).and_then(Option::as_ref);
+            let outdated_name = outdated_name.filter(|_| old.mode.keeps_past());
+            let actual =
+                outdated_name.and_then(|name| routes.under_name(&old.projection.source, name));
+            plans.push(planner.plan_drop(actual.unwrap_or(old)));
         }
     }
     plans.sort_by_key(|plan| Reverse(plan.route.table.object));

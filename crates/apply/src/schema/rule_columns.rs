@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use piste_connector::{Alteration, Preparer, SchemaEditor, Stamps, Target, Write, not_a_table};
 use piste_model::{
-    Column, Destination, Error, ErrorClass, LogicalType, Result, Role, TableDef, TableId,
+    Checkpoint, Column, Destination, Error, ErrorClass, LogicalType, Result, Role, TableDef,
     TableState,
 };
 
@@ -22,55 +22,18 @@ use crate::transform::route::Route;
 use crate::transform::stamp::stamps_at;
 use crate::write::batch_writer::BatchWriter;
 
-/// The definitions, by table and version, whose table or columns the target did not have. Their
-/// next DDL may have begun just before a crash, so the new columns wait until it has ended.
-#[derive(Default)]
-pub(crate) struct PostponedTables(BTreeSet<(TableId, u32)>);
-
-/// A table of this reading that lacks such columns.
-pub(crate) fn table_lacking_columns(
-    reader: &BatchReader<'_>,
-    postponed: &PostponedTables,
-) -> Option<Arc<TableDef>> {
-    if reader.is_at_definition() {
-        return None;
-    }
-    let checkpoint = reader.checkpoint();
-    let is_due = |table: &&Arc<TableDef>| {
-        // Until its DDL has ended, its name in the target may be another table's.
-        let is_half_changed =
-            checkpoint.ddl_steps_done.get(&table.id).is_some_and(|&done| done > 0);
-        let is_suspended = matches!(checkpoint.state(table.id), TableState::Suspended(_));
-        let is_postponed = postponed.0.contains(&(table.id, table.version));
-        reader.reads(table) && !is_half_changed && !is_suspended && !is_postponed
-    };
-    checkpoint.columns_to_add.keys().filter_map(|&id| reader.table(id)).find(is_due).cloned()
-}
-
 /// Adds the table's new columns. All that the reader has read must be committed.
 pub(crate) async fn add_rule_columns<T: Target>(
     context: &Context<'_>,
     reader: &mut BatchReader<'_>,
     writer: &mut BatchWriter<'_, T>,
     source: &Arc<TableDef>,
-    postponed: &mut PostponedTables,
 ) -> Result<(), BatchFailure> {
     writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
     writer.forget_binding(source.id);
-    // Under another name than its own, the table is not the one to alter.
-    let has_own_name = !reader.checkpoint().target_names.contains_key(&source.id);
     let is_awaiting_reload = *reader.checkpoint().state(source.id) == TableState::AwaitingReload;
-    let route = context.routes.of(source).filter(|_| has_own_name);
+    let route = route_to_alter(context, reader.checkpoint(), source);
     let preparer = writer.preparer().clone();
-    if let Some(route) = route.as_ref().filter(|_| !is_awaiting_reload) {
-        let schema = writer.committer().connection().await?.schema();
-        let new_names = reader.checkpoint().columns_to_add.get(&source.id);
-        let outcome = has_defined_columns(&preparer, schema, route, new_names).await;
-        if !outcome.map_err(|error| BatchFailure::in_table(route, error).without_skipping())? {
-            postponed.0.insert((source.id, source.version));
-            return Ok(());
-        }
-    }
     let names = reader.take_columns_to_add(source.id);
     if let Some(route) = route {
         let schema = writer.committer().connection().await?.schema();
@@ -107,17 +70,13 @@ pub(crate) async fn add_rule_columns<T: Target>(
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
 }
 
-/// Whether the target has the route's table, with all its columns but the meta columns and the new ones.
-async fn has_defined_columns<T: Target>(
-    preparer: &Preparer<T>,
-    schema: &(impl SchemaEditor + Sync),
-    route: &Route,
-    new_names: Option<&BTreeSet<String>>,
-) -> Result<bool> {
-    let Some(existing) = describe_table(schema, &route.table.name).await? else { return Ok(false) };
-    let is_new = |name: &String| new_names.is_some_and(|names| names.contains(name));
-    let mut names = route.replica_table.columns.iter().map(|column| &column.name);
-    Ok(names.all(|name| is_new(name) || column_of(preparer.dialect(), &existing, name).is_some()))
+/// Under another name than its own, the target's table is not the one to alter.
+pub(super) fn route_to_alter(
+    context: &Context<'_>,
+    checkpoint: &Checkpoint,
+    source: &Arc<TableDef>,
+) -> Option<Arc<Route>> {
+    context.routes.of(source).filter(|_| !checkpoint.target_names.contains_key(&source.id))
 }
 
 /// Gives a load that has not begun a scratch table with the route's columns.

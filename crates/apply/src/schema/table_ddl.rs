@@ -50,6 +50,8 @@ pub(super) struct TableDdl<'t, 'w, T: Target> {
     pub(super) will_be_recreated: bool,
     /// The number and the time of the record.
     pub(super) moment: &'t Moment,
+    /// The same for the record before it.
+    pub(super) moment_before: &'t Moment,
     /// As in [`piste_model::Checkpoint::old_markers`].
     pub(super) old_markers: Option<&'t BTreeSet<String>>,
     /// The load that it is to take, if any.

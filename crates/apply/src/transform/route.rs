@@ -38,12 +38,17 @@ impl Route {
     }
 
     /// The same route, under the substitute for its name in the target if it has one.
-    pub(super) fn with_substitute(mut self, substitutes: &[SubstituteName]) -> Self {
+    pub(super) fn with_substitute(self, substitutes: &[SubstituteName]) -> Self {
         let is_own = |it: &&SubstituteName| it.table == self.table.id && it.name == self.table.name;
-        if let Some(own) = substitutes.iter().find(is_own) {
-            for table in [&mut self.table, &mut self.replica_table] {
-                Arc::make_mut(table).name = own.substitute.clone();
-            }
+        match substitutes.iter().find(is_own) {
+            Some(own) => self.with_target_name(&own.substitute),
+            None => self,
+        }
+    }
+
+    pub(super) fn with_target_name(mut self, name: &TableName) -> Self {
+        for table in [&mut self.table, &mut self.replica_table] {
+            Arc::make_mut(table).name = name.clone();
         }
         self
     }

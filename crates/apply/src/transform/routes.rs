@@ -54,6 +54,15 @@ impl Routes {
         routes.entry((source.id, source.version)).or_insert_with(route).clone()
     }
 
+    /// The table's route to a target table that has another name than the rules give it.
+    pub(crate) fn under_name(
+        &self,
+        source: &Arc<TableDef>,
+        name: &TableName,
+    ) -> Option<Arc<Route>> {
+        Some(Arc::new(self.route_or_unfit(source)?.with_target_name(name)))
+    }
+
     /// From now on, routes have the checkpoint's substitute names.
     pub(crate) fn set_substitutes(&self, substitutes: &[SubstituteName]) {
         let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use piste_connector::{Alteration, ExistingTable, SchemaEditor, Target};
-use piste_model::{TableName, WriteMode};
+use piste_model::{TableName, TableState, WriteMode};
 
 use super::TableDdl;
 use crate::bindings::column_of;
@@ -17,9 +17,14 @@ impl<T: Target> TableDdl<'_, '_, T> {
         let TablePlan { route, definition, first_name, .. } = self.plan;
         let is_due = definition.is_none()
             && route.mode.keeps_past()
-            && first_name.as_ref() == Some(&route.table.name)
+            && first_name.is_some()
             && self.steps_done().is_none();
-        if is_due && self.describe(&route.table.name).await?.is_some() {
+        if is_due && let Some(existing) = self.describe(&route.table.name).await? {
+            // It may have got its mode while it waited for a reload, which was to add the columns.
+            if *self.state == TableState::AwaitingReload {
+                let existing = self.add_missing_columns(existing).await?;
+                self.add_meta_columns(existing, self.moment_before).await?;
+            }
             let outcome = self.writer.commit_removal(route, self.moment).await;
             outcome.map_err(BatchFailure::without_skipping)?;
         }

@@ -1,7 +1,7 @@
 //! Creates the target's table, or takes over one that is there, and starts its load.
 
 use piste_connector::{ExistingTable, IfExists, SchemaEditor, Target};
-use piste_model::{Destination, Error, LoadKey, LoadOption, TableDef, TableState};
+use piste_model::{Destination, Error, LoadKey, LoadOption, Moment, TableDef, TableState};
 use piste_trail::Definition;
 
 use super::TableDdl;
@@ -152,11 +152,22 @@ impl<T: Target> TableDdl<'_, '_, T> {
         if has_past || self.may_have_missed_ddl(definition, &existing) {
             existing = self.add_missing_columns(existing).await?;
         }
+        self.add_meta_columns(existing, self.moment).await
+    }
+
+    /// If the table was a replica, its rows count as loaded at this moment. Returns it as it is
+    /// afterwards.
+    pub(super) async fn add_meta_columns(
+        &mut self,
+        existing: ExistingTable,
+        moment: &Moment,
+    ) -> Result<ExistingTable, BatchFailure> {
+        let route = &self.plan.route;
         let preparer = self.writer.preparer().clone();
         // A table that cannot take the rows may be another's, and is left as it is.
         let fits = bind_table(preparer.dialect(), &route.replica_table, existing.clone());
         fits.map_err(|error| self.failure(error))?;
-        let stamps = stamps_at(&route.table, self.moment, self.context.machine().now());
+        let stamps = stamps_at(&route.table, moment, self.context.machine().now());
         let schema = self.schema().await?;
         let ddl = MetaColumnsDdl { preparer: &preparer, schema, table: &route.table };
         let outcome = ddl.adapt(existing, &stamps).await;
@@ -186,7 +197,7 @@ impl<T: Target> TableDdl<'_, '_, T> {
     }
 
     /// Returns the table as it is afterwards.
-    async fn add_missing_columns(
+    pub(super) async fn add_missing_columns(
         &mut self,
         existing: ExistingTable,
     ) -> Result<ExistingTable, BatchFailure> {
