@@ -31,11 +31,15 @@ Usage: cargo xtask TASK [ARGUMENTS]
 const PRODUCT: &str = "--workspace --exclude piste-sim";
 /// As many seeds as a debug build runs in about a minute on two cores.
 const SEEDS_IN_TEST: &str = "400";
-/// Later seeds that draw a rare case: two reloads that meet, a load before a drop, a refused
-/// restart of a load, a capture that is displaced before it has a trail, a name that another table
-/// has or had by the time one catches up, and a restart in the middle of a swap of names.
-const RARE_SEEDS: [&str; 7] =
-    ["105375", "237141", "278530", "400693", "404211", "408474", "420739"];
+/// Later seeds that draw a rare case.
+const RARE_SEEDS: &[&str] = &[
+    // Two reloads that meet, a load before a drop, a refused restart of a load, a capture that is
+    // displaced before it has a trail, a name that another table has or had by the time one
+    // catches up, and a restart in the middle of a swap of names.
+    "105375", "237141", "278530", "400693", "404211", "408474", "420739",
+    // New settings that meet a load, a drop or a change of mode that is under way.
+    "712", "1694", "3099", "5325", "13704",
+];
 
 fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;

@@ -8,6 +8,9 @@ use arrow_array::{ArrayRef, TimestampMicrosecondArray};
 use chrono::{DateTime, TimeDelta, Utc};
 use piste_model::{Checkpoint, LogicalType, Role, TableState, WriteMode, text};
 
+use crate::setting::{
+    CONSTANT_COLUMN, CONSTANT_VALUE, NewSetting, asks_for_earlier_settings, waits_for_new_mode,
+};
 use crate::source::{Row, SourceDatabase, SourceTable, lsn_of};
 use crate::subset::subset_of;
 use crate::target::{INJECTED, TargetDatabase, TargetTable, current_rows, rows_at};
@@ -24,15 +27,28 @@ const SKIPPED_BATCH: &str = "TABLE";
 struct Model<'a> {
     source: &'a SourceDatabase,
     has_subset: bool,
+    new_setting: Option<NewSetting>,
 }
 
 impl<'a> Model<'a> {
     fn of(source: &'a SourceDatabase, target: &TargetDatabase) -> Self {
-        Self { source, has_subset: target.has_subset }
+        Self { source, has_subset: target.has_subset, new_setting: target.new_setting }
     }
 
     fn table(&self, whole: &'a SourceTable) -> Cow<'a, SourceTable> {
-        if self.has_subset { Cow::Owned(subset_of(whole)) } else { Cow::Borrowed(whole) }
+        let mut table =
+            if self.has_subset { Cow::Owned(subset_of(whole)) } else { Cow::Borrowed(whole) };
+        while let Some(index) = table.columns.iter().position(|column| self.abandons(&column.name))
+        {
+            let table = table.to_mut();
+            table.columns.remove(index);
+            table.rows.iter_mut().for_each(|row| _ = row.remove(index));
+        }
+        table
+    }
+
+    fn abandons(&self, column: &str) -> bool {
+        self.new_setting.is_some_and(|setting| setting.abandons(column))
     }
 
     fn table_at(&self, object: i64, lsn: usize) -> Option<Cow<'a, SourceTable>> {
@@ -76,6 +92,8 @@ pub(crate) fn is_caused_by_run(message: &str) -> bool {
     [INJECTED, "already exists", "has this name", "cannot take the source's rows"]
         .iter()
         .any(|cause| message.contains(cause))
+        || asks_for_earlier_settings(message)
+        || waits_for_new_mode(message)
 }
 
 /// After a commit, every live table equals the source as it was at the checkpoint.
@@ -84,10 +102,21 @@ pub(crate) fn check_commit(
     target: &mut TargetDatabase,
     checkpoint: &Checkpoint,
 ) -> Verdict {
-    for (_, suspension) in checkpoint.suspended() {
-        if !suspension.is_part_of_load() && !is_caused_by_run(&suspension.reason) {
+    for (id, suspension) in checkpoint.suspended() {
+        // A load that was given up leaves rows, which the next one must be told to replace.
+        let asks_for_option = checkpoint.needs_reload.contains_key(&id)
+            && suspension.reason.contains("a load could double them");
+        if !suspension.is_part_of_load()
+            && !asks_for_option
+            && !is_caused_by_run(&suspension.reason)
+        {
             return Err(format!("a table is suspended without cause: {}", suspension.reason));
         }
+    }
+    if let Some(needed) = checkpoint.needs_reload.values().next()
+        && target.new_setting.is_none()
+    {
+        return Err(format!("a table needs a reload without cause: {}", needed.cause));
     }
     let is_skip = |row: &&Row| row[OPERATION_COLUMN].as_deref() == Some(SKIPPED_BATCH);
     let skips = target.committed.exceptions.iter().filter(is_skip);
@@ -104,7 +133,8 @@ pub(crate) fn check_commit(
         let Some(id) = table.owner else { continue };
         let state = checkpoint.state(id);
         table.is_in_checkpoint |= matches!(state, TableState::Loading(_));
-        let may_lack_rows = target.may_skip && target.refused_tables.contains(&id);
+        let may_lack_rows = (target.may_skip && target.refused_tables.contains(&id))
+            || checkpoint.needs_reload.contains_key(&id);
         // Its drop retires its rows, and the position of that comes later.
         // The capture also drops a rewritten table that loses its name to another before its reload.
         let is_being_dropped = table.mode.keeps_past()
@@ -175,6 +205,22 @@ fn check_past(model: Model<'_>, table: &TargetTable) -> Verdict {
     Ok(())
 }
 
+/// A table of current rows has what a new setting gives it.
+fn check_new_setting(setting: Option<NewSetting>, table: &TargetTable) -> Verdict {
+    match setting {
+        Some(NewSetting::Mode(mode)) if table.mode != mode => Err(format!("is not {mode}")),
+        Some(NewSetting::Constant) => {
+            let index = table.columns.iter().position(|column| column.name == CONSTANT_COLUMN);
+            let index = index.ok_or("lacks the constant's column")?;
+            match table.rows.iter().find(|row| row[index].as_deref() != Some(CONSTANT_VALUE)) {
+                Some(row) => Err(format!("lacks the constant in {row:?}")),
+                None => Ok(()),
+            }
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The target has the source's tables as they are now, and no others of piste's.
 /// `checkpoint` is how far its apply has come.
 pub(crate) fn check_converged(
@@ -185,6 +231,9 @@ pub(crate) fn check_converged(
     let contents = &target.committed;
     let model = Model::of(source, target);
     if let Some(checkpoint) = checkpoint {
+        if let Some(needed) = checkpoint.needs_reload.values().next() {
+            return Err(needed.message.clone());
+        }
         for (id, state) in &checkpoint.tables {
             if !matches!(state, TableState::Live { .. }) {
                 return Err(format!("table {id} is not live: {state:?}"));
@@ -213,6 +262,9 @@ pub(crate) fn check_converged(
             return Err(format!("{name} has no key"));
         }
         let mut found = current_rows(found)?;
+        check_new_setting(model.new_setting, &found)
+            .map_err(|problem| format!("{name} {problem}"))?;
+        let expected = model.table(expected);
         let mut wanted = BTreeMap::new();
         for column in &expected.columns {
             if let Some(name) = target.rule.column_name(&column.name) {
@@ -222,7 +274,11 @@ pub(crate) fn check_converged(
         // Columns go by name this time, as a reader of the target would compare.
         for column in &mut found.columns {
             let id = wanted.remove(column.name.as_str());
-            if matches!(column.role, Role::Meta(_)) || (id.is_none() && found.mode.keeps_past()) {
+            let is_of_setting = column.name == CONSTANT_COLUMN || model.abandons(&column.name);
+            if is_of_setting
+                || matches!(column.role, Role::Meta(_))
+                || (id.is_none() && found.mode.keeps_past())
+            {
                 continue;
             }
             column.id = id.ok_or_else(|| format!("{name} has the column {}", column.name))?;
@@ -230,7 +286,7 @@ pub(crate) fn check_converged(
         if let Some(column) = wanted.keys().next() {
             return Err(format!("{name} lacks the column {column}"));
         }
-        compare_rows(&model.table(expected), &found)?;
+        compare_rows(&expected, &found)?;
     }
     for (name, table) in &contents.tables {
         let Some(id) = table.owner else { continue };

@@ -8,10 +8,12 @@ mod bucket;
 mod checker;
 mod disk;
 mod machine;
+mod operator;
 mod pipeline;
 mod plan;
 mod rule;
 mod run;
+mod setting;
 mod shrink;
 mod source;
 mod subset;
@@ -91,6 +93,9 @@ fn explain(seed: u64, violation: String, arguments: &Arguments) -> Result<()> {
     println!("  capture: {:?}", plan.capture);
     for apply in &plan.applies {
         println!("  apply: {:?}", apply.parameters);
+        if let Some(setting) = apply.new_setting {
+            println!("    later: {setting:?}");
+        }
     }
     for (step, millis) in &plan.steps {
         println!("  {step:?}, then {millis} ms");

@@ -18,6 +18,7 @@ use crate::checker::is_caused_by_run;
 use crate::disk::MemoryDisk;
 use crate::machine::SimulatedMachine;
 use crate::plan::{ApplySetup, Parameters, Plan};
+use crate::setting::NewSetting;
 use crate::source::{STALE_CAPTURE, SourceConnection, SourceDatabase};
 use crate::target::{TargetConnection, TargetDatabase};
 use crate::world::{Shared, World};
@@ -77,12 +78,7 @@ impl Environment {
             store.map(|settings| Store::on(Arc::new(bucket.clone()), &settings)).transpose()?;
         let mut targets = Vec::new();
         for (index, setup) in plan.applies.iter().enumerate() {
-            // With these settings an apply writes several tables at the same time.
-            let is_snowflake = setup.is_staging() || index > 0;
-            let connection = if is_snowflake { SNOWFLAKE } else { POSTGRES };
-            let apply =
-                format!("{connection}dbname = 'target{index}'\ncapturename = 'main'\n{in_store}");
-            write_configuration(&home, apply_process(index), &apply, &setup.parameters)?;
+            configure_apply(&home, plan, index, None)?;
             // As `piste prepare` does, so that the trail is kept for it.
             if let Some(store) = &store {
                 let process = apply_process(index);
@@ -162,6 +158,24 @@ impl Environment {
     }
 }
 
+/// Writes the settings of the apply at this index: those of the plan, and a further one.
+pub(crate) fn configure_apply(
+    home: &Home,
+    plan: &Plan,
+    index: usize,
+    new_setting: Option<NewSetting>,
+) -> Result<()> {
+    let setup = &plan.applies[index];
+    // With these settings an apply writes several tables at the same time.
+    let is_snowflake = setup.is_staging() || index > 0;
+    let connection = if is_snowflake { SNOWFLAKE } else { POSTGRES };
+    let in_store = if plan.has_store { STORE } else { "" };
+    let fixed = format!("{connection}dbname = 'target{index}'\ncapturename = 'main'\n{in_store}");
+    let mut parameters = setup.parameters.clone();
+    parameters.extend(new_setting.into_iter().flat_map(NewSetting::parameters));
+    write_configuration(home, apply_process(index), &fixed, &parameters)
+}
+
 fn write_configuration(
     home: &Home,
     process: Process,
@@ -169,9 +183,14 @@ fn write_configuration(
     drawn: &Parameters,
 ) -> Result<()> {
     let mut text = fixed.to_owned();
+    let mut values = BTreeMap::<_, Vec<_>>::new();
     for (name, value) in drawn {
-        let is_repeated = ["map", "subset"].contains(name);
-        let value = if is_repeated { format!("['{value}']") } else { format!("'{value}'") };
+        values.entry(*name).or_default().push(format!("'{value}'"));
+    }
+    for (name, values) in values {
+        let list = values.join(", ");
+        let is_repeated = ["map", "subset"].contains(&name);
+        let value = if is_repeated { format!("[{list}]") } else { list };
         text.push_str(&format!("{name} = {value}\n"));
     }
     let path = home.config_file(process);

@@ -1,11 +1,12 @@
 //! What a seed draws: the settings of a run, and its steps.
 
 use fastrand::Rng;
-use piste_model::LoadOption;
+use piste_model::{LoadOption, WriteMode};
 
 use crate::bucket::StoreHealth;
 use crate::disk::DiskFault;
 use crate::rule::Rule;
+use crate::setting::NewSetting;
 use crate::source::Ddl;
 use crate::subset::SUBSET;
 use crate::target::TargetFault;
@@ -34,6 +35,8 @@ pub(crate) struct ApplySetup {
     pub(crate) parameters: Parameters,
     /// The rule that the target's tables go through, whether the capture or the apply has it.
     pub(crate) rule: Rule,
+    /// What [`Step::ChangeSettings`] adds to its parameters.
+    pub(crate) new_setting: Option<NewSetting>,
 }
 
 impl ApplySetup {
@@ -44,6 +47,10 @@ impl ApplySetup {
 
     pub(crate) fn has_subset(&self) -> bool {
         self.parameters.contains(&("subset", SUBSET))
+    }
+
+    fn excludes_added(&self) -> bool {
+        self.rule == Rule::ExcludeAdded || self.new_setting == Some(NewSetting::ExcludeAdded)
     }
 
     pub(crate) fn is_staging(&self) -> bool {
@@ -83,6 +90,8 @@ pub(crate) enum Step {
     BackUpTarget(usize),
     RestoreTarget(usize),
     StartSecondOwner(usize),
+    /// Gives the apply its new setting, and restarts it.
+    ChangeSettings(usize),
     JumpClock {
         seconds: i64,
     },
@@ -164,7 +173,7 @@ impl Plan {
                 rule = draw_rule(&mut random);
                 parameters.extend(rule.text().map(|rule| ("map", rule)));
             }
-            applies.push(ApplySetup { parameters, rule });
+            applies.push(ApplySetup { parameters, rule, new_setting: None });
         }
 
         let mut steps = Vec::new();
@@ -184,8 +193,17 @@ impl Plan {
                 *is_keyed |= has_only_keyed_tables;
             }
         }
+        let mut for_settings = Rng::with_seed(seed.rotate_left(48) ^ 0x5e771);
+        if for_settings.u32(..4) == 0 {
+            for (index, apply) in applies.iter_mut().enumerate() {
+                apply.new_setting =
+                    draw_new_setting(&mut for_settings, has_only_keyed_tables, apply);
+                let place = for_settings.usize(..=steps.len());
+                steps.insert(place, (Step::ChangeSettings(index), for_settings.u64(..300)));
+            }
+        }
         // A rename into or out of a rule's reach changes what is replicated, and needs an operator.
-        if applies.iter().any(|apply| apply.rule == Rule::ExcludeAdded) {
+        if applies.iter().any(ApplySetup::excludes_added) {
             steps.retain(|(step, _)| !matches!(step, Step::Ddl(Ddl::SwapColumnNames(_))));
         }
         // So does the loss of the column that a subset reads.
@@ -245,6 +263,30 @@ fn draw_write_mode(random: &mut Rng, has_only_keyed_tables: bool, parameters: &m
         parameters.retain(|(name, _)| !["applymode", "mergetables"].contains(name));
     }
     parameters.extend([("writemode", mode), ("metacolumns", "committed_at")]);
+}
+
+fn draw_new_setting(
+    random: &mut Rng,
+    has_only_keyed_tables: bool,
+    apply: &ApplySetup,
+) -> Option<NewSetting> {
+    let has = |parameter| apply.parameters.contains(&parameter);
+    // The operator reads the messages of suspended tables, and an apply that stops has none.
+    if apply.is_staging() || has(("ontableerror", "stop")) {
+        return None;
+    }
+    let mut choices = vec![NewSetting::Constant];
+    // The checker could not tell the rows of a log without a key apart.
+    if !has(("writemode", "changelog")) {
+        choices.push(NewSetting::ExcludeAdded);
+    }
+    if apply.parameters.iter().all(|(name, _)| !["writemode", "mergetables"].contains(name)) {
+        choices.push(NewSetting::Mode(WriteMode::Changelog));
+        if has_only_keyed_tables {
+            choices.extend([WriteMode::Soft, WriteMode::History].map(NewSetting::Mode));
+        }
+    }
+    Some(pick(random, &choices))
 }
 
 fn draw_rule(random: &mut Rng) -> Rule {

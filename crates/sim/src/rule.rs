@@ -12,13 +12,13 @@ pub(crate) enum Rule {
 }
 
 impl Rule {
-    /// As the parameter `map` has it.
+    /// As the parameter `map` has it. Its id leaves room for a new setting's rule, which comes first.
     pub(crate) fn text(self) -> Option<&'static str> {
         match self {
             Self::None => None,
-            Self::MoveSchema => Some("1,rule=(shop.%:copy.%)"),
-            Self::RenameKey => Some("1,rule=(shop.%.id:shop.%.code)"),
-            Self::ExcludeAdded => Some("1,rule=(shop.%.added%:NULL)"),
+            Self::MoveSchema => Some("2,rule=(shop.%:copy.%)"),
+            Self::RenameKey => Some("2,rule=(shop.%.id:shop.%.code)"),
+            Self::ExcludeAdded => Some("2,rule=(shop.%.added%:NULL)"),
         }
     }
 

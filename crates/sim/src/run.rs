@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use chrono::TimeDelta;
 use piste_home::{Process, RequestKind};
-use piste_model::{Checkpoint, Error, LoadOption, Result, SuspensionCause};
+use piste_model::{Error, Result};
 use tokio::task::LocalSet;
 use tokio::time::sleep;
 
 use crate::bucket::StoreHealth;
 use crate::checker::check_converged;
 use crate::disk::DiskFault;
+use crate::operator::Operator;
 use crate::pipeline::{CAPTURE_ID, Environment, Supervisor, apply_process};
 use crate::plan::{FOREIGN_NAME, Plan, Step};
 use crate::source::SCHEMA;
@@ -21,7 +22,6 @@ use crate::target::Contents;
 const CONVERGENCE_SECONDS: u32 = 150;
 /// Tables that are still suspended are resumed again after this many seconds.
 const RESUME_SECONDS: u32 = 5;
-const RELOAD_SECONDS: u32 = 20;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Outcome {
@@ -44,31 +44,29 @@ pub(crate) fn run(plan: &Plan) -> Result<Outcome> {
         let environment = Environment::new(plan, folder.path())?;
         let world = environment.world.clone();
         let supervisor = Supervisor::new(environment.clone());
-        let mut run = Run { environment, supervisor, backups: BTreeMap::new() };
-        run.take_steps(plan).await;
+        let operator = Operator::new(plan, environment.clone());
+        let mut run = Run { environment, supervisor, backups: BTreeMap::new(), operator };
+        run.take_steps(plan).await?;
         run.converge().await?;
         run.supervisor.kill_all().await;
         Ok(Outcome { violation: world.violation(), faults: world.faults(), digest: world.digest() })
     })
 }
 
-fn reload_all(apply: Process) -> RequestKind {
-    RequestKind::reload("%.%".into(), Some(LoadOption::Recreate), Some(apply.id))
-}
-
-struct Run {
+struct Run<'a> {
     environment: Environment,
     supervisor: Supervisor,
     /// By the target's index.
     backups: BTreeMap<usize, Contents>,
+    operator: Operator<'a>,
 }
 
-impl Run {
+impl Run<'_> {
     fn has_failed(&self) -> bool {
         self.environment.world.violation().is_some()
     }
 
-    async fn take_steps(&mut self, plan: &Plan) {
+    async fn take_steps(&mut self, plan: &Plan) -> Result<()> {
         if plan.has_foreign_table() {
             for target in &self.environment.targets {
                 target.lock().create_foreign(FOREIGN_NAME);
@@ -77,16 +75,17 @@ impl Run {
         self.supervisor.start_all().await;
         for (step, millis) in &plan.steps {
             if self.has_failed() {
-                return;
+                return Ok(());
             }
             self.environment.world.record(&format!("{step:?}"));
-            self.take_step(step).await;
+            self.take_step(step).await?;
             if *millis > 0 {
                 sleep(Duration::from_millis(*millis)).await;
                 self.end_disk_fault().await;
             }
         }
         self.end_disk_fault().await;
+        Ok(())
     }
 
     async fn end_disk_fault(&mut self) {
@@ -111,7 +110,7 @@ impl Run {
         }
     }
 
-    async fn take_step(&mut self, step: &Step) {
+    async fn take_step(&mut self, step: &Step) -> Result<()> {
         let Environment { world, disk, source, targets, .. } = &self.environment;
         match *step {
             Step::Transaction { seed, changes } => source.lock().transact(seed, changes),
@@ -170,6 +169,9 @@ impl Run {
                 world.record_fault("a second owner starts");
                 self.supervisor.start_second_owner(apply_process(apply)).await;
             }
+            Step::ChangeSettings(apply) => {
+                self.operator.change_settings(&mut self.supervisor, apply).await?;
+            }
             Step::Store(health) => self.environment.bucket.set_health(health),
             Step::LoseCapturesDisk => {
                 world.record_fault("the capture's disk is lost");
@@ -188,42 +190,13 @@ impl Run {
                 world.jump_clock(TimeDelta::seconds(seconds));
             }
         }
-    }
-
-    /// How far an apply has come. Its position runs ahead of the target's over what needs no write.
-    fn checkpoint(&self, index: usize) -> Result<Option<Checkpoint>> {
-        let stored = self.environment.targets[index].lock().committed.checkpoint.clone();
-        Ok(match self.environment.home.position(apply_process(index).id)? {
-            Some(position) if position.target_commit == stored.id => Some(position.checkpoint),
-            _ => stored.checkpoint,
-        })
-    }
-
-    /// Does what the messages of an apply's suspended tables say: it resumes them, and from time to
-    /// time reloads those that ask for that.
-    fn lift_suspensions(&self, index: usize, second: u32) -> Result<()> {
-        let Some(checkpoint) = self.checkpoint(index)? else { return Ok(()) };
-        let apply = apply_process(index);
-        let asks_for_reload = |reason: &str| reason.to_lowercase().contains("reload");
-        if second % RELOAD_SECONDS == RELOAD_SECONDS / 2
-            && checkpoint.suspended().any(|(_, suspension)| asks_for_reload(&suspension.reason))
-        {
-            self.environment.request(Process::capture(CAPTURE_ID), reload_all(apply))?;
-        }
-        let must_go_on_by_itself = |cause| {
-            use SuspensionCause::{Lock, NameOf, Publishing};
-            matches!(cause, Lock | Publishing | NameOf(_))
-        };
-        if checkpoint.suspended().any(|(_, suspension)| !must_go_on_by_itself(suspension.cause)) {
-            self.environment.request(apply, RequestKind::Resume { tables: "%.%".into() })?;
-        }
         Ok(())
     }
 
     /// Ends all faults, and does what an operator would: removes causes, resumes and reloads.
     async fn converge(&mut self) -> Result<()> {
         self.supervisor.kill_second_owner().await;
-        let Environment { world, bucket, disk, source, targets, .. } = &self.environment;
+        let Environment { world, bucket, disk, source, targets, .. } = &self.environment.clone();
         world.record("faults stop");
         bucket.set_health(StoreHealth::Good);
         disk.lock().fault = None;
@@ -236,8 +209,7 @@ impl Run {
                 target.committed.tables.retain(|_, table| table.owner.is_some());
             }
             if target.may_skip && !target.refused_tables.is_empty() {
-                self.environment
-                    .request(Process::capture(CAPTURE_ID), reload_all(apply_process(index)))?;
+                self.operator.reload_all(index)?;
             }
         }
         let mut verdict = Ok(());
@@ -247,13 +219,14 @@ impl Run {
             }
             if second % RESUME_SECONDS == 0 {
                 for index in 0..targets.len() {
-                    self.lift_suspensions(index, second)?;
+                    self.operator.set_back_if_asked(&mut self.supervisor, index).await?;
+                    self.operator.lift_suspensions(index, second)?;
                 }
             }
             sleep(Duration::from_secs(1)).await;
             verdict = Ok(());
             for (index, target) in targets.iter().enumerate() {
-                let checkpoint = self.checkpoint(index)?;
+                let checkpoint = self.operator.checkpoint(index)?;
                 let converged =
                     check_converged(&source.lock(), &target.lock(), checkpoint.as_ref());
                 verdict = verdict.and(converged);

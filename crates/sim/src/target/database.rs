@@ -12,6 +12,7 @@ use super::past::current_rows;
 use super::table::TargetTable;
 use crate::plan::ApplySetup;
 use crate::rule::Rule;
+use crate::setting::NewSetting;
 use crate::source::{REFUSED_VALUE, Row, SCHEMA};
 use crate::world::World;
 
@@ -82,6 +83,8 @@ pub(crate) struct TargetDatabase {
     pub(crate) may_skip: bool,
     /// The rule that its tables have gone through, on the capture or on the apply.
     pub(crate) rule: Rule,
+    /// The setting that its apply has got in the middle of the run.
+    pub(crate) new_setting: Option<NewSetting>,
     /// Whether its tables have only the rows of [`crate::subset`].
     pub(crate) has_subset: bool,
 }
@@ -109,6 +112,7 @@ impl TargetDatabase {
             refused_writes: 0,
             may_skip: setup.may_skip(),
             rule: setup.rule,
+            new_setting: None,
             has_subset: setup.has_subset(),
         }
     }
@@ -119,6 +123,21 @@ impl TargetDatabase {
         let columns = vec![Column::new(0, "note", LogicalType::TEXT, "text", true)];
         let table = TableDef::new(0, name.clone(), columns, Vec::new());
         self.committed.tables.insert(name, TargetTable::new(&table, None));
+    }
+
+    pub(crate) fn take_setting(&mut self, setting: Option<NewSetting>) {
+        self.new_setting = setting;
+        // A table that was created just before the restart passes for the operator's own. It lacks
+        // the new column, so the operator is told to mend it, and here drops it at once.
+        if setting == Some(NewSetting::Constant) {
+            let is_unnoted = |table: &TargetTable| {
+                table.owner.is_some() && !table.is_in_checkpoint && table.rows.is_empty()
+            };
+            let open = self.open.values_mut().map(|open| &mut open.contents);
+            for contents in open.chain([&mut self.committed]) {
+                contents.tables.retain(|_, table| !is_unnoted(table));
+            }
+        }
     }
 
     pub(crate) fn break_connections(&mut self) {

@@ -99,8 +99,12 @@ impl TargetTable {
                 if self.index_of(&column.name).is_err() {
                     self.columns.push(Column { nullable: true, ..column.clone() });
                     for row in &mut self.rows {
-                        row.push(fill.clone());
+                        row.push(None);
                     }
+                }
+                if fill.is_some() {
+                    let index = self.index_of(&column.name)?;
+                    self.rows.iter_mut().for_each(|row| row[index] = fill.clone());
                 }
             }
             Alteration::DropColumn(name) => {
@@ -121,6 +125,11 @@ impl TargetTable {
             Alteration::DropKey => self.key.clear(),
             Alteration::AddKey => self.key = key_names(table),
             other => return Err(Error::config(format!("no workload leads to {other:?}"))),
+        }
+        // A replica has another mode once it has the column that marks past rows.
+        let marker = table.write_mode.marker();
+        if marker.is_some_and(|marker| self.index_of(&marker.default_name()).is_ok()) {
+            self.mode = table.write_mode;
         }
         Ok(())
     }
