@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use piste_connector::Target;
 use piste_model::{
-    Error, Position, Result, Seq, Suspension, SuspensionCause, TableName, TableState,
+    Error, Position, Result, Seq, Suspension, SuspensionCause, TableId, TableName, TableState,
 };
 use piste_trail::{Record, RecordKind};
 
@@ -12,7 +12,6 @@ use crate::context::Context;
 use crate::failure::{BatchFailure, TableFailure};
 use crate::read::resumption::{replaced_at, state_until_reload};
 use crate::retry::RetryAction;
-use crate::transform::route::Route;
 use crate::write::batch_writer::BatchWriter;
 use crate::write::bisect::find_rejected_rows;
 use crate::write::exceptions::Exception;
@@ -104,14 +103,19 @@ async fn suspend<T: Target>(
     let id = route.table.id;
     let name = route.name();
     let mut reason = suspension_reason(context, name, cause, &error);
-    if route.mode.keeps_past() && cause == SuspensionCause::Data {
+    let mut checkpoint = writer.committer().checkpoint().clone();
+    let has_past = route.mode.keeps_past() || checkpoint.old_markers.contains_key(&id);
+    if has_past && cause == SuspensionCause::Data {
+        let fact = if route.mode.keeps_past() {
+            format!("It has writemode={}", route.mode)
+        } else {
+            "It has had another writemode".to_owned()
+        };
         reason += &format!(
-            ". It has writemode={}, so a reload skips none of its changes unless it has option=R, \
-             which destroys all that the table has kept",
-            route.mode
+            ". {fact}, so a reload skips none of its changes unless it has option=R, which \
+             destroys all that the table has kept"
         );
     }
-    let mut checkpoint = writer.committer().checkpoint().clone();
     // A new rule has changed a column's type, which a reload into the same table would not mend.
     if checkpoint.needs_reload.get(&id).is_some_and(|needed| needed.needs_new_table) {
         let reload = context.reload_command(name);
@@ -130,7 +134,7 @@ async fn suspend<T: Target>(
         failed_at = failed_at.max(earlier.failed_at);
     }
     // Nor must a reload that the failed try has known of already.
-    if let Some(reload) = known_reload(context, &route, &state_to_resume)? {
+    if let Some(reload) = known_reload(context, id, has_past, &state_to_resume)? {
         failed_at = failed_at.max(reload);
     }
     let is_news =
@@ -164,11 +168,16 @@ async fn suspend<T: Target>(
 }
 
 /// The number of the table's last reload, if being resumed for that would leave it in this state.
-fn known_reload(context: &Context<'_>, route: &Route, state: &TableState) -> Result<Option<Seq>> {
+fn known_reload(
+    context: &Context<'_>,
+    id: TableId,
+    has_past: bool,
+    state: &TableState,
+) -> Result<Option<Seq>> {
     let latest = context.latest_state()?;
-    let table = latest.tables.get(&route.table.id);
+    let table = latest.tables.get(&id);
     let apply = context.config.id;
-    let is_known = state_until_reload(state, route.mode, table, apply) == *state;
+    let is_known = state_until_reload(state, has_past, table, apply) == *state;
     Ok(replaced_at(table, apply).filter(|_| is_known))
 }
 

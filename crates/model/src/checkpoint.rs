@@ -61,7 +61,8 @@ pub struct Checkpoint {
     /// A table is also listed until its `abandoned_columns` allow NULL.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub columns_to_add: BTreeMap<TableId, BTreeSet<String>>,
-    /// By table: the old and the new name of each meta column that is still to be renamed.
+    /// By table: each name that a meta column may still have, the oldest first, with the one that
+    /// it is to get.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub columns_to_rename: BTreeMap<TableId, Vec<(String, String)>>,
     /// By table: the names of the columns that mark past rows under a write mode which it has left.
@@ -108,6 +109,9 @@ pub struct NeededReload {
     pub cause: String,
     /// The table has to be created anew, since its key or a column's type differs.
     pub needs_new_table: bool,
+    /// A load that was to keep the table's rows has been given up, so another of that kind will do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_keep_rows: bool,
     /// Tells the operator the cause and the command, by the table's present name.
     pub message: String,
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use piste_connector::reload_command;
 use piste_home::ApplyConfig;
 use piste_model::{
-    Checkpoint, Destination, NeededReload, Overlap, Result, TableDef, TableState, WriteMode,
+    Checkpoint, Destination, LoadOption, NeededReload, Overlap, Result, TableDef, TableState,
+    WriteMode,
 };
 
 use crate::transform::route::Route;
@@ -23,23 +24,35 @@ pub(crate) fn needed_reload(
     earlier: Option<&NeededReload>,
 ) -> Option<NeededReload> {
     let mut needs_new_table = earlier.is_some_and(|earlier| earlier.needs_new_table);
+    let mut may_keep_rows = earlier.is_some_and(|earlier| earlier.may_keep_rows);
     let cause = match outdated {
         Some(outdated) => {
             needs_new_table |= outdated.needs_new_table;
+            may_keep_rows |= outdated.may_keep_rows;
             outdated.cause
         }
         None => earlier?.cause.clone(),
     };
     let table = route.name();
     let reload = reload_command(capture, Some(table));
-    let option = if needs_new_table { " option=R" } else { "" };
+    may_keep_rows &= !needs_new_table;
+    let option = if needs_new_table {
+        " option=R"
+    } else if !may_keep_rows {
+        ""
+    } else if route.mode.keeps_past() {
+        " option=A to keep the rows that only the target has, or option=T to retire them"
+    } else {
+        " option=A to keep the rows that only the target has, also those that the source has \
+         deleted meanwhile; or option=T to erase them"
+    };
     let mut message =
         format!("{table} needs a reload, because {cause}. Run {reload} apply={apply}{option}");
     if route.mode.keeps_past() {
         message += ". Its past rows keep their old values unless the reload has option=R, which \
                     destroys all that the table has kept";
     }
-    Some(NeededReload { cause, needs_new_table, message })
+    Some(NeededReload { cause, needs_new_table, may_keep_rows, message })
 }
 
 /// Brings the checkpoint in line with the rules of `config`. `tables` are the trail's, each as
@@ -69,7 +82,7 @@ pub fn note_rule_changes(
         if has_no_table || new.settings_error.is_some() {
             continue;
         }
-        let mut is_load_given_up = false;
+        let mut given_up_load = None;
         let outdated = match old_routes.of(table) {
             None => Some(Outdated::because("a rule has kept its changes from this target")),
             // Nothing was written under rules that could not be used.
@@ -78,15 +91,18 @@ pub fn note_rule_changes(
                 let change = RouteChange { old: &old, new: &new };
                 note_columns(&change, checkpoint);
                 note_meta_columns(&change, checkpoint);
-                is_load_given_up = note_load(&change, checkpoint);
+                given_up_load = note_load(&change, checkpoint);
                 change.outdated_by_rules()
             }
         };
         // The reload that it waits for may keep the table, and so its columns' types.
         let is_awaiting_reload = *checkpoint.state(id) == TableState::AwaitingReload;
-        let outdated = outdated.filter(|outdated| outdated.needs_new_table || !is_awaiting_reload);
-        let given_up = Outdated::because("its columns were changed during its load");
-        let outdated = outdated.or(is_load_given_up.then_some(given_up));
+        let mut outdated =
+            outdated.filter(|outdated| outdated.needs_new_table || !is_awaiting_reload);
+        if let Some(option) = given_up_load {
+            let given_up = Outdated::because("its columns were changed during its load");
+            outdated.get_or_insert(given_up).may_keep_rows = !option.replaces_rows();
+        }
         let earlier = checkpoint.needs_reload.get(&id);
         if let Some(needed) = needed_reload(capture, config.id, &new, outdated, earlier) {
             checkpoint.needs_reload.insert(id, needed);
@@ -96,21 +112,20 @@ pub fn note_rule_changes(
     Ok(())
 }
 
-/// Gives up a load that has rows in a scratch table with other columns, and returns whether it has.
+/// Gives up a load that has rows in a scratch table with other columns, and returns its option.
 /// A load that has not begun gets a new scratch table instead.
-fn note_load(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) -> bool {
+fn note_load(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) -> Option<LoadOption> {
     let id = change.new.table.id;
-    let Some(state) = checkpoint.tables.get_mut(&id).map(TableState::unsuspended_mut) else {
-        return false;
-    };
-    let TableState::Loading(loading) = state else { return false };
+    let state = checkpoint.tables.get_mut(&id)?.unsuspended_mut();
+    let TableState::Loading(loading) = state else { return None };
     if loading.into != Destination::Scratch || change.keeps_scratch_columns() {
-        return false;
+        return None;
     }
     if loading.generation == 0 {
         checkpoint.columns_to_add.entry(id).or_default();
-        return false;
+        return None;
     }
+    let option = loading.option;
     *state = match (loading.stays_live, &loading.ended, loading.changes_after) {
         (false, ..) => TableState::AwaitingReload,
         // It has put off the changes that came after the load's end, and may skip none.
@@ -119,7 +134,7 @@ fn note_load(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) -> bool {
         }
         (true, ..) => TableState::LiveUntilReload,
     };
-    true
+    Some(option)
 }
 
 fn note_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
@@ -159,16 +174,11 @@ fn note_meta_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
             checkpoint.ddl_steps_done.remove(&id);
         }
     }
+    let mut renames = Vec::new();
     for (meta, old_name) in old_names {
         match new_names.get(&meta) {
             Some(new_name) if *new_name == old_name => {}
-            Some(new_name) => {
-                checkpoint
-                    .columns_to_rename
-                    .entry(id)
-                    .or_default()
-                    .push((old_name, new_name.clone()));
-            }
+            Some(new_name) => renames.push((old_name, new_name.clone())),
             None if old.mode.marker() == Some(meta) => {
                 checkpoint.old_markers.entry(id).or_default().insert(old_name);
             }
@@ -178,6 +188,19 @@ fn note_meta_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
     if let Some(abandoned) = checkpoint.abandoned_columns.get_mut(&id) {
         abandoned.retain(|name| !new_names.values().any(|written| written == name));
     }
+    if !renames.is_empty() {
+        add_renames(checkpoint.columns_to_rename.entry(id).or_default(), renames);
+    }
+}
+
+/// A column whose rename is `pending` may have either name, and gets the newest from both.
+fn add_renames(pending: &mut Vec<(String, String)>, renames: Vec<(String, String)>) {
+    for (_, wanted) in pending.iter_mut() {
+        if let Some((_, newest)) = renames.iter().find(|(old, _)| old == wanted) {
+            wanted.clone_from(newest);
+        }
+    }
+    pending.extend(renames);
 }
 
 /// A line for each table that keeps the old values of columns which a rule now leaves out.

@@ -1,6 +1,6 @@
 //! Checks that a checkpoint and the trail belong together, before anything is read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use piste_connector::reload_command;
@@ -25,8 +25,9 @@ pub(crate) fn starting_checkpoint(
     mut checkpoint: Checkpoint,
 ) -> Result<Checkpoint> {
     let config = context.config;
-    resume_due_tables(&mut checkpoint, state, config, retry);
-    skip_to_reloads(context, &mut checkpoint, state)?;
+    let with_earlier_past = tables_with_earlier_past(config, state, &checkpoint)?;
+    resume_due_tables(&mut checkpoint, state, config, retry, &with_earlier_past);
+    skip_to_reloads(context, &mut checkpoint, state, &with_earlier_past)?;
     let reading =
         TrailReading { trail: &context.trail, end, state, config, capture: context.capture };
     let mut checkpoint = reading.place_in_trail(checkpoint)?;
@@ -35,6 +36,26 @@ pub(crate) fn starting_checkpoint(
         note_rule_changes(config, context.capture, &tables, &mut checkpoint)?;
     }
     Ok(checkpoint)
+}
+
+/// The tables that may have past rows from an earlier `writemode`. The present one may be a
+/// mistake that is set back, so they skip no changes for it.
+fn tables_with_earlier_past(
+    config: &ApplyConfig,
+    state: &CaptureState,
+    checkpoint: &Checkpoint,
+) -> Result<BTreeSet<TableId>> {
+    let mut tables: BTreeSet<_> = checkpoint.old_markers.keys().copied().collect();
+    if let Some(old_rules) =
+        checkpoint.rules.as_ref().filter(|old| **old != config.recorded_rules())
+    {
+        let old_modes = config.with_rules(old_rules)?.write_modes;
+        let latest = state.tables.iter().map(|(&id, table)| (id, &table.definition.table.name));
+        let suspended = checkpoint.suspended().map(|(id, suspension)| (id, &suspension.name));
+        let kept = latest.chain(suspended).filter(|(_, name)| old_modes.of(name).keeps_past());
+        tables.extend(kept.map(|(id, _)| id));
+    }
+    Ok(tables)
 }
 
 /// The tables as the trail defines them at the checkpoint, and each suspended one as at its own
@@ -112,6 +133,7 @@ fn skip_to_reloads(
     context: &Context<'_>,
     checkpoint: &mut Checkpoint,
     state: &CaptureState,
+    with_earlier_past: &BTreeSet<TableId>,
 ) -> Result<()> {
     let seq = Some(checkpoint.seq);
     let mut ahead = state
@@ -127,7 +149,7 @@ fn skip_to_reloads(
         let is_suspended = matches!(checkpoint.state(id), TableState::Suspended(_));
         if !is_suspended
             && !is_being_published(checkpoint.state(id))
-            && guard.replaced_at(table).is_some()
+            && guard.replaced_at(table, with_earlier_past.contains(&id)).is_some()
         {
             checkpoint.set_state(id, TableState::AwaitingReload);
         }

@@ -20,7 +20,9 @@ use crate::transform::route::Route;
 
 /// The name of a column until all rows have their value in it. A column that has its own name may
 /// mark past rows, and so is never filled again.
-const UNFILLED_NAME: &str = "piste_unfilled";
+fn unfilled_name(meta: Meta) -> String {
+    format!("unfilled{}", meta.default_name())
+}
 
 /// The table's column that marks the past rows of another write mode than the route's, if any.
 pub fn marker_of_other_past(
@@ -112,22 +114,35 @@ impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
         describe_table(self.schema, &table.name).await?.ok_or_else(|| not_a_table(&table.name))
     }
 
-    /// Gives meta columns their new names. Each pair has the old one first.
+    /// Gives meta columns their new names, or none if one of those is taken. `names` is as in
+    /// [`piste_model::Checkpoint::columns_to_rename`].
     pub(super) async fn rename(
         &self,
         mut existing: ExistingTable,
         names: &[(String, String)],
     ) -> Result<ExistingTable> {
+        let find = |name: &str| {
+            column_of(self.preparer.dialect(), &existing, name).map(|found| &found.name)
+        };
+        let mut steps = Vec::new();
+        let mut matched: Vec<(&String, &String)> = Vec::new();
         for (old, new) in names {
-            let has = |name: &str| {
-                column_of(self.preparer.dialect(), &existing, name).map(|found| &found.name)
-            };
-            if has(old).is_some() && has(new).is_some() && has(old) != has(new) {
+            // No column is renamed to a name in use, so the oldest name that exists is its own.
+            let is_matched = matched.iter().any(|&(from, to)| from == old || to == new);
+            if is_matched || find(old).is_none() {
+                continue;
+            }
+            matched.push((old, new));
+            if find(new).is_none() || find(new) == find(old) {
+                steps.push(Alteration::RenameColumn(old.clone(), new.clone()));
+            } else if self.table.columns.iter().any(|column| column.name == *new) {
                 return Err(Error::config(format!(
-                    "metanames: {old} cannot be renamed, since the table has a column {new} too"
+                    "metanames: {old} cannot be renamed, since the table has a column {new} too. \
+                     Set metanames back, or choose a name that is free"
                 )));
             }
-            let step = Alteration::RenameColumn(old.clone(), new.clone());
+        }
+        for step in steps {
             existing = self.take(self.table, existing, step).await?;
         }
         Ok(existing)
@@ -158,9 +173,14 @@ impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
         let others = table.meta_columns().filter(|(index, _)| Some(*index) != marker);
         let marker = table.meta_columns().filter(|(index, _)| Some(*index) == marker);
         let fills: BTreeMap<_, _> = known_stamps(table, stamps).filter(|_| was_replica).collect();
-        for (index, _) in others.chain(marker) {
+        for (index, meta) in others.chain(marker) {
             let fill = fills.get(&index).copied();
-            existing = self.add_column(existing, index, fill).await?;
+            existing = self.add_column(existing, index, meta, fill).await?;
+        }
+        // A move to another mode may have been cut short.
+        for (meta, _) in Meta::NAMED {
+            existing =
+                self.take(table, existing, Alteration::DropColumn(unfilled_name(meta))).await?;
         }
         if table.write_mode == WriteMode::History {
             existing = self.take(table, existing, Alteration::AddKey).await?;
@@ -185,6 +205,7 @@ impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
         &self,
         mut existing: ExistingTable,
         index: usize,
+        meta: Meta,
         fill: Option<&String>,
     ) -> Result<ExistingTable> {
         if fill.is_none() || self.has_column(&existing, index) {
@@ -193,10 +214,9 @@ impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
             return self.take(self.table, existing, step).await;
         }
         let mut unfilled = self.table.clone();
-        let name = std::mem::replace(&mut unfilled.columns[index].name, UNFILLED_NAME.to_owned());
+        let name = std::mem::replace(&mut unfilled.columns[index].name, unfilled_name(meta));
         existing =
             self.take(&unfilled, existing, Alteration::AddColumn(index, fill.cloned())).await?;
-        self.take(self.table, existing, Alteration::RenameColumn(UNFILLED_NAME.to_owned(), name))
-            .await
+        self.take(self.table, existing, Alteration::RenameColumn(unfilled_name(meta), name)).await
     }
 }

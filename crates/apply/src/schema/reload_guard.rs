@@ -66,10 +66,11 @@ impl<'a> ReloadGuard<'a> {
 
     /// The record that announces the table's last load for this apply, if that is sure to replace
     /// its rows. All that comes before it may then be passed over.
-    pub(crate) fn replaced_at(&self, table: &CapturedTable) -> Option<Seq> {
+    pub(crate) fn replaced_at(&self, table: &CapturedTable, has_earlier_past: bool) -> Option<Seq> {
         let (seq, load) = table.last_load_for(self.context.config.id)?;
         let route = self.context.routes.of(&table.definition.table)?;
-        if route.mode.keeps_past() && !table.loses_past(self.context.config.id) {
+        let has_past = route.mode.keeps_past() || has_earlier_past;
+        if has_past && !table.loses_past(self.context.config.id) {
             return None;
         }
         let replaces =

@@ -230,6 +230,11 @@ impl<T: Target> TableDdl<'_, '_, T> {
             }
             _ => None,
         };
+        let is_load_repeated = matches!(state, TableState::Loading(_))
+            && self.needed_reload.is_some_and(|needed| needed.may_keep_rows);
+        if is_load_repeated && outdated.is_none() {
+            return RowsOutcome::LoadRepeated;
+        }
         let Context { capture, config, .. } = self.context;
         let needed = needed_reload(*capture, config.id, route, outdated, self.needed_reload);
         needed.map_or(RowsOutcome::Unchanged, RowsOutcome::Outdated)

@@ -14,11 +14,13 @@ pub(crate) struct Outdated {
     pub(crate) cause: String,
     /// The table has to be created anew, since its key or a column's type differs.
     pub(crate) needs_new_table: bool,
+    /// As in [`piste_model::NeededReload::may_keep_rows`].
+    pub(crate) may_keep_rows: bool,
 }
 
 impl Outdated {
     pub(crate) fn because(cause: impl Into<String>) -> Self {
-        Self { cause: cause.into(), needs_new_table: false }
+        Self { cause: cause.into(), needs_new_table: false, may_keep_rows: false }
     }
 }
 
@@ -46,7 +48,10 @@ impl RouteChange<'_> {
             )));
         }
         if key_names(self.old) != key_names(self.new) {
-            return Some(Outdated { cause: "its key has changed".into(), needs_new_table: true });
+            return Some(Outdated {
+                needs_new_table: true,
+                ..Outdated::because("its key has changed")
+            });
         }
         if let Some(cause) = self.left_shard() {
             return Some(Outdated::because(cause));
@@ -60,6 +65,7 @@ impl RouteChange<'_> {
         Some(Outdated {
             cause,
             needs_new_table: self.new.replica_table.columns.iter().any(is_retyped),
+            may_keep_rows: false,
         })
     }
 

@@ -36,6 +36,8 @@ pub(crate) enum RowsOutcome {
     Unchanged,
     /// A load brings them up to date.
     Reloaded,
+    /// A load that keeps them takes the place of one that was given up.
+    LoadRepeated,
     /// They need a reload.
     Outdated(NeededReload),
 }
@@ -144,6 +146,7 @@ impl BatchReader<'_> {
                     checkpoint.abandoned_columns.remove(&table.id);
                     checkpoint.old_markers.remove(&table.id);
                 }
+                RowsOutcome::LoadRepeated => _ = checkpoint.needs_reload.remove(&table.id),
                 RowsOutcome::Outdated(needed) => {
                     checkpoint.needs_reload.insert(table.id, needed);
                 }
