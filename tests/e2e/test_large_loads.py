@@ -181,8 +181,10 @@ def test_status_tells_how_long_a_load_will_take(pipe):
     )
     pipe.prepare({"loadrate": 500})
     pipe.home.start("capture")
+    # Rows count once the trail has them, which may be after the first estimate.
     [load] = wait_for(
-        lambda: [load for load in pipe.home.status("capture")["loads"] if load["seconds_left"]], "an estimate"
+        lambda: [load for load in pipe.home.status("capture")["loads"] if load["seconds_left"] and load["rows"]],
+        "rows and an estimate",
     )
     assert load["estimated_rows"] == 100_000 and 0 < load["rows"] < 100_000
     assert re.search(r"loading dbo.t \(\d+ of about 100000 rows, about .+ left\)", pipe.home.piste("status"))
