@@ -123,9 +123,11 @@ async fn adapt_meta_columns<T: Target>(
     check_no_other_past(context, ddl.preparer.dialect(), route, &existing, old_markers)
         .map_err(failure)?;
     if is_in_other_load {
-        return Err(failure(Error::config(
-            "its load has begun under another writemode or metacolumns. Set them back until it has ended",
-        )));
+        return Err(failure(Error::config(format!(
+            "the load of {} has begun under another writemode, metacolumns or metanames. \
+             Set them back until it has ended",
+            route.name()
+        ))));
     }
     let existing = ddl.adapt(existing, stamps).await.map_err(failure)?;
     reader.note_adapted(table.id);
