@@ -5,7 +5,6 @@ import re
 import pytest
 
 from harness.matrix import cases, every_target, on, postgres
-from harness.system import wait_for
 
 CONSTANT = "map=1,rule=(%.%.NULL:%.%.tag,type=int,value=7)"
 
@@ -260,14 +259,8 @@ def stop_within_a_reload(pipe, **settings):
         pipe.source.run(f"INSERT INTO {table} SELECT n, 1, 2 FROM generate_series(1, 300) n")
     pipe.prepare(flushbytes=0, **settings)
     pipe.sync()
-    pipe.alter("capture", loadrate=10, loadparallel=1)
-    rows_before = len(pipe.home.dump("load_row"))
-    pipe.home.piste("reload process=capture id=1 table=dbo.% apply=1")
-    capture = pipe.home.start("capture")
-    wait_for(lambda: len(pipe.home.dump("load_row")) > rows_before, "the first rows of the reload")
-    capture.stop()
+    pipe.capture_start_of_reload("reload process=capture id=1 table=dbo.% apply=1")
     pipe.home.start("apply", 1, "--once").process.wait()
-    pipe.alter("capture", loadrate="")
 
 
 @pytest.mark.slow

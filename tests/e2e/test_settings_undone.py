@@ -5,7 +5,6 @@ import re
 import pytest
 
 from harness.matrix import cases, on, postgres
-from harness.system import wait_for
 
 RELOAD = "reload process=capture id=1 table=dbo.t apply=1"
 
@@ -78,14 +77,8 @@ def test_the_advice_for_a_load_that_was_given_up_keeps_the_rows_that_it_was_to_k
     loaded(pipe, 300, flushbytes=0, writemode=mode)
     columns, values = ("id, v", "1000, 1") if mode == "replica" else ("id, v, _piste_deleted", "1000, 1, 0")
     pipe.target.run(f"INSERT INTO dbo.t ({columns}) VALUES ({values})")
-    pipe.alter("capture", loadrate=10, loadparallel=1)
-    rows_before = len(pipe.home.dump("load_row"))
-    pipe.home.piste(f"{RELOAD} option=A")
-    capture = pipe.home.start("capture")
-    wait_for(lambda: len(pipe.home.dump("load_row")) > rows_before, "the first rows of the reload")
-    capture.stop()
+    pipe.capture_start_of_reload(f"{RELOAD} option=A")
     pipe.home.once("apply")
-    pipe.alter("capture", loadrate="")
     pipe.alter("apply", "map=1,rule=(%.%.NULL:%.%.tag,type=int,value=7)")
     pipe.home.once("capture")
     pipe.home.piste(re.findall(r"piste (reload(?: \w+=[\w.]*\w)+)", pipe.home.once("apply", code=65))[0])

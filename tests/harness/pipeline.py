@@ -57,6 +57,16 @@ class Pipeline:
         """Runs each worker once, and returns their logs."""
         return self.home.once("capture") + self.home.once("apply")
 
+    def capture_start_of_reload(self, command: str) -> None:
+        """Runs the reload command, and stops the capture once the trail has the load's first rows."""
+        self.alter("capture", loadrate=10, loadparallel=1)
+        rows_before = len(self.home.dump("load_row"))
+        self.home.piste(command)
+        capture = self.home.start("capture")
+        wait_for(lambda: len(self.home.dump("load_row")) > rows_before, "the first rows of the reload")
+        capture.stop()
+        self.alter("capture", loadrate="")
+
     def start(self) -> tuple[Worker, Worker]:
         workers = self.home.start("capture"), self.home.start("apply")
         self.wait_until_running()

@@ -104,7 +104,7 @@ async fn suspend<T: Target>(
     let name = route.name();
     let mut reason = suspension_reason(context, name, cause, &error);
     let mut checkpoint = writer.committer().checkpoint().clone();
-    let has_past = route.mode.keeps_past() || checkpoint.old_markers.contains_key(&id);
+    let has_past = route.mode.keeps_past() || checkpoint.has_earlier_past(id);
     if has_past && cause == SuspensionCause::Data {
         let fact = if route.mode.keeps_past() {
             format!("It has writemode={}", route.mode)

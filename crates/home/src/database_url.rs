@@ -76,7 +76,7 @@ fn take(pairs: &mut Pairs, name: &str) -> Option<String> {
 
 /// Parses `user:password@host:port/database?name=value`.
 fn with_query(rest: &str, database: &DatabaseType) -> Result<Pairs> {
-    // The library takes neither several hosts nor an instance's name, so it gets a stand-in.
+    // The library takes neither several hosts nor an instance's name, so it gets the word `host`.
     let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
     let url = Url::parse(&format!("db://{login}@host{tail}")).map_err(|_| malformed())?;

@@ -205,6 +205,11 @@ impl Checkpoint {
             && !self.ddl_steps_done.contains_key(&table)
     }
 
+    /// Whether the table may have past rows from an earlier `writemode`.
+    pub fn has_earlier_past(&self, table: TableId) -> bool {
+        self.old_markers.contains_key(&table)
+    }
+
     /// Whether the table is suspended, and is being read from where it stands. A load that has ended
     /// is published first, once the table has been brought in line with new settings.
     pub fn is_catching_up(&self, table: TableId) -> bool {

@@ -306,6 +306,6 @@ pub enum Overlap {
 }
 
 impl Overlap {
-    /// That of a load which was given up. Any change may meet a missing row until the next load.
+    /// The overlap after a load that was given up: any change may meet a missing row until the next load.
     pub const UNTIL_RELOAD: Self = Self::UpsertThrough(Seq::MAX);
 }

@@ -22,14 +22,7 @@ pub(crate) enum NewSetting {
 impl NewSetting {
     pub(crate) fn parameters(self) -> Parameters {
         match self {
-            Self::Mode(mode) => {
-                let name = match mode {
-                    WriteMode::Soft => "soft",
-                    WriteMode::History => "history",
-                    _ => "changelog",
-                };
-                vec![("writemode", name), ("metacolumns", "committed_at")]
-            }
+            Self::Mode(mode) => vec![("writemode", mode.name()), ("metacolumns", "committed_at")],
             Self::Constant => vec![("map", "1,rule=(%.%.NULL:%.%.tag,type=int,value=7)")],
             Self::ExcludeAdded => vec![("map", "1,rule=(shop.%.added%:NULL)")],
         }

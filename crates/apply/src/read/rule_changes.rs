@@ -162,12 +162,13 @@ fn note_meta_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
     if old_names == new_names {
         return;
     }
-    // A move to the other mode may have been cut short after it took the table's key away.
+    // The change to the old mode may have been interrupted after it dropped the table's key.
     if old.mode.keeps_past() && new.mode == WriteMode::Replica {
         checkpoint.unconstrained.insert(id);
     }
+    let was_replica = old.mode == WriteMode::Replica && !checkpoint.has_earlier_past(id);
     let columns_to_add = checkpoint.columns_to_add.entry(id).or_default();
-    if old.mode == WriteMode::Replica && !checkpoint.old_markers.contains_key(&id) {
+    if was_replica {
         columns_to_add.extend(new.marker_name());
         // For a replica this says that its drop has begun. It would now say that its rows are retired.
         if new.mode.keeps_past() && checkpoint.ddl_steps_done.get(&id) == Some(&0) {
@@ -193,7 +194,8 @@ fn note_meta_columns(change: &RouteChange<'_>, checkpoint: &mut Checkpoint) {
     }
 }
 
-/// A column whose rename is `pending` may have either name, and gets the newest from both.
+/// Adds renames to those that are `pending`. After `a` to `b`, a rename of `b` to `c` gives `a` to
+/// `c` and `b` to `c`, since the column may have either name in the target.
 fn add_renames(pending: &mut Vec<(String, String)>, renames: Vec<(String, String)>) {
     for (_, wanted) in pending.iter_mut() {
         if let Some((_, newest)) = renames.iter().find(|(old, _)| old == wanted) {

@@ -242,13 +242,8 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
     /// Whether a later record replaces the table's rows.
     fn will_be_reloaded(&self, table: TableId) -> bool {
         let now = self.latest.tables.get(&table);
-        let has_earlier_past = self.has_earlier_past(table);
+        let has_earlier_past = self.reader.checkpoint().has_earlier_past(table);
         now.is_some_and(|now| self.guard.replaced_at(now, has_earlier_past) > Some(self.seq))
-    }
-
-    /// Whether the table may have past rows from an earlier `writemode`.
-    fn has_earlier_past(&self, table: TableId) -> bool {
-        self.reader.checkpoint().old_markers.contains_key(&table)
     }
 
     /// Whether the table has passed over changes because it leaves the trail later. A load that
@@ -273,7 +268,7 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
     fn option_of(&self, plan: &TablePlan<'_>, load: &LoadPlan) -> LoadOption {
         let has_past = plan.route.mode.keeps_past()
             || plan.old.as_ref().is_some_and(|old| old.mode.keeps_past())
-            || self.has_earlier_past(plan.id());
+            || self.reader.checkpoint().has_earlier_past(plan.id());
         match load.option {
             LoadOption::Recreate if has_past && !load.destroys_past() => LoadOption::Truncate,
             option => option,
@@ -371,7 +366,8 @@ impl<'w, T: Target> Execution<'_, '_, 'w, T> {
         if matches!(failure.cause, SuspensionCause::Lock | SuspensionCause::NameOf(_)) {
             return Err(failure.into());
         }
-        let has_past = plan.route.mode.keeps_past() || self.has_earlier_past(id);
+        let has_past =
+            plan.route.mode.keeps_past() || self.reader.checkpoint().has_earlier_past(id);
         let is_dropped_later = !self.latest.tables.contains_key(&id) && !has_past;
         let needs_new_table =
             plan.removes_columns_after(self.steps_done(id)) || self.need_old_rules.contains(&id);

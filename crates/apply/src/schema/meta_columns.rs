@@ -127,7 +127,8 @@ impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
         let mut steps = Vec::new();
         let mut matched: Vec<(&String, &String)> = Vec::new();
         for (old, new) in names {
-            // No column is renamed to a name in use, so the oldest name that exists is its own.
+            // Several pairs may stand for one column. The first whose old name exists counts, as a
+            // later name may be that of another column, for which the rename was refused.
             let is_matched = matched.iter().any(|&(from, to)| from == old || to == new);
             if is_matched || find(old).is_none() {
                 continue;
@@ -177,7 +178,7 @@ impl<T: Target, S: SchemaEditor + Sync> MetaColumnsDdl<'_, T, S> {
             let fill = fills.get(&index).copied();
             existing = self.add_column(existing, index, meta, fill).await?;
         }
-        // A move to another mode may have been cut short.
+        // An interrupted change to another mode may have left such columns.
         for (meta, _) in Meta::NAMED {
             existing =
                 self.take(table, existing, Alteration::DropColumn(unfilled_name(meta))).await?;

@@ -42,9 +42,9 @@ pub(super) fn plan_record<'r>(
             let outdated_name =
                 checkpoint.target_names.get(&deletion.table).and_then(Option::as_ref);
             let outdated_name = outdated_name.filter(|_| old.mode.keeps_past());
-            let actual =
+            let under_outdated_name =
                 outdated_name.and_then(|name| routes.under_name(&old.projection.source, name));
-            plans.push(planner.plan_drop(actual.unwrap_or(old)));
+            plans.push(planner.plan_drop(under_outdated_name.unwrap_or(old)));
         }
     }
     plans.sort_by_key(|plan| Reverse(plan.route.table.object));
