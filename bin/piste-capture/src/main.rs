@@ -9,9 +9,6 @@ use piste_home::{Flag, ProcessKind};
 use piste_ops::WorkerArgs;
 use piste_store::{DISPLACED, Store};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Reads a source database and writes its changes to a trail, until it is stopped.
 #[derive(Parser)]
 #[command(name = "piste-capture", version, after_help = "Example:\n  piste-capture --id 1 --once")]

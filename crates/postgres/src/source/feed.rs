@@ -19,7 +19,7 @@ use crate::client::{Client, Incoming, Outgoing, connection_failed, server_error}
 /// How often the server is told that piste is alive, and how far it has confirmed.
 const STATUS_INTERVAL: Duration = Duration::from_millis(400);
 /// How many reads may wait for the decoder. That bounds the memory of a backlog.
-const MAX_QUEUED_READS: usize = 32;
+const MAX_QUEUED_READS: usize = 4;
 /// After a read of fewer bytes than this, the reader may pause. The server sends each message by
 /// itself, and is slowed by waking a reader for each.
 const SMALL_READ_BYTES: usize = 64 << 10;
