@@ -92,6 +92,30 @@ def test_kills_between_and_within_rounds_lose_and_double_nothing(own, home):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("free_slots", [2, 1])
+def test_a_round_is_read_in_halves_unless_that_takes_the_last_slot(own, free_slots):
+    loaded(own, "CREATE TABLE dbo.t (id int, v text); ALTER TABLE dbo.t REPLICA IDENTITY FULL", **SMALL_ROUNDS)
+    others = int(own.source.value("SHOW max_replication_slots")) - 1 - free_slots
+    own.source.run(f"SELECT pg_create_physical_replication_slot('other' || n) FROM generate_series(1, {others}) n")
+    own.server.configure(log_statement="all")
+    write_backlog(own.source, transactions=400, rows=10)
+    assert ROUND in own.sync()
+    assert ("pg_logical_slot_peek_binary_changes('piste_round_" in own.server.log) == (free_slots == 2)
+    own.assert_equal()
+    wait_for(lambda: not own.source.run(f"SELECT 1 {SLOT} AND temporary"), "the copies of the slot to be dropped")
+
+
+@pytest.mark.slow
+def test_a_round_is_read_whole_if_the_slot_cannot_be_copied(own):
+    loaded(own, TABLE, **SMALL_ROUNDS)
+    own.source.run("ALTER FUNCTION pg_copy_logical_replication_slot(name, name, bool) RENAME TO gone")
+    write_backlog(own.source)
+    log = own.sync()
+    assert "without a copy of the slot" in log and ROUND in log and "streamed instead" not in log
+    own.assert_equal()
+
+
+@pytest.mark.slow
 def test_a_round_that_the_server_refuses_is_streamed_instead(own, home):
     loaded(own, TABLE, roundbytes=1 << 20)
     own.server.configure(work_mem="64kB", temp_file_limit="100kB")

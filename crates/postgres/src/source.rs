@@ -25,6 +25,7 @@ mod round_plan;
 pub(crate) mod server;
 mod shared;
 pub(crate) mod slot;
+mod slot_copy;
 mod source_state;
 pub(crate) mod standbys;
 mod stream;

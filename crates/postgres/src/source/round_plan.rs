@@ -18,6 +18,8 @@ const MAX_MEAN_MESSAGE_BYTES: u64 = 2 << 10;
 const MAX_MEAN_LOG_BYTES: u64 = 16 << 10;
 /// So much of the log with no message in it says little of what follows, and is quickly read.
 const MAX_SILENT_BYTES: u64 = 64 << 20;
+/// The size of a page of the log.
+const PAGE_BYTES: u64 = 8 << 10;
 
 /// Places in the log, as LSNs.
 #[derive(Clone, Copy)]
@@ -58,6 +60,13 @@ pub(super) fn next_round_end(
     Some(if backlog < wanted + least_backlog.max(wanted / 4) { log_end } else { reached + wanted })
 }
 
+/// Where a round is cut in halves, unless it is too small. That is the start of a page: within a
+/// page's header, both halves could have the commit that follows it.
+pub(super) fn middle_of(start: u64, end: u64) -> Option<u64> {
+    let middle = start.midpoint(end) / PAGE_BYTES * PAGE_BYTES;
+    (middle > start).then_some(middle)
+}
+
 /// Whether a stream would have taken longer over this round's part of the log.
 pub(super) fn has_gained(round: RoundSize) -> bool {
     let has_small_messages = round.message_bytes <= round.messages * MAX_MEAN_MESSAGE_BYTES;
@@ -89,6 +98,12 @@ mod tests {
         assert_eq!(read_by_rounds(150 * MB), (278 * MB, 150 * MB));
         let (read, reached) = read_by_rounds(100_000 * MB);
         assert!(reached < 512 * MB && read < 2 * reached, "{read} bytes for {reached}");
+    }
+
+    #[test]
+    fn a_round_is_halved_at_the_start_of_a_page_within_it() {
+        assert_eq!(middle_of(MB + 40, 3 * MB), Some(2 * MB));
+        assert_eq!(middle_of(MB, MB + 16_000), None);
     }
 
     #[test]

@@ -3,24 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use piste_model::{Error, Position, Result};
+use piste_model::{Position, Result};
 
 use super::decoder::Backlog;
 use super::feed::Feed;
 use super::lsn;
-use super::round::{Round, RoundEnd, give_up_rounds};
+use super::round::{Round, RoundEnd, connect_for_round, give_up_rounds, require_same_server};
 use super::round_plan::{SlotPlaces, has_gained, next_round_end};
 use super::server::PostgresServer;
 use super::shared::SharedContext;
 use super::slot::{self, Slot};
 use super::stream::ReplicationStream;
 use super::stream_start::{begin_replication, connect_sender};
-use crate::client::{Client, Purpose};
+use crate::client::Client;
 
 /// After a round that has gained nothing, a backlog is streamed for this long.
 const PAUSE_WITHOUT_GAIN: Duration = Duration::from_secs(60);
-/// A round fails, and the backlog is streamed, rather than fill more of the server's disk.
-const TEMP_FILE_LIMIT: &str = "'2GB'";
 
 /// The parts of a source that a switch needs.
 pub(super) struct FeedSwitch<'a> {
@@ -73,13 +71,7 @@ impl FeedSwitch<'_> {
     }
 
     async fn leave_stream(&mut self, point: &Position, end: u64) -> Result<()> {
-        let mut client = Client::connect(&self.shared.host, "piste", Purpose::Query).await?;
-        self.require_same_server(&mut client).await?;
-        // Without it, the server would go on gathering, and keep the slot, after piste has gone.
-        client.try_set("client_connection_check_interval", "'2s'").await?;
-        if client.is_true("SELECT current_setting('temp_file_limit') = '-1'").await? {
-            client.try_set("temp_file_limit", TEMP_FILE_LIMIT).await?;
-        }
+        let client = connect_for_round(self.shared, self.client).await?;
         self.stream.switch_to(Feed::closed(), point.clone());
         slot::wait_until_free(self.client, &self.shared.publication.name).await?;
         self.advance(point).await?;
@@ -139,19 +131,10 @@ impl FeedSwitch<'_> {
 
     async fn start_stream(&mut self, point: &Position, log_end: Position) -> Result<()> {
         let mut sender = connect_sender(self.shared).await?;
-        self.require_same_server(&mut sender).await?;
+        require_same_server(self.client, &mut sender).await?;
         begin_replication(&mut sender, self.shared, self.server).await?;
         Slot::require_at(self.client, &self.shared.publication.name, point).await?;
         self.stream.switch_to(Feed::of_stream(sender), log_end);
         Ok(())
-    }
-
-    /// Fails if a new connection has reached another server, whose history is not proved.
-    async fn require_same_server(&mut self, new: &mut Client) -> Result<()> {
-        let sql = "SELECT pg_postmaster_start_time()";
-        if new.row::<1>(sql).await? == self.client.row(sql).await? {
-            return Ok(());
-        }
-        Err(Error::transient("the source's address now leads to another server"))
     }
 }
