@@ -123,7 +123,10 @@ def test_a_refused_row_that_the_server_names_costs_two_failed_trials(pipe):
     )
     assert pipe.sync().count("ROLLBACK TO") in range(10, 21)
     pipe.source.run("UPDATE dbo.t SET v = CASE id % 50 WHEN 7 THEN 'no' ELSE 'w' END WHERE id % 50 <> 0")
-    assert pipe.sync().count("ROLLBACK TO") in range(10, 21)
+    log = pipe.sync()
+    assert log.count("ROLLBACK TO") in range(10, 21)
+    # A failed trial leaves the work table there and empty.
+    assert log.count("TRUNCATE") < 6
     # The server's list of this row's values seems to have the key of another.
     pipe.source.run("UPDATE dbo.t SET v = CASE id WHEN 9 THEN 'no, 3' ELSE 'x' END WHERE id < 20")
     pipe.sync()

@@ -115,6 +115,12 @@ MUTANTS = [
         ".buffer_unordered(tables_at_once).take(1).collect::<()>()",
     ),
     Mutant(
+        "a load's rows are written before the batch that empties its table",
+        "apply/src/write/commit_queue.rs",
+        "!work.tables.contains(table);",
+        "!work.tables.contains(table) || true;",
+    ),
+    Mutant(
         "staging rows follow a clock that jumps back",
         "apply/src/transform/staging.rs",
         "now.max(*self.last_order + 1)",

@@ -219,6 +219,8 @@ impl<T: Target> Publisher<T> {
         &mut self,
         writer: &mut BatchWriter<'_, T>,
     ) -> Result<(Connection<T>, StoredCheckpoint)> {
+        // They may be the last that the target allows.
+        writer.committer().close_spare_connections();
         let connecting = timeout(CONNECT_TIMEOUT, writer.preparer().connect_publisher()).await;
         let no_answer = |_| Error::transient("the target gives no second connection");
         let mut connection = connecting.map_err(no_answer)??;

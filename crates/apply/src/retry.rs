@@ -32,6 +32,8 @@ const BULK_PAUSE: Duration = Duration::from_secs(600);
 /// one at a time for that long.
 const MAX_PARALLEL_FAILURES: usize = 3;
 const PARALLEL_PAUSE: Duration = Duration::from_secs(600);
+/// After a failure of a batch that ran beside others, loads go over one connection for this long.
+const EARLY_WRITES_PAUSE: Duration = Duration::from_secs(60);
 
 /// The target's reason for each row that it rejects, by [`Step::row_hash`].
 pub(crate) type RejectedRows = HashMap<u64, String>;
@@ -101,6 +103,8 @@ pub(crate) struct RetryState {
     is_serial_try: bool,
     /// When batches have failed in parallel, and not when they were tried again.
     parallel_failures: Vec<Instant>,
+    /// Since when loads have gone over one connection, after a failure.
+    early_writes_pause: Option<Instant>,
     /// How often a run with `--once` has come to the trail's end.
     pub(crate) finished_rounds: u32,
 }
@@ -118,6 +122,7 @@ impl RetryState {
             skips_flush_wait: false,
             is_serial_try: false,
             parallel_failures: Vec::new(),
+            early_writes_pause: None,
             finished_rounds: 0,
         }
     }
@@ -147,6 +152,23 @@ impl RetryState {
         let is_paused = self.parallel_failures.len() >= MAX_PARALLEL_FAILURES
             && self.parallel_failures.last().is_some_and(|last| last.elapsed() < PARALLEL_PAUSE);
         if self.is_serial_try || is_paused { 1 } else { most }
+    }
+
+    /// Over how many connections loads are written, if the settings allow `most`.
+    pub(crate) fn load_writers(&self, most: usize) -> usize {
+        let is_paused =
+            self.early_writes_pause.is_some_and(|since| since.elapsed() < EARLY_WRITES_PAUSE);
+        if is_paused { 1 } else { most }
+    }
+
+    /// For when a batch has failed beside others. It may have waited for the locks of a later one,
+    /// and their work is lost each time.
+    pub(crate) fn pause_early_writes(&mut self) {
+        tracing::info!(
+            "a batch has failed, so loads are written over one connection for {} seconds",
+            EARLY_WRITES_PAUSE.as_secs()
+        );
+        self.early_writes_pause = Some(Instant::now());
     }
 
     /// Notes that a batch is about to be committed, so that the one after it is no second try.

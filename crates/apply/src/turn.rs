@@ -244,6 +244,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         self.writer.committer().is_open()
             || config.batch_mode == BatchMode::Transactions
             || self.reader.batch().bytes >= config.flush_bytes
+            || self.reader.batch().load_bytes >= T::load_bytes(config.flush_bytes)
     }
 
     /// When the batch is to be committed, even if it is not full. This starts its wait.
@@ -281,7 +282,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         let is_publishing = self.publisher.is_running();
         tokio::select! {
             biased;
-            outcome = committer.await_commit_unsaved(), if is_committing => outcome?,
+            outcome = committer.await_oldest_commit(), if is_committing => outcome?,
             () = self.publisher.wait(), if is_publishing => {}
             () = wake.changed() => {}
             () = sleep_until(wake_time) => {}

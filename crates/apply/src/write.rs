@@ -2,6 +2,8 @@
 
 pub(crate) mod batch_writer;
 pub(crate) mod bisect;
+mod commit;
+mod commit_queue;
 pub(crate) mod committer;
 mod conflicts;
 pub(crate) mod exceptions;

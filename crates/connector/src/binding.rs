@@ -34,6 +34,8 @@ pub struct ExistingTable {
     pub has_other_unique_index: bool,
     /// Its rows are stored in partitions, so a statement on it has to reach those.
     pub is_partitioned: bool,
+    /// It has triggers that are set to fire for a replica's writes too.
+    pub fires_triggers: bool,
     /// Why this login may not write it, if the catalogue shows that.
     pub refusal: Option<Error>,
     /// Why an apply that does not write it yet may not start to, as it is another process's.

@@ -1,7 +1,7 @@
 //! The handles through which an apply uses its [`Target`].
 //!
 //! A database session does one thing at a time, and DDL must not run in a transaction. So there is
-//! one [`Connection`], which cannot be cloned. `begin` turns it into a [`Transaction`], and only a
+//! one [`Connection`] for it, which cannot be cloned. `begin` turns it into a [`Transaction`], and only a
 //! commit or a rollback gives it back. Code that would use the session while a commit runs in
 //! another task has nothing to call, and does not compile.
 
@@ -14,7 +14,7 @@ use piste_model::{
 
 use crate::exceptions::exceptions_table;
 use crate::target::{CheckpointStore, SchemaEditor, Target, TargetDialect};
-use crate::write::{Lookup, LookupResult, RowCounts, Write};
+use crate::write::{Action, Lookup, LookupResult, RowCounts, Write};
 use crate::{ExistingTable, WriteBatch};
 
 /// A target's session while no transaction is open.
@@ -36,6 +36,12 @@ pub struct Closer<T> {
 pub struct PreparedWrite<T: Target> {
     table: Arc<TableDef>,
     prepared: T::Prepared,
+    can_run_early: bool,
+}
+
+/// An open transaction that has not passed the fence yet. It can only append rows, and not commit.
+pub struct EarlyTransaction<T> {
+    connection: Connection<T>,
 }
 
 /// An open transaction. It has the connection, and knows which tables it may use.
@@ -79,10 +85,46 @@ impl<T: Target> Connection<T> {
         let writes: Vec<_> = prepared.iter().map(|write| &write.prepared).collect();
         self.target.begin(fence, id, &writes, later).await?;
         let tables = prepared.iter().map(|write| &write.table).chain(later);
-        let mut declared: BTreeSet<_> = tables.map(|table| table.id).collect();
-        // Rows are only appended to the exceptions table, for which no target has to get ready.
-        declared.insert(exceptions_table::<T>().id);
-        Ok(Transaction { connection: self, id, declared })
+        Ok(Transaction::new(self, id, tables))
+    }
+
+    /// As [`crate::Transactional::begin_early`].
+    pub async fn begin_early(self) -> Result<EarlyTransaction<T>> {
+        self.target.begin_early().await?;
+        Ok(EarlyTransaction { connection: self })
+    }
+}
+
+impl<T: Target> PreparedWrite<T> {
+    /// Whether it only appends rows, with no effect that depends on those which are there.
+    pub fn can_run_early(&self) -> bool {
+        self.can_run_early
+    }
+}
+
+impl<T: Target> EarlyTransaction<T> {
+    pub async fn write(&self, write: &PreparedWrite<T>) -> Result<RowCounts> {
+        if !write.can_run_early {
+            return Err(Error::internal(format!("{} is changed too early", write.table.name)));
+        }
+        self.connection.target.write(&write.prepared).await
+    }
+
+    /// Moves the checkpoint from `fence` to `id`. The transaction may then run the `prepared` writes.
+    pub async fn pass_fence(
+        self,
+        fence: CommitId,
+        id: CommitId,
+        prepared: &[&PreparedWrite<T>],
+    ) -> Result<Transaction<T>> {
+        let writes: Vec<_> = prepared.iter().map(|write| &write.prepared).collect();
+        self.connection.target.pass_fence(fence, id, &writes).await?;
+        Ok(Transaction::new(self.connection, id, prepared.iter().map(|write| &write.table)))
+    }
+
+    pub async fn rollback(self) -> Result<Connection<T>> {
+        self.connection.target.rollback().await?;
+        Ok(self.connection)
     }
 }
 
@@ -107,11 +149,18 @@ impl<T: Target> Preparer<T> {
         Ok(Connection::new(self.target.connect_publisher().await?))
     }
 
+    /// Opens the connection of [`Target::connect_load_writer`].
+    pub async fn connect_load_writer(&self) -> Result<Connection<T>> {
+        Ok(Connection::new(self.target.connect_load_writer().await?))
+    }
+
     /// Encodes and uploads the rows. Changes no table.
     pub async fn prepare(&self, write: Write) -> Result<PreparedWrite<T>> {
         let table = write.binding.table.clone();
+        let can_run_early =
+            matches!(write.action, Action::Append(..)) && !write.binding.existing.fires_triggers;
         let prepared = self.target.prepare(write).await?;
-        Ok(PreparedWrite { table, prepared })
+        Ok(PreparedWrite { table, prepared, can_run_early })
     }
 }
 
@@ -123,6 +172,17 @@ impl<T: Target> Closer<T> {
 }
 
 impl<T: Target> Transaction<T> {
+    fn new<'a>(
+        connection: Connection<T>,
+        id: CommitId,
+        tables: impl Iterator<Item = &'a Arc<TableDef>>,
+    ) -> Self {
+        let mut declared: BTreeSet<_> = tables.map(|table| table.id).collect();
+        // Rows are only appended to the exceptions table, for which no target has to get ready.
+        declared.insert(exceptions_table::<T>().id);
+        Self { connection, id, declared }
+    }
+
     /// The id that the checkpoint has once this transaction is committed.
     pub fn id(&self) -> CommitId {
         self.id

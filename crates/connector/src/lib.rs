@@ -27,7 +27,7 @@ pub use alteration::Alteration;
 pub use binding::{ExistingTable, TableBinding, TargetColumn, ValueCheck, not_a_table};
 pub use checkpoint::{CHECKPOINT_VERSION, PUBLISHER_SUFFIX, StoredCheckpoint};
 pub use checkpoint_row::{CHECKPOINT_TABLE, CheckpointRow};
-pub use connection::{Closer, Connection, PreparedWrite, Preparer, Transaction};
+pub use connection::{Closer, Connection, EarlyTransaction, PreparedWrite, Preparer, Transaction};
 pub use exceptions::exceptions_table;
 pub use inventory::{Inventory, SchemaObject, Sequence};
 pub use key_ranges::{

@@ -185,6 +185,22 @@ pub trait Transactional: WritePreparer {
         later: &[Arc<TableDef>],
     ) -> Result<()>;
 
+    /// Opens a transaction that only appends rows until [`Self::pass_fence`], while those of other
+    /// connections still move the checkpoint. Only a target with `loadwriters` allows it.
+    async fn begin_early(&self) -> Result<()> {
+        Err(has_one_writer())
+    }
+
+    /// Moves the checkpoint in such a transaction, which is then as after [`Self::begin`].
+    async fn pass_fence(
+        &self,
+        _fence: CommitId,
+        _next: CommitId,
+        _prepared: &[&Self::Prepared],
+    ) -> Result<()> {
+        Err(has_one_writer())
+    }
+
     /// Called before writes to different tables run at the same time, which only a target with
     /// `parallelstatements` allows. `commit` must then prove that the transaction is still this one.
     async fn mark_transaction(&self) -> Result<()> {
@@ -209,6 +225,10 @@ pub trait Transactional: WritePreparer {
     async fn rollback(&self) -> Result<()>;
 }
 
+fn has_one_writer() -> Error {
+    Error::internal("this target is written over one connection")
+}
+
 /// A connection to a target, with all that the apply loop needs.
 #[async_trait]
 pub trait Target:
@@ -219,6 +239,15 @@ pub trait Target:
     async fn connect_publisher(&self) -> Result<Self>
     where
         Self: Sized;
+
+    /// Opens a further connection with this one's checkpoint, for [`Transactional::begin_early`].
+    /// It ends when it is dropped, and counts as a predecessor of the next run.
+    async fn connect_load_writer(&self) -> Result<Self>
+    where
+        Self: Sized,
+    {
+        Err(has_one_writer())
+    }
 
     /// The statements that both connections have sent since the last call, if the target bills them.
     fn take_sent_statements(&self) -> Vec<SentStatement> {

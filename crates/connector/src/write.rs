@@ -9,7 +9,7 @@ use crate::{TableBinding, WriteBatch};
 
 /// One step of a batch, on one table. A batch's writes are carried out in order, in one
 /// transaction.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Write {
     /// The table that it writes to.
     pub binding: Arc<TableBinding>,
@@ -17,7 +17,7 @@ pub struct Write {
 }
 
 /// What a [`Write`] does. It leaves the rows of other sources alone: see [`TableDef::shard`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Action {
     /// Removes every row, unseen by readers until the commit.
     Empty(Destination),

@@ -101,24 +101,18 @@ impl WriteBatch {
         Self::new(table, pieces, op_counts)
     }
 
-    /// Splits net changes into the inserts that have all their cells, and the other rows.
-    pub fn split_off_inserts(&self, layout: WorkTableLayout) -> Result<(Self, Self)> {
-        let empty = || Self { pieces: Vec::new(), ..self.clone() };
-        let (mut inserts, mut others) = (empty(), empty());
-        for rows in &self.pieces {
+    /// For each row of each piece of net changes: whether it is an insert that has all its cells.
+    pub fn whole_inserts(&self, layout: WorkTableLayout) -> Result<Vec<Vec<bool>>> {
+        let of_piece = |rows: &Rows| {
             let letters = rows.columns[layout.op].as_string_opt::<i32>();
             let letters = letters.ok_or_else(|| Error::internal("a batch has no operations"))?;
             let is_whole_insert = |row| {
                 letters.value(row) == WorkTableLayout::letter(NetOp::Insert)
                     && rows.unchanged_columns(row).next().is_none()
             };
-            let picked: Vec<_> = (0..rows.len()).map(is_whole_insert).collect();
-            let left: Vec<_> = picked.iter().map(|is_picked| !is_picked).collect();
-            inserts.pieces.push(rows.filter(&picked)?);
-            others.pieces.push(rows.filter(&left)?);
-        }
-        others.op_counts.remove_rows(NetOp::Insert, inserts.rows());
-        Ok((inserts, others))
+            Ok((0..rows.len()).map(is_whole_insert).collect())
+        };
+        self.pieces.iter().map(of_piece).collect()
     }
 
     /// The number of rows.

@@ -147,6 +147,8 @@ pub struct ApplyConfig {
     pub bulk_threshold: Option<usize>,
     /// How many tables are written at the same time.
     pub parallel_statements: usize,
+    /// Over how many connections the rows of loads are written.
+    pub load_writers: usize,
     /// The most rows in one statement with inline values.
     pub chunk_rows: usize,
     /// The most bytes of values in such a statement.
@@ -238,6 +240,7 @@ impl Settings {
             on_drop: self.option_masks("ddldrop", ON_DROP)?,
             bulk_threshold: self.optional("bulkthreshold")?,
             parallel_statements: self.optional("parallelstatements")?.unwrap_or(1),
+            load_writers: self.optional("loadwriters")?.unwrap_or(1),
             chunk_rows: self.required("chunkrows")?,
             chunk_bytes: self.required("chunkbytes")?,
             read_bytes: self.required("readbytes")?,

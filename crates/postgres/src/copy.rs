@@ -25,22 +25,45 @@ const MAX_SHOWN_BYTES: usize = 60;
 /// Rows are encoded and sent in parts of about this size, so that the server need not wait for more.
 const PART_BYTES: usize = 256 << 10;
 
-/// The data of a COPY FROM STDIN: a write batch's rows, with only some of their columns.
+/// The data of a COPY FROM STDIN: a write batch's rows, with only some of their columns. They are
+/// picked and encoded as they are sent, so that a batch is never in memory twice.
 pub(crate) struct Input {
     types: Vec<LogicalType>,
-    pieces: Vec<Rows>,
+    pieces: Vec<Piece>,
     columns: Vec<usize>,
     /// The binary form of each of those columns. `None` if the rows go as text.
     forms: Option<Vec<Form>>,
 }
 
+/// Which of a batch's rows a COPY takes.
+pub(crate) enum Picks {
+    All,
+    /// For each row of each piece: whether it is taken.
+    Only(Vec<Vec<bool>>),
+}
+
+struct Piece {
+    rows: Rows,
+    is_picked: Vec<bool>,
+}
+
 impl Input {
     /// `sql_types` has the type on the server of each of the batch's columns.
-    pub(crate) fn new(batch: &WriteBatch, columns: &[usize], sql_types: &[String]) -> Self {
+    pub(crate) fn new(
+        batch: &WriteBatch,
+        picks: Picks,
+        columns: &[usize],
+        sql_types: &[String],
+    ) -> Self {
         let form = |&index: &usize| Form::of(batch, index, &sql_types[index]);
+        let picks = match picks {
+            Picks::All => batch.pieces.iter().map(|rows| vec![true; rows.len()]).collect(),
+            Picks::Only(picks) => picks,
+        };
+        let pieces = batch.pieces.iter().cloned().zip(picks);
         Self {
             types: batch.types.clone(),
-            pieces: batch.pieces.clone(),
+            pieces: pieces.map(|(rows, is_picked)| Piece { rows, is_picked }).collect(),
             columns: columns.to_vec(),
             forms: columns.iter().map(form).collect(),
         }
@@ -51,26 +74,33 @@ impl Input {
         if self.forms.is_some() { " (FORMAT binary)" } else { "" }
     }
 
-    /// Encodes the rows a part at a time, so that a batch is never in memory twice.
+    /// Encodes the rows a part at a time.
     pub(crate) fn encoded(&self) -> impl Iterator<Item = Vec<u8>> + Send {
-        let encode_part = |rows: Rows| match &self.forms {
-            Some(forms) => binary_writer::encode(&rows, &self.columns, forms),
-            None => encode(&rows, &self.types, &self.columns),
+        let encode_part = |(rows, picked): (&Rows, Vec<usize>)| match &self.forms {
+            Some(forms) => binary_writer::encode(rows, &picked, &self.columns, forms),
+            None => encode(rows, &picked, &self.types, &self.columns),
         };
         let in_binary = |bytes: &[u8]| self.forms.is_some().then(|| bytes.to_vec());
-        let rows = self.pieces.iter().flat_map(parts).map(encode_part);
+        let rows = self.pieces.iter().flat_map(Piece::parts).map(encode_part);
         in_binary(binary::HEADER).into_iter().chain(rows).chain(in_binary(binary::TRAILER))
     }
 }
 
-fn parts(rows: &Rows) -> impl Iterator<Item = Rows> {
-    let part_rows = (PART_BYTES * rows.len() / rows.bytes().max(1)).max(1);
-    let starts = (0..rows.len()).step_by(part_rows);
-    starts.map(move |start| rows.slice(start, part_rows.min(rows.len() - start)))
+impl Piece {
+    /// The rows, with the numbers of the picked ones in each part.
+    fn parts(&self) -> impl Iterator<Item = (&Rows, Vec<usize>)> {
+        let Self { rows, is_picked } = self;
+        let part_rows = (PART_BYTES * rows.len() / rows.bytes().max(1)).max(1);
+        let mut picked = (0..rows.len()).filter(|&row| is_picked[row]);
+        std::iter::from_fn(move || {
+            let part: Vec<_> = picked.by_ref().take(part_rows).collect();
+            (!part.is_empty()).then_some((rows, part))
+        })
+    }
 }
 
-/// The lines for these columns of the rows.
-fn encode(rows: &Rows, types: &[LogicalType], columns: &[usize]) -> Vec<u8> {
+/// The lines for these columns of the picked rows.
+fn encode(rows: &Rows, picked: &[usize], types: &[LogicalType], columns: &[usize]) -> Vec<u8> {
     let mut writers = Vec::with_capacity(columns.len());
     for &index in columns {
         let array = &rows.columns[index];
@@ -78,7 +108,7 @@ fn encode(rows: &Rows, types: &[LogicalType], columns: &[usize]) -> Vec<u8> {
     }
     let mut out = String::new();
     let mut unescaped = String::new();
-    for row in 0..rows.len() {
+    for &row in picked {
         for (index, logical, nulls, write) in &writers {
             if nulls.is_some_and(|nulls| nulls.is_null(row)) {
                 match rows.cell_state(row, *index) {
@@ -237,7 +267,7 @@ mod tests {
         let rows = builder.finish();
         assert_eq!(rows.text(LogicalType::TEXT, 0, 1).as_deref(), Some("a\tb\nc\\N"));
         assert_eq!(rows.text(LogicalType::TEXT, 1, 1), None);
-        let encoded = String::from_utf8(encode(&rows, &TYPES, &[0, 1, 2])).unwrap();
+        let encoded = String::from_utf8(encode(&rows, &[0, 1], &TYPES, &[0, 1, 2])).unwrap();
         assert_eq!(encoded.to_lowercase(), lines.concat().to_lowercase());
     }
 

@@ -56,6 +56,7 @@ pub struct PostgresTarget {
     scratch_tables: ScratchTables,
     /// The session has the replica role, in which triggers and foreign keys do not act.
     is_replica: bool,
+    is_pooled: bool,
     session: Mutex<TargetSession>,
     /// The connection of the last scan. A login costs more than the scan of a small table.
     scan_client: SpareClient,
@@ -123,6 +124,7 @@ impl PostgresTarget {
             // These names need no quotes.
             scratch_tables: ScratchTables::new(format!("load_{short_name}_"), TableName::to_string),
             is_replica,
+            is_pooled: client.is_pooled(),
             session: Mutex::new(TargetSession::new(client, &apply.origin)),
             scan_client: SpareClient::default(),
             apply,
@@ -344,6 +346,11 @@ impl SchemaEditor for PostgresTarget {
 impl WritePreparer for PostgresTarget {
     type Prepared = Script;
 
+    /// Several such writes are in memory at a time.
+    fn load_bytes(_flush_bytes: usize) -> usize {
+        8 << 20
+    }
+
     async fn prepare(&self, write: Write) -> Result<Script> {
         let scratch = self.scratch_tables.name(write.binding.table.id);
         let build = move || dml::script(&write.binding, &write.action, &scratch);
@@ -365,6 +372,15 @@ impl Transactional for PostgresTarget {
         let update = self.checkpoint_row.advance_sql(fence, next);
         let updated_rows = self.session.lock().await.begin_with(&update).await?;
         CheckpointRow::check_fence(updated_rows)
+    }
+
+    async fn begin_early(&self) -> Result<()> {
+        self.session.lock().await.begin().await
+    }
+
+    async fn pass_fence(&self, fence: CommitId, next: CommitId, _: &[&Script]) -> Result<()> {
+        let update = self.checkpoint_row.advance_sql(fence, next);
+        CheckpointRow::check_fence(self.session.lock().await.update(&update).await?)
     }
 
     async fn write(&self, script: &Script) -> Result<RowCounts> {
@@ -440,6 +456,14 @@ impl TargetAdmin for PostgresTarget {
 impl Target for PostgresTarget {
     async fn connect_publisher(&self) -> Result<Self> {
         Self::open(&self.host, self.apply.clone(), PUBLISHER_SUFFIX).await
+    }
+
+    async fn connect_load_writer(&self) -> Result<Self> {
+        // A later batch could take the pool's last session, and keep it from an earlier one.
+        if self.is_pooled {
+            return Err(Error::config("a connection pooler is in between"));
+        }
+        Self::open(&self.host, self.apply.clone(), "").await
     }
 
     /// Does nothing: the server rolls back when the connection ends.

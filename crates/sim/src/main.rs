@@ -24,6 +24,7 @@ use std::num::NonZero;
 use std::ops::Range;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::Builder;
 
 use clap::Parser;
 use piste_model::{Error, Result};
@@ -34,6 +35,9 @@ use crate::shrink::shrink;
 
 /// Seeds run in groups of this many, so that the output is the same on any number of cores.
 const GROUP_SIZE: u64 = 50;
+/// The stack of the main thread, on which the programs run. A debug build needs more than a new
+/// thread has.
+const STACK_BYTES: usize = 8 << 20;
 
 /// Runs the capture and its applies through random work and faults, and checks every commit.
 #[derive(Parser)]
@@ -72,7 +76,9 @@ fn run_seeds(seeds: Range<u64>) -> Result<Vec<(u64, Outcome)>> {
     };
     let mut outcomes = Vec::new();
     std::thread::scope(|scope| {
-        let shares: Vec<_> = (0..threads).map(|_| scope.spawn(run_share)).collect();
+        let spawn = |_| Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run_share);
+        let shares: Vec<_> =
+            (0..threads).map(spawn).collect::<Result<_, _>>().map_err(Error::transient)?;
         for share in shares {
             outcomes
                 .extend(share.join().map_err(|_| Error::internal("the simulator has panicked"))??);

@@ -17,6 +17,7 @@ BENCHMARKS: dict[str, Callable[[Path, int], bool]] = {
     "modes": backlog.modes,
     "load": load.run,
     "load-parallel": load.over_several_connections,
+    "load-writers": load.written_over_several_connections,
     "capture-tls": partial(backlog.capture, tls=True),
     "replicate-tls": partial(backlog.replicate, tls=True),
     "load-tls": partial(load.run, tls=True),

@@ -15,11 +15,11 @@ from .rig import DOCUMENTS, ORDERS, Rig, rig
 CAPPED_BYTES_PER_SECOND = 5e6
 
 
-def start_over(own: Rig, **capture: Any) -> None:
+def start_over(own: Rig, apply: dict[str, Any] | None = None, **capture: Any) -> None:
     for process in own.home.json("status")["processes"]:
         own.home.piste(f"remove process={process['process']} id=1")
     own.on_target_server("DROP DATABASE IF EXISTS target WITH (FORCE)")
-    own.prepare(**capture)
+    own.prepare(apply, **capture)
     own.source.run("CHECKPOINT")
     own.on_target_server("CHECKPOINT")
 
@@ -36,9 +36,9 @@ class Load:
         self.own.source.run(f"{self.definition} CALL add_{self.table}(1, {self.rows})")
         self.own.source.run("VACUUM ANALYZE")
 
-    def by_piste(self, exists: bool = False, **capture: Any) -> Cost:
+    def by_piste(self, exists: bool = False, apply: dict[str, Any] | None = None, **capture: Any) -> Cost:
         """The time until the table has its key and its last row."""
-        start_over(self.own, **capture)
+        start_over(self.own, apply, **capture)
         with contextlib.closing(self.own.target_server.connect("target")) as target:
             if exists:
                 target.run(self.definition)
@@ -85,7 +85,7 @@ def run(folder: Path, runs: int, tls: bool = False) -> bool:
 
 def wide_rows(folder: Path, runs: int) -> bool:
     with rig(folder, two_servers=True) as own:
-        return Load(own, "documents", DOCUMENTS, 40_000).against_pipe(runs, 0.7, 0.7)
+        return Load(own, "documents", DOCUMENTS, 40_000).against_pipe(runs, 1.2, 1)
 
 
 def over_several_connections(folder: Path, runs: int) -> bool:
@@ -94,6 +94,21 @@ def over_several_connections(folder: Path, runs: int) -> bool:
         print(f"  Each connection to the source carries {CAPPED_BYTES_PER_SECOND / 1e6:.0f} MB a second", flush=True)
         one, four = interleaved(
             {f"loadparallel={count}": partial(load.by_piste, port=relay.port, loadparallel=count) for count in (1, 4)},
+            runs,
+        ).values()
+        relay.shutdown()
+    return goal("Rate over four connections, against one", one.seconds / four.seconds, least=3)
+
+
+def written_over_several_connections(folder: Path, runs: int) -> bool:
+    with rig(folder, two_servers=True) as own, CappedRelay(own.target_server.port, CAPPED_BYTES_PER_SECOND) as relay:
+        load = Load(own, "orders", ORDERS, 1_400_000)
+        print(f"  Each connection to the target carries {CAPPED_BYTES_PER_SECOND / 1e6:.0f} MB a second", flush=True)
+        one, four = interleaved(
+            {
+                f"loadwriters={count}": partial(load.by_piste, apply={"port": relay.port, "loadwriters": count})
+                for count in (1, 4)
+            },
             runs,
         ).values()
         relay.shutdown()

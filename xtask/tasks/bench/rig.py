@@ -41,7 +41,7 @@ class Rig:
             self.source.parameters | {"dbname": name, "port": port} | ({} if self.tls else {"tls": "off", "tlsca": ""})
         )
 
-    def prepare(self, **capture: Any) -> None:
+    def prepare(self, apply: dict[str, Any] | None = None, **capture: Any) -> None:
         """Everything else is at its default."""
         self.target_server.create_database("target").close()
         for end in ("source", "target"):
@@ -50,7 +50,7 @@ class Rig:
             "prepare process=capture id=1 name=bench dmlinclude=public.% loadinclude=public.%",
             **self.parameters("source") | capture,
         )
-        self.home.piste("prepare process=apply id=1 capturename=bench", **self.parameters("target"))
+        self.home.piste("prepare process=apply id=1 capturename=bench", **self.parameters("target") | (apply or {}))
 
     def on_target_server(self, *statements: str) -> None:
         with contextlib.closing(self.target_server.connect()) as admin:

@@ -94,7 +94,7 @@ def refused_rows(own: Rig) -> bool:
     sync(own)
     changes = [
         ("insert", f"INSERT INTO t SELECT id, id FROM generate_series(1, {REFUSED_ROWS * ROWS_PER_REFUSED}) id", 6),
-        ("update", f"UPDATE t SET n = n + 1 WHERE n % {ROWS_PER_REFUSED} <> 0", 9.2),
+        ("update", f"UPDATE t SET n = n + 1 WHERE n % {ROWS_PER_REFUSED} <> 0", 7.8),
     ]
     reached = []
     with contextlib.closing(own.server.connect("target")) as target:

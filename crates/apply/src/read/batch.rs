@@ -147,6 +147,8 @@ pub(crate) struct Batch {
     pub(crate) commits: SourceCommits,
     /// The decoded size of all its rows.
     pub(crate) bytes: usize,
+    /// The part of that which is the rows of loads.
+    pub(crate) load_bytes: usize,
 }
 
 impl Batch {
@@ -161,7 +163,9 @@ impl Batch {
 
     pub(super) fn push_load(&mut self, table: &Arc<TableDef>, step: LoadAction) {
         if let LoadAction::Rows(_, rows) = &step {
-            self.bytes += rows.iter().map(Rows::bytes).sum::<usize>();
+            let bytes: usize = rows.iter().map(Rows::bytes).sum();
+            self.bytes += bytes;
+            self.load_bytes += bytes;
         }
         self.loads.push((table.clone(), step));
     }

@@ -17,7 +17,9 @@ use piste_model::{Checkpoint, Destination, LoadKey, Loading, Moment, Result, Tab
 use piste_netchange::NetRows;
 use uuid::Uuid;
 
-use super::committer::{Commit, Committer};
+use super::commit::Commit;
+use super::commit_queue::CommitNotes;
+use super::committer::Committer;
 use super::exceptions::{Exception, exception_rows};
 use super::job::{Conflicts, CountCheck, Job, action_for};
 use super::parallel::run_jobs;
@@ -35,7 +37,7 @@ use crate::transform::transformer::RepairRows;
 
 const PARALLEL_UPLOADS: usize = 8;
 
-/// Writes batches over one connection.
+/// Writes batches for as long as one connection lasts.
 pub(crate) struct BatchWriter<'a, T: Target> {
     context: &'a Context<'a>,
     committer: Committer<'a, T>,
@@ -243,8 +245,9 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         mut jobs: Vec<Job<T>>,
         checkpoint: Checkpoint,
     ) -> Result<(), BatchFailure> {
-        self.committer.await_running_commit().await?;
         jobs.extend(self.prepare_exceptions().await?);
+        let connections = self.retry.load_writers(self.context.config.load_writers);
+        self.committer.await_turn(&jobs, connections).await?;
         let checkpoint = self.with_last_order(checkpoint);
         let statistics = std::mem::take(&mut self.statistics);
         let hints = self.retry.take_used_hints(&statistics.tables, &statistics.inexact_tables);
@@ -260,8 +263,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         if !has_work && !must_store_point {
             return Ok(self.committer.advance_locally(checkpoint)?);
         }
-        let commit = Commit { checkpoint, jobs, tables_at_once, statistics, hints };
-        self.committer.start_commit(commit).await
+        let commit = Commit { checkpoint, jobs, tables_at_once };
+        self.committer.start_commit(commit, CommitNotes { statistics, hints }).await
     }
 
     fn tables_at_once(&self) -> usize {
@@ -278,8 +281,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         self.committer.claim().await?;
         let jobs = Vec::from_iter(self.prepare_exceptions().await?);
         let checkpoint = self.with_last_order(checkpoint);
-        self.committer.start_commit(Commit::of(checkpoint, jobs)).await?;
-        self.committer.await_commit().await
+        self.committer.commit(Commit::of(checkpoint, jobs)).await
     }
 
     /// Commits only how many steps of a table's DDL are done.
@@ -290,8 +292,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<(), BatchFailure> {
         let mut checkpoint = self.committer.checkpoint().clone();
         checkpoint.ddl_steps_done.insert(table, steps_done);
-        self.committer.start_commit(Commit::of(checkpoint, Vec::new())).await?;
-        self.committer.await_commit().await
+        self.committer.commit(Commit::of(checkpoint, Vec::new())).await
     }
 
     /// Commits a write that stands for a step of DDL, and how many steps are done with it, if
@@ -309,8 +310,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let job = Job::Step { write, step, count_check: CountCheck::Off };
         let mut checkpoint = self.committer.checkpoint().clone();
         checkpoint.ddl_steps_done.extend(steps_done.map(|steps| (route.table.id, steps)));
-        self.committer.start_commit(Commit::of(checkpoint, vec![job])).await?;
-        self.committer.await_commit().await.map_err(BatchFailure::without_skipping)
+        let outcome = self.committer.commit(Commit::of(checkpoint, vec![job])).await;
+        outcome.map_err(BatchFailure::without_skipping)
     }
 
     /// Ends all that is under way after a failure. Returns the failure to act on: that of the
@@ -320,7 +321,11 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             Ok(()) => failure,
             Err(earlier_failure) => earlier_failure,
         };
-        self.retry.restore(self.committer.take_hints_of_failed_commit());
+        let notes = self.committer.take_failure_notes();
+        self.retry.restore(notes.hints);
+        if notes.was_beside_others {
+            self.retry.pause_early_writes();
+        }
         self.statistics = CommitStatistics::default();
         self.exceptions.clear();
         if !matches!(failure, BatchFailure::Fatal(_))

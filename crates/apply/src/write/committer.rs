@@ -1,7 +1,7 @@
 //! Holds the target's connection, and makes each commit conditional on the checkpoint before it.
 //!
 //! That condition is the fence: of two copies of an apply, only the one that has claimed last can
-//! commit. At most one commit runs, in a task of its own, while the next batch is read and prepared.
+//! commit. A commit runs in the [`CommitQueue`], while the next batch is read and prepared.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,17 +11,16 @@ use piste_connector::{
 };
 use piste_home::LocalPosition;
 use piste_model::{Checkpoint, CommitId, Error, Result, TableDef, TableName, TableState};
-use tokio::task::JoinSet;
 use tokio::time::Instant;
 use uuid::Uuid;
 
+use super::commit::{Commit, CommitIds};
+use super::commit_queue::{CommitNotes, CommitQueue, FailureNotes, QueueLimits};
 use super::job::Job;
-use super::parallel::run_jobs;
 use super::statistics::CommitStatistics;
 use crate::context::Context;
 use crate::failure::BatchFailure;
 use crate::read::start::other_trail;
-use crate::retry::UsedHints;
 
 /// The most that a claim adds to the last number: a second, as numbers count microseconds.
 const MAX_RANDOM_STEP: u64 = 1_000_000;
@@ -32,38 +31,10 @@ const MAX_UNSAVED_TIME: Duration = Duration::from_millis(250);
 enum State<T> {
     Idle(Connection<T>),
     Open(Transaction<T>),
-    Committing(JoinSet<CommitOutcome<T>>),
+    /// The queue has it.
+    Committing,
     /// A failure has left the session in an unknown state.
     Lost,
-}
-
-/// All that goes into one commit.
-pub(super) struct Commit<T: Target> {
-    pub(super) checkpoint: Checkpoint,
-    pub(super) jobs: Vec<Job<T>>,
-    pub(super) tables_at_once: usize,
-    pub(super) statistics: CommitStatistics,
-    pub(super) hints: UsedHints,
-}
-
-impl<T: Target> Commit<T> {
-    /// One that has no rows of the source's.
-    pub(super) fn of(checkpoint: Checkpoint, jobs: Vec<Job<T>>) -> Self {
-        Self {
-            checkpoint,
-            jobs,
-            tables_at_once: 1,
-            statistics: CommitStatistics::default(),
-            hints: UsedHints::default(),
-        }
-    }
-}
-
-enum CommitOutcome<T> {
-    Committed(Connection<T>, Box<LocalPosition>, Box<CommitStatistics>),
-    /// A write has failed, and the transaction is still to be rolled back.
-    WriteFailed(Transaction<T>, BatchFailure, UsedHints),
-    ConnectionLost(Error),
 }
 
 /// What the target's checkpoint was when this apply claimed it.
@@ -84,11 +55,20 @@ pub(crate) struct Committer<'a, T> {
     position: LocalPosition,
     /// Since when the home's file has been behind `position`, if it is.
     unsaved_since: Option<Instant>,
-    hints_of_failed_commit: UsedHints,
+    queue: CommitQueue<T>,
 }
 
 fn not_idle() -> Error {
     Error::internal("the connection to the target is in use or lost")
+}
+
+fn takes_load_rows(state: &TableState) -> bool {
+    match state {
+        TableState::Suspended(suspension) if suspension.resuming => {
+            takes_load_rows(&suspension.state_to_resume)
+        }
+        state => matches!(state, TableState::Loading(_)),
+    }
 }
 
 impl<'a, T: Target> Committer<'a, T> {
@@ -108,6 +88,7 @@ impl<'a, T: Target> Committer<'a, T> {
         };
         let is_current = position.target_commit != never_committed
             && connection.checkpoints().is_at(position.target_commit).await?;
+        let queue = CommitQueue::new(connection.preparer());
         let state = State::Idle(connection);
         let mut committer = Self {
             context,
@@ -116,7 +97,7 @@ impl<'a, T: Target> Committer<'a, T> {
             has_claimed: false,
             position,
             unsaved_since: None,
-            hints_of_failed_commit: UsedHints::default(),
+            queue,
         };
         if !is_current {
             committer.take_over().await?;
@@ -124,13 +105,13 @@ impl<'a, T: Target> Committer<'a, T> {
         Ok(committer)
     }
 
-    /// How far the apply has come, without the commit that may be running.
+    /// How far the apply has come, without the commits that may be running.
     pub(crate) fn checkpoint(&self) -> &Checkpoint {
         &self.position.checkpoint
     }
 
     pub(crate) fn is_committing(&self) -> bool {
-        matches!(self.state, State::Committing(_))
+        matches!(self.state, State::Committing)
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -163,7 +144,7 @@ impl<'a, T: Target> Committer<'a, T> {
         }
     }
 
-    /// The connection, once the running commit has given it back.
+    /// The connection, once the running commits have ended.
     pub(crate) async fn connection(&mut self) -> Result<&mut Connection<T>, BatchFailure> {
         self.await_commit().await?;
         Ok(self.idle_connection()?)
@@ -268,7 +249,9 @@ impl<'a, T: Target> Committer<'a, T> {
         if checkpoint == self.position.checkpoint {
             return Ok(());
         }
-        self.save(LocalPosition { checkpoint, target_commit: self.position.target_commit })
+        self.save(LocalPosition { checkpoint, target_commit: self.position.target_commit })?;
+        self.close_spare_connections_after_loads();
+        Ok(())
     }
 
     /// The open transaction, or else a new one that may use these tables.
@@ -279,45 +262,60 @@ impl<'a, T: Target> Committer<'a, T> {
         self.await_commit().await?;
         if !self.is_open() {
             self.claim().await?;
-            let id = self.next_id();
+            let CommitIds { fence, next } = self.next_ids();
             let connection = self.take_idle_connection()?;
-            self.state =
-                State::Open(connection.begin(self.position.target_commit, id, &[], tables).await?);
+            self.state = State::Open(connection.begin(fence, next, &[], tables).await?);
         }
         Ok(self.open_transaction()?)
     }
 
-    /// Starts to run the jobs and commit, in the open transaction or else in a new one.
-    pub(super) async fn start_commit(&mut self, commit: Commit<T>) -> Result<(), BatchFailure> {
-        self.await_running_commit().await?;
-        self.claim().await?;
-        let fence = self.position.target_commit;
-        let id = self.next_id();
-        let mut task = JoinSet::new();
-        match std::mem::replace(&mut self.state, State::Lost) {
-            State::Open(transaction) => task.spawn(run_commit(transaction, commit)),
-            State::Idle(connection) => task.spawn(async move {
-                let prepared: Vec<_> = commit.jobs.iter().map(Job::prepared).collect();
-                match connection.begin(fence, id, &prepared, &[]).await {
-                    Ok(transaction) => run_commit(transaction, commit).await,
-                    Err(error) => CommitOutcome::ConnectionLost(error),
-                }
-            }),
-            State::Committing(_) | State::Lost => return Err(not_idle().into()),
-        };
-        self.state = State::Committing(task);
+    /// Waits until a commit of these jobs may start: when no other runs, or when they may begin
+    /// early on one of so many connections.
+    pub(super) async fn await_turn(
+        &mut self,
+        jobs: &[Job<T>],
+        connections: usize,
+    ) -> Result<(), BatchFailure> {
+        let limits = QueueLimits { connections, flush_bytes: self.context.config.flush_bytes };
+        while self.is_committing() && !self.queue.make_room(jobs, limits).await {
+            self.await_oldest_commit().await?;
+            self.save_position_if_due()?;
+        }
         Ok(())
     }
 
-    /// Waits for the running commit, if there is one, and saves the position. Safe to cancel.
-    pub(crate) async fn await_commit(&mut self) -> Result<(), BatchFailure> {
-        self.await_commit_unsaved().await?;
-        Ok(self.save_position()?)
+    /// Starts to run the jobs and commit, in the open transaction or else in a new one. It comes
+    /// after [`Self::await_turn`].
+    pub(super) async fn start_commit(
+        &mut self,
+        commit: Commit<T>,
+        notes: CommitNotes,
+    ) -> Result<(), BatchFailure> {
+        self.claim().await?;
+        let ids = self.next_ids();
+        match std::mem::replace(&mut self.state, State::Lost) {
+            State::Open(transaction) => self.queue.start_within(transaction, commit, notes),
+            State::Idle(connection) => self.queue.start(connection, ids, commit, notes),
+            State::Committing => self.queue.start_early(ids, commit, notes)?,
+            State::Lost => return Err(not_idle().into()),
+        };
+        self.state = State::Committing;
+        Ok(())
     }
 
-    /// As [`Self::await_commit`], but it does nothing unless a commit is running.
-    pub(super) async fn await_running_commit(&mut self) -> Result<(), BatchFailure> {
-        if self.is_committing() { self.await_commit().await } else { Ok(()) }
+    /// Commits after all that are running, and waits for that.
+    pub(super) async fn commit(&mut self, commit: Commit<T>) -> Result<(), BatchFailure> {
+        self.await_commit().await?;
+        self.start_commit(commit, CommitNotes::default()).await?;
+        self.await_commit().await
+    }
+
+    /// Waits for the running commits, if there are any, and saves the position. Safe to cancel.
+    pub(crate) async fn await_commit(&mut self) -> Result<(), BatchFailure> {
+        while self.is_committing() {
+            self.await_oldest_commit().await?;
+        }
+        Ok(self.save_position()?)
     }
 
     /// Saves the position, unless another commit is running and the file is only a moment behind.
@@ -327,28 +325,32 @@ impl<'a, T: Target> Committer<'a, T> {
         if is_recent && self.is_committing() { Ok(()) } else { self.save_position() }
     }
 
-    /// As [`Self::await_commit`], for a caller that goes on to [`Self::save_position_if_due`].
-    pub(crate) async fn await_commit_unsaved(&mut self) -> Result<(), BatchFailure> {
-        let State::Committing(task) = &mut self.state else { return Ok(()) };
-        let outcome = task.join_next().await;
-        self.state = State::Lost;
-        match outcome.ok_or_else(not_idle)?.map_err(Error::internal)? {
-            CommitOutcome::Committed(connection, position, statistics) => {
-                self.state = State::Idle(connection);
-                self.note_commit(*position, *statistics);
-                Ok(())
-            }
-            CommitOutcome::WriteFailed(transaction, failure, hints) => {
-                self.hints_of_failed_commit = hints;
-                self.state = State::Open(transaction);
-                Err(failure)
-            }
-            CommitOutcome::ConnectionLost(error) => Err(error.into()),
+    /// Waits for the oldest running commit, for a caller that goes on to
+    /// [`Self::save_position_if_due`]. Safe to cancel.
+    pub(crate) async fn await_oldest_commit(&mut self) -> Result<(), BatchFailure> {
+        let outcome = self.queue.next().await;
+        if self.queue.is_empty() {
+            self.state = self.queue.take_first_connection().map_or(State::Lost, State::Idle);
+        }
+        let (position, statistics) = outcome?;
+        self.note_commit(position, statistics);
+        self.close_spare_connections_after_loads();
+        Ok(())
+    }
+
+    fn close_spare_connections_after_loads(&mut self) {
+        if !self.checkpoint().tables.values().any(takes_load_rows) {
+            self.close_spare_connections();
         }
     }
 
-    pub(super) fn take_hints_of_failed_commit(&mut self) -> UsedHints {
-        std::mem::take(&mut self.hints_of_failed_commit)
+    /// Ends the further connections over which loads have been written.
+    pub(crate) fn close_spare_connections(&mut self) {
+        self.queue.close_spare_connections();
+    }
+
+    pub(super) fn take_failure_notes(&mut self) -> FailureNotes {
+        self.queue.take_failure_notes()
     }
 
     fn note_commit(&mut self, position: LocalPosition, statistics: CommitStatistics) {
@@ -384,9 +386,9 @@ impl<'a, T: Target> Committer<'a, T> {
         Ok(())
     }
 
-    fn next_id(&self) -> CommitId {
-        let last = self.position.target_commit;
-        CommitId { number: self.number_after(last.number), ..last }
+    fn next_ids(&self) -> CommitIds {
+        let fence = self.queue.last_id().unwrap_or(self.position.target_commit);
+        CommitIds { fence, next: CommitId { number: self.number_after(fence.number), ..fence } }
     }
 
     /// The id that follows `last` in the apply's second checkpoint.
@@ -424,23 +426,5 @@ impl<T> Drop for Committer<'_, T> {
         {
             tracing::warn!("{error}");
         }
-    }
-}
-
-/// The task of one commit. It has the connection until it ends.
-async fn run_commit<T: Target>(transaction: Transaction<T>, commit: Commit<T>) -> CommitOutcome<T> {
-    let Commit { checkpoint, jobs, tables_at_once, statistics, hints } = commit;
-    if let Err(failure) = run_jobs(&transaction, &jobs, tables_at_once).await {
-        return CommitOutcome::WriteFailed(transaction, failure, hints);
-    }
-    // Their rows need not stay in memory during the commit.
-    drop(jobs);
-    let target_commit = transaction.id();
-    match transaction.commit(&checkpoint).await {
-        Ok(connection) => {
-            let position = LocalPosition { checkpoint, target_commit };
-            CommitOutcome::Committed(connection, Box::new(position), Box::new(statistics))
-        }
-        Err(error) => CommitOutcome::ConnectionLost(error),
     }
 }

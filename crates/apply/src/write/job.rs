@@ -39,8 +39,24 @@ impl<T: Target> Job<T> {
         }
     }
 
+    /// Whether it only adds the rows of a load, which may be written before earlier batches.
+    pub(super) fn can_run_early(&self) -> bool {
+        let Self::Step { write, step, .. } = self else { return false };
+        matches!(step.kind, StepKind::Append(_)) && write.can_run_early()
+    }
+
+    /// The size of its step's rows.
+    pub(super) fn bytes(&self) -> usize {
+        let Self::Step { step, .. } = self else { return 0 };
+        step.chunks.iter().map(|chunk| chunk.rows.bytes()).sum()
+    }
+
     pub(crate) async fn run(&self, transaction: &Transaction<T>) -> Result<(), BatchFailure> {
-        let outcome = transaction.write(self.prepared()).await;
+        self.check(transaction.write(self.prepared()).await)
+    }
+
+    /// Judges what the target has answered to its write.
+    pub(super) fn check(&self, outcome: Result<RowCounts, Error>) -> Result<(), BatchFailure> {
         let Self::Step { step, count_check, .. } = self else {
             outcome.map_err(|error| error.context("writing the exceptions table"))?;
             return Ok(());

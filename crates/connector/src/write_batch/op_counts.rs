@@ -37,7 +37,8 @@ impl OpCounts {
         self.counts[op as usize] += 1;
     }
 
-    pub(super) fn remove_rows(&mut self, op: NetOp, rows: usize) {
+    /// Takes out so many rows with this operation, which have no unchanged cells.
+    pub fn remove_rows(&mut self, op: NetOp, rows: usize) {
         self.counts[op as usize] -= rows;
     }
 

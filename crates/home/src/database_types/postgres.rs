@@ -43,6 +43,7 @@ pub(crate) const DATABASE_TYPE: DatabaseType = DatabaseType {
         Parameter::new("identifiers", ValueType::Choice(&["preserve", "lower"]))
             .default("preserve"),
         Parameter::new("cuttimes", ValueType::SWITCH).default("0"),
+        Parameter::new("loadwriters", ValueType::Integer(1, 64)).default("2"),
     ],
     defaults: &[],
     constraints: &[Constraint::Needs("tlskey", "tlscert")],

@@ -67,15 +67,15 @@ fn has_raw_cell(rows: &Rows, column: usize) -> bool {
 /// Appends the value in a row, which is not NULL.
 type ValueWriter<'a> = Box<dyn FnMut(usize, &mut Vec<u8>) + 'a>;
 
-/// These columns of the rows, without the format's header and trailer.
-pub(super) fn encode(rows: &Rows, columns: &[usize], forms: &[Form]) -> Vec<u8> {
+/// These columns of the picked rows, without the format's header and trailer.
+pub(super) fn encode(rows: &Rows, picked: &[usize], columns: &[usize], forms: &[Form]) -> Vec<u8> {
     let mut writers = Vec::with_capacity(columns.len());
     for (&index, &form) in columns.iter().zip(forms) {
         let array = &rows.columns[index];
         writers.push((array.nulls(), writer(form, array)));
     }
     let mut out = Vec::with_capacity(2 * super::PART_BYTES);
-    for row in 0..rows.len() {
+    for &row in picked {
         out.extend((columns.len() as i16).to_be_bytes());
         for (nulls, write) in &mut writers {
             out.extend(NULL_LENGTH.to_be_bytes());

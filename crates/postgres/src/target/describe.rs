@@ -30,6 +30,8 @@ struct TableJson {
     /// Whether the key is checked row by row. A replica's session never checks a deferrable one.
     immediate: Option<bool>,
     partitioned: bool,
+    #[serde(rename = "firing")]
+    fires_triggers: bool,
     #[serde(rename = "disabling")]
     disable_triggers_sql: Option<String>,
 }
@@ -74,6 +76,8 @@ pub(super) fn query(tables: &[&TableName]) -> String {
            'unique', (SELECT count(*) FROM pg_index \
              WHERE indrelid = c.oid AND (indisunique OR indisexclusion)),
            'partitioned', c.relkind = 'p',
+           'firing', EXISTS (SELECT FROM pg_trigger \
+             WHERE tgenabled IN ('A', 'R') AND tgrelid = ANY ({TREE})),
            'disabling', (SELECT coalesce(string_agg(DISTINCT CASE
                WHEN k.oid IS NULL OR k.contype = 't' \
                  THEN format('ALTER TABLE %s DISABLE TRIGGER %I;', g.tgrelid::regclass, g.tgname)
@@ -102,6 +106,7 @@ pub(super) fn parse(json: &str) -> Result<Option<DescribedTable>> {
         takes_doubled_keys: table.immediate != Some(true),
         has_other_unique_index: table.unique_indexes > key_indexes,
         is_partitioned: table.partitioned,
+        fires_triggers: table.fires_triggers,
         ..ExistingTable::default()
     };
     Ok(Some(DescribedTable { schema, disable_triggers_sql: table.disable_triggers_sql }))

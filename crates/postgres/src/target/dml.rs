@@ -9,9 +9,10 @@ use piste_connector::{
 use piste_model::{Destination, LoadOption, Result, WriteMode};
 use piste_netchange::NetOp;
 
-use super::incoming::{InsertTarget, incoming_values, numbered_names};
+use super::incoming::{InsertTarget, incoming_values};
 use super::script::{CountKind, Script};
 use super::table_sql::TableSql;
+use crate::copy::Picks;
 use crate::sql::{self, list};
 
 /// With fewer, a further round trip costs more than it saves.
@@ -53,6 +54,12 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         }
     }
     Ok(builder.script)
+}
+
+/// These columns of the table itself, as what rows are appended to.
+fn table_columns<'a>(sql: &'a TableSql<'_>, columns: &'a [usize]) -> InsertTarget<'a> {
+    let column_names = list(columns.iter().map(|&index| sql.column_name(index)));
+    InsertTarget { quoted_table: &sql.target, column_names, batch_columns: columns }
 }
 
 /// Each method that takes `&mut self` adds to the script the statements that do what it says.
@@ -117,15 +124,12 @@ impl ScriptBuilder<'_> {
     }
 
     fn append_to_table(&mut self, batch: &WriteBatch) {
-        self.append(batch, &self.sql.target, self.written_names());
+        let target = table_columns(self.sql, &self.written);
+        self.sql.incoming.append(&mut self.script, batch, &target, CountKind::Written);
     }
 
     fn append_to_scratch(&mut self, batch: &WriteBatch, scratch: &str) {
-        self.append(batch, scratch, numbered_names(&self.written));
-    }
-
-    fn append(&mut self, batch: &WriteBatch, quoted_table: &str, column_names: String) {
-        let target = InsertTarget { quoted_table, column_names, batch_columns: &self.written };
+        let target = InsertTarget::numbered(scratch, &self.written);
         self.sql.incoming.append(&mut self.script, batch, &target, CountKind::Written);
     }
 
@@ -154,28 +158,44 @@ impl ScriptBuilder<'_> {
     /// Many new rows go straight into the table, which takes the server half as long as through
     /// the work table.
     fn change(&mut self, batch: &WriteBatch) -> Result<()> {
+        let incoming = &self.sql.incoming;
         let has_many_inserts = batch.op_counts.count(&[NetOp::Insert]) >= MIN_DIRECT_INSERTS;
-        if !batch.inserts_new_keys || batch.inline.is_some() || !has_many_inserts {
-            self.change_by_joins(batch);
-            return Ok(());
+        let goes_by_copy = batch.inline.is_none() && incoming.fit_work_table();
+        if batch.inserts_new_keys && has_many_inserts && goes_by_copy {
+            return self.change_and_append(batch);
         }
-        let (inserts, others) = batch.split_off_inserts(self.sql.layout)?;
-        self.change_by_joins(&others);
-        self.script.start_round_trip();
-        self.append_to_table(&inserts);
+        let source = if batch.op_counts.has_key_changes {
+            incoming.fill_work_table(&mut self.script, batch)
+        } else {
+            incoming.select_source(&mut self.script, batch)
+        };
+        self.change_by_joins(&source, &batch.op_counts);
         Ok(())
     }
 
-    fn change_by_joins(&mut self, batch: &WriteBatch) {
-        let op_counts = &batch.op_counts;
+    fn change_and_append(&mut self, batch: &WriteBatch) -> Result<()> {
+        let incoming = &self.sql.incoming;
+        let inserts = batch.whole_inserts(self.sql.layout)?;
+        let invert = |piece: &Vec<bool>| piece.iter().map(|is_insert| !is_insert).collect();
+        let others = Picks::Only(inserts.iter().map(invert).collect());
+        let mut op_counts = batch.op_counts.clone();
+        let insert_count = inserts.iter().flatten().filter(|&&is_insert| is_insert).count();
+        op_counts.remove_rows(NetOp::Insert, insert_count);
+
+        let work_table = incoming.copy_to_work_table(&mut self.script, batch, others);
+        self.change_by_joins(&work_table, &op_counts);
+        self.script.start_round_trip();
+        let table = table_columns(self.sql, &self.written);
+        incoming.copy(&mut self.script, batch, Picks::Only(inserts), &table, CountKind::Written);
+        Ok(())
+    }
+
+    /// If some row's key has changed, `source` has to be the work table.
+    fn change_by_joins(&mut self, source: &str, op_counts: &OpCounts) {
         if op_counts.has_key_changes {
-            let work_table = self.sql.incoming.fill_work_table(&mut self.script, batch);
-            self.resolve_unchanged_cells(&work_table, op_counts);
-            self.apply_operations(&work_table, op_counts);
-        } else {
-            let source = self.sql.incoming.select_source(&mut self.script, batch);
-            self.apply_operations(&source, op_counts);
+            self.resolve_unchanged_cells(source, op_counts);
         }
+        self.apply_operations(source, op_counts);
     }
 
     /// Copies unchanged cells into the work table, before a row that holds them can be deleted.

@@ -7,8 +7,9 @@ use piste_connector::{TableBinding, WorkTableLayout, WriteBatch};
 use piste_model::{LogicalType, TableDef};
 
 use super::script::{CountKind, Script, WorkTable};
+use crate::copy::{self, Picks};
 use crate::sql::{self, list};
-use crate::{copy, types};
+use crate::types;
 
 /// A change repeats what it selects from in up to this many statements.
 const MAX_REPEATS: usize = 3;
@@ -26,6 +27,13 @@ pub(super) struct InsertTarget<'a> {
     /// Quoted, and separated by commas.
     pub(super) column_names: String,
     pub(super) batch_columns: &'a [usize],
+}
+
+impl<'a> InsertTarget<'a> {
+    /// For a work table or a scratch table, whose columns have the numbers of the batch's.
+    pub(super) fn numbered(quoted_table: &'a str, batch_columns: &'a [usize]) -> Self {
+        Self { quoted_table, column_names: numbered_names(batch_columns), batch_columns }
+    }
 }
 
 impl IncomingColumns {
@@ -67,34 +75,64 @@ impl IncomingColumns {
         {
             return format!("({query})");
         }
-        if self.types.len() > MAX_TABLE_COLUMNS {
+        if !self.fit_work_table() {
             return format!("({})", self.values_query(batch, &batch.tuples(sql::value)));
         }
         self.fill_work_table(script, batch)
     }
 
-    /// Adds the statements that replace the work table's rows with a batch's. Returns its name.
+    pub(super) fn fit_work_table(&self) -> bool {
+        self.types.len() <= MAX_TABLE_COLUMNS
+    }
+
+    /// Adds the statements that put a batch's rows in the work table. Returns its name.
     pub(super) fn fill_work_table(&self, script: &mut Script, batch: &WriteBatch) -> String {
+        let (name, columns) = self.use_work_table(script, batch);
+        self.append(script, batch, &InsertTarget::numbered(&name, &columns), CountKind::Ignored);
+        // The last INSERT may have used up the size that a round trip is allowed.
+        if batch.inline.is_some() {
+            script.start_round_trip();
+        }
+        name
+    }
+
+    /// The same for some of the rows, by COPY.
+    pub(super) fn copy_to_work_table(
+        &self,
+        script: &mut Script,
+        batch: &WriteBatch,
+        picks: Picks,
+    ) -> String {
+        let (name, columns) = self.use_work_table(script, batch);
+        let target = InsertTarget::numbered(&name, &columns);
+        self.copy(script, batch, picks, &target, CountKind::Ignored);
+        name
+    }
+
+    /// Gives the script its work table. Returns its name, and the columns that the batch has.
+    fn use_work_table(&self, script: &mut Script, batch: &WriteBatch) -> (String, Vec<usize>) {
         let mut hasher = DefaultHasher::new();
         self.types.hash(&mut hasher);
         let name = format!("pg_temp.piste_work_{:016x}", hasher.finish());
         let declarations = self.declarations(self.types.len());
         let create_sql = format!("CREATE TEMPORARY TABLE IF NOT EXISTS {name} ({declarations})");
         script.work_table = Some(WorkTable { name: name.clone(), create_sql });
+        (name, (0..batch.types.len()).collect())
+    }
 
-        script.push(format!("TRUNCATE {name}"));
-        let columns: Vec<_> = (0..batch.types.len()).collect();
-        let target = InsertTarget {
-            quoted_table: &name,
-            column_names: numbered_names(&columns),
-            batch_columns: &columns,
-        };
-        self.append(script, batch, &target, CountKind::Ignored);
-        // The last INSERT may have used up the size that a round trip is allowed.
-        if batch.inline.is_some() {
-            script.start_round_trip();
-        }
-        name
+    /// Adds a COPY of some of a batch's rows into a table.
+    pub(super) fn copy(
+        &self,
+        script: &mut Script,
+        batch: &WriteBatch,
+        picks: Picks,
+        target: &InsertTarget<'_>,
+        count_kind: CountKind,
+    ) {
+        let InsertTarget { quoted_table, column_names, batch_columns } = target;
+        let input = copy::Input::new(batch, picks, batch_columns, &self.types);
+        let copy = format!("COPY {quoted_table} ({column_names}) FROM STDIN{}", input.options());
+        script.push_copy(copy, input, count_kind);
     }
 
     /// Adds the statements that append a batch's rows to a table: one COPY, or else an INSERT for
@@ -108,11 +146,7 @@ impl IncomingColumns {
     ) {
         let InsertTarget { quoted_table, column_names, batch_columns } = target;
         let Some(queries) = self.inline_queries(batch) else {
-            let input = copy::Input::new(batch, batch_columns, &self.types);
-            let copy =
-                format!("COPY {quoted_table} ({column_names}) FROM STDIN{}", input.options());
-            script.push_copy(copy, input, count_kind);
-            return;
+            return self.copy(script, batch, Picks::All, target, count_kind);
         };
         let values = incoming_values(batch_columns);
         for (number, query) in queries.iter().enumerate() {
@@ -152,7 +186,7 @@ fn general_type(logical: LogicalType) -> String {
 }
 
 /// The names of these columns in a work table or a scratch table: `C0, C2`.
-pub(super) fn numbered_names(columns: &[usize]) -> String {
+fn numbered_names(columns: &[usize]) -> String {
     list(columns.iter().map(|index| format!("C{index}")))
 }
 

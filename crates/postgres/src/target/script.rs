@@ -5,7 +5,7 @@ use crate::copy;
 /// A write or a lookup that is ready to run.
 #[derive(Default)]
 pub struct Script {
-    /// The work table that it uses, if any.
+    /// The work table that it uses, if any. That has to be empty before it runs.
     pub(super) work_table: Option<WorkTable>,
     pub(super) round_trips: Vec<RoundTrip>,
 }
@@ -14,6 +14,12 @@ pub struct Script {
 pub(super) struct WorkTable {
     pub(super) name: String,
     pub(super) create_sql: String,
+}
+
+impl WorkTable {
+    pub(super) fn truncate_sql(&self) -> String {
+        format!("TRUNCATE {}", self.name)
+    }
 }
 
 /// Statements that are sent together.

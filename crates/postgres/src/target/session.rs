@@ -14,11 +14,14 @@ use crate::sql;
 /// nothing else would.
 const CHECKPOINT_MOVED: &str = "piste_checkpoint_has_moved";
 const UNDEFINED_OBJECT: &str = "42704";
+const UNDO_TRIALS: &str = "ROLLBACK TO piste_trials";
 
 /// How far the open transaction has come with trial writes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Trials {
     NoneYet,
+    /// The savepoint is set, and nothing has run since.
+    AtSavepoint,
     LastPassed,
     LastFailed,
 }
@@ -32,8 +35,8 @@ pub(super) struct TargetSession {
     /// The names of the work tables that exist.
     work_tables: HashSet<String>,
     trials: Trials,
-    /// Those of the work tables that outlast a failed trial.
-    work_tables_before_trials: HashSet<String>,
+    /// The name of the work table that is empty at the trials' savepoint.
+    trial_work_table: Option<String>,
 }
 
 /// What a script has given.
@@ -54,7 +57,7 @@ impl TargetSession {
             origin_sql,
             work_tables: HashSet::new(),
             trials: Trials::NoneYet,
-            work_tables_before_trials: HashSet::new(),
+            trial_work_table: None,
         }
     }
 
@@ -63,12 +66,26 @@ impl TargetSession {
         self.client.run(&format!("{}; {statements}", self.origin_sql)).await
     }
 
+    /// Opens a transaction.
+    pub(super) async fn begin(&mut self) -> Result<()> {
+        self.trials = Trials::NoneYet;
+        self.client.run(&self.begin_sql()).await
+    }
+
     /// Opens a transaction and runs an update in it, in one round trip. Returns the update's row
     /// count.
     pub(super) async fn begin_with(&mut self, update: &str) -> Result<usize> {
         self.trials = Trials::NoneYet;
-        let sql = format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}; {update}", self.origin_sql);
-        let outcomes = self.client.run_with(&sql, None).await?;
+        self.update(&format!("{}; {update}", self.begin_sql())).await
+    }
+
+    fn begin_sql(&self) -> String {
+        format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}", self.origin_sql)
+    }
+
+    /// Runs statements, and returns the row count of the last.
+    pub(super) async fn update(&mut self, sql: &str) -> Result<usize> {
+        let outcomes = self.client.run_with(sql, None).await?;
         Ok(outcomes.last().map_or(0, |outcome| outcome.count))
     }
 
@@ -105,42 +122,51 @@ impl TargetSession {
     /// Runs a script within a savepoint, so that a failure does not end the transaction. The next
     /// trial's first round trip undoes what has failed.
     pub(super) async fn run_trial(&mut self, script: &Script) -> Result<()> {
-        if self.trials == Trials::NoneYet {
-            self.start_trials(script).await?;
+        let work_table = script.work_table.as_ref();
+        let has_new_work_table =
+            work_table.is_some_and(|table| self.trial_work_table.as_ref() != Some(&table.name));
+        if self.trials == Trials::NoneYet || has_new_work_table {
+            self.set_savepoint(work_table).await?;
         }
-        let undo = (self.trials == Trials::LastFailed).then_some("ROLLBACK TO piste_trials");
-        let outcome = self.run_script_after(undo, script).await;
-        self.trials = Trials::LastPassed;
-        if outcome.is_err() {
-            self.trials = Trials::LastFailed;
-            self.work_tables.clone_from(&self.work_tables_before_trials);
-        }
+        let first = match self.trials {
+            Trials::NoneYet | Trials::AtSavepoint => None,
+            Trials::LastPassed => work_table.map(WorkTable::truncate_sql),
+            // That empties the work table too.
+            Trials::LastFailed => Some(UNDO_TRIALS.to_owned()),
+        };
+        let outcome = self.run_script_after(Vec::from_iter(first), script).await;
+        self.trials = if outcome.is_ok() { Trials::LastPassed } else { Trials::LastFailed };
         outcome.map(drop)
     }
 
-    /// Sets the savepoint, after the first trial's work table so that a failure leaves that. No row
-    /// goes with it, since a server that cannot decode a request runs none of its statements.
-    async fn start_trials(&mut self, first: &Script) -> Result<()> {
-        let create_sql = first.work_table.as_ref().and_then(|table| self.create_once_sql(table));
-        self.work_tables_before_trials.clone_from(&self.work_tables);
-        let mut statements = Vec::from_iter(create_sql.as_deref());
-        statements.push("SAVEPOINT piste_trials");
-        self.client.run(&statements.join("; ")).await
+    /// Undoes the trials so far, and sets a savepoint at which the work table is there and empty. No
+    /// row goes with it, since a server that cannot decode a request runs none of its statements.
+    async fn set_savepoint(&mut self, work_table: Option<&WorkTable>) -> Result<()> {
+        let mut statements = Vec::new();
+        if self.trials != Trials::NoneYet {
+            statements.push(UNDO_TRIALS.to_owned());
+        }
+        statements.extend(self.work_table_statements(work_table));
+        statements.push("SAVEPOINT piste_trials".to_owned());
+        self.client.run(&statements.join("; ")).await?;
+        self.trials = Trials::AtSavepoint;
+        self.trial_work_table = work_table.map(|table| table.name.clone());
+        Ok(())
     }
 
-    /// Runs a script. If its work table is missing, the first round trip creates that too.
+    /// Runs a script. Its first round trip also gets its work table ready.
     pub(super) async fn run_script(&mut self, script: &Script) -> Result<ScriptResult> {
-        self.run_script_after(None, script).await
+        let first = self.work_table_statements(script.work_table.as_ref());
+        self.run_script_after(first, script).await
     }
 
-    /// As [`Self::run_script`], with a statement that comes `first`.
+    /// Runs a script's own statements, after those that come `first`.
     async fn run_script_after(
         &mut self,
-        first: Option<&str>,
+        first: Vec<String>,
         script: &Script,
     ) -> Result<ScriptResult> {
-        let create_sql = script.work_table.as_ref().and_then(|table| self.create_once_sql(table));
-        let mut leading: Vec<_> = first.into_iter().chain(create_sql.as_deref()).collect();
+        let mut leading: Vec<_> = first.iter().map(String::as_str).collect();
         let mut result = ScriptResult::default();
         for round_trip in &script.round_trips {
             let mut statements = std::mem::take(&mut leading);
@@ -176,16 +202,16 @@ impl TargetSession {
         result
     }
 
-    /// The statement that creates a work table, unless it exists. From now on it counts as
-    /// existing.
-    fn create_once_sql(&mut self, work_table: &WorkTable) -> Option<String> {
+    /// The statements after which a work table is there and empty. From now on it counts as existing.
+    fn work_table_statements(&mut self, work_table: Option<&WorkTable>) -> Vec<String> {
+        let Some(work_table) = work_table else { return Vec::new() };
         let is_new = self.work_tables.insert(work_table.name.clone());
         if !is_new {
-            return None;
+            return vec![work_table.truncate_sql()];
         }
         // Behind a pooler, a temporary table would be left to another client.
         let lifetime = if self.client.is_pooled() { " ON COMMIT DROP" } else { "" };
-        Some(format!("{}{lifetime}", work_table.create_sql))
+        vec![format!("{}{lifetime}", work_table.create_sql), work_table.truncate_sql()]
     }
 }
 

@@ -98,6 +98,7 @@ fn script_text(script: &Script) -> String {
     let mut lines = Vec::new();
     if let Some(work_table) = &script.work_table {
         lines.push(format!("(if missing) {}", work_table.create_sql));
+        lines.push(work_table.truncate_sql());
     }
     for round_trip in &script.round_trips {
         let copy = if round_trip.copy_input.is_some() { " with COPY data" } else { "" };

@@ -18,7 +18,8 @@ use piste_model::{
 use tokio::sync::RwLock;
 
 use super::database::{
-    OpenTransaction, Role, SCRATCH_SCHEMA, TargetDatabase, TargetFault, destination_of,
+    EarlyTransaction, OpenTransaction, Role, SCRATCH_SCHEMA, TargetDatabase, TargetFault,
+    destination_of,
 };
 use super::past::current_rows;
 use super::table::TargetTable;
@@ -37,6 +38,8 @@ pub(crate) struct TargetConnection {
     /// Only for the checker.
     source: Shared<SourceDatabase>,
     id: u32,
+    /// Its own id, unless it is a further connection for loads.
+    first_connection: u32,
     role: Role,
     /// Held for the length of a call. Writes that may run at the same time share it.
     in_use: RwLock<()>,
@@ -67,6 +70,7 @@ impl TargetConnection {
             database: database.clone(),
             source: source.clone(),
             id,
+            first_connection: id,
             role,
             in_use: RwLock::new(()),
             parallel_writes: Shared::new(None),
@@ -132,10 +136,50 @@ impl TargetConnection {
 
     fn is_in_transaction(&self, database: &TargetDatabase) -> bool {
         database.open.get(&self.role).is_some_and(|open| open.connection == self.id)
+            || database.early.contains_key(&self.id)
     }
 
     fn end_transaction(&self, database: &mut TargetDatabase) {
         database.open.retain(|_, open| open.connection != self.id);
+        database.early.remove(&self.id);
+    }
+
+    /// Moves the checkpoint, and returns the transaction that has it.
+    fn open_transaction<'a>(
+        &self,
+        database: &'a mut TargetDatabase,
+        fence: CommitId,
+        next: CommitId,
+        declared: BTreeSet<TableId>,
+    ) -> Result<&'a mut OpenTransaction> {
+        if self.is_in_transaction(database) {
+            return Err(self.contract_violation("a transaction begins within another"));
+        }
+        if database.open.contains_key(&self.role) {
+            return Err(Error::transient("another transaction holds the checkpoint"));
+        }
+        if database.committed.checkpoint_of(self.role).id != fence {
+            return Err(Error::transient("the checkpoint has moved"));
+        }
+        let open = OpenTransaction {
+            connection: self.id,
+            id: next,
+            declared,
+            contents: database.committed.clone(),
+            has_failed: false,
+        };
+        Ok(database.open.entry(self.role).or_insert(open))
+    }
+
+    /// Tries the rows on the tables as they are committed, and keeps them for the fence.
+    fn write_early(&self, database: &mut TargetDatabase, write: &Write) -> Result<RowCounts> {
+        database.check_write(write)?;
+        let counts = database.committed.clone().write(&self.world, write)?;
+        self.world.record(&format!("rows of {} are written early", write.binding.table.name));
+        if let Some(early) = database.early.get_mut(&self.id) {
+            early.writes.push(write.clone());
+        }
+        Ok(counts)
     }
 
     fn transaction<'a>(&self, database: &'a mut TargetDatabase) -> Result<&'a mut OpenTransaction> {
@@ -365,24 +409,34 @@ impl Transactional for TargetConnection {
         let tables = prepared.iter().map(|write| &write.binding.table).chain(later);
         let declared = tables.map(|table| table.id).collect();
         *self.parallel_writes.lock() = None;
+        self.call(|database| self.open_transaction(database, fence, next, declared).map(drop)).await
+    }
+
+    async fn begin_early(&self) -> Result<()> {
+        *self.parallel_writes.lock() = None;
         self.call(|database| {
             if self.is_in_transaction(database) {
                 return Err(self.contract_violation("a transaction begins within another"));
             }
-            if database.open.contains_key(&self.role) {
-                return Err(Error::transient("another transaction holds the checkpoint"));
-            }
-            if database.committed.checkpoint_of(self.role).id != fence {
-                return Err(Error::transient("the checkpoint has moved"));
-            }
-            let open = OpenTransaction {
-                connection: self.id,
-                id: next,
-                declared,
-                contents: database.committed.clone(),
-                has_failed: false,
+            let first_connection = self.first_connection;
+            database
+                .early
+                .insert(self.id, EarlyTransaction { first_connection, writes: Vec::new() });
+            Ok(())
+        })
+        .await
+    }
+
+    async fn pass_fence(&self, fence: CommitId, next: CommitId, prepared: &[&Write]) -> Result<()> {
+        let declared = prepared.iter().map(|write| write.binding.table.id).collect();
+        self.call(|database| {
+            let Some(early) = database.early.remove(&self.id) else {
+                return Err(self.contract_violation("the fence is passed without a transaction"));
             };
-            database.open.insert(self.role, open);
+            let open = self.open_transaction(database, fence, next, declared)?;
+            for write in &early.writes {
+                open.contents.write(&self.world, write).map_err(Error::transient)?;
+            }
             Ok(())
         })
         .await
@@ -403,6 +457,12 @@ impl Transactional for TargetConnection {
         self.call_to_write(table.id, |database| {
             if self.role == Role::Main {
                 database.check_not_publishing(table);
+            }
+            if database.early.contains_key(&self.id) {
+                return self.write_early(database, write);
+            }
+            if !matches!(write.action, Action::Append(..)) {
+                database.check_no_early_rows(self.first_connection, table);
             }
             // The exceptions table needs no work table, and so no declaration.
             if let Action::Append(_, rows) = &write.action
@@ -485,6 +545,13 @@ impl Target for TargetConnection {
             return Err(Error::transient("too many connections"));
         }
         Ok(Self::open_as(Role::Publisher, &self.database, &self.source))
+    }
+
+    async fn connect_load_writer(&self) -> Result<Self> {
+        if self.world.one_in(10) {
+            return Err(Error::transient("too many connections"));
+        }
+        Ok(Self { first_connection: self.id, ..Self::open(&self.database, &self.source) })
     }
 
     /// Without this, as after a kill, a transaction stays open until the next owner ends it.

@@ -66,10 +66,19 @@ pub(super) struct OpenTransaction {
     pub(super) has_failed: bool,
 }
 
+/// A transaction that has not passed the fence. Its rows are added to the tables when it does.
+pub(super) struct EarlyTransaction {
+    /// The first connection of the apply that it belongs to.
+    pub(super) first_connection: u32,
+    pub(super) writes: Vec<Write>,
+}
+
 pub(crate) struct TargetDatabase {
     pub(crate) world: World,
     pub(crate) committed: Contents,
     pub(super) open: BTreeMap<Role, OpenTransaction>,
+    /// By their connections.
+    pub(super) early: BTreeMap<u32, EarlyTransaction>,
     pub(super) connections: BTreeMap<u32, Role>,
     pub(super) last_connection: u32,
     pub(crate) faults: Vec<TargetFault>,
@@ -103,6 +112,7 @@ impl TargetDatabase {
             world,
             committed,
             open: BTreeMap::new(),
+            early: BTreeMap::new(),
             connections: BTreeMap::new(),
             last_connection: 0,
             faults: Vec::new(),
@@ -143,6 +153,7 @@ impl TargetDatabase {
     pub(crate) fn break_connections(&mut self) {
         self.connections.clear();
         self.open.clear();
+        self.early.clear();
     }
 
     /// Makes a transaction's work visible, also to the other open transaction.
@@ -168,6 +179,15 @@ impl TargetDatabase {
     pub(super) fn check_not_publishing(&self, table: &TableDef) {
         if self.open.get(&Role::Publisher).is_some_and(|open| open.declared.contains(&table.id)) {
             self.world.violate(format!("{} is changed while it is being published", table.name));
+        }
+    }
+
+    /// Fails the run if a later batch of this apply has added rows to the table. A real database
+    /// would have this statement miss those, or wait for them.
+    pub(super) fn check_no_early_rows(&self, first_connection: u32, table: &TableDef) {
+        let own = self.early.values().filter(|early| early.first_connection == first_connection);
+        if own.flat_map(|early| &early.writes).any(|write| write.binding.table.id == table.id) {
+            self.world.violate(format!("{} is changed after a later batch's rows", table.name));
         }
     }
 

@@ -1,0 +1,114 @@
+//! The task of one commit: it runs a batch's jobs and stores the checkpoint, in one transaction.
+
+use piste_connector::{Connection, EarlyTransaction, Target, Transaction};
+use piste_model::{Checkpoint, CommitId, Error};
+use tokio::sync::oneshot;
+
+use super::job::Job;
+use super::parallel::run_jobs;
+use crate::failure::BatchFailure;
+
+/// What one transaction does.
+pub(super) struct Commit<T: Target> {
+    pub(super) checkpoint: Checkpoint,
+    pub(super) jobs: Vec<Job<T>>,
+    pub(super) tables_at_once: usize,
+}
+
+/// How a commit moves the id of the target's checkpoint.
+#[derive(Clone, Copy)]
+pub(super) struct CommitIds {
+    pub(super) fence: CommitId,
+    pub(super) next: CommitId,
+}
+
+pub(super) enum CommitOutcome<T> {
+    Committed(Connection<T>, Box<Checkpoint>),
+    /// A write has failed, and the transaction is rolled back.
+    WriteFailed(Connection<T>, BatchFailure),
+    /// The same for a failure after which the connection is of no use.
+    WriteFailedFatally(Error),
+    /// The commit before it has failed, so this one is rolled back too.
+    GivenUp(Connection<T>),
+    /// It may or may not have committed.
+    ConnectionLost(Error),
+}
+
+impl<T: Target> Commit<T> {
+    /// One that has no rows of the source's.
+    pub(super) fn of(checkpoint: Checkpoint, jobs: Vec<Job<T>>) -> Self {
+        Self { checkpoint, jobs, tables_at_once: 1 }
+    }
+
+    pub(super) async fn run(self, connection: Connection<T>, ids: CommitIds) -> CommitOutcome<T> {
+        let prepared: Vec<_> = self.jobs.iter().map(Job::prepared).collect();
+        match connection.begin(ids.fence, ids.next, &prepared, &[]).await {
+            Ok(transaction) => self.run_within(transaction).await,
+            Err(error) => CommitOutcome::ConnectionLost(error),
+        }
+    }
+
+    /// Runs so many of its first jobs at once, and the rest once the commit before it has succeeded.
+    pub(super) async fn run_early(
+        mut self,
+        connection: Connection<T>,
+        ids: CommitIds,
+        early_jobs: usize,
+        earlier_success: oneshot::Receiver<()>,
+    ) -> CommitOutcome<T> {
+        let transaction = match connection.begin_early().await {
+            Ok(transaction) => transaction,
+            Err(error) => return CommitOutcome::ConnectionLost(error),
+        };
+        let later_jobs = self.jobs.split_off(early_jobs);
+        let early_jobs = std::mem::replace(&mut self.jobs, later_jobs);
+        if let Err(failure) = write_early(&transaction, early_jobs).await {
+            return roll_back_after(failure, transaction.rollback()).await;
+        }
+        if earlier_success.await.is_err() {
+            let rolled_back = transaction.rollback().await;
+            return rolled_back.map_or_else(CommitOutcome::ConnectionLost, CommitOutcome::GivenUp);
+        }
+        let prepared: Vec<_> = self.jobs.iter().map(Job::prepared).collect();
+        match transaction.pass_fence(ids.fence, ids.next, &prepared).await {
+            Ok(transaction) => self.run_within(transaction).await,
+            Err(error) => CommitOutcome::ConnectionLost(error),
+        }
+    }
+
+    pub(super) async fn run_within(self, transaction: Transaction<T>) -> CommitOutcome<T> {
+        let Self { checkpoint, jobs, tables_at_once } = self;
+        if let Err(failure) = run_jobs(&transaction, &jobs, tables_at_once).await {
+            return roll_back_after(failure, transaction.rollback()).await;
+        }
+        // Their rows need not stay in memory during the commit.
+        drop(jobs);
+        match transaction.commit(&checkpoint).await {
+            Ok(connection) => CommitOutcome::Committed(connection, Box::new(checkpoint)),
+            Err(error) => CommitOutcome::ConnectionLost(error),
+        }
+    }
+}
+
+async fn write_early<T: Target>(
+    transaction: &EarlyTransaction<T>,
+    jobs: Vec<Job<T>>,
+) -> Result<(), BatchFailure> {
+    for job in jobs {
+        job.check(transaction.write(job.prepared()).await)?;
+    }
+    Ok(())
+}
+
+async fn roll_back_after<T>(
+    failure: BatchFailure,
+    rollback: impl Future<Output = Result<Connection<T>, Error>>,
+) -> CommitOutcome<T> {
+    if let BatchFailure::Fatal(error) = failure {
+        return CommitOutcome::WriteFailedFatally(error);
+    }
+    match rollback.await {
+        Ok(connection) => CommitOutcome::WriteFailed(connection, failure),
+        Err(error) => CommitOutcome::WriteFailedFatally(error),
+    }
+}
