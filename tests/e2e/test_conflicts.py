@@ -134,6 +134,31 @@ def test_a_refused_row_that_the_server_names_costs_two_failed_trials(pipe):
     assert sorted(pipe.exceptions("row_key")) == sorted((f"id={id}",) for id in refused)
 
 
+@pytest.mark.slow
+@cases("batchmode", ("postgres-postgres", 0), ("postgres-postgres", 1), ("postgres-mssql", 1))
+def test_a_refused_update_of_a_row_that_its_batch_has_inserted_is_logged(pipe, batchmode):
+    two_tables(pipe, "id int PRIMARY KEY, v varchar(9) CHECK (v <> 'no')", onbadvalue="log", batchmode=batchmode)
+    pipe.source.run("""INSERT INTO dbo.t VALUES (1, 'a'), (2, 'a'), (3, 'a');
+        UPDATE dbo.t SET v = CASE id WHEN 2 THEN 'no' ELSE 'b' END""")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t") == [(1, "b"), (2, "a"), (3, "b")]
+    assert pipe.exceptions("operation", "row_key") == [("UPDATE", "id=2")]
+
+
+@pytest.mark.slow
+@postgres
+def test_a_refused_change_of_a_key_with_an_unchanged_large_value_is_logged(pipe):
+    pipe.source.run("""CREATE TABLE dbo.t (id int PRIMARY KEY, n int, large text);
+        ALTER TABLE dbo.t ALTER large SET STORAGE EXTERNAL; INSERT INTO dbo.t VALUES (0, 0, repeat('x', 9000))""")
+    pipe.prepare(onbadvalue="log")
+    pipe.sync()
+    pipe.target.run("ALTER TABLE dbo.t ADD CHECK (n >= 0)")
+    pipe.source.run("INSERT INTO dbo.t SELECT generate_series(1, 21); UPDATE dbo.t SET id = 100, n = -1 WHERE id = 0")
+    pipe.sync()
+    assert pipe.target.rows("dbo.t", "id") == [(id,) for id in range(1, 22)]
+    assert pipe.exceptions("row_key") == [("id=100",)]
+
+
 @cases(
     "policy",
     ("postgres-mssql", "log"),

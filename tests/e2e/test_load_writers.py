@@ -1,5 +1,8 @@
 """Loads that are written to PostgreSQL over several connections."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from harness.matrix import postgres
@@ -10,6 +13,7 @@ pytestmark = [pytest.mark.slow, postgres]
 ROWS = 6000
 DIGEST = "SELECT count(*), sum(hashtextextended(id || v, 0)) FROM dbo.t"
 SESSIONS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'piste\\_1\\_%'"
+WAITING = f"{SESSIONS} AND query LIKE '%pg_blocking_pids%'"
 # The first row waits in the server until the table `dbo.go` has a row.
 HOLD_FIRST_ROW = """CREATE TABLE dbo.go ();
     CREATE FUNCTION dbo.wait_for_go() RETURNS bool LANGUAGE plpgsql AS $$ BEGIN
@@ -32,7 +36,7 @@ def start_with_later_batches_written(pipe, later=3):
     """Starts the apply, and returns once so many batches wait for the first."""
     pipe.target.run(HOLD_FIRST_ROW)
     apply = pipe.home.start("apply")
-    waiting = f"SELECT count(*) {SESSIONS} AND state = 'idle in transaction' AND query LIKE 'COPY%'"
+    waiting = f"SELECT count(*) {WAITING}"
     wait_for(lambda: pipe.target.value(waiting) == later, "the later batches to be written")
     return apply
 
@@ -93,7 +97,7 @@ def test_a_kill_doubles_no_row_of_the_batches_that_wait(pipe):
 def test_a_batch_that_loses_its_connection_is_written_again_with_those_after_it(pipe, order):
     captured(pipe)
     start_with_later_batches_written(pipe)
-    waiting = f"SELECT pid {SESSIONS} AND state = 'idle in transaction' ORDER BY xact_start {order} LIMIT 1"
+    waiting = f"SELECT pid {WAITING} ORDER BY xact_start {order} LIMIT 1"
     assert pipe.target.value(f"SELECT pg_terminate_backend(({waiting}), 10000)")
     go_on(pipe)
     wait_for_all_rows(pipe)
@@ -125,13 +129,25 @@ def test_a_row_that_is_refused_early_leaves_the_batch_before_it(pipe):
     assert_only_lacks(pipe, apply, refused)
 
 
-def test_a_value_that_two_batches_have_is_named_and_not_waited_for_again(pipe):
-    captured(pipe, "PRIMARY KEY", locktimeout=1)
+def test_a_value_that_two_batches_have_is_named_without_a_wait_for_locktimeout(pipe):
+    captured(pipe, "PRIMARY KEY", locktimeout=600)
     pipe.target.run(f"CREATE UNIQUE INDEX ON dbo.t ((CASE id WHEN {ROWS // 3} THEN 2 ELSE id END))")
     apply = start_with_later_batches_written(pipe)
     go_on(pipe)
-    apply.wait_for_log("duplicate key value")
-    assert "loads are written over one connection" in apply.log
+    apply.wait_for_log("is suspended")
+    [(error,)] = pipe.exceptions("error")
+    assert "duplicate key value" in error
+
+
+def test_batches_that_wait_make_way_for_another_session(pipe):
+    captured(pipe, locktimeout=600)
+    start_with_later_batches_written(pipe)
+    with contextlib.closing(pipe.target.another()) as session, ThreadPoolExecutor() as threads:
+        index = threads.submit(session.run, "CREATE INDEX ON dbo.t (id)")
+        wait_for(lambda: not pipe.target.run(f"SELECT 1 {WAITING}"), "the later batches to be rolled back")
+        go_on(pipe)
+        index.result()
+    wait_for_all_rows(pipe)
 
 
 def test_a_target_that_gives_no_further_connection_only_slows_the_load(pipe):

@@ -6,7 +6,7 @@ use piste_home::Policy;
 use piste_model::{Error, ErrorClass, ErrorScope, Position, SuspensionCause, TableId, TableName};
 
 use crate::transform::route::Route;
-use crate::transform::step::Step;
+use crate::transform::step::{Step, StepKind};
 
 /// Why a batch was not committed. [`crate::retry::RetryState`] decides what happens next.
 #[derive(Debug)]
@@ -15,16 +15,27 @@ pub(crate) enum BatchFailure {
     Fatal(Error),
     /// The target's checkpoint is not the one that the batch was read from.
     CheckpointMoved,
+    /// Its rows were written early, and then the batch before it failed, or they were in the way of
+    /// another session.
+    TooEarly,
     /// Rows could not be sent in bulk.
     Upload(Error),
     /// Row counts or a unique index show that the table's rows are not the expected ones.
     Conflict(Arc<Route>, Error),
-    /// The target has rejected some value in this step, and does not say which.
-    RowsRejected(Step, Error),
+    RowsRejected(Box<RejectedStep>),
     Table(Box<TableFailure>),
     /// One of several statements that ran at the same time has failed. That ends the transaction
     /// for all, so the error may not be the cause.
     InParallel(Error),
+}
+
+/// A step in which the target has rejected some value, without saying which.
+#[derive(Debug)]
+pub(crate) struct RejectedStep {
+    pub(crate) step: Step,
+    pub(crate) error: Error,
+    /// The changes of its table that were written just before it, and are rolled back by now.
+    pub(crate) earlier_steps: Vec<Step>,
 }
 
 /// A failure of one table as a whole.
@@ -97,9 +108,13 @@ impl BatchFailure {
     pub(crate) fn table(&self) -> Option<TableId> {
         match self {
             Self::Conflict(route, _) => Some(route.table.id),
-            Self::RowsRejected(step, _) => Some(step.route.table.id),
+            Self::RowsRejected(rejected) => Some(rejected.step.route.table.id),
             Self::Table(failure) => Some(failure.route.table.id),
-            Self::Fatal(_) | Self::CheckpointMoved | Self::Upload(_) | Self::InParallel(_) => None,
+            Self::Fatal(_)
+            | Self::CheckpointMoved
+            | Self::TooEarly
+            | Self::Upload(_)
+            | Self::InParallel(_) => None,
         }
     }
 
@@ -107,11 +122,12 @@ impl BatchFailure {
     pub(crate) fn into_error(self) -> Error {
         match self {
             Self::CheckpointMoved => Error::transient("the target's checkpoint has moved"),
+            Self::TooEarly => Error::transient("a batch was written before its turn"),
+            Self::RowsRejected(rejected) => rejected.error,
             Self::Table(failure) => failure.error,
             Self::Fatal(error)
             | Self::Upload(error)
             | Self::Conflict(_, error)
-            | Self::RowsRejected(_, error)
             | Self::InParallel(error) => error,
         }
     }
@@ -120,6 +136,18 @@ impl BatchFailure {
     pub(crate) fn without_skipping(mut self) -> Self {
         if let Self::Table(failure) = &mut self {
             failure.may_skip = false;
+        }
+        self
+    }
+
+    /// The same failure, of a step that came after these.
+    pub(crate) fn after_steps<'a>(mut self, steps: impl Iterator<Item = &'a Step>) -> Self {
+        if let Self::RowsRejected(rejected) = &mut self {
+            let table = rejected.step.route.table.id;
+            let changes_table = |step: &&Step| {
+                step.route.table.id == table && matches!(step.kind, StepKind::Change(_))
+            };
+            rejected.earlier_steps = steps.filter(changes_table).cloned().collect();
         }
         self
     }
@@ -137,7 +165,11 @@ impl BatchFailure {
         let error = error.context(format!("writing {}", step.route.table.name));
         match error.scope {
             ErrorScope::Key => Self::Conflict(step.route.clone(), error),
-            ErrorScope::Row if step.rows() > 0 => Self::RowsRejected(step.clone(), error),
+            ErrorScope::Row if step.rows() > 0 => {
+                let rejected =
+                    RejectedStep { step: step.clone(), error, earlier_steps: Vec::new() };
+                Self::RowsRejected(Box::new(rejected))
+            }
             _ => Self::in_table(&step.route, error),
         }
     }

@@ -65,10 +65,11 @@ async fn carry_out<T: Target>(
             RetryAction::Suspend(failure) => {
                 return suspend(context, writer, *failure, read_through).await;
             }
-            RetryAction::Bisect(step, error) => {
+            RetryAction::Bisect(rejected) => {
                 let policy = context.config.policies.bad_value;
-                let found = find_rejected_rows(writer, &step, error.clone(), policy).await?;
-                action = writer.retry_state().on_rejected_rows(&step, error, found);
+                let found = find_rejected_rows(writer, &rejected, policy).await?;
+                action =
+                    writer.retry_state().on_rejected_rows(&rejected.step, rejected.error, found);
             }
         }
     }

@@ -11,7 +11,7 @@ use piste_model::{
 };
 use tokio::time::Instant;
 
-use crate::failure::{BatchFailure, TableFailure};
+use crate::failure::{BatchFailure, RejectedStep, TableFailure};
 use crate::transform::route::Route;
 use crate::transform::step::Step;
 
@@ -63,7 +63,7 @@ pub(crate) enum RetryAction {
     Skip(TableId),
     /// Find the rows of this step that the target rejects, and report them to
     /// [`RetryState::on_rejected_rows`].
-    Bisect(Step, Error),
+    Bisect(Box<RejectedStep>),
     Suspend(Box<TableFailure>),
     /// Give up this connection. A transient error is retried on a new one.
     Stop(Error),
@@ -161,11 +161,11 @@ impl RetryState {
         if is_paused { 1 } else { most }
     }
 
-    /// For when a batch has failed beside others. It may have waited for the locks of a later one,
-    /// and their work is lost each time.
+    /// For when a batch has failed beside others. They may be in each other's way, and the work of
+    /// the later ones is lost each time.
     pub(crate) fn pause_early_writes(&mut self) {
         tracing::info!(
-            "a batch has failed, so loads are written over one connection for {} seconds",
+            "a batch was rolled back, so loads are written over one connection for {} seconds",
             EARLY_WRITES_PAUSE.as_secs()
         );
         self.early_writes_pause = Some(Instant::now());
@@ -274,6 +274,7 @@ impl RetryState {
                 self.forget_skips();
                 RetryAction::ReadAgain
             }
+            BatchFailure::TooEarly => RetryAction::ReadAgain,
             BatchFailure::Upload(error) => self.on_failed_upload(error),
             BatchFailure::Conflict(route, error) => {
                 let hints = self.tables.entry(route.table.id).or_default();
@@ -284,7 +285,7 @@ impl RetryState {
                 }
                 self.on_unexplained_failure(&route, error)
             }
-            BatchFailure::RowsRejected(step, error) => RetryAction::Bisect(step, error),
+            BatchFailure::RowsRejected(rejected) => RetryAction::Bisect(rejected),
             BatchFailure::Table(failure) => self.on_table_failure(failure),
         }
     }

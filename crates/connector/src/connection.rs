@@ -110,6 +110,11 @@ impl<T: Target> EarlyTransaction<T> {
         self.connection.target.write(&write.prepared).await
     }
 
+    /// As [`crate::Transactional::blocks_others`].
+    pub async fn blocks_others(&self) -> Result<bool> {
+        self.connection.target.blocks_others().await
+    }
+
     /// Moves the checkpoint from `fence` to `id`. The transaction may then run the `prepared` writes.
     pub async fn pass_fence(
         self,

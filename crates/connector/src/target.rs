@@ -191,6 +191,11 @@ pub trait Transactional: WritePreparer {
         Err(has_one_writer())
     }
 
+    /// Whether another session waits for a lock of such a transaction.
+    async fn blocks_others(&self) -> Result<bool> {
+        Err(has_one_writer())
+    }
+
     /// Moves the checkpoint in such a transaction, which is then as after [`Self::begin`].
     async fn pass_fence(
         &self,

@@ -378,6 +378,12 @@ impl Transactional for PostgresTarget {
         self.session.lock().await.begin().await
     }
 
+    async fn blocks_others(&self) -> Result<bool> {
+        let sql = "SELECT EXISTS (SELECT FROM pg_locks \
+                   WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))";
+        self.session.lock().await.client.is_true(sql).await
+    }
+
     async fn pass_fence(&self, fence: CommitId, next: CommitId, _: &[&Script]) -> Result<()> {
         let update = self.checkpoint_row.advance_sql(fence, next);
         CheckpointRow::check_fence(self.session.lock().await.update(&update).await?)

@@ -10,7 +10,7 @@ use piste_model::{Error, ErrorClass, ErrorScope};
 
 use super::batch_writer::BatchWriter;
 use super::row_clue::suspected_row;
-use crate::failure::BatchFailure;
+use crate::failure::{BatchFailure, RejectedStep};
 use crate::retry::{Bisection, RejectedRows};
 use crate::transform::step::Step;
 
@@ -26,19 +26,53 @@ struct Rejection {
     error: Error,
 }
 
-/// The rows of the step that explain its `error`, or only the first if the `policy` stops at one.
+/// What a trial finds in the table.
+#[derive(Clone, Copy)]
+enum Start<'a> {
+    /// Whatever the trials before it have left, which saves beginning another transaction.
+    AsLeft,
+    /// What the step itself has found: the committed rows, after these steps.
+    AfterSteps(&'a [Step]),
+}
+
+/// The step whose rows are tried.
+#[derive(Clone, Copy)]
+struct Trials<'a> {
+    step: &'a Step,
+    start: Start<'a>,
+}
+
+/// The rows of the step that explain its error, or only the first if the `policy` stops at one.
 /// Empty if no single row does.
 pub(crate) async fn find_rejected_rows<T: Target>(
     writer: &mut BatchWriter<'_, T>,
-    step: &Step,
+    RejectedStep { step, error, earlier_steps }: &RejectedStep,
+    policy: Policy,
+) -> Result<Bisection, BatchFailure> {
+    let trials = Trials { step, start: Start::AsLeft };
+    let found = search(writer, trials, error.clone(), policy).await?;
+    // A bad row passes if the row that it changes, or takes cells from, is not there.
+    let may_have_lacked_rows =
+        !earlier_steps.is_empty() || step.chunks.iter().any(|chunk| chunk.pre_image_keys.is_some());
+    if may_have_lacked_rows && matches!(&found, Bisection::Found(rows) if rows.is_empty()) {
+        let trials = Trials { step, start: Start::AfterSteps(earlier_steps) };
+        return search(writer, trials, error.clone(), policy).await;
+    }
+    Ok(found)
+}
+
+async fn search<T: Target>(
+    writer: &mut BatchWriter<'_, T>,
+    trials: Trials<'_>,
     error: Error,
     policy: Policy,
 ) -> Result<Bisection, BatchFailure> {
+    let step = trials.step;
     let finds_all = matches!(policy, Policy::Ignore | Policy::Log);
     let mut rejected = RejectedRows::new();
     let mut suspects = Rejection { rows: 0..step.rows(), error };
     let mut start = 0;
-    while let Some(Rejection { rows, error }) = first_rejected(writer, step, suspects).await? {
+    while let Some(Rejection { rows, error }) = first_rejected(writer, trials, suspects).await? {
         for chunk in &step.slice(rows.clone()).chunks {
             rejected.insert(step.row_hash(chunk, 0), error.to_string());
         }
@@ -54,7 +88,7 @@ pub(crate) async fn find_rejected_rows<T: Target>(
             _ => gap,
         };
         start = rows.end;
-        let Some(next) = next_rejected_range(writer, step, start, width).await? else { break };
+        let Some(next) = next_rejected_range(writer, trials, start, width).await? else { break };
         suspects = next;
     }
     writer.committer().rollback().await?;
@@ -65,13 +99,14 @@ pub(crate) async fn find_rejected_rows<T: Target>(
 /// Writes the rows from `start` on, in ranges that double from `width`, until one is rejected.
 async fn next_rejected_range<T: Target>(
     writer: &mut BatchWriter<'_, T>,
-    step: &Step,
+    trials: Trials<'_>,
     mut start: usize,
     mut width: usize,
 ) -> Result<Option<Rejection>, BatchFailure> {
+    let step = trials.step;
     while start < step.rows() {
         let end = step.rows().min(start + width);
-        if let Some(rejection) = try_rows(writer, step, start..end).await? {
+        if let Some(rejection) = try_rows(writer, trials, start..end).await? {
             return Ok(Some(rejection));
         }
         start = end;
@@ -83,9 +118,10 @@ async fn next_rejected_range<T: Target>(
 /// The first of the `suspects` that the target rejects alone.
 async fn first_rejected<T: Target>(
     writer: &mut BatchWriter<'_, T>,
-    step: &Step,
+    trials: Trials<'_>,
     suspects: Rejection,
 ) -> Result<Option<Rejection>, BatchFailure> {
+    let step = trials.step;
     let mut rows = suspects.rows.clone();
     let mut named = named_row(writer, step, &suspects)?;
     // Present if exactly `rows` have been tried.
@@ -97,7 +133,7 @@ async fn first_rejected<T: Target>(
             Some(row) => row.max(rows.start + 1),
             None => rows.start.midpoint(rows.end),
         };
-        rejection = try_rows(writer, step, rows.start..cut).await?;
+        rejection = try_rows(writer, trials, rows.start..cut).await?;
         let Some(rejection) = &rejection else {
             rows.start = cut;
             continue;
@@ -108,7 +144,7 @@ async fn first_rejected<T: Target>(
     }
     match rejection {
         Some(rejection) => Ok(Some(rejection)),
-        None => try_rows(writer, step, rows).await,
+        None => try_rows(writer, trials, rows).await,
     }
 }
 
@@ -124,23 +160,41 @@ fn named_row<T: Target>(
     Ok(row.map(|row| rows.start + row))
 }
 
-/// Writes these rows, to see whether the target rejects a value in them. Rows that pass stay
-/// written, which saves beginning another transaction.
+/// Writes these rows, to see whether the target rejects a value in them.
 async fn try_rows<T: Target>(
     writer: &mut BatchWriter<'_, T>,
-    step: &Step,
+    Trials { step, start }: Trials<'_>,
     rows: Range<usize>,
 ) -> Result<Option<Rejection>, BatchFailure> {
+    let mut earlier_writes = Vec::new();
+    if let Start::AfterSteps(earlier_steps) = start {
+        writer.committer().rollback().await?;
+        for earlier in earlier_steps {
+            earlier_writes.push(writer.prepare_trial(earlier).await?);
+        }
+    }
     let write = writer.prepare_trial(&step.slice(rows.clone())).await?;
     let transaction = writer.committer().open(std::slice::from_ref(&step.route.table)).await?;
-    let Err(error) = transaction.write_trial(&write).await else { return Ok(None) };
-    if matches!(error.class, ErrorClass::Transient | ErrorClass::Internal) {
-        return Err(BatchFailure::in_table(&step.route, error));
+    for earlier in &earlier_writes {
+        if let Err(error) = transaction.write(earlier).await {
+            require_refusal(step, &error)?;
+            return Ok(None);
+        }
     }
+    let Err(error) = transaction.write_trial(&write).await else { return Ok(None) };
+    require_refusal(step, &error)?;
     // Without the steps before it, a part may fail for reasons of its own.
     let is_about_row = error.scope == ErrorScope::Row;
     if !T::SURVIVES_FAILED_TRIAL || !is_about_row {
         writer.committer().rollback().await?;
     }
     Ok(is_about_row.then_some(Rejection { rows, error }))
+}
+
+/// Fails for an error that says nothing about the rows.
+fn require_refusal(step: &Step, error: &Error) -> Result<(), BatchFailure> {
+    if matches!(error.class, ErrorClass::Transient | ErrorClass::Internal) {
+        return Err(BatchFailure::in_table(&step.route, error.clone()));
+    }
+    Ok(())
 }

@@ -1,12 +1,18 @@
 //! The task of one commit: it runs a batch's jobs and stores the checkpoint, in one transaction.
 
+use std::time::Duration;
+
 use piste_connector::{Connection, EarlyTransaction, Target, Transaction};
 use piste_model::{Checkpoint, CommitId, Error};
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::job::Job;
 use super::parallel::run_jobs;
 use crate::failure::BatchFailure;
+
+/// How often a transaction that waits for its turn asks whether it blocks another session.
+const BLOCKING_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What one transaction does.
 pub(super) struct Commit<T: Target> {
@@ -28,8 +34,6 @@ pub(super) enum CommitOutcome<T> {
     WriteFailed(Connection<T>, BatchFailure),
     /// The same for a failure after which the connection is of no use.
     WriteFailedFatally(Error),
-    /// The commit before it has failed, so this one is rolled back too.
-    GivenUp(Connection<T>),
     /// It may or may not have committed.
     ConnectionLost(Error),
 }
@@ -65,9 +69,8 @@ impl<T: Target> Commit<T> {
         if let Err(failure) = write_early(&transaction, early_jobs).await {
             return roll_back_after(failure, transaction.rollback()).await;
         }
-        if earlier_success.await.is_err() {
-            let rolled_back = transaction.rollback().await;
-            return rolled_back.map_or_else(CommitOutcome::ConnectionLost, CommitOutcome::GivenUp);
+        if let Err(failure) = await_turn(&transaction, earlier_success).await {
+            return roll_back_after(failure, transaction.rollback()).await;
         }
         let prepared: Vec<_> = self.jobs.iter().map(Job::prepared).collect();
         match transaction.pass_fence(ids.fence, ids.next, &prepared).await {
@@ -98,6 +101,22 @@ async fn write_early<T: Target>(
         job.check(transaction.write(job.prepared()).await)?;
     }
     Ok(())
+}
+
+/// Waits until the commit before this transaction has succeeded. That one may be waiting for a lock
+/// of this one, be it through a third session, and the target cannot see such a deadlock.
+async fn await_turn<T: Target>(
+    transaction: &EarlyTransaction<T>,
+    mut earlier_success: oneshot::Receiver<()>,
+) -> Result<(), BatchFailure> {
+    loop {
+        match timeout(BLOCKING_POLL_INTERVAL, &mut earlier_success).await {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(_has_failed)) => return Err(BatchFailure::TooEarly),
+            Err(_) if transaction.blocks_others().await? => return Err(BatchFailure::TooEarly),
+            Err(_) => {}
+        }
+    }
 }
 
 async fn roll_back_after<T>(

@@ -233,9 +233,6 @@ impl<T: Target> CommitQueue<T> {
                         self.failure_notes = FailureNotes { hints: notes.hints, was_beside_others };
                     }
                 }
-                CommitOutcome::GivenUp(connection) => {
-                    self.put_back(connection, has_first_connection)
-                }
                 CommitOutcome::WriteFailedFatally(error) => {
                     return Err(self.give_up(error, notes.hints, was_beside_others));
                 }

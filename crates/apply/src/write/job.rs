@@ -31,12 +31,16 @@ impl<T: Target> Job<T> {
         }
     }
 
-    /// The table that it is for, which several of the trail's may share. `None` for the exceptions.
-    pub(super) fn target_table(&self) -> Option<&TableName> {
+    pub(super) fn step(&self) -> Option<&Step> {
         match self {
-            Self::Step { step, .. } => Some(&step.route.table.name),
+            Self::Step { step, .. } => Some(step),
             Self::Exceptions(_) => None,
         }
+    }
+
+    /// The table that it is for, which several of the trail's may share. `None` for the exceptions.
+    pub(super) fn target_table(&self) -> Option<&TableName> {
+        self.step().map(|step| &step.route.table.name)
     }
 
     /// Whether it only adds the rows of a load, which may be written before earlier batches.

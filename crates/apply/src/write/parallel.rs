@@ -22,8 +22,9 @@ pub(super) async fn run_jobs<T: Target>(
         by_table.entry(job.target_table()).or_default().push(job);
     }
     if tables_at_once == 1 || by_table.len() <= 1 {
-        for job in jobs {
-            job.run(transaction).await?;
+        for (number, job) in jobs.iter().enumerate() {
+            let earlier_steps = || jobs[..number].iter().filter_map(Job::step);
+            job.run(transaction).await.map_err(|failure| failure.after_steps(earlier_steps()))?;
         }
         return Ok(());
     }

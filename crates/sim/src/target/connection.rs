@@ -427,6 +427,10 @@ impl Transactional for TargetConnection {
         .await
     }
 
+    async fn blocks_others(&self) -> Result<bool> {
+        self.call(|_| Ok(self.world.one_in(4))).await
+    }
+
     async fn pass_fence(&self, fence: CommitId, next: CommitId, prepared: &[&Write]) -> Result<()> {
         let declared = prepared.iter().map(|write| write.binding.table.id).collect();
         self.call(|database| {
