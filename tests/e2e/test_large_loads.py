@@ -98,6 +98,19 @@ def test_a_postgres_table_is_read_over_as_many_connections_as_allowed(own_server
     assert len(connections_that_read(server.log)) == connections + 1
 
 
+@pytest.mark.slow
+@postgres
+@pytest.mark.parametrize(("kind", "largest"), [("int", 2**31 - 1), ("bigint", 2**63 - 1)])
+def test_ranges_of_an_integer_key_cover_gaps_and_end_at_its_largest_value(pipe, kind, largest):
+    pipe.source.run(f"""CREATE TABLE dbo.t (id {kind} PRIMARY KEY, v text);
+        INSERT INTO dbo.t SELECT id, repeat(md5(id::text), 64) FROM (
+            SELECT generate_series(-15000, 5000) UNION ALL SELECT generate_series(10000, 500000000, 100000)
+            UNION ALL SELECT {largest} - generate_series(0, 20000)) keys (id)""")
+    pipe.prepare({"debuglevel": 15})
+    assert "OFFSET 0" in pipe.sync()
+    assert pipe.target.run(DIGEST) == pipe.source.run(DIGEST)
+
+
 @contextlib.contextmanager
 def changing(source):
     """Moves, changes and deletes rows all over the table."""

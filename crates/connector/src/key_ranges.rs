@@ -39,7 +39,7 @@ pub trait KeyRangeReader: Send + Sized {
     /// Whether it can find a key ahead, and end a range there.
     fn can_split(&self) -> bool;
 
-    /// A key that is at least so many rows after this one. `None` near the table's end.
+    /// A later key, about so many rows after this one. `None` near the table's end.
     async fn key_ahead(&mut self, after: &[String], rows: usize) -> Result<Option<Vec<String>>>;
 
     /// What it takes to open another reader of the same table.
@@ -132,6 +132,10 @@ impl<'a> PieceSender<'a> {
             Some(queue) => Queued::Piece(event).send(queue).await,
             None => self.job.send(event).await,
         }
+    }
+
+    pub fn rows_sent(&self) -> usize {
+        self.sent.rows
     }
 
     pub fn finish(self) -> SentRows {

@@ -55,7 +55,7 @@ impl Loader for TableLoader {
         };
         let loaded = match key_order {
             Some(key_order) => {
-                let mut ranges = RangeReader { reader, key_order };
+                let mut ranges = RangeReader::new(reader, key_order);
                 send_key_ranges(job, &mut ranges).await?;
                 reader = ranges.reader;
                 Loaded::InRanges

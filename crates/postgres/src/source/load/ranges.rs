@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use piste_connector::{KeyRange, KeyRangeReader, LoadJob, PieceSender, SentRows};
 use piste_home::Host;
-use piste_model::{Result, Rows, RowsBuilder, TableDef};
+use piste_model::{LogicalType, Result, Rows, RowsBuilder, TableDef};
 
 use super::{TableReader, connect};
 use crate::copy::binary_reader::select_list;
@@ -15,7 +15,15 @@ const RANGE_BYTES: usize = 32 << 20;
 
 pub(super) struct RangeReader<'job> {
     pub(super) reader: TableReader<'job>,
-    pub(super) key_order: KeyOrder,
+    key_order: KeyOrder,
+    /// The key is an integer, and the last range had at least every other value of it.
+    is_dense: bool,
+}
+
+impl<'job> RangeReader<'job> {
+    pub(super) fn new(reader: TableReader<'job>, key_order: KeyOrder) -> Self {
+        Self { reader, key_order, is_dense: false }
+    }
 }
 
 /// What a further connection for a table needs.
@@ -47,7 +55,12 @@ impl<'job> KeyRangeReader for RangeReader<'job> {
         let rows =
             self.key_order.range(&self.reader.select_sql(None), after.as_deref(), range.limit);
         let query = self.key_order.through(&select_list(table), &rows, through.as_deref());
-        self.reader.send_binary(&query, pieces).await
+        self.reader.send_binary(&query, pieces).await?;
+        let [after, through] = [range.after, range.through].map(|key| integer_key(table, key?));
+        self.is_dense = after.zip(through).is_some_and(|(after, through)| {
+            after.abs_diff(through) <= 2 * pieces.rows_sent() as u64
+        });
+        Ok(())
     }
 
     fn can_split(&self) -> bool {
@@ -56,6 +69,9 @@ impl<'job> KeyRangeReader for RangeReader<'job> {
 
     async fn key_ahead(&mut self, after: &[String], rows: usize) -> Result<Option<Vec<String>>> {
         let table = &self.reader.job.table.table;
+        // To count rows takes the server a quarter as long as to send them.
+        let passed_over = integer_key_after(table, after, rows - 1).filter(|_| self.is_dense);
+        let (after, rows) = passed_over.as_deref().map_or((after, rows), |key| (key, 1));
         let columns: Vec<_> = table.key.iter().map(|&index| table.columns[index].clone()).collect();
         let names = sql::list(columns.iter().map(|column| sql::name(&column.name)));
         let select = format!("SELECT {names} FROM {} AS t", self.reader.relation);
@@ -100,7 +116,7 @@ impl<'job> KeyRangeReader for RangeReader<'job> {
             has_second_unique_index: false,
             wait_reason: None,
         };
-        Ok(Self { reader, key_order: key_order.clone() })
+        Ok(Self::new(reader, key_order.clone()))
     }
 }
 
@@ -118,4 +134,19 @@ pub(super) fn last_key(table: &TableDef, rows: &Rows) -> Vec<String> {
 fn key_literals(table: &TableDef, key: &[String]) -> Vec<String> {
     let cells = key.iter().zip(&table.key);
     cells.map(|(text, &index)| sql::value(table.columns[index].logical, text)).collect()
+}
+
+/// The value of a key that is one integer.
+fn integer_key(table: &TableDef, key: &[String]) -> Option<i64> {
+    let ([index], [text]) = (table.key.as_slice(), key) else { return None };
+    let is_integer =
+        matches!(table.columns[*index].logical, LogicalType::Int32 | LogicalType::Int64);
+    text.parse().ok().filter(|_| is_integer)
+}
+
+/// Such a key plus `steps`, if its column can hold that.
+fn integer_key_after(table: &TableDef, key: &[String], steps: usize) -> Option<Vec<String>> {
+    let value = integer_key(table, key)?.checked_add(steps.try_into().ok()?)?;
+    let is_long = table.columns[*table.key.first()?].logical == LogicalType::Int64;
+    (is_long || i32::try_from(value).is_ok()).then(|| vec![value.to_string()])
 }
