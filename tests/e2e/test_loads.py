@@ -235,8 +235,8 @@ def test_a_load_larger_than_a_batch_goes_in_pieces(pipe):
     pipe.source.run("INSERT INTO dbo.t SELECT n, repeat('x', 1000) FROM generate_series(1, 40000) AS n")
     pipe.prepare(flushbytes=0)
     pipe.sync()
-    # 40 MB in pieces of 16 MiB. A row's xmin is the transaction that wrote it.
-    assert pipe.target.run("SELECT COUNT(DISTINCT xmin::text) FROM dbo.t") in ([(2,)], [(3,)])
+    # 40 MB in pieces of 8 MiB. A row's xmin is the transaction that wrote it.
+    assert pipe.target.run("SELECT COUNT(DISTINCT xmin::text) FROM dbo.t") in ([(4,)], [(5,)])
     pipe.assert_equal()
 
 
