@@ -199,7 +199,7 @@ def against_subscription(backlog: Backlog, runs: int, least: float) -> bool:
 
 
 def wide_rows(folder: Path, runs: int) -> bool:
-    """Rounds gain nothing with large rows. The one that finds that out must cost little."""
+    """Rounds gain nothing with large rows. They must lose nothing either."""
     with rig(folder, two_servers=True) as own:
         backlog = Backlog(own, "documents")
         default, streamed, _ = interleaved(
@@ -212,7 +212,7 @@ def wide_rows(folder: Path, runs: int) -> bool:
         ).values()
         return all(
             [
-                goal("Seconds more than streaming alone", default.seconds - streamed.seconds, most=0.3),
+                goal("Time, against that of streaming alone", default.seconds / streamed.seconds, most=1.1),
                 goal("Memory in MiB", default.mib, most=100),
                 against_subscription(backlog, runs, least=0.8),
             ]

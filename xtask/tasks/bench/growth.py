@@ -55,10 +55,10 @@ def run(folder: Path, runs: int) -> bool:
             with rig(folder / f"{fill.__name__}-{size}") as own:
                 fill(own, size)
                 costs.append(drain(own, f"{size} x {unit}"))
-        small, large = (sum(cost.seconds for cost in both) for both in costs)
-        reached.append(goal("Times the time", large / small, most=11))
+        small, large = ([sum(cost.seconds for cost in both), sum(cost.mib for cost in both)] for both in costs)
+        reached.append(goal("Times the time", large[0] / small[0], most=11))
         if fill is not tables:
-            # The small size ends before the apply has two full batches, so a ratio would say little.
+            reached.append(goal("Times the memory", large[1] / small[1], most=1.5))
             capture, apply = costs[-1]
             reached.append(goal("The capture's MiB", capture.mib, most=50))
             reached.append(goal("The apply's MiB", apply.mib, most=150))

@@ -55,7 +55,7 @@ def interleaved(contestants: dict[str, Callable[[], Cost]], runs: int) -> dict[s
 
 
 def goal(what: str, value: float, least: float = 0, most: float = float("inf")) -> bool:
-    reached = (not least or least <= value) and value <= most
+    reached = least <= value <= most
     print(
         f"  {what}: {value:.2f}; the goal is {f'at least {least}' if least else f'at most {most:.3g}'}{'' if reached else ', MISSED'}",
         flush=True,
