@@ -7,9 +7,8 @@
 
 use super::round::RoundSize;
 
-/// The most of the log that a round reads again. Even without an open transaction, `restart_lsn`
-/// may be 15 seconds of writing behind.
-const MAX_REREAD_BYTES: u64 = 512 << 20;
+/// The most of the log that a round reads again.
+const MAX_REREAD_BYTES: u64 = 256 << 20;
 /// The most that it reads for the first time.
 const MAX_NEW_BYTES: u64 = 256 << 20;
 /// For so many bytes that a round reads again, it needs a backlog of another `roundbytes`.
@@ -98,7 +97,7 @@ mod tests {
         assert_eq!(read_by_rounds(10 * MB), (0, 0));
         assert_eq!(read_by_rounds(150 * MB), (278 * MB, 150 * MB));
         let (read, reached) = read_by_rounds(100_000 * MB);
-        assert!(reached <= 768 * MB && read < 3 * reached, "{read} bytes for {reached}");
+        assert!(reached < 512 * MB && read < 2 * reached, "{read} bytes for {reached}");
     }
 
     #[test]
