@@ -15,9 +15,10 @@ pub(crate) enum BatchFailure {
     Fatal(Error),
     /// The target's checkpoint is not the one that the batch was read from.
     CheckpointMoved,
-    /// Its rows were written early, and then the batch before it failed, or they were in the way of
-    /// another session.
-    TooEarly,
+    /// Its rows were written early, and then the batch before it failed.
+    EarlierCommitFailed,
+    /// Its rows were written early, and another session had to wait for their locks.
+    BlockedOthers,
     /// Rows could not be sent in bulk.
     Upload(Error),
     /// Row counts or a unique index show that the table's rows are not the expected ones.
@@ -112,7 +113,8 @@ impl BatchFailure {
             Self::Table(failure) => Some(failure.route.table.id),
             Self::Fatal(_)
             | Self::CheckpointMoved
-            | Self::TooEarly
+            | Self::EarlierCommitFailed
+            | Self::BlockedOthers
             | Self::Upload(_)
             | Self::InParallel(_) => None,
         }
@@ -122,7 +124,8 @@ impl BatchFailure {
     pub(crate) fn into_error(self) -> Error {
         match self {
             Self::CheckpointMoved => Error::transient("the target's checkpoint has moved"),
-            Self::TooEarly => Error::transient("a batch was written before its turn"),
+            Self::EarlierCommitFailed => Error::transient("the batch before this one has failed"),
+            Self::BlockedOthers => Error::transient("a batch that waited blocked another session"),
             Self::RowsRejected(rejected) => rejected.error,
             Self::Table(failure) => failure.error,
             Self::Fatal(error)

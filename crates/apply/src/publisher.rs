@@ -41,16 +41,10 @@ pub(crate) fn is_being_published(state: &TableState) -> bool {
 /// The tables whose loads are to be published, each with its load.
 fn due_loads(checkpoint: &Checkpoint) -> impl Iterator<Item = (TableId, &Loading)> {
     checkpoint.tables.iter().filter_map(|(&table, state)| {
-        let state = match state {
-            // New settings may not fit the load, which is found out when their columns are added.
-            _ if checkpoint.is_due_for_new_columns(table) => return None,
-            TableState::Suspended(suspension) if suspension.resuming => &suspension.state_to_resume,
-            state => state,
-        };
-        match state {
-            TableState::Loading(loading) if loading.is_ready_to_publish() => Some((table, loading)),
-            _ => None,
-        }
+        let loading = state.active_load()?;
+        // New settings may not fit the load, which is found out when their columns are added.
+        let is_due = loading.is_ready_to_publish() && !checkpoint.is_due_for_new_columns(table);
+        is_due.then_some((table, loading))
     })
 }
 

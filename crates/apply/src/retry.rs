@@ -274,7 +274,9 @@ impl RetryState {
                 self.forget_skips();
                 RetryAction::ReadAgain
             }
-            BatchFailure::TooEarly => RetryAction::ReadAgain,
+            BatchFailure::EarlierCommitFailed | BatchFailure::BlockedOthers => {
+                RetryAction::ReadAgain
+            }
             BatchFailure::Upload(error) => self.on_failed_upload(error),
             BatchFailure::Conflict(route, error) => {
                 let hints = self.tables.entry(route.table.id).or_default();

@@ -118,6 +118,17 @@ impl TableState {
         }
     }
 
+    /// The table's load, unless a suspension holds it up. One that is resuming does not.
+    pub fn active_load(&self) -> Option<&Loading> {
+        match self {
+            Self::Loading(loading) => Some(loading),
+            Self::Suspended(suspension) if suspension.resuming => {
+                suspension.state_to_resume.active_load()
+            }
+            _ => None,
+        }
+    }
+
     /// The table's load, if only publishing it is left. The table may be suspended.
     pub fn ended_load(&self) -> Option<&EndedLoad> {
         match self {

@@ -69,7 +69,7 @@ impl<T: Target> Commit<T> {
         if let Err(failure) = write_early(&transaction, early_jobs).await {
             return roll_back_after(failure, transaction.rollback()).await;
         }
-        if let Err(failure) = await_turn(&transaction, earlier_success).await {
+        if let Err(failure) = await_earlier_commit(&transaction, earlier_success).await {
             return roll_back_after(failure, transaction.rollback()).await;
         }
         let prepared: Vec<_> = self.jobs.iter().map(Job::prepared).collect();
@@ -105,15 +105,17 @@ async fn write_early<T: Target>(
 
 /// Waits until the commit before this transaction has succeeded. That one may be waiting for a lock
 /// of this one, be it through a third session, and the target cannot see such a deadlock.
-async fn await_turn<T: Target>(
+async fn await_earlier_commit<T: Target>(
     transaction: &EarlyTransaction<T>,
     mut earlier_success: oneshot::Receiver<()>,
 ) -> Result<(), BatchFailure> {
     loop {
         match timeout(BLOCKING_POLL_INTERVAL, &mut earlier_success).await {
             Ok(Ok(())) => return Ok(()),
-            Ok(Err(_has_failed)) => return Err(BatchFailure::TooEarly),
-            Err(_) if transaction.blocks_others().await? => return Err(BatchFailure::TooEarly),
+            Ok(Err(_has_failed)) => return Err(BatchFailure::EarlierCommitFailed),
+            Err(_) if transaction.blocks_others().await? => {
+                return Err(BatchFailure::BlockedOthers);
+            }
             Err(_) => {}
         }
     }

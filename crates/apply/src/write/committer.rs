@@ -62,15 +62,6 @@ fn not_idle() -> Error {
     Error::internal("the connection to the target is in use or lost")
 }
 
-fn takes_load_rows(state: &TableState) -> bool {
-    match state {
-        TableState::Suspended(suspension) if suspension.resuming => {
-            takes_load_rows(&suspension.state_to_resume)
-        }
-        state => matches!(state, TableState::Loading(_)),
-    }
-}
-
 impl<'a, T: Target> Committer<'a, T> {
     pub(super) async fn new(
         context: &'a Context<'a>,
@@ -339,7 +330,7 @@ impl<'a, T: Target> Committer<'a, T> {
     }
 
     fn close_spare_connections_after_loads(&mut self) {
-        if !self.checkpoint().tables.values().any(takes_load_rows) {
+        if self.checkpoint().tables.values().all(|state| state.active_load().is_none()) {
             self.close_spare_connections();
         }
     }

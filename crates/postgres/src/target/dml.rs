@@ -75,10 +75,6 @@ impl ScriptBuilder<'_> {
         self.sql.push_join(&mut self.script, statement, count_kind);
     }
 
-    fn written_names(&self) -> String {
-        list(self.written.iter().map(|&index| self.sql.column_name(index)))
-    }
-
     /// TRUNCATE would wait for every reader, and show an empty table to those whose snapshot is older.
     fn delete_all(&mut self) {
         let of_all = || format!("DELETE FROM {}", self.sql.rows);
@@ -345,7 +341,7 @@ impl ScriptBuilder<'_> {
             "INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE \
              SELECT {} FROM {source} AS S WHERE {condition}",
             self.sql.target,
-            self.written_names(),
+            table_columns(self.sql, &self.written).column_names,
             incoming_values(&self.written)
         )
     }
