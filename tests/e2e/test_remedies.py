@@ -89,6 +89,17 @@ def test_the_grant_for_a_login_that_may_not_create_the_schema(pipe):
 
 
 @postgres
+def test_the_grant_that_a_capture_has_lost(pipe):
+    pipe.source = pipe.source.another(**weak_login(pipe, "REPLICATION"))
+    loaded(pipe, KEYED)
+    pipe.source.run("REVOKE ALL ON piste.trails FROM CURRENT_USER; INSERT INTO dbo.t VALUES (3, 30)")
+    assert "`piste validate`" in pipe.home.once("capture", code=78).splitlines()[-1]
+    pipe.source.run(re.search(r"GRANT .*? ON piste.trails .*?;", pipe.home.piste("validate", code=78))[0])
+    pipe.sync()
+    pipe.assert_equal()
+
+
+@postgres
 def test_the_reload_for_a_suspended_table_has_its_new_name_and_mends_its_types(pipe):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, secret varchar(9)); INSERT INTO dbo.t VALUES (1, 'a')")
     pipe.prepare({"ddlinclude": "dbo.%"})

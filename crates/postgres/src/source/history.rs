@@ -1,7 +1,7 @@
 //! The checks, before any change is read, that a server can continue a trail.
 
 use piste_connector::ReadPosition;
-use piste_model::{Error, Position, Result};
+use piste_model::{Error, ErrorScope, Position, Result};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -84,12 +84,21 @@ pub(super) async fn note_last_change(
          DO UPDATE SET last_change = excluded.last_change \
          WHERE trails.last_change < excluded.last_change"
     );
-    client.run(&sql).await
+    client.run(&sql).await.map_err(with_grant_advice)
 }
 
 /// Deletes the trail's row of `piste.trails`.
 pub(super) async fn forget_last_change(client: &mut Client, trail: Uuid) -> Result<()> {
-    client.run(&format!("DELETE FROM piste.trails WHERE trail = '{trail}'")).await
+    let sql = format!("DELETE FROM piste.trails WHERE trail = '{trail}'");
+    client.run(&sql).await.map_err(with_grant_advice)
+}
+
+/// Says what to do if the login may not use `piste.trails`.
+fn with_grant_advice(error: Error) -> Error {
+    if error.scope != ErrorScope::Privilege {
+        return error;
+    }
+    error.advice("Run `piste validate` for the grants that the capture's login needs")
 }
 
 /// Whether `piste.trails` shows that the trail has held a change after this position.
@@ -100,7 +109,9 @@ pub(super) async fn had_change_after(
 ) -> Result<bool> {
     let trail = publication.trail_id();
     let sql = format!("SELECT last_change FROM piste.trails WHERE trail = '{trail}'");
-    let Some([last_change]) = client.texts(&sql).await?.pop() else { return Ok(false) };
+    let Some([last_change]) = client.texts(&sql).await.map_err(with_grant_advice)?.pop() else {
+        return Ok(false);
+    };
     Ok(lsn::parse(&last_change)? > *at)
 }
 
