@@ -91,6 +91,17 @@ def test_another_client_of_the_pool_sees_nothing_of_an_apply(pipe, postgres_serv
         other.execute("INSERT INTO dbo.child VALUES (-1, -1)")
 
 
+@pytest.mark.parametrize("mode", ["session", pytest.param("transaction", marks=pytest.mark.short)])
+def test_a_large_load_takes_one_session_of_a_pool(pipe, postgres_server, start_pgbouncer, mode):
+    pipe.create("dbo.t", "id int, v text", keyless=True)
+    pipe.source.run("INSERT INTO dbo.t SELECT n, repeat(md5(n::text), 256) FROM generate_series(1, 4000) n")
+    pipe.target.parameters["port"] = start_pgbouncer(postgres_server, pool_mode=mode, default_pool_size=1).port
+    pipe.prepare(loadwriters=4)
+    pipe.home.once("capture")
+    assert "without a further connection: a connection pooler is in between" in pipe.home.once("apply")
+    pipe.assert_equal("dbo.t")
+
+
 def test_an_apply_refuses_statement_pooling(simple, postgres_server, start_pgbouncer):
     simple.source.run("INSERT INTO dbo.t VALUES (2, 'b')")
     simple.home.once("capture")
