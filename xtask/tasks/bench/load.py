@@ -1,6 +1,7 @@
 """Initial loads, against COPY TO piped into COPY FROM. The pipe fills a table that has its primary key."""
 
 import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -88,28 +89,30 @@ def wide_rows(folder: Path, runs: int) -> bool:
         return Load(own, "documents", DOCUMENTS, 40_000).against_pipe(runs, 1.2, 1)
 
 
-def over_several_connections(folder: Path, runs: int) -> bool:
-    with rig(folder, two_servers=True) as own, CappedRelay(own.server.port, CAPPED_BYTES_PER_SECOND) as relay:
-        load = Load(own, "orders", ORDERS, 700_000)
-        print(f"  Each connection to the source carries {CAPPED_BYTES_PER_SECOND / 1e6:.0f} MB a second", flush=True)
-        one, four = interleaved(
-            {f"loadparallel={count}": partial(load.by_piste, port=relay.port, loadparallel=count) for count in (1, 4)},
-            runs,
-        ).values()
+@contextlib.contextmanager
+def capped_relay(server_port: int) -> Iterator[int]:
+    """Gives the relay's port."""
+    with CappedRelay(server_port, CAPPED_BYTES_PER_SECOND) as relay:
+        yield relay.port
         relay.shutdown()
+
+
+def four_against_one(parameter: str, load_over: Callable[[int], Cost], runs: int) -> bool:
+    """`load_over` runs a load over so many capped connections, which `parameter` sets."""
+    print(f"  Each of these connections carries {CAPPED_BYTES_PER_SECOND / 1e6:.0f} MB a second", flush=True)
+    one, four = interleaved({f"{parameter}={count}": partial(load_over, count) for count in (1, 4)}, runs).values()
     return goal("Rate over four connections, against one", one.seconds / four.seconds, least=3)
+
+
+def over_several_connections(folder: Path, runs: int) -> bool:
+    with rig(folder, two_servers=True) as own, capped_relay(own.server.port) as port:
+        load = Load(own, "orders", ORDERS, 700_000)
+        return four_against_one("loadparallel", lambda count: load.by_piste(port=port, loadparallel=count), runs)
 
 
 def written_over_several_connections(folder: Path, runs: int) -> bool:
-    with rig(folder, two_servers=True) as own, CappedRelay(own.target_server.port, CAPPED_BYTES_PER_SECOND) as relay:
+    with rig(folder, two_servers=True) as own, capped_relay(own.target_server.port) as port:
         load = Load(own, "orders", ORDERS, 1_400_000)
-        print(f"  Each connection to the target carries {CAPPED_BYTES_PER_SECOND / 1e6:.0f} MB a second", flush=True)
-        one, four = interleaved(
-            {
-                f"loadwriters={count}": partial(load.by_piste, apply={"port": relay.port, "loadwriters": count})
-                for count in (1, 4)
-            },
-            runs,
-        ).values()
-        relay.shutdown()
-    return goal("Rate over four connections, against one", one.seconds / four.seconds, least=3)
+        return four_against_one(
+            "loadwriters", lambda count: load.by_piste(apply={"port": port, "loadwriters": count}), runs
+        )
