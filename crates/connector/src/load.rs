@@ -12,7 +12,7 @@ use uuid::Uuid;
 use crate::{ConnectionBudget, FollowedTable, Whose};
 
 /// Rows go to the trail in pieces of about this size.
-const PIECE_BYTES: usize = 4 << 20;
+const PIECE_BYTES: usize = 3 << 20;
 
 /// A cap on the rows per second of all loads that share it.
 pub struct RateLimiter {

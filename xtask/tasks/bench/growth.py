@@ -60,7 +60,7 @@ def run(folder: Path, runs: int) -> bool:
         if fill is not tables:
             reached.append(goal("Times the memory", large[1] / small[1], most=1.5))
             capture, apply = costs[-1]
-            reached.append(goal("The capture's MiB", capture.mib, most=50))
+            reached.append(goal("The capture's MiB", capture.mib, most=45))
             reached.append(goal("The apply's MiB", apply.mib, most=150))
     return all(reached)
 

@@ -16,7 +16,7 @@ use super::{KeyRange, KeyRangeReader, PieceSender, RowOrder, SentRows};
 use crate::load::{LoadEvent, LoadJob};
 
 /// A range has about this size, which is less than a piece. One waits in memory for each connection.
-const RANGE_BYTES: usize = 3 << 20;
+const RANGE_BYTES: usize = 2 << 20;
 /// A table gets further connections once it has had so many such ranges.
 const RANGES_BEFORE_MORE_CONNECTIONS: usize = 2;
 /// How often a load looks whether another has left a connection to spare.
