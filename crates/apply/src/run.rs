@@ -5,9 +5,9 @@ use std::time::Duration;
 use futures_util::future::join;
 use piste_connector::{Connection, Target};
 use piste_home::{ApplyConfig, BatchMode};
-use piste_model::{Error, Result, Seq};
+use piste_model::{Checkpoint, Error, Result, Seq};
 use piste_ops::{Phase, Worker};
-use piste_trail::End;
+use piste_trail::{DefinitionCache, End};
 use tokio::time::{sleep, timeout};
 
 use crate::context::Context;
@@ -100,20 +100,7 @@ async fn run_connection<T: Target>(
         publisher.settle(context, &mut writer).await?;
         let end = context.trail.end()?.filter(|end| end.trail == trail);
         let end = end.ok_or_else(|| Error::data("the trail was removed or replaced"))?;
-        let state = context.trail.state(&end)?;
-        let committed = writer.committer().checkpoint().clone();
-        context.routes.set_substitutes(&committed.substitute_names);
-        let has_new_rules =
-            committed.rules.as_ref().is_some_and(|old| *old != context.config.recorded_rules());
-        if has_new_rules {
-            // Rules may give two tables one name, and no row must go there.
-            let tables = state.tables.values().map(|table| &table.definition.table);
-            check_names_differ(writer.preparer().dialect(), &context.routes.all(tables))?;
-        }
-        writer.retry_state().forget_resumed(&committed);
-        let checkpoint =
-            starting_checkpoint(context, &end, &state, writer.retry_state(), committed)?;
-        context.report_notices(&state, &checkpoint)?;
+        let checkpoint = checkpoint_for_turn(context, &end, &mut writer)?;
         writer.start_at(&checkpoint)?;
 
         let (catch_up, length) = match CatchUp::furthest_behind(&checkpoint) {
@@ -150,6 +137,28 @@ async fn run_connection<T: Target>(
     errors.sort_by_key(Error::is_transient);
     Error::all(errors)?;
     Ok(RunEnd::Done)
+}
+
+/// The checkpoint from which the next turn reads, once the settings are checked against the tables.
+fn checkpoint_for_turn<T: Target>(
+    context: &Context<'_>,
+    end: &End,
+    writer: &mut BatchWriter<'_, T>,
+) -> Result<Checkpoint> {
+    let state = DefinitionCache::default().at(&context.trail, end)?;
+    let committed = writer.committer().checkpoint().clone();
+    context.routes.set_substitutes(&committed.substitute_names);
+    let has_new_rules =
+        committed.rules.as_ref().is_some_and(|old| *old != context.config.recorded_rules());
+    if has_new_rules {
+        // Rules may give two tables one name, and no row must go there.
+        let tables = state.tables.values().map(|table| &table.definition.table);
+        check_names_differ(writer.preparer().dialect(), &context.routes.all(tables))?;
+    }
+    writer.retry_state().forget_resumed(&committed);
+    let checkpoint = starting_checkpoint(context, end, &state, writer.retry_state(), committed)?;
+    context.report_notices(&state, &checkpoint)?;
+    Ok(checkpoint)
 }
 
 fn read_options<'a, T: Target>(context: &Context<'a>, last_seq: Option<Seq>) -> ReadOptions<'a> {

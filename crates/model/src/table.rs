@@ -1,6 +1,7 @@
 //! The definition of a table: its name, columns and key.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -261,6 +262,12 @@ impl TableDef {
             partitioning: None,
             write_mode: WriteMode::Replica,
         }
+    }
+
+    /// It as a shared value, which is `origin` itself if the two are equal. Most tables go through
+    /// the rules unchanged, and with thousands of them the copies would add up.
+    pub fn share_with(self, origin: &Arc<Self>) -> Arc<Self> {
+        if self == **origin { origin.clone() } else { Arc::new(self) }
     }
 
     pub fn is_keyless(&self) -> bool {

@@ -236,7 +236,7 @@ impl<'a> TableDraft<'a> {
         };
         Projection {
             source: source.clone(),
-            table: Arc::new(table),
+            table: table.share_with(source),
             table_rule: table_rule.map(|rule| rule.id),
             column_rules: self.columns.iter().map(|draft| draft.rule.map(|rule| rule.id)).collect(),
             needs_old_rows: keys.needs_old_rows,

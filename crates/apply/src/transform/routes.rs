@@ -104,12 +104,13 @@ impl Routes {
         let among_stored = |key: &[usize]| {
             key.iter().filter_map(|index| stored.iter().position(|other| other == index)).collect()
         };
-        let replica_table = Arc::new(TableDef {
+        let replica_table = TableDef {
             columns: stored.iter().map(|&index| mapped.columns[index].clone()).collect(),
             key: among_stored(&mapped.key),
             declared_key: mapped.declared_key.as_deref().map(among_stored),
             ..TableDef::clone(mapped)
-        });
+        };
+        let replica_table = replica_table.share_with(mapped);
         let upserts = self.upsert_tables.contains(&self.catalog_name(&replica_table.name));
         if upserts && replica_table.is_keyless() {
             return Err(Error::config(format!(
