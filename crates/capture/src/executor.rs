@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use piste_connector::{FollowedTable, Inspection, Source, TableToCapture};
 use piste_home::{CaptureConfig, Process, RequestKind};
-use piste_model::{Error, LoadPlan, Result, TableId};
+use piste_model::{Error, LoadPlan, OpaqueJson, Result, TableId};
 use piste_trail::{CaptureState, Ddl, Definition, Tables};
 
 use crate::define::{Cause, define, followed_table};
@@ -135,7 +135,7 @@ async fn enable_capture(
             warn_of_left_out_columns(new, &inspection);
             Ok(FollowedTable {
                 table: inspection.table,
-                source_state: serde_json::Value::Null,
+                source_state: OpaqueJson::default(),
                 schema_fingerprint: Some(new.schema_fingerprint.clone()),
             })
         });

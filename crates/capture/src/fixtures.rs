@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use piste_connector::FollowedTable;
 use piste_home::{CaptureConfig, Home, ProcessKind, Settings, Subject};
-use piste_model::{Column, LogicalType, TableDef, TableName};
+use piste_model::{Column, LogicalType, OpaqueJson, TableDef, TableName};
 use piste_trail::{CapturedTable, Definition, LoadPhase};
 
 /// The object id of [`orders`].
@@ -41,7 +41,7 @@ pub(crate) fn orders(column_names: &[&str]) -> FollowedTable {
     let table = TableDef::new(1, TableName::new("shop", "orders"), columns, vec![0]);
     FollowedTable {
         table: Arc::new(TableDef { object: ORDERS_OBJECT, ..table }),
-        source_state: serde_json::Value::Null,
+        source_state: OpaqueJson::default(),
         schema_fingerprint: Some(FINGERPRINT.to_owned()),
     }
 }

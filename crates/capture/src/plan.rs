@@ -9,7 +9,7 @@ use piste_connector::{
     reload_command,
 };
 use piste_home::{CaptureConfig, Request, Selection};
-use piste_model::{Error, LoadOption, LoadPlan, Position, Result, TableDef, TableId};
+use piste_model::{Error, LoadOption, LoadPlan, OpaqueJson, Position, Result, TableDef, TableId};
 use piste_rules::Masks;
 use piste_trail::{CaptureState, Definition, Pause};
 use uuid::Uuid;
@@ -29,7 +29,7 @@ pub(crate) struct Plan {
     /// Loads for only some applies. The others go on, so the source must leave no gap.
     pub(crate) loads_for_some_applies: Vec<(TableId, LoadPlan)>,
     /// New source states of tables whose definitions stay as they are.
-    pub(crate) source_states: BTreeMap<TableId, serde_json::Value>,
+    pub(crate) source_states: BTreeMap<TableId, OpaqueJson>,
     /// The reload requests that this plan carries out.
     pub(crate) requests: Vec<Uuid>,
     /// The mask parameters whose values differ from those in the trail.

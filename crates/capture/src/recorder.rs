@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use piste_connector::{Confirmed, Continuity, Source};
 use piste_home::{CaptureConfig, Process, Request};
-use piste_model::{Changes, Error, Position, Result, Seq, SourcePoint, TableId};
+use piste_model::{Changes, Error, OpaqueJson, Position, Result, Seq, SourcePoint, TableId};
 use piste_ops::{Phase, Worker};
 use piste_trail::{CaptureState, Progress, Record, Tables, Writer};
 use uuid::Uuid;
@@ -23,7 +23,7 @@ pub(crate) struct Recorder<'a, S> {
     /// How far the source has been read, if the trail does not say so yet.
     pending_point: Option<ReachedPoint>,
     /// The tables' new source states that are not in the trail yet.
-    pending_source_states: BTreeMap<TableId, serde_json::Value>,
+    pending_source_states: BTreeMap<TableId, OpaqueJson>,
     /// Present if the trail has a store. The source may then forget only what that has.
     uploads: Option<&'a Uploads>,
     /// The next confirmation, which waits for the store.
@@ -163,7 +163,7 @@ impl<'a, S: Source> Recorder<'a, S> {
     }
 
     /// Keeps a table's new source state for the next [`Self::record_progress`].
-    pub(crate) fn note_source_state(&mut self, table: TableId, source_state: serde_json::Value) {
+    pub(crate) fn note_source_state(&mut self, table: TableId, source_state: OpaqueJson) {
         self.pending_source_states.insert(table, source_state);
     }
 

@@ -10,7 +10,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use chrono::TimeDelta;
 use piste_model::{
-    Changes, Error, Position, Result, SlotStatus, SourcePoint, TableDef, TableId, TableName,
+    Changes, Error, OpaqueJson, Position, Result, SlotStatus, SourcePoint, TableDef, TableId,
+    TableName,
 };
 use uuid::Uuid;
 
@@ -35,7 +36,7 @@ pub enum CatalogFinding {
     #[default]
     Unchanged,
     /// Nothing was missed, and this is its [`FollowedTable::source_state`] from now on.
-    SourceStateChanged(serde_json::Value),
+    SourceStateChanged(OpaqueJson),
     /// Its rows may have changed in ways that the log does not show, for this reason.
     NeedsReload(String),
 }
@@ -80,7 +81,7 @@ pub struct FollowedTable {
     pub table: Arc<TableDef>,
     /// What the source needs to find the table's changes again. The trail keeps it, and only the
     /// source reads it.
-    pub source_state: serde_json::Value,
+    pub source_state: OpaqueJson,
     /// As in [`ListedTable`], unless the source is sure to report every change of definition
     /// itself.
     pub schema_fingerprint: Option<String>,
@@ -125,7 +126,7 @@ pub enum Event {
     Schema(Vec<SchemaChange>),
     /// A table has a new [`FollowedTable::source_state`], and the same definition. It may come
     /// within a transaction.
-    SourceStateChanged { table: TableId, source_state: serde_json::Value },
+    SourceStateChanged { table: TableId, source_state: OpaqueJson },
     /// A table that is not followed was created or changed, and then had this fingerprint.
     /// `created_by` is the statement that created it.
     UnfollowedTableChanged { object: i64, schema_fingerprint: String, created_by: Option<String> },

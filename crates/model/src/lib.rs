@@ -7,6 +7,7 @@ mod checkpoint;
 mod commit_clock;
 mod error;
 mod load;
+mod opaque_json;
 mod parse;
 mod position;
 mod rows;
@@ -25,6 +26,7 @@ pub use checkpoint::{Checkpoint, CommitId, NeededReload, RecordedRules, Substitu
 pub use commit_clock::{CommitClock, Moment};
 pub use error::{Error, ErrorClass, ErrorScope, Result, RowClue};
 pub use load::{LoadOption, LoadPlan};
+pub use opaque_json::OpaqueJson;
 pub use position::{Position, Seq, SlotStatus, SourcePoint};
 pub use rows::Rows;
 pub use table::{

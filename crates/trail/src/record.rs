@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use piste_model::{Changes, LoadPlan, Position, Rows, SourcePoint, TableDef, TableId};
+use piste_model::{Changes, LoadPlan, OpaqueJson, Position, Rows, SourcePoint, TableDef, TableId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -65,7 +65,7 @@ pub struct Progress {
     /// Replaces [`CaptureMetadata::source_state`] of tables whose definition stays as it is.
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(rename = "bindings")]
-    pub source_states: BTreeMap<TableId, serde_json::Value>,
+    pub source_states: BTreeMap<TableId, OpaqueJson>,
     /// Why the source does not continue the trail after this point.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gap: Option<String>,
@@ -171,7 +171,7 @@ pub struct Ddl {
 pub struct CaptureMetadata {
     /// What the source needs to find the table's changes again. Only it reads this.
     #[serde(rename = "binding")]
-    pub source_state: serde_json::Value,
+    pub source_state: OpaqueJson,
     /// Changes whenever the source's definition does.
     #[serde(skip_serializing_if = "is_default")]
     #[serde(rename = "stamp")]

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use piste_model::{Column, Error, LogicalType, TableDef, TableName};
+use piste_model::{Column, Error, LogicalType, OpaqueJson, TableDef, TableName};
 use uuid::Uuid;
 
 use super::*;
@@ -88,7 +88,7 @@ impl KeyRangeReader for Reader {
 fn job() -> LoadJob {
     let columns = vec![Column::new(1, "id", LogicalType::Int64, "bigint", false)];
     let table = Arc::new(TableDef::new(1, TableName::new("s", "t"), columns, vec![0]));
-    let source_state = serde_json::Value::Null;
+    let source_state = OpaqueJson::default();
     LoadJob {
         table: FollowedTable { table, source_state, schema_fingerprint: None },
         last_key: None,

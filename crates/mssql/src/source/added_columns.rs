@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use piste_connector::{FollowedTable, LoadEvent, LoadJob};
-use piste_model::{Column, Result, Rows, RowsBuilder, TableDef};
+use piste_model::{Column, OpaqueJson, Result, Rows, RowsBuilder, TableDef};
 use tokio::sync::mpsc;
 use uuid::Uuid;
 
@@ -153,7 +153,7 @@ fn job_with_key(
     LoadJob {
         table: FollowedTable {
             table,
-            source_state: serde_json::Value::Null,
+            source_state: OpaqueJson::default(),
             schema_fingerprint: None,
         },
         last_key: None,

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use async_trait::async_trait;
 use piste_connector::{Catalog, CatalogFinding, FollowedTable, ListedTable};
-use piste_model::{Error, Result};
+use piste_model::{OpaqueJson, Result};
 use tokio::sync::Mutex;
 
 use super::listing::{Storage, all_entries, read_storage};
@@ -142,5 +142,5 @@ fn judge_partitions(
         return Ok(CatalogFinding::NeedsReload(PARTITION_SWITCHED.to_owned()));
     }
     state.partitions.clone_from(&now.partitions);
-    Ok(CatalogFinding::SourceStateChanged(serde_json::to_value(state).map_err(Error::internal)?))
+    Ok(CatalogFinding::SourceStateChanged(OpaqueJson::of(&state)?))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use piste_connector::FollowedTable;
-use piste_model::{Error, Position, Result, TableDef};
+use piste_model::{Error, OpaqueJson, Position, Result, TableDef};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::ObjectId;
@@ -39,7 +39,7 @@ pub(super) struct SourceState {
 
 impl SourceState {
     pub(super) fn of(followed: &FollowedTable) -> Result<Self> {
-        Self::deserialize(&followed.source_state).map_err(|_| {
+        followed.source_state.parse().ok_or_else(|| {
             let name = &followed.table.name;
             Error::config(format!("the trail's {name} was not captured from SQL Server"))
         })
@@ -54,7 +54,7 @@ impl SourceState {
     pub(super) fn with_table(&self, table: &Arc<TableDef>) -> Result<FollowedTable> {
         Ok(FollowedTable {
             table: table.clone(),
-            source_state: serde_json::to_value(self).map_err(Error::internal)?,
+            source_state: OpaqueJson::of(self)?,
             schema_fingerprint: None,
         })
     }

@@ -1,7 +1,7 @@
 //! What the trail remembers of a published table, beyond its definition.
 
 use piste_connector::{CatalogFinding, FollowedTable};
-use piste_model::{Error, Position, Result, TableId};
+use piste_model::{Error, OpaqueJson, Position, Result, TableId};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::description::{ColumnOptions, GeneratedColumns, TableDescription, TypeId};
@@ -60,14 +60,14 @@ impl SourceState {
 
     /// Parses the state that the trail has of a table.
     pub(super) fn of(followed: &FollowedTable) -> Result<Self> {
-        Self::deserialize(&followed.source_state).map_err(|_| {
+        followed.source_state.parse().ok_or_else(|| {
             let name = &followed.table.name;
             Error::config(format!("the trail's {name} was not captured from PostgreSQL"))
         })
     }
 
-    pub(super) fn to_json(&self) -> Result<serde_json::Value> {
-        serde_json::to_value(self).map_err(Error::internal)
+    pub(super) fn to_json(&self) -> Result<OpaqueJson> {
+        OpaqueJson::of(self)
     }
 
     /// The described table as one to follow, with this state.
@@ -164,6 +164,9 @@ mod tests {
         assert_eq!(finding(Some(5), 17), CatalogFinding::Unchanged);
         assert!(matches!(finding(Some(6), 17), CatalogFinding::NeedsReload(_)));
         assert!(matches!(finding(None, 18), CatalogFinding::NeedsReload(_)));
-        assert_eq!(finding(Some(6), 18), CatalogFinding::SourceStateChanged(stored(6, 18)));
+        let CatalogFinding::SourceStateChanged(new) = finding(Some(6), 18) else {
+            panic!("the state has stayed");
+        };
+        assert_eq!(new.parse(), Some(stored(6, 18)));
     }
 }

@@ -8,7 +8,7 @@ use piste_connector::{
     Catalog, CatalogFinding, Confirmed, Continuity, Event, FollowedTable, Health, Inspection,
     ListedTable, ReadPosition, Source, TableToCapture,
 };
-use piste_model::{Error, ErrorScope, Position, Result, SourcePoint, TableName};
+use piste_model::{Error, ErrorScope, OpaqueJson, Position, Result, SourcePoint, TableName};
 use uuid::Uuid;
 
 use super::database::{Content, SourceDatabase, SourceTable, lsn_of};
@@ -82,7 +82,7 @@ fn followed_table(database: &SourceDatabase, wanted: &TableToCapture) -> Result<
     let table = table.ok_or_else(|| Error::transient(format!("{} is gone", wanted.name)))?;
     Ok(FollowedTable {
         table: table.definition(wanted.id),
-        source_state: database.last_lsn().into(),
+        source_state: OpaqueJson::of(&database.last_lsn())?,
         schema_fingerprint: None,
     })
 }

@@ -51,9 +51,7 @@ impl Stream {
 
     /// The table, if the commit being read comes after the one at which it was enabled.
     fn followed_table(&self, object: i64) -> Option<&FollowedTable> {
-        self.followed
-            .get(&object)
-            .filter(|table| table.source_state.as_u64() < Some(self.lsn as u64))
+        self.followed.get(&object).filter(|table| table.source_state.parse() < Some(self.lsn))
     }
 
     /// Cuts the changes at any place, also within a transaction.

@@ -1,6 +1,6 @@
 //! Streams as the server sends them, and the same with bytes changed, cut or out of order.
 
-use piste_model::{Column, Op, TableDef, TableName};
+use piste_model::{Column, Op, OpaqueJson, TableDef, TableName};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -93,7 +93,7 @@ fn decode(messages: &[Vec<u8>]) -> Result<Vec<Changes>> {
     let mut decoder = Decoder::new(SourcePoint::default(), None, HistoryProof::Done, None);
     decoder.follow(&[FollowedTable {
         table: table().into(),
-        source_state,
+        source_state: OpaqueJson::of(&source_state)?,
         schema_fingerprint: None,
     }])?;
     for message in messages {
