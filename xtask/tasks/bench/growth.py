@@ -57,7 +57,9 @@ def run(folder: Path, runs: int) -> bool:
                 costs.append(drain(own, f"{size} x {unit}"))
         small, large = ([sum(cost.seconds for cost in both), sum(cost.mib for cost in both)] for both in costs)
         reached.append(goal("Times the time", large[0] / small[0], most=11))
-        if fill is not tables:
+        if fill is tables:
+            reached.append(goal("MiB more, in both workers together", large[1] - small[1], most=35))
+        else:
             reached.append(goal("Times the memory", large[1] / small[1], most=1.5))
             capture, apply = costs[-1]
             reached.append(goal("The capture's MiB", capture.mib, most=45))
