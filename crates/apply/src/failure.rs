@@ -8,6 +8,9 @@ use piste_model::{Error, ErrorClass, ErrorScope, Position, SuspensionCause, Tabl
 use crate::transform::route::Route;
 use crate::transform::step::{Step, StepKind};
 
+const REJECTED_LOAD_ADVICE: &str = "No policy skips a row of a reload. Change the target's table so \
+     that it takes the row; or fix the row at the source, and reload the table again";
+
 /// Why a batch was not committed. [`crate::retry::RetryState`] decides what happens next.
 #[derive(Debug)]
 pub(crate) enum BatchFailure {
@@ -172,6 +175,11 @@ impl BatchFailure {
                 let rejected =
                     RejectedStep { step: step.clone(), error, earlier_steps: Vec::new() };
                 Self::RowsRejected(Box::new(rejected))
+            }
+            ErrorScope::Row
+                if matches!(step.kind, StepKind::Publish(_) | StepKind::Reconcile(_)) =>
+            {
+                Self::in_table(&step.route, error.advice(REJECTED_LOAD_ADVICE))
             }
             _ => Self::in_table(&step.route, error),
         }

@@ -102,6 +102,10 @@ impl<T: Target> BatchWriter<'_, T> {
         let mut resolver = ConflictResolver::new(self.context, &binding, &self.commits);
         let rejected = self.retry.hints(id).map(|hints| &hints.rejected_rows);
         resolver.remove_bad_values::<T>(&mut step, rejected)?;
+        // A reload would fail at such values too.
+        let has_bad_values = !resolver.exceptions.is_empty();
+        let purpose =
+            if has_bad_values { "once their cause is fixed" } else { "to be sure of the others" };
         let mut duplicates = None;
         if matches!(step.kind, StepKind::Change(_))
             && self.retry.looks_up_first(id)
@@ -116,7 +120,7 @@ impl<T: Target> BatchWriter<'_, T> {
         if let Some(first) = resolver.exceptions.first() {
             self.statistics.warnings.push(format!(
                 "{}, row {}: {}. The exceptions table lists {} such rows of this batch; \
-                 to be sure of the others, run {}",
+                 {purpose}, run {}",
                 first.table,
                 first.key.as_deref().unwrap_or_default(),
                 first.error,
