@@ -159,6 +159,66 @@ def test_a_refused_change_of_a_key_with_an_unchanged_large_value_is_logged(pipe)
     assert pipe.exceptions("row_key") == [("id=100",)]
 
 
+def capture_refused_update_in_later_part(pipe, policy):
+    """A transaction above `maxtxbytes` inserts three rows at its start, and updates them at its end."""
+    pipe.create("dbo.wide", "id int PRIMARY KEY, v varchar(1000)")
+    columns = "id int PRIMARY KEY, v varchar(9) CHECK (v <> 'no')"
+    two_tables(pipe, columns, onbadvalue=policy, maxtxbytes=65536, readbytes=65536)
+    pipe.source.run("""INSERT INTO dbo.t VALUES (1, 'a'), (2, 'a'), (3, 'a');
+        INSERT INTO dbo.wide SELECT n, repeat('x', 1000) FROM generate_series(1, 10000) n;
+        UPDATE dbo.t SET v = CASE id WHEN 2 THEN 'no' ELSE 'b' END""")
+    pipe.home.once("capture")
+
+
+@pytest.mark.slow
+@postgres
+@pytest.mark.parametrize("policy", ["log", "suspend"])
+def test_a_refused_update_of_a_row_from_an_earlier_part_of_its_transaction_is_named(pipe, policy):
+    capture_refused_update_in_later_part(pipe, policy)
+    assert "dbo.t, row id=2" in pipe.home.once("apply", code=0 if policy == "log" else 65)
+    assert pipe.target.rows("dbo.t") == ([(1, "b"), (2, "a"), (3, "b")] if policy == "log" else [])
+    assert pipe.target.value("SELECT count(*) FROM dbo.wide") == 10000
+
+
+@pytest.mark.slow
+@on("postgres-mssql")
+def test_sql_server_gets_past_such_an_update_once_transactions_are_not_split(pipe):
+    capture_refused_update_in_later_part(pipe, "log")
+    assert "dbo.t is suspended" in pipe.home.once("apply", code=65)
+    pipe.alter("apply", maxtxbytes=0)
+    pipe.home.piste("resume id=1 table=dbo.t")
+    assert "dbo.t, row id=2" in pipe.home.once("apply")
+    assert pipe.target.rows("dbo.t") == [(1, "b"), (3, "b")]
+
+
+@pytest.mark.slow
+@postgres
+def test_refusals_in_many_steps_start_their_batch_over_only_twice(pipe):
+    two_tables(pipe, "id int PRIMARY KEY, v varchar(9) CHECK (v <> 'no')", onbadvalue="log", batchmode=1, debuglevel=14)
+    values = {id: "no" if id % 5 == 0 else "b" for id in range(100)}
+    change = "INSERT INTO dbo.t VALUES ({0}, 'a'); UPDATE dbo.t SET v = '{1}' WHERE id = {0}"
+    pipe.source.run(";".join(change.format(*row) for row in values.items()))
+    # The claim begins a transaction too, and so does each of the two searches.
+    assert pipe.sync().count("BEGIN ISOLATION") < 10
+    assert pipe.target.rows("dbo.t") == [(id, value.replace("no", "a")) for id, value in values.items()]
+    assert sorted(pipe.exceptions("row_key")) == sorted((f"id={id}",) for id in range(0, 100, 5))
+
+
+@pytest.mark.slow
+@postgres
+def test_a_reload_with_a_refused_row_names_the_way_out(pipe):
+    two_tables(pipe, "id int PRIMARY KEY, v varchar(9) CHECK (v <> 'no')", onbadvalue="log")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, 'a'), (2, 'no')")
+    assert "once their cause is fixed, run piste reload" in pipe.sync()
+    pipe.home.piste("reload process=capture id=1 table=dbo.t")
+    pipe.home.once("capture")
+    assert "fix the row at the source, and reload the table again" in pipe.home.once("apply", code=65)
+    pipe.source.run("UPDATE dbo.t SET v = 'b' WHERE id = 2")
+    pipe.home.piste("reload process=capture id=1 table=dbo.t")
+    pipe.sync()
+    pipe.assert_equal("dbo.t")
+
+
 @cases(
     "policy",
     ("postgres-mssql", "log"),

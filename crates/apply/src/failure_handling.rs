@@ -9,7 +9,7 @@ use piste_model::{
 use piste_trail::{Record, RecordKind};
 
 use crate::context::Context;
-use crate::failure::{BatchFailure, TableFailure};
+use crate::failure::{BatchFailure, RejectedStep, TableFailure};
 use crate::read::resumption::{replaced_at, state_until_reload};
 use crate::retry::RetryAction;
 use crate::write::batch_writer::BatchWriter;
@@ -68,8 +68,9 @@ async fn carry_out<T: Target>(
             RetryAction::Bisect(rejected) => {
                 let policy = context.config.policies.bad_value;
                 let found = find_rejected_rows(writer, &rejected, policy).await?;
-                action =
-                    writer.retry_state().on_rejected_rows(&rejected.step, rejected.error, found);
+                let RejectedStep { step, error, .. } = *rejected;
+                let retry = writer.retry_state();
+                action = retry.on_rejected_rows(&step, error, found, T::SURVIVES_FAILED_TRIAL);
             }
         }
     }

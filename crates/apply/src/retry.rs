@@ -44,6 +44,8 @@ pub(crate) struct TableHints {
     /// Present if its rows are looked up before they are written: how often that has not helped.
     conflicts_after_lookup: Option<u32>,
     pub(crate) rejected_rows: RejectedRows,
+    /// Each of its steps is tried within the batch's transaction, before it is written.
+    has_trials_in_place: bool,
     /// How often the target has rejected rows together that it takes one by one.
     unexplained_failures: u32,
     /// Present if its part of the next batch is left out: the error for which it is.
@@ -134,6 +136,11 @@ impl RetryState {
     /// Whether the table's rows are looked up before they are written, to find its conflicts.
     pub(crate) fn looks_up_first(&self, table: TableId) -> bool {
         self.hints(table).is_some_and(|hints| hints.conflicts_after_lookup.is_some())
+    }
+
+    /// Whether each of the table's steps is tried before it is written, to find its rejected rows.
+    pub(crate) fn has_trials_in_place(&self, table: TableId) -> bool {
+        self.hints(table).is_some_and(|hints| hints.has_trials_in_place)
     }
 
     /// The error for which the table's part of the next batch is left out, if it is.
@@ -299,19 +306,36 @@ impl RetryState {
         }
     }
 
+    /// Notes rows that the target rejects, and returns whether any of them is new.
+    pub(crate) fn add_rejected_rows(&mut self, table: TableId, found: RejectedRows) -> bool {
+        let rejected = &mut self.tables.entry(table).or_default().rejected_rows;
+        let known = rejected.len();
+        rejected.extend(found);
+        rejected.len() > known
+    }
+
     /// Goes on after [`RetryAction::Bisect`]. If that has found no new row, no row is to blame.
     pub(crate) fn on_rejected_rows(
         &mut self,
         step: &Step,
         error: Error,
         bisection: Bisection,
+        can_try_in_place: bool,
     ) -> RetryAction {
         let Bisection::Found(found) = bisection else {
             return self.on_table_failure(Box::new(TableFailure::new(&step.route, error)));
         };
-        let hints = self.tables.entry(step.route.table.id).or_default();
-        if !found.keys().all(|row| hints.rejected_rows.contains_key(row)) {
-            hints.rejected_rows.extend(found);
+        let table = step.route.table.id;
+        let had_rows = self.hints(table).is_some_and(|hints| !hints.rejected_rows.is_empty());
+        let has_new_rows = self.add_rejected_rows(table, found);
+        let hints = self.tables.entry(table).or_default();
+        // A search after a rollback lacks the batch's earlier changes. And if many of its steps have
+        // rejected rows, to start the batch over for each would take quadratic time.
+        if can_try_in_place && !hints.has_trials_in_place && (had_rows || !has_new_rows) {
+            hints.has_trials_in_place = true;
+            return RetryAction::ReadAgain;
+        }
+        if has_new_rows {
             return RetryAction::ReadAgain;
         }
         let pause = FIRST_UNEXPLAINED_PAUSE * 2_u32.pow(hints.unexplained_failures);

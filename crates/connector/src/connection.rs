@@ -216,6 +216,11 @@ impl<T: Target> Transaction<T> {
         self.connection.target.write_trial(&write.prepared).await
     }
 
+    /// As [`crate::Transactional::undo_trials`].
+    pub async fn undo_trials(&self) -> Result<()> {
+        self.connection.target.undo_trials().await
+    }
+
     /// Runs a query about the given rows. It sees what the transaction has written.
     pub async fn look_up(&self, lookup: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let table = match lookup {

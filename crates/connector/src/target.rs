@@ -171,7 +171,8 @@ pub trait WritePreparer {
 /// Writes rows and the checkpoint in one transaction.
 #[async_trait]
 pub trait Transactional: WritePreparer {
-    /// Whether a transaction can take more trials after one has failed, without a rollback.
+    /// Whether a transaction can take more trials after one has failed, without a rollback. Such a
+    /// target also has [`Self::undo_trials`].
     const SURVIVES_FAILED_TRIAL: bool = false;
 
     /// Opens a transaction that moves the checkpoint from `fence` to `next`. Fails as transient if
@@ -215,9 +216,14 @@ pub trait Transactional: WritePreparer {
     async fn write(&self, prepared: &Self::Prepared) -> Result<RowCounts>;
 
     /// Writes only to see whether the rows are refused. A failure undoes the earlier trials too.
-    /// Only other trials and a rollback may follow in the transaction.
+    /// Only other trials, [`Self::undo_trials`] and a rollback may follow in the transaction.
     async fn write_trial(&self, prepared: &Self::Prepared) -> Result<()> {
         self.write(prepared).await.map(drop)
+    }
+
+    /// Puts the transaction back to where it was before its trials, so that it can go on.
+    async fn undo_trials(&self) -> Result<()> {
+        Err(Error::internal("this target undoes trials only by a rollback"))
     }
 
     /// Runs a query about the given rows. It sees what the open transaction has written.

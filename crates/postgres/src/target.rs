@@ -398,6 +398,10 @@ impl Transactional for PostgresTarget {
         self.session.lock().await.run_trial(script).await
     }
 
+    async fn undo_trials(&self) -> Result<()> {
+        self.session.lock().await.undo_trials().await
+    }
+
     async fn look_up(&self, lookup: Lookup<'_>, rows: WriteBatch) -> Result<LookupResult> {
         let script = lookup::script(&lookup, &rows);
         let result = self.session.lock().await.run_lookup(&script).await?;

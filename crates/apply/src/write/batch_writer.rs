@@ -1,10 +1,12 @@
 //! Takes a batch to the target: it has it transformed, applies the policies, and prepares the writes.
 //!
-//! A batch is usually prepared while the one before it commits. If it needs lookups, or is a part
-//! of a large transaction, its transaction is opened first and each step is written at once.
+//! A batch is usually prepared while the one before it commits. If it needs lookups or trials,
+//! or is a part of a large transaction, its transaction is opened first and each step is written at
+//! once.
 
 mod binding;
 mod steps;
+mod trials;
 
 use std::sync::Arc;
 
@@ -153,9 +155,9 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             return Ok(Vec::new());
         }
         let routes = self.context.routes.all(batch.tables());
-        let needs_lookups =
-            |route: &Arc<Route>| route.needs_lookups() || self.retry.looks_up_first(route.table.id);
-        if self.committer.is_open() || routes.iter().any(needs_lookups) {
+        let needs_transaction =
+            |route: &Arc<Route>| route.needs_lookups() || self.needs_earlier_steps(route);
+        if self.committer.is_open() || routes.iter().any(needs_transaction) {
             self.write_part(batch, &[]).await?;
             return Ok(Vec::new());
         }
@@ -353,6 +355,12 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         TransferPolicy::new::<T>(self.context.config, self.retry.bulk_pause())
     }
 
+    /// Whether the table's steps are looked up or tried, once those before them are written.
+    fn needs_earlier_steps(&self, route: &Route) -> bool {
+        let table = route.table.id;
+        self.retry.looks_up_first(table) || self.retry.has_trials_in_place(table)
+    }
+
     /// Writes in the open transaction, so that each step's lookups see what those before it have done.
     async fn write_at_once(
         &mut self,
@@ -361,10 +369,14 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<(), BatchFailure> {
         let mut waiting = Vec::new();
         for step in steps {
-            if self.retry.looks_up_first(step.route.table.id) {
+            if self.needs_earlier_steps(&step.route) {
                 self.write_steps(std::mem::take(&mut waiting), check).await?;
             }
-            waiting.extend(self.apply_policies(step).await?);
+            if self.retry.has_trials_in_place(step.route.table.id) {
+                self.write_after_trials(step, check).await?;
+            } else {
+                waiting.extend(self.apply_policies(step).await?);
+            }
         }
         self.write_steps(waiting, check).await?;
         if let Some(job) = self.prepare_exceptions().await? {

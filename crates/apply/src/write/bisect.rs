@@ -1,6 +1,6 @@
-//! Finds the rows that a target rejects, by writing parts of a step in transactions that are rolled
-//! back. It cuts the step at the row that an error names, or else in halves. Either way, a row is
-//! blamed only once the target has rejected it alone.
+//! Finds the rows that a target rejects, by writing parts of a step in *trials* that are undone. It
+//! cuts the step at the row that an error names, or else in halves. Either way, a row is blamed only
+//! once the target has rejected it alone.
 
 use std::ops::Range;
 
@@ -33,6 +33,8 @@ enum Start<'a> {
     AsLeft,
     /// What the step itself has found: the committed rows, after these steps.
     AfterSteps(&'a [Step]),
+    /// All that the open transaction has written before the step. That transaction goes on.
+    InPlace,
 }
 
 /// The step whose rows are tried.
@@ -51,6 +53,10 @@ pub(crate) async fn find_rejected_rows<T: Target>(
 ) -> Result<Bisection, BatchFailure> {
     let trials = Trials { step, start: Start::AsLeft };
     let found = search(writer, trials, error.clone(), policy).await?;
+    if T::SURVIVES_FAILED_TRIAL {
+        // If that is not enough, the next try has its trials in place.
+        return Ok(found);
+    }
     // A bad row passes if the row that it changes, or takes cells from, is not there.
     let may_have_lacked_rows =
         !earlier_steps.is_empty() || step.chunks.iter().any(|chunk| chunk.pre_image_keys.is_some());
@@ -59,6 +65,26 @@ pub(crate) async fn find_rejected_rows<T: Target>(
         return search(writer, trials, error.clone(), policy).await;
     }
     Ok(found)
+}
+
+/// The same for a step that is about to be written in the open transaction, with the error for all
+/// its rows. `None` if the target takes them.
+pub(super) async fn find_rejected_rows_in_place<T: Target>(
+    writer: &mut BatchWriter<'_, T>,
+    step: &Step,
+    policy: Policy,
+) -> Result<Option<(Bisection, Error)>, BatchFailure> {
+    let write = writer.prepare_trial(step).await?;
+    let transaction = writer.committer().open_transaction()?;
+    let Err(error) = transaction.write_trial(&write).await else {
+        transaction.undo_trials().await?;
+        return Ok(None);
+    };
+    if error.scope != ErrorScope::Row {
+        return Err(BatchFailure::in_step(step, error));
+    }
+    let trials = Trials { step, start: Start::InPlace };
+    Ok(Some((search(writer, trials, error.clone(), policy).await?, error)))
 }
 
 async fn search<T: Target>(
@@ -91,7 +117,7 @@ async fn search<T: Target>(
         let Some(next) = next_rejected_range(writer, trials, start, width).await? else { break };
         suspects = next;
     }
-    writer.committer().rollback().await?;
+    undo_trials(writer, trials.start).await?;
     let is_too_many = rejected.len() > MAX_REJECTED_ROWS;
     Ok(if is_too_many { Bisection::TooMany } else { Bisection::Found(rejected) })
 }
@@ -166,9 +192,11 @@ async fn try_rows<T: Target>(
     Trials { step, start }: Trials<'_>,
     rows: Range<usize>,
 ) -> Result<Option<Rejection>, BatchFailure> {
+    if !matches!(start, Start::AsLeft) {
+        undo_trials(writer, start).await?;
+    }
     let mut earlier_writes = Vec::new();
     if let Start::AfterSteps(earlier_steps) = start {
-        writer.committer().rollback().await?;
         for earlier in earlier_steps {
             earlier_writes.push(writer.prepare_trial(earlier).await?);
         }
@@ -186,9 +214,19 @@ async fn try_rows<T: Target>(
     // Without the steps before it, a part may fail for reasons of its own.
     let is_about_row = error.scope == ErrorScope::Row;
     if !T::SURVIVES_FAILED_TRIAL || !is_about_row {
-        writer.committer().rollback().await?;
+        undo_trials(writer, start).await?;
     }
     Ok(is_about_row.then_some(Rejection { rows, error }))
+}
+
+async fn undo_trials<T: Target>(
+    writer: &mut BatchWriter<'_, T>,
+    start: Start<'_>,
+) -> Result<(), Error> {
+    match start {
+        Start::InPlace => writer.committer().open_transaction()?.undo_trials().await,
+        Start::AsLeft | Start::AfterSteps(_) => writer.committer().rollback().await,
+    }
 }
 
 /// Fails for an error that says nothing about the rows.

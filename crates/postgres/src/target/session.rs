@@ -15,6 +15,7 @@ use crate::sql;
 const CHECKPOINT_MOVED: &str = "piste_checkpoint_has_moved";
 const UNDEFINED_OBJECT: &str = "42704";
 const UNDO_TRIALS: &str = "ROLLBACK TO piste_trials";
+const RELEASE_SAVEPOINT: &str = "RELEASE piste_trials";
 
 /// How far the open transaction has come with trial writes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -144,7 +145,7 @@ impl TargetSession {
     async fn set_savepoint(&mut self, work_table: Option<&WorkTable>) -> Result<()> {
         let mut statements = Vec::new();
         if self.trials != Trials::NoneYet {
-            statements.push(UNDO_TRIALS.to_owned());
+            statements.extend([UNDO_TRIALS, RELEASE_SAVEPOINT].map(str::to_owned));
         }
         statements.extend(self.work_table_statements(work_table));
         statements.push("SAVEPOINT piste_trials".to_owned());
@@ -152,6 +153,14 @@ impl TargetSession {
         self.trials = Trials::AtSavepoint;
         self.trial_work_table = work_table.map(|table| table.name.clone());
         Ok(())
+    }
+
+    /// Undoes the trials so far, and ends their savepoint.
+    pub(super) async fn undo_trials(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.trials, Trials::NoneYet) == Trials::NoneYet {
+            return Ok(());
+        }
+        self.client.run(&format!("{UNDO_TRIALS}; {RELEASE_SAVEPOINT}")).await
     }
 
     /// Runs a script. Its first round trip also gets its work table ready.
