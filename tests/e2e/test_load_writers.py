@@ -65,6 +65,16 @@ def test_batches_are_written_side_by_side_and_commit_in_order(pipe):
     wait_for(lambda: pipe.target.value(f"SELECT count(*) {SESSIONS}") == 1, "the further connections to end")
 
 
+def test_the_key_of_a_new_table_is_dropped_in_a_commit_without_rows(pipe):
+    """Its lock would keep the other connections from writing beside the first."""
+    pipe.create("dbo.t", "id int PRIMARY KEY, v text")
+    pipe.source.run(f"INSERT INTO dbo.t SELECT n, repeat(md5(n::text), 256) FROM generate_series(1, {ROWS}) n")
+    pipe.prepare(debuglevel=14)
+    after_drop = pipe.sync().partition("DROP CONSTRAINT")[2]
+    assert after_drop.index("; COMMIT") < after_drop.index("COPY")
+    assert pipe.target.run(DIGEST) == pipe.source.run(DIGEST)
+
+
 def test_loadwriters_1_uses_one_connection(pipe):
     captured(pipe, loadwriters=1)
     pipe.home.once("apply")

@@ -243,6 +243,7 @@ impl<'t, 'a, T: Target> Turn<'t, 'a, T> {
         let config = self.context.config;
         self.writer.committer().is_open()
             || config.batch_mode == BatchMode::Transactions
+            || self.reader.batch().ends_with_key_drop()
             || self.reader.batch().bytes >= config.flush_bytes
             || self.reader.batch().load_bytes >= T::load_bytes(config.flush_bytes)
     }

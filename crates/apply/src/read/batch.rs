@@ -156,6 +156,12 @@ impl Batch {
         self.loads.is_empty() && self.changed.is_empty()
     }
 
+    /// Such a batch is committed at once. The drop locks its table, so rows in the same batch would
+    /// keep all other connections waiting.
+    pub(crate) fn ends_with_key_drop(&self) -> bool {
+        matches!(self.loads.last(), Some((_, LoadAction::DropKey)))
+    }
+
     pub(crate) fn tables(&self) -> impl Iterator<Item = &Arc<TableDef>> {
         let loading = self.loads.iter().map(|(table, _)| table);
         loading.chain(self.changed.values().map(|(table, _)| table))

@@ -240,7 +240,7 @@ impl<'a> BatchReader<'a> {
                 }
             };
             self.checkpoint.seq = self.cursor.seq();
-            budget = budget.saturating_sub(bytes);
+            budget = if self.batch.ends_with_key_drop() { 0 } else { budget.saturating_sub(bytes) };
         }
         Ok(CycleEnd::MoreToRead)
     }

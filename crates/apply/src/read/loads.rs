@@ -122,7 +122,8 @@ impl LoadBuffer {
         self.tables.remove(&table.id);
     }
 
-    /// Buffers the rows. If the buffer is then full, its largest table's rows go into the batch.
+    /// Buffers the rows. If the buffer is then full, its largest table's rows go into the batch, or
+    /// first the drop of that table's key.
     pub(super) fn take_rows(
         &mut self,
         table: &Arc<TableDef>,
@@ -137,14 +138,20 @@ impl LoadBuffer {
         let bytes: usize = self.tables.values().map(|buffered| buffered.bytes).sum();
         if bytes >= self.max_bytes
             && let Some((&largest, _)) = self.tables.iter().max_by_key(|(_, rows)| rows.bytes)
+            && !self.drop_key_if_due(largest, checkpoint, batch)
         {
-            self.drop_key_if_due(largest, checkpoint, batch);
             self.move_to_batch(largest, checkpoint, batch);
         }
     }
 
-    /// Has a table that is about to get the first of many rows go without its key.
-    fn drop_key_if_due(&self, table: TableId, checkpoint: &mut Checkpoint, batch: &mut Batch) {
+    /// Has a table that is about to get the first of many rows go without its key. Returns
+    /// whether that was due.
+    fn drop_key_if_due(
+        &self,
+        table: TableId,
+        checkpoint: &mut Checkpoint,
+        batch: &mut Batch,
+    ) -> bool {
         if let Some(buffered) = self.tables.get(&table)
             && let Some(loading) = loading_state(checkpoint, table)
             && loading.key == LoadKey::Droppable
@@ -153,7 +160,9 @@ impl LoadBuffer {
             // DDL may end this load, and the next does not know of the key.
             checkpoint.unconstrained.insert(table);
             batch.push_load(&buffered.table, LoadAction::DropKey);
+            return true;
         }
+        false
     }
 
     fn move_to_batch(&mut self, table: TableId, checkpoint: &mut Checkpoint, batch: &mut Batch) {
