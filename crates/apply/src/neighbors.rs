@@ -6,7 +6,6 @@ use std::sync::Arc;
 use piste_connector::reload_command;
 use piste_home::{ApplyConfig, CaptureConfig, Home, Process, ProcessKind};
 use piste_model::{Result, TableDef, TableName};
-use piste_trail::DefinitionCache;
 
 use crate::transform::route::Route;
 use crate::transform::routes::Routes;
@@ -45,7 +44,7 @@ fn capture_of(home: &Home, apply: &ApplyConfig) -> Result<CaptureConfig> {
 pub fn tables_in_trail(home: &Home, capture: &CaptureConfig) -> Result<Vec<Arc<TableDef>>> {
     let trail = home.trail(capture.id);
     let Some(end) = trail.end()? else { return Ok(Vec::new()) };
-    let state = DefinitionCache::default().at(&trail, &end)?;
+    let state = trail.definitions(&end)?;
     Ok(state.tables.values().map(|table| table.definition.table.clone()).collect())
 }
 

@@ -7,7 +7,7 @@ use piste_connector::{Connection, Target};
 use piste_home::{ApplyConfig, BatchMode};
 use piste_model::{Checkpoint, Error, Result, Seq};
 use piste_ops::{Phase, Worker};
-use piste_trail::{DefinitionCache, End};
+use piste_trail::End;
 use tokio::time::{sleep, timeout};
 
 use crate::context::Context;
@@ -145,7 +145,7 @@ fn checkpoint_for_turn<T: Target>(
     end: &End,
     writer: &mut BatchWriter<'_, T>,
 ) -> Result<Checkpoint> {
-    let state = DefinitionCache::default().at(&context.trail, end)?;
+    let state = context.trail.definitions(end)?;
     let committed = writer.committer().checkpoint().clone();
     context.routes.set_substitutes(&committed.substitute_names);
     let has_new_rules =

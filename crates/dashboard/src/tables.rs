@@ -7,7 +7,7 @@ use piste_apply_loop::Routes;
 use piste_home::{Home, ProcessKind};
 use piste_model::{Checkpoint, Result};
 use piste_ops::{Operations, ProcessStatus, Stores, TableLoad, Verdict, Verdicts};
-use piste_trail::{CaptureState, Definition, DefinitionCache, Pause};
+use piste_trail::{CaptureState, Definition, Pause};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -85,7 +85,7 @@ fn rows_of(
 ) -> Result<Vec<TableRow>> {
     let trail = home.trail(capture.process.id);
     let Some(end) = trail.end()? else { return Ok(Vec::new()) };
-    let state = DefinitionCache::default().at(&trail, &end)?;
+    let state = trail.definitions(&end)?;
     let name = capture.name.as_deref().unwrap_or_default();
     let mut views = Vec::new();
     for &status in applies {

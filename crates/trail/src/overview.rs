@@ -47,6 +47,11 @@ impl Trail {
         Ok(self.state_without_loads(end, Checksums::Skip)?.point)
     }
 
+    /// As [`DefinitionCache::at`], for a caller that asks only once.
+    pub fn definitions(&self, end: &End) -> Result<Arc<CaptureState>> {
+        DefinitionCache::default().at(self, end)
+    }
+
     /// The state at `end`, but for the progress of loads.
     fn state_without_loads(&self, end: &End, checksums: Checksums) -> Result<CaptureState> {
         let mut segment = SegmentReader::open_required(&self.folder, end.trail, end.segment)?;
