@@ -136,33 +136,22 @@ impl LoadBuffer {
         loading.rows_after.get_or_insert(seq - 1);
         self.add(table, rows);
         let bytes: usize = self.tables.values().map(|buffered| buffered.bytes).sum();
-        if bytes >= self.max_bytes
-            && let Some((&largest, _)) = self.tables.iter().max_by_key(|(_, rows)| rows.bytes)
-            && !self.drop_key_if_due(largest, checkpoint, batch)
-        {
-            self.move_to_batch(largest, checkpoint, batch);
+        if bytes < self.max_bytes {
+            return;
         }
-    }
-
-    /// Has a table that is about to get the first of many rows go without its key. Returns
-    /// whether that was due.
-    fn drop_key_if_due(
-        &self,
-        table: TableId,
-        checkpoint: &mut Checkpoint,
-        batch: &mut Batch,
-    ) -> bool {
-        if let Some(buffered) = self.tables.get(&table)
-            && let Some(loading) = loading_state(checkpoint, table)
+        let largest = self.tables.iter().max_by_key(|(_, buffered)| buffered.bytes);
+        let Some((&largest, buffered)) = largest else { return };
+        if let Some(loading) = loading_state(checkpoint, largest)
             && loading.key == LoadKey::Droppable
         {
+            // The table is about to get the first of many rows, which go in faster without a key.
             loading.key = LoadKey::Dropped;
             // DDL may end this load, and the next does not know of the key.
-            checkpoint.unconstrained.insert(table);
+            checkpoint.unconstrained.insert(largest);
             batch.push_load(&buffered.table, LoadAction::DropKey);
-            return true;
+        } else {
+            self.move_to_batch(largest, checkpoint, batch);
         }
-        false
     }
 
     fn move_to_batch(&mut self, table: TableId, checkpoint: &mut Checkpoint, batch: &mut Batch) {
