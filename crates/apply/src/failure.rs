@@ -39,6 +39,7 @@ pub(crate) struct RejectedStep {
     pub(crate) step: Step,
     pub(crate) error: Error,
     /// The changes of its table that were written just before it, and are rolled back by now.
+    /// Empty for a target with savepoints.
     pub(crate) earlier_steps: Vec<Step>,
 }
 
@@ -168,7 +169,7 @@ impl BatchFailure {
 
     /// Classifies the error of a step's write.
     pub(crate) fn in_step(step: &Step, error: Error) -> Self {
-        let error = error.context(format!("writing {}", step.route.table.name));
+        let error = error_in_step(step, error);
         match error.scope {
             ErrorScope::Key => Self::Conflict(step.route.clone(), error),
             ErrorScope::Row if step.rows() > 0 => {
@@ -184,4 +185,9 @@ impl BatchFailure {
             _ => Self::in_table(&step.route, error),
         }
     }
+}
+
+/// The error of a step's write, with the name of its table.
+pub(crate) fn error_in_step(step: &Step, error: Error) -> Error {
+    error.context(format!("writing {}", step.route.table.name))
 }

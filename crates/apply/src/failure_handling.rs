@@ -70,7 +70,7 @@ async fn carry_out<T: Target>(
                 let found = find_rejected_rows(writer, &rejected, policy).await?;
                 let RejectedStep { step, error, .. } = *rejected;
                 let retry = writer.retry_state();
-                action = retry.on_rejected_rows(&step, error, found, T::SURVIVES_FAILED_TRIAL);
+                action = retry.on_rejected_rows(&step, error, found, T::HAS_SAVEPOINTS);
             }
         }
     }

@@ -171,9 +171,9 @@ pub trait WritePreparer {
 /// Writes rows and the checkpoint in one transaction.
 #[async_trait]
 pub trait Transactional: WritePreparer {
-    /// Whether a transaction can take more trials after one has failed, without a rollback. Such a
-    /// target also has [`Self::undo_trials`].
-    const SURVIVES_FAILED_TRIAL: bool = false;
+    /// Whether trials run within a savepoint. A transaction then takes more trials after one has
+    /// failed, and can go on after [`Self::undo_trials`]. Otherwise only a rollback undoes them.
+    const HAS_SAVEPOINTS: bool = false;
 
     /// Opens a transaction that moves the checkpoint from `fence` to `next`. Fails as transient if
     /// the checkpoint is not at `fence`. The transaction will run the `prepared` writes, and other

@@ -360,7 +360,7 @@ impl WritePreparer for PostgresTarget {
 
 #[async_trait]
 impl Transactional for PostgresTarget {
-    const SURVIVES_FAILED_TRIAL: bool = true;
+    const HAS_SAVEPOINTS: bool = true;
 
     async fn begin(
         &self,

@@ -10,7 +10,7 @@ use piste_model::{Error, ErrorClass, ErrorScope};
 
 use super::batch_writer::BatchWriter;
 use super::row_clue::suspected_row;
-use crate::failure::{BatchFailure, RejectedStep};
+use crate::failure::{BatchFailure, RejectedStep, TableFailure, error_in_step};
 use crate::retry::{Bisection, RejectedRows};
 use crate::transform::step::Step;
 
@@ -53,7 +53,7 @@ pub(crate) async fn find_rejected_rows<T: Target>(
 ) -> Result<Bisection, BatchFailure> {
     let trials = Trials { step, start: Start::AsLeft };
     let found = search(writer, trials, error.clone(), policy).await?;
-    if T::SURVIVES_FAILED_TRIAL {
+    if T::HAS_SAVEPOINTS {
         // If that is not enough, the next try has its trials in place.
         return Ok(found);
     }
@@ -67,24 +67,29 @@ pub(crate) async fn find_rejected_rows<T: Target>(
     Ok(found)
 }
 
-/// The same for a step that is about to be written in the open transaction, with the error for all
-/// its rows. `None` if the target takes them.
+/// The same for a step that is about to be written in the open transaction. With too many
+/// rejected rows, the table fails.
 pub(super) async fn find_rejected_rows_in_place<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     step: &Step,
     policy: Policy,
-) -> Result<Option<(Bisection, Error)>, BatchFailure> {
+) -> Result<RejectedRows, BatchFailure> {
     let write = writer.prepare_trial(step).await?;
     let transaction = writer.committer().open_transaction()?;
     let Err(error) = transaction.write_trial(&write).await else {
         transaction.undo_trials().await?;
-        return Ok(None);
+        return Ok(RejectedRows::new());
     };
     if error.scope != ErrorScope::Row {
         return Err(BatchFailure::in_step(step, error));
     }
     let trials = Trials { step, start: Start::InPlace };
-    Ok(Some((search(writer, trials, error.clone(), policy).await?, error)))
+    match search(writer, trials, error.clone(), policy).await? {
+        Bisection::Found(rows) => Ok(rows),
+        Bisection::TooMany => {
+            Err(TableFailure::new(&step.route, error_in_step(step, error)).into())
+        }
+    }
 }
 
 async fn search<T: Target>(
@@ -213,7 +218,7 @@ async fn try_rows<T: Target>(
     require_refusal(step, &error)?;
     // Without the steps before it, a part may fail for reasons of its own.
     let is_about_row = error.scope == ErrorScope::Row;
-    if !T::SURVIVES_FAILED_TRIAL || !is_about_row {
+    if !T::HAS_SAVEPOINTS || !is_about_row {
         undo_trials(writer, start).await?;
     }
     Ok(is_about_row.then_some(Rejection { rows, error }))

@@ -23,8 +23,12 @@ pub(super) async fn run_jobs<T: Target>(
     }
     if tables_at_once == 1 || by_table.len() <= 1 {
         for (number, job) in jobs.iter().enumerate() {
-            let earlier_steps = || jobs[..number].iter().filter_map(Job::step);
-            job.run(transaction).await.map_err(|failure| failure.after_steps(earlier_steps()))?;
+            let Err(failure) = job.run(transaction).await else { continue };
+            if T::HAS_SAVEPOINTS {
+                // Its trials can run in place, so they never have to write the earlier steps again.
+                return Err(failure);
+            }
+            return Err(failure.after_steps(jobs[..number].iter().filter_map(Job::step)));
         }
         return Ok(());
     }

@@ -5,8 +5,7 @@ use std::collections::VecDeque;
 use piste_connector::Target;
 
 use super::BatchWriter;
-use crate::failure::{BatchFailure, TableFailure};
-use crate::retry::Bisection;
+use crate::failure::BatchFailure;
 use crate::transform::step::Step;
 use crate::write::bisect::find_rejected_rows_in_place;
 use crate::write::job::CountCheck;
@@ -39,15 +38,7 @@ impl<T: Target> BatchWriter<'_, T> {
             return Ok(false);
         }
         let policy = self.context.config.policies.bad_value;
-        match find_rejected_rows_in_place(self, step, policy).await? {
-            None => Ok(false),
-            Some((Bisection::Found(rows), _)) => {
-                Ok(self.retry.add_rejected_rows(step.route.table.id, rows))
-            }
-            Some((Bisection::TooMany, error)) => {
-                let error = error.context(format!("writing {}", step.route.table.name));
-                Err(TableFailure::new(&step.route, error).into())
-            }
-        }
+        let rejected = find_rejected_rows_in_place(self, step, policy).await?;
+        Ok(self.retry.add_rejected_rows(step.route.table.id, rejected))
     }
 }
