@@ -55,12 +55,12 @@ def run(folder: Path, runs: int) -> bool:
             with rig(folder / f"{fill.__name__}-{size}") as own:
                 fill(own, size)
                 costs.append(drain(own, f"{size} x {unit}"))
-        small, large = ([sum(cost.seconds for cost in both), sum(cost.mib for cost in both)] for both in costs)
-        reached.append(goal("Times the time", large[0] / small[0], most=11))
+        small, large = (Cost(capture.seconds + apply.seconds, mib=capture.mib + apply.mib) for capture, apply in costs)
+        reached.append(goal("Times the time", large.seconds / small.seconds, most=11))
         if fill is tables:
-            reached.append(goal("MiB more, in both workers together", large[1] - small[1], most=35))
+            reached.append(goal("MiB more, in both workers together", large.mib - small.mib, most=35))
         else:
-            reached.append(goal("Times the memory", large[1] / small[1], most=1.5))
+            reached.append(goal("Times the memory", large.mib / small.mib, most=1.5))
             capture, apply = costs[-1]
             reached.append(goal("The capture's MiB", capture.mib, most=45))
             reached.append(goal("The apply's MiB", apply.mib, most=150))
