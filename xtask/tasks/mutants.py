@@ -55,6 +55,12 @@ MUTANTS = [
         "crate::retry::UsedHints::default()",
     ),
     Mutant(
+        "trials that pass stay in the batch",
+        "apply/src/write/bisect.rs",
+        "transaction.undo_trials().await?;",
+        "",
+    ),
+    Mutant(
         "a failed rename is forgotten",
         "apply/src/read/batch_reader/edits.rs",
         "checkpoint.target_names.insert(table.id, table.actual_name);",

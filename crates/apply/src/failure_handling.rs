@@ -69,8 +69,8 @@ async fn carry_out<T: Target>(
                 let policy = context.config.policies.bad_value;
                 let found = find_rejected_rows(writer, &rejected, policy).await?;
                 let RejectedStep { step, error, .. } = *rejected;
-                let retry = writer.retry_state();
-                action = retry.on_rejected_rows(&step, error, found, T::HAS_SAVEPOINTS);
+                let has_savepoints = writer.preparer().has_savepoints();
+                action = writer.retry_state().on_rejected_rows(&step, error, found, has_savepoints);
             }
         }
     }

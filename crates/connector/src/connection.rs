@@ -144,6 +144,11 @@ impl<T: Target> Preparer<T> {
         self.target.as_ref()
     }
 
+    /// As [`crate::Transactional::has_savepoints`].
+    pub fn has_savepoints(&self) -> bool {
+        self.target.has_savepoints()
+    }
+
     /// As [`Target::take_sent_statements`].
     pub fn take_sent_statements(&self) -> Vec<SentStatement> {
         self.target.take_sent_statements()
@@ -208,6 +213,11 @@ impl<T: Target> Transaction<T> {
     pub async fn write(&self, write: &PreparedWrite<T>) -> Result<RowCounts> {
         self.require_declared(&write.table)?;
         self.connection.target.write(&write.prepared).await
+    }
+
+    /// As [`crate::Transactional::has_savepoints`].
+    pub fn has_savepoints(&self) -> bool {
+        self.connection.target.has_savepoints()
     }
 
     /// As [`crate::Transactional::write_trial`].

@@ -173,7 +173,9 @@ pub trait WritePreparer {
 pub trait Transactional: WritePreparer {
     /// Whether trials run within a savepoint. A transaction then takes more trials after one has
     /// failed, and can go on after [`Self::undo_trials`]. Otherwise only a rollback undoes them.
-    const HAS_SAVEPOINTS: bool = false;
+    fn has_savepoints(&self) -> bool {
+        false
+    }
 
     /// Opens a transaction that moves the checkpoint from `fence` to `next`. Fails as transient if
     /// the checkpoint is not at `fence`. The transaction will run the `prepared` writes, and other

@@ -360,7 +360,9 @@ impl WritePreparer for PostgresTarget {
 
 #[async_trait]
 impl Transactional for PostgresTarget {
-    const HAS_SAVEPOINTS: bool = true;
+    fn has_savepoints(&self) -> bool {
+        true
+    }
 
     async fn begin(
         &self,

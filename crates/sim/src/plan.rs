@@ -37,6 +37,8 @@ pub(crate) struct ApplySetup {
     pub(crate) rule: Rule,
     /// What [`Step::ChangeSettings`] adds to its parameters.
     pub(crate) new_setting: Option<NewSetting>,
+    /// Whether its target can undo trials without a rollback, as PostgreSQL can.
+    pub(crate) has_savepoints: bool,
 }
 
 impl ApplySetup {
@@ -156,6 +158,7 @@ impl Plan {
         // With generators of their own, these leave the rest of a seed's plan as it is.
         let mut for_modes = Rng::with_seed(!seed);
         let mut for_subsets = Rng::with_seed(seed.rotate_left(32));
+        let mut for_savepoints = Rng::with_seed(seed.rotate_left(24) ^ 0x5a7e);
         for _ in 0..random.usize(1..=2) {
             let mut parameters = draw_apply(&mut random, &kinds);
             // These need a key.
@@ -173,7 +176,8 @@ impl Plan {
                 rule = draw_rule(&mut random);
                 parameters.extend(rule.text().map(|rule| ("map", rule)));
             }
-            applies.push(ApplySetup { parameters, rule, new_setting: None });
+            let has_savepoints = for_savepoints.bool();
+            applies.push(ApplySetup { parameters, rule, new_setting: None, has_savepoints });
         }
 
         let mut steps = Vec::new();

@@ -53,7 +53,7 @@ pub(crate) async fn find_rejected_rows<T: Target>(
 ) -> Result<Bisection, BatchFailure> {
     let trials = Trials { step, start: Start::AsLeft };
     let found = search(writer, trials, error.clone(), policy).await?;
-    if T::HAS_SAVEPOINTS {
+    if writer.preparer().has_savepoints() {
         // If that is not enough, the next try has its trials in place.
         return Ok(found);
     }
@@ -218,7 +218,7 @@ async fn try_rows<T: Target>(
     require_refusal(step, &error)?;
     // Without the steps before it, a part may fail for reasons of its own.
     let is_about_row = error.scope == ErrorScope::Row;
-    if !T::HAS_SAVEPOINTS || !is_about_row {
+    if !transaction.has_savepoints() || !is_about_row {
         undo_trials(writer, start).await?;
     }
     Ok(is_about_row.then_some(Rejection { rows, error }))

@@ -24,7 +24,7 @@ pub(super) async fn run_jobs<T: Target>(
     if tables_at_once == 1 || by_table.len() <= 1 {
         for (number, job) in jobs.iter().enumerate() {
             let Err(failure) = job.run(transaction).await else { continue };
-            if T::HAS_SAVEPOINTS {
+            if transaction.has_savepoints() {
                 // Its trials can run in place, so they never have to write the earlier steps again.
                 return Err(failure);
             }

@@ -64,6 +64,15 @@ pub(super) struct OpenTransaction {
     pub(super) contents: Contents,
     /// A statement has failed, so only a rollback may follow.
     pub(super) has_failed: bool,
+    /// Present while it has trials that a savepoint can undo: its contents before them.
+    pub(super) savepoint: Option<Contents>,
+}
+
+impl OpenTransaction {
+    /// Its contents and those of its savepoint, which both see what another session commits.
+    fn all_contents(&mut self) -> impl Iterator<Item = &mut Contents> {
+        std::iter::once(&mut self.contents).chain(&mut self.savepoint)
+    }
 }
 
 /// A transaction that has not passed the fence. Its rows are added to the tables when it does.
@@ -96,6 +105,7 @@ pub(crate) struct TargetDatabase {
     pub(crate) new_setting: Option<NewSetting>,
     /// Whether its tables have only the rows of [`crate::subset`].
     pub(crate) has_subset: bool,
+    pub(super) has_savepoints: bool,
 }
 
 impl TargetDatabase {
@@ -124,6 +134,7 @@ impl TargetDatabase {
             rule: setup.rule,
             new_setting: None,
             has_subset: setup.has_subset(),
+            has_savepoints: setup.has_savepoints,
         }
     }
 
@@ -143,7 +154,7 @@ impl TargetDatabase {
             let is_unnoted = |table: &TargetTable| {
                 table.owner.is_some() && !table.is_in_checkpoint && table.rows.is_empty()
             };
-            let open = self.open.values_mut().map(|open| &mut open.contents);
+            let open = self.open.values_mut().flat_map(OpenTransaction::all_contents);
             for contents in open.chain([&mut self.committed]) {
                 contents.tables.retain(|_, table| !is_unnoted(table));
             }
@@ -166,7 +177,7 @@ impl TargetDatabase {
                 self.committed = open.contents;
             }
             Role::Publisher => {
-                let main = self.open.values_mut().map(|main| &mut main.contents);
+                let main = self.open.values_mut().flat_map(OpenTransaction::all_contents);
                 for contents in main.chain([&mut self.committed]) {
                     contents.take_tables(&open.contents, &open.declared);
                     contents.publisher_checkpoint = stored.clone();
