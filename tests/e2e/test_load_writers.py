@@ -70,7 +70,7 @@ def test_the_key_of_a_new_table_is_dropped_in_a_commit_without_rows(pipe):
     pipe.create("dbo.t", "id int PRIMARY KEY, v text")
     pipe.source.run(f"INSERT INTO dbo.t SELECT n, repeat(md5(n::text), 256) FROM generate_series(1, {ROWS}) n")
     pipe.prepare(debuglevel=14)
-    after_drop = pipe.sync().partition("DROP CONSTRAINT")[2]
+    _, after_drop = pipe.sync().split('ALTER TABLE "dbo"."t" DROP CONSTRAINT')
     assert after_drop.index("; COMMIT") < after_drop.index("COPY")
     assert pipe.target.run(DIGEST) == pipe.source.run(DIGEST)
 
