@@ -174,6 +174,22 @@ def test_the_key_is_built_afterwards_only_in_a_table_that_piste_creates(pipe, is
 
 
 @pytest.mark.slow
+@postgres
+def test_a_table_that_is_excluded_during_its_load_gets_its_key_back(pipe):
+    pipe.source.run(WIDE)
+    pipe.prepare({"loadrate": 10_000}, flushbytes=1 << 20)
+    pipe.home.start("apply")
+    capture = pipe.home.start("capture")
+    has_no_key = "SELECT 1 FROM pg_class c WHERE oid = to_regclass('dbo.t') AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid)"
+    wait_for(lambda: pipe.target.run(has_no_key), "the key to be dropped")
+    capture.stop()
+    pipe.alter("capture", dmlexclude="dbo.t")
+    pipe.home.once("capture")
+    wait_for(lambda: pipe.target.run(KEY) == [("PRIMARY KEY (a, b)",)], "the key")
+    assert pipe.target.value("SELECT count(*) FROM dbo.t") < ROWS
+
+
+@pytest.mark.slow
 @on("mssql-postgres")
 def test_a_sql_server_table_is_read_over_several_connections(pipe, tds):
     pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v varchar(max))")

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use piste_connector::{Preparer, SchemaEditor, Target, not_a_table};
-use piste_model::{Error, Result, TableDef};
+use piste_model::{Error, ErrorScope, Result, TableDef, TableId, TableState};
 
 use super::alterations::{constraint_steps, is_done};
 use super::catalog::describe_table;
@@ -55,6 +55,41 @@ pub(crate) async fn add_constraints<T: Target>(
             writer.retry_state().note_refused_constraints(source);
         }
     }
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await
+}
+
+/// Does the same for a table that leaves the trail and stays in the target, though its rows are
+/// incomplete. Nothing would remember that its key is missing.
+pub(super) async fn add_constraints_before_leaving<T: Target>(
+    context: &Context<'_>,
+    reader: &mut BatchReader<'_>,
+    writer: &mut BatchWriter<'_, T>,
+    id: TableId,
+) -> Result<(), BatchFailure> {
+    let checkpoint = reader.checkpoint();
+    // A suspended table comes by this when it catches up. If its name is outdated, the target's table
+    // of its new name is another's.
+    let is_due = checkpoint.unconstrained.contains(&id)
+        && !matches!(checkpoint.state(id), TableState::Suspended(_))
+        && !checkpoint.target_names.contains_key(&id);
+    let source = reader.earlier_table(id).filter(|table| is_due && reader.reads(table));
+    let Some(route) = source.and_then(|table| context.routes.of(table)) else { return Ok(()) };
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+    let preparer = writer.preparer().clone();
+    let schema = writer.committer().connection().await?.schema();
+    match add_missing_constraints(&preparer, schema, &route.table).await {
+        Ok(()) => {}
+        Err(error) if error.is_transient() && error.scope != ErrorScope::Lock => {
+            return Err(error.into());
+        }
+        Err(error) => tracing::warn!(
+            "{} is no longer replicated, and stays without its key or NOT NULL constraints: \
+             {error}. Drop it before it is loaded again",
+            route.table.name
+        ),
+    }
+    // Another table may take the name next, so this must not be tried again.
+    reader.note_constraints_added(id);
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
 }
 

@@ -12,6 +12,7 @@ use piste_model::{
 };
 use piste_trail::{CaptureState, Tables};
 
+use super::constraints::add_constraints_before_leaving;
 use super::name_index::NameIndex;
 use super::outdated_names::free_outdated_names;
 use super::plan::{NormalizeName, TablePlan, TargetNames, normalize_table_name};
@@ -51,6 +52,9 @@ pub(crate) async fn define_tables<T: Target>(
         plans = plan_with(&context.routes, reader);
     }
     let need_old_rules = recount_steps(context, reader, &plans, plan_with)?;
+    for &table in &record.kept_in_targets {
+        add_constraints_before_leaving(context, reader, writer, table).await?;
+    }
     let mut defined = Vec::new();
     if !plans.is_empty() {
         writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
