@@ -34,6 +34,62 @@ def test_a_column_that_would_round_the_elements_of_an_array_is_refused(pipe):
     assert pipe.target.rows("dbo.t") == []
 
 
+def narrowed_later(pipe, source_type, target_type, **apply):
+    pipe.create("dbo.t", f"id int PRIMARY KEY, v {source_type}")
+    pipe.prepare(**apply)
+    pipe.sync()
+    pipe.target.run(f"ALTER TABLE dbo.t ALTER v TYPE {target_type}")
+
+
+@postgres
+def test_a_running_apply_warns_of_a_column_that_has_come_to_round(pipe):
+    narrowed_later(pipe, "interval", "interval(0)")
+    pipe.source.run("INSERT INTO dbo.t VALUES (1, '2 s')")
+    assert "column v is interval(0), which would change values that need interval" in pipe.sync()
+    pipe.assert_equal()
+
+
+@pytest.mark.slow
+@postgres
+@pytest.mark.parametrize(
+    ("source_type", "target_type", "fits", "unfit"),
+    [
+        ("varchar(9)[]", "varchar(2)[]", "{ab}", "{abc}"),
+        ("text[]", "char(2)[]", "{ab}", "{abc}"),
+        ("varbit(9)", "varbit(2)", "10", "101"),
+        ("varbit(9)[]", "bit(2)[]", "{10}", "{1}"),
+    ],
+)
+def test_a_few_values_are_not_cut_to_a_length_that_only_the_server_checks(
+    pipe, source_type, target_type, fits, unfit
+):
+    narrowed_later(pipe, source_type, target_type, onbadvalue="log")
+    pipe.source.run(f"INSERT INTO dbo.t VALUES (1, '{fits}'), (2, '{unfit}'), (3, '{fits}')")
+    pipe.sync()
+    pipe.source.run(f"UPDATE dbo.t SET v = '{unfit}' WHERE id = 3")
+    pipe.sync()
+    assert pipe.target.run("SELECT id, v::text FROM dbo.t ORDER BY id") == [(1, fits), (3, fits)]
+    assert pipe.exceptions("row_key") == [("id=2",), ("id=3",)]
+
+
+@pytest.mark.slow
+@postgres
+def test_a_published_table_that_is_without_its_key_names_the_remedy(pipe):
+    pipe.source.run("CREATE TABLE dbo.t (id int PRIMARY KEY, v int NOT NULL); INSERT INTO dbo.t VALUES (1, 2)")
+    pipe.target.run("CREATE PUBLICATION everything FOR ALL TABLES")
+    pipe.prepare({"ddlinclude": "dbo.%"})
+    pipe.sync()
+    pipe.source.run("ALTER TABLE dbo.t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (v, id)")
+    pipe.home.once("capture")
+    assert "REPLICA IDENTITY FULL" in pipe.home.once("apply", code=65)
+    pipe.target.run("ALTER TABLE dbo.t REPLICA IDENTITY FULL")
+    pipe.home.piste("resume id=1")
+    pipe.sync()
+    pipe.assert_equal()
+    key = "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = 'dbo.t'::regclass AND contype = 'p'"
+    assert pipe.target.value(key) == "PRIMARY KEY (v, id)"
+
+
 @pytest.mark.slow
 @postgres
 def test_a_drop_spares_a_table_that_another_apply_writes(pipe, new_database):

@@ -52,19 +52,25 @@ pub fn bind_table<D: TargetDialect>(
 /// Refuses a table that the server would round values for. Only an apply that starts to write the
 /// table asks, since one that has long done so may never meet such a value.
 pub fn check_rounds_nothing<D: TargetDialect>(binding: &TableBinding) -> Result<()> {
+    let Some(problem) = rounding::<D>(binding) else { return Ok(()) };
+    let name = &binding.table.name;
+    let message = format!("the target's {name} cannot take the source's rows: {problem}");
+    Err(Error::config(message).within(ErrorScope::Table))
+}
+
+/// Which column the server would round values for, if any, and what to do about it.
+fn rounding<D: TargetDialect>(binding: &TableBinding) -> Option<String> {
     let table = &binding.table;
     let rounds = |&index: &usize| D::rounds_unseen(table, index, &binding.columns[index]);
-    let Some(index) = binding.writable_columns().find(rounds) else { return Ok(()) };
+    let index = binding.writable_columns().find(rounds)?;
     let found = &binding.columns[index];
-    let message = format!(
-        "the target's {} cannot take the source's rows: column {} is {}, which would change values \
-         that need {}. Alter the table, or reload it with option=R",
-        table.name,
+    Some(format!(
+        "column {} is {}, which would change values that need {}. Alter the table, or reload it \
+         with option=R",
         found.name,
         found.sql_type,
         D::column_type(table, index).0
-    );
-    Err(Error::config(message).within(ErrorScope::Table))
+    ))
 }
 
 /// The error says why the target's column cannot take the values of the column at `index`.
@@ -104,9 +110,9 @@ impl Bindings {
     }
 
     /// Binds the table to what the catalogue has said of it. A failure is kept for [`Self::get`].
-    pub(crate) fn insert(
+    pub(crate) fn insert<D: TargetDialect>(
         &mut self,
-        dialect: &impl TargetDialect,
+        dialect: &D,
         table: &Arc<TableDef>,
         existing: Option<ExistingTable>,
     ) {
@@ -119,6 +125,14 @@ impl Bindings {
                 Err(Error::config(message).within(ErrorScope::Table))
             }
         };
+        if let Ok(binding) = &binding
+            && let Some(problem) = rounding::<D>(binding)
+        {
+            tracing::warn!(
+                "the target's {} may round values without an error: {problem}",
+                table.name
+            );
+        }
         self.0.insert((table.id, table.version), binding);
     }
 

@@ -37,6 +37,9 @@ pub(crate) mod sqlstate {
     pub(crate) const INTERNAL_ERROR: &str = "XX000";
 }
 
+const REPLICA_IDENTITY_ADVICE: &str = "That database publishes the table. Give it REPLICA IDENTITY \
+     FULL there, or take it out of the publication";
+
 /// The transient error for a connection that cannot be made, or has broken.
 pub(crate) fn connection_failed(cause: impl Display) -> Error {
     Error::transient(format!("connection failed: {cause}"))
@@ -48,7 +51,11 @@ pub(crate) fn server_error(body: &ErrorResponseBody) -> Error {
     let code = field_text(body, b'C');
     let message = field_text(body, b'M');
     let (class, scope) = classify(&code);
-    let error = Error::new(class, format!("{message} (PostgreSQL error {code})"));
+    let mut error = Error::new(class, format!("{message} (PostgreSQL error {code})"));
+    // Its code is shared with many other errors, and its message may be in any language.
+    if field_text(body, b'R') == "CheckCmdReplicaIdentity" {
+        error = error.advice(REPLICA_IDENTITY_ADVICE);
+    }
     let clue = row_clue(&field_text(body, b'W'), &field_text(body, b'D'));
     error.within(scope).with_code(&code).with_row_clue(clue)
 }

@@ -19,6 +19,8 @@ const MAX_TABLE_COLUMNS: usize = 1600;
 /// The types that the columns of a [`WorkTableLayout`] have on the server.
 pub(super) struct IncomingColumns {
     types: Vec<String>,
+    /// Inline values would be cut to fit some column, so rows go by COPY however few they are.
+    needs_copy: bool,
 }
 
 /// Some columns of a table, and which of a batch's columns go into them.
@@ -43,7 +45,15 @@ impl IncomingColumns {
             Some(index) => binding.columns[index].sql_type.clone(),
             None => general_type(logical),
         };
-        Self { types: WorkTableLayout::columns(&binding.table).map(spell).collect() }
+        let table = &binding.table;
+        let may_be_cut = |index: usize| {
+            let needed = types::created(table, &table.columns[index]);
+            types::cast_may_cut(&needed, &binding.columns[index].sql_type)
+        };
+        Self {
+            types: WorkTableLayout::columns(table).map(spell).collect(),
+            needs_copy: binding.writable_columns().any(may_be_cut),
+        }
     }
 
     /// For rows that are not compared with those of a table.
@@ -54,7 +64,7 @@ impl IncomingColumns {
             }
             _ => general_type(logical),
         };
-        Self { types: WorkTableLayout::columns(table).map(spell).collect() }
+        Self { types: WorkTableLayout::columns(table).map(spell).collect(), needs_copy: false }
     }
 
     pub(super) fn type_of(&self, column: usize) -> &str {
@@ -163,7 +173,7 @@ impl IncomingColumns {
 
     /// Queries over inline values that together give a batch's rows. `None` if it travels by COPY.
     fn inline_queries(&self, batch: &WriteBatch) -> Option<Vec<String>> {
-        let limits = batch.inline?;
+        let limits = batch.inline.filter(|_| !self.needs_copy)?;
         let tuples = batch.tuples(sql::value);
         let query = |run: &[String]| self.values_query(batch, run);
         Some(limits.chunks(&tuples, String::len).into_iter().map(query).collect())
