@@ -304,6 +304,7 @@ async fn prepare_due_loads<T: Target>(
         }
         jobs.push(writer.prepare_publishing(&route, load).await?);
     }
+    jobs.extend(writer.prepare_deferred_triggers().await?);
     Ok(jobs)
 }
 

@@ -7,7 +7,9 @@
 mod binding;
 mod steps;
 mod trials;
+mod triggers;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -50,10 +52,12 @@ pub(crate) struct BatchWriter<'a, T: Target> {
     last_order: i64,
     /// The target's checkpoint is to get the next source position, even if no row comes with it.
     stores_next_point: bool,
-    /// These three are about the batch that is committed next.
+    /// These four are about the batch that is committed next.
     commits: SourceCommits,
     statistics: CommitStatistics,
     exceptions: Vec<Exception>,
+    /// The tables that it writes and whose triggers fire.
+    tables_with_triggers: BTreeMap<TableId, Arc<Route>>,
 }
 
 impl<'a, T: Target> BatchWriter<'a, T> {
@@ -75,6 +79,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             commits: SourceCommits::default(),
             statistics: CommitStatistics::default(),
             exceptions: Vec::new(),
+            tables_with_triggers: BTreeMap::new(),
         })
     }
 
@@ -201,6 +206,9 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         self.commits = SourceCommits::at(moment);
         let steps = self.transformer().removal_steps(route, moment.seq).await?;
         self.write_steps(steps, CountCheck::Strict).await?;
+        for job in self.prepare_deferred_triggers().await? {
+            job.run(self.committer.open_transaction()?).await?;
+        }
         self.forget_binding(route.table.id);
         self.commit_ddl_progress(route.table.id, 0).await
     }
@@ -223,6 +231,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let (write, _) = self.prepare_step(&step).await?;
         if step.kind == StepKind::BuildKey {
             self.forget_binding(route.table.id);
+        } else {
+            self.note_triggers(route)?;
         }
         Ok(Job::Step { write, step, count_check: CountCheck::Off })
     }
@@ -247,6 +257,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         mut jobs: Vec<Job<T>>,
         checkpoint: Checkpoint,
     ) -> Result<(), BatchFailure> {
+        jobs.extend(self.prepare_deferred_triggers().await?);
         jobs.extend(self.prepare_exceptions().await?);
         let connections = self.retry.load_writers(self.context.config.load_writers);
         self.committer.await_turn(&jobs, connections).await?;
@@ -281,7 +292,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         checkpoint: Checkpoint,
     ) -> Result<(), BatchFailure> {
         self.committer.claim().await?;
-        let jobs = Vec::from_iter(self.prepare_exceptions().await?);
+        let mut jobs = self.prepare_deferred_triggers().await?;
+        jobs.extend(self.prepare_exceptions().await?);
         let checkpoint = self.with_last_order(checkpoint);
         self.committer.commit(Commit::of(checkpoint, jobs)).await
     }
@@ -330,6 +342,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         }
         self.statistics = CommitStatistics::default();
         self.exceptions.clear();
+        self.tables_with_triggers.clear();
         if !matches!(failure, BatchFailure::Fatal(_))
             && let Err(error) = self.committer.rollback().await
         {
@@ -410,6 +423,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
                 let rows = step.rows() as u64;
                 self.statistics.writes.push(RowsWritten { table, rows, inline_reason });
             }
+            self.note_triggers(&step.route)?;
             let may_hold_duplicates =
                 allows_duplicates && self.retry.looks_up_first(step.route.table.id);
             let count_check = if may_hold_duplicates { CountCheck::Off } else { check };
@@ -423,6 +437,16 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         &self,
         step: &Step,
     ) -> Result<(PreparedWrite<T>, Option<String>), BatchFailure> {
+        let write = self.write_for(step)?;
+        let inline_reason =
+            write.action.rows().and_then(|rows| self.transfer().inline_reason(rows));
+        let inline_reason = inline_reason.map(str::to_owned);
+        let prepared = self.preparer.prepare(write).await;
+        let prepared = prepared.map_err(|error| BatchFailure::in_transfer(&step.route, error))?;
+        Ok((prepared, inline_reason))
+    }
+
+    fn write_for(&self, step: &Step) -> Result<Write, BatchFailure> {
         let has_conflicts = self.retry.looks_up_first(step.route.table.id);
         let conflicts = if has_conflicts { Conflicts::Seen } else { Conflicts::NoneSeen };
         let mut binding = self.binding(&step.route)?;
@@ -430,11 +454,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             binding = Arc::new(self.preparer.dialect().scratch_binding(&binding));
         }
         let action = action_for(step, &binding, conflicts, self.transfer());
-        let inline_reason = action.rows().and_then(|rows| self.transfer().inline_reason(rows));
-        let inline_reason = inline_reason.map(str::to_owned);
-        let prepared = self.preparer.prepare(Write { binding, action }).await;
-        let prepared = prepared.map_err(|error| BatchFailure::in_transfer(&step.route, error))?;
-        Ok((prepared, inline_reason))
+        Ok(Write { binding, action })
     }
 
     /// Prepares a write that will be rolled back, and so is not counted.

@@ -20,6 +20,9 @@ const MAX_REJECTED_ROWS: usize = 1000;
 /// range is this many times as long as the gap between the last two rejected rows.
 const GAPS_PER_RANGE: usize = 4;
 
+const REFUSED_STATEMENT_ADVICE: &str = "A trigger refuses the statement even without rows. Change \
+     the trigger, or disable it";
+
 /// Rows that the target has rejected together.
 struct Rejection {
     rows: Range<usize>,
@@ -104,7 +107,9 @@ async fn search<T: Target>(
     let mut suspects = Rejection { rows: 0..step.rows(), error };
     let mut start = 0;
     while let Some(Rejection { rows, error }) = first_rejected(writer, trials, suspects).await? {
-        for chunk in &step.slice(rows.clone()).chunks {
+        let row = step.slice(rows.clone());
+        require_statement_passes(writer, &row, trials.start).await?;
+        for chunk in &row.chunks {
             rejected.insert(step.row_hash(chunk, 0), error.to_string());
         }
         if !finds_all || rejected.len() > MAX_REJECTED_ROWS {
@@ -222,6 +227,24 @@ async fn try_rows<T: Target>(
         undo_trials(writer, start).await?;
     }
     Ok(is_about_row.then_some(Rejection { rows, error }))
+}
+
+/// Fails if the target refuses the statements for this `row` without it too, as a trigger on a
+/// whole statement may. The row is not to blame then.
+async fn require_statement_passes<T: Target>(
+    writer: &mut BatchWriter<'_, T>,
+    row: &Step,
+    start: Start<'_>,
+) -> Result<(), BatchFailure> {
+    let Some(write) = writer.prepare_trial_without_rows(row).await? else { return Ok(()) };
+    let transaction = writer.committer().open(std::slice::from_ref(&row.route.table)).await?;
+    let Err(error) = transaction.write_trial(&write).await else { return Ok(()) };
+    require_refusal(row, &error)?;
+    if error.scope != ErrorScope::Row {
+        return Ok(undo_trials(writer, start).await?);
+    }
+    let error = error_in_step(row, error).advice(REFUSED_STATEMENT_ADVICE);
+    Err(BatchFailure::in_table(&row.route, error).without_skipping())
 }
 
 async fn undo_trials<T: Target>(
