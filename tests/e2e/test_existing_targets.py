@@ -60,9 +60,7 @@ def test_a_running_apply_warns_of_a_column_that_has_come_to_round(pipe):
         ("varbit(9)[]", "bit(2)[]", "{10}", "{1}"),
     ],
 )
-def test_a_few_values_are_not_cut_to_a_length_that_only_the_server_checks(
-    pipe, source_type, target_type, fits, unfit
-):
+def test_a_few_values_are_not_cut_to_a_length_that_only_the_server_checks(pipe, source_type, target_type, fits, unfit):
     narrowed_later(pipe, source_type, target_type, onbadvalue="log")
     pipe.source.run(f"INSERT INTO dbo.t VALUES (1, '{fits}'), (2, '{unfit}'), (3, '{fits}')")
     pipe.sync()
