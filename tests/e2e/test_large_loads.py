@@ -173,20 +173,43 @@ def test_the_key_is_built_afterwards_only_in_a_table_that_piste_creates(pipe, is
     assert pipe.target.run(DIGEST) == pipe.source.run(DIGEST)
 
 
-@pytest.mark.slow
-@postgres
-def test_a_table_that_is_excluded_during_its_load_gets_its_key_back(pipe):
+def start_load_without_key(pipe):
     pipe.source.run(WIDE)
-    pipe.prepare({"loadrate": 10_000}, flushbytes=1 << 20)
-    pipe.home.start("apply")
-    capture = pipe.home.start("capture")
-    has_no_key = "SELECT 1 FROM pg_class c WHERE oid = to_regclass('dbo.t') AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid)"
-    wait_for(lambda: pipe.target.run(has_no_key), "the key to be dropped")
-    capture.stop()
-    pipe.alter("capture", dmlexclude="dbo.t")
-    pipe.home.once("capture")
+    pipe.prepare({"loadrate": 10_000, "ddlexclude": "dbo.t"}, flushbytes=1 << 20, locktimeout=1)
+    workers = pipe.home.start("capture"), pipe.home.start("apply")
+    indexes = "SELECT (SELECT count(*) FROM pg_index WHERE indrelid = to_regclass('dbo.t')) WHERE to_regclass('dbo.t') IS NOT NULL"
+    wait_for(lambda: pipe.target.run(indexes) == [(0,)], "the key to be dropped")
+    return workers
+
+
+def wait_for_key(pipe):
     wait_for(lambda: pipe.target.run(KEY) == [("PRIMARY KEY (a, b)",)], "the key")
     assert pipe.target.value("SELECT count(*) FROM dbo.t") < ROWS
+
+
+@pytest.mark.slow
+@postgres
+@pytest.mark.parametrize("has_reader", [False, True], ids=["free", "read"])
+def test_a_table_that_is_excluded_during_its_load_gets_its_key_back(pipe, has_reader):
+    capture, apply = start_load_without_key(pipe)
+    capture.stop()
+    with contextlib.closing(pipe.target.another()) as reader:
+        if has_reader:
+            reader.run("BEGIN; SELECT count(*) FROM dbo.t")
+        pipe.alter("capture", dmlexclude="dbo.t")
+        pipe.home.once("capture")
+        if has_reader:
+            apply.wait_for_log("lock timeout")
+    wait_for_key(pipe)
+
+
+@pytest.mark.slow
+@postgres
+def test_a_table_that_is_dropped_during_its_load_and_kept_is_no_longer_loading(pipe):
+    start_load_without_key(pipe)
+    pipe.source.run("DROP TABLE dbo.t")
+    wait_for_key(pipe)
+    assert pipe.home.status("apply")["loads"] == []
 
 
 @pytest.mark.slow

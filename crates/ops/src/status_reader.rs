@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use piste_home::{Flag, Home, Process, ProcessKind, Settings};
 use piste_model::{Checkpoint, Result, Seq, SourcePoint, TableId, TableName, TableState};
-use piste_trail::{End, LoadPhase, Overview};
+use piste_trail::{End, LoadPhase, Overview, Pause};
 
 use crate::lag::{apply_lag, capture_lag, first_commit_after, seconds_since};
 use crate::report::{Report, boot_id};
@@ -231,6 +231,10 @@ impl ProcessStatus {
     /// Lists the tables that the apply is loading, or that have a load ahead of it in the trail.
     fn add_apply_loads(&mut self, captured: &Overview, checkpoint: &Checkpoint) {
         for (&id, table) in &captured.tables {
+            // No load of such a table goes on, and the capture's status tells why.
+            if matches!(table.definition.metadata.pause, Some(Pause::Gone | Pause::Released)) {
+                continue;
+            }
             let has_load_ahead = table
                 .plans
                 .iter()

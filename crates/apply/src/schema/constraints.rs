@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use piste_connector::{Preparer, SchemaEditor, Target, not_a_table};
-use piste_model::{Error, ErrorScope, Result, TableDef, TableId, TableState};
+use piste_model::{Error, Result, TableDef, TableId, TableState};
 
 use super::alterations::{constraint_steps, is_done};
 use super::catalog::describe_table;
@@ -58,8 +58,8 @@ pub(crate) async fn add_constraints<T: Target>(
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
 }
 
-/// Does the same for a table that leaves the trail and stays in the target, though its rows are
-/// incomplete. Nothing would remember that its key is missing.
+/// Does the same for a table that is excluded or dropped and stays in the target, though its rows
+/// are incomplete. No load will end and give it its key.
 pub(super) async fn add_constraints_before_leaving<T: Target>(
     context: &Context<'_>,
     reader: &mut BatchReader<'_>,
@@ -79,9 +79,7 @@ pub(super) async fn add_constraints_before_leaving<T: Target>(
     let schema = writer.committer().connection().await?.schema();
     match add_missing_constraints(&preparer, schema, &route.table).await {
         Ok(()) => {}
-        Err(error) if error.is_transient() && error.scope != ErrorScope::Lock => {
-            return Err(error.into());
-        }
+        Err(error) if error.is_transient() => return Err(BatchFailure::in_table(&route, error)),
         Err(error) => tracing::warn!(
             "{} is no longer replicated, and stays without its key or NOT NULL constraints: \
              {error}. Drop it before it is loaded again",

@@ -10,7 +10,7 @@ use piste_model::{
     Error, ErrorClass, LoadOption, LoadPlan, Moment, Result, Seq, SuspensionCause, TableDef,
     TableId, TableName, TableState,
 };
-use piste_trail::{CaptureState, Tables};
+use piste_trail::{CaptureState, Pause, Tables};
 
 use super::constraints::add_constraints_before_leaving;
 use super::name_index::NameIndex;
@@ -52,7 +52,8 @@ pub(crate) async fn define_tables<T: Target>(
         plans = plan_with(&context.routes, reader);
     }
     let need_old_rules = recount_steps(context, reader, &plans, plan_with)?;
-    for &table in &record.kept_in_targets {
+    let gone = record.defined.iter().filter(|defined| defined.metadata.pause == Some(Pause::Gone));
+    for table in gone.map(|gone| gone.table.id).chain(record.kept_in_targets.iter().copied()) {
         add_constraints_before_leaving(context, reader, writer, table).await?;
     }
     let mut defined = Vec::new();
