@@ -55,6 +55,8 @@ def test_a_running_apply_warns_of_a_column_that_has_come_to_round(pipe):
     ("source_type", "target_type", "fits", "unfit"),
     [
         ("varchar(9)[]", "varchar(2)[]", "{ab}", "{abc}"),
+        ("varchar(9)[]", "varchar(2)[]", "{ab}", '{"ab "}'),
+        ("char(9)[]", "char(2)[]", "{ab}", "{abc}"),
         ("text[]", "char(2)[]", "{ab}", "{abc}"),
         ("varbit(9)", "varbit(2)", "10", "101"),
         ("varbit(9)[]", "bit(2)[]", "{10}", "{1}"),
@@ -68,6 +70,20 @@ def test_a_few_values_are_not_cut_to_a_length_that_only_the_server_checks(pipe, 
     pipe.sync()
     assert pipe.target.run("SELECT id, v::text FROM dbo.t ORDER BY id") == [(1, fits), (3, fits)]
     assert pipe.exceptions("row_key") == [("id=2",), ("id=3",)]
+
+
+@pytest.mark.slow
+@postgres
+def test_a_key_that_is_too_long_does_no_harm_outside_the_subset(pipe):
+    pipe.source.run(
+        "CREATE TABLE dbo.t (id varbit(9) PRIMARY KEY, v int); INSERT INTO dbo.t VALUES ('10', 1), ('111', -1)"
+    )
+    pipe.target.run("CREATE TABLE dbo.t (id varbit(2) PRIMARY KEY, v int)")
+    pipe.prepare(subset='1,rule=(dbo.t;"v > 0")')
+    pipe.sync()
+    pipe.source.run("UPDATE dbo.t SET v = v * 2")
+    pipe.sync()
+    assert pipe.target.run("SELECT id::text, v FROM dbo.t") == [("10", 2)]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ mod ddl;
 mod describe;
 mod dml;
 mod incoming;
+mod lengths;
 mod lookup;
 mod scan;
 mod script;
@@ -182,13 +183,13 @@ impl TargetDialect for PostgresTarget {
     }
 
     fn value_check<'a>(
-        _: &Column,
-        _: &'a TargetColumn,
+        column: &Column,
+        target: &'a TargetColumn,
         values: &'a ArrayRef,
     ) -> Option<ValueCheck<'a>> {
         let texts = values.as_string_opt::<i32>()?;
         if !texts.value_data().contains(&0) {
-            return None;
+            return lengths::check(column, target, texts);
         }
         Some(Box::new(|row| {
             let has_nul = texts.value(row).contains('\0');

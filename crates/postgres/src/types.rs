@@ -141,17 +141,6 @@ pub(crate) fn may_round(needed: &str, found: &str) -> bool {
     }
 }
 
-/// Whether a cast to the type `found` may cut or pad a value of type `needed`, where COPY would
-/// refuse it. Plain text is left out, since its logical type has the length.
-pub(crate) fn cast_may_cut(needed: &str, found: &str) -> bool {
-    let (name, sizes) = split_sizes(found);
-    let has_unchecked_length = matches!(
-        name.as_str(),
-        "bit" | "bit[]" | "bit varying" | "bit varying[]" | "character[]" | "character varying[]"
-    );
-    needed != found && has_unchecked_length && !sizes.is_empty()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -19,8 +19,6 @@ const MAX_TABLE_COLUMNS: usize = 1600;
 /// The types that the columns of a [`WorkTableLayout`] have on the server.
 pub(super) struct IncomingColumns {
     types: Vec<String>,
-    /// Inline values would be cut to fit some column, so rows go by COPY however few they are.
-    needs_copy: bool,
 }
 
 /// Some columns of a table, and which of a batch's columns go into them.
@@ -45,15 +43,7 @@ impl IncomingColumns {
             Some(index) => binding.columns[index].sql_type.clone(),
             None => general_type(logical),
         };
-        let table = &binding.table;
-        let may_be_cut = |index: usize| {
-            let needed = types::created(table, &table.columns[index]);
-            types::cast_may_cut(&needed, &binding.columns[index].sql_type)
-        };
-        Self {
-            types: WorkTableLayout::columns(table).map(spell).collect(),
-            needs_copy: binding.writable_columns().any(may_be_cut),
-        }
+        Self { types: WorkTableLayout::columns(&binding.table).map(spell).collect() }
     }
 
     /// For rows that are not compared with those of a table.
@@ -64,7 +54,7 @@ impl IncomingColumns {
             }
             _ => general_type(logical),
         };
-        Self { types: WorkTableLayout::columns(table).map(spell).collect(), needs_copy: false }
+        Self { types: WorkTableLayout::columns(table).map(spell).collect() }
     }
 
     pub(super) fn type_of(&self, column: usize) -> &str {
@@ -173,7 +163,7 @@ impl IncomingColumns {
 
     /// Queries over inline values that together give a batch's rows. `None` if it travels by COPY.
     fn inline_queries(&self, batch: &WriteBatch) -> Option<Vec<String>> {
-        let limits = batch.inline.filter(|_| !self.needs_copy)?;
+        let limits = batch.inline?;
         let tuples = batch.tuples(sql::value);
         let query = |run: &[String]| self.values_query(batch, run);
         Some(limits.chunks(&tuples, String::len).into_iter().map(query).collect())
