@@ -11,9 +11,6 @@ use crate::transform::step::{Step, StepKind};
 const REJECTED_LOAD_ADVICE: &str = "No policy skips a row of a reload. Change the target's table so \
      that it takes the row; or fix the row at the source, and reload the table again";
 
-const DEFERRED_TRIGGER_ADVICE: &str = "A deferred trigger has refused the batch, so no single row \
-     is to blame. Change the trigger, or disable it";
-
 /// Why a batch was not committed. [`crate::retry::RetryState`] decides what happens next.
 #[derive(Debug)]
 pub(crate) enum BatchFailure {
@@ -174,10 +171,6 @@ impl BatchFailure {
     pub(crate) fn in_step(step: &Step, error: Error) -> Self {
         let error = error_in_step(step, error);
         match error.scope {
-            _ if step.kind == StepKind::RunDeferredTriggers && error.class == ErrorClass::Data => {
-                Self::in_table(&step.route, error.advice(DEFERRED_TRIGGER_ADVICE))
-                    .without_skipping()
-            }
             ErrorScope::Key => Self::Conflict(step.route.clone(), error),
             ErrorScope::Row if step.rows() > 0 => {
                 let rejected =

@@ -29,6 +29,7 @@ use crate::failure_handling::handle_batch_failure;
 use crate::transform::changed_keys::changed_keys;
 use crate::write::batch_writer::BatchWriter;
 use crate::write::job::Job;
+use crate::write::refused_commit::{blame_refused_commit, tables_of};
 
 /// How long the other tables wait for the second connection. A full pool never gives one.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -304,7 +305,6 @@ async fn prepare_due_loads<T: Target>(
         }
         jobs.push(writer.prepare_publishing(&route, load).await?);
     }
-    jobs.extend(writer.prepare_deferred_triggers().await?);
     Ok(jobs)
 }
 
@@ -326,8 +326,13 @@ async fn publish<T: Target>(
             return Err(failure);
         }
     }
-    transaction.commit(&Checkpoint { request: Some(attempt), ..Checkpoint::default() }).await?;
-    Ok(attempt)
+    let checkpoint = Checkpoint { request: Some(attempt), ..Checkpoint::default() };
+    match transaction.commit_unless_refused(&checkpoint).await? {
+        (_, None) => Ok(attempt),
+        (mut connection, Some(refusal)) => {
+            Err(blame_refused_commit(&mut connection, &tables_of(&jobs), refusal).await)
+        }
+    }
 }
 
 /// No policy may skip this step, or a whole load would be lost.

@@ -9,5 +9,6 @@ mod conflicts;
 pub(crate) mod exceptions;
 pub(crate) mod job;
 mod parallel;
+pub(crate) mod refused_commit;
 mod row_clue;
 mod statistics;

@@ -36,6 +36,8 @@ pub struct ExistingTable {
     pub is_partitioned: bool,
     /// It has triggers that are set to fire for a replica's writes too.
     pub fires_triggers: bool,
+    /// Some of those wait for the commit.
+    pub fires_deferred_triggers: bool,
     /// Why this login may not write it, if the catalogue shows that.
     pub refusal: Option<Error>,
     /// Why an apply that does not write it yet may not start to, as it is another process's.

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use piste_model::{
-    Checkpoint, CommitId, Error, Result, SentStatement, TableDef, TableId, TableName,
+    Checkpoint, CommitId, Error, ErrorScope, Result, SentStatement, TableDef, TableId, TableName,
 };
 
 use crate::exceptions::exceptions_table;
@@ -251,6 +251,21 @@ impl<T: Target> Transaction<T> {
     pub async fn commit(self, checkpoint: &Checkpoint) -> Result<Connection<T>> {
         self.connection.target.commit(self.id, checkpoint).await?;
         Ok(self.connection)
+    }
+
+    /// The same, except for an error in [`ErrorScope::Commit`]. That is given back with the
+    /// connection, after a rollback.
+    pub async fn commit_unless_refused(
+        self,
+        checkpoint: &Checkpoint,
+    ) -> Result<(Connection<T>, Option<Error>)> {
+        match self.connection.target.commit(self.id, checkpoint).await {
+            Ok(()) => Ok((self.connection, None)),
+            Err(error) if error.scope == ErrorScope::Commit => {
+                Ok((self.rollback().await?, Some(error)))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     pub async fn rollback(self) -> Result<Connection<T>> {

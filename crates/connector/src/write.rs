@@ -38,9 +38,6 @@ pub enum Action {
     DropKey,
     /// Adds the declared key, unless the table has a primary key. For the same targets.
     BuildKey,
-    /// Runs the triggers that would wait for the commit, so that their errors are this table's. Only
-    /// for a table that [`crate::ExistingTable::fires_triggers`].
-    RunDeferredTriggers,
     /// Gives the column at this index the value with this text, or NULL, in every row.
     Fill(usize, Option<String>),
     /// In a history with [`piste_model::Meta::Active`], makes that column say which rows are current.
@@ -58,7 +55,6 @@ impl Action {
             | Self::Reconcile(..)
             | Self::DropKey
             | Self::BuildKey
-            | Self::RunDeferredTriggers
             | Self::FlagCurrent
             | Self::Fill(..) => None,
         }

@@ -56,6 +56,8 @@ pub enum ErrorScope {
     Key,
     /// Some value of some row was refused.
     Row,
+    /// A commit was refused for what its transaction has written, and has surely not happened.
+    Commit,
 }
 
 /// What a database has said about which row it refuses. It may be wrong, so it only guides a search.

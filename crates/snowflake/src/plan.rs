@@ -104,8 +104,6 @@ pub(crate) fn plan_write(
         Action::Reconcile(option, stamps) => planner.reconcile(&scratch_table, *option, stamps),
         // Its keys have no index.
         Action::DropKey | Action::BuildKey => {}
-        // It has no triggers that wait for the commit.
-        Action::RunDeferredTriggers => {}
         Action::FlagCurrent => {
             for statement in table_sql.flag_current() {
                 planner.push(statement, Effect::Uncounted);

@@ -27,8 +27,6 @@ pub(crate) enum StepKind {
     DropKey,
     /// Gives it its key again.
     BuildKey,
-    /// Runs the triggers that would wait for the commit, once all other steps are written.
-    RunDeferredTriggers,
     /// Marks every row as no longer current.
     RetireAll,
     /// Publishes the load of a table that keeps its past.
@@ -69,10 +67,12 @@ impl Step {
 
     /// Whether carrying it out would do anything.
     pub(crate) fn has_effect(&self) -> bool {
-        use StepKind::{Append, AppendToChangelog, Change, ChangeScratch};
-        let only_writes_its_rows =
-            matches!(self.kind, Append(_) | AppendToChangelog(_) | Change(_) | ChangeScratch);
-        self.rows() > 0 || !only_writes_its_rows
+        use StepKind::{BuildKey, DropKey, Empty, Publish, Reconcile, RetireAll};
+        self.rows() > 0
+            || matches!(
+                self.kind,
+                Empty(_) | Publish(_) | RetireAll | Reconcile(_) | DropKey | BuildKey
+            )
     }
 
     /// How many of its rows have such an operation.

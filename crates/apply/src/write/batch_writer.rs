@@ -7,9 +7,7 @@
 mod binding;
 mod steps;
 mod trials;
-mod triggers;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -27,6 +25,7 @@ use super::committer::Committer;
 use super::exceptions::{Exception, exception_rows};
 use super::job::{Conflicts, CountCheck, Job, action_for};
 use super::parallel::run_jobs;
+use super::refused_commit::{WrittenTables, tables_of};
 use super::statistics::{CommitStatistics, RowsWritten};
 use crate::bindings::Bindings;
 use crate::context::Context;
@@ -56,8 +55,8 @@ pub(crate) struct BatchWriter<'a, T: Target> {
     commits: SourceCommits,
     statistics: CommitStatistics,
     exceptions: Vec<Exception>,
-    /// The tables that it writes and whose triggers fire.
-    tables_with_triggers: BTreeMap<TableId, Arc<Route>>,
+    /// The tables that its transaction has written already.
+    written_tables: WrittenTables,
 }
 
 impl<'a, T: Target> BatchWriter<'a, T> {
@@ -79,7 +78,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
             commits: SourceCommits::default(),
             statistics: CommitStatistics::default(),
             exceptions: Vec::new(),
-            tables_with_triggers: BTreeMap::new(),
+            written_tables: WrittenTables::new(),
         })
     }
 
@@ -206,9 +205,6 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         self.commits = SourceCommits::at(moment);
         let steps = self.transformer().removal_steps(route, moment.seq).await?;
         self.write_steps(steps, CountCheck::Strict).await?;
-        for job in self.prepare_deferred_triggers().await? {
-            job.run(self.committer.open_transaction()?).await?;
-        }
         self.forget_binding(route.table.id);
         self.commit_ddl_progress(route.table.id, 0).await
     }
@@ -231,8 +227,6 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let (write, _) = self.prepare_step(&step).await?;
         if step.kind == StepKind::BuildKey {
             self.forget_binding(route.table.id);
-        } else {
-            self.note_triggers(route)?;
         }
         Ok(Job::Step { write, step, count_check: CountCheck::Off })
     }
@@ -257,7 +251,6 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         mut jobs: Vec<Job<T>>,
         checkpoint: Checkpoint,
     ) -> Result<(), BatchFailure> {
-        jobs.extend(self.prepare_deferred_triggers().await?);
         jobs.extend(self.prepare_exceptions().await?);
         let connections = self.retry.load_writers(self.context.config.load_writers);
         self.committer.await_turn(&jobs, connections).await?;
@@ -276,8 +269,15 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         if !has_work && !must_store_point {
             return Ok(self.committer.advance_locally(checkpoint)?);
         }
-        let commit = Commit { checkpoint, jobs, tables_at_once };
+        let commit = Commit { tables_at_once, ..self.commit_of(checkpoint, jobs) };
         self.committer.start_commit(commit, CommitNotes { statistics, hints }).await
+    }
+
+    /// The commit of what is written so far, and of these jobs. It writes one table at a time.
+    fn commit_of(&mut self, checkpoint: Checkpoint, jobs: Vec<Job<T>>) -> Commit<T> {
+        let mut tables = std::mem::take(&mut self.written_tables);
+        tables.extend(tables_of(&jobs));
+        Commit { checkpoint, jobs, tables, tables_at_once: 1 }
     }
 
     fn tables_at_once(&self) -> usize {
@@ -292,10 +292,10 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         checkpoint: Checkpoint,
     ) -> Result<(), BatchFailure> {
         self.committer.claim().await?;
-        let mut jobs = self.prepare_deferred_triggers().await?;
-        jobs.extend(self.prepare_exceptions().await?);
+        let jobs = Vec::from_iter(self.prepare_exceptions().await?);
         let checkpoint = self.with_last_order(checkpoint);
-        self.committer.commit(Commit::of(checkpoint, jobs)).await
+        let commit = self.commit_of(checkpoint, jobs);
+        self.committer.commit(commit).await
     }
 
     /// Commits only how many steps of a table's DDL are done.
@@ -306,7 +306,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
     ) -> Result<(), BatchFailure> {
         let mut checkpoint = self.committer.checkpoint().clone();
         checkpoint.ddl_steps_done.insert(table, steps_done);
-        self.committer.commit(Commit::of(checkpoint, Vec::new())).await
+        let commit = self.commit_of(checkpoint, Vec::new());
+        self.committer.commit(commit).await
     }
 
     /// Commits a write that stands for a step of DDL, and how many steps are done with it, if
@@ -324,7 +325,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         let job = Job::Step { write, step, count_check: CountCheck::Off };
         let mut checkpoint = self.committer.checkpoint().clone();
         checkpoint.ddl_steps_done.extend(steps_done.map(|steps| (route.table.id, steps)));
-        let outcome = self.committer.commit(Commit::of(checkpoint, vec![job])).await;
+        let commit = self.commit_of(checkpoint, vec![job]);
+        let outcome = self.committer.commit(commit).await;
         outcome.map_err(BatchFailure::without_skipping)
     }
 
@@ -342,7 +344,7 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         }
         self.statistics = CommitStatistics::default();
         self.exceptions.clear();
-        self.tables_with_triggers.clear();
+        self.written_tables.clear();
         if !matches!(failure, BatchFailure::Fatal(_))
             && let Err(error) = self.committer.rollback().await
         {
@@ -403,6 +405,8 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         steps: Vec<Step>,
         check: CountCheck,
     ) -> Result<(), BatchFailure> {
+        self.written_tables
+            .extend(steps.iter().map(|step| (step.route.table.id, step.route.clone())));
         let jobs = self.prepare_steps(steps, check).await?;
         run_jobs(self.committer.open_transaction()?, &jobs, self.tables_at_once()).await
     }
@@ -423,7 +427,6 @@ impl<'a, T: Target> BatchWriter<'a, T> {
                 let rows = step.rows() as u64;
                 self.statistics.writes.push(RowsWritten { table, rows, inline_reason });
             }
-            self.note_triggers(&step.route)?;
             let may_hold_duplicates =
                 allows_duplicates && self.retry.looks_up_first(step.route.table.id);
             let count_check = if may_hold_duplicates { CountCheck::Off } else { check };
@@ -455,15 +458,6 @@ impl<'a, T: Target> BatchWriter<'a, T> {
         }
         let action = action_for(step, &binding, conflicts, self.transfer());
         Ok(Write { binding, action })
-    }
-
-    /// Prepares a write that will be rolled back, and so is not counted.
-    pub(super) async fn prepare_trial(
-        &self,
-        step: &Step,
-    ) -> Result<PreparedWrite<T>, BatchFailure> {
-        let (write, _) = self.prepare_step(step).await?;
-        Ok(write)
     }
 
     /// The write that logs the exceptions so far, if there are any.

@@ -54,6 +54,9 @@ pub(crate) async fn find_rejected_rows<T: Target>(
     RejectedStep { step, error, earlier_steps }: &RejectedStep,
     policy: Policy,
 ) -> Result<Bisection, BatchFailure> {
+    // It may have got a trigger since it was last described.
+    writer.forget_binding(step.route.table.id);
+    writer.bind(std::slice::from_ref(&step.route)).await?;
     let trials = Trials { step, start: Start::AsLeft };
     let found = search(writer, trials, error.clone(), policy).await?;
     if writer.preparer().has_savepoints() {

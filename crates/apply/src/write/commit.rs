@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::job::Job;
 use super::parallel::run_jobs;
+use super::refused_commit::{WrittenTables, blame_refused_commit};
 use crate::failure::BatchFailure;
 
 /// How often a transaction that waits for its turn asks whether it blocks another session.
@@ -18,6 +19,8 @@ const BLOCKING_POLL_INTERVAL: Duration = Duration::from_millis(250);
 pub(super) struct Commit<T: Target> {
     pub(super) checkpoint: Checkpoint,
     pub(super) jobs: Vec<Job<T>>,
+    /// Those of its jobs, and those that its transaction has written before.
+    pub(super) tables: WrittenTables,
     pub(super) tables_at_once: usize,
 }
 
@@ -39,11 +42,6 @@ pub(super) enum CommitOutcome<T> {
 }
 
 impl<T: Target> Commit<T> {
-    /// One that has no rows of the source's.
-    pub(super) fn of(checkpoint: Checkpoint, jobs: Vec<Job<T>>) -> Self {
-        Self { checkpoint, jobs, tables_at_once: 1 }
-    }
-
     pub(super) async fn run(self, connection: Connection<T>, ids: CommitIds) -> CommitOutcome<T> {
         let prepared: Vec<_> = self.jobs.iter().map(Job::prepared).collect();
         match connection.begin(ids.fence, ids.next, &prepared, &[]).await {
@@ -80,14 +78,20 @@ impl<T: Target> Commit<T> {
     }
 
     pub(super) async fn run_within(self, transaction: Transaction<T>) -> CommitOutcome<T> {
-        let Self { checkpoint, jobs, tables_at_once } = self;
+        let Self { checkpoint, jobs, tables, tables_at_once } = self;
         if let Err(failure) = run_jobs(&transaction, &jobs, tables_at_once).await {
             return roll_back_after(failure, transaction.rollback()).await;
         }
         // Their rows need not stay in memory during the commit.
         drop(jobs);
-        match transaction.commit(&checkpoint).await {
-            Ok(connection) => CommitOutcome::Committed(connection, Box::new(checkpoint)),
+        match transaction.commit_unless_refused(&checkpoint).await {
+            Ok((connection, None)) => CommitOutcome::Committed(connection, Box::new(checkpoint)),
+            Ok((mut connection, Some(refusal))) => {
+                match blame_refused_commit(&mut connection, &tables, refusal).await {
+                    BatchFailure::Fatal(error) => CommitOutcome::WriteFailedFatally(error),
+                    failure => CommitOutcome::WriteFailed(connection, failure),
+                }
+            }
             Err(error) => CommitOutcome::ConnectionLost(error),
         }
     }

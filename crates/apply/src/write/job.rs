@@ -146,7 +146,6 @@ pub(super) fn action_for(
         StepKind::ChangeScratch => change(false),
         StepKind::DropKey => Action::DropKey,
         StepKind::BuildKey => Action::BuildKey,
-        StepKind::RunDeferredTriggers => Action::RunDeferredTriggers,
         StepKind::Empty(into) => Action::Empty(into),
         StepKind::Publish(option) => Action::Publish(option),
         StepKind::Append(into) | StepKind::AppendToChangelog(into) => append(into),

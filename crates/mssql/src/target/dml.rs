@@ -63,8 +63,6 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
         // Its tables keep their keys, by which their rows are stored.
         Action::DropKey | Action::BuildKey => {}
-        // It has no triggers that wait for the commit.
-        Action::RunDeferredTriggers => {}
         Action::FlagCurrent => builder.script.statements.extend(sql.flag_current()),
         Action::Fill(column, text) => builder.script.push(sql.fill(*column, text.as_deref())),
     }

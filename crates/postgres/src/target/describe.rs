@@ -32,6 +32,8 @@ struct TableJson {
     partitioned: bool,
     #[serde(rename = "firing")]
     fires_triggers: bool,
+    #[serde(rename = "deferring")]
+    fires_deferred_triggers: bool,
     #[serde(rename = "disabling")]
     disable_triggers_sql: Option<String>,
 }
@@ -78,6 +80,8 @@ pub(super) fn query(tables: &[&TableName]) -> String {
            'partitioned', c.relkind = 'p',
            'firing', EXISTS (SELECT FROM pg_trigger \
              WHERE tgenabled IN ('A', 'R') AND tgrelid = ANY ({TREE})),
+           'deferring', EXISTS (SELECT FROM pg_trigger \
+             WHERE tgenabled IN ('A', 'R') AND tginitdeferred AND tgrelid = ANY ({TREE})),
            'disabling', (SELECT coalesce(string_agg(DISTINCT CASE
                WHEN k.oid IS NULL OR k.contype = 't' \
                  THEN format('ALTER TABLE %s DISABLE TRIGGER %I;', g.tgrelid::regclass, g.tgname)
@@ -107,6 +111,7 @@ pub(super) fn parse(json: &str) -> Result<Option<DescribedTable>> {
         has_other_unique_index: table.unique_indexes > key_indexes,
         is_partitioned: table.partitioned,
         fires_triggers: table.fires_triggers,
+        fires_deferred_triggers: table.fires_deferred_triggers,
         ..ExistingTable::default()
     };
     Ok(Some(DescribedTable { schema, disable_triggers_sql: table.disable_triggers_sql }))

@@ -12,7 +12,6 @@ use piste_netchange::NetOp;
 use super::incoming::{InsertTarget, incoming_values};
 use super::script::{CountKind, Script};
 use super::table_sql::TableSql;
-use crate::catalog::queries::TREE;
 use crate::copy::Picks;
 use crate::sql::{self, list};
 
@@ -45,7 +44,6 @@ pub(super) fn script(binding: &TableBinding, action: &Action, scratch: &str) -> 
         Action::Reconcile(option, stamps) => builder.reconcile(*option, stamps, scratch),
         Action::DropKey => builder.drop_key(),
         Action::BuildKey => builder.build_key(),
-        Action::RunDeferredTriggers => builder.run_deferred_triggers(),
         Action::FlagCurrent => {
             for statement in builder.sql.flag_current() {
                 builder.script.push(statement);
@@ -117,20 +115,6 @@ impl ScriptBuilder<'_> {
              EXCEPTION WHEN unique_violation THEN RAISE unique_violation USING MESSAGE = '{KEY_IS_DOUBLED}'; END",
             self.key_name_sql(),
             self.sql.target
-        );
-        self.script.push(format!("DO {}", sql::literal(&block)));
-    }
-
-    /// Their names are looked up only now, since one may have been dropped after the table was bound.
-    fn run_deferred_triggers(&mut self) {
-        let table = sql::literal(&self.sql.target);
-        let block = format!(
-            "DECLARE deferred text; BEGIN FOR deferred IN \
-               SELECT DISTINCT format('%s.%I', connamespace::regnamespace, conname) \
-               FROM pg_class c, pg_trigger g JOIN pg_constraint k ON k.oid = g.tgconstraint \
-               WHERE c.oid = {table}::regclass AND g.tgrelid = ANY ({TREE}) AND g.tginitdeferred \
-               AND has_schema_privilege(connamespace, 'USAGE') \
-             LOOP EXECUTE 'SET CONSTRAINTS ' || deferred || ' IMMEDIATE'; END LOOP; END"
         );
         self.script.push(format!("DO {}", sql::literal(&block)));
     }

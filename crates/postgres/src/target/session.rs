@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use piste_connector::{CheckpointRow, RowCounts};
-use piste_model::{Error, Origin, Result};
+use piste_model::{Error, ErrorClass, ErrorScope, Origin, Result};
 
 use super::script::{CountKind, Script, WorkTable};
 use crate::client::{Cells, Client};
@@ -102,6 +102,8 @@ impl TargetSession {
         );
         match self.end_transaction(&sql).await {
             Err(error) if is_checkpoint_moved(&error) => Err(CheckpointRow::moved_error()),
+            // Deferred triggers run only now.
+            Err(error) if error.class == ErrorClass::Data => Err(error.within(ErrorScope::Commit)),
             outcome => outcome,
         }
     }

@@ -415,9 +415,6 @@ impl Contents {
             }
             Action::DropKey => self.own_table(world, table)?.alter(table, &Alteration::DropKey)?,
             Action::BuildKey => self.own_table(world, table)?.alter(table, &Alteration::AddKey)?,
-            Action::RunDeferredTriggers => {
-                world.violate("deferred triggers are run, though no table has a trigger".into())
-            }
             Action::FlagCurrent => {
                 world.violate("current rows are flagged, though no table has that column".into())
             }

@@ -1,8 +1,8 @@
-//! Writes a step without the rows that the target rejects, and without starting its batch over.
+//! Prepares trials, and writes a step without its rejected rows and without starting its batch over.
 
 use std::collections::VecDeque;
 
-use piste_connector::Target;
+use piste_connector::{Action, PreparedWrite, Target};
 
 use super::BatchWriter;
 use crate::failure::BatchFailure;
@@ -40,5 +40,34 @@ impl<T: Target> BatchWriter<'_, T> {
         let policy = self.context.config.policies.bad_value;
         let rejected = find_rejected_rows_in_place(self, step, policy).await?;
         Ok(self.retry.add_rejected_rows(step.route.table.id, rejected))
+    }
+
+    /// Prepares a write that will be rolled back, and so is not counted.
+    pub(in crate::write) async fn prepare_trial(
+        &self,
+        step: &Step,
+    ) -> Result<PreparedWrite<T>, BatchFailure> {
+        let (write, _) = self.prepare_step(step).await?;
+        Ok(write)
+    }
+
+    /// A trial that has the step's statements and none of its rows. `None` if the table has no
+    /// trigger that could refuse those.
+    pub(in crate::write) async fn prepare_trial_without_rows(
+        &self,
+        step: &Step,
+    ) -> Result<Option<PreparedWrite<T>>, BatchFailure> {
+        if !self.binding(&step.route)?.existing.fires_triggers {
+            return Ok(None);
+        }
+        let mut write = self.write_for(step)?;
+        let (Action::Append(_, rows) | Action::Change(rows)) = &mut write.action else {
+            return Ok(None);
+        };
+        rows.pieces.clear();
+        // A list of inline values cannot be empty.
+        rows.inline = None;
+        let prepared = self.preparer.prepare(write).await;
+        Ok(Some(prepared.map_err(|error| BatchFailure::in_transfer(&step.route, error))?))
     }
 }
