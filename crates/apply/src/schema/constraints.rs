@@ -11,6 +11,7 @@ use crate::context::Context;
 use crate::failure::BatchFailure;
 use crate::read::batch_reader::BatchReader;
 use crate::retry::RetryState;
+use crate::transform::route::Route;
 use crate::write::batch_writer::BatchWriter;
 
 /// A table whose rows are complete, and whose constraints are still to be tried.
@@ -38,18 +39,14 @@ pub(crate) async fn add_constraints<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     source: &Arc<TableDef>,
 ) -> Result<(), BatchFailure> {
-    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
     writer.forget_binding(source.id);
-    let preparer = writer.preparer().clone();
-    let schema = writer.committer().connection().await?.schema();
     let route = context.routes.of(source);
     let route = route.ok_or_else(|| Error::internal("a table that is read has no route"))?;
-    match add_missing_constraints(&preparer, schema, &route.table).await {
-        Ok(()) => reader.note_constraints_added(source.id),
-        Err(error) if error.is_transient() => return Err(BatchFailure::in_table(&route, error)),
-        Err(error) => {
+    match try_constraints(reader, writer, &route).await? {
+        None => reader.note_constraints_added(source.id),
+        Some(refusal) => {
             tracing::warn!(
-                "{} goes on without its new key or NOT NULL constraints until it is reloaded: {error}",
+                "{} goes on without its new key or NOT NULL constraints until it is reloaded: {refusal}",
                 source.name
             );
             writer.retry_state().note_refused_constraints(source);
@@ -74,21 +71,31 @@ pub(super) async fn add_constraints_before_leaving<T: Target>(
         && !checkpoint.target_names.contains_key(&id);
     let source = reader.earlier_table(id).filter(|table| is_due && reader.reads(table));
     let Some(route) = source.and_then(|table| context.routes.of(table)) else { return Ok(()) };
-    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
-    let preparer = writer.preparer().clone();
-    let schema = writer.committer().connection().await?.schema();
-    match add_missing_constraints(&preparer, schema, &route.table).await {
-        Ok(()) => {}
-        Err(error) if error.is_transient() => return Err(BatchFailure::in_table(&route, error)),
-        Err(error) => tracing::warn!(
+    if let Some(refusal) = try_constraints(reader, writer, &route).await? {
+        tracing::warn!(
             "{} is no longer replicated, and stays without its key or NOT NULL constraints: \
-             {error}. Drop it before it is loaded again",
+             {refusal}. Drop it before it is loaded again",
             route.table.name
-        ),
+        );
     }
     // Another table may take the name next, so this must not be tried again.
     reader.note_constraints_added(id);
     writer.commit_checkpoint(reader.checkpoint_to_store()).await
+}
+
+/// Commits the checkpoint, and adds the constraints. Returns the target's refusal, if there is one.
+async fn try_constraints<T: Target>(
+    reader: &BatchReader<'_>,
+    writer: &mut BatchWriter<'_, T>,
+    route: &Arc<Route>,
+) -> Result<Option<Error>, BatchFailure> {
+    writer.commit_checkpoint(reader.checkpoint_to_store()).await?;
+    let preparer = writer.preparer().clone();
+    let schema = writer.committer().connection().await?.schema();
+    match add_missing_constraints(&preparer, schema, &route.table).await {
+        Err(error) if error.is_transient() => Err(BatchFailure::in_table(route, error)),
+        outcome => Ok(outcome.err()),
+    }
 }
 
 async fn add_missing_constraints<T: Target>(
