@@ -232,8 +232,8 @@ async fn try_rows<T: Target>(
     Ok(is_about_row.then_some(Rejection { rows, error }))
 }
 
-/// Fails if the target refuses the statements for this `row` without it too, as a trigger on a
-/// whole statement may. The row is not to blame then.
+/// Runs the statements that would write this `row`, but with no rows. Fails if the target refuses
+/// them, since a statement-level trigger is then to blame, and not the row.
 async fn require_statement_passes<T: Target>(
     writer: &mut BatchWriter<'_, T>,
     row: &Step,

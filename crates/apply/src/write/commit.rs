@@ -19,7 +19,7 @@ const BLOCKING_POLL_INTERVAL: Duration = Duration::from_millis(250);
 pub(super) struct Commit<T: Target> {
     pub(super) checkpoint: Checkpoint,
     pub(super) jobs: Vec<Job<T>>,
-    /// Those of its jobs, and those that its transaction has written before.
+    /// Every table that the transaction writes. One of them is blamed if the commit is refused.
     pub(super) tables: WrittenTables,
     pub(super) tables_at_once: usize,
 }
